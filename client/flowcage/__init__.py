@@ -1,0 +1,1 @@
+"""Run untrusted, model-written JavaScript agent workflows in a locked Deno container."""

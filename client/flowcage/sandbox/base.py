@@ -1,0 +1,48 @@
+"""What the engine needs from any kind of sandbox."""
+
+from abc import ABC, abstractmethod
+
+from flowcage.seam.errors import ErrorCode, WorkflowError
+from flowcage.seam.limits import Limits
+
+DEFAULT_WARM = 2
+
+
+class Box(ABC):
+    """One started runner. It serves one run, ever."""
+
+    @abstractmethod
+    async def read(self) -> bytes:
+        """The next bytes of the runner's stdout, or `b""` once it has ended or the connection is lost."""
+
+    @abstractmethod
+    async def write(self, data: bytes) -> None:
+        """Write to the runner's stdin, waiting while it is full. May raise `OSError` once the runner is gone."""
+
+    async def seal(self) -> None:  # noqa: B027
+        """Called once the runner is up and before it gets a script, to apply or verify the last limits."""
+
+    @abstractmethod
+    async def diagnose(self) -> WorkflowError | None:
+        """Why the runner ended or cannot be reached, or `None` if it is still running. Bounded; never raises."""
+
+    @abstractmethod
+    async def destroy(self) -> None:
+        """Kill the runner and remove every trace of it. Bounded, safe to repeat, and never raises."""
+
+
+class Sandbox(ABC):
+    """Settings for starting boxes. It holds nothing bound to an event loop, so engines may share one."""
+
+    def __init__(self, *, warm: int = DEFAULT_WARM) -> None:
+        if warm < 0:
+            raise WorkflowError(ErrorCode.INVALID_ARGUMENT, f"warm must be 0 or more, not {warm}")
+        self.warm = warm
+
+    @abstractmethod
+    async def launch(self, limits: Limits) -> Box:
+        """Start a runner, or raise `SANDBOX_UNAVAILABLE`. If it fails or is cancelled, nothing is left."""
+
+    async def prune(self) -> list[str]:
+        """Remove what dead engines left behind, and return its names. A live engine's boxes are not touched."""
+        return []

@@ -1,0 +1,38 @@
+"""Telling a dead engine's sandboxes from a live engine's."""
+
+import hashlib
+import os
+import socket
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+MACHINE_LABEL = "flowcage.machine"
+PID_LABEL = "flowcage.pid"
+ABANDONED_SECONDS = 600
+"""A live engine removes a stopped sandbox at once. One that has lain this long is nobody's, on any machine."""
+
+
+def owner_labels() -> dict[str, str]:
+    return {MACHINE_LABEL: _process_space(), PID_LABEL: str(os.getpid())}
+
+
+def owner_is_dead(labels: Mapping[str, str]) -> bool:
+    """True only when that is certain: the owner's pid means something here, and no process has it."""
+    if labels.get(MACHINE_LABEL) != _process_space() or not labels.get(PID_LABEL, "").isdigit():
+        return False
+    try:
+        os.kill(int(labels[PID_LABEL]), 0)
+    except ProcessLookupError:
+        return True
+    except PermissionError:
+        pass
+    return False
+
+
+def _process_space() -> str:
+    """Names the set of processes among which our pid is unique. Containers on one machine each have their own."""
+    parts = [socket.gethostname()]
+    with suppress(OSError):
+        parts += [Path("/proc/sys/kernel/random/boot_id").read_text(), str(Path("/proc/self/ns/pid").readlink())]
+    return hashlib.sha256(" ".join(parts).encode()).hexdigest()[:16]

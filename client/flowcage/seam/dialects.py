@@ -1,0 +1,43 @@
+"""The two script contracts, as tables of settings."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from flowcage.seam.errors import ErrorCode, WorkflowError
+
+DialectName = Literal["harness", "claude-code"]
+
+
+@dataclass(frozen=True)
+class Dialect:
+    name: DialectName
+    options: tuple[str, ...]
+    """The option names that `agent()` takes."""
+    header: bool
+    """The script may carry its meta as `export const meta`."""
+    full_schemas: bool
+    lenient_values: bool
+    """`undefined` and `Date` cross the value boundary as they do in `JSON.stringify`."""
+    extra_globals: bool
+    """`workflow`, `budget`, timers, `URL`, and a `console` that logs."""
+
+
+_OPTIONS = ("label", "phase", "provider", "model", "schema")
+HARNESS = Dialect("harness", _OPTIONS, header=False, full_schemas=False, lenient_values=False, extra_globals=False)
+CLAUDE_CODE = Dialect(
+    "claude-code",
+    (*_OPTIONS, "effort", "agentType", "isolation"),
+    header=True,
+    full_schemas=True,
+    lenient_values=True,
+    extra_globals=True,
+)
+
+
+def select_dialect(name: str | None, *, has_meta: bool) -> Dialect:
+    if name is None:
+        return HARNESS if has_meta else CLAUDE_CODE
+    for dialect in (HARNESS, CLAUDE_CODE):
+        if dialect.name == name:
+            return dialect
+    raise WorkflowError(ErrorCode.INVALID_ARGUMENT, f"dialect must be 'harness' or 'claude-code', not {name!r}")

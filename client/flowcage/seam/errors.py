@@ -1,0 +1,72 @@
+"""The one exception that flowcage raises, and its codes."""
+
+import difflib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from enum import StrEnum
+
+
+class ErrorCode(StrEnum):
+    """Why a run could not start or did not complete. Each member equals its name as a string."""
+
+    META_INVALID = "META_INVALID"
+    SCRIPT_PARSE = "SCRIPT_PARSE"
+    INVALID_ARGUMENT = "INVALID_ARGUMENT"
+    UNSUPPORTED_OPTION = "UNSUPPORTED_OPTION"
+    UNSUPPORTED_SCHEMA = "UNSUPPORTED_SCHEMA"
+    RESULT_UNSERIALIZABLE = "RESULT_UNSERIALIZABLE"
+    AGENT_START = "AGENT_START"
+    AGENT_RESULT = "AGENT_RESULT"
+    AGENT_CAP = "AGENT_CAP"
+    ITEM_CAP = "ITEM_CAP"
+    BUDGET_EXCEEDED = "BUDGET_EXCEEDED"
+    PROVIDER_AUTH = "PROVIDER_AUTH"
+    QUOTA_EXHAUSTED = "QUOTA_EXHAUSTED"
+    CANCELLED = "CANCELLED"
+    MEMORY_LIMIT = "MEMORY_LIMIT"
+    CPU_LIMIT = "CPU_LIMIT"
+    TIMEOUT = "TIMEOUT"
+    SIZE_LIMIT = "SIZE_LIMIT"
+    SANDBOX_UNAVAILABLE = "SANDBOX_UNAVAILABLE"
+    SANDBOX_DIED = "SANDBOX_DIED"
+    PROTOCOL_VIOLATION = "PROTOCOL_VIOLATION"
+    CONFIG_INVALID = "CONFIG_INVALID"
+    RUN_NOT_FOUND = "RUN_NOT_FOUND"
+    RUN_ACTIVE = "RUN_ACTIVE"
+    STORE_FAILED = "STORE_FAILED"
+
+
+class WorkflowError(Exception):
+    """A failure with a `code` for programs, and a message that names the cause and the fix."""
+
+    def __init__(self, code: ErrorCode | str, message: str) -> None:
+        super().__init__(code, message)
+        self.code = ErrorCode(code)
+        self.message = message
+
+    def __str__(self) -> str:
+        return self.message
+
+
+@contextmanager
+def needs_extra(extra: str, feature: str) -> Iterator[None]:
+    """Wrap a lazy import, so that a missing package says what to install."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise WorkflowError(
+            ErrorCode.CONFIG_INVALID,
+            f"{feature} needs the '{extra}' extra ({error.name} is missing): pip install 'flowcage[{extra}]'",
+        ) from error
+
+
+def describe(error: BaseException) -> str:
+    """Somebody else's exception as one phrase."""
+    if isinstance(error, WorkflowError):
+        return error.message
+    return f"{type(error).__name__}: {error}".removesuffix(": ")
+
+
+def nearest(name: str, known: Iterable[str]) -> str:
+    """The known name that a misspelt one most resembles."""
+    return difflib.get_close_matches(name, list(known), n=1, cutoff=0)[0]

@@ -1,0 +1,122 @@
+"""JSON values as they cross the sandbox's boundary, within the size limits."""
+
+import json
+import math
+from itertools import accumulate
+from typing import Any
+
+from flowcage.seam.errors import ErrorCode, WorkflowError
+from flowcage.seam.limits import Limits
+from flowcage.seam.text import path_text
+
+_CHUNK = 1 << 18
+_NOT_STRUCTURE = bytes(byte for byte in range(256) if byte not in b"[]{},")
+_DEPTH_STEP = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
+
+
+def too_large(what: str, setting: str, limit: int) -> WorkflowError:
+    return WorkflowError(
+        ErrorCode.SIZE_LIMIT, f"{what} is over the limit {setting} ({limit}): send less, or raise that limit"
+    )
+
+
+def measure(text: bytes | bytearray, most_values: int) -> tuple[int, int]:
+    """Count the values and the nesting of compact JSON without parsing it, which could take 25 times its size.
+
+    Gives up once the count is over `most_values`. For malformed text, the figures bound what a parser would build.
+    """
+    unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+    values, depth, deepest, in_string, previous = 1, 0, 0, False, b""
+    for start in range(0, len(unescaped), _CHUNK):
+        pieces = unescaped[start : start + _CHUNK].split(b'"')
+        # A quote stays in each string's place, so that `["a"]` does not look empty.
+        outside = b'"' * in_string + b'"'.join(pieces[in_string::2])
+        in_string ^= len(pieces) % 2 == 0
+        outside += b'"' * in_string
+        marks = outside.translate(None, _NOT_STRUCTURE)
+        joined, previous = previous + outside, outside[-1:]
+        values += len(marks) - marks.count(b"]") - marks.count(b"}") - joined.count(b"[]") - joined.count(b"{}")
+        depths = list(accumulate(map(_DEPTH_STEP.__getitem__, marks.replace(b",", b"")), initial=depth))
+        depth, deepest = depths[-1], max(deepest, max(depths))
+        if values > most_values + 1 or min(depths) < 0:
+            break
+    return values, deepest
+
+
+def check_shape(text: bytes | bytearray, limits: Limits, what: str) -> None:
+    if len(text) <= min(limits.max_json_depth, limits.max_json_values):
+        return
+    values, depth = measure(text, limits.max_json_values)
+    if values > limits.max_json_values:
+        raise too_large(f"the number of values in {what}", "max_json_values", limits.max_json_values)
+    if depth > limits.max_json_depth:
+        raise too_large(f"the nesting of {what}", "max_json_depth", limits.max_json_depth)
+
+
+def decode(text: bytes | bytearray, limits: Limits, what: str) -> Any:
+    """Parse untrusted JSON. Raises `ValueError` if it is malformed, and `SIZE_LIMIT` if it is too much."""
+    check_shape(text, limits, what)
+    return _DECODER.decode(text.decode())
+
+
+def encode(value: Any, limits: Limits, what: str) -> str:
+    """`value` as ASCII JSON. Raises `ValueError` if it is not JSON, and `SIZE_LIMIT` if it is too much."""
+    if not isinstance(value, str):
+        _check_plain(value, limits, what)
+    elif len(value) > limits.max_value_bytes:
+        raise too_large(what, "max_value_bytes", limits.max_value_bytes)
+    text = _ENCODER.encode(value)
+    # Escapes make the text longer than the value's own UTF-8, which is what the limit is about.
+    if len(text) > limits.max_value_bytes and _utf8_size(value) > limits.max_value_bytes:
+        raise too_large(what, "max_value_bytes", limits.max_value_bytes)
+    return text
+
+
+def _utf8_size(value: Any) -> int:
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+    return sum(len(text[at : at + _CHUNK].encode(errors="replace")) for at in range(0, len(text), _CHUNK))
+
+
+def _check_plain(root: Any, limits: Limits, what: str) -> None:
+    """`json` would turn a key of 1 into "1", and names no path when it refuses a value."""
+    path: list[str | int] = []
+    room = limits.max_json_values
+
+    def refuse(found: str) -> ValueError:
+        return ValueError(f"{what} is not JSON: {path_text(path) or 'the value'} {found}")
+
+    def visit(value: Any) -> None:
+        nonlocal room
+        room -= 1
+        if room < 0:
+            raise too_large(f"the number of values in {what}", "max_json_values", limits.max_json_values)
+        if value is None or isinstance(value, str | int):
+            return
+        if isinstance(value, float):
+            if not math.isfinite(value):
+                raise refuse(f"is {value}")
+            return
+        if not isinstance(value, dict | list | tuple):
+            raise refuse(f"is of type {type(value).__name__}")
+        if len(path) >= limits.max_json_depth:
+            raise too_large(f"the nesting of {what} (or a cycle)", "max_json_depth", limits.max_json_depth)
+        is_object = isinstance(value, dict)
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            if is_object and not isinstance(key, str):
+                raise refuse(f"has the key {key!r}, which is not a string")
+            path.append(key)
+            visit(item)
+            path.pop()
+
+    visit(root)
+
+
+def _finite(literal: str) -> float:
+    number = float(literal)
+    if not math.isfinite(number):
+        raise ValueError(f"{literal[:40]} is not a finite number")
+    return number
+
+
+_DECODER = json.JSONDecoder(parse_float=_finite, parse_constant=_finite)
+_ENCODER = json.JSONEncoder(separators=(",", ":"))

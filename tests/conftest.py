@@ -1,0 +1,43 @@
+import functools
+import os
+
+import docker
+import pytest
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--with", action="append", default=[], dest="opt_in", metavar="NAME", help="also run this opt-in suite"
+    )
+
+
+@functools.cache
+def daemon_problem():
+    try:
+        docker.from_env(timeout=10).close()
+    except docker.errors.DockerException as error:
+        return f"no Docker daemon answers ({type(error).__name__})"
+    return None
+
+
+def pytest_runtest_setup(item):
+    for marker in item.iter_markers("opt_in"):
+        if marker.args[0] not in item.config.option.opt_in:
+            pytest.skip(f"opt-in: pass --with {marker.args[0]}")
+    if item.get_closest_marker("docker") and (problem := daemon_problem()):
+        if os.environ.get("FLOWCAGE_REQUIRE_DOCKER"):
+            pytest.fail(f"container tests may not be skipped here: {problem}")
+        pytest.skip(f"container test: {problem}")
+
+
+@pytest.fixture(scope="session")
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture(params=["process", pytest.param("docker", marks=pytest.mark.docker)])
+def sandbox(request):
+    """Each local sandbox in turn."""
+    from flowcage import DockerSandbox, ProcessSandbox
+
+    return {"process": ProcessSandbox, "docker": DockerSandbox}[request.param](warm=0)
