@@ -9,6 +9,7 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 from pydantic.dataclasses import dataclass
 
 from flowcage.project.folders import named_files, search_folders
+from flowcage.seam.agents import AgentRequest
 from flowcage.seam.errors import ErrorCode, WorkflowError
 from flowcage.seam.text import clip, path_text
 
@@ -86,6 +87,13 @@ def find_agent_type(
         ErrorCode.INVALID_ARGUMENT,
         f"agent(): unknown agentType {clip(name, 200)!r}; the known ones are {known}. Add one as {FOLDER}/NAME.md",
     )
+
+
+def requested_agent_type(request: AgentRequest, configured: Mapping[str, AgentType], project: Path) -> AgentType:
+    """The call's agent type, or one that changes nothing."""
+    if request.agent_type is None:
+        return AgentType("")
+    return find_agent_type(request.agent_type, configured, project, request.warn)
 
 
 def _read_definition(path: Path, warn: Callable[[str], None] | None) -> AgentType:

@@ -1,0 +1,153 @@
+"""Host programs that work as children: finding one, and running it so that nothing of it is left behind."""
+
+import asyncio
+import os
+import shlex
+import shutil
+import signal
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+
+import anyio
+
+from flowcage.providers.cleanup import uninterrupted
+from flowcage.providers.worktree import REPOSITORY_VARIABLES
+from flowcage.seam.agents import AgentRequest
+from flowcage.seam.errors import ErrorCode, WorkflowError
+
+_SHELL_OPERATORS = {"|", "||", "&", "&&", ";", "<", ">", ">>", "2>", "2>&1"}
+_STDERR_KEPT = 2000
+_BUFFER_BYTES = 1 << 20
+_GRACE_SECONDS = 1
+
+
+def existing_folder(cwd: str | os.PathLike[str] | None) -> Path:
+    folder = Path(cwd or ".").expanduser().resolve()
+    if not folder.is_dir():
+        raise WorkflowError(ErrorCode.CONFIG_INVALID, f"cwd must be an existing folder, and {folder} is not")
+    return folder
+
+
+def find_command(command: str | Sequence[str], cwd: Path, search_path: str | None = None) -> tuple[str, ...]:
+    """The words of `command`, the first as an absolute path, so that it means the same in a worktree."""
+    words = _split(command) if isinstance(command, str) else command
+    if not (isinstance(words, Sequence) and words and all(isinstance(w, str) and "\0" not in w for w in words)):
+        raise _unusable(command, "give a program and its arguments, as one string or a list of strings")
+    program = words[0]
+    found = shutil.which(cwd / Path(program).expanduser() if "/" in program else program, path=search_path)
+    if found is None:
+        where = f"an executable file (looking from {cwd})" if "/" in program else "on PATH"
+        raise _unusable(command, f"{program!r} is not {where}; install it, or give its full path")
+    return (str(Path(found).absolute()), *words[1:])
+
+
+def _split(command: str) -> list[str]:
+    try:
+        words = shlex.split(command)
+    except ValueError as error:
+        raise _unusable(command, f"its quoting is broken ({error})") from None
+    if operators := _SHELL_OPERATORS.intersection(words):
+        raise _unusable(command, f"no shell runs it, so {min(operators)} would be an argument; wrap it in sh -c '...'")
+    return words
+
+
+def _unusable(command: object, reason: str) -> WorkflowError:
+    return WorkflowError(ErrorCode.CONFIG_INVALID, f"cannot run the agent command {command!r}: {reason}")
+
+
+def inherited_environment(request: AgentRequest, cwd: Path) -> dict[str, str]:
+    dropped = REPOSITORY_VARIABLES if request.isolation else ()
+    return {name: value for name, value in os.environ.items() if name not in dropped} | {"PWD": str(cwd)}
+
+
+class HostProcess(asyncio.subprocess.SubprocessStreamProtocol):
+    """The leader of a process group, which ends with it. Of its stderr only the end is kept."""
+
+    stdin: asyncio.StreamWriter
+    stdout: asyncio.StreamReader
+
+    def __init__(self) -> None:
+        super().__init__(limit=_BUFFER_BYTES, loop=asyncio.get_running_loop())
+        self._subprocess: asyncio.SubprocessTransport | None = None
+        self._stderr_tail = b""
+        self._stderr_closed = asyncio.Event()
+        self._exited = asyncio.Event()
+
+    @property
+    def pid(self) -> int:
+        assert self._subprocess is not None
+        return self._subprocess.get_pid()
+
+    async def wait(self) -> int:
+        await self._exited.wait()
+        await self._stderr_closed.wait()
+        assert self._subprocess is not None
+        return self._subprocess.get_returncode() or 0
+
+    async def describe_exit(self) -> str:
+        status = await self.wait()
+        how = f"exited with status {status}" if status >= 0 else f"was killed by signal {-status}"
+        return how + self.last_words()
+
+    def last_words(self) -> str:
+        said = self._stderr_tail.decode(errors="replace").strip()
+        return f": {said}" if said else ""
+
+    async def stop(self) -> None:
+        if self._subprocess is None:
+            return
+        # SIGTERM first, so that an agent can stop what it started outside the group.
+        for number in (signal.SIGTERM, signal.SIGKILL):
+            if not self._exited.is_set():
+                self._signal_group(number)
+                with anyio.move_on_after(_GRACE_SECONDS):
+                    await self._exited.wait()
+        # Closing alone would wait for the unread part of a prompt to be taken.
+        if self.stdin.transport.get_write_buffer_size():
+            self.stdin.transport.abort()
+        self._subprocess.close()
+
+    def _signal_group(self, number: signal.Signals) -> None:
+        # macOS answers EPERM when only zombies are left.
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.pid, number)
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        super().connection_made(transport)
+        assert isinstance(transport, asyncio.SubprocessTransport)
+        self._subprocess = transport
+
+    def pipe_data_received(self, fd: int, data: bytes | str) -> None:
+        if fd == 2 and isinstance(data, bytes):
+            self._stderr_tail = (self._stderr_tail + data)[-_STDERR_KEPT:]
+        else:
+            super().pipe_data_received(fd, data)
+
+    def pipe_connection_lost(self, fd: int, exc: Exception | None) -> None:
+        # A program need not read its stdin, so a broken pipe is no error.
+        super().pipe_connection_lost(fd, None if fd == 0 else exc)
+        if fd == 2:
+            self._stderr_closed.set()
+
+    def process_exited(self) -> None:
+        super().process_exited()
+        assert self._subprocess is not None
+        self._signal_group(signal.SIGKILL)
+        self._exited.set()
+        # A daemon that left the group could hold the pipes open for ever.
+        asyncio.get_running_loop().call_later(_GRACE_SECONDS, self._subprocess.close)
+
+
+@asynccontextmanager
+async def host_process(command: Sequence[str], cwd: Path, env: Mapping[str, str]) -> AsyncIterator[HostProcess]:
+    process = HostProcess()
+    try:
+        try:
+            start = asyncio.get_running_loop().subprocess_exec
+            await uninterrupted(start(lambda: process, *command, cwd=cwd, env=env, start_new_session=True))
+        except OSError as error:
+            raise WorkflowError(ErrorCode.AGENT_START, f"cannot start {command[0]} in {cwd}: {error}") from error
+        yield process
+    finally:
+        await uninterrupted(process.stop())

@@ -1,0 +1,178 @@
+import asyncio
+import json
+import os
+import signal
+import sys
+
+import pytest
+from flowcage.providers.command import CommandProvider
+from flowcage.seam.agents import AgentFailed, AgentRequest, Usage
+from flowcage.seam.errors import WorkflowError
+
+from tests.providers.processes import named_pipe, wait_until_gone
+from tests.providers.repositories import make_repository, worktrees
+
+OBJECT = {"type": "object"}
+PRINT_VARIABLES = [
+    sys.executable,
+    "-c",
+    "import json, os; print(json.dumps({k[9:]: v for k, v in os.environ.items() if k.startswith('FLOWCAGE_')}))",
+]
+REPORT_USAGE = """echo '{"input_tokens": 3, "output_tokens": 4}' > "$FLOWCAGE_USAGE_FILE" """
+
+
+def shell(script, **settings):
+    return CommandProvider(["sh", "-c", script], **settings)
+
+
+async def ask(provider, prompt="p", /, **options):
+    async with provider.open(AgentRequest(prompt=prompt, **options)) as child:
+        return await child.reply()
+
+
+@pytest.mark.parametrize("prompt", ["$(touch x); `id` \0 é😀\r\n.", "x" * 5_000_000], ids=["shell syntax", "large"])
+async def test_the_prompt_arrives_untouched(prompt, tmp_path):
+    reply = await ask(CommandProvider("cat", cwd=tmp_path), prompt)
+    assert (reply.text == prompt, reply.usage, list(tmp_path.iterdir())) == (True, None, [])
+
+
+async def test_a_command_need_not_read_its_prompt():
+    assert (await ask(CommandProvider("echo 'two  words'"), "x" * 5_000_000)).text == "two  words"
+
+
+async def test_options_arrive_in_variables():
+    provider = CommandProvider(
+        PRINT_VARIABLES, agent_types={"critic": {"prompt": "Be harsh.", "model": "small", "tools": ["Read", "Grep"]}}
+    )
+    options = {"provider": "$(id)", "effort": "high", "label": "a\0b", "phase": "x" * 500_000, "run_id": "r", "seq": 7}
+    seen = (await ask(provider, schema=OBJECT, agent_type="critic", **options)).structured
+    expected = {
+        "SCHEMA": '{"type":"object"}',
+        "PROVIDER": "$(id)",
+        "MODEL": "small",
+        "EFFORT": "high",
+        "AGENT_TYPE": "critic",
+        "SYSTEM_PROMPT": "Be harsh.",
+        "TOOLS": "Read,Grep",
+        "LABEL": "a\ufffdb",
+        "PHASE": "x" * 999 + "…",
+        "RUN_ID": "r",
+        "SEQ": "7",
+    }
+    assert {name: seen[name] for name in expected} == expected
+    assert (await ask(provider, schema=OBJECT, agent_type="critic", model="big")).structured["MODEL"] == "big"
+
+
+async def test_an_outer_runs_options_are_not_inherited(monkeypatch):
+    monkeypatch.setenv("FLOWCAGE_SCHEMA", "{}")
+    assert "SCHEMA" not in json.loads((await ask(CommandProvider(PRINT_VARIABLES))).text)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"model": "a\0b"}, "model.*NUL"),
+        ({"provider": "é" * 70_000}, "provider.*over 120000 bytes"),
+        ({"schema": OBJECT | {"description": "x" * 200_000}}, "schema.*over 120000 bytes"),
+        ({"agent_type": "nobody"}, "unknown agentType"),
+    ],
+)
+async def test_an_option_that_cannot_be_passed_is_refused(options, cause):
+    with pytest.raises(WorkflowError, match=cause):
+        await ask(CommandProvider("cat"), **options)
+
+
+@pytest.mark.parametrize(
+    ("script", "kind", "reason", "raw_text"),
+    [
+        ("echo half; echo no disk >&2; exit 3", "error", "status 3: no disk", "half\n"),
+        ("kill -9 $$", "error", "signal 9", None),
+        ("yes | head -c 3000000 >&2; echo end >&2; exit 1", "error", r"^.{0,2100}end$", None),
+        ("echo Sure!", "invalid_output", "one JSON value", "Sure!\n"),
+        ("echo '[NaN]'", "invalid_output", "finite", "[NaN]\n"),
+        ("yes [ | head -n 9000", "invalid_output", "nesting", "[\n" * 2000),
+        ("yes", "invalid_output", "over 16 MiB", "y\n" * 2000),
+        ('echo 12 > "$FLOWCAGE_USAGE_FILE"', "error", "FLOWCAGE_USAGE_FILE must hold", None),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+async def test_failures_say_why(script, kind, reason, raw_text):
+    with pytest.raises(AgentFailed, match=f"(?s){reason}") as raised:
+        await ask(shell(script), schema=OBJECT)
+    assert (raised.value.kind, raised.value.raw_text) == (kind, raw_text)
+
+
+async def test_usage_is_reported_on_success_and_failure():
+    usage = Usage(input_tokens=3, output_tokens=4)
+    assert (await ask(shell(REPORT_USAGE))).usage == usage
+    with pytest.raises(AgentFailed) as raised:
+        await ask(shell(REPORT_USAGE + "; exit 1"))
+    assert raised.value.usage == usage
+
+
+@pytest.mark.parametrize("setup", ["", "trap '' TERM;"], ids=["polite", "ignores SIGTERM"])
+async def test_cancelling_ends_the_whole_group_and_keeps_the_usage(tmp_path, setup):
+    pids = named_pipe(tmp_path / "pids")
+    provider = shell(f"{setup} {REPORT_USAGE}; sleep 300 & echo $$ $! > pids; wait", cwd=tmp_path)
+    children = []
+
+    async def work():
+        async with provider.open(AgentRequest(prompt="x" * 1_000_000)) as child:
+            children.append(child)
+            await child.reply()
+
+    task = asyncio.create_task(work())
+    started = (await pids.read_text()).split()
+    task.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await task
+    await wait_until_gone(*started)
+    assert children[0].usage.output_tokens == 4
+
+
+async def test_background_work_ends_with_the_command():
+    await wait_until_gone(int((await ask(shell("sleep 300 & echo $!"))).text))
+
+
+async def test_a_daemon_that_holds_stdout_does_not_hold_the_reply():
+    start = "import subprocess; print(subprocess.Popen(['sleep', '300'], start_new_session=True).pid)"
+    pid = int((await ask(CommandProvider([sys.executable, "-c", start]))).text)
+    assert os.getsid(pid) == pid
+    os.kill(pid, signal.SIGKILL)
+
+
+async def test_an_isolated_child_works_in_a_worktree(tmp_path):
+    repository = make_repository(tmp_path, {"a.txt": "old"})
+    (repository / "edit").write_text("#!/bin/sh\ncat > a.txt; pwd\n")
+    (repository / "edit").chmod(0o755)
+    warnings = []
+    reply = await ask(CommandProvider("./edit", cwd=repository), "new", isolation="worktree", warn=warnings.append)
+    assert worktrees(repository) == [reply.text]
+    assert reply.text in warnings[0]
+    assert [(repository / folder / "a.txt").read_text() for folder in (".", reply.text)] == ["old", "new"]
+
+
+@pytest.mark.parametrize(
+    ("command", "settings", "cause"),
+    [
+        ("no-such-program x", {}, "not on PATH"),
+        ("./no-such-program", {}, "not an executable file"),
+        ("", {}, "give a program"),
+        (["cat", 1], {}, "list of strings"),
+        ("cat 'x", {}, "quoting"),
+        ("cat | wc", {}, "sh -c"),
+        ("cat", {"cwd": "no-such-folder"}, "existing folder"),
+    ],
+)
+def test_bad_settings_are_refused_at_once(command, settings, cause):
+    with pytest.raises(WorkflowError, match=cause) as raised:
+        CommandProvider(command, **settings)
+    assert raised.value.code == "CONFIG_INVALID"
+
+
+async def test_a_program_that_cannot_be_executed_fails_the_start(tmp_path):
+    (tmp_path / "agent").write_text("no interpreter line")
+    (tmp_path / "agent").chmod(0o755)
+    with pytest.raises(WorkflowError, match="cannot start") as raised:
+        await ask(CommandProvider("./agent", cwd=tmp_path))
+    assert raised.value.code == "AGENT_START"
