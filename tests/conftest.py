@@ -35,9 +35,29 @@ def anyio_backend():
     return "asyncio"
 
 
-@pytest.fixture(params=["process", pytest.param("docker", marks=pytest.mark.docker)])
+@pytest.fixture(scope="session")
+def cluster():
+    """A real one-node Kubernetes cluster, up from its first use to the end of the session."""
+    from flowcage.sandbox.docker import build_image
+
+    from tests.kubernetes.cluster.control import running_cluster
+
+    with running_cluster(build_image()) as cluster:
+        yield cluster
+
+
+@pytest.fixture(
+    params=[
+        "process",
+        pytest.param("docker", marks=pytest.mark.docker),
+        # Only the test itself is timed: the first one to need the cluster may have to download it.
+        pytest.param("kubernetes", marks=[pytest.mark.opt_in("kubernetes"), pytest.mark.timeout(func_only=True)]),
+    ]
+)
 def sandbox(request):
-    """Each local sandbox in turn."""
+    """Each sandbox in turn."""
     from flowcage import DockerSandbox, ProcessSandbox
 
+    if request.param == "kubernetes":
+        return request.getfixturevalue("cluster").sandbox()
     return {"process": ProcessSandbox, "docker": DockerSandbox}[request.param](warm=0)

@@ -1,0 +1,175 @@
+"""The few calls that flowcage makes to the API server.
+
+They use aiohttp directly: the library's generated client takes seconds and over 100 MB to import, and its
+WebSocket ignores a kubeconfig's proxy and TLS server name.
+"""
+
+import asyncio
+import json
+import random
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
+from http import HTTPStatus
+from typing import Any, Self
+
+import aiohttp
+
+from flowcage.sandbox.kubernetes.credentials import CredentialCache, Credentials
+from flowcage.sandbox.kubernetes.pod import CONTAINER, Json
+from flowcage.sandbox.kubernetes.refusals import Permission, Refused, Unreachable, forbidden
+from flowcage.sandbox.kubernetes.stream import ExecStream
+from flowcage.seam.errors import describe
+
+_REQUEST_SECONDS = 30
+_ATTEMPTS = 6
+_EXEC_PROTOCOL = "v5.channel.k8s.io"
+
+
+class Api:
+    """Connections to one namespace, bound to the running event loop. Every failure is a `WorkflowError`."""
+
+    def __init__(self, credentials: CredentialCache, namespace: str) -> None:
+        self.credentials = credentials
+        self.namespace = namespace
+        self._pods = f"/api/v1/namespaces/{namespace}/pods"
+        self._session = aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=_REQUEST_SECONDS), trust_env=True)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        await self._session.close()
+
+    async def version(self) -> str:
+        return str((await self._call("GET", "/version", Permission("get", "/version")))["gitVersion"])
+
+    async def create_pod(self, pod: Json, *, dry_run: bool = False) -> Json:
+        params = {"fieldValidation": "Strict"} | ({"dryRun": "All"} if dry_run else {})
+        return await self._call("POST", self._pods, Permission("create", "pods"), params=params, json=pod)
+
+    async def delete_pod(self, name: str) -> bool:
+        """Whether it was still there."""
+        try:
+            await self._call(
+                "DELETE", f"{self._pods}/{name}", Permission("delete", "pods"), json={"gracePeriodSeconds": 0}
+            )
+        except Refused as refusal:
+            if refusal.status != HTTPStatus.NOT_FOUND:
+                raise
+            return False
+        return True
+
+    async def each(self, resource: str, *, group: str = "", labels: str = "") -> AsyncIterator[Json]:
+        """The namespace's objects of one kind, fetched a page at a time."""
+        path = f"{f'/apis/{group}' if group else '/api'}/v1/namespaces/{self.namespace}/{resource}"
+        params = {"labelSelector": labels, "limit": "500"}
+        while True:
+            page = await self._call("GET", path, Permission("list", resource), params=params)
+            for item in page["items"]:
+                yield item
+            if not page["metadata"].get("continue"):
+                return
+            params["continue"] = page["metadata"]["continue"]
+
+    async def follow_pod(self, name: str, until: Callable[[Json | None], bool]) -> None:
+        """Show `until` each state of the pod, `None` once it is gone, until it returns true."""
+        only = {"fieldSelector": f"metadata.name={name}"}
+        while True:
+            listed = await self._call("GET", self._pods, Permission("list", "pods"), params=only)
+            if until(listed["items"][0] if listed["items"] else None):
+                return
+            since = {"watch": "true", "resourceVersion": listed["metadata"]["resourceVersion"]}
+            # A watch may be cut at any time. If the server is really gone, the next list says so.
+            with suppress(Unreachable):
+                async with self._request("GET", self._pods, Permission("watch", "pods"), params=only | since) as watch:
+                    async for line in watch.content:
+                        event = json.loads(line)
+                        if event["type"] == "ERROR":
+                            break
+                        if until(event["object"]) or (event["type"] == "DELETED" and until(None)):
+                            return
+            await asyncio.sleep(random.uniform(0.1, 0.5))
+
+    async def allows(self, permission: Permission) -> bool:
+        resource, _, subresource = permission.resource.partition("/")
+        action = {
+            "namespace": self.namespace,
+            "verb": permission.verb,
+            "resource": resource,
+            "subresource": subresource,
+        }
+        review = await self._call(
+            "POST",
+            "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews",
+            Permission("create", "selfsubjectaccessreviews"),
+            json={"spec": {"resourceAttributes": action}},
+        )
+        return bool(review["status"]["allowed"])
+
+    async def exec(self, name: str, command: Sequence[str]) -> ExecStream:
+        params = {"container": CONTAINER, "command": command, "stdin": "true", "stdout": "true", "stderr": "true"}
+        credentials = await self.credentials.get()
+        try:
+            socket = await self._session.ws_connect(
+                f"{credentials.server}{self._pods}/{name}/exec",
+                params=params,
+                protocols=[_EXEC_PROTOCOL],
+                **_connection_options(credentials),
+            )
+        except aiohttp.WSServerHandshakeError as error:
+            raise await self._exec_refusal(error.status) from error
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise Unreachable(credentials.server, describe(error)) from error
+        return ExecStream(socket)
+
+    async def _exec_refusal(self, status: int) -> Refused:
+        # aiohttp drops the body of a refused handshake, so ask what it would have said.
+        if status == HTTPStatus.FORBIDDEN:
+            for permission in (Permission("get", "pods/exec"), Permission("create", "pods/exec")):
+                if not await self.allows(permission):
+                    return Refused(status, forbidden(permission, self.namespace))
+        return Refused(
+            status,
+            f"exec into the runner's pod was refused (HTTP {status}): it needs Kubernetes 1.30 or later, "
+            "a proxy that passes WebSockets, and no admission policy against exec",
+        )
+
+    async def _call(self, method: str, path: str, permission: Permission, **options: Any) -> Json:
+        async with self._request(method, path, permission, **options) as response:
+            body: Json = await response.json()
+            return body
+
+    @asynccontextmanager
+    async def _request(
+        self, method: str, path: str, permission: Permission, **options: Any
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        for attempt in range(1, _ATTEMPTS + 1):
+            credentials = await self.credentials.get()
+            url = credentials.server + path
+            try:
+                async with self._session.request(method, url, **options, **_connection_options(credentials)) as reply:
+                    if reply.ok:
+                        yield reply
+                        return
+                    refusal = Refused.from_reply(reply.status, await reply.read(), permission, self.namespace)
+            except (aiohttp.ClientError, TimeoutError) as error:
+                raise Unreachable(credentials.server, describe(error)) from error
+            if reply.status == HTTPStatus.UNAUTHORIZED and attempt == 1:
+                self.credentials.forget(credentials)
+            # The server is shedding load, or lost a race to update the quota. Either way it did nothing.
+            elif reply.status in (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.CONFLICT) and attempt < _ATTEMPTS:
+                await asyncio.sleep(random.uniform(0.1, 0.2) * 2**attempt)
+            else:
+                raise refusal
+
+
+def _connection_options(credentials: Credentials) -> dict[str, Any]:
+    return {
+        "headers": credentials.headers,
+        "ssl": credentials.tls,
+        "server_hostname": credentials.tls_server_name,
+        "proxy": credentials.proxy,
+    }

@@ -1,0 +1,150 @@
+"""Checking that a cluster is prepared for runners, with no more rights than the host has."""
+
+from collections.abc import Awaitable
+from typing import TYPE_CHECKING
+
+import anyio
+
+from flowcage.sandbox.findings import Finding
+from flowcage.sandbox.kubernetes.pod import NAME_LABEL, RUNNER_NAME, HostPod, Json, runner_pod
+from flowcage.sandbox.kubernetes.refusals import MANIFESTS, Permission, Refused
+from flowcage.sandbox.kubernetes.sandbox import KubernetesSandbox
+from flowcage.sandbox.kubernetes.settings import Settings
+from flowcage.seam.errors import WorkflowError
+from flowcage.seam.limits import Limits
+
+if TYPE_CHECKING:
+    from flowcage.sandbox.kubernetes.api import Api
+
+_NEEDED = (
+    *(Permission(verb, "pods") for verb in ("create", "list", "watch", "delete")),
+    *(Permission(verb, "pods/exec") for verb in ("get", "create")),
+)
+_HTTP2_PREFACE = b"PRI * HTTP/2.0"
+_RUNNER_SECONDS = 30
+_ONLY_THE_CLUSTER_KNOWS = (
+    Finding(
+        "network plugin",
+        None,
+        "a NetworkPolicy does nothing unless the cluster's network plugin enforces it",
+        "use one that does, such as Calico or Cilium",
+    ),
+    Finding(
+        "process limit",
+        None,
+        "a pod cannot limit its own processes and threads",
+        "set podPidsLimit in the kubelet's configuration; 256 is enough",
+    ),
+)
+
+
+async def checks(sandbox: KubernetesSandbox) -> list[Finding]:
+    """One finding for each thing that runs depend on. It starts one pod, and removes it."""
+    settings = sandbox._settings
+    async with sandbox._connect() as api:
+        try:
+            credentials = await api.credentials.get()
+            findings = [
+                Finding("cluster", True, f"Kubernetes {await api.version()} at {credentials.server}"),
+                await _permissions(api),
+            ]
+        except WorkflowError as error:
+            return [Finding("cluster", False, error.message)]
+        findings += [
+            await _from_manifests("pod security", _pod_security(api, settings)),
+            await _from_manifests("network policy", _network_policy(api)),
+            await _from_manifests("quota", _quota(api)),
+        ]
+    return [*findings, await _runner(sandbox), *_ownership(credentials.host_pod, settings), *_ONLY_THE_CLUSTER_KNOWS]
+
+
+async def _from_manifests(name: str, check: Awaitable[tuple[bool, str]]) -> Finding:
+    try:
+        ok, detail = await check
+    except WorkflowError as error:
+        return Finding(name, None, error.message)
+    return Finding(name, ok, detail, "" if ok else f"apply {MANIFESTS}")
+
+
+async def _permissions(api: "Api") -> Finding:
+    if missing := [str(permission) for permission in _NEEDED if not await api.allows(permission)]:
+        detail = f"the host lacks {', '.join(missing)} in namespace {api.namespace}"
+        return Finding("permissions", False, detail, f"bind it to the role in {MANIFESTS}")
+    return Finding("permissions", True, f"the host may run pods in namespace {api.namespace}")
+
+
+async def _pod_security(api: "Api", settings: Settings) -> tuple[bool, str]:
+    """Offers, as a dry run, a pod that only "restricted" refuses. The namespace's label would not show exemptions."""
+    pod = runner_pod("flowcage-doctor", settings, Limits(), None)
+    del pod["spec"]["containers"][0]["securityContext"]
+    try:
+        await api.create_pod(pod, dry_run=True)
+    except Refused as refusal:
+        if 'violates PodSecurity "restricted' not in refusal.message:
+            raise
+        return True, 'the namespace enforces "restricted"'
+    return False, 'the namespace admits pods that break the "restricted" standard'
+
+
+async def _network_policy(api: "Api") -> tuple[bool, str]:
+    closed: set[str] = set()
+    async for policy in api.each("networkpolicies", group="networking.k8s.io"):
+        name, spec = policy["metadata"]["name"], policy["spec"]
+        if not _selects_runners(spec.get("podSelector", {})):
+            continue
+        closed.update(spec["policyTypes"])
+        # Policies add up, so one that allows something undoes the one that denies all.
+        if any(spec.get(direction.lower()) for direction in spec["policyTypes"]):
+            return False, f"the policy {name} allows traffic with runners: narrow its podSelector"
+    if still_open := sorted({"Ingress", "Egress"} - closed):
+        return False, f"no policy denies runners {' or '.join(still_open).lower()}"
+    return True, "runners are denied all traffic"
+
+
+def _selects_runners(selector: Json) -> bool:
+    labels = {NAME_LABEL: RUNNER_NAME}
+
+    def holds(expression: Json) -> bool:
+        present, listed = expression["key"] in labels, labels.get(expression["key"]) in expression.get("values", ())
+        outcomes = {"In": listed, "NotIn": not listed, "Exists": present, "DoesNotExist": not present}
+        return outcomes[expression["operator"]]
+
+    matched = selector.get("matchLabels", {}).items() <= labels.items()
+    return matched and all(map(holds, selector.get("matchExpressions", ())))
+
+
+async def _quota(api: "Api") -> tuple[bool, str]:
+    async for quota in api.each("resourcequotas"):
+        hard, used = quota["spec"].get("hard", {}), quota["status"].get("used", {})
+        counts_runners = set(quota["spec"].get("scopes", ())) <= {"Terminating", "NotBestEffort"}
+        bounds = sorted(hard.keys() & {"pods", "count/pods", "memory", "requests.memory", "limits.memory"})
+        if counts_runners and bounds and "scopeSelector" not in quota["spec"]:
+            return True, ", ".join(f"{name}: {used.get(name, 0)} of {hard[name]} used" for name in bounds)
+    return False, "no quota bounds the number of runners or their memory"
+
+
+async def _runner(sandbox: KubernetesSandbox) -> Finding:
+    try:
+        box = await sandbox.launch(Limits())
+    except WorkflowError as error:
+        return Finding("runner", False, error.message)
+    try:
+        heard = b""
+        with anyio.move_on_after(_RUNNER_SECONDS):
+            while len(heard) < len(_HTTP2_PREFACE) and (data := await box.read()):
+                heard += data
+        if heard.startswith(_HTTP2_PREFACE):
+            return Finding("runner", True, f"a pod of {sandbox._settings.image} started and answered")
+        detail = str(await box.diagnose() or "the pod started, but no runner answered")
+        return Finding("runner", False, detail, "build the image with `flowcage image build`")
+    finally:
+        await box.destroy()
+
+
+def _ownership(host: HostPod | None, settings: Settings) -> list[Finding]:
+    if host is None:
+        return []
+    if host.namespace == settings.namespace:
+        return [Finding("owner", True, f"runners are deleted with pod {host.name}")]
+    detail = f"a pod in namespace {host.namespace} cannot own runners, so the deadline and the sweep remove orphans"
+    return [Finding("owner", None, detail, f"to have an owner as well, run the host in namespace {settings.namespace}")]

@@ -1,0 +1,79 @@
+"""The public face of the Kubernetes sandbox."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from pydantic import ValidationError
+
+from flowcage.sandbox.base import DEFAULT_WARM, Box, Sandbox
+from flowcage.sandbox.kubernetes.box import PodBox
+from flowcage.sandbox.kubernetes.orphans import remove_orphans
+from flowcage.sandbox.kubernetes.settings import Settings
+from flowcage.seam.errors import ErrorCode, WorkflowError, needs_extra
+from flowcage.seam.limits import Limits
+from flowcage.seam.text import path_text
+
+if TYPE_CHECKING:
+    from flowcage.sandbox.kubernetes.api import Api
+
+
+class KubernetesSandbox(Sandbox):
+    """Runs each script in a pod of its own. docs/deploy.md says how to prepare the cluster.
+
+    `image` is the runner's image as the nodes can pull it. Without `kubeconfig`, the cluster is the one that
+    kubectl would use, or else the one that this process runs in. `node_selector` and `tolerations` are written as
+    in a pod's manifest. `start_timeout_ms` bounds the wait for a node, the image and the container together.
+    """
+
+    def __init__(
+        self,
+        *,
+        image: str,
+        namespace: str = "flowcage",
+        kubeconfig: str | os.PathLike[str] | None = None,
+        context: str | None = None,
+        image_pull_secrets: Sequence[str] = (),
+        runtime_class: str | None = None,
+        node_selector: Mapping[str, str] | None = None,
+        tolerations: Sequence[Mapping[str, str | int]] = (),
+        start_timeout_ms: int = 120_000,
+        warm: int = DEFAULT_WARM,
+    ) -> None:
+        super().__init__(warm=warm)
+        try:
+            self._settings = Settings(
+                image=image,
+                namespace=namespace,
+                kubeconfig=kubeconfig,
+                context=context,
+                image_pull_secrets=image_pull_secrets,
+                runtime_class=runtime_class,
+                node_selector=node_selector,
+                tolerations=tolerations,
+                start_timeout_ms=start_timeout_ms,
+            )
+        except ValidationError as error:
+            problems = "; ".join(f"{path_text(each['loc'])}: {each['msg']}" for each in error.errors())
+            raise WorkflowError(ErrorCode.INVALID_ARGUMENT, f"invalid Kubernetes settings: {problems}") from None
+        with needs_extra("kubernetes", "KubernetesSandbox"):
+            from flowcage.sandbox.kubernetes.credentials import CredentialCache
+        self._credentials = CredentialCache(self._settings.kubeconfig, self._settings.context)
+
+    async def launch(self, limits: Limits) -> Box:
+        box = PodBox(self._connect(), self._settings, limits)
+        try:
+            await box.start()
+        except BaseException:
+            await box.destroy()
+            raise
+        return box
+
+    async def prune(self) -> list[str]:
+        async with self._connect() as api:
+            return await remove_orphans(api)
+
+    def _connect(self) -> "Api":
+        from flowcage.sandbox.kubernetes.api import Api
+
+        return Api(self._credentials, self._settings.namespace)

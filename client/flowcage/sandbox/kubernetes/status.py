@@ -1,0 +1,95 @@
+"""Reading a pod's status: why it has not started, and why it stopped. A pod that is gone is `None`."""
+
+from flowcage.sandbox.kubernetes.pod import Json
+from flowcage.seam.errors import ErrorCode, WorkflowError
+from flowcage.seam.text import one_line
+
+_PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName")
+_HOPELESS = ("ErrImagePull", "ErrImageNeverPull", "InvalidImageName", "CreateContainerConfigError")
+
+
+def is_running(pod: Json | None) -> bool:
+    return pod is not None and "running" in _container_state(pod)
+
+
+def has_stopped(pod: Json | None) -> bool:
+    return pod is None or pod["status"].get("phase") in ("Succeeded", "Failed")
+
+
+def was_oom_killed(pod: Json | None) -> bool:
+    return pod is not None and _container_state(pod).get("terminated", {}).get("reason") == "OOMKilled"
+
+
+def cannot_start(pod: Json | None) -> bool:
+    """An unschedulable pod still can: a node may come free, or be added for it."""
+    if pod is None or has_stopped(pod):
+        return True
+    waiting = _container_state(pod).get("waiting", {})
+    # A new node that gets many pods at once throttles its own pulls, and tries again.
+    return waiting.get("reason") in _HOPELESS and "QPS exceeded" not in waiting.get("message", "")
+
+
+def why_not_started(pod: Json | None, timeout_ms: int) -> str:
+    if outside := stopped_from_outside(pod):
+        return outside.message
+    assert pod is not None
+    name, image = pod["metadata"]["name"], pod["spec"]["containers"][0]["image"]
+    state = _container_state(pod)
+    scheduled = _condition(pod, "PodScheduled")
+    if scheduled.get("status") == "False":
+        return (
+            f"the runner's pod was unschedulable for start_timeout_ms ({timeout_ms}): "
+            f"add nodes, or check node_selector, tolerations and memory_mb ({_reason(scheduled)})"
+        )
+    if state.get("waiting", {}).get("reason") in _PULL_FAILURES:
+        return (
+            f"the node cannot pull the image {image}: push it to a registry that the nodes reach, "
+            f"and check its name and image_pull_secrets ({_reason(state['waiting'])})"
+        )
+    if "terminated" in state:
+        return (
+            f"the runner's container stopped as it started: check that {image} was made by `flowcage image build` "
+            f"for the nodes' architecture ({_reason(state['terminated'])})"
+        )
+    if cannot_start(pod):
+        return f"the node refused pod {name} ({_reason(state.get('waiting') or pod['status'])})"
+    return (
+        f"pod {name} did not start within start_timeout_ms ({timeout_ms}): raise that, "
+        f"or read the namespace's events ({_reason(state.get('waiting', {'reason': 'Pending'}))})"
+    )
+
+
+def stopped_from_outside(pod: Json | None) -> WorkflowError | None:
+    """Set if the cluster, or somebody using it, is ending the pod or has done so."""
+    if pod is None:
+        return _died("the runner's pod was deleted from outside, by hand or by a drain of its node")
+    name, status = pod["metadata"]["name"], pod["status"]
+    disruption = _condition(pod, "DisruptionTarget")
+    if status.get("reason") == "DeadlineExceeded":
+        return WorkflowError(
+            ErrorCode.TIMEOUT,
+            f"the cluster ended pod {name} at its deadline of {pod['spec'].get('activeDeadlineSeconds')} s: "
+            "for a longer run, set a longer run_timeout_ms",
+        )
+    if status.get("reason") == "Evicted" or disruption.get("status") == "True":
+        cause = _reason(status if status.get("reason") else disruption)
+        return _died(f"pod {name} was evicted: resume the run or start it again ({cause})")
+    if "deletionTimestamp" in pod["metadata"]:
+        return _died(f"pod {name} was deleted from outside")
+    return None
+
+
+def _died(message: str) -> WorkflowError:
+    return WorkflowError(ErrorCode.SANDBOX_DIED, message)
+
+
+def _container_state(pod: Json) -> Json:
+    return next((container["state"] for container in pod["status"].get("containerStatuses", ())), {})
+
+
+def _condition(pod: Json, kind: str) -> Json:
+    return next((condition for condition in pod["status"].get("conditions", ()) if condition["type"] == kind), {})
+
+
+def _reason(report: Json) -> str:
+    return one_line(": ".join(filter(None, (report.get("reason"), report.get("message")))), 600)
