@@ -13,8 +13,6 @@ class Dialect:
     name: DialectName
     options: tuple[str, ...]
     """The option names that `agent()` takes."""
-    header: bool
-    """The script may carry its meta as `export const meta`."""
     full_schemas: bool
     lenient_values: bool
     """`undefined` and `Date` cross the value boundary as they do in `JSON.stringify`."""
@@ -23,20 +21,19 @@ class Dialect:
 
 
 _OPTIONS = ("label", "phase", "provider", "model", "schema")
-HARNESS = Dialect("harness", _OPTIONS, header=False, full_schemas=False, lenient_values=False, extra_globals=False)
+HARNESS = Dialect("harness", _OPTIONS, full_schemas=False, lenient_values=False, extra_globals=False)
 CLAUDE_CODE = Dialect(
     "claude-code",
     (*_OPTIONS, "effort", "agentType", "isolation"),
-    header=True,
     full_schemas=True,
     lenient_values=True,
     extra_globals=True,
 )
 
 
-def select_dialect(name: str | None, *, has_meta: bool) -> Dialect:
+def select_dialect(name: str | None, *, has_header: bool) -> Dialect:
     if name is None:
-        return HARNESS if has_meta else CLAUDE_CODE
+        return CLAUDE_CODE if has_header else HARNESS
     for dialect in (HARNESS, CLAUDE_CODE):
         if dialect.name == name:
             return dialect

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from enum import Enum
 from typing import Any, Self, TypedDict, Unpack
 
 from flowcage.seam.dialects import DialectName
@@ -12,30 +11,25 @@ from flowcage.seam.meta import Meta
 from flowcage.seam.results import RunResult
 
 
-class _Absent(Enum):
-    ABSENT = "absent"
-
-
-ABSENT = _Absent.ABSENT
-"""No `args` at all. The script sees `undefined`, whereas `None` is `null`."""
-
-
-class _RunOptions(TypedDict, total=False):
+class StartOptions(TypedDict, total=False):
     meta: Any
+    """Leave it out to use the script's `export const meta` header."""
     args: Any
+    """Any JSON. Left out, the script sees `undefined`; `None` is `null`."""
+    filename: str | None
+    """Shown in errors. Also names a run that has neither `meta` nor a header."""
     parent: Any
     subagent_provider: str | None
     max_total_agents: int | None
     budget: int | None
-
-
-class StartOptions(_RunOptions, total=False):
+    """In output tokens."""
     dialect: DialectName | None
 
 
-class ResumeOptions(_RunOptions, total=False):
-    script: str | None
+class ResumeOptions(StartOptions, total=False):
+    script: str
     rerun_dependents: bool
+    """Reuse nothing that is called after a rerun call has finished. For children that change files."""
 
 
 class Run(ABC):

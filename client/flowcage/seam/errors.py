@@ -60,8 +60,14 @@ def needs_extra(extra: str, feature: str) -> Iterator[None]:
         ) from error
 
 
+def unwrap(error: BaseException) -> BaseException:
+    """The first exception inside the groups that task groups wrap around it."""
+    return unwrap(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
+
+
 def describe(error: BaseException) -> str:
     """Somebody else's exception as one phrase."""
+    error = unwrap(error)
     if isinstance(error, WorkflowError):
         return error.message
     return f"{type(error).__name__}: {error}".removesuffix(": ")

@@ -1,0 +1,69 @@
+"""A gRPC server for one runner, which nobody else can reach."""
+
+import asyncio
+import tempfile
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import anyio
+import grpc
+
+from flowcage.seam.limits import MIB
+from flowcage.wire.generated import runner_pb2 as pb
+
+_SERVICE = pb.DESCRIPTOR.services_by_name["Dispatcher"]
+METHOD = f"/{_SERVICE.full_name}/{_SERVICE.methods[0].name}"
+WINDOW_BYTES = 2 * MIB
+_OPTIONS = (
+    ("grpc.max_receive_message_length", pb.FRAME_BYTES),
+    ("grpc.max_send_message_length", -1),
+    # Two, so that a second stream reaches us and is reported, not just reset.
+    ("grpc.max_concurrent_streams", 2),
+    # No compression: a small frame could inflate to any size.
+    ("grpc.compression_enabled_algorithms_bitset", 1),
+    # A fixed window, so that what gRPC buffers for a runner has a known bound.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", WINDOW_BYTES),
+    # A busy script cannot answer gRPC's own pings. The session has its own, and its own deadlines.
+    ("grpc.keepalive_time_ms", 2**31 - 1),
+    ("grpc.http2.settings_timeout", 2**31 - 1),
+    ("grpc.enable_channelz", 0),
+)
+
+Stream: TypeAlias = "grpc.aio.ServicerContext[bytes, bytes]"
+OnStream = Callable[[str, Stream], Awaitable[None]]
+
+
+class _AnyMethod(grpc.GenericRpcHandler):
+    def __init__(self, on_stream: OnStream) -> None:
+        self._on_stream = on_stream
+
+    def service(self, handler_call_details: grpc.HandlerCallDetails) -> "grpc.RpcMethodHandler[Any, Any]":
+        async def handle(_: object, stream: Stream) -> None:
+            await self._on_stream(handler_call_details.method, stream)
+
+        return grpc.stream_stream_rpc_method_handler(handle)
+
+
+@asynccontextmanager
+async def open_endpoint(on_stream: OnStream) -> AsyncIterator[tuple[asyncio.StreamReader, asyncio.StreamWriter]]:
+    """Yield the only connection that the server will ever have.
+
+    grpcio cannot serve an existing pipe, hence the socket. Its path is gone as soon as we are connected.
+    """
+    server = grpc.aio.server(handlers=[_AnyMethod(on_stream)], options=_OPTIONS)
+    try:
+        with tempfile.TemporaryDirectory(prefix="flowcage-") as folder:
+            path = Path(folder, "s")
+            server.add_insecure_port(f"unix:{path}")
+            await server.start()
+            reader, writer = await asyncio.open_unix_connection(path)
+        try:
+            yield reader, writer
+        finally:
+            writer.transport.abort()
+    finally:
+        with anyio.CancelScope(shield=True):
+            await server.stop(None)

@@ -1,0 +1,1 @@
+"""Messages generated from protos/runner.proto by protos/generate.py."""
