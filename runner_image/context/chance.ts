@@ -1,0 +1,26 @@
+// Routes the clock and `Math.random` through the runner, so that a resumed run sees what the first attempt saw.
+import type { Bridge } from "./bridge.ts";
+
+export function installChance({ ask }: Bridge): void {
+  const { construct } = Reflect;
+  const now = () => ask("now") as number;
+  Math.random = () => ask("random") as number;
+
+  const NativeDate = Date;
+  const traps: ProxyHandler<DateConstructor> = Object.create(null);
+  traps.apply = () => new NativeDate(now()).toString();
+  traps.construct = (target, values, derived) => construct(target, values.length ? values : [now()], derived);
+  Date.now = now;
+  globalThis.Date = Date.prototype.constructor = new Proxy(NativeDate, traps);
+
+  const { Instant, Now } = Temporal;
+  const instant = () => Instant.fromEpochMilliseconds(now());
+  const zoned = (zone = Now.timeZoneId()) => instant().toZonedDateTimeISO(zone);
+  Object.assign(Now, {
+    instant,
+    zonedDateTimeISO: zoned,
+    plainDateTimeISO: (zone?: string) => zoned(zone).toPlainDateTime(),
+    plainDateISO: (zone?: string) => zoned(zone).toPlainDate(),
+    plainTimeISO: (zone?: string) => zoned(zone).toPlainTime(),
+  });
+}

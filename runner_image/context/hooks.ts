@@ -1,0 +1,115 @@
+// The five hooks.
+import type { Bridge } from "./bridge.ts";
+import type { Serialize } from "./values.ts";
+
+type Stage = (previous?: unknown, item?: unknown, index?: number) => unknown;
+
+export function installHooks(bridge: Bridge, serialize: Serialize, maxItems: number): void {
+  const { ask, answerTo, fatal, codeOf, describe, droppable } = bridge;
+  const { setPrototypeOf } = Reflect;
+  const { isArray } = Array;
+  const NativePromise = Promise;
+  const misuse = (message: string) => fatal("INVALID_ARGUMENT", message);
+  const kindOf = (value: unknown) => value === null ? "null" : value === "" ? "an empty string" : typeof value;
+
+  async function agent(prompt: unknown, options: unknown): Promise<unknown> {
+    if (typeof prompt !== "string" || !prompt) {
+      throw misuse(`agent() needs a non-empty string as its prompt, got ${kindOf(prompt)}`);
+    }
+    if (options !== undefined && (typeof options !== "object" || options === null || isArray(options))) {
+      throw misuse("agent() takes its options as an object, such as { label, schema }");
+    }
+    const refuse = (problem: string, size: boolean) =>
+      size ? fatal("SIZE_LIMIT", `agent(): the options object ${problem}`) : misuse(`agent() options: ${problem}`);
+    return await answerTo(ask("agent", prompt, options && serialize(options, refuse)) as number);
+  }
+
+  /** A private copy, so that what was checked is what runs. */
+  function itemsOf(hook: string, input: unknown): unknown[] {
+    if (!isArray(input)) throw misuse(`${hook}() needs an array, got ${kindOf(input)}`);
+    const size = +input.length;
+    if (size > maxItems) {
+      throw fatal("ITEM_CAP", `${hook}() got ${size} items, over max_items_per_call (${maxItems}); split the list`);
+    }
+    const items: unknown[] = [];
+    setPrototypeOf(items, null);
+    for (let index = 0; index < size; index++) items[index] = input[index];
+    return items;
+  }
+
+  /** Runs `work` for every index at once. It rejects only with a fatal error, and then without waiting. */
+  function gather(size: number, work: (index: number) => Promise<unknown>): Promise<unknown[]> {
+    return new NativePromise((resolve, reject) => {
+      const results: unknown[] = [];
+      let left = size;
+      const collect = async (index: number) => {
+        try {
+          results[index] = await work(index);
+          if (--left === 0) resolve(results);
+        } catch (error) {
+          reject(error);
+        }
+      };
+      for (let index = 0; index < size; index++) results[index] = null;
+      for (let index = 0; index < size; index++) collect(index);
+      if (size === 0) resolve(results);
+    });
+  }
+
+  function drop(error: unknown, inPipeline: boolean, index: number, stage: number): null {
+    if (codeOf(error) !== undefined) throw error;
+    ask("dropped", describe(error), inPipeline, index, stage);
+    return null;
+  }
+
+  async function parallel(input: unknown): Promise<unknown[]> {
+    const thunks = itemsOf("parallel", input);
+    for (let index = 0; index < thunks.length; index++) {
+      if (typeof thunks[index] === "function") continue;
+      throw misuse(`parallel() needs functions, but entry ${index} is not one; write () => agent(...)`);
+    }
+    return await gather(thunks.length, async (index) => {
+      const thunk = thunks[index] as Stage;
+      try {
+        return await thunk();
+      } catch (error) {
+        return drop(error, false, index, 0);
+      }
+    });
+  }
+
+  async function pipeline(input: unknown, ...stages: unknown[]): Promise<unknown[]> {
+    const items = itemsOf("pipeline", input);
+    if (!stages.length) throw misuse("pipeline() needs at least one stage: pipeline(items, (item) => ...)");
+    for (let step = 0; step < stages.length; step++) {
+      if (typeof stages[step] !== "function") throw misuse(`pipeline() needs functions, but stage ${step} is not one`);
+    }
+    return await gather(items.length, async (index) => {
+      let previous = items[index];
+      for (let step = 0; step < stages.length; step++) {
+        const stage = stages[step] as Stage;
+        try {
+          previous = await stage(previous, items[index], index);
+        } catch (error) {
+          return drop(error, true, index, step);
+        }
+        if (previous === null) break;
+      }
+      return previous;
+    });
+  }
+
+  Object.assign(globalThis, {
+    agent: droppable(agent),
+    parallel: droppable(parallel),
+    pipeline: droppable(pipeline),
+    phase(title: unknown): void {
+      if (typeof title !== "string" || !title) throw misuse(`phase() needs a non-empty string, got ${kindOf(title)}`);
+      ask("phase", title);
+    },
+    log(message: unknown): void {
+      if (typeof message !== "string") throw misuse(`log() needs a string, got ${kindOf(message)}`);
+      ask("log", message);
+    },
+  });
+}
