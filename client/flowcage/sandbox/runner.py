@@ -14,10 +14,11 @@ RUNNER_DIR = ASSETS / "runner_image"
 
 DENO_FLAGS = ("--no-remote", "--no-npm", "--no-config", "--no-lock", "--no-prompt", "--quiet")
 _STDERR_KEPT = 4096
+_STDERR_FLOOD = 1 << 20
 _OUT_OF_MEMORY = ("out of memory", "memory allocation of", "invalid size error", "invalid array length")
 
 
-def runner_command(limits: Limits, deno: str = "/deno", main: str = "/runner/main.ts") -> list[str]:
+def runner_command(limits: Limits, deno: str = "/usr/bin/deno", main: str = "/runner/main.ts") -> list[str]:
     """A shell sets the CPU limit, so that the kernel ends a spinning script even if the host is gone.
 
     Deno is the shell's child and not a container's first process, which would be immune to SIGXCPU.
@@ -40,14 +41,25 @@ class StderrTail:
     def __init__(self) -> None:
         self._head = b""
         self._tail = b""
+        self._total = 0
+
+    @property
+    def flooded(self) -> bool:
+        """No honest runner says this much. A box should then stop reading, and diagnose `stderr_flood()`."""
+        return self._total > _STDERR_FLOOD
 
     def add(self, data: bytes) -> None:
+        self._total += len(data)
         room = _STDERR_KEPT - len(self._head)
         self._head += data[:room]
         self._tail = (self._tail + data[room:])[-_STDERR_KEPT:]
 
     def __str__(self) -> str:
         return (self._head + self._tail).decode(errors="replace").strip()
+
+
+def stderr_flood() -> WorkflowError:
+    return WorkflowError(ErrorCode.PROTOCOL_VIOLATION, "the sandbox flooded its stderr and was stopped")
 
 
 def explain_exit(status: int, stderr: StderrTail, limits: Limits, *, oom_killed: bool = False) -> WorkflowError:

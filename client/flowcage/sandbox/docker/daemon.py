@@ -1,0 +1,64 @@
+"""Reaching the Docker daemon without blocking the event loop."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+import anyio
+import docker
+from anyio.lowlevel import RunVar
+
+from flowcage.seam.errors import ErrorCode, WorkflowError
+from flowcage.seam.text import one_line
+
+T = TypeVar("T")
+_THREADS_PER_LANE = 4
+_lanes: RunVar[dict[str, anyio.CapacityLimiter]] = RunVar("docker_lanes")
+
+
+def unavailable(message: str) -> WorkflowError:
+    return WorkflowError(ErrorCode.SANDBOX_UNAVAILABLE, message)
+
+
+class NoDaemon(WorkflowError):
+    """Nothing answers, as opposed to a daemon that answers and refuses."""
+
+
+def connect(timeout: float) -> docker.APIClient:
+    try:
+        api = docker.from_env(timeout=timeout).api  # type: ignore[arg-type]
+    except (docker.errors.DockerException, OSError, ImportError) as error:
+        endpoint = os.environ.get("DOCKER_HOST") or "the current Docker context"
+        raise NoDaemon(
+            ErrorCode.SANDBOX_UNAVAILABLE,
+            f"no Docker daemon answers at {endpoint} ({_root_cause(error)}): "
+            "start Docker, point DOCKER_HOST at one, or choose the process sandbox",
+        ) from error
+    return api
+
+
+@contextmanager
+def explained(action: str) -> Iterator[None]:
+    try:
+        yield
+    except docker.errors.APIError as error:
+        raise unavailable(f"Docker refused to {action}: {one_line(str(error.explanation), 500)}") from error
+    except (docker.errors.DockerException, OSError) as error:
+        raise unavailable(f"the Docker daemon did not answer when asked to {action} ({_root_cause(error)})") from error
+
+
+def _root_cause(error: BaseException) -> str:
+    while inner := error.__cause__ or error.__context__:
+        error = inner
+    return one_line(getattr(error, "strerror", None) or str(error) or type(error).__name__)
+
+
+async def in_thread(lane: str, call: Callable[[], T], *, abandon: bool = False) -> T:
+    """Each lane has its own few threads, so that kills never queue behind starts, however many runs there are."""
+    lanes = _lanes.get(None)
+    if lanes is None:
+        _lanes.set(lanes := {})
+    if lane not in lanes:
+        lanes[lane] = anyio.CapacityLimiter(_THREADS_PER_LANE)
+    return await anyio.to_thread.run_sync(call, limiter=lanes[lane], abandon_on_cancel=abandon)

@@ -1,0 +1,92 @@
+"""`DockerSandbox`: finds the daemon and the image, and starts a container per run."""
+
+import threading
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Any
+
+import docker
+
+from flowcage.sandbox.base import DEFAULT_WARM, Box, Sandbox
+from flowcage.sandbox.docker.box import DockerBox, remove_container
+from flowcage.sandbox.docker.daemon import connect, explained, in_thread, unavailable
+from flowcage.sandbox.docker.hardening import container_config, verify_daemon
+from flowcage.sandbox.docker.image import build_on, has_image, image_tag
+from flowcage.sandbox.ownership import ABANDONED_SECONDS, MACHINE_LABEL, owner_is_dead
+from flowcage.seam.errors import WorkflowError
+from flowcage.seam.limits import Limits
+
+
+class DockerSandbox(Sandbox):
+    """A container with no network, mount or capability, for each run.
+
+    `image` is a prebuilt runner image; by default one is built on first use. `runtime` names an OCI runtime
+    that the daemon knows, such as gVisor's `runsc`. `daemon_timeout` bounds each request, in seconds.
+    """
+
+    def __init__(
+        self,
+        *,
+        image: str | None = None,
+        runtime: str | None = None,
+        warm: int = DEFAULT_WARM,
+        daemon_timeout: float = 30,
+    ) -> None:
+        super().__init__(warm=warm)
+        self._image = image
+        self._runtime = runtime
+        self._timeout = daemon_timeout
+        self._lock = threading.Lock()
+        self._ready: tuple[docker.APIClient, str] | None = None
+
+    async def launch(self, limits: Limits) -> Box:
+        # A cancelled caller does not wait for a build. It finishes for the next one, and starts no container.
+        api, image = self._ready or await in_thread("prepare", self._prepare, abandon=True)
+        box = DockerBox(api, limits)
+        try:
+            await box.start(container_config(image, limits, self._runtime))
+        except BaseException as error:
+            if isinstance(error, WorkflowError):
+                # The daemon may have been replaced, or the image removed.
+                self._ready = None
+            await box.destroy()
+            raise
+        return box
+
+    def _prepare(self) -> tuple[docker.APIClient, str]:
+        with self._lock:
+            if ready := self._ready:
+                return ready
+            api = connect(self._timeout)
+            image = self._image or image_tag()
+            with explained("describe itself"):
+                verify_daemon(api.info())
+            if not has_image(api, image):
+                if self._image:
+                    raise unavailable(f"Docker has no image {image!r}; pull it, or run `flowcage image build`")
+                build_on(api)
+            self._ready = api, image
+            return api, image
+
+    async def prune(self) -> list[str]:
+        return await in_thread("prune", self._prune, abandon=True)
+
+    def _prune(self) -> list[str]:
+        removed = []
+        with connect(self._timeout) as api, explained("list containers"):
+            for container in api.containers(all=True, filters={"label": MACHINE_LABEL}):
+                if owner_is_dead(container["Labels"]) or _abandoned(api, container):
+                    remove_container(api, container["Id"])
+                    removed.append(container["Names"][0].lstrip("/"))
+        return removed
+
+
+def _abandoned(api: docker.APIClient, container: dict[str, Any]) -> bool:
+    """Without its host, a runner stops by itself. This finds those whose host we cannot see."""
+    if container["State"] not in ("created", "exited", "dead"):
+        return False
+    with suppress(docker.errors.NotFound):
+        details = api.inspect_container(container["Id"])
+        since = max(map(datetime.fromisoformat, (details["Created"], details["State"]["FinishedAt"])))
+        return (datetime.now(UTC) - since).total_seconds() > ABANDONED_SECONDS
+    return False
