@@ -1,0 +1,162 @@
+"""Looking up, cancelling and removing stored runs, from any process. These calls block."""
+
+import json
+import sqlite3
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from functools import cache
+from os import PathLike
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field, TypeAdapter
+
+from flowcage.seam.agents import Usage
+from flowcage.seam.errors import ErrorCode, WorkflowError
+from flowcage.seam.events import Event, RunInfo
+from flowcage.seam.meta import Meta
+from flowcage.seam.plan import Plan
+from flowcage.seam.results import ChildFailure, RunSummary
+from flowcage.seam.text import one_line, well_formed
+from flowcage.store.database import explained, open_database, transaction
+from flowcage.store.locks import RunLock, is_locked
+from flowcage.store.records import History, StoredCall, StoredEvent, StoredRun
+
+_LATEST = "FROM runs JOIN attempts ON run_id = id AND attempts.attempt = runs.attempt"
+_RUN = f"SELECT id, runs.attempt, created_at, started_at, ended_at, origin, meta, summary {_LATEST}"
+
+
+class RunStore:
+    """The store at `path`. A `run` argument is an id, or a beginning that only one id has.
+
+    `origin` is stored with each run that is started or resumed through this object.
+    """
+
+    def __init__(self, path: str | PathLike[str], origin: Mapping[str, Any] | None = None) -> None:
+        given = Path(path).expanduser().resolve()
+        self.path = given / "runs.db" if given.is_dir() else given
+        self.locks = self.path.with_name(f"{self.path.name}-locks")
+        self.origin = dict(origin or {})
+
+    @contextmanager
+    def _open(self) -> Iterator[sqlite3.Connection]:
+        with explained(self.path), closing(open_database(self.path)) as database:
+            try:
+                yield database
+            except (ValueError, TypeError) as error:
+                raise sqlite3.DatabaseError(f"a record is damaged: {one_line(str(error))}") from error
+
+    def runs(self, limit: int = -1) -> list[StoredRun]:
+        """Newest first."""
+        with self._open() as database:
+            rows = database.execute(f"{_RUN} ORDER BY started_at DESC LIMIT ?", (limit,)).fetchall()
+            return [self._stored_run(database, row) for row in rows]
+
+    def get(self, run: str) -> StoredRun:
+        with self._open() as database:
+            row = database.execute(f"{_RUN} WHERE id = ?", (self._resolve(database, run),)).fetchone()
+            return self._stored_run(database, row)
+
+    def plan(self, run: str) -> Plan:
+        return Plan(**json.loads(self._latest("plan", run)))
+
+    def value_json(self, run: str) -> str | None:
+        """`None` until the run has ended."""
+        value: str | None = self._latest("value", run)
+        return value
+
+    def events(self, run: str, after: int = 0) -> list[StoredEvent]:
+        """The events of all attempts whose id is above `after`."""
+        stored = self.get(run)
+        info = RunInfo(id=stored.id, meta=stored.meta)
+        with self._open() as database:
+            query = "SELECT id, attempt, time, call_key, data FROM events WHERE run_id = ? AND id > ? ORDER BY id"
+            return [
+                StoredEvent(number, attempt, time, key, _events().validate_python({"run": info, **json.loads(data)}))
+                for number, attempt, time, key, data in database.execute(query, (stored.id, after))
+            ]
+
+    def calls(self, run: str) -> Iterator[tuple[str, StoredCall]]:
+        """Each call by its key, one at a time, since they may be large."""
+        with self._open() as database:
+            for row in database.execute("SELECT * FROM calls WHERE run_id = ?", (self._resolve(database, run),)):
+                failure = row["failure"] and ChildFailure.model_validate_json(row["failure"])
+                usage = row["usage"] and Usage.model_validate_json(row["usage"])
+                yield row["key"], StoredCall(row["prompt"], json.loads(row["options"]), row["reply"], failure, usage)
+
+    def history(self, run_id: str) -> History:
+        with self._open() as database:
+
+            def column(query: str) -> list[Any]:
+                return [row[0] for row in database.execute(query, (run_id,))]
+
+            seed, attempts = database.execute("SELECT seed, attempt FROM runs WHERE id = ?", (run_id,)).fetchone()
+            replied = dict.fromkeys(column("SELECT key FROM calls WHERE run_id = ? AND reusable ORDER BY rowid"))
+            # The latest attempt decides the order as far as it got, then the one before it.
+            delivered = column("SELECT key FROM deliveries WHERE run_id = ? ORDER BY attempt DESC, position")
+            order = [key for key in delivered if key in replied or key.startswith("sleep-")]
+            readings: dict[str, list[float]] = {}
+            query = "SELECT key, numbers FROM readings WHERE run_id = ? ORDER BY id"
+            for key, numbers in database.execute(query, (run_id,)):
+                readings.setdefault(key, []).extend(json.loads(numbers))
+            return History(seed, attempts, list(dict.fromkeys([*order, *replied])), readings)
+
+    def request_cancel(self, run: str, reason: str) -> None:
+        """Ask the process that owns the run to cancel it. It looks four times a second."""
+        with self._open() as database:
+            run_id = self._resolve(database, run)
+            database.execute("UPDATE runs SET cancel_reason = ? WHERE id = ?", (well_formed(reason), run_id))
+
+    def remove(self, run: str) -> str:
+        with self._open() as database:
+            run_id = self._resolve(database, run)
+            lock = RunLock(self.locks, run_id)
+            try:
+                database.execute("PRAGMA secure_delete = ON")
+                with transaction(database):
+                    for table in ("attempts", "events", "calls", "deliveries", "readings"):
+                        database.execute(f"DELETE FROM {table} WHERE run_id = ?", (run_id,))
+                    database.execute("DELETE FROM runs WHERE id = ?", (run_id,))
+            finally:
+                lock.release()
+        return run_id
+
+    def _latest(self, column: str, run: str) -> Any:
+        with self._open() as database:
+            query = f"SELECT {column} {_LATEST} WHERE id = ?"
+            return database.execute(query, (self._resolve(database, run),)).fetchone()[0]
+
+    def _resolve(self, database: sqlite3.Connection, run: str) -> str:
+        query = "SELECT id FROM runs WHERE substr(id, 1, length(:run)) = :run AND :run != '' LIMIT 6"
+        found: list[str] = [row[0] for row in database.execute(query, {"run": well_formed(run)})]
+        if len(found) == 1:
+            return found[0]
+        shown = repr(one_line(run, 80))
+        if found:
+            message = f"several runs begin with {shown} ({', '.join(found)}); give more of the id"
+        else:
+            message = f"the store {self.path} has no run {shown}; `flowcage runs` lists them"
+        raise WorkflowError(ErrorCode.RUN_NOT_FOUND, message)
+
+    def _stored_run(self, database: sqlite3.Connection, row: sqlite3.Row) -> StoredRun:
+        live = row["summary"] is None and is_locked(self.locks, row["id"])
+        if row["summary"] is None and not live:
+            # It may have ended, and let go of its lock, since the row was read.
+            row = database.execute(f"{_RUN} WHERE id = ?", (row["id"],)).fetchone() or row
+        summary = row["summary"] and RunSummary.model_validate_json(row["summary"])
+        return StoredRun(
+            id=row["id"],
+            meta=Meta.model_validate_json(row["meta"]),
+            status=summary.stop_reason if summary else "running" if live else "interrupted",
+            attempt=row["attempt"],
+            created_at=row["created_at"],
+            started_at=row["started_at"],
+            ended_at=row["ended_at"],
+            summary=summary,
+            origin=json.loads(row["origin"]),
+        )
+
+
+@cache
+def _events() -> TypeAdapter[Event]:
+    return TypeAdapter(Annotated[Event, Field(discriminator="type")])
