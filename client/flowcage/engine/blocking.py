@@ -1,0 +1,56 @@
+"""One run, for code that is not async."""
+
+import asyncio
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from os import PathLike
+from typing import Unpack
+
+from flowcage.engine.engine import Engine
+from flowcage.sandbox.base import Sandbox
+from flowcage.seam.agents import Provider
+from flowcage.seam.engine import StartOptions
+from flowcage.seam.events import Listener
+from flowcage.seam.limits import Limits
+from flowcage.seam.results import RunResult
+
+
+def run(
+    script: str,
+    providers: Mapping[str, Provider],
+    *,
+    limits: Limits | None = None,
+    sandbox: Sandbox | None = None,
+    store: str | PathLike[str] | None = None,
+    on_event: Listener | None = None,
+    **options: Unpack[StartOptions],
+) -> RunResult:
+    """Run `script` on an engine of its own, and block until it has ended. Ctrl-C cancels it and cleans up."""
+    if sandbox is None:
+        from flowcage.sandbox.docker import DockerSandbox
+
+        sandbox = DockerSandbox(warm=0)
+    engine = Engine(providers, limits=limits, sandbox=sandbox, store=store)
+    if on_event is not None:
+        engine.subscribe(on_event)
+    started: Future[asyncio.Task[RunResult]] = Future()
+
+    async def work() -> RunResult:
+        async with engine:
+            return await engine.run(script, **options)
+
+    async def main() -> RunResult:
+        started.set_result(asyncio.create_task(work()))
+        return await started.result()
+
+    # In a thread, because a notebook's own thread already runs a loop.
+    with ThreadPoolExecutor(1, "flowcage") as thread:
+        outcome = thread.submit(asyncio.run, main())
+        try:
+            return outcome.result()
+        except KeyboardInterrupt:
+            task = started.result()
+            with suppress(RuntimeError):
+                task.get_loop().call_soon_threadsafe(task.cancel)
+            raise

@@ -1,0 +1,146 @@
+"""Starts sandboxes, some ahead of need, and bounds how many exist."""
+
+import asyncio
+from collections import deque
+from contextlib import suppress
+
+import anyio
+from anyio.abc import TaskGroup
+
+from flowcage.sandbox.base import Sandbox
+from flowcage.seam.errors import ErrorCode, WorkflowError, describe
+from flowcage.seam.limits import Limits
+from flowcage.wire.session import Session
+
+# A start competes for the CPU, so the refill lets a short run finish first.
+_REFILL_SECONDS = 0.5
+_RETRY_SECONDS = 5.0
+_IDLE_SECONDS = 600.0
+
+
+class Pool:
+    """Each sandbox is taken once. It counts against `max_concurrent_runs` until nothing is left of it."""
+
+    def __init__(self, sandbox: Sandbox, limits: Limits, tasks: TaskGroup) -> None:
+        self._sandbox = sandbox
+        self._limits = limits
+        self._tasks = tasks
+        self._members: dict[Session, anyio.CancelScope] = {}
+        self._starting: list[Session] = []
+        self._idle: dict[Session, asyncio.TimerHandle] = {}
+        self._takers: deque[asyncio.Future[Session]] = deque()
+        self._warm = sandbox.warm
+        self._refill_pause: asyncio.TimerHandle | None = None
+        self._balance()
+
+    @property
+    def ready(self) -> int:
+        return len(self._idle)
+
+    async def take(self) -> Session:
+        """A connected session, which the caller must close. Waits, first come first served, for room."""
+        self._pause_refill(_REFILL_SECONDS)
+        for session in self._idle:
+            if not session.ended.done():
+                self._idle.pop(session).cancel()
+                return session
+        taker: asyncio.Future[Session] = asyncio.get_running_loop().create_future()
+        self._takers.append(taker)
+        self._balance()
+        try:
+            return await taker
+        except asyncio.CancelledError:
+            if not taker.cancelled() and taker.exception() is None:
+                taker.result().close()
+            with suppress(ValueError):
+                self._takers.remove(taker)
+            self._balance()
+            raise
+
+    def close(self) -> None:
+        self._warm = 0
+        while self._takers:
+            self._refuse_taker(WorkflowError(ErrorCode.CANCELLED, "the engine was closed before the run began"))
+        self._resume_refill()
+        for session in self._members:
+            session.close()
+
+    def _balance(self) -> None:
+        spare = len(self._starting) + len(self._idle) - len(self._takers)
+        for _ in range(min((0 if self._refill_pause else self._warm) - spare, self._room())):
+            session = Session(self._limits)
+            self._members[session] = anyio.CancelScope()
+            self._starting.append(session)
+            self._tasks.start_soon(self._host, session)
+        for _ in range(min(spare - self._warm, len(self._starting))):
+            self._members[self._starting.pop()].cancel()
+
+    def _room(self) -> int:
+        return self._limits.max_concurrent_runs - len(self._members)
+
+    def _pause_refill(self, seconds: float) -> None:
+        if self._refill_pause is None and self._warm:
+            self._refill_pause = asyncio.get_running_loop().call_later(seconds, self._resume_refill)
+
+    def _resume_refill(self) -> None:
+        if self._refill_pause is not None:
+            self._refill_pause.cancel()
+        self._refill_pause = None
+        self._balance()
+
+    async def _host(self, session: Session) -> None:
+        box = None
+        try:
+            with self._members[session]:
+                box = await self._sandbox.launch(self._limits)
+                await session.serve(box, lambda: self._offer(session))
+        except WorkflowError as error:
+            session.close(error)
+        except Exception as error:
+            # One sandbox's surprise must not take down the engine's other runs.
+            session.close(WorkflowError(ErrorCode.SANDBOX_DIED, f"the sandbox failed: {describe(error)}"))
+        finally:
+            session.close()
+            was_taken = session not in self._starting and session not in self._idle
+            unused_error = self._withdraw(session)
+            if box is not None:
+                with anyio.CancelScope(shield=True):
+                    await box.destroy()
+            del self._members[session]
+            session.removed.set_result(None)
+            if unused_error is not None:
+                self._refuse_taker(unused_error)
+        if was_taken:
+            self._resume_refill()
+        self._balance()
+
+    def _withdraw(self, session: Session) -> WorkflowError | None:
+        """Returns the error of a sandbox that never came up."""
+        error = session.ended.result()
+        if session in self._idle:
+            self._idle.pop(session).cancel()
+            self._pause_refill(_REFILL_SECONDS)
+        elif session in self._starting:
+            self._starting.remove(session)
+            self._pause_refill(_RETRY_SECONDS)
+            return error
+        return None
+
+    def _offer(self, session: Session) -> None:
+        if session not in self._starting or session.ended.done():
+            return
+        self._starting.remove(session)
+        if taker := self._next_taker():
+            taker.set_result(session)
+        else:
+            self._idle[session] = asyncio.get_running_loop().call_later(_IDLE_SECONDS, session.close)
+
+    def _refuse_taker(self, error: WorkflowError) -> None:
+        if taker := self._next_taker():
+            taker.set_exception(error)
+
+    def _next_taker(self) -> asyncio.Future[Session] | None:
+        while self._takers:
+            if not (taker := self._takers.popleft()).done():
+                return taker
+        return None
