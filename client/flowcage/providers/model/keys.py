@@ -1,0 +1,41 @@
+"""Reading API keys from the environment, and keeping them out of everything that leaves the provider."""
+
+import os
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from flowcage.providers.model.settings import misconfigured
+
+# Anything shorter is a local server's placeholder, such as "none", and replacing it would garble ordinary text.
+_SHORTEST_SECRET = 8
+
+
+def read_key(variable: str, needed_by: str) -> str:
+    # The message leaves the value out: the usual mistake is to pass the key itself.
+    if not re.fullmatch(r"[A-Z_][A-Z0-9_]*", variable):
+        raise misconfigured("api_key_env takes the upper-case name of an environment variable, not the key itself")
+    key = os.environ.get(variable, "").strip()
+    if not key:
+        raise misconfigured(f"{needed_by} needs an API key: set the environment variable {variable}")
+    if not (key.isascii() and key.isprintable()):
+        raise misconfigured(f"{variable} holds a line break or a character that is not ASCII: set it to the key alone")
+    return key
+
+
+class Redactor:
+    def __init__(self, keys: Iterable[str | None]) -> None:
+        # Longest first, in case one key contains another.
+        self._keys = sorted({key for key in keys if key and len(key) >= _SHORTEST_SECRET}, key=len, reverse=True)
+
+    def text(self, text: str) -> str:
+        for key in self._keys:
+            text = text.replace(key, "[redacted]")
+        return text
+
+    def json(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {self.text(name): self.json(item) for name, item in value.items()}
+        if isinstance(value, list):
+            return [self.json(item) for item in value]
+        return self.text(value) if isinstance(value, str) else value

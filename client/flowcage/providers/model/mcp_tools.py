@@ -1,0 +1,101 @@
+"""The tools of an MCP server, for as long as one child lives."""
+
+import json
+import re
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import Any
+from urllib.parse import urlsplit
+
+import httpx2
+from mcp import Client, MCPError, StdioServerParameters, types
+from mcp.client.streamable_http import streamable_http_client
+from pydantic_ai.tools import ToolDefinition
+
+from flowcage.providers.model.keys import Redactor
+from flowcage.providers.model.settings import McpServer
+from flowcage.providers.model.tool_errors import ToolError
+from flowcage.providers.model.tools import Tool
+from flowcage.seam.errors import ErrorCode, WorkflowError, describe
+
+_START_SECONDS = 60
+_CALL_SECONDS = 600
+
+
+@asynccontextmanager
+async def mcp_tools(server: McpServer, key: str | None, redactor: Redactor) -> AsyncIterator[list[Tool]]:
+    """Leaving closes the session and ends the server's process, also on cancellation."""
+    stack = AsyncExitStack()
+    try:
+        try:
+            client = await _connect(server, key, stack)
+            tools = [_as_tool(client, listed) async for listed in _list_tools(client)]
+        except Exception as error:
+            name = server.command or urlsplit(server.url or "").hostname
+            reason = redactor.text(describe(_first_cause(error)))
+            message = f"the MCP server {name} did not start ({reason}): check its entry in mcp_servers"
+            raise WorkflowError(ErrorCode.AGENT_START, message) from None
+        yield tools
+    finally:
+        # Not `async with`: the client's task groups would wrap the child's own exception in a group.
+        await stack.aclose()
+
+
+async def _connect(server: McpServer, key: str | None, stack: AsyncExitStack) -> Client:
+    transport: Any
+    if server.command is not None:
+        inherited = {server.api_key_env: key} if server.api_key_env and key else {}
+        transport = StdioServerParameters(command=server.command, args=list(server.args), env=server.env | inherited)
+    else:
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        timeout = httpx2.Timeout(_START_SECONDS, read=_CALL_SECONDS)
+        http = await stack.enter_async_context(httpx2.AsyncClient(headers=headers, timeout=timeout))
+        transport = streamable_http_client(str(server.url), http_client=http)
+    return await stack.enter_async_context(Client(transport, read_timeout_seconds=_START_SECONDS))
+
+
+async def _list_tools(client: Client) -> AsyncIterator[types.Tool]:
+    cursor = None
+    while True:
+        page = await client.list_tools(cursor=cursor)
+        for tool in page.tools:
+            yield tool
+        if not (cursor := page.next_cursor):
+            return
+
+
+def _as_tool(client: Client, listed: types.Tool) -> Tool:
+    async def run(arguments: dict[str, Any]) -> str:
+        try:
+            result = await client.call_tool(listed.name, arguments, read_timeout_seconds=_CALL_SECONDS)
+        except MCPError as error:
+            if error.code == types.INVALID_PARAMS:
+                raise ToolError(error.message) from None
+            raise
+        if result.is_error:
+            raise ToolError(_result_text(result))
+        return _result_text(result)
+
+    # MCP allows dots in a name, and more length, than the model APIs do.
+    name = re.sub(r"[^A-Za-z0-9_-]", "_", listed.name)[:64]
+    return Tool(
+        ToolDefinition(name=name, description=listed.description, parameters_json_schema=listed.input_schema), run
+    )
+
+
+def _result_text(result: types.CallToolResult) -> str:
+    if not result.content and result.structured_content is not None:
+        return json.dumps(result.structured_content, ensure_ascii=False)
+    return "\n".join(_block_text(block) for block in result.content)
+
+
+def _block_text(block: types.ContentBlock) -> str:
+    if isinstance(block, types.TextContent):
+        return block.text
+    if isinstance(block, types.EmbeddedResource) and isinstance(block.resource, types.TextResourceContents):
+        return block.resource.text
+    return f"[{block.type} content left out: only text is passed on]"
+
+
+def _first_cause(error: BaseException) -> BaseException:
+    return _first_cause(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error

@@ -1,0 +1,42 @@
+"""Which of the host's models a script's `provider` and `model` options select."""
+
+from collections.abc import Callable
+
+from flowcage.providers.model.endpoints import Endpoint, find_endpoint
+from flowcage.providers.model.settings import Settings, misconfigured
+from flowcage.seam.errors import ErrorCode, WorkflowError
+from flowcage.seam.text import clip
+
+_CLAUDE_TIERS = ("haiku", "sonnet", "opus", "fable")
+
+
+class Router:
+    """A script's text is only ever compared with what the host configured: it never becomes a spec."""
+
+    def __init__(self, settings: Settings) -> None:
+        specs = {settings.model: settings.model, **settings.aliases, **{spec: spec for spec in settings.allow}}
+        if clashes := settings.aliases.keys() & {settings.model, *settings.allow}:
+            raise misconfigured(f"the alias {min(clashes)!r} is also the name of a configured model: rename it")
+        self.endpoints = {name: find_endpoint(spec, settings) for name, spec in specs.items()}
+        """By the name that a script may use. The default comes first."""
+        for name, agent_type in settings.agent_types.items():
+            if agent_type.model not in (None, *_CLAUDE_TIERS) and not self._find(None, agent_type.model):
+                raise misconfigured(f"the agent type {name!r} uses the model {agent_type.model!r}: add it to allow")
+
+    def choose(self, provider: str | None, model: str | None, warn: Callable[[str], None]) -> Endpoint:
+        if found := self._find(provider, model):
+            return found
+        if model in _CLAUDE_TIERS and model not in self.endpoints and (default := self._find(provider, None)):
+            warn(f"the model '{model}' has no alias, so it means the default model, {default.name}")
+            return default
+        options = {"provider": provider, "model": model}
+        asked = " with ".join(f"{option} {clip(text, 80)!r}" for option, text in options.items() if text is not None)
+        allowed = ", ".join(f"{name} (provider {endpoint.vendor})" for name, endpoint in self.endpoints.items())
+        raise WorkflowError(ErrorCode.AGENT_START, f"the host has not configured {asked}; it allows: {allowed}")
+
+    def _find(self, provider: str | None, model: str | None) -> Endpoint | None:
+        offered = {name: found for name, found in self.endpoints.items() if provider in (None, found.vendor)}
+        if model in offered:
+            return offered[model]
+        matches = (found for found in offered.values() if model in (None, found.name, f"{found.vendor}:{found.name}"))
+        return next(matches, None)

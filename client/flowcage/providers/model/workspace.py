@@ -1,0 +1,140 @@
+"""The tools that read a workspace. The methods' docstrings are what the model is told."""
+
+import io
+import time
+from collections.abc import Callable, Iterator
+from fnmatch import fnmatchcase
+from itertools import islice
+from pathlib import Path
+from typing import Annotated, Any
+
+import anyio
+import re2  # type: ignore[import-untyped]
+from pydantic import Field
+
+from flowcage.providers.model.confined import ConfinedFolder
+from flowcage.providers.model.tool_errors import ToolError
+from flowcage.seam.text import clip, well_formed
+
+MAX_OUTPUT = 40_000
+_SCAN_SECONDS = 10
+_SEARCHED_LINE_BYTES = 20_000
+
+_Pattern = Annotated[str, Field(max_length=1000)]
+
+
+class Workspace:
+    def __init__(self, root: Path) -> None:
+        self._folder = ConfinedFolder(root)
+
+    @property
+    def tools(self) -> list[Callable[..., Any]]:
+        return [self.list_files, self.read_file, self.search_files]
+
+    async def list_files(self, path: str = ".", glob: _Pattern = "*") -> str:
+        """List the files under a folder of the workspace, at any depth.
+
+        Args:
+            path: The folder, relative to the workspace's root.
+            glob: Keep only the files whose name or path matches, such as `*.py`.
+        """
+        return await _gather(self._files(path, glob, _Deadline()), "no files")
+
+    def read_file(self, path: str, start_line: Annotated[int, Field(ge=1, le=2**31)] = 1) -> str:
+        """Read a text file of the workspace. Each line comes after its number and a tab.
+
+        Args:
+            path: The file, relative to the workspace's root.
+            start_line: The first line to show. A long file comes in parts.
+        """
+        lines = enumerate(io.BytesIO(self._folder.read(path)), 1)
+        shown, room = [], MAX_OUTPUT
+        for number, line in islice(lines, start_line - 1, None):
+            shown.append(f"{number}\t{clip(_as_text(line), MAX_OUTPUT - 100)}")
+            room -= len(shown[-1]) + 1
+            if room < 0:
+                shown[-1] = f"[more follows: read on with start_line={number}]"
+                break
+        return "\n".join(shown) or f"[the file ends before line {start_line}]"
+
+    async def search_files(self, pattern: _Pattern, path: str = ".", glob: _Pattern = "*") -> str:
+        """Find the lines of the workspace's text files that match a regular expression, as `path:line:text`.
+
+        Args:
+            pattern: RE2 syntax, which has no lookaround or backreferences. Begin with `(?i)` to ignore case.
+            path: The folder or file to search, relative to the workspace's root.
+            glob: Search only the files whose name or path matches, such as `*.py`.
+        """
+        return await _gather(self._matches(pattern, path, glob, _Deadline()), "no matches")
+
+    def _files(self, path: str, glob: str, deadline: "_Deadline") -> Iterator[str]:
+        # In fnmatch `*` crosses folders already, and `**/` would demand at least one.
+        glob = glob.replace("**/", "*")
+        for file in self._folder.walk(path):
+            deadline.check()
+            if fnmatchcase(file, glob) or fnmatchcase(file.rpartition("/")[2], glob):
+                yield file
+
+    def _matches(self, pattern: str, path: str, glob: str, deadline: "_Deadline") -> Iterator[str]:
+        regex = _compile(pattern)
+        unread = 0
+        for file in self._files(path, glob, deadline):
+            try:
+                data = self._folder.read(file)
+            except ToolError:
+                unread += 1
+                continue
+            for number, line in enumerate(io.BytesIO(data), 1):
+                deadline.check()
+                if regex.search(line[:_SEARCHED_LINE_BYTES].rstrip(b"\r\n")):
+                    yield f"{file}:{number}:{clip(_as_text(line), 300)}"
+        if unread:
+            yield f"[files not searched, being binary, too large or unreadable: {unread}]"
+
+
+class _Deadline:
+    """Lets a scan in a worker thread be stopped, by the clock or by the child's cancellation."""
+
+    def __init__(self) -> None:
+        self._next_look = time.monotonic()
+        self._end = self._next_look + _SCAN_SECONDS
+
+    def check(self) -> None:
+        if (now := time.monotonic()) >= self._next_look:
+            self._next_look = now + 0.02
+            anyio.from_thread.check_cancelled()
+            if now > self._end:
+                raise TimeoutError
+
+
+async def _gather(lines: Iterator[str], if_none: str) -> str:
+    def collect() -> str:
+        kept, room = [], MAX_OUTPUT
+        try:
+            for line in lines:
+                room -= len(line) + 1
+                if room < 0:
+                    kept.append("[there is more: narrow the path, the glob or the pattern]")
+                    break
+                kept.append(line)
+        except TimeoutError:
+            kept.append(f"[stopped after {_SCAN_SECONDS} s: narrow the path or the glob]")
+        return "\n".join(kept) or f"[{if_none}]"
+
+    return await anyio.to_thread.run_sync(collect)
+
+
+def _compile(pattern: str) -> Any:
+    """RE2 matches in linear time and releases the GIL; Python's `re` does neither."""
+    options = re2.Options()
+    options.log_errors = False
+    options.never_capture = True
+    options.max_mem = 1 << 20
+    try:
+        return re2.compile(well_formed(pattern).encode(), options)
+    except re2.error as error:
+        raise ToolError(f"the pattern is not valid RE2: {_as_text(error.args[0])}") from None
+
+
+def _as_text(line: bytes) -> str:
+    return line.decode("utf-8-sig", "replace").rstrip("\r\n")

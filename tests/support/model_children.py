@@ -1,0 +1,43 @@
+"""Driving a model provider's children directly, against a scripted server and with none of the machine's settings."""
+
+import os
+from contextlib import ExitStack
+
+import pytest
+
+from flowcage.providers.model import ModelProvider
+from flowcage.seam.agents import AgentRequest
+from tests.support.model_server import ModelServer, in_turn
+
+KEY = "sk-dummy-0123456789"
+COUNT = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
+APIS = ["openai-chat:m", "openai-responses:gpt-5.4", "deepseek:deepseek-v4-pro", "anthropic:claude-sonnet-4-6"]
+
+
+def clear_model_environment(monkeypatch):
+    for name in list(os.environ):
+        if name.startswith(("OPENAI_", "ANTHROPIC_", "DEEPSEEK_")):
+            monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def scripted(monkeypatch, tmp_path_factory):
+    """`scripted(handler or replies..., **settings)` gives a provider and the server that it talks to."""
+    clear_model_environment(monkeypatch)
+    monkeypatch.setenv("TEST_MODEL_KEY", KEY)
+    monkeypatch.setenv("HOME", str(tmp_path_factory.mktemp("home")))
+
+    def start(*replies, model="m", **settings):
+        if not replies:
+            server = stack.enter_context(ModelServer())
+        else:
+            server = stack.enter_context(ModelServer(replies[0] if callable(replies[0]) else in_turn(*replies)))
+        return ModelProvider(model, **{"base_url": server.url, "api_key_env": "TEST_MODEL_KEY", **settings}), server
+
+    with ExitStack() as stack:
+        yield start
+
+
+async def ask(provider, prompt="hello", /, **options):
+    async with provider.open(AgentRequest(prompt=prompt, **options)) as child:
+        return await child.reply()
