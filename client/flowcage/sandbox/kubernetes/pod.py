@@ -22,11 +22,11 @@ _UNTIMED_RUN_SECONDS = 24 * 3600
 # The ten minutes that a pod may wait in the pool, and one to wind up.
 _SPARE_SECONDS = 11 * 60
 
-# Nothing ever writes to the container's stdin.
-_IDLE = "trap 'exit 0' TERM; read -r _"
+# Nothing ever writes to the container's stdin. TERM must count as a failure, or the node forgets that it evicted us.
+_IDLE = "trap 'exit 143' TERM; trap 'exit 0' USR1; read -r _"
 # The pod ends with its runner, so one whose host has died stops by itself, and the node tells of an OOM kill.
 # Stopping it at once would lose the exit status; stdin ends only when that is delivered or the host is gone.
-_THEN_STOP_POD = '"$@"; status=$?; exec 3<&0; (while read -r _; do :; done; kill 1) <&3 >&- 2>&- & exit $status'
+_THEN_STOP_POD = '"$@"; code=$?; exec 3<&0; (while read -r _; do :; done; kill -USR1 1) <&3 >&- 2>&- & exit $code'
 
 
 class HostPod(NamedTuple):
