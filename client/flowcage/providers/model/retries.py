@@ -85,7 +85,7 @@ class Retrier:
             return _fatal(f"{endpoint} was not found ({said}): check the name, and the URL, which often ends in /v1")
         if _is_unreachable(error):
             return _fatal(f"{endpoint} cannot be reached ({said}): start the server, or check the URL and the network")
-        if isinstance(error, faults.ModelContextWindowExceededError):
+        if _is_too_long(error):
             return AgentFailed(f"the conversation is too long for {endpoint} ({said})", kind="token_limit")
         self.throttle.losses_in_a_row += 1
         if self.throttle.losses_in_a_row >= MOST_LOSSES_IN_A_ROW:
@@ -103,6 +103,11 @@ def _backoff(retries: int) -> float:
 
 def _is_unreachable(error: faults.ModelAPIError) -> bool:
     return isinstance(error, faults.ModelConnectionError) and error.phase == "connect"
+
+
+def _is_too_long(error: faults.ModelAPIError) -> bool:
+    from_llama_server = error.provider_error_type == "exceed_context_size_error"
+    return from_llama_server or isinstance(error, faults.ModelContextWindowExceededError)
 
 
 def _kind(error: faults.ModelAPIError) -> FailureKind:
