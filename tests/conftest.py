@@ -9,6 +9,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--with", action="append", default=[], dest="opt_in", metavar="NAME", help="also run this opt-in suite"
     )
+    parser.addoption("--warm", type=int, default=0, metavar="N", help="keep N sandboxes ready in the sandbox fixture")
 
 
 @functools.cache
@@ -60,4 +61,4 @@ def sandbox(request):
 
     if request.param == "kubernetes":
         return request.getfixturevalue("cluster").sandbox()
-    return {"process": ProcessSandbox, "docker": DockerSandbox}[request.param](warm=0)
+    return {"process": ProcessSandbox, "docker": DockerSandbox}[request.param](warm=request.config.option.warm)
