@@ -1,11 +1,14 @@
 """The pydantic-ai model for an endpoint, and the settings that its requests carry."""
 
+import functools
 import importlib
 import os
+import ssl
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any, cast
 
+import httpx2
 from pydantic_ai.models import Model
 from pydantic_ai.profiles import ModelProfile
 from pydantic_ai.providers import infer_provider_class
@@ -65,7 +68,7 @@ def _adjusted(profile: ModelProfile, endpoint: Endpoint, native: bool) -> ModelP
 
 
 def _openai_model(endpoint: Endpoint, profile: Any) -> tuple[Model[Any], Any]:
-    from openai import AsyncOpenAI, omit
+    from openai import AsyncOpenAI, DefaultAsyncHttpxClient, omit
     from pydantic_ai.models.deepseek import DeepSeekChatModel
     from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
     from pydantic_ai.providers.deepseek import DeepSeekProvider
@@ -77,7 +80,8 @@ def _openai_model(endpoint: Endpoint, profile: Any) -> tuple[Model[Any], Any]:
         unwanted = ["OpenAI-Organization", "OpenAI-Project", *_header_names("OPENAI_CUSTOM_HEADERS")]
         headers = {name: omit for name in unwanted if name.lower() != "authorization"}
         headers["Authorization"] = f"Bearer {key}"
-    client = AsyncOpenAI(base_url=endpoint.url, api_key=key, default_headers=headers, max_retries=0)
+    http = DefaultAsyncHttpxClient(verify=_tls_context())
+    client = AsyncOpenAI(base_url=endpoint.url, api_key=key, default_headers=headers, max_retries=0, http_client=http)
     if endpoint.vendor == "deepseek":
         deepseek = DeepSeekProvider(openai_client=client)
         return DeepSeekChatModel(endpoint.name, provider=deepseek, profile=profile), client
@@ -86,7 +90,7 @@ def _openai_model(endpoint: Endpoint, profile: Any) -> tuple[Model[Any], Any]:
 
 
 def _anthropic_model(endpoint: Endpoint, profile: Any) -> tuple[Model[Any], Any]:
-    from anthropic import AsyncAnthropic, omit
+    from anthropic import AsyncAnthropic, DefaultAsyncHttpxClient, omit
     from pydantic_ai.models.anthropic import AnthropicModel
     from pydantic_ai.providers.anthropic import AnthropicProvider
 
@@ -95,8 +99,17 @@ def _anthropic_model(endpoint: Endpoint, profile: Any) -> tuple[Model[Any], Any]
     if endpoint.key_variable != "ANTHROPIC_API_KEY":
         unwanted = _header_names("ANTHROPIC_CUSTOM_HEADERS")
         headers = {name: key if name.lower() == "x-api-key" else omit for name in unwanted}
-    client = AsyncAnthropic(base_url=endpoint.url, api_key=key, default_headers=headers, max_retries=0)
+    http = DefaultAsyncHttpxClient(verify=_tls_context())
+    client = AsyncAnthropic(
+        base_url=endpoint.url, api_key=key, default_headers=headers, max_retries=0, http_client=http
+    )
     return AnthropicModel(endpoint.name, provider=AnthropicProvider(anthropic_client=client), profile=profile), client
+
+
+@functools.cache
+def _tls_context() -> ssl.SSLContext:
+    """Shared, because loading the certificates costs more than all the rest of a child."""
+    return httpx2.create_ssl_context()
 
 
 def _header_names(variable: str) -> list[str]:
