@@ -1,9 +1,14 @@
-"""Frames to items and back. No I/O."""
+"""Frames to items and back. No I/O.
+
+`json_format` is pure Python and took half of the host's time per call. Our messages hold only strings, numbers,
+lists and messages, for which the canonical JSON is the fields themselves; a test holds both directions to that.
+"""
 
 import json
 from collections import deque
+from typing import Any
 
-from google.protobuf import json_format
+from google.protobuf.message import Message
 
 from flowcage.seam.errors import ErrorCode, WorkflowError
 from flowcage.seam.limits import MIB
@@ -15,7 +20,12 @@ _FRAME_VALUES = pb.FRAME_ITEMS * (pb.CLOCK_NUMBERS + 16)
 _FRAME_DEPTH = 6
 _PART_LENGTH = MIB // 4
 _ITEM_OVERHEAD = 256
-_ENCODER = json.JSONEncoder(separators=(",", ":"))
+_FIELD_NAMES = {
+    field.json_name: field.name
+    for message in pb.DESCRIPTOR.message_types_by_name.values()
+    for field in message.fields
+    if field.json_name != field.name
+}
 
 Received = tuple[str, pb.RunnerItem, bytes]
 """An item's kind, the item, and its whole text as UTF-8."""
@@ -60,10 +70,10 @@ def _parse(frame: bytes) -> pb.RunnerFrame:
         if values > _FRAME_VALUES or depth > _FRAME_DEPTH:
             raise violation("it sent a frame with too many values")
     try:
-        data = json.loads(frame.decode())
+        data = _DECODER.decode(frame.decode())
         if not 0 < len(data["items"]) <= pb.FRAME_ITEMS:
             raise ValueError(f"a frame holds 1 to {pb.FRAME_ITEMS} items")
-        return json_format.ParseDict(data, pb.RunnerFrame())
+        return pb.RunnerFrame(**data)
     # The parsers meet hostile input with many kinds of exception, and all mean the same here.
     except Exception as error:
         raise violation(f"it sent a malformed frame ({one_line(str(error))})") from None
@@ -96,6 +106,20 @@ class FrameWriter:
                 self._items.popleft()
                 self._offset = 0
                 size += _ITEM_OVERHEAD
-            items.append({**json_format.MessageToDict(item), "text": piece})
+            items.append({**_fields(item), "text": piece})
         self.backlog -= size
         return _ENCODER.encode({"items": items}).encode()
+
+
+def _fields(message: Message) -> dict[str, Any]:
+    return {field.json_name: _fields(value) if field.message_type else value for field, value in message.ListFields()}
+
+
+def _with_field_names(fields: dict[str, Any]) -> dict[str, Any]:
+    if _FIELD_NAMES.keys().isdisjoint(fields):
+        return fields
+    return {_FIELD_NAMES.get(name, name): value for name, value in fields.items()}
+
+
+_DECODER = json.JSONDecoder(object_hook=_with_field_names)
+_ENCODER = json.JSONEncoder(separators=(",", ":"), default=list)
