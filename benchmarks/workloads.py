@@ -1,0 +1,129 @@
+"""The flowcage side of each measurement. Times are in milliseconds, and every result is checked."""
+
+import asyncio
+import os
+import select
+import time
+from pathlib import Path
+from typing import Any
+
+import docker
+
+from flowcage import AgentReply, AgentRequest, DockerSandbox, Engine, Event, Limits, Run
+from flowcage.sandbox.ownership import PID_LABEL
+
+MIB = 1 << 20
+META = {"name": "benchmark", "description": "benchmark"}
+LIMITS = Limits(max_total_agents=10_000, max_items_per_call=10_000, max_concurrent_runs=256)
+RETURN_ONE = "return 1"
+IN_A_ROW = "let n = 0; for (; n < 1000; n++) await agent('call ' + n); return n"
+SPIN = "await agent('go'); for (;;) {}"
+SWALLOW = "for (;;) try { await agent('x') } catch {}"
+_REST_SECONDS = 0.3
+
+
+def fan_out(calls: int) -> str:
+    return f"return (await parallel(Array.from({{ length: {calls} }}, (_, n) => () => agent('call ' + n)))).length"
+
+
+def large_reply(size: int) -> str:
+    return f"return (await agent('bytes {size}')).length"
+
+
+async def instant(request: AgentRequest) -> AgentReply:
+    kind, _, number = request.prompt.partition(" ")
+    return AgentReply(text="x" * int(number) if kind == "bytes" else "echo:" + request.prompt)
+
+
+async def at_rest(engine: Engine, warm: int) -> None:
+    """Wait until the pool is full and the last container is gone, so that no sample pays for the one before."""
+    assert engine._pool is not None
+    while (engine._pool.ready, len(engine._pool._members)) != (warm, warm):
+        await asyncio.sleep(0.02)
+    await asyncio.sleep(_REST_SECONDS)
+
+
+async def time_run(engine: Engine, script: str, expected: Any, *, warm: int) -> float:
+    await at_rest(engine, warm)
+    started = time.perf_counter()
+    async with await engine.start(script, meta=META) as run:
+        result = await run.result()
+        elapsed = (time.perf_counter() - started) * 1000
+    assert result.value == expected, result
+    await at_rest(engine, warm)
+    return elapsed
+
+
+def _own_containers(api: docker.APIClient) -> list[str]:
+    return [entry["Id"] for entry in api.containers(filters={"label": f"{PID_LABEL}={os.getpid()}"})]
+
+
+async def _start_until_first_reply(engine: Engine, script: str) -> Run:
+    replied = asyncio.Event()
+
+    def listen(event: Event) -> None:
+        if event.type == "workflow/agent-end":
+            replied.set()
+
+    unsubscribe = engine.subscribe(listen)
+    run = await engine.start(script, meta=META)
+    await replied.wait()
+    unsubscribe()
+    return run
+
+
+async def time_cancel(script: str) -> tuple[float, float]:
+    """From `cancel()` until the result is there, and until the container's process has ended."""
+    async with Engine({"instant": instant}, limits=LIMITS, sandbox=DockerSandbox(warm=0)) as engine:
+        run = await _start_until_first_reply(engine, script)
+        with docker.from_env().api as api:
+            (container,) = _own_containers(api)
+            process = os.pidfd_open(api.inspect_container(container)["State"]["Pid"])
+        await asyncio.sleep(0.1)
+        started = time.perf_counter()
+        run.cancel()
+        assert (await run.result()).stop_reason == "cancelled"
+        settled = time.perf_counter()
+        await asyncio.to_thread(select.select, [process], [], [])
+        stopped = time.perf_counter()
+        os.close(process)
+    return (settled - started) * 1000, (stopped - started) * 1000
+
+
+def _own_status(field: str) -> int:
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(f"{field}:"))
+
+
+async def measure_crowd(size: int) -> dict[str, float]:
+    """Hold `size` runs in the middle of an `agent()` call, then let them all finish."""
+    waiting, release = asyncio.Semaphore(0), asyncio.Event()
+
+    async def held(request: AgentRequest) -> AgentReply:
+        waiting.release()
+        await release.wait()
+        return await instant(request)
+
+    async with Engine({"held": held}, limits=LIMITS, sandbox=DockerSandbox(warm=0)) as engine:
+        runs: list[asyncio.Task[Any]] = []
+
+        async def grow_to(count: int) -> tuple[int, int]:
+            for _ in range(added := count - len(runs)):
+                runs.append(asyncio.create_task(engine.run("return await agent('hold')", meta=META)))
+            for _ in range(added):
+                await waiting.acquire()
+            return _own_status("Threads"), _own_status("VmRSS")
+
+        few = size // 10
+        (threads_few, kib_few), (threads_all, kib_all) = await grow_to(few), await grow_to(size)
+        with docker.from_env().api as api:
+            samples: list[Any] = [api.stats(name, stream=False, one_shot=True) for name in _own_containers(api)[:20]]
+        release.set()
+        results = await asyncio.gather(*runs)
+    return {
+        "finished": sum(result.value == "echo:hold" for result in results),
+        "threads_few": threads_few,
+        "threads_all": threads_all,
+        "host_mib": (kib_all - kib_few) / 1024 / (size - few),
+        "container_mib": max(sample["memory_stats"]["usage"] for sample in samples) / MIB,
+    }
