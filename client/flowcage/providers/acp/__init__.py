@@ -1,0 +1,5 @@
+"""A coding agent that speaks the Agent Client Protocol, as the child."""
+
+from flowcage.providers.acp.provider import AcpProvider
+
+__all__ = ["AcpProvider"]

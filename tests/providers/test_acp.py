@@ -1,0 +1,197 @@
+import asyncio
+import json
+import sys
+from pathlib import Path
+
+import anyio
+import pytest
+from flowcage.providers.acp import AcpProvider
+from flowcage.providers.acp.permissions import grants, is_capture_tool
+from flowcage.seam.agents import AgentFailed, AgentRequest, Usage
+from flowcage.seam.errors import WorkflowError
+
+from tests.providers.processes import is_running, named_pipe
+from tests.providers.repositories import make_repository, worktrees
+
+AGENT = [sys.executable, str(Path(__file__).with_name("acp_agent.py"))]
+USAGE = Usage(input_tokens=13, output_tokens=24)
+SCHEMA = {
+    "type": "object",
+    "properties": {"rows": {"type": "array", "items": {"$ref": "#/$defs/row"}}},
+    "required": ["rows"],
+    "$defs": {"row": {"type": "integer", "minimum": 1}},
+}
+
+
+def steps(*listed):
+    return "\n".join(json.dumps(step) for step in listed)
+
+
+async def ask(acp_provider, *listed, **options):
+    async with acp_provider.open(AgentRequest(prompt=steps(*listed), **options)) as child:
+        return await child.reply()
+
+
+def agent_log(folder):
+    return [json.loads(line) for line in (folder / "log").read_text().splitlines()]
+
+
+async def test_the_reply_is_the_last_message_with_its_usage():
+    warnings = []
+    work = [["say", "Let me see."], ["use", "edit", "Edit a.txt"], ["say", "It is "], ["say", "done."]]
+    reply = await ask(AcpProvider(AGENT), *work, warn=warnings.append)
+    assert (reply.text, reply.usage) == ("It is done.", USAGE)
+    assert warnings == ["the ACP agent changed files without asking; confine it with its own settings"]
+
+
+async def test_options_act(tmp_path):
+    repository = make_repository(tmp_path, {".claude/agents/critic.md": "---\nmodel: large\n---\nBe harsh."})
+    provider, warnings = AcpProvider(AGENT, cwd=repository, env={"AGENT_MODE": "usual"}), []
+    options = {"agent_type": "critic", "provider": "b", "effort": "high", "isolation": "worktree"}
+    seen = json.loads((await ask(provider, ["write", "new"], ["describe"], **options, warn=warnings.append)).text)
+    assert (seen["model"], seen["effort"], seen["mode"]) == ("b/large", "high", "usual")
+    assert seen["prompt"].startswith("Be harsh.\n\n[")
+    assert [seen["cwd"]] == [seen["process_cwd"]] == worktrees(repository)
+    assert ["was kept" in warning for warning in warnings] == [True]
+
+
+@pytest.mark.parametrize(("mode", "warning"), [("", "no model 'haiku'"), ("no settings", "no choice of model")])
+async def test_options_that_the_agent_lacks_are_reported(mode, warning):
+    provider, warnings = AcpProvider(AGENT, env={"AGENT_MODE": mode}), []
+    seen = json.loads((await ask(provider, ["describe"], model="haiku", effort="max", warn=warnings.append)).text)
+    assert (seen["model"], seen["effort"]) == ("a/small", "low")
+    assert warning in warnings[0]
+    assert "effort 'max'" in warnings[1]
+
+
+async def test_an_unknown_model_is_refused():
+    with pytest.raises(WorkflowError, match=r"no model 'huge'; it offers small \(provider a\), large"):
+        await ask(AcpProvider(AGENT), model="huge")
+
+
+@pytest.mark.parametrize(
+    ("settings", "agent_type", "expected"),
+    [
+        ({}, None, "reject_once reject_once allow_once"),
+        ({"permissions": "allow"}, "Explore", "allow_once reject_once allow_once"),
+    ],
+)
+async def test_permissions(settings, agent_type, expected):
+    calls = [["read", "Read a"], ["execute", "structured_output"], ["other", "mcp__flowcage__structured_output"]]
+    warnings = []
+    reply = await ask(AcpProvider(AGENT, **settings), ["ask", calls], agent_type=agent_type, warn=warnings.append)
+    assert reply.text == expected
+    assert sum("refuses" in warning for warning in warnings) == expected.count("reject")
+
+
+def test_each_policy_grants_its_kinds():
+    kinds = ["search", "delete", "execute", "fetch", None]
+    granted = {policy: [kind for kind in kinds if grants(policy, kind)] for policy in ("deny", "read", "edit", "allow")}
+    assert granted == {"deny": [], "read": ["search"], "edit": ["search", "delete"], "allow": kinds}
+
+
+def test_only_the_capture_tool_passes_for_it():
+    assert is_capture_tool(None, "structured_output (flowcage MCP Server)")
+    assert not is_capture_tool("other", "touch x # mcp__flowcage__structured_output")
+    assert not is_capture_tool("other", "mcp__elsewhere__structured_output")
+
+
+async def test_the_first_valid_capture_is_the_answer_and_ends_the_turn(tmp_path):
+    tries = [["capture", {"rows": [1, 0, "x"]}], ["capture", {"rows": [1]}], ["capture", {"rows": [2]}]]
+    reply = await ask(AcpProvider(AGENT, cwd=tmp_path), ["connect"], *tries, ["await_cancel"], schema=SCHEMA)
+    assert reply.structured == {"rows": [1]}
+    tools, invalid, valid, late = agent_log(tmp_path)
+    assert tools == {"structured_output": SCHEMA}
+    assert (invalid[0], valid[0], late[0]) == (True, False, True)
+    assert "- rows[1]: 0 is less than the minimum of 1\n- rows[2]: " in invalid[1]
+
+
+async def test_five_invalid_captures_fail_the_child_even_if_it_never_stops(tmp_path, monkeypatch):
+    monkeypatch.setattr("flowcage.providers.acp.session._STOP_SECONDS", 0.1)
+    tries = [["capture", {"rows": -number}] for number in range(1, 6)] + [["capture", {"rows": []}]]
+    with pytest.raises(AgentFailed, match=r"5 of 5 tries.*rows: -5") as raised:
+        await ask(AcpProvider(AGENT, cwd=tmp_path), ["connect"], *tries, ["hang"], schema=SCHEMA)
+    assert (raised.value.kind, raised.value.raw_text) == ("invalid_output", '{"rows": -5}')
+
+
+@pytest.mark.parametrize(
+    ("last_step", "kind", "reason", "usage"),
+    [
+        (["end", "end_turn"], "invalid_output", "never loaded the MCP server", USAGE),
+        (["end", "max_tokens"], "token_limit", "token limit", USAGE),
+        (["end", "refusal"], "refusal", "refused", USAGE),
+        (["error"], "error", "the model is down", None),
+        (["crash"], "error", "status 7: out of cheese", None),
+    ],
+)
+async def test_failures_say_why(last_step, kind, reason, usage):
+    with pytest.raises(AgentFailed, match=reason) as raised:
+        await ask(AcpProvider(AGENT), ["say", "Well"], last_step, schema=SCHEMA)
+    assert (raised.value.kind, raised.value.raw_text, raised.value.usage) == (kind, "Well", usage)
+
+
+@pytest.mark.parametrize(
+    ("command", "mode", "code", "cause"),
+    [
+        (["sh", "-c", "echo unknown flag >&2; exit 2"], "", "AGENT_START", "status 2: unknown flag"),
+        (AGENT, "future", "AGENT_START", "version 99 of ACP"),
+        (AGENT, "logged out", "PROVIDER_AUTH", "needs a login"),
+    ],
+)
+async def test_a_failed_start_is_fatal(command, mode, code, cause):
+    with pytest.raises(WorkflowError, match=cause) as raised:
+        await ask(AcpProvider(command, env={"AGENT_MODE": mode}))
+    assert raised.value.code == code
+
+
+async def test_a_command_that_never_answers_fails_the_start(monkeypatch):
+    monkeypatch.setattr("flowcage.providers.acp.session.START_SECONDS", 0.1)
+    with pytest.raises(WorkflowError, match="gave no answer"):
+        await ask(AcpProvider("sleep 300"))
+
+
+@pytest.mark.parametrize(("last_step", "usage"), [("await_cancel", USAGE), ("hang", None)])
+async def test_cancelling_ends_the_turn_and_the_process(tmp_path, last_step, usage):
+    working, children = named_pipe(tmp_path / "working"), []
+
+    async def work():
+        request = AgentRequest(prompt=steps(["write", "working"], [last_step]))
+        async with AcpProvider(AGENT, cwd=tmp_path).open(request) as child:
+            children.append(child)
+            await child.reply()
+
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(work)
+        await working.read_text()
+        tasks.cancel_scope.cancel()
+    assert (is_running(children[0].id), children[0].usage) == (False, usage)
+
+
+async def test_processes_are_capped():
+    provider, pids = AcpProvider(AGENT, max_processes=1), []
+
+    async def work():
+        async with provider.open(AgentRequest(prompt="p")) as child:
+            assert not any(is_running(pid) for pid in pids)
+            pids.append(child.id)
+            while len(pids) == 1 and not provider._processes.statistics().tasks_waiting:
+                await anyio.lowlevel.checkpoint()
+
+    await asyncio.gather(work(), work())
+    assert len(set(pids)) == 2
+
+
+@pytest.mark.parametrize(
+    "settings", [{"permissions": "yes"}, {"max_processes": 0}, {"env": {"PORT": 80}}, {"env": ["A=b"]}]
+)
+def test_bad_settings_are_refused(settings):
+    with pytest.raises(WorkflowError, match=f"^{next(iter(settings))}.* must") as raised:
+        AcpProvider(AGENT, **settings)
+    assert raised.value.code == "CONFIG_INVALID"
+
+
+def test_a_missing_extra_says_what_to_install(monkeypatch):
+    monkeypatch.delitem(sys.modules, "flowcage.providers.acp.session", raising=False)
+    monkeypatch.setitem(sys.modules, "acp", None)
+    with pytest.raises(WorkflowError, match=r"flowcage\[acp\]"):
+        AcpProvider(AGENT)
