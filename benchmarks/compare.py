@@ -86,7 +86,8 @@ async def cancels(rounds: int) -> None:
 async def crowd() -> None:
     seen = await work.measure_crowd(CROWD)
     for name, mib, target in (
-        ("charged to a live container", "container_mib", 20),
+        ("of a live container, as `docker stats` shows it", "container_mib", 20),
+        ("charged to it, with its file cache", "with_cache_mib", 20),
         ("on the host, per run", "host_mib", 1),
     ):
         print_row(f"Memory {name}", "", "", f"{seen[mib]:.2f} MiB", f"{target} MiB", met=seen[mib] <= target)

@@ -95,6 +95,11 @@ def _own_status(field: str) -> int:
     return next(int(line.split()[1]) for line in lines if line.startswith(f"{field}:"))
 
 
+def _working_set(memory: dict[str, Any]) -> int:
+    """What `docker stats` shows: the charge, less file pages that the kernel would drop first."""
+    return int(memory["usage"] - memory["stats"]["inactive_file"])
+
+
 async def measure_crowd(size: int) -> dict[str, float]:
     """Hold `size` runs in the middle of an `agent()` call, then let them all finish."""
     waiting, release = asyncio.Semaphore(0), asyncio.Event()
@@ -125,5 +130,6 @@ async def measure_crowd(size: int) -> dict[str, float]:
         "threads_few": threads_few,
         "threads_all": threads_all,
         "host_mib": (kib_all - kib_few) / 1024 / (size - few),
-        "container_mib": max(sample["memory_stats"]["usage"] for sample in samples) / MIB,
+        "container_mib": max(_working_set(sample["memory_stats"]) for sample in samples) / MIB,
+        "with_cache_mib": max(sample["memory_stats"]["usage"] for sample in samples) / MIB,
     }

@@ -12,7 +12,8 @@ _BUNDLED = Path(__file__).with_name("bundled")
 ASSETS = _BUNDLED if _BUNDLED.is_dir() else Path(__file__).parents[3]
 RUNNER_DIR = ASSETS / "runner_image"
 
-DENO_FLAGS = ("--no-remote", "--no-npm", "--no-config", "--no-lock", "--no-prompt", "--quiet")
+# A code cache could never be saved, and making one would add a tenth to every start.
+DENO_FLAGS = ("--no-remote", "--no-npm", "--no-config", "--no-lock", "--no-prompt", "--no-code-cache", "--quiet")
 _STDERR_KEPT = 4096
 _STDERR_FLOOD = 1 << 20
 _OUT_OF_MEMORY = ("out of memory", "memory allocation of", "invalid size error", "invalid array length")
