@@ -1,0 +1,89 @@
+"""Checking a model's arguments. Neither MCP servers nor the agent frameworks do that for a hand-written schema."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from flowcage.seam.errors import ErrorCode, WorkflowError, nearest
+from flowcage.seam.text import one_line
+
+_TYPES = {"string": str, "object": dict, "boolean": bool, "integer": int}
+_WORDS = {
+    str: "a string",
+    dict: "an object",
+    bool: "a boolean",
+    int: "an integer",
+    float: "a fraction",
+    list: "a list",
+    type(None): "null",
+}
+_FAULTS_SHOWN = 10
+
+
+def parameters(properties: dict[str, dict[str, Any]], required: list[str]) -> dict[str, Any]:
+    """An input schema. It stays flat, since some model APIs refuse `anyOf` at the root."""
+    return {"type": "object", "properties": properties, "required": required, "additionalProperties": False}
+
+
+def invalid(*faults: str) -> WorkflowError:
+    return WorkflowError(ErrorCode.INVALID_ARGUMENT, "; ".join(faults[:_FAULTS_SHOWN]))
+
+
+def decoded(value: Any) -> Any:
+    """What `value` spells if it is JSON text, else `value` itself."""
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        return value
+
+
+def checked_arguments(arguments: Mapping[str, Any] | str, schema: dict[str, Any]) -> dict[str, Any]:
+    """`arguments` with JSON text decoded and nulls left out, as models send both. Reports all faults at once."""
+    given = decoded(arguments)
+    if not isinstance(given, Mapping):
+        raise invalid(f"the arguments must be one JSON object, not {_kind(given)}")
+    properties = schema["properties"]
+    checked = {key: _typed(value, properties[key]) for key, value in given.items() if key in properties}
+    checked = {key: value for key, value in checked.items() if value is not None}
+    faults = [f"{key} is required" for key in schema["required"] if key not in checked]
+    faults += [fault for key, value in checked.items() for fault in _faults(key, value, properties[key])]
+    faults += [_unknown(one_line(str(key), 60), list(properties)) for key in given if key not in properties]
+    if faults:
+        raise invalid(*faults)
+    return checked
+
+
+def _typed(value: Any, rules: dict[str, Any]) -> Any:
+    if rules.get("type") == "string":
+        return value
+    meant = decoded(value)
+    if "type" not in rules:
+        # Where free text is allowed, "42" and "true" are text.
+        return meant if isinstance(meant, dict | list) else value
+    # Some APIs carry every number as a float.
+    return int(meant) if isinstance(meant, float) and meant.is_integer() else meant
+
+
+def _faults(key: str, value: Any, rules: dict[str, Any]) -> Iterator[str]:
+    if "type" in rules and type(value) is not (wanted := _TYPES[rules["type"]]):
+        wrap = ' (wrap it: {"items": [...]})' if wanted is dict and isinstance(value, list) else ""
+        yield f"{key} must be {_WORDS[wanted]}, not {_kind(value)}{wrap}"
+    elif "minimum" in rules and value < rules["minimum"]:
+        yield f"{key} must be at least {rules['minimum']}"
+    elif "maximum" in rules and value > rules["maximum"]:
+        yield f"{key} must be at most {rules['maximum']}"
+    elif "minLength" in rules and not value.strip():
+        yield f"{key} must not be empty"
+
+
+def _kind(value: Any) -> str:
+    if isinstance(value, str):
+        try:
+            json.loads(value)
+        except (ValueError, RecursionError) as error:
+            return f"text that is not JSON ({error})"
+    return _WORDS.get(type(value), type(value).__name__)
+
+
+def _unknown(key: str, known: list[str]) -> str:
+    return f"there is no parameter {key!r} (the nearest is {nearest(key, known)!r}, of {', '.join(known)})"

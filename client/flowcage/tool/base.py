@@ -1,0 +1,105 @@
+"""What every tool is, to the framework that offers it to a model."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from flowcage.seam.errors import ErrorCode, WorkflowError
+from flowcage.seam.text import clip, well_formed
+from flowcage.tool.arguments import checked_arguments
+
+OnProgress = Callable[[str], Awaitable[object]]
+ERROR_LENGTH = 4000
+# Model APIs allow 64 characters, and a companion's suffix takes 7.
+_NAME = re.compile(r"[A-Za-z0-9_-]{1,57}")
+
+
+@dataclass(frozen=True)
+class ToolResult:
+    text: str
+    """What to show the model."""
+    data: dict[str, Any]
+    """The same facts as JSON, and no more of them: some clients show a model this instead of the text."""
+    is_error: bool = False
+    value: Any = field(default=None, repr=False)
+    """A completed run's whole value, however little of it the model is shown."""
+
+
+class Tool(ABC):
+    name: str
+    description: str
+    input_schema: dict[str, Any]
+    usage_policy: str = ""
+    """A section for the parent's system prompt, on when to use the tool."""
+    companions: tuple["Tool", ...] = ()
+    """Tools that the description mentions. Offer them together with this one."""
+    read_only: bool = False
+
+    def title(self, arguments: Mapping[str, Any] | str) -> str:
+        """One line for the card of a call. The arguments may be incomplete or invalid."""
+        return self.name
+
+    async def call(
+        self, arguments: Mapping[str, Any] | str, *, parent: Any = None, on_progress: OnProgress | None = None
+    ) -> ToolResult:
+        """Answer one call by a model, whose `arguments` are an object or its JSON text.
+
+        A failure is a result with `is_error`, never an exception. Cancelling the calling task cancels the run that
+        the call waits for, unless that runs in the background. `parent` reaches providers as `AgentRequest.parent`.
+        """
+        try:
+            return await self._answer(checked_arguments(arguments, self.input_schema), parent, on_progress)
+        except WorkflowError as error:
+            text = f"{error.code}: {well_formed(clip(error.message, ERROR_LENGTH))}\n{advice(error.code)}".rstrip()
+            return ToolResult(text, {"errorCode": error.code.value, "notes": [text]}, is_error=True)
+
+    @abstractmethod
+    async def _answer(self, arguments: dict[str, Any], parent: Any, on_progress: OnProgress | None) -> ToolResult:
+        """`arguments` fit `input_schema`. A `WorkflowError` becomes a tool error."""
+
+
+def advice(code: ErrorCode | None) -> str:
+    """What a model should do, where the error's own message is addressed to a person."""
+    match code:
+        case ErrorCode.SCRIPT_PARSE | ErrorCode.META_INVALID:
+            return "Correct this and call again."
+        case (
+            ErrorCode.SANDBOX_UNAVAILABLE
+            | ErrorCode.PROVIDER_AUTH
+            | ErrorCode.QUOTA_EXHAUSTED
+            | ErrorCode.CONFIG_INVALID
+            | ErrorCode.STORE_FAILED
+        ):
+            return "This is a problem of the host, and no change to the call will help. Tell the user."
+        case ErrorCode.AGENT_CAP | ErrorCode.BUDGET_EXCEEDED:
+            return "Only the user can raise this limit. Do not start more runs to get around it without asking."
+        case _:
+            return ""
+
+
+def misconfigured(message: str) -> WorkflowError:
+    return WorkflowError(ErrorCode.CONFIG_INVALID, message)
+
+
+def checked_name(name: str) -> str:
+    if not (isinstance(name, str) and _NAME.fullmatch(name)):
+        raise misconfigured(f"a tool's name must be 1 to 57 ASCII letters, digits, '_' or '-', not {name!r}")
+    return name
+
+
+def checked_count(setting: str, value: int) -> int:
+    if type(value) is not int or value < 1:
+        raise misconfigured(f"{setting} must be a positive whole number, not {value!r}")
+    return value
+
+
+def with_companions(tools: Iterable[Tool]) -> dict[str, Tool]:
+    """All that an adapter must offer, by name."""
+    named: dict[str, Tool] = {}
+    for tool in tools:
+        for offered in (tool, *tool.companions):
+            if named.setdefault(offered.name, offered) is not offered:
+                raise misconfigured(f"two tools are named {offered.name!r}; give one of them another name=")
+    return named

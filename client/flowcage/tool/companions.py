@@ -1,0 +1,60 @@
+"""The tools that wait for, collect and cancel a stored run."""
+
+from typing import Any
+
+from flowcage.tool.arguments import parameters
+from flowcage.tool.base import OnProgress, Tool, ToolResult
+from flowcage.tool.presenter import Presenter
+from flowcage.tool.stored import ReachableRuns
+
+# MCP clients commonly give up on a call after 60 s.
+_LONGEST_WAIT_SECONDS = 30
+_CANCEL_WAIT_SECONDS = 10
+_RUN_ID = {"type": "string", "description": "The whole id of the run."}
+
+
+class ResultTool(Tool):
+    read_only = True
+
+    def __init__(self, name: str, runs: ReachableRuns, presenter: Presenter) -> None:
+        self._runs, self._presenter = runs, presenter
+        self.name = name
+        self.description = (
+            "Wait for a workflow run and get its result. If the run is still going after waitSeconds, this gives its "
+            "progress instead: call again. A long result comes in parts, each ending with the offset of the next."
+        )
+        wait = {
+            "type": "integer",
+            "minimum": 0,
+            "maximum": _LONGEST_WAIT_SECONDS,
+            "description": f"How long to wait for the run to end. Default {_LONGEST_WAIT_SECONDS}; 0 only looks.",
+        }
+        offset = {"type": "integer", "minimum": 0, "description": "The character of the result to start at. Default 0."}
+        self.input_schema = parameters({"runId": _RUN_ID, "waitSeconds": wait, "offset": offset}, ["runId"])
+
+    async def _answer(self, arguments: dict[str, Any], parent: Any, on_progress: OnProgress | None) -> ToolResult:
+        run = await self._runs.wait(arguments["runId"], arguments.get("waitSeconds", _LONGEST_WAIT_SECONDS))
+        if run.status == "running":
+            return self._presenter.running(run.id, run.meta.name, f"is still running: {await self._runs.progress(run)}")
+        if run.summary is None:
+            return self._presenter.interrupted(run.id, run.meta.name)
+        value = await self._runs.value(run)
+        return await self._presenter.settled(run.id, run.meta.name, run.summary, value, arguments.get("offset", 0))
+
+
+class CancelTool(Tool):
+    def __init__(self, name: str, runs: ReachableRuns, presenter: Presenter) -> None:
+        self._runs, self._presenter = runs, presenter
+        self.name = name
+        self.description = (
+            "Stop a workflow run and its agents. The replies of agents that had finished are kept, "
+            "so the run can be resumed."
+        )
+        self.input_schema = parameters({"runId": _RUN_ID}, ["runId"])
+
+    async def _answer(self, arguments: dict[str, Any], parent: Any, on_progress: OnProgress | None) -> ToolResult:
+        run = await self._runs.find(arguments["runId"])
+        if run.status == "running":
+            await self._runs.request_cancel(run, f"the model called {self.name}")
+            run = await self._runs.wait(run.id, _CANCEL_WAIT_SECONDS)
+        return self._presenter.after_cancel(run.id, run.meta.name, run.status)

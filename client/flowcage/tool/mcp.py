@@ -1,0 +1,51 @@
+"""The tools, as an MCP server."""
+
+import itertools
+from importlib.metadata import version
+from typing import Any
+
+from flowcage.seam.errors import needs_extra
+from flowcage.seam.text import one_line
+from flowcage.tool.base import Tool, with_companions
+
+with needs_extra("mcp", "the MCP server"):
+    from mcp import MCPError, types
+    from mcp.server import Server, ServerRequestContext
+
+
+def as_server(*tools: Tool) -> Server[Any]:
+    """A server for any transport, companions included. The usage policies are its instructions."""
+    offered = with_companions(tools)
+
+    async def list_tools(context: ServerRequestContext[Any], params: object) -> types.ListToolsResult:
+        return types.ListToolsResult(tools=[_listing(tool) for tool in offered.values()])
+
+    async def call_tool(
+        context: ServerRequestContext[Any], params: types.CallToolRequestParams
+    ) -> types.CallToolResult:
+        if params.name not in offered:
+            message = f"there is no tool {one_line(params.name, 80)!r}; there are: {', '.join(offered)}"
+            raise MCPError(types.INVALID_PARAMS, message)
+        # The protocol wants a number that rises with every report, and a script's total is not known in advance.
+        reports = itertools.count(1)
+        result = await offered[params.name].call(
+            params.arguments or {}, on_progress=lambda line: context.session.report_progress(next(reports), None, line)
+        )
+        return types.CallToolResult(
+            content=[types.TextContent(text=result.text)], structured_content=result.data, is_error=result.is_error
+        )
+
+    return Server(
+        "flowcage",
+        version=version("flowcage"),
+        instructions="\n\n".join(tool.usage_policy for tool in offered.values() if tool.usage_policy),
+        on_list_tools=list_tools,
+        on_call_tool=call_tool,
+    )
+
+
+def _listing(tool: Tool) -> types.Tool:
+    annotations = types.ToolAnnotations(read_only_hint=tool.read_only)
+    return types.Tool(
+        name=tool.name, description=tool.description, input_schema=tool.input_schema, annotations=annotations
+    )

@@ -1,0 +1,120 @@
+"""The state of a run, as the result of a tool call."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+import anyio.to_thread
+
+from flowcage.seam.errors import ErrorCode
+from flowcage.seam.results import RunSummary
+from flowcage.seam.text import clip, one_line, well_formed
+from flowcage.seam.values import measure
+from flowcage.tool.arguments import invalid
+from flowcage.tool.base import ERROR_LENGTH, ToolResult, advice
+from flowcage.tool.losses import account, count
+
+# MCP's libraries refuse JSON nested about as deep as a script may return it.
+_DEEPEST_DATA = 64
+# Values times depth. Indenting could otherwise turn 1 MB of nested lists into 200 MB of spaces.
+_MOST_INDENTS = 4_000_000
+
+
+@dataclass(frozen=True)
+class Presenter:
+    max_chars: int
+    result_tool: str | None
+    """The name of the tool that fetches stored results. `None` when there is no store."""
+
+    async def settled(self, run_id: str, name: str, summary: RunSummary, value: Any, offset: int = 0) -> ToolResult:
+        if summary.stop_reason != "completed":
+            return self._stopped(run_id, name, summary)
+        whole, fits_data = await anyio.to_thread.run_sync(_spell, value)
+        if offset >= len(whole):
+            raise invalid(f"offset {offset} is past the end of the result, which has {len(whole)} characters")
+        end = min(len(whole), offset + self.max_chars)
+        page = whole[offset:end]
+        heading = f"{_subject(run_id, name)} completed with {count(summary.agents_started, 'agent')}."
+        notes = [f"From character {offset} of {len(whole)}:"] if offset else self._notes(run_id, summary)
+        data: dict[str, Any] = {"runId": run_id, "status": "completed", "agentsStarted": summary.agents_started}
+        data |= {"result": value} if fits_data and len(page) == len(whole) else {"resultText": page}
+        cut = [self._cut_notice(run_id, end, len(whole))] if end < len(whole) else []
+        if cut and self.result_tool:
+            data["nextOffset"] = end
+        text = "\n".join([heading, *notes, *([] if offset else ["Result:"]), page, *cut])
+        return ToolResult(text, data | {"notes": [*notes, *cut]}, value=value)
+
+    def running(self, run_id: str, name: str, progress: str) -> ToolResult:
+        return brief(
+            run_id,
+            "running",
+            f"{_subject(run_id, name)} {progress}.",
+            f"Call {self.result_tool} with {json.dumps({'runId': run_id})} to wait for its result.",
+        )
+
+    def interrupted(self, run_id: str, name: str) -> ToolResult:
+        cause = f"{_subject(run_id, name)} was interrupted: the process that ran it died before storing a result."
+        return brief(run_id, "interrupted", cause, _how_to_resume(run_id), is_error=True)
+
+    def after_cancel(self, run_id: str, name: str, status: str) -> ToolResult:
+        subject = _subject(run_id, name)
+        if status == "cancelled":
+            return brief(run_id, status, f"{subject} is cancelled.", _how_to_resume(run_id))
+        if status == "running":
+            late = f"{subject} was asked to stop, but has not yet. Check on it with {self.result_tool}."
+            return brief(run_id, status, late, is_error=True)
+        return brief(run_id, status, f"{subject} had already ended ({status}). {self.result_tool} has the details.")
+
+    def _notes(self, run_id: str, summary: RunSummary) -> list[str]:
+        if not (summary.failures or summary.dropped_count):
+            return account(summary)
+        notes = ["Some items were lost, so the result may be incomplete. Say so when you report it.", *account(summary)]
+        if self.result_tool and summary.failures:
+            notes.append(f'To retry only the failed agents, pass "resumeFromRunId": "{run_id}".')
+        return notes
+
+    def _stopped(self, run_id: str, name: str, summary: RunSummary) -> ToolResult:
+        code = summary.error_code
+        ending = "did not finish" if summary.stop_reason == "cancelled" else "failed"
+        reason = (f"{code}: " if code else "") + well_formed(clip(summary.error or "", ERROR_LENGTH))
+        lines = [f"{_subject(run_id, name)} {ending} after {count(summary.agents_started, 'agent')}.", reason]
+        lines += [*account(summary), advice(code)]
+        if self.result_tool and summary.agents_started and code != ErrorCode.STORE_FAILED:
+            lines.append(_how_to_resume(run_id))
+        result = brief(run_id, summary.stop_reason, *filter(None, lines), is_error=True)
+        result.data.update(agentsStarted=summary.agents_started, errorCode=code and code.value)
+        return result
+
+    def _cut_notice(self, run_id: str, end: int, length: int) -> str:
+        if self.result_tool:
+            rest = f"For the next part, call {self.result_tool} with {json.dumps({'runId': run_id, 'offset': end})}"
+        else:
+            rest = "They are not stored: to see them, run a script that returns less, such as a summary"
+        return f"[Cut: {length - end} more characters. {rest}.]"
+
+
+def brief(run_id: str, status: str, *lines: str, is_error: bool = False) -> ToolResult:
+    return ToolResult("\n".join(lines), {"runId": run_id, "status": status, "notes": list(lines)}, is_error)
+
+
+def _subject(run_id: str, name: str) -> str:
+    return f'Workflow "{one_line(name, 80)}" (run {run_id})'
+
+
+def _how_to_resume(run_id: str) -> str:
+    return (
+        f'To go on without paying again for agents that finished, pass "resumeFromRunId": "{run_id}", '
+        "with a corrected script if need be."
+    )
+
+
+def _spell(value: Any) -> tuple[str, bool]:
+    """`value` as text that can be encoded, and whether any JSON library would also carry it as a value."""
+    compact = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+    # A lone surrogate becomes its JSON escape.
+    encoded = compact.encode(errors="backslashreplace")
+    values, depth = measure(encoded, most_values=len(encoded))
+    fits_data = depth <= _DEEPEST_DATA and encoded.decode() == compact
+    if values * depth <= _MOST_INDENTS:
+        encoded = json.dumps(value, ensure_ascii=False, indent=2).encode(errors="backslashreplace")
+    return encoded.decode(), fits_data
