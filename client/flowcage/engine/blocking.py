@@ -1,8 +1,9 @@
 """One run, for code that is not async."""
 
 import asyncio
+import threading
 from collections.abc import Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import suppress
 from os import PathLike
 from typing import Unpack
@@ -14,6 +15,8 @@ from flowcage.seam.engine import StartOptions
 from flowcage.seam.events import Listener
 from flowcage.seam.limits import Limits
 from flowcage.seam.results import RunResult
+
+_LOOP_CLOSE_SECONDS = 1
 
 
 def run(
@@ -35,22 +38,29 @@ def run(
     if on_event is not None:
         engine.subscribe(on_event)
     started: Future[asyncio.Task[RunResult]] = Future()
+    ended = threading.Event()
 
     async def work() -> RunResult:
         async with engine:
             return await engine.run(script, **options)
 
-    async def main() -> RunResult:
+    async def main() -> None:
         started.set_result(asyncio.create_task(work()))
-        return await started.result()
+        await asyncio.wait([started.result()])
+        ended.set()
 
-    # In a thread, because a notebook's own thread already runs a loop.
-    with ThreadPoolExecutor(1, "flowcage") as thread:
-        outcome = thread.submit(asyncio.run, main())
-        try:
-            return outcome.result()
-        except KeyboardInterrupt:
-            task = started.result()
-            with suppress(RuntimeError):
-                task.get_loop().call_soon_threadsafe(task.cancel)
-            raise
+    # In a thread, because a notebook's own thread already runs a loop. A daemon, because a loop cannot close
+    # while a provider ignores its cancellation.
+    thread = threading.Thread(target=asyncio.run, args=[main()], name="flowcage", daemon=True)
+    thread.start()
+    try:
+        ended.wait()
+    except BaseException:
+        task = started.result()
+        with suppress(RuntimeError):
+            task.get_loop().call_soon_threadsafe(task.cancel)
+        ended.wait()
+        raise
+    finally:
+        thread.join(_LOOP_CLOSE_SECONDS)
+    return started.result().result()

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import sys
 from dataclasses import dataclass
 from typing import Any, get_args
@@ -20,6 +21,8 @@ from flowcage.wire.frames import violation
 from flowcage.wire.generated import runner_pb2 as pb
 
 _CHOICES = {"effort": get_args(Effort), "isolation": ("worktree",)}
+_CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
+LONG_TEXT = 1 << 18
 
 
 @dataclass(slots=True, eq=False)
@@ -33,9 +36,8 @@ class Call:
     seq: int = 0
     key: str = ""
     """Names the call by its content, in a journalled run."""
-
-    def memory(self) -> int:
-        return sys.getsizeof(self.prompt) + sum(map(sys.getsizeof, self.options.values()))
+    memory: int = 0
+    """What it counts against `max_queued_bytes`."""
 
     def digest(self) -> str:
         """Stored runs depend on this exact recipe."""
@@ -78,8 +80,17 @@ def read_call(message: pb.Call, text: bytes, dialect: Dialect, current_phase: st
     if not text:
         raise violation("it sent an empty prompt")
     prompt = text.decode()
+    memory = sys.getsizeof(prompt) + sum(map(sys.getsizeof, options.values()))
     label, phase = options.pop("label", None), options.pop("phase", current_phase)
-    return Call(message.id, prompt, options, default_label(prompt) if label is None else label, phase)
+    return Call(message.id, prompt, options, default_label(prompt) if label is None else label, phase, memory=memory)
+
+
+def decoded_size(text: bytes) -> int:
+    """What `text` would take as a `str`, in which one emoji makes every character four bytes wide."""
+    if text.isascii():
+        return len(text)
+    leads = text.translate(None, _CONTINUATION_BYTES)
+    return len(leads) * (4 if re.search(b"[\xf0-\xff]", leads) else 2 if re.search(b"[\xc4-\xef]", leads) else 1)
 
 
 class Admission:

@@ -4,11 +4,11 @@ import asyncio
 import json
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from flowcage.engine.books import Books
-from flowcage.engine.calls import Call
+from flowcage.engine.calls import LONG_TEXT, Call
 from flowcage.engine.replies import Replies
 from flowcage.schemas.replies import violations
 from flowcage.seam import values
@@ -21,6 +21,7 @@ from flowcage.seam.text import clip, well_formed
 
 # Every later child would fail in the same way, so the script is not asked.
 _STOPS_THE_RUN = (ErrorCode.PROVIDER_AUTH, ErrorCode.QUOTA_EXHAUSTED)
+_NOT_THE_CHILDS = (KeyboardInterrupt, SystemExit, GeneratorExit)
 _TEXT_KEPT = 4000
 
 
@@ -35,6 +36,8 @@ class Surroundings:
     books: Books
     replies: Replies
     stop_run: Callable[[WorkflowError], None]
+    long_reply: asyncio.Lock = field(default_factory=asyncio.Lock)
+    """As JSON a reply can be six times its size, so only one long one at a time is encoded and not yet sent."""
 
 
 class LiveChild:
@@ -53,6 +56,7 @@ class LiveChild:
         self._answer: str | WorkflowError | None = None
         self._ended = False
         self._released = False
+        self._has_long_reply = False
         self._timer: asyncio.TimerHandle | None = None
         self.task = asyncio.create_task(self._live())
 
@@ -78,7 +82,9 @@ class LiveChild:
                 await self._serve(provider.open(request))
             else:
                 await self._converse(f"{request.run_id}-{request.seq}", lambda: provider(request))
-        except (Exception, asyncio.CancelledError) as error:
+        except _NOT_THE_CHILDS:
+            raise
+        except BaseException as error:
             if not self._ended:
                 self._fail(error)
             elif not isinstance(error, asyncio.CancelledError):
@@ -116,7 +122,9 @@ class LiveChild:
                 self._clear_timer()
                 await self._run.replies.commit(self.call, answer, self._usage)
                 self._end("completed", answer)
-        except (Exception, asyncio.CancelledError) as error:
+        except _NOT_THE_CHILDS:
+            raise
+        except BaseException as error:
             if not self._ended:
                 self._fail(error)
 
@@ -125,6 +133,8 @@ class LiveChild:
         if not isinstance(reply, AgentReply):
             raise TypeError(f"a provider must return an AgentReply, not {type(reply).__name__}")
         self._usage = reply.usage
+        if len(reply.text) > LONG_TEXT or len(self.call.prompt) > LONG_TEXT:
+            await self._wait_to_encode()
         schema = self._schema()
         if schema is None:
             return values.encode(reply.text, self._run.limits, "the reply")
@@ -134,6 +144,15 @@ class LiveChild:
         if faults := await violations(schema, reply.structured):
             raise AgentFailed(f"it breaks the schema: {'; '.join(faults)}", kind="invalid_output", raw_text=text)
         return text
+
+    async def _wait_to_encode(self) -> None:
+        if self._ended:
+            raise asyncio.CancelledError
+        # The child has answered, so this wait does not count against agent_timeout_ms.
+        self._clear_timer()
+        await self._run.long_reply.acquire()
+        self._has_long_reply = True
+        await self._run.replies.wait_until_flowing()
 
     def _fail(self, raised: BaseException) -> None:
         error = unwrap(raised)
@@ -201,6 +220,8 @@ class LiveChild:
         if self._answer is not None:
             self._run.replies.send(self.call.id, self.call.key, self._answer)
         self._answer = None
+        if self._has_long_reply:
+            self._run.long_reply.release()
         self._on_release(self)
 
     def _set_timer(self, milliseconds: int, action: Callable[[], None]) -> None:

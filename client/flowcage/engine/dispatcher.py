@@ -5,11 +5,13 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from flowcage.engine.calls import Admission, Call
+from flowcage.engine.calls import Admission, Call, decoded_size
 from flowcage.engine.child import LiveChild, Surroundings
 from flowcage.seam.errors import ErrorCode, WorkflowError
 from flowcage.seam.limits import slot_count
 from flowcage.seam.values import too_large
+
+_SPARE_REFUSALS = 4096
 
 
 class Dispatcher:
@@ -21,6 +23,7 @@ class Dispatcher:
         self._queue: deque[Call] = deque()
         self._children: dict[LiveChild, None] = {}
         self._held_bytes = 0
+        self._refusals = 0
         self._paused = False
 
     @contextmanager
@@ -35,9 +38,9 @@ class Dispatcher:
         books, replies = self._run.books, self._run.replies
         try:
             self._admission.check(call)
-            self._check_room(call)
+            self._check_room(call.memory)
         except WorkflowError as refusal:
-            replies.refuse(call.id, refusal)
+            self._refuse(call.id, refusal)
             return
         if books.accepted >= self._cap:
             # An honest runner has refused this call itself.
@@ -45,13 +48,29 @@ class Dispatcher:
         books.accepted += 1
         call.seq = books.accepted
         if not replies.reuse_call(call):
-            self._held_bytes += call.memory()
+            self._held_bytes += call.memory
             self._queue.append(call)
 
-    def _check_room(self, call: Call) -> None:
+    def has_room(self, call_id: int, prompt: bytes) -> bool:
+        """Refuses a long prompt that will not fit, before it is decoded to up to four times its size."""
+        try:
+            self._check_room(decoded_size(prompt))
+        except WorkflowError as refusal:
+            self._refuse(call_id, refusal)
+            return False
+        return True
+
+    def _refuse(self, call_id: int, refusal: WorkflowError) -> None:
+        # No cap counts these calls, and each costs the host far more than it costs the script.
+        self._refusals += 1
+        if self._refusals > _SPARE_REFUSALS + self._cap:
+            raise WorkflowError(refusal.code, f"{self._refusals} calls were refused, the last with: {refusal}")
+        self._run.replies.refuse(call_id, refusal)
+
+    def _check_room(self, size: int) -> None:
         most = self._run.limits.max_queued_bytes
         # One call always fits, so that max_value_bytes alone decides how long a prompt may be.
-        if self._held_bytes and self._held_bytes + call.memory() > most:
+        if self._held_bytes and self._held_bytes + size > most:
             raise too_large("agent(): the size of the calls that are waiting or running", "max_queued_bytes", most)
 
     def _fill_slots(self) -> None:
@@ -60,12 +79,15 @@ class Dispatcher:
 
     def _release(self, child: LiveChild) -> None:
         del self._children[child]
-        self._held_bytes -= child.call.memory()
+        self._held_bytes -= child.call.memory
         self._fill_slots()
+
+    def drop_queue(self) -> None:
+        self._queue.clear()
 
     def close(self) -> list[asyncio.Task[None]]:
         """Drop the queue and abort every child. Returns the tasks that are still disposing."""
-        self._queue.clear()
+        self.drop_queue()
         children = list(self._children)
         for child in children:
             child.abort()

@@ -4,9 +4,10 @@ import asyncio
 import logging
 import secrets
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from os import PathLike
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, Self, Unpack
 
 import anyio
@@ -19,7 +20,7 @@ from flowcage.engine.run import LiveRun, Setup
 from flowcage.sandbox.base import Sandbox
 from flowcage.seam.agents import Provider
 from flowcage.seam.engine import ResumeOptions, Run, StartOptions, WorkflowEngine
-from flowcage.seam.errors import ErrorCode, WorkflowError
+from flowcage.seam.errors import ErrorCode, WorkflowError, describe
 from flowcage.seam.events import Listener
 from flowcage.seam.limits import Limits
 from flowcage.seam.plan import Plan
@@ -45,11 +46,7 @@ class Engine(WorkflowEngine):
         store: str | PathLike[str] | RunStore | None = None,
         project: str | PathLike[str] = ".",
     ) -> None:
-        if not isinstance(providers, Mapping):
-            raise planning.invalid("providers must map names to providers: Engine({'name': provider})")
-        for name, provider in providers.items():
-            if not callable(provider) and not hasattr(provider, "open"):
-                raise planning.invalid(f"the provider {name!r} must be an async function, or have open(request)")
+        _check_arguments(providers, limits, sandbox)
         if sandbox is None:
             from flowcage.sandbox.docker import DockerSandbox
 
@@ -65,6 +62,14 @@ class Engine(WorkflowEngine):
         self._writer: Writer | None = None
         self._host: asyncio.Task[None] | None = None
 
+    @property
+    def providers(self) -> Mapping[str, Provider]:
+        return MappingProxyType(self._providers)
+
+    @property
+    def store(self) -> RunStore | None:
+        return self._store
+
     async def __aenter__(self) -> Self:
         if self._host is not None:
             raise RuntimeError("this engine is already open")
@@ -72,22 +77,26 @@ class Engine(WorkflowEngine):
         # A task of its own holds the task group, so the caller's exceptions are not wrapped in a group,
         # and the engine may be closed from another task than the one that opened it.
         self._host = asyncio.create_task(self._serve(opened))
+        self._host.add_done_callback(lambda _: opened.set())
+        host = self._host
         try:
             await opened.wait()
         except BaseException:
             await self.__aexit__()
             raise
+        if host.done():
+            host.result()
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
-        self._closing.set()
         if host := self._host:
+            self._closing.set()
             with anyio.CancelScope(shield=True):
                 await asyncio.shield(host)
 
     async def _serve(self, opened: asyncio.Event) -> None:
-        self._writer = Writer(self._store) if self._store else None
         try:
+            self._writer = Writer(self._store) if self._store else None
             async with anyio.create_task_group() as tasks:
                 self._pool = pool = Pool(self._sandbox, self.limits, tasks)
                 tasks.start_soon(self._sweep)
@@ -107,12 +116,17 @@ class Engine(WorkflowEngine):
                 await self._writer.close()
 
     async def _sweep(self) -> None:
-        # If the sandbox is out of reach, the first start says so.
-        with suppress(WorkflowError):
+        log = logging.getLogger("flowcage")
+        try:
             for name in await self._sandbox.prune():
-                logging.getLogger("flowcage").info("removed %s, which a dead engine left behind", name)
+                log.info("removed %s, which a dead engine left behind", name)
+        except Exception as error:
+            # Never a reason to stop the engine. If the sandbox is out of reach, the first start says so.
+            log.debug("could not look for what dead engines left behind: %s", describe(error))
 
     def subscribe(self, listener: Listener) -> Callable[[], None]:
+        if not callable(listener):
+            raise planning.invalid(f"a listener must be a function of one event, not {type(listener).__name__}")
         return self._listeners.add(listener)
 
     async def start(self, script: str, **options: Unpack[StartOptions]) -> Run:
@@ -164,9 +178,27 @@ class Engine(WorkflowEngine):
     @asynccontextmanager
     async def _prepared(self, plan: Plan) -> AsyncIterator[tuple[Session, Checked]]:
         """A sandbox that holds the parsed script. If the block fails, the sandbox is removed."""
-        session = await self._open_pool().take()
+        session, checked = await self._parse_in_sandbox(plan)
+        async with self._removed_on_failure(session):
+            yield session, checked
+
+    async def _parse_in_sandbox(self, plan: Plan) -> tuple[Session, Checked]:
+        # Each sandbox that was waiting may have died unnoticed. No script has run in it, so the next takes its place.
+        spares = self._open_pool().ready
+        while True:
+            session = await self._open_pool().take()
+            try:
+                async with self._removed_on_failure(session):
+                    return session, await planning.check_script(session, plan, self.limits)
+            except WorkflowError as error:
+                if error.code != ErrorCode.SANDBOX_DIED or not spares or self._pool is None:
+                    raise
+                spares -= 1
+
+    @asynccontextmanager
+    async def _removed_on_failure(self, session: Session) -> AsyncIterator[None]:
         try:
-            yield session, await planning.check_script(session, plan, self.limits)
+            yield
         except BaseException as error:
             session.close()
             if isinstance(error, WorkflowError):
@@ -179,3 +211,15 @@ class Engine(WorkflowEngine):
                 ErrorCode.INVALID_ARGUMENT, "the engine is not open; use it in `async with Engine(...)`"
             )
         return self._pool
+
+
+def _check_arguments(providers: object, limits: object, sandbox: object) -> None:
+    if not isinstance(providers, Mapping) or not all(isinstance(name, str) for name in providers):
+        raise planning.invalid("providers must map names to providers: Engine({'name': provider})")
+    for name, provider in providers.items():
+        if not callable(provider) and not hasattr(provider, "open"):
+            raise planning.invalid(f"the provider {name!r} must be an async function, or have open(request)")
+    if not isinstance(limits, Limits | None):
+        raise planning.invalid(f"limits must be a Limits(...), not {type(limits).__name__}")
+    if not isinstance(sandbox, Sandbox | None):
+        raise planning.invalid(f"sandbox must be an object such as DockerSandbox(), not {sandbox!r}")

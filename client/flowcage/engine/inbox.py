@@ -10,7 +10,7 @@ from typing import Any
 
 import anyio
 
-from flowcage.engine.calls import read_call
+from flowcage.engine.calls import LONG_TEXT, read_call
 from flowcage.engine.child import Surroundings
 from flowcage.engine.dispatcher import Dispatcher
 from flowcage.project import workflows
@@ -25,6 +25,8 @@ from flowcage.wire.generated import runner_pb2 as pb
 from flowcage.wire.session import Session
 
 _TIME_SLICE = 0.02
+# A run may drop as many items as this many full calls of a combinator hold.
+_DROPPED_CALLS = 250
 # A script can end with these. The other codes are the host's own word, which a sandbox must not speak.
 _SCRIPT_CODES = {
     *(ErrorCode.AGENT_CAP, ErrorCode.AGENT_RESULT, ErrorCode.AGENT_START, ErrorCode.BUDGET_EXCEEDED),
@@ -54,6 +56,8 @@ class Inbox:
         self._phase: str | None = None
         self._last_id = 0
         self._waits = 0
+        self._unsleeps = 0
+        self._drops = 0
         self._logged = 0
         self._timers: dict[int, asyncio.TimerHandle] = {}
         self._closed = False
@@ -85,24 +89,19 @@ class Inbox:
             case "call":
                 self._take_id(item.call.id)
                 self._check_size(text, "a prompt")
-                self._dispatcher.submit(read_call(item.call, text, self._dialect, self._phase))
+                if len(text) <= LONG_TEXT or self._dispatcher.has_room(item.call.id, text):
+                    self._dispatcher.submit(read_call(item.call, text, self._dialect, self._phase))
             case "phase":
                 self._phase = self._name(self._charge_log(text))
                 books.emit(PhaseEvent, title=self._phase)
             case "log":
                 books.emit(LogEvent, message=self._charge_log(text).decode())
             case "dropped":
-                dropped = item.dropped
-                error = _error_text(text, 1000)
-                hook: Any = "pipeline" if dropped.in_pipeline else "parallel"
-                books.add_dropped(DroppedItem(hook=hook, index=dropped.index, stage=dropped.stage, error=error))
+                self._drop(item.dropped, text)
             case "sleep":
                 self._sleep(item.sleep)
             case "unsleep":
-                if item.unsleep.id > self._last_id:
-                    raise violation(f"it used the unknown id {item.unsleep.id}")
-                if timer := self._timers.pop(item.unsleep.id, None):
-                    timer.cancel()
+                self._unsleep(item.unsleep.id)
             case "clock":
                 self._run.replies.record_clock(item.clock)
             case "completed":
@@ -144,11 +143,31 @@ class Inbox:
 
     def _complete(self, text: bytes) -> None:
         self._check_size(text, "the result")
+        # The run ends either way, and parsing needs the room.
+        self.close()
+        self._dispatcher.drop_queue()
         try:
             value = values.decode(text, self._run.limits, "the result")
         except ValueError:
             raise violation("its result is not JSON") from None
         self._on_completed(value, text)
+
+    def _drop(self, dropped: pb.Dropped, text: bytes) -> None:
+        self._drops += 1
+        if self._drops > (most := _DROPPED_CALLS * self._run.limits.max_items_per_call):
+            raise WorkflowError(
+                ErrorCode.ITEM_CAP, f"over {most} thunks or stages threw ({_DROPPED_CALLS} times max_items_per_call)"
+            )
+        hook: Any = "pipeline" if dropped.in_pipeline else "parallel"
+        error = _error_text(text, 1000)
+        self._run.books.add_dropped(DroppedItem(hook=hook, index=dropped.index, stage=dropped.stage, error=error))
+
+    def _unsleep(self, request_id: int) -> None:
+        self._unsleeps += 1
+        if request_id > self._last_id or self._unsleeps > self._waits:
+            raise violation(f"it cleared the timer {request_id}, which it does not have")
+        if timer := self._timers.pop(request_id, None):
+            timer.cancel()
 
     def _sleep(self, sleep: pb.Sleep) -> None:
         self._take_wait(sleep.id)

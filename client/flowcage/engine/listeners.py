@@ -41,7 +41,9 @@ class _Subscription:
     def _call(self, event: Event) -> Awaitable[object] | None:
         try:
             returned = self._listener(event)
-        except (Exception, asyncio.CancelledError):
+        except (KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException:
             _log.exception("the listener %r raised on %s", self._listener, event.type)
             return None
         return returned if returned is not None and inspect.isawaitable(returned) else None
@@ -52,7 +54,12 @@ class _Subscription:
                 try:
                     if waiting is not None:
                         await waiting
-                except Exception:
+                except (KeyboardInterrupt, SystemExit, GeneratorExit):
+                    raise
+                except BaseException:
+                    # A cancellation that nobody asked of this task is the listener's own failure.
+                    if self.task is not None and self.task.cancelling():
+                        raise
                     _log.exception("the listener %r raised", self._listener)
                 waiting = self._call(self._backlog.popleft()) if self._backlog else None
         finally:

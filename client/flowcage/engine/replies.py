@@ -5,6 +5,7 @@ from flowcage.engine.calls import Call
 from flowcage.seam.agents import Usage
 from flowcage.seam.errors import WorkflowError
 from flowcage.seam.results import ChildFailure
+from flowcage.wire.frames import violation
 from flowcage.wire.generated import runner_pb2 as pb
 from flowcage.wire.session import Session
 
@@ -71,4 +72,4 @@ class Replies:
         pass
 
     def record_clock(self, turn: pb.Turn) -> None:
-        pass
+        raise violation("it sent clock readings in a run that has no journal")

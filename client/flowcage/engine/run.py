@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from contextlib import suppress
+import threading
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -50,7 +50,7 @@ class LiveRun(Run):
         self.id, self.meta = setup.id, setup.checked.meta
         self._setup = setup
         self._session = session
-        self._loop = asyncio.get_running_loop()
+        self._loop, self._thread = asyncio.get_running_loop(), threading.get_ident()
         self._result: asyncio.Future[RunResult] = self._loop.create_future()
         self.cleaned: asyncio.Future[None] = self._loop.create_future()
         self._settled = False
@@ -98,11 +98,10 @@ class LiveRun(Run):
         return await asyncio.shield(self._result)
 
     def cancel(self, reason: str | None = None) -> None:
-        with suppress(RuntimeError):
-            if asyncio.get_running_loop() is self._loop:
-                message = "the run was cancelled" + (well_formed(f": {reason}") if reason else "")
-                self._settle("cancelled", error=message, code=ErrorCode.CANCELLED)
-        if not self._settled:
+        if threading.get_ident() == self._thread:
+            message = "the run was cancelled" + (well_formed(f": {reason}") if reason else "")
+            self._settle("cancelled", error=message, code=ErrorCode.CANCELLED)
+        elif not self._settled:
             self._loop.call_soon_threadsafe(self.cancel, reason)
 
     async def dispose(self) -> None:

@@ -35,8 +35,8 @@ class Sandbox(ABC):
     """Settings for starting boxes. It holds nothing bound to an event loop, so engines may share one."""
 
     def __init__(self, *, warm: int = DEFAULT_WARM) -> None:
-        if warm < 0:
-            raise WorkflowError(ErrorCode.INVALID_ARGUMENT, f"warm must be 0 or more, not {warm}")
+        if type(warm) is not int or warm < 0:
+            raise WorkflowError(ErrorCode.INVALID_ARGUMENT, f"warm must be a whole number, 0 or more, not {warm!r}")
         self.warm = warm
 
     @abstractmethod

@@ -70,7 +70,10 @@ def describe(error: BaseException) -> str:
     error = unwrap(error)
     if isinstance(error, WorkflowError):
         return error.message
-    return f"{type(error).__name__}: {error}".removesuffix(": ")
+    try:
+        return f"{type(error).__name__}: {error}".removesuffix(": ")
+    except Exception:
+        return type(error).__name__
 
 
 def nearest(name: str, known: Iterable[str]) -> str:

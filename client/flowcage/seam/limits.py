@@ -21,8 +21,8 @@ class Limits(Frozen):
     dispose_grace_ms: int = Field(default=5000, ge=0)
 
     # Deno needs about half of the minimum for itself.
-    memory_mb: int = Field(default=256, ge=48)
-    cpu_seconds: int = Field(default=60, ge=1)
+    memory_mb: int = Field(default=256, ge=48, lt=2**31)
+    cpu_seconds: int = Field(default=60, ge=1, lt=2**31)
     run_timeout_ms: int | None = Field(default=None, ge=1)
     agent_timeout_ms: int | None = Field(default=None, ge=1)
     stall_timeout_ms: int | None = Field(default=None, ge=1)

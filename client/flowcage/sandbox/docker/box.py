@@ -79,6 +79,9 @@ class DockerBox(Box):
                 return WorkflowError(ErrorCode.SANDBOX_DIED, "the container was removed from outside")
             if state["Paused"]:
                 return WorkflowError(ErrorCode.SANDBOX_DIED, "the container was paused from outside")
+            if not state["Running"] and state["ExitCode"] == 0:
+                # A runner exits so when its input ends.
+                return WorkflowError(ErrorCode.SANDBOX_DIED, "the sandbox exited, or the connection to it was cut")
             if not state["Running"]:
                 return explain_exit(state["ExitCode"], self._stderr, self._limits, oom_killed=state["OOMKilled"])
             await anyio.sleep(_POLL_SECONDS)

@@ -1,8 +1,11 @@
 """`DockerSandbox`: finds the daemon and the image, and starts a container per run."""
 
 import threading
+import time
 from contextlib import suppress
+from copy import copy
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any
 
 import docker
@@ -38,13 +41,14 @@ class DockerSandbox(Sandbox):
         self._timeout = daemon_timeout
         self._lock = threading.Lock()
         self._ready: tuple[docker.APIClient, str] | None = None
+        self._failure: tuple[float, WorkflowError] | None = None
 
     async def launch(self, limits: Limits) -> Box:
         # A cancelled caller does not wait for a build. It finishes for the next one, and starts no container.
-        api, image = self._ready or await in_thread("prepare", self._prepare, abandon=True)
+        api, image = self._ready or await in_thread("prepare", partial(self._prepare, time.monotonic()), abandon=True)
         box = DockerBox(api, limits)
         try:
-            await box.start(container_config(image, limits, self._runtime))
+            await box.start(self._config(image, limits))
         except BaseException as error:
             if isinstance(error, WorkflowError):
                 # The daemon may have been replaced, or the image removed.
@@ -53,20 +57,35 @@ class DockerSandbox(Sandbox):
             raise
         return box
 
-    def _prepare(self) -> tuple[docker.APIClient, str]:
+    def _config(self, image: str, limits: Limits) -> dict[str, Any]:
+        return container_config(image, limits, self._runtime)
+
+    def _prepare(self, asked_at: float) -> tuple[docker.APIClient, str]:
         with self._lock:
-            if ready := self._ready:
-                return ready
-            api = connect(self._timeout)
-            image = self._image or image_tag()
+            # Those who waited through a failed attempt share its failure, or each would wait out a timeout in turn.
+            if self._failure is not None and self._failure[0] > asked_at:
+                raise copy(self._failure[1])
+            try:
+                ready = self._ready = self._ready or self._find_image()
+            except WorkflowError as error:
+                self._failure = time.monotonic(), copy(error)
+                raise
+            return ready
+
+    def _find_image(self) -> tuple[docker.APIClient, str]:
+        api = connect(self._timeout)
+        image = self._image or image_tag()
+        try:
             with explained("describe itself"):
                 verify_daemon(api.info())
             if not has_image(api, image):
                 if self._image:
                     raise unavailable(f"Docker has no image {image!r}; pull it, or run `flowcage image build`")
                 build_on(api)
-            self._ready = api, image
-            return api, image
+        except BaseException:
+            api.close()
+            raise
+        return api, image
 
     async def prune(self) -> list[str]:
         return await in_thread("prune", self._prune, abandon=True)
@@ -77,7 +96,7 @@ class DockerSandbox(Sandbox):
             for container in api.containers(all=True, filters={"label": MACHINE_LABEL}):
                 if owner_is_dead(container["Labels"]) or _abandoned(api, container):
                     remove_container(api, container["Id"])
-                    removed.append(container["Names"][0].lstrip("/"))
+                    removed.append((container["Names"] or [container["Id"]])[0].lstrip("/"))
         return removed
 
 
