@@ -14,6 +14,7 @@ from tests.providers.processes import is_running, named_pipe
 from tests.providers.repositories import make_repository, worktrees
 
 AGENT = [sys.executable, str(Path(__file__).with_name("acp_agent.py"))]
+STOP_SECONDS = "flowcage.providers.acp.session._STOP_SECONDS"
 USAGE = Usage(input_tokens=13, output_tokens=24)
 SCHEMA = {
     "type": "object",
@@ -96,7 +97,8 @@ def test_only_the_capture_tool_passes_for_it():
     assert not is_capture_tool("other", "mcp__elsewhere__structured_output")
 
 
-async def test_the_first_valid_capture_is_the_answer_and_ends_the_turn(tmp_path):
+async def test_the_first_valid_capture_is_the_answer_and_ends_the_turn(tmp_path, monkeypatch):
+    monkeypatch.setattr(STOP_SECONDS, 600)
     tries = [["capture", {"rows": [1, 0, "x"]}], ["capture", {"rows": [1]}], ["capture", {"rows": [2]}]]
     reply = await ask(AcpProvider(AGENT, cwd=tmp_path), ["connect"], *tries, ["await_cancel"], schema=SCHEMA)
     assert reply.structured == {"rows": [1]}
@@ -107,7 +109,7 @@ async def test_the_first_valid_capture_is_the_answer_and_ends_the_turn(tmp_path)
 
 
 async def test_five_invalid_captures_fail_the_child_even_if_it_never_stops(tmp_path, monkeypatch):
-    monkeypatch.setattr("flowcage.providers.acp.session._STOP_SECONDS", 0.1)
+    monkeypatch.setattr(STOP_SECONDS, 0.1)
     tries = [["capture", {"rows": -number}] for number in range(1, 6)] + [["capture", {"rows": []}]]
     with pytest.raises(AgentFailed, match=r"5 of 5 tries.*rows: -5") as raised:
         await ask(AcpProvider(AGENT, cwd=tmp_path), ["connect"], *tries, ["hang"], schema=SCHEMA)
@@ -150,8 +152,9 @@ async def test_a_command_that_never_answers_fails_the_start(monkeypatch):
         await ask(AcpProvider("sleep 300"))
 
 
-@pytest.mark.parametrize(("last_step", "usage"), [("await_cancel", USAGE), ("hang", None)])
-async def test_cancelling_ends_the_turn_and_the_process(tmp_path, last_step, usage):
+@pytest.mark.parametrize(("last_step", "patience", "usage"), [("await_cancel", 600, USAGE), ("hang", 0.1, None)])
+async def test_cancelling_ends_the_turn_and_the_process(tmp_path, monkeypatch, last_step, patience, usage):
+    monkeypatch.setattr(STOP_SECONDS, patience)
     working, children = named_pipe(tmp_path / "working"), []
 
     async def work():
