@@ -1,0 +1,52 @@
+"""The table of commands, and the one place where an error becomes a message.
+
+`flowcage --help` imports every module named here, so each imports what is slow (pydantic, asyncio, rich, the
+engine) inside its commands.
+"""
+
+import io
+import sys
+from typing import Annotated
+
+import typer
+
+from flowcage.cli import output
+
+app = typer.Typer(
+    name="flowcage",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        output.out(f"flowcage {version('flowcage')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Run untrusted JavaScript agent workflows in a locked Deno container."""
+
+
+def main() -> None:
+    from flowcage.seam.errors import WorkflowError
+
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # JSON is UTF-8, whatever the locale.
+        sys.stdout.reconfigure(encoding="utf-8")
+    try:
+        app(prog_name="flowcage")
+    except WorkflowError as error:
+        output.error(error.message, error.code)
+        sys.exit(output.NOT_STARTED)

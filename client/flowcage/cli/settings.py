@@ -1,0 +1,122 @@
+"""Flags laid over flowcage.toml."""
+
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from flowcage.cli.flags import DRY_RUN_DETAILS, MODEL_DETAILS, PROVIDER_CHOICES, Flags, spelt
+from flowcage.config import Config, load_config
+from flowcage.config.providers import AcpTable, AnyProviderTable, CommandTable, ModelTable
+from flowcage.config.tables import explain
+from flowcage.providers.model.endpoints import _PREFIXES
+from flowcage.seam.errors import ErrorCode, WorkflowError, nearest
+from flowcage.seam.limits import Limits
+
+
+def misused(message: str) -> WorkflowError:
+    return WorkflowError(ErrorCode.INVALID_ARGUMENT, message)
+
+
+def configure(flags: Flags) -> Config:
+    """The files' settings, with the limits and the sandbox that `flags` ask for."""
+    refuse_idle_flags(flags)
+    config = load_config(flags.config)
+    try:
+        config = config.with_limits(limit_changes(flags))
+    except ValidationError as error:
+        raise misused(explain(error).replace("limits.", "the limit ")) from None
+    if flags.sandbox is not None:
+        kind = "docker" if flags.sandbox == "auto" else flags.sandbox
+        config = config.model_copy(update={"sandbox": config.sandbox.model_copy(update={"kind": kind})})
+    return config
+
+
+def refuse_idle_flags(flags: Flags) -> None:
+    given = flags.given()
+    for name, value in given.items():
+        # Most likely a shell variable that is not set.
+        if value == "":
+            raise misused(f"{spelt(name)} is empty; give it a value, or leave it out")
+    chosen = [name for name in PROVIDER_CHOICES if name in given]
+    # --model may change the model of the provider that --provider names.
+    if len(chosen) > 1 and chosen != ["model", "provider"]:
+        raise misused(f"{' and '.join(map(spelt, chosen))} each choose what the children are; give only one")
+    for name in DRY_RUN_DETAILS:
+        if name in given and not flags.dry_run:
+            raise misused(f"{spelt(name)} has an effect only with --dry-run; add that, or leave it out")
+    for name in (*MODEL_DETAILS, "store"):
+        if name in given and flags.dry_run:
+            raise misused(f"{spelt(name)} has no effect on a dry run, which has no model and is never stored")
+    if flags.store and flags.no_store:
+        raise misused("--store and --no-store contradict each other; give only one")
+
+
+def limit_changes(flags: Flags) -> dict[str, int | None]:
+    changes: dict[str, int | None] = {}
+    for setting in flags.limit or ():
+        name, _, value = (part.strip() for part in setting.partition("="))
+        name = name.replace("-", "_")
+        if name not in Limits.model_fields:
+            raise misused(f"--limit: no limit is named {name!r}; did you mean {nearest(name, Limits.model_fields)}?")
+        try:
+            changes[name] = None if value == "none" and Limits.model_fields[name].default is None else int(value)
+        except ValueError:
+            raise misused(f"--limit {setting}: write one {name}=N for each --limit, with a whole number") from None
+    if flags.max_total_agents is not None:
+        if "max_total_agents" in changes:
+            raise misused("--max-total-agents and --limit max_total_agents set the same limit; give only one")
+        changes["max_total_agents"] = flags.max_total_agents
+    return changes
+
+
+def choose_provider(flags: Flags, config: Config) -> tuple[str, AnyProviderTable]:
+    """The name and settings of the one provider that a command uses."""
+    name, table = _named_or_first(flags, config)
+    if flags.agent_command:
+        name, table = "command", CommandTable(command=flags.agent_command)
+    elif flags.acp_command:
+        name, table = "acp", AcpTable(acp_command=flags.acp_command)
+    elif flags.model and isinstance(table, ModelTable):
+        table = _with_model(table, flags.model)
+    elif flags.model and not flags.provider:
+        name, table = "model", ModelTable(model=flags.model)
+    if table is None:
+        raise misused(
+            "nothing is set up to answer agent() calls: give --model SPEC, --agent-command CMD, --acp-command CMD "
+            "or --dry-run, or add a [providers.NAME] table to flowcage.toml"
+        )
+    details = {key: value for key, value in flags.given().items() if key in ("model", *MODEL_DETAILS)}
+    if not isinstance(table, ModelTable):
+        if details:
+            raise misused(
+                f"{spelt(min(details))} applies to a model, and the children here are a command; leave it out"
+            )
+        return name, table
+    if flags.workspace:
+        details["workspace"] = Path(flags.workspace).absolute()
+    if flags.base_url and flags.base_url != table.base_url:
+        # The file's key was meant for the file's server.
+        details.setdefault("api_key_env", None)
+    return name, table.model_copy(update=details)
+
+
+def _named_or_first(flags: Flags, config: Config) -> tuple[str, AnyProviderTable | None]:
+    if flags.provider is None:
+        return next(iter(config.providers.items()), ("", None))
+    if flags.provider not in config.providers:
+        known = f"there are: {', '.join(config.providers)}" if config.providers else "flowcage.toml has none"
+        raise WorkflowError(ErrorCode.AGENT_START, f"no provider is named {flags.provider!r}; {known}")
+    return flags.provider, config.providers[flags.provider]
+
+
+def _with_model(table: ModelTable, spec: str) -> ModelTable:
+    """A server and a key belong to one vendor, so another vendor's model inherits neither."""
+    vendor = vendor_of(spec)
+    if vendor is None or vendor == vendor_of(table.model):
+        return table
+    return table.model_copy(update={"base_url": None, "api_key_env": None})
+
+
+def vendor_of(spec: str) -> str | None:
+    prefix, colon, _ = spec.partition(":")
+    return _PREFIXES[prefix].name if colon and prefix in _PREFIXES else None

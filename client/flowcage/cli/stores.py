@@ -1,0 +1,20 @@
+"""Which run store a command uses."""
+
+from pathlib import Path
+
+import platformdirs
+
+from flowcage.cli.flags import Flags
+from flowcage.cli.settings import refuse_idle_flags
+from flowcage.config.loading import load_trusted
+from flowcage.store.run_store import RunStore
+
+
+def default_store_path() -> Path:
+    return platformdirs.user_state_path("flowcage") / "runs.db"
+
+
+def open_store(flags: Flags) -> RunStore:
+    """The store in which to look for runs: --store, else the trusted config file's, else the default."""
+    refuse_idle_flags(flags)
+    return RunStore(flags.store or load_trusted(flags.config).store or default_store_path())

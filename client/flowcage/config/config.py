@@ -1,0 +1,64 @@
+"""The whole file, and the engine that it describes."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from pydantic import BeforeValidator, Field, PlainValidator, ValidationInfo
+
+from flowcage.config.providers import ProviderTable
+from flowcage.config.sandboxes import SandboxTable
+from flowcage.config.tables import Table, invalid, path_from_file, refuse_unknown_keys
+from flowcage.providers.agent_types import AgentType
+from flowcage.seam.agents import Provider
+from flowcage.seam.limits import Limits
+
+if TYPE_CHECKING:
+    from flowcage.engine.engine import Engine
+
+
+class AgentTypeTable(Table):
+    prompt: str
+    model: str | None = None
+    tools: list[str] | None = None
+
+
+def _has_known_limits(table: object) -> object:
+    refuse_unknown_keys(table, Limits.model_fields)
+    return table
+
+
+def _path_or_false(written: object, info: ValidationInfo) -> Path | Literal[False]:
+    if written is True:
+        raise ValueError("must be a path in quotes, or false; leave it out for the default")
+    return False if written is False else path_from_file(written, info)
+
+
+class Config(Table):
+    """Checked settings. Nothing is imported, read or started until `engine()` is called."""
+
+    providers: dict[str, ProviderTable] = Field(default_factory=dict)
+    agent_types: dict[str, AgentTypeTable] = Field(default_factory=dict)
+    limits: Annotated[Limits, BeforeValidator(_has_known_limits)] = Field(default_factory=Limits)
+    sandbox: SandboxTable = Field(default_factory=SandboxTable)
+    store: Annotated[Path | Literal[False] | None, PlainValidator(_path_or_false)] = None
+
+    def engine(self, providers: Mapping[str, Provider] | None = None) -> "Engine":
+        """A new engine, to use in `async with`. Your own `providers` come before the file's."""
+        from flowcage.engine.engine import Engine
+
+        own = dict(providers or {})
+        configured = {name: self.build_provider(name) for name in self.providers if name not in own}
+        if not own and not configured:
+            raise invalid("no provider is configured: add a [providers.NAME] table to flowcage.toml, or pass one")
+        return Engine(own | configured, limits=self.limits, sandbox=self.sandbox.build(), store=self.store or None)
+
+    def build_provider(self, name: str) -> Provider:
+        return self.providers[name].build(Path.cwd(), self.build_agent_types())
+
+    def build_agent_types(self) -> dict[str, AgentType]:
+        return {name: AgentType(**table.given()) for name, table in self.agent_types.items()}
+
+    def with_limits(self, changes: Mapping[str, int | None]) -> "Config":
+        limits = Config.model_validate({"limits": self.limits.model_dump(exclude_unset=True) | dict(changes)}).limits
+        return self.model_copy(update={"limits": limits})

@@ -1,0 +1,70 @@
+"""Finding and reading the files."""
+
+import os
+import tomllib
+from pathlib import Path
+
+import platformdirs
+from pydantic import ValidationError
+
+from flowcage.config.config import Config
+from flowcage.config.providers import KINDS
+from flowcage.config.sandboxes import DockerTable, KubernetesTable, SandboxTable
+from flowcage.config.tables import explain, invalid
+from flowcage.config.trust import lay_over
+from flowcage.seam.limits import Limits
+
+FILE_NAME = "flowcage.toml"
+
+
+def load_config(path: str | os.PathLike[str] | None = None) -> Config:
+    """The settings in the file at `path`, and in no other.
+
+    Without a path: those in the user's config folder, with the working directory's `flowcage.toml` laid over them.
+    That one may choose models and tighten limits, but nothing that reaches further. Raises `CONFIG_INVALID`.
+    """
+    own = load_trusted(path)
+    found = Path.cwd() / FILE_NAME
+    if path is not None or not os.path.lexists(found) or found.resolve() == user_file().resolve():
+        return own
+    if not found.is_file():
+        raise invalid(f"{found} is not a regular file; remove it, or name another file with --config")
+    return lay_over(own, _read(found), found)
+
+
+def load_trusted(path: str | os.PathLike[str] | None = None) -> Config:
+    """As `load_config`, but with no look at the working directory."""
+    if path is not None:
+        return _read(Path(path).expanduser().absolute())
+    return _read(user_file()) if os.path.lexists(user_file()) else Config()
+
+
+def user_file() -> Path:
+    return platformdirs.user_config_path("flowcage") / FILE_NAME
+
+
+def _read(path: Path) -> Config:
+    try:
+        return Config.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")), context=path.parent)
+    except OSError as error:
+        raise invalid(f"cannot read the config file {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise invalid(f"{path} is not UTF-8 text; save it as UTF-8") from error
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise invalid(f"{path} is not valid TOML: {error}") from None
+    except ValidationError as error:
+        raise invalid(f"{path}: {explain(error, _homes())}") from None
+
+
+def _homes() -> dict[str, str]:
+    """Where each key belongs, for one that is spelt right and stands in the wrong table."""
+    tables = [
+        (KubernetesTable, "under [sandbox.kubernetes]"),
+        (DockerTable, "under [sandbox.docker]"),
+        (SandboxTable, "under [sandbox]"),
+        (Limits, "under [limits]"),
+        *((kind, "under [providers.NAME]") for kind in KINDS.values()),
+        (Config, "at the top of the file, before any [table]"),
+    ]
+    homes = {key: home for table, home in tables for key in table.model_fields}
+    return homes | {"image": "under [sandbox.docker] or [sandbox.kubernetes]"}

@@ -1,0 +1,82 @@
+"""What a file may do when nobody named it: it came with a folder, and anyone may have written it."""
+
+import math
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+
+from flowcage.config.config import Config
+from flowcage.config.tables import invalid
+from flowcage.seam.limits import Limits, slot_count, stall_seconds
+from flowcage.seam.text import one_line
+
+# A list of what is harmless, so that a key added later is refused until someone has thought about it.
+_HARMLESS_PROVIDER_KEYS = {
+    "model",
+    "aliases",
+    "allow",
+    "output",
+    "max_turns",
+    "max_retries",
+    "max_tokens",
+    "temperature",
+}
+_DANGERS = {
+    "command": "start a command",
+    "acp_command": "start a command",
+    "tools": "run Python code",
+    "mcp_servers": "start a command or redirect a key",
+    "base_url": "redirect prompts and keys",
+    "api_key_env": "redirect a key",
+    "workspace": "widen file access",
+    "edit_worktrees": "widen file access",
+}
+
+
+def lay_over(own: Config, found: Config, path: Path) -> Config:
+    """The user's `own` settings with those of the file `found` at `path`, unless that asks for too much."""
+    merged = own.with_limits(found.limits.model_dump(exclude_unset=True))
+    if refused := [*_from_providers(found), *_from_the_rest(own, found), *_raised_limits(own.limits, merged.limits)]:
+        raise invalid(
+            f"{path} was only found in the working directory, so it may not {', '.join(refused)}. "
+            f"If you trust it, name it: --config {shlex.quote(path.name)}, or load_config({path.name!r}) in Python"
+        )
+    # Whole providers, never single keys: another vendor's model in the user's table would be sent the user's key.
+    others = {name: table for name, table in own.providers.items() if name not in found.providers}
+    changes = {
+        "providers": found.providers | others,
+        "agent_types": found.agent_types | own.agent_types,
+        "sandbox": own.sandbox.model_copy(update=found.sandbox.given()),
+    }
+    return merged.model_copy(update=changes)
+
+
+def _from_providers(found: Config) -> Iterator[str]:
+    for name, table in found.providers.items():
+        for key in table.given():
+            if key not in _HARMLESS_PROVIDER_KEYS:
+                yield f"{_DANGERS.get(key, 'set up a program')} (providers.{one_line(name, 80)}.{key})"
+
+
+def _from_the_rest(own: Config, found: Config) -> Iterator[str]:
+    if found.store is not None:
+        yield "move the store or turn it off (store)"
+    kept_or_stricter = {own.sandbox.chosen} if own.sandbox.chosen == "kubernetes" else {own.sandbox.chosen, "docker"}
+    for key, value in found.sandbox.given().items():
+        if key != "kind" or value not in kept_or_stricter:
+            yield f"change the sandbox (sandbox.{key})"
+
+
+def _raised_limits(before: Limits, after: Limits) -> Iterator[str]:
+    for name in Limits.model_fields:
+        if getattr(after, name) != getattr(before, name) and _in_effect(after, name) > _in_effect(before, name):
+            yield f"raise a limit (limits.{name})"
+
+
+def _in_effect(limits: Limits, name: str) -> float:
+    if name == "max_concurrent_agents":
+        return slot_count(limits)
+    if name == "stall_timeout_ms":
+        return stall_seconds(limits)
+    value: int | None = getattr(limits, name)
+    return math.inf if value is None else value
