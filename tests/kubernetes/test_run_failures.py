@@ -68,6 +68,15 @@ async def test_out_of_memory_where_only_the_kernel_notices(cluster):
     assert result.error_code == "MEMORY_LIMIT", result.error
 
 
+async def test_a_flood_of_stderr(cluster, monkeypatch):
+    flood = ["/bin/sh", "-c", f"while echo {'x' * 1000} >&2; do :; done"]
+    monkeypatch.setattr("flowcage.sandbox.kubernetes.box.exec_command", lambda limits: flood)
+    box = await cluster.sandbox().launch(Limits())
+    assert await box.read() == b""
+    assert (await box.diagnose()).code == "PROTOCOL_VIOLATION"
+    await box.destroy()
+
+
 async def test_connection_lost(cluster, namespace):
     with cluster.relay() as relay:
         sandbox = cluster.sandbox(namespace, kubeconfig=cluster.kubeconfig(namespace, port=relay.port))

@@ -59,6 +59,28 @@ async def test_quota(cluster):
     assert "limited: pods=1" in message
 
 
+async def test_a_throttled_host_waits_its_turn(cluster, namespace):
+    common = {"apiVersion": "flowcontrol.apiserver.k8s.io/v1", "metadata": {"name": namespace}}
+    smallest = {"nominalConcurrencyShares": 1, "borrowingLimitPercent": 0, "limitResponse": {"type": "Reject"}}
+    host = {"kind": "ServiceAccount", "serviceAccount": {"name": "flowcage-host", "namespace": namespace}}
+    pods = {"verbs": ["*"], "apiGroups": [""], "resources": ["pods"], "namespaces": [namespace]}
+    schema = {
+        "priorityLevelConfiguration": {"name": namespace},
+        "matchingPrecedence": 500,
+        "rules": [{"subjects": [host], "resourceRules": [pods]}],
+    }
+    cluster.apply(
+        {**common, "kind": "PriorityLevelConfiguration", "spec": {"type": "Limited", "limited": smallest}},
+        {**common, "kind": "FlowSchema", "spec": schema},
+    )
+    cluster.kubectl("wait", f"flowschema/{namespace}", "--for", "condition=Dangling=False")
+    sandbox = cluster.sandbox(namespace)
+    boxes = await asyncio.gather(*(sandbox.launch(Limits()) for _ in range(10)))
+    await asyncio.gather(*(box.destroy() for box in boxes))
+    assert cluster.pods(namespace) == []
+    assert f'rejected_requests_total{{flow_schema="{namespace}"' in cluster.kubectl("get", "--raw", "/metrics")
+
+
 async def test_unschedulable(cluster, namespace):
     message = await launch_failure(cluster.sandbox(namespace, node_selector={"pool": "none"}, start_timeout_ms=5000))
     assert "was unschedulable" in message

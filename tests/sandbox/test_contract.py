@@ -33,20 +33,24 @@ def runner_shells(limits):
     return found
 
 
-def deno_pid(limits):
-    shells = runner_shells(limits)
+def deno_pids(limits):
+    shells, found = runner_shells(limits), []
     for status in Path("/proc").glob("[0-9]*/status"):
         with suppress(OSError):
             fields = dict(line.split(":", 1) for line in status.read_text().splitlines())
             if int(fields["PPid"]) in shells and int(fields["Pid"]) not in shells:
-                return int(fields["Pid"])
-    raise AssertionError("no runner is running")
+                found.append(int(fields["Pid"]))
+    return found
+
+
+async def until(condition):
+    with anyio.fail_after(60):
+        while not condition():
+            await anyio.sleep(0.05)
 
 
 async def until_no_runner(limits):
-    with anyio.fail_after(60):
-        while runner_shells(limits):
-            await anyio.sleep(0.05)
+    await until(lambda: not runner_shells(limits))
 
 
 @asynccontextmanager
@@ -91,7 +95,8 @@ async def test_destroy_ends_the_runner_and_may_be_repeated(sandbox, limits):
 @sees_processes
 async def test_a_runner_killed_from_outside_is_reported_as_dead(sandbox, limits):
     async with greeted_box(sandbox, limits) as box:
-        os.kill(deno_pid(limits), signal.SIGKILL)
+        (pid,) = deno_pids(limits)
+        os.kill(pid, signal.SIGKILL)
         await read_to_end(box)
         error = await box.diagnose()
     assert error.code == "SANDBOX_DIED"
@@ -114,6 +119,24 @@ async def test_prune_spares_a_live_box(sandbox, limits):
         await sandbox.prune()
         assert (await other.run("return 1", meta=META)).value == 1
         assert await box.diagnose() is None
+
+
+@sees_processes
+def test_a_run_takes_a_runner_from_the_pool_and_another_takes_its_place(sandbox, limits):
+    async def wait_for_the_refill(request):
+        await until(lambda: len(deno_pids(limits)) == 2)
+        return AgentReply(text="refilled")
+
+    async def main():
+        async with Engine({"wait": wait_for_the_refill}, limits=limits, sandbox=sandbox) as engine:
+            await until(lambda: deno_pids(limits))
+            result = await engine.run("return await agent('hi')", meta=META)
+        assert result.value == "refilled", result.error
+        await until_no_runner(limits)
+
+    sandbox.warm = 1
+    # As users start it. Under anyio's runner, the pool's timers would find a backend that they otherwise lack.
+    asyncio.run(main())
 
 
 def test_a_sandbox_serves_one_event_loop_after_another(sandbox):

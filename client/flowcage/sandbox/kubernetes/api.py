@@ -22,6 +22,7 @@ from flowcage.seam.errors import describe
 
 _REQUEST_SECONDS = 30
 _ATTEMPTS = 6
+_PAGE_SIZE = 500
 _EXEC_PROTOCOL = "v5.channel.k8s.io"
 
 
@@ -65,7 +66,7 @@ class Api:
     async def each(self, resource: str, *, group: str = "", labels: str = "") -> AsyncIterator[Json]:
         """The namespace's objects of one kind, fetched a page at a time."""
         path = f"{f'/apis/{group}' if group else '/api'}/v1/namespaces/{self.namespace}/{resource}"
-        params = {"labelSelector": labels, "limit": "500"}
+        params = {"labelSelector": labels, "limit": _PAGE_SIZE}
         while True:
             page = await self._call("GET", path, Permission("list", resource), params=params)
             for item in page["items"]:

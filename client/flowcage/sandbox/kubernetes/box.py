@@ -4,7 +4,7 @@ import asyncio
 import logging
 import secrets
 from collections.abc import Callable
-from contextlib import suppress
+from http import HTTPStatus
 from typing import TYPE_CHECKING
 
 import anyio
@@ -13,6 +13,7 @@ from flowcage.sandbox.base import Box
 from flowcage.sandbox.kubernetes import status
 from flowcage.sandbox.kubernetes.admission import require_unloosened
 from flowcage.sandbox.kubernetes.pod import Json, exec_command, runner_pod
+from flowcage.sandbox.kubernetes.refusals import Refused
 from flowcage.sandbox.kubernetes.settings import Settings
 from flowcage.sandbox.kubernetes.stream import ExecStream
 from flowcage.sandbox.runner import explain_exit, stderr_flood
@@ -109,10 +110,7 @@ class PodBox(Box):
     async def _remove(self) -> None:
         try:
             async with asyncio.timeout(_DESTROY_SECONDS):
-                if self._creation:
-                    # Even a request that failed may have made the pod, if only the reply was lost.
-                    with suppress(WorkflowError):
-                        await self._creation
+                if await self._may_exist():
                     await self._api.delete_pod(self.name)
         except (WorkflowError, TimeoutError) as error:
             # If we never saw it, the failure to create it has been reported, and this would only repeat that.
@@ -120,3 +118,13 @@ class PodBox(Box):
                 logger.warning("pod %s was not deleted, and is left to the sweep: %s", self.name, describe(error))
         finally:
             await self._api.close()
+
+    async def _may_exist(self) -> bool:
+        if self._creation is None:
+            return False
+        try:
+            await self._creation
+        except WorkflowError as error:
+            # Short of a plain no, it may be only the reply that was lost.
+            return not (isinstance(error, Refused) and error.status < HTTPStatus.INTERNAL_SERVER_ERROR)
+        return True

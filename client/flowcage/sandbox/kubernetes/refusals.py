@@ -44,6 +44,8 @@ class Refused(WorkflowError):
                 f"the quota of namespace {namespace} is used up: "
                 f"raise it, or lower max_concurrent_runs, warm or memory_mb ({said})"
             )
+        elif status == HTTPStatus.TOO_MANY_REQUESTS:
+            message = "the API server keeps throttling the host: start fewer runs at once, or raise its API priority"
         elif said == f'namespaces "{namespace}" not found':
             message = f"there is no namespace {namespace}: apply {MANIFESTS}, or set namespace"
         else:
