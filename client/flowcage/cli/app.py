@@ -11,6 +11,7 @@ from typing import Annotated
 import typer
 
 from flowcage.cli import output
+from flowcage.cli.mcp import mcp
 
 app = typer.Typer(
     name="flowcage",
@@ -20,6 +21,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
+app.command()(mcp)
 
 
 def _print_version(asked: bool) -> None:
