@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import sys
 from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import replace
@@ -11,6 +12,7 @@ from flowcage.engine.calls import Call
 from flowcage.engine.replies import Replies
 from flowcage.seam.agents import Usage
 from flowcage.seam.errors import WorkflowError
+from flowcage.seam.limits import MIB
 from flowcage.seam.results import ChildFailure
 from flowcage.store.journal import Journal
 from flowcage.wire.frames import violation
@@ -19,6 +21,8 @@ from flowcage.wire.session import Session
 
 _MOST_CLOCK_ITEMS = 50_000
 _KEY_LENGTH = 64
+# Nobody waits for a failed call to be written, so new children wait once this much of them has piled up.
+_MOST_UNWRITTEN_BYTES = 8 * MIB
 
 
 class Replay(Replies):
@@ -37,19 +41,23 @@ class Replay(Replies):
         self._stop_run = stop_run
         self._rerun_dependents = rerun_dependents
         self._occurrences: Counter[str] = Counter()
-        self._unclaimed = {key: rank for rank, key in enumerate(journal.history.reusable)}
-        self._claimed: dict[int, tuple[int, str, Call | None]] = {}
+        self._unclaimed = {key: rank for rank, key in enumerate(journal.history.order)}
+        self._claimed: dict[int, tuple[int, str, Call | str | WorkflowError]] = {}
         self._fresh: deque[tuple[int, str, str | WorkflowError]] = deque()
         self._replaying: asyncio.Task[None] | None = None
         self._next_rank = 0
         self._sent = 0
         self._clock_items = 0
+        self._unwritten_bytes = 0
 
     @property
     def flowing(self) -> bool:
-        return self._replaying is None and super().flowing
+        return self._replaying is None and self._unwritten_bytes <= _MOST_UNWRITTEN_BYTES and super().flowing
 
     async def wait_until_flowing(self) -> None:
+        if self._unwritten_bytes > _MOST_UNWRITTEN_BYTES:
+            await self._journal.settle()
+            self._unwritten_bytes = 0
         while self._replaying is not None:
             await asyncio.wait([self._replaying])
         await super().wait_until_flowing()
@@ -65,28 +73,38 @@ class Replay(Replies):
 
     def reuse_call(self, call: Call) -> bool:
         call.key = self.new_key(call.digest())
+        if call.key not in self._unclaimed:
+            return False
         # Only what the events show is kept while it waits for its turn.
-        shown = replace(call, prompt="", options={"model": call.options.get("model")})
-        return self._claim(call.id, call.key, shown)
+        self._claim(call.id, call.key, replace(call, prompt="", options={"model": call.options.get("model")}))
+        return True
 
     def reuse_sleep(self, request_id: int, key: str) -> bool:
-        return self._claim(request_id, key, None)
-
-    def _claim(self, request_id: int, key: str, call: Call | None) -> bool:
-        rank = self._unclaimed.pop(key, None)
-        if rank is None:
+        if key not in self._unclaimed:
             return False
-        self._claimed[rank] = request_id, key, call
-        if self._replaying is None:
-            self._replaying = asyncio.create_task(self._replay())
+        self._claim(request_id, key, "null")
         return True
+
+    def send_unordered(self, request_id: int, key: str, answer: str | WorkflowError) -> None:
+        """The answer is a new one, but it takes the place of the old one if there was any."""
+        if key not in self._unclaimed:
+            self._deliver(request_id, key, answer)
+        else:
+            # Many look-ups of one script then hold one copy of it while they wait.
+            self._claim(request_id, key, sys.intern(answer) if isinstance(answer, str) else answer)
+
+    def _claim(self, request_id: int, key: str, source: Call | str | WorkflowError) -> None:
+        self._claimed[self._unclaimed.pop(key)] = request_id, key, source
+        if self._replaying is None and not self._closed:
+            self._replaying = asyncio.create_task(self._replay())
 
     async def _replay(self) -> None:
         try:
             while (rank := await self._choose_next()) is not None:
                 self._next_rank = rank + 1
                 await self._session.wait_for_room()
-                await self._hand_back(*self._claimed.pop(rank))
+                request_id, key, source = self._claimed.pop(rank)
+                self._deliver(request_id, key, await self._reuse(source) if isinstance(source, Call) else source)
         except WorkflowError as error:
             self._stop_run(error)
         self._replaying = None
@@ -102,16 +120,14 @@ class Replay(Replies):
                 return min(self._claimed, default=None)
         return self._next_rank
 
-    async def _hand_back(self, request_id: int, key: str, call: Call | None) -> None:
-        answer = "null"
-        if call is not None:
-            answer = await self._journal.recall(key)
-            self._books.reused += 1
-            child_id = f"{self._books.info.id}-{call.seq}"
-            with self._books.together():
-                call.announce_start(self._books, child_id, reused=True)
-                call.announce_end(self._books, child_id, "completed", reused=True)
-        self._deliver(request_id, key, answer)
+    async def _reuse(self, call: Call) -> str:
+        answer = await self._journal.recall(call.key)
+        self._books.reused += 1
+        child_id = f"{self._books.info.id}-{call.seq}"
+        with self._books.together():
+            call.announce_start(self._books, child_id, reused=True)
+            call.announce_end(self._books, child_id, "completed", reused=True)
+        return answer
 
     def send(self, request_id: int, key: str, answer: str | WorkflowError) -> None:
         if self._replaying is None:
@@ -132,12 +148,13 @@ class Replay(Replies):
     def record_loss(self, call: Call, failure: ChildFailure | None, usage: Usage | None) -> None:
         if failure is not None:
             self._note_rerun()
+        self._unwritten_bytes += call.memory
         self._journal.add_call(call.key, call.prompt, call.options, None, failure, usage)
 
     def _note_rerun(self) -> None:
         if self._rerun_dependents and self._unclaimed:
             # Stored too, so that the next resume does not bring them back.
-            self._journal.retire(list(self._unclaimed))
+            self._journal.retire(self._unclaimed)
             self._unclaimed.clear()
 
     def record_clock(self, turn: pb.Turn) -> None:

@@ -4,8 +4,9 @@ import asyncio
 import json
 import logging
 import secrets
+import sqlite3
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from typing import Any, Self
 
@@ -15,68 +16,97 @@ from flowcage.seam.events import Event
 from flowcage.seam.meta import Meta
 from flowcage.seam.plan import Plan
 from flowcage.seam.results import ChildFailure, RunResult
+from flowcage.store.database import transaction
+from flowcage.store.history import History, read_history
 from flowcage.store.locks import RunLock
-from flowcage.store.records import History
-from flowcage.store.writer import Writer
+from flowcage.store.writer import Batch, Writer
+
+_WITHOUT_RUN = {"run"}
 
 
 class Journal:
     """Holds the run's lock from its creation until `finish` or `release`."""
 
-    def __init__(self, writer: Writer, run_id: str, lock: RunLock, history: History) -> None:
+    def __init__(self, writer: Writer, run_id: str) -> None:
         self.run_id = run_id
-        self.history = history
+        self.history = History(seed=secrets.token_hex(16))
         self._writer = writer
-        self._lock = lock
-        self._attempt = history.attempts + 1
+        self._attempt = 1
+        self._begun = False
         self._deliveries = 0
-        self._written = asyncio.Event()
+        self._last_batch: Batch | None = None
         self._failure: WorkflowError | None = None
         self._on_failure: Callable[[WorkflowError], None] = lambda _: None
 
     @classmethod
     async def create(cls, writer: Writer, run_id: str) -> Self:
-        lock = await writer.call(lambda _: RunLock(writer.store.locks, run_id))
-        return cls(writer, run_id, lock, History(seed=secrets.token_hex(16)))
+        journal = cls(writer, run_id)
+        try:
+            await writer.call(lambda _: journal._lock())
+        except BaseException:
+            journal.release()
+            raise
+        return journal
 
     @classmethod
     async def reopen(cls, writer: Writer, run: str) -> tuple[Self, Plan]:
-        def lock_and_read(_: object) -> tuple[str, RunLock, History, Plan]:
-            store = writer.store
-            run_id = store.get(run).id
-            lock = RunLock(store.locks, run_id)
-            try:
-                plan = store.plan(run_id)
-                return run_id, lock, store.history(run_id), plan
-            except BaseException:
-                lock.release()
-                raise
+        journal = cls(writer, run)
+        try:
+            return journal, await writer.call(journal._take_over)
+        except BaseException:
+            journal.release()
+            raise
 
-        run_id, lock, history, plan = await writer.call(lock_and_read)
-        return cls(writer, run_id, lock, history), plan
+    def _lock(self) -> None:
+        self._writer.locks[self] = RunLock(self._writer.store.locks, self.run_id)
+
+    def _take_over(self, database: sqlite3.Connection) -> Plan:
+        self.run_id = self._writer.store.get(self.run_id).id
+        self._lock()
+        plan = self._writer.store.plan(self.run_id)
+        self.history = read_history(database, self.run_id)
+        self._attempt = self.history.attempts + 1
+        return plan
 
     async def begin_attempt(self, plan: Plan, meta: Meta) -> None:
-        now = time.time()
-        self._add(
-            "INSERT INTO runs VALUES (?, ?, ?, ?, ?, NULL) ON CONFLICT (id) DO UPDATE SET "
-            "origin = iif(excluded.origin = '{}', origin, excluded.origin), "
-            "attempt = excluded.attempt, cancel_reason = NULL",
-            (now, self.history.seed, json.dumps(self._writer.store.origin), self._attempt),
-        )
-        self._add(
-            "INSERT INTO attempts (run_id, attempt, started_at, meta, plan) VALUES (?, ?, ?, ?, ?)",
-            (self._attempt, now, meta.model_dump_json(exclude_defaults=True), json.dumps(asdict(plan))),
-        )
-        await self.flush()
+        def insert(database: sqlite3.Connection) -> None:
+            now, origin = time.time(), json.dumps(self._writer.store.origin)
+            described = meta.model_dump_json(exclude_defaults=True)
+            with transaction(database):
+                database.execute(
+                    "INSERT INTO runs VALUES (?, ?, ?, NULL) ON CONFLICT (id) DO UPDATE SET cancel_reason = NULL",
+                    (self.run_id, now, self.history.seed),
+                )
+                # A store object with no origin of its own keeps the last attempt's.
+                database.execute(
+                    "INSERT INTO attempts (run_id, attempt, started_at, meta, plan, origin) VALUES (?1, ?2, ?3, ?4, "
+                    "?5, coalesce(nullif(?6, '{}'), "
+                    "(SELECT origin FROM attempts WHERE run_id = ?1 AND attempt = ?2 - 1), '{}'))",
+                    (self.run_id, self._attempt, now, described, json.dumps(asdict(plan)), origin),
+                )
+            self._begun = True
+
+        await self._writer.call(insert)
+
+    def release(self) -> None:
+        """Give up before the script has run. The store is left as it was."""
+        self._writer.unlock(self, first=self._withdraw_attempt)
+
+    def _withdraw_attempt(self, database: sqlite3.Connection) -> None:
+        if self._begun:
+            with transaction(database):
+                database.execute("DELETE FROM attempts WHERE run_id = ? AND attempt = ?", (self.run_id, self._attempt))
+                if self._attempt == 1:
+                    database.execute("DELETE FROM runs WHERE id = ?", (self.run_id,))
 
     def watch(self, on_failure: Callable[[WorkflowError], None], on_cancel: Callable[[str], None]) -> None:
         self._on_failure = on_failure
         self._writer.cancellers[self.run_id] = on_cancel
 
     def add_event(self, event: Event, call_key: str | None) -> None:
-        data = event.model_dump_json(exclude={"run"}, exclude_none=True)
-        statement = "INSERT INTO events (run_id, attempt, time, call_key, data) VALUES (?, ?, ?, ?, ?)"
-        self._add(statement, (self._attempt, time.time(), call_key, data))
+        data = event.model_dump_json(exclude=_WITHOUT_RUN, exclude_none=True)
+        statement = "INSERT INTO events VALUES (NULL, ?, ?, ?, ?, ?)"
+        self._add(statement, self.run_id, self._attempt, time.time(), call_key, data)
 
     def add_call(
         self,
@@ -87,68 +117,71 @@ class Journal:
         failure: ChildFailure | None,
         usage: Usage | None,
     ) -> None:
-        # A call that was cancelled while its reply was being committed keeps that reply.
-        statement = (
-            "INSERT INTO calls VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (run_id, key) DO UPDATE SET "
-            "reusable = excluded.reusable, usage = excluded.usage, failure = excluded.failure, "
-            "reply = excluded.reply WHERE NOT reusable OR excluded.reusable"
-        )
         details = (usage and usage.model_dump_json(), failure and failure.model_dump_json(), json.dumps(options))
-        self._add(statement, (key, reply_json is not None, *details, prompt, reply_json))
+        statement = "INSERT INTO calls VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
+        self._add(statement, self.run_id, self._attempt, key, int(reply_json is not None), *details, prompt, reply_json)
 
     def add_delivery(self, key: str) -> None:
         self._deliveries += 1
-        self._add("INSERT INTO deliveries VALUES (?, ?, ?, ?)", (self._attempt, self._deliveries, key))
+        self._add("INSERT INTO deliveries VALUES (?, ?, ?, ?)", self.run_id, self._attempt, self._deliveries, key)
 
     def add_readings(self, key: str, numbers: list[float]) -> None:
-        self._add("INSERT INTO readings (run_id, key, numbers) VALUES (?, ?, ?)", (key, json.dumps(numbers)))
+        self._add("INSERT INTO readings VALUES (NULL, ?, ?, ?)", self.run_id, key, json.dumps(numbers))
 
-    def retire(self, keys: list[str]) -> None:
-        """These replies stay on record, but are never reused."""
-        for key in keys:
-            self._add("UPDATE calls SET reusable = 0 WHERE run_id = ? AND key = ?", (key,))
+    def retire(self, keys: Iterable[str]) -> None:
+        """These replies of earlier attempts stay on record, but are never reused."""
+        for key in self.history.replies.keys() & keys:
+            self._add("UPDATE calls SET reusable = 0 WHERE id = ?", self.history.replies[key])
 
     async def recall(self, key: str) -> str:
-        query = "SELECT reply FROM calls WHERE run_id = ? AND key = ?"
-        reply: str = await self._writer.call(lambda database: database.execute(query, (self.run_id, key)).fetchone()[0])
-        return reply
+        def read(database: sqlite3.Connection) -> str:
+            row = database.execute("SELECT reply FROM calls WHERE id = ?", (self.history.replies[key],)).fetchone()
+            if not isinstance(row[0], str):
+                raise TypeError("a finished call has no reply")
+            return row[0]
+
+        return await self._writer.call(read)
+
+    async def settle(self) -> None:
+        """Wait until all that was added is committed, or has failed."""
+        if batch := self._last_batch:
+            self._writer.hurry(batch)
+            await batch.done.wait()
 
     async def flush(self) -> None:
         """Wait until all that was added is committed. Raises `STORE_FAILED` if some of it could not be."""
-        await self._written.wait()
+        await self.settle()
         if self._failure is not None:
             raise self._failure
 
     def finish(self, result: RunResult, value_json: bytes) -> asyncio.Task[None]:
-        self._add(
-            "UPDATE attempts SET ended_at = ?3, summary = ?4, value = CAST(?5 AS TEXT) "
-            "WHERE run_id = ?1 AND attempt = ?2",
-            (self._attempt, time.time(), result.model_dump_json(exclude={"value"}), value_json),
+        self._writer.cancellers.pop(self.run_id, None)
+        statement = (
+            "UPDATE attempts SET ended_at = ?, summary = ?, value = CAST(? AS TEXT) WHERE run_id = ? AND attempt = ?"
         )
+        summary = result.model_dump_json(exclude={"value"})
+        self._add(statement, time.time(), summary, value_json, self.run_id, self._attempt)
 
-        async def release_when_written() -> None:
-            try:
-                await self._written.wait()
-            finally:
-                self.release()
+        async def unlock_when_written() -> None:
+            await self.settle()
+            await self._writer.unlock(self)
 
-        self._finishing = asyncio.create_task(release_when_written())
+        self._finishing = asyncio.create_task(unlock_when_written())
         return self._finishing
 
     def with_failure_noted(self, result: RunResult) -> RunResult:
         """A result that could not be stored is still the caller's, with a warning."""
-        if self._failure is None or result.error_code == self._failure.code:
+        if self._failure is not None and result.error_code != self._failure.code:
+            warning = f"the end of the run was not stored: {self._failure}"
+        elif self._last_batch is not None and not self._last_batch.done.is_set():
+            warning = "the end of the run is not stored yet: the run store is locked by another program, or slow"
+        else:
             return result
-        warning = f"the end of the run was not stored: {self._failure}"
         logging.getLogger("flowcage").warning("%s", warning)
         return result.model_copy(update={"warnings": (*result.warnings, warning)})
 
-    def release(self) -> None:
-        self._writer.cancellers.pop(self.run_id, None)
-        self._lock.release()
-
-    def _add(self, statement: str, row: Sequence[object]) -> None:
-        self._written = self._writer.add(statement, (self.run_id, *row), self._fail)
+    def _add(self, statement: str, *row: object) -> None:
+        self._last_batch = self._writer.add(statement, row, self._fail)
 
     def _fail(self, error: WorkflowError) -> None:
         self._failure = self._failure or error

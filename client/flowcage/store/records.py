@@ -1,6 +1,6 @@
 """What the store gives back."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from flowcage.seam.agents import Usage
@@ -35,21 +35,11 @@ class StoredEvent:
 
 @dataclass(frozen=True)
 class StoredCall:
-    """The latest ending of a call."""
+    """The reply that a resume would reuse, or else the latest ending of the call."""
 
+    attempt: int
     prompt: str
     options: dict[str, Any]
     reply_json: str | None
     failure: ChildFailure | None
     usage: Usage | None
-
-
-@dataclass(frozen=True)
-class History:
-    """What a new attempt takes over from the earlier ones."""
-
-    seed: str
-    attempts: int = 0
-    reusable: list[str] = field(default_factory=list)
-    """The keys of finished calls and sleeps, in the order in which the script got them."""
-    readings: dict[str, list[float]] = field(default_factory=dict)

@@ -7,9 +7,9 @@ from contextlib import closing, contextmanager
 from functools import cache
 from os import PathLike
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
-from pydantic import Field, TypeAdapter
+from pydantic import BaseModel, Field, TypeAdapter
 
 from flowcage.seam.agents import Usage
 from flowcage.seam.errors import ErrorCode, WorkflowError
@@ -20,10 +20,11 @@ from flowcage.seam.results import ChildFailure, RunSummary
 from flowcage.seam.text import one_line, well_formed
 from flowcage.store.database import explained, open_database, transaction
 from flowcage.store.locks import RunLock, is_locked
-from flowcage.store.records import History, StoredCall, StoredEvent, StoredRun
+from flowcage.store.records import StoredCall, StoredEvent, StoredRun
 
-_LATEST = "FROM runs JOIN attempts ON run_id = id AND attempts.attempt = runs.attempt"
-_RUN = f"SELECT id, runs.attempt, created_at, started_at, ended_at, origin, meta, summary {_LATEST}"
+Model = TypeVar("Model", bound=BaseModel)
+_LATEST = "FROM runs JOIN attempts ON run_id = id AND attempt = (SELECT max(attempt) FROM attempts WHERE run_id = id)"
+_RUN = f"SELECT id, attempt, created_at, started_at, ended_at, origin, meta, summary {_LATEST}"
 
 
 class RunStore:
@@ -40,11 +41,8 @@ class RunStore:
 
     @contextmanager
     def _open(self) -> Iterator[sqlite3.Connection]:
-        with explained(self.path), closing(open_database(self.path)) as database:
-            try:
-                yield database
-            except (ValueError, TypeError) as error:
-                raise sqlite3.DatabaseError(f"a record is damaged: {one_line(str(error))}") from error
+        with explained(self.path), closing(open_database(self.path, create=False)) as database:
+            yield database
 
     def runs(self, limit: int = -1) -> list[StoredRun]:
         """Newest first."""
@@ -54,8 +52,7 @@ class RunStore:
 
     def get(self, run: str) -> StoredRun:
         with self._open() as database:
-            row = database.execute(f"{_RUN} WHERE id = ?", (self._resolve(database, run),)).fetchone()
-            return self._stored_run(database, row)
+            return self._stored_run(database, self._select(database, _RUN, run))
 
     def plan(self, run: str) -> Plan:
         return Plan(**json.loads(self._latest("plan", run)))
@@ -67,39 +64,26 @@ class RunStore:
 
     def events(self, run: str, after: int = 0) -> list[StoredEvent]:
         """The events of all attempts whose id is above `after`."""
-        stored = self.get(run)
-        info = RunInfo(id=stored.id, meta=stored.meta)
         with self._open() as database:
+            run_id, meta = self._select(database, f"SELECT id, meta {_LATEST}", run)
+            info = RunInfo(id=run_id, meta=_read(Meta, meta))
             query = "SELECT id, attempt, time, call_key, data FROM events WHERE run_id = ? AND id > ? ORDER BY id"
             return [
-                StoredEvent(number, attempt, time, key, _events().validate_python({"run": info, **json.loads(data)}))
-                for number, attempt, time, key, data in database.execute(query, (stored.id, after))
+                StoredEvent(number, attempt, time, key, _read_event(info, data))
+                for number, attempt, time, key, data in database.execute(query, (run_id, after))
             ]
 
     def calls(self, run: str) -> Iterator[tuple[str, StoredCall]]:
         """Each call by its key, one at a time, since they may be large."""
+        # A call that was cancelled while its reply was being committed has two endings, and the reply counts.
+        query = """SELECT * FROM calls WHERE id IN (
+            SELECT coalesce(max(iif(reusable, id, NULL)), max(id)) FROM calls WHERE run_id = ? GROUP BY key)"""
         with self._open() as database:
-            for row in database.execute("SELECT * FROM calls WHERE run_id = ?", (self._resolve(database, run),)):
-                failure = row["failure"] and ChildFailure.model_validate_json(row["failure"])
-                usage = row["usage"] and Usage.model_validate_json(row["usage"])
-                yield row["key"], StoredCall(row["prompt"], json.loads(row["options"]), row["reply"], failure, usage)
-
-    def history(self, run_id: str) -> History:
-        with self._open() as database:
-
-            def column(query: str) -> list[Any]:
-                return [row[0] for row in database.execute(query, (run_id,))]
-
-            seed, attempts = database.execute("SELECT seed, attempt FROM runs WHERE id = ?", (run_id,)).fetchone()
-            replied = dict.fromkeys(column("SELECT key FROM calls WHERE run_id = ? AND reusable ORDER BY rowid"))
-            # The latest attempt decides the order as far as it got, then the one before it.
-            delivered = column("SELECT key FROM deliveries WHERE run_id = ? ORDER BY attempt DESC, position")
-            order = [key for key in delivered if key in replied or key.startswith("sleep-")]
-            readings: dict[str, list[float]] = {}
-            query = "SELECT key, numbers FROM readings WHERE run_id = ? ORDER BY id"
-            for key, numbers in database.execute(query, (run_id,)):
-                readings.setdefault(key, []).extend(json.loads(numbers))
-            return History(seed, attempts, list(dict.fromkeys([*order, *replied])), readings)
+            for row in database.execute(query, (self._resolve(database, run),)):
+                failure = row["failure"] and _read(ChildFailure, row["failure"])
+                usage = row["usage"] and _read(Usage, row["usage"])
+                options = json.loads(row["options"])
+                yield row["key"], StoredCall(row["attempt"], row["prompt"], options, row["reply"], failure, usage)
 
     def request_cancel(self, run: str, reason: str) -> None:
         """Ask the process that owns the run to cancel it. It looks four times a second."""
@@ -119,14 +103,25 @@ class RunStore:
                     database.execute("DELETE FROM runs WHERE id = ?", (run_id,))
             finally:
                 lock.release()
+            # The write-ahead log still has the run's text. This empties it, unless somebody is using it just now.
+            database.execute("PRAGMA busy_timeout = 0")
+            database.execute("PRAGMA wal_checkpoint(TRUNCATE)")
         return run_id
 
     def _latest(self, column: str, run: str) -> Any:
         with self._open() as database:
-            query = f"SELECT {column} {_LATEST} WHERE id = ?"
-            return database.execute(query, (self._resolve(database, run),)).fetchone()[0]
+            return self._select(database, f"SELECT {column} {_LATEST}", run)[0]
+
+    def _select(self, database: sqlite3.Connection, query: str, run: str) -> sqlite3.Row:
+        # One snapshot, so that the run cannot be removed between the two queries.
+        database.execute("BEGIN")
+        with database:
+            row: sqlite3.Row = database.execute(f"{query} WHERE id = ?", (self._resolve(database, run),)).fetchone()
+        return row
 
     def _resolve(self, database: sqlite3.Connection, run: str) -> str:
+        if not isinstance(run, str):
+            raise WorkflowError(ErrorCode.INVALID_ARGUMENT, f"a run's id is a string, not {type(run).__name__}")
         query = "SELECT id FROM runs WHERE substr(id, 1, length(:run)) = :run AND :run != '' LIMIT 6"
         found: list[str] = [row[0] for row in database.execute(query, {"run": well_formed(run)})]
         if len(found) == 1:
@@ -136,17 +131,19 @@ class RunStore:
             message = f"several runs begin with {shown} ({', '.join(found)}); give more of the id"
         else:
             message = f"the store {self.path} has no run {shown}; `flowcage runs` lists them"
-        raise WorkflowError(ErrorCode.RUN_NOT_FOUND, message)
+        raise WorkflowError(ErrorCode.RUN_NOT_FOUND, well_formed(message))
 
     def _stored_run(self, database: sqlite3.Connection, row: sqlite3.Row) -> StoredRun:
         live = row["summary"] is None and is_locked(self.locks, row["id"])
         if row["summary"] is None and not live:
             # It may have ended, and let go of its lock, since the row was read.
-            row = database.execute(f"{_RUN} WHERE id = ?", (row["id"],)).fetchone() or row
-        summary = row["summary"] and RunSummary.model_validate_json(row["summary"])
+            again = database.execute(f"{_RUN} WHERE id = ?", (row["id"],)).fetchone()
+            if again not in (row, None):
+                return self._stored_run(database, again)
+        summary = row["summary"] and _read(RunSummary, row["summary"])
         return StoredRun(
             id=row["id"],
-            meta=Meta.model_validate_json(row["meta"]),
+            meta=_read(Meta, row["meta"]),
             status=summary.stop_reason if summary else "running" if live else "interrupted",
             attempt=row["attempt"],
             created_at=row["created_at"],
@@ -155,6 +152,15 @@ class RunStore:
             summary=summary,
             origin=json.loads(row["origin"]),
         )
+
+
+def _read(model: type[Model], text: str) -> Model:
+    # A later release may add fields without changing the format's version.
+    return model.model_validate_json(text, extra="ignore")
+
+
+def _read_event(info: RunInfo, data: str) -> Event:
+    return _events().validate_python({**json.loads(data), "run": info}, extra="ignore")
 
 
 @cache
