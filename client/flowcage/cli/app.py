@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from flowcage.cli import output
+from flowcage.cli import output, run, scripts, upkeep
 from flowcage.cli.mcp import mcp
 
 app = typer.Typer(
@@ -21,7 +21,18 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
+app.command()(run.run)
+app.command()(run.resume)
 app.command()(mcp)
+app.command()(scripts.check)
+app.command("list")(scripts.list_saved)
+app.command()(scripts.types)
+app.command()(upkeep.doctor)
+app.command()(upkeep.prune)
+
+image = typer.Typer(help="Build the runner's image.", no_args_is_help=True, rich_markup_mode=None)
+image.command("build")(upkeep.build_image)
+app.add_typer(image, name="image")
 
 
 def _print_version(asked: bool) -> None:

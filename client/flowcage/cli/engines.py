@@ -18,13 +18,16 @@ from flowcage.store.run_store import RunStore
 _DAEMON_SECONDS = 30
 
 
-def build_engine(flags: Flags, *, server: bool = False, origin: Mapping[str, Any] | None = None) -> Engine:
+def build_engine(
+    flags: Flags, *, config: Config | None = None, server: bool = False, origin: Mapping[str, Any] | None = None
+) -> Engine:
     """Each stored run keeps `origin`, and what `flowcage resume` needs to build this engine again.
 
     A `server` keeps sandboxes warm and never falls back to the process sandbox, and neither do resumes of its runs.
+    `config` is `configure(flags)`, for a caller that already has it.
     """
     output.show_logs()
-    config = configure(flags)
+    config = config or configure(flags)
     providers = build_providers(flags, config)
     if server:
         flags = dataclasses.replace(flags, sandbox=config.sandbox.chosen or "docker")
@@ -64,7 +67,8 @@ def missing_daemon() -> str | None:
     try:
         connect(_DAEMON_SECONDS).close()
     except NoDaemon as error:
-        return error.message.rpartition("): ")[0] + ")"
+        # Without its advice, which ends with choosing the process sandbox.
+        return error.message.rpartition(": ")[0]
     return None
 
 

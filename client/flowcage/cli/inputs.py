@@ -1,0 +1,58 @@
+"""Scripts and JSON, as a command line names them."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from flowcage.cli.settings import misused
+from flowcage.project.workflows import find_by_name, read_script
+from flowcage.seam.errors import WorkflowError
+from flowcage.seam.limits import Limits
+from flowcage.seam.text import one_line
+
+
+def load_script(written: str, limits: Limits) -> tuple[str, str]:
+    """The text of a file or else of a saved workflow, and the file's name for messages."""
+    path = _find_script(written)
+    return read_script(path, limits.max_script_bytes), str(path)
+
+
+def _find_script(written: str) -> Path:
+    # Not pathlib's tests, which raise for a name that is too long, such as a script pasted in place of its file.
+    if os.path.lexists(written) and not os.path.isdir(written):  # noqa: PTH112
+        return Path(written)
+    try:
+        return shortened(find_by_name(Path.cwd(), written))
+    except WorkflowError as error:
+        if "/" in written or written.endswith((".js", ".mjs", ".ts")):
+            return Path(written)
+        raise misused(f"there is no file {one_line(written)!r}, and {error}") from None
+
+
+def shortened(path: Path) -> Path:
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+
+
+def load_json(flag: str, written: str) -> Any:
+    """The value of a flag that takes `JSON` or `@FILE`."""
+    if not written.startswith("@"):
+        fix = f"""quote it for the shell, as in {flag} '{{"name": "value"}}', or name a file: {flag} @FILE"""
+        return _parse(os.fsencode(written), flag, fix)
+    try:
+        data = Path(os.path.expanduser(written[1:])).read_bytes()  # noqa: PTH111
+    except OSError as error:
+        raise misused(f"{flag}: cannot read the file {written[1:]!r}: {error.strerror}") from error
+    return _parse(data, f"{flag} {written}", "it takes one value, with double quotes, no comment and no trailing comma")
+
+
+def _parse(data: bytes, source: str, fix: str) -> Any:
+    try:
+        return json.loads(data)
+    except json.JSONDecodeError as error:
+        where = f"line {error.lineno}, column {error.colno}"
+        raise misused(f"{source} is not JSON ({where}: {error.msg}); {fix}") from None
+    except UnicodeDecodeError:
+        raise misused(f"{source} is not UTF-8 text; save it as UTF-8") from None
+    except (ValueError, RecursionError):
+        raise misused(f"{source} is nested too deeply, or holds a number of thousands of digits") from None

@@ -1,0 +1,61 @@
+"""The directory and the flags with which a stored run is resumed."""
+
+import contextlib
+import os
+from pathlib import Path
+from typing import Any
+
+from flowcage.cli.flags import ALL, MODEL_DETAILS, PROVIDER_CHOICES, Flags
+from flowcage.cli.settings import limit_changes, misused, vendor_of
+from flowcage.cli.stores import open_store
+
+
+class Relaunch:
+    """A run that the SDK started has stored neither, and takes those of this command."""
+
+    def __init__(self, run: str, given: Flags) -> None:
+        store = open_store(given)
+        self.run = store.get(run)
+        self._given = given
+        self._directory = Path(self.run.origin.get("directory") or Path.cwd())
+        earlier = self.run.origin.get("flags") or {"provider": store.plan(self.run.id).subagent_provider}
+        if unknown := earlier.keys() - set(ALL):
+            raise misused(f"run {self.run.id} uses {min(unknown)}, a setting of a newer flowcage; upgrade flowcage")
+        self.flags = Flags(**_overridden(Flags(**earlier), given) | {"store": str(store.path)})
+
+    def in_its_directory(self) -> contextlib.AbstractContextManager[None]:
+        if not os.access(self._directory, os.X_OK):
+            raise misused(f"run {self.run.id} was started in {self._directory}, which is gone; create it again")
+        return contextlib.chdir(self._directory)
+
+    def options(self) -> dict[str, Any]:
+        """Overrides of what the SDK or the tool may have stored with the run."""
+        # The engine has one provider, the one that the flags choose.
+        options: dict[str, Any] = {"subagent_provider": None}
+        if "max_total_agents" in limit_changes(self._given):
+            options["max_total_agents"] = None
+        return options
+
+
+def _overridden(earlier: Flags, given: Flags) -> dict[str, Any]:
+    changes = given.given()
+    for name in changes.keys() & {"config", "workspace"}:
+        changes[name] = str(Path(changes[name]).absolute())
+    limits = limit_changes(earlier) | limit_changes(given)
+    changes["limit"] = [f"{name}={'none' if value is None else value}" for name, value in limits.items()]
+    changes["max_total_agents"] = None
+    outdated = _outdated(earlier, given)
+    return {name: value for name, value in earlier.given().items() if name not in outdated} | changes
+
+
+def _outdated(earlier: Flags, given: Flags) -> set[str]:
+    """The earlier flags that make no sense beside the given ones."""
+    if given.agent_command or given.acp_command or given.provider:
+        return {*PROVIDER_CHOICES, *MODEL_DETAILS}
+    outdated = {"agent_command", "acp_command"} if given.model else set()
+    # A key is never sent to another server than the one that it was named for.
+    if given.base_url not in (None, earlier.base_url):
+        outdated |= {"api_key_env"}
+    if given.model and vendor_of(given.model) not in (None, vendor_of(earlier.model or "")):
+        outdated |= {"base_url", "api_key_env"}
+    return outdated

@@ -1,0 +1,71 @@
+"""`flowcage check`, `list` and `types`: help with scripts that runs none."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit
+
+from flowcage.cli import output
+from flowcage.cli.flags import SANDBOX, Flags, takes_flags
+
+
+@takes_flags(*SANDBOX)
+def check(
+    flags: Flags,
+    scripts: Annotated[list[str], Argument(metavar="FILE|NAME...", help="Scripts, or names of saved workflows.")],
+) -> None:
+    """Check the syntax and header of scripts without running them.
+
+    Exits with 1 if any has a fault, and with 2 if they could not be checked.
+    """
+    from flowcage.cli.engines import cold_sandbox
+    from flowcage.cli.inputs import load_script
+    from flowcage.cli.interrupts import run_interruptibly
+    from flowcage.cli.settings import configure
+    from flowcage.engine.engine import Engine
+    from flowcage.seam.errors import ErrorCode, WorkflowError
+
+    async def passes(engine: Engine, script: str) -> bool:
+        filename = script
+        try:
+            text, filename = load_script(script, engine.limits)
+            checked = await engine.check(text, filename=filename)
+        except WorkflowError as error:
+            if error.code == ErrorCode.SANDBOX_UNAVAILABLE:
+                raise
+            output.out(error.message if error.message.startswith(filename) else f"{filename}: {error.message}")
+            return False
+        for warning in checked.warnings:
+            output.out(f"{filename}: warning: {warning}")
+        output.out(f"{filename}: ok ({checked.dialect.name} dialect)")
+        return True
+
+    async def check_all() -> list[bool]:
+        async with Engine({}, limits=config.limits, sandbox=sandbox) as engine:
+            return [await passes(engine, script) for script in scripts]
+
+    output.show_logs()
+    config = configure(flags)
+    sandbox = cold_sandbox(flags, config)
+    raise Exit(output.COMPLETED if all(run_interruptibly(check_all())) else output.FAILED)
+
+
+def list_saved() -> None:
+    """List the saved workflows that `run NAME` finds from here."""
+    from flowcage.cli.inputs import shortened
+    from flowcage.project.workflows import FOLDERS, saved_workflows
+    from flowcage.seam.text import one_line
+
+    saved = saved_workflows(Path.cwd())
+    if not saved:
+        output.note(f"no saved workflows; put NAME.js in {' or '.join(FOLDERS)}")
+    width = max(map(len, saved), default=0)
+    for name, path in sorted(saved.items()):
+        output.out(f"{name:{width}}  {one_line(str(shortened(path)), 4096)}")
+
+
+def types() -> None:
+    """Print TypeScript declarations of the hooks, for an editor."""
+    from importlib.resources import files
+
+    output.out(files("flowcage.project").joinpath("hooks.d.ts").read_text(encoding="utf-8").rstrip("\n"))

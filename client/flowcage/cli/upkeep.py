@@ -1,0 +1,71 @@
+"""`flowcage doctor`, `image build` and `prune`: looking after the sandbox."""
+
+from typing import Annotated
+
+from typer import Exit, Option
+
+from flowcage.cli import output
+from flowcage.cli.flags import Flags, takes_flags
+
+_VERDICTS = {True: "ok", False: "FAIL", None: "?"}
+
+
+@takes_flags("sandbox", "config")
+def doctor(flags: Flags) -> None:
+    """Try out the sandbox and each of its limits, and say how to fix what fails.
+
+    Exits with 1 if anything does.
+    """
+    from flowcage.cli.doctor import examine
+    from flowcage.cli.interrupts import run_interruptibly
+    from flowcage.cli.settings import refuse_idle_flags
+
+    async def report() -> bool:
+        healthy = True
+        async for finding in examine(flags):
+            output.out(f"{_VERDICTS[finding.ok]:4}  {finding.name:16} {finding.detail}")
+            if finding.fix and not finding.ok:
+                output.out(f"{'':22} fix: {finding.fix}")
+            healthy &= finding.ok is not False
+        return healthy
+
+    output.show_logs()
+    refuse_idle_flags(flags)
+    raise Exit(output.COMPLETED if run_interruptibly(report()) else output.FAILED)
+
+
+def build_image(
+    tag: Annotated[
+        str | None, Option("--tag", metavar="NAME", help="Its name. Default: the one that runs look for.")
+    ] = None,
+    base: Annotated[
+        str | None, Option("--base", metavar="IMAGE", help="An image with Deno. Default: this machine's own Deno.")
+    ] = None,
+) -> None:
+    """Build the runner's image, and print its name."""
+    from flowcage.cli.settings import misused
+    from flowcage.sandbox import docker
+
+    if "" in (tag, base):
+        raise misused(f"{'--tag' if tag == '' else '--base'} is empty; give it a value, or leave it out")
+    output.show_logs()
+    output.out(docker.build_image(tag, base))
+
+
+@takes_flags("sandbox", "config")
+def prune(flags: Flags) -> None:
+    """Remove the containers or pods that killed hosts left behind.
+
+    Those of live hosts are not touched.
+    """
+    from flowcage.cli.interrupts import run_interruptibly
+    from flowcage.cli.settings import configure, misused
+
+    settings = configure(flags).sandbox
+    if settings.chosen == "process":
+        raise misused("the process sandbox leaves nothing to prune; give --sandbox docker or --sandbox kubernetes")
+    removed = run_interruptibly(settings.build().prune())
+    for name in removed:
+        output.out(f"removed {name}")
+    if not removed:
+        output.note("nothing was left behind")
