@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import re
 import sys
 from dataclasses import dataclass
 from typing import Any, get_args
@@ -21,8 +20,6 @@ from flowcage.wire.frames import violation
 from flowcage.wire.generated import runner_pb2 as pb
 
 _CHOICES = {"effort": get_args(Effort), "isolation": ("worktree",)}
-_CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
-LONG_TEXT = 1 << 18
 
 
 @dataclass(slots=True, eq=False)
@@ -85,14 +82,6 @@ def read_call(message: pb.Call, text: bytes, dialect: Dialect, current_phase: st
     return Call(message.id, prompt, options, default_label(prompt) if label is None else label, phase, memory=memory)
 
 
-def decoded_size(text: bytes) -> int:
-    """What `text` would take as a `str`, in which one emoji makes every character four bytes wide."""
-    if text.isascii():
-        return len(text)
-    leads = text.translate(None, _CONTINUATION_BYTES)
-    return len(leads) * (4 if re.search(b"[\xf0-\xff]", leads) else 2 if re.search(b"[\xc4-\xef]", leads) else 1)
-
-
 class Admission:
     """The checks that only the host can make. A call that fails one is refused, and the script may go on."""
 
@@ -118,5 +107,10 @@ class Admission:
             schema = values.decode(text, self._limits, "the schema")
         except ValueError:
             raise WorkflowError(ErrorCode.UNSUPPORTED_SCHEMA, "agent(): the schema is not JSON") from None
-        vet_schema(schema, self._limits.max_schema_nodes)
+        try:
+            vet_schema(schema, self._limits.max_schema_nodes)
+        finally:
+            # Vetting leaves it in a reference cycle, and a hundred could pile up before a garbage collection.
+            if isinstance(schema, dict | list):
+                schema.clear()
         self._vetted.add(digest)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from flowcage.engine.books import Books
-from flowcage.engine.calls import LONG_TEXT, Call
+from flowcage.engine.calls import Call
 from flowcage.engine.replies import Replies
 from flowcage.schemas.replies import violations
 from flowcage.seam import values
@@ -17,7 +17,7 @@ from flowcage.seam.errors import ErrorCode, WorkflowError, describe, unwrap
 from flowcage.seam.events import Outcome
 from flowcage.seam.limits import Limits
 from flowcage.seam.results import ChildFailure
-from flowcage.seam.text import clip, well_formed
+from flowcage.seam.text import LONG_TEXT, clip, well_formed
 
 # Every later child would fail in the same way, so the script is not asked.
 _STOPS_THE_RUN = (ErrorCode.PROVIDER_AUTH, ErrorCode.QUOTA_EXHAUSTED)
@@ -37,7 +37,7 @@ class Surroundings:
     replies: Replies
     stop_run: Callable[[WorkflowError], None]
     long_reply: asyncio.Lock = field(default_factory=asyncio.Lock)
-    """As JSON a reply can be six times its size, so only one long one at a time is encoded and not yet sent."""
+    """As JSON a reply can be three times its size, so only one long one at a time is encoded and not yet sent."""
 
 
 class LiveChild:

@@ -5,10 +5,11 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from flowcage.engine.calls import Admission, Call, decoded_size
+from flowcage.engine.calls import Admission, Call
 from flowcage.engine.child import LiveChild, Surroundings
 from flowcage.seam.errors import ErrorCode, WorkflowError
 from flowcage.seam.limits import slot_count
+from flowcage.seam.text import decoded_size
 from flowcage.seam.values import too_large
 
 _SPARE_REFUSALS = 4096
@@ -82,12 +83,9 @@ class Dispatcher:
         self._held_bytes -= child.call.memory
         self._fill_slots()
 
-    def drop_queue(self) -> None:
-        self._queue.clear()
-
     def close(self) -> list[asyncio.Task[None]]:
         """Drop the queue and abort every child. Returns the tasks that are still disposing."""
-        self.drop_queue()
+        self._queue.clear()
         children = list(self._children)
         for child in children:
             child.abort()

@@ -10,7 +10,7 @@ from typing import Any
 
 import anyio
 
-from flowcage.engine.calls import LONG_TEXT, read_call
+from flowcage.engine.calls import read_call
 from flowcage.engine.child import Surroundings
 from flowcage.engine.dispatcher import Dispatcher
 from flowcage.project import workflows
@@ -19,7 +19,7 @@ from flowcage.seam.dialects import Dialect
 from flowcage.seam.errors import ErrorCode, WorkflowError
 from flowcage.seam.events import LogEvent, PhaseEvent
 from flowcage.seam.results import DroppedItem
-from flowcage.seam.text import clip, well_formed
+from flowcage.seam.text import LONG_TEXT, clip, well_formed
 from flowcage.wire.frames import Received, violation
 from flowcage.wire.generated import runner_pb2 as pb
 from flowcage.wire.session import Session
@@ -71,6 +71,8 @@ class Inbox:
                     return
                 if kind == "load":
                     await self._load(item.load, text)
+                elif kind == "completed":
+                    await self._complete(text)
                 else:
                     self._handle(kind, item, text)
                 if time.monotonic() > deadline:
@@ -104,8 +106,6 @@ class Inbox:
                 self._unsleep(item.unsleep.id)
             case "clock":
                 self._run.replies.record_clock(item.clock)
-            case "completed":
-                self._complete(text)
             case "failed":
                 code = item.failed.code
                 if code and code not in _SCRIPT_CODES:
@@ -141,11 +141,13 @@ class Inbox:
             raise violation("it sent a name that is empty or too long")
         return text.decode()
 
-    def _complete(self, text: bytes) -> None:
+    async def _complete(self, text: bytes) -> None:
         self._check_size(text, "the result")
-        # The run ends either way, and parsing needs the room.
-        self.close()
-        self._dispatcher.drop_queue()
+        if len(text) > LONG_TEXT:
+            # The run ends either way, and parsing needs the room that its timers and its children's prompts take.
+            self.close()
+            if children := self._dispatcher.close():
+                await asyncio.wait(children, timeout=_TIME_SLICE)
         try:
             value = values.decode(text, self._run.limits, "the result")
         except ValueError:
@@ -173,13 +175,13 @@ class Inbox:
         self._take_wait(sleep.id)
         request_id, replies = sleep.id, self._run.replies
         key = replies.new_key(f"sleep-{sleep.ms}")
-
-        def wake() -> None:
-            del self._timers[request_id]
-            replies.send(request_id, key, "null")
-
         if not replies.reuse_sleep(request_id, key):
-            self._timers[request_id] = asyncio.get_running_loop().call_later(sleep.ms / 1000, wake)
+            loop = asyncio.get_running_loop()
+            self._timers[request_id] = loop.call_later(sleep.ms / 1000, self._wake, request_id, key)
+
+    def _wake(self, request_id: int, key: str) -> None:
+        del self._timers[request_id]
+        self._run.replies.send(request_id, key, "null")
 
     async def _load(self, load: pb.Load, text: bytes) -> None:
         self._take_wait(load.id)

@@ -30,7 +30,7 @@ class Pool:
         self._idle: dict[Session, asyncio.TimerHandle] = {}
         self._takers: deque[asyncio.Future[Session]] = deque()
         self._warm = sandbox.warm
-        self._refill_pause: asyncio.TimerHandle | None = None
+        self._refill_pause: asyncio.Task[None] | None = None
         self._balance()
 
     @property
@@ -61,7 +61,8 @@ class Pool:
         self._warm = 0
         while self._takers:
             self._refuse_taker(WorkflowError(ErrorCode.CANCELLED, "the engine was closed before the run began"))
-        self._resume_refill()
+        self._end_pause()
+        self._balance()
         for session in self._members:
             session.close()
 
@@ -80,13 +81,18 @@ class Pool:
 
     def _pause_refill(self, seconds: float) -> None:
         if self._refill_pause is None and self._warm:
-            self._refill_pause = asyncio.get_running_loop().call_later(seconds, self._resume_refill)
+            # A task and not a timer, because anyio works only inside one.
+            self._refill_pause = asyncio.create_task(self._refill_after(seconds))
 
-    def _resume_refill(self) -> None:
+    async def _refill_after(self, seconds: float) -> None:
+        await asyncio.sleep(seconds)
+        self._refill_pause = None
+        self._balance()
+
+    def _end_pause(self) -> None:
         if self._refill_pause is not None:
             self._refill_pause.cancel()
         self._refill_pause = None
-        self._balance()
 
     async def _host(self, session: Session) -> None:
         box = None
@@ -101,7 +107,7 @@ class Pool:
             session.close(WorkflowError(ErrorCode.SANDBOX_DIED, f"the sandbox failed: {describe(error)}"))
         finally:
             session.close()
-            was_taken = session not in self._starting and session not in self._idle
+            was_taken = not (session in self._starting or session in self._idle or self._members[session].cancel_called)
             unused_error = self._withdraw(session)
             if box is not None:
                 with anyio.CancelScope(shield=True):
@@ -111,7 +117,7 @@ class Pool:
             if unused_error is not None:
                 self._refuse_taker(unused_error)
         if was_taken:
-            self._resume_refill()
+            self._end_pause()
         self._balance()
 
     def _withdraw(self, session: Session) -> WorkflowError | None:
@@ -122,6 +128,7 @@ class Pool:
             self._pause_refill(_REFILL_SECONDS)
         elif session in self._starting:
             self._starting.remove(session)
+            self._end_pause()
             self._pause_refill(_RETRY_SECONDS)
             return error
         return None

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import socket
 from collections.abc import Mapping
 from contextlib import suppress
@@ -19,7 +20,7 @@ def owner_labels() -> dict[str, str]:
 
 def owner_is_dead(labels: Mapping[str, str]) -> bool:
     """True only when that is certain: the owner's pid means something here, and no process has it."""
-    if labels.get(MACHINE_LABEL) != _process_space() or not labels.get(PID_LABEL, "").isdigit():
+    if labels.get(MACHINE_LABEL) != _process_space() or not re.fullmatch("[0-9]{1,9}", labels.get(PID_LABEL, "")):
         return False
     try:
         os.kill(int(labels[PID_LABEL]), 0)

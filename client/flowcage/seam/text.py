@@ -7,6 +7,9 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 # C0 and C1 controls except tab and newline, and the marks that reorder or break a line.
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _LABEL_UNITS = 48
+_CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
+LONG_TEXT = 1 << 18
+"""From this length on, it is worth some work to make fewer copies of a text."""
 
 
 def well_formed(text: str) -> str:
@@ -26,6 +29,14 @@ def one_line(text: str, width: int = 200) -> str:
 
 def clip(text: str, length: int) -> str:
     return text if len(text) <= length else text[: length - 1] + "…"
+
+
+def decoded_size(text: bytes | bytearray) -> int:
+    """What `text` would take as a `str`, in which one emoji makes every character four bytes wide."""
+    if text.isascii():
+        return len(text)
+    leads = text.translate(None, _CONTINUATION_BYTES)
+    return len(leads) * (4 if re.search(b"[\xf0-\xff]", leads) else 2 if re.search(b"[\xc4-\xef]", leads) else 1)
 
 
 def default_label(prompt: str) -> str:

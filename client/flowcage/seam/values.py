@@ -1,17 +1,24 @@
 """JSON values as they cross the sandbox's boundary, within the size limits."""
 
+import codecs
 import json
 import math
+import re
 from itertools import accumulate
 from typing import Any
 
 from flowcage.seam.errors import ErrorCode, WorkflowError
 from flowcage.seam.limits import Limits
-from flowcage.seam.text import path_text
+from flowcage.seam.text import LONG_TEXT, decoded_size, path_text
 
 _CHUNK = 1 << 18
 _NOT_STRUCTURE = bytes(byte for byte in range(256) if byte not in b"[]{},")
 _DEPTH_STEP = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
+_ASCII = bytes(range(128))
+_NEVER_JSON = re.compile(rb"[\x00-\x08\x0b\x0c\x0e-\x1f]|\\[\x80-\xff]")
+# What the encoder does to ASCII. A NUL stands in for the backslash until the other escapes are undone.
+_ASCII_ESCAPES = (("\\\\", "\0"), *((json.dumps(char)[1:-1], char) for char in '"\t\n\r\x7f'), ("\0", "\\"))
+_SIX_BYTES_ESCAPED = bytes(byte for byte in range(128) if len(json.dumps(chr(byte))) == 8)
 
 
 def too_large(what: str, setting: str, limit: int) -> WorkflowError:
@@ -56,25 +63,47 @@ def check_shape(text: bytes | bytearray, limits: Limits, what: str) -> None:
 def decode(text: bytes | bytearray, limits: Limits, what: str) -> Any:
     """Parse untrusted JSON. Raises `ValueError` if it is malformed, and `SIZE_LIMIT` if it is too much."""
     check_shape(text, limits, what)
+    if len(text) > LONG_TEXT and _escaping_is_smaller(text):
+        return _DECODER.decode(_escaped(text))
     return _DECODER.decode(text.decode())
+
+
+def _escaping_is_smaller(text: bytes | bytearray) -> bool:
+    return len(text) + 2 * len(text.translate(None, _ASCII)) < decoded_size(text)
+
+
+def _escaped(text: bytes | bytearray) -> str:
+    """The same JSON in ASCII, without ever holding all of it at four bytes a character."""
+    if _NEVER_JSON.search(text.replace(b"\\\\", b"")):
+        raise ValueError("it holds a control character or a bad escape")
+    pieces = []
+    for piece in codecs.iterdecode((text[at : at + _CHUNK] for at in range(0, len(text), _CHUNK)), "utf-8"):
+        piece = _ENCODER.encode(piece)[1:-1]
+        for escape, character in _ASCII_ESCAPES:
+            piece = piece.replace(escape, character)
+        pieces.append(piece)
+    return "".join(pieces)
 
 
 def encode(value: Any, limits: Limits, what: str) -> str:
     """`value` as ASCII JSON. Raises `ValueError` if it is not JSON, and `SIZE_LIMIT` if it is too much."""
     if not isinstance(value, str):
         _check_plain(value, limits, what)
-    elif len(value) > limits.max_value_bytes:
+    elif 6 * len(value) > limits.max_value_bytes and _text_size(value) > limits.max_value_bytes:
         raise too_large(what, "max_value_bytes", limits.max_value_bytes)
     text = _ENCODER.encode(value)
     # Escapes make the text longer than the value's own UTF-8, which is what the limit is about.
-    if len(text) > limits.max_value_bytes and _utf8_size(value) > limits.max_value_bytes:
-        raise too_large(what, "max_value_bytes", limits.max_value_bytes)
+    if len(text) > limits.max_value_bytes and not isinstance(value, str):
+        unescaped = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+        if _text_size(unescaped) > limits.max_value_bytes:
+            raise too_large(what, "max_value_bytes", limits.max_value_bytes)
     return text
 
 
-def _utf8_size(value: Any) -> int:
-    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, separators=(",", ":"))
-    return sum(len(text[at : at + _CHUNK].encode(errors="replace")) for at in range(0, len(text), _CHUNK))
+def _text_size(text: str) -> int:
+    """In UTF-8, but a control character counts the six bytes that it takes in JSON."""
+    chunks = (text[at : at + _CHUNK].encode(errors="replace") for at in range(0, len(text), _CHUNK))
+    return sum(6 * len(chunk) - 5 * len(chunk.translate(None, _SIX_BYTES_ESCAPED)) for chunk in chunks)
 
 
 def _check_plain(root: Any, limits: Limits, what: str) -> None:

@@ -83,13 +83,14 @@ class FrameWriter:
     """Holds the host's unsent items, and packs them into frames of bounded size."""
 
     def __init__(self) -> None:
-        self._items: deque[tuple[pb.HostItem, str]] = deque()
+        self._items: deque[tuple[dict[str, Any], str]] = deque()
         self._offset = 0
         self.backlog = 0
         """Roughly how many bytes are waiting."""
 
     def add(self, item: pb.HostItem, text: str) -> None:
-        self._items.append((item, text))
+        # Converted now, since a message takes a kilobyte for as long as it waits.
+        self._items.append((_fields(item), text))
         self.backlog += len(text) + _ITEM_OVERHEAD
 
     def next_frame(self) -> bytes:
@@ -101,12 +102,12 @@ class FrameWriter:
             self._offset += len(piece)
             size += len(piece)
             if self._offset < len(text):
-                item = pb.HostItem(part=pb.Empty())
+                item = {"part": {}}
             else:
                 self._items.popleft()
                 self._offset = 0
                 size += _ITEM_OVERHEAD
-            items.append({**_fields(item), "text": piece})
+            items.append({**item, "text": piece})
         self.backlog -= size
         return _ENCODER.encode({"items": items}).encode()
 

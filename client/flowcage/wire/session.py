@@ -19,6 +19,7 @@ from flowcage.wire.generated import runner_pb2 as pb
 _BACKLOG_BYTES = 4 * MIB
 # gRPC buffers a whole message before it looks at its size, so the relay has to count for it.
 _UNDELIVERED_BYTES = pb.FRAME_BYTES + 2 * WINDOW_BYTES
+_FRAME_OVERHEAD = 1024
 _HEARTBEAT_SECONDS = 15.0
 _FAREWELL_SECONDS = 0.005
 
@@ -117,7 +118,7 @@ class Session:
         while data := await box.read():
             self._undelivered += len(data)
             if self._undelivered > _UNDELIVERED_BYTES:
-                raise violation(f"it sent a frame of over {pb.FRAME_BYTES} bytes")
+                raise violation(f"it sent a frame of over {pb.FRAME_BYTES} bytes, or a flood that is not frames")
             to_server.write(data)
             # If gRPC has hung up, the other direction reports it.
             with suppress(OSError):
@@ -143,7 +144,8 @@ class Session:
                 break
             if not isinstance(frame, bytes):
                 break
-            self._undelivered = 0
+            # Not reset, or one small frame now and then would pay for any flood of HTTP/2's own frames.
+            self._undelivered = max(0, self._undelivered - 2 * len(frame) - _FRAME_OVERHEAD)
             await self._dispatch(self._reader.read(frame))
             await self.wait_for_room()
         raise violation("its stream ended without a result, or held a frame that gRPC refused")

@@ -16,7 +16,7 @@ from flowcage.sandbox.docker.daemon import connect, explained, in_thread, unavai
 from flowcage.sandbox.docker.hardening import container_config, verify_daemon
 from flowcage.sandbox.docker.image import build_on, has_image, image_tag
 from flowcage.sandbox.ownership import ABANDONED_SECONDS, MACHINE_LABEL, owner_is_dead
-from flowcage.seam.errors import WorkflowError
+from flowcage.seam.errors import ErrorCode, WorkflowError
 from flowcage.seam.limits import Limits
 
 
@@ -36,6 +36,10 @@ class DockerSandbox(Sandbox):
         daemon_timeout: float = 30,
     ) -> None:
         super().__init__(warm=warm)
+        if not isinstance(daemon_timeout, int | float) or not daemon_timeout > 0:
+            raise WorkflowError(
+                ErrorCode.INVALID_ARGUMENT, f"daemon_timeout must be a number of seconds over 0, not {daemon_timeout!r}"
+            )
         self._image = image
         self._runtime = runtime
         self._timeout = daemon_timeout
