@@ -56,6 +56,17 @@ def test_a_parent_corrects_its_mistakes_and_completes_a_run(framework, tmp_path)
     assert not offered["function"].get("strict")
 
 
+async def test_langchain_gets_an_error_status_or_the_whole_value(engine):
+    from flowcage.tool.langchain import as_tools
+
+    [tool] = as_tools(WorkflowTool(engine, max_result_chars=3))
+    failed, completed = [
+        await tool.ainvoke({"type": "tool_call", "id": "1", "name": "workflow", "args": call(script)})
+        for script in ("return (", "return [1, 2, 3]")
+    ]
+    assert (failed.status, completed.status, completed.artifact) == ("error", "success", [1, 2, 3])
+
+
 def test_two_tools_cannot_share_a_name(children, tmp_path):
     engine = engine_for(children, store=tmp_path)
     with pytest.raises(WorkflowError, match="two tools are named 'workflow_result'"):

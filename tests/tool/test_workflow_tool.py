@@ -141,6 +141,7 @@ async def test_aborting_the_call_cancels_and_disposes_the_run(engine, children):
         await calling
     assert children.stopped.is_set()
     assert events[-1].stop_reason == "cancelled"
+    assert "the tool call was aborted" in events[-1].error
 
 
 async def test_closing_the_engine_is_a_tool_error(children):

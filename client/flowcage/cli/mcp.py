@@ -12,6 +12,7 @@ from flowcage.cli import output
 from flowcage.cli.flags import ALL, Flags, takes_flags
 
 if TYPE_CHECKING:
+    from flowcage.config import Config
     from flowcage.engine.engine import Engine
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -40,21 +41,21 @@ def mcp(
     import asyncio
 
     from flowcage.cli.engines import build_engine
-    from flowcage.cli.settings import misused
+    from flowcage.cli.settings import configure, misused
     from flowcage.tool import RalphTool, Tool, WorkflowTool
     from flowcage.tool.mcp import as_server
     from flowcage.tool.mcp_transports import TOKEN_VARIABLE, HttpListener, serve_stdio
 
     if flags.sandbox == "auto":
-        raise misused(
-            "a server never falls back to less isolation, so --sandbox cannot be auto; leave it out for docker"
-        )
+        raise misused("a server never falls back to less isolation: leave out --sandbox auto, and it uses docker")
     # Taken out, since children that are commands inherit the environment, and could then start runs of their own.
     token = os.environ.pop(TOKEN_VARIABLE, None)
-    engine = build_engine(flags, server=True, origin={"scope": f"mcp:{Path.cwd()}"})
+    config = configure(flags)
+    engine = build_engine(flags, config=config, server=True, origin={"scope": f"mcp:{Path.cwd()}"})
+    about_agents = _about_agents(flags, config)
     tools: list[Tool] = [
         WorkflowTool(
-            engine, dialect=dialect, about_agents=_about_agents(flags), budget=budget, max_result_chars=max_result_chars
+            engine, dialect=dialect, about_agents=about_agents, budget=budget, max_result_chars=max_result_chars
         )
     ]
     if ralph:
@@ -67,13 +68,13 @@ def mcp(
         asyncio.run(_serve_until_stopped(engine, lambda: listener.serve(server), listener.url))
 
 
-def _about_agents(flags: Flags) -> str:
-    from flowcage.cli.settings import choose_provider, configure
+def _about_agents(flags: Flags, config: "Config") -> str:
+    from flowcage.cli.settings import choose_provider
     from flowcage.config.providers import ModelTable
 
     if flags.dry_run:
         return "This is a dry run: no model is called, and agents make up their replies."
-    _, table = choose_provider(flags, configure(flags))
+    _, table = choose_provider(flags, config)
     if not isinstance(table, ModelTable):
         return f"Each agent is a program that the user chose, started in {table.cwd or Path.cwd()}."
     abilities = []

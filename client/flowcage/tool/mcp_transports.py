@@ -26,8 +26,12 @@ _LOOPBACK = ("127.0.0.1", "localhost", "[::1]")
 
 async def serve_stdio(server: Server[Any]) -> None:
     """Until stdin closes. Meanwhile, whatever else is written to stdout goes to stderr."""
-    async with stdio_server() as (reader, writer):
-        await server.run(reader, writer, server.create_initialization_options())
+    try:
+        async with stdio_server() as (reader, writer):
+            await server.run(reader, writer, server.create_initialization_options())
+    except* BrokenPipeError:
+        # The client left while an answer was on its way.
+        pass
 
 
 class HttpListener:

@@ -46,7 +46,7 @@ async def see_through(
     """Wait for a run to start and settle. It is disposed however this ends."""
     async with await starting as run:
         if on_progress is None:
-            return run, await run.result()
+            return run, await _result(run)
         tally, changed = Tally(), asyncio.Event()
 
         def listen(event: Event) -> None:
@@ -60,10 +60,18 @@ async def see_through(
             _report(f"{one_line(run.meta.name, 80)} ({run.id})", tally, changed, on_progress)
         )
         try:
-            return run, await run.result()
+            return run, await _result(run)
         finally:
             unsubscribe()
             reporting.cancel()
+
+
+async def _result(run: Run) -> RunResult:
+    try:
+        return await run.result()
+    except asyncio.CancelledError:
+        run.cancel("the tool call was aborted, or timed out")
+        raise
 
 
 async def _report(heading: str, tally: Tally, changed: asyncio.Event, on_progress: OnProgress) -> None:
