@@ -1,10 +1,12 @@
 """A run's running totals, and the events that report them."""
 
 import logging
+from contextlib import suppress
 from typing import Any
 
 from flowcage.engine.listeners import Listeners
 from flowcage.seam.agents import Usage
+from flowcage.seam.errors import WorkflowError
 from flowcage.seam.events import Event, RunInfo
 from flowcage.seam.results import ChildFailure, DroppedItem
 from flowcage.seam.text import clip, printable, well_formed
@@ -37,6 +39,12 @@ class Books:
         if self._journal is not None:
             self._journal.add_event(event, call_key)
         self._listeners.emit(event)
+
+    async def flush(self) -> None:
+        """Wait until the journal holds nothing in memory. If it fails, it stops the run itself."""
+        if self._journal is not None:
+            with suppress(WorkflowError):
+                await self._journal.flush()
 
     def warn(self, message: str) -> None:
         message = well_formed(clip(message, _WARNING_LENGTH))

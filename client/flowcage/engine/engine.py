@@ -101,12 +101,15 @@ class Engine(WorkflowEngine):
                 self._pool = pool = Pool(self._sandbox, self.limits, tasks)
                 tasks.start_soon(self._sweep)
                 opened.set()
-                await self._closing.wait()
-                self._pool = None
-                runs = list(self._runs)
-                for run in runs:
-                    run.cancel("the engine was closed")
-                pool.close()
+                try:
+                    await self._closing.wait()
+                finally:
+                    # Also when a loop ends with the engine still open, and cancels this task.
+                    self._pool = None
+                    runs = list(self._runs)
+                    for run in runs:
+                        run.cancel("the engine was closed")
+                    pool.close()
                 for run in runs:
                     await run.dispose()
                 await self._listeners.drain(self.limits.dispose_grace_ms / 1000)

@@ -148,6 +148,7 @@ class Inbox:
             self.close()
             if children := self._dispatcher.close():
                 await asyncio.wait(children, timeout=_TIME_SLICE)
+            await self._run.books.flush()
         try:
             value = values.decode(text, self._run.limits, "the result")
         except ValueError:

@@ -1,11 +1,14 @@
 """A gRPC server for one runner, which nobody else can reach."""
 
 import asyncio
+import logging
+import os
 import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any, TypeAlias
+from urllib.parse import quote
 
 import anyio
 import grpc
@@ -16,6 +19,8 @@ from flowcage.wire.generated import runner_pb2 as pb
 _SERVICE = pb.DESCRIPTOR.services_by_name["Dispatcher"]
 METHOD = f"/{_SERVICE.full_name}/{_SERVICE.methods[0].name}"
 WINDOW_BYTES = 2 * MIB
+# The whole path of a Unix socket has about 100 bytes.
+_LONGEST_PARENT = 80
 _OPTIONS = (
     ("grpc.max_receive_message_length", pb.FRAME_BYTES),
     ("grpc.max_send_message_length", -1),
@@ -34,6 +39,20 @@ _OPTIONS = (
 
 Stream: TypeAlias = "grpc.aio.ServicerContext[bytes, bytes]"
 OnStream = Callable[[str, Stream], Awaitable[None]]
+
+
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """grpcio wakes every event loop for each event. Older releases let the loops that lose the race log an error."""
+    lost_a_race = record.exc_info is not None and record.exc_info[0] is BlockingIOError
+    return not (lost_a_race and "PollerCompletionQueue._handle_events" in str(record.msg))
+
+
+logging.getLogger("asyncio").addFilter(_is_worth_logging)
+
+
+def _socket_parent() -> str:
+    folder = tempfile.gettempdir()
+    return folder if len(os.fsencode(folder)) <= _LONGEST_PARENT else "/tmp"
 
 
 class _AnyMethod(grpc.GenericRpcHandler):
@@ -55,9 +74,9 @@ async def open_endpoint(on_stream: OnStream) -> AsyncIterator[tuple[asyncio.Stre
     """
     server = grpc.aio.server(handlers=[_AnyMethod(on_stream)], options=_OPTIONS)
     try:
-        with tempfile.TemporaryDirectory(prefix="flowcage-") as folder:
+        with tempfile.TemporaryDirectory(prefix="flowcage-", dir=_socket_parent()) as folder:
             path = Path(folder, "s")
-            server.add_insecure_port(f"unix:{path}")
+            server.add_insecure_port(f"unix:{quote(os.fsencode(path))}")
             await server.start()
             reader, writer = await asyncio.open_unix_connection(path)
         try:

@@ -1,6 +1,7 @@
 """Reaching the Docker daemon without blocking the event loop."""
 
 import os
+import ssl
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
@@ -8,6 +9,7 @@ from typing import TypeVar
 import anyio
 import docker
 from anyio.lowlevel import RunVar
+from docker.constants import MINIMUM_DOCKER_API_VERSION
 
 from flowcage.seam.errors import ErrorCode, WorkflowError
 from flowcage.seam.text import one_line
@@ -26,15 +28,27 @@ class NoDaemon(WorkflowError):
 
 
 def connect(timeout: float) -> docker.APIClient:
+    endpoint = os.environ.get("DOCKER_HOST") or "the current Docker context"
     try:
-        api = docker.from_env(timeout=timeout).api  # type: ignore[arg-type]
-    except (docker.errors.DockerException, OSError, ImportError) as error:
-        endpoint = os.environ.get("DOCKER_HOST") or "the current Docker context"
+        with _client(timeout, MINIMUM_DOCKER_API_VERSION) as probe:
+            return _client(timeout, probe.version(api_version=False)["ApiVersion"])
+    except (docker.errors.DockerException, OSError, ImportError, KeyError) as error:
+        if isinstance(_innermost(error), ssl.SSLError):
+            raise unavailable(
+                f"no trusted connection to the Docker daemon at {endpoint} ({_root_cause(error)}): "
+                "check the certificates in DOCKER_CERT_PATH"
+            ) from error
         raise NoDaemon(
             ErrorCode.SANDBOX_UNAVAILABLE,
             f"no Docker daemon answers at {endpoint} ({_root_cause(error)}): "
             "start Docker, point DOCKER_HOST at one, or choose the process sandbox",
         ) from error
+
+
+def _client(timeout: float, version: str) -> docker.APIClient:
+    api = docker.from_env(timeout=timeout, version=version).api  # type: ignore[arg-type]
+    # Or REQUESTS_CA_BUNDLE would replace Docker's own authority, and HTTP_PROXY would divert all but the attach.
+    api.trust_env = False
     return api
 
 
@@ -48,9 +62,14 @@ def explained(action: str) -> Iterator[None]:
         raise unavailable(f"the Docker daemon did not answer when asked to {action} ({_root_cause(error)})") from error
 
 
-def _root_cause(error: BaseException) -> str:
+def _innermost(error: BaseException) -> BaseException:
     while inner := error.__cause__ or error.__context__:
         error = inner
+    return error
+
+
+def _root_cause(error: BaseException) -> str:
+    error = _innermost(error)
     return one_line(getattr(error, "strerror", None) or str(error) or type(error).__name__)
 
 

@@ -1,0 +1,33 @@
+"""Real sandboxes in which Deno runs a test's code in place of the runner. hostile_runner.js gives it its tools."""
+
+import base64
+from pathlib import Path
+
+from flowcage import DockerSandbox, ProcessSandbox
+from flowcage.wire.endpoint import METHOD
+from flowcage.wire.generated import runner_pb2 as pb
+
+_TOOLS = Path(__file__).with_suffix(".js").read_text()
+
+
+class _Hostile:
+    """Its first box is hostile, and stays alive after `code`. The others are honest."""
+
+    def __init__(self, code, *, warm=0):
+        super().__init__(warm=warm)
+        program = f"const VERSION = {pb.VERSION}, METHOD = '{METHOD}';\n{_TOOLS}\n{code};\nawait forever()"
+        self._programs = [f"data:text/javascript;base64,{base64.b64encode(program.encode()).decode()}"]
+
+    def _swap_program(self, command):
+        return [*command[:-1], self._programs.pop()] if self._programs else command
+
+
+class HostileDocker(_Hostile, DockerSandbox):
+    def _config(self, image, limits):
+        config = super()._config(image, limits)
+        return config | {"Entrypoint": self._swap_program(config["Entrypoint"])}
+
+
+class HostileProcess(_Hostile, ProcessSandbox):
+    def _command(self, limits):
+        return self._swap_program(super()._command(limits))
