@@ -37,7 +37,10 @@ class RunStore:
         given = Path(path).expanduser().resolve()
         self.path = given / "runs.db" if given.is_dir() else given
         self.locks = self.path.with_name(f"{self.path.name}-locks")
-        self.origin = dict(origin or {})
+        try:
+            self.origin: dict[str, Any] = json.loads(json.dumps(dict(origin or {})))
+        except (TypeError, ValueError) as error:
+            raise WorkflowError(ErrorCode.INVALID_ARGUMENT, f"a store's origin must be JSON: {error}") from None
 
     @contextmanager
     def _open(self) -> Iterator[sqlite3.Connection]:
@@ -61,6 +64,13 @@ class RunStore:
         """`None` until the run has ended."""
         value: str | None = self._latest("value", run)
         return value
+
+    def value(self, run: StoredRun) -> Any:
+        """The value of that very attempt, even if the run has been resumed since. `None` unless it completed."""
+        with self._open() as database:
+            query = "SELECT value FROM attempts WHERE run_id = ? AND attempt = ? AND value NOTNULL"
+            row = database.execute(query, (self._resolve(database, run.id), run.attempt)).fetchone()
+            return json.loads(row[0]) if row and run.status == "completed" else None
 
     def events(self, run: str, after: int = 0) -> list[StoredEvent]:
         """The events of all attempts whose id is above `after`."""

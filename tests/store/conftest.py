@@ -1,0 +1,10 @@
+import pytest
+
+from tests.store.support import Bench
+
+
+@pytest.fixture
+async def bench(tmp_path):
+    async with Bench(tmp_path) as bench:
+        yield bench
+    bench.heard.assert_paired()
