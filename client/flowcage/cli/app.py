@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from flowcage.cli import output, run, scripts, upkeep
+from flowcage.cli import output, report, run, runs, scripts, upkeep
 from flowcage.cli.mcp import mcp
 
 app = typer.Typer(
@@ -23,6 +23,12 @@ app = typer.Typer(
 )
 app.command()(run.run)
 app.command()(run.resume)
+app.command()(runs.runs)
+app.command()(runs.show)
+app.command()(runs.watch)
+app.command()(runs.cancel)
+app.command()(runs.rm)
+app.command()(report.report)
 app.command()(mcp)
 app.command()(scripts.check)
 app.command("list")(scripts.list_saved)

@@ -1,0 +1,31 @@
+"""Writing the page to a private file."""
+
+import tempfile
+from pathlib import Path
+
+from flowcage.report.page import render
+from flowcage.report.story import read_story
+from flowcage.seam.errors import ErrorCode, WorkflowError
+from flowcage.store.records import StoredRun
+from flowcage.store.run_store import RunStore
+
+
+def write_report(store: RunStore, run: StoredRun, path: Path) -> None:
+    """A file that is there already is replaced, whole or not at all."""
+    page = render(read_story(store, run))
+    try:
+        if path.is_symlink() or (path.exists() and not path.is_file()):
+            raise _unwritable(path, "it is not a regular file")
+        if str(path.resolve()) in (f"{store.path}{suffix}" for suffix in ("", "-wal", "-shm")):
+            raise _unwritable(path, "it is the run store")
+        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".flowcage-") as folder:
+            draft = Path(folder, "report.html")
+            draft.touch(0o600)
+            draft.write_text(page, encoding="utf-8")
+            draft.replace(path)
+    except OSError as error:
+        raise _unwritable(path, error.strerror) from error
+
+
+def _unwritable(path: Path, why: str | None) -> WorkflowError:
+    return WorkflowError(ErrorCode.INVALID_ARGUMENT, f"cannot write the report to {path} ({why}); choose another file")

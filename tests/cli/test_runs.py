@@ -1,0 +1,189 @@
+"""Looking after stored runs from another terminal."""
+
+import asyncio
+import json
+import signal
+import stat
+from contextlib import contextmanager
+
+import pytest
+from flowcage import AgentFailed, Engine, ProcessSandbox
+from flowcage.store.run_store import RunStore
+from flowcage.testing import ScriptedProvider
+
+from tests.support.cli import read_until
+
+FLAGS = ("--agent-command", "cat", "--sandbox", "process")
+HEADER = "export const meta = {name: 'slow', description: 'Waits'}\n"
+WAITS = HEADER + "phase('One'); await agent('a'); log('waiting'); await new Promise(done => setTimeout(done, 90000))"
+ESCAPE = "\x1b]0;title\x07\x9b2J\u202e[red]"
+
+
+def store_runs(cli, *scripts, name="quick"):
+    async def run_all():
+        model = ScriptedProvider({"bad": AgentFailed("no luck" + ESCAPE), "": "fine"})
+        async with Engine({"model": model}, sandbox=ProcessSandbox(warm=1), store=cli.store) as engine:
+            for script in scripts:
+                await engine.run(script, meta={"name": name, "description": "A test"})
+
+    asyncio.run(run_all())
+    return [run.id for run in reversed(RunStore(cli.store).runs())]
+
+
+@contextmanager
+def live_run(cli):
+    """The process and the id of a run whose one call is committed."""
+    with cli.start("run", cli.write("waits.js", WAITS), *FLAGS) as host:
+        run_id = read_until(host.stderr, "log: waiting").split("run ")[1][:16]
+        with cli.start("watch", run_id) as watcher:
+            read_until(watcher.stderr, "log: waiting")
+        yield host, run_id
+
+
+def test_an_empty_store_lists_nothing_and_is_not_created(cli):
+    assert "there are no runs in" in cli("runs").stderr
+    assert cli("runs", "--json").value == []
+    assert not cli.store.exists()
+
+
+def test_runs_lists_the_latest_first(cli):
+    ids = store_runs(cli, *["return 1"] * 20, "await agent('a'); throw 1")
+    listed = cli("runs")
+    assert [line.split()[0] for line in listed.stdout.splitlines()] == ["ID", *ids[:0:-1]]
+    assert listed.stdout.splitlines()[1].split()[1::5] == ["error", "1"]
+    assert "--all" in listed.stderr
+    records = cli("runs", "--all", "--json").value
+    assert [record["id"] for record in records] == ids[::-1]
+    assert (records[0]["name"], records[0]["status"], records[0]["summary"]["agents_ran"]) == ("quick", "error", 1)
+
+
+def test_show_gives_the_whole_value_and_what_was_lost(cli):
+    [run_id] = store_runs(cli, "phase('Scan'); return [await agent('a'), await agent('bad'), 'x'.repeat(1e6)]")
+    shown = cli("show", run_id[:5])
+    assert shown.value == ["fine", None, "x" * 1_000_000]
+    assert "Scan: 1 completed, 1 failed" in shown.stderr
+    assert "no luck" in shown.stderr
+    record = cli("show", run_id, "--json").value
+    assert (record["value"], record["summary"]["failures"][0]["seq"]) == (shown.value, 2)
+    counts = {"started": 2, "reused": 0, "completed": 1, "failed": 1, "cancelled": 0, "unfinished": 0}
+    assert record["phases"] == [{"title": "Scan", **counts}]
+
+
+def test_script_text_stays_text(cli):
+    text = json.dumps(ESCAPE + "\ncompleted")
+    script = f"phase({text}); log({text}); await agent('bad' + {text}); throw new Error({text})"
+    [run_id] = store_runs(cli, script, name=ESCAPE)
+    for command in (["runs"], ["show", run_id], ["watch", run_id], ["watch", run_id, "--json"]):
+        done = cli(*command)
+        printed = done.stdout + done.stderr
+        assert "\\u001b]0;title" in printed
+        assert not {"\x1b", "\x07", "\x9b", "\u202e"} & set(printed)
+        assert "\ncompleted" not in printed
+
+
+def test_watching_an_ended_run_is_like_running_it(cli):
+    good, bad = store_runs(cli, "log('hi'); return [await agent('a'), '\\ud800']", "throw new Error('oops')")
+    watched = cli("watch", good)
+    assert watched.value == ["fine", "\ud800"]
+    assert "log: hi\n#1 started: a\n#1 completed: a\ncompleted" in watched.stderr
+    lines = [json.loads(line) for line in cli("watch", good, "--json").stdout.splitlines()]
+    kinds = [line["type"].removeprefix("workflow/") for line in lines]
+    assert (kinds, lines[-1]["value"]) == (["start", "log", "agent-start", "agent-end", "end", "run"], watched.value)
+    failed = cli("watch", bad)
+    assert (failed.returncode, failed.stdout, "oops" in failed.stderr) == (1, "", True)
+
+
+def test_a_background_run_is_watched_cancelled_and_removed(cli):
+    run_id = cli("run", cli.write("waits.js", WAITS), *FLAGS, "--detach").stdout.strip()
+    try:
+        with cli.start("watch", run_id) as watcher:
+            read_until(watcher.stderr, "log: waiting")
+            assert "running; to follow it" in cli("show", run_id).stderr
+            refused = cli("rm", run_id)
+            assert (refused.returncode, f"flowcage cancel {run_id}" in refused.stderr) == (2, True)
+            assert cli("cancel", run_id, "--json").value == {"id": run_id, "status": "cancelled", "cancelled": True}
+            assert "cancelled: by `flowcage cancel`" in watcher.stderr.read()
+            assert watcher.wait() == 130
+    finally:
+        again = cli("cancel", run_id)
+    assert (again.returncode, again.stdout) == (0, f"run {run_id} had already ended: cancelled\n")
+    assert cli("rm", run_id, run_id[:8], "--json").value == {"removed": [run_id]}
+    assert RunStore(cli.store).runs() == []
+
+
+def test_a_killed_run_is_interrupted_and_can_be_resumed(cli):
+    with live_run(cli) as (host, run_id), cli.start("watch", run_id) as watcher:
+        read_until(watcher.stderr, "log: waiting")
+        host.kill()
+        assert f"flowcage resume {run_id}" in watcher.stderr.read().partition("interrupted")[2]
+        assert watcher.wait() == 1
+    assert "interrupted" in cli("runs").stdout
+    assert cli("cancel", run_id, "--json").value == {"id": run_id, "status": "interrupted", "cancelled": False}
+    assert cli("resume", run_id, "--script", cli.write("short.js", HEADER + "return await agent('a')")).value == "a"
+    watched = cli("watch", run_id)
+    assert "#1 reused: a" in watched.stderr
+    assert "waiting" not in watched.stderr
+
+
+def test_ctrl_c_stops_only_the_watching(cli):
+    with live_run(cli) as (_, run_id), cli.start("watch", run_id) as watcher:
+        read_until(watcher.stderr, "log: waiting")
+        watcher.send_signal(signal.SIGINT)
+        assert "stopped watching" in watcher.stderr.read()
+        assert watcher.wait() == 130
+        assert cli("cancel", run_id).stdout == f"cancelled {run_id}\n"
+
+
+def test_cancel_admits_that_a_stopped_process_has_not_obeyed(cli):
+    with live_run(cli) as (host, run_id):
+        host.send_signal(signal.SIGSTOP)
+        try:
+            done = cli("cancel", run_id)
+        finally:
+            host.send_signal(signal.SIGCONT)
+        assert (done.returncode, done.stdout, "still running" in done.stderr) == (1, "", True)
+        assert host.wait() == 130
+
+
+@pytest.mark.parametrize("command", ["show", "watch", "cancel", "rm", "report"])
+def test_an_unknown_id(cli, command):
+    done = cli(command, "abc")
+    assert (done.returncode, done.stdout) == (2, "")
+    assert "RUN_NOT_FOUND" in done.stderr
+
+
+def test_rm_with_one_bad_id_removes_nothing(cli):
+    first, second = store_runs(cli, "return 1", "return 2")
+    assert cli("rm", first, "nope").returncode == 2
+    assert cli("rm", first, second).stdout == f"removed {first}\nremoved {second}\n"
+
+
+def test_a_damaged_store(cli):
+    done = cli("runs", "--store", cli.write("runs.db", "nonsense" * 1000))
+    assert (done.returncode, "damaged or not a store" in done.stderr) == (2, True)
+
+
+def test_a_report_is_private_even_if_it_replaces_a_public_file(cli):
+    [run_id] = store_runs(cli, "return await agent('a question')")
+    assert cli("report", run_id[:6]).stdout == f"flowcage-{run_id}.html\n"
+    cli.write("old.html", "old").chmod(0o644)
+    cli("report", run_id, "-o", "old.html")
+    pages = list(cli.cwd.iterdir())
+    assert [(stat.S_IMODE(page.stat().st_mode), "a question" in page.read_text()) for page in pages] == [
+        (0o600, True)
+    ] * 2
+
+
+def test_a_report_that_cannot_be_written_damages_nothing(cli):
+    [run_id] = store_runs(cli, "return 1")
+    (cli.cwd / "link.html").symlink_to(cli.write("mine.txt", "mine"))
+    for target, why in [
+        ("no/a.html", "No such file"),
+        (".", "regular"),
+        ("link.html", "regular"),
+        (cli.store, "store"),
+    ]:
+        done = cli("report", run_id, "-o", target)
+        assert (done.returncode, why in done.stderr) == (2, True)
+    assert (cli.cwd / "link.html").read_text() == "mine"
+    assert RunStore(cli.store).get(run_id).status == "completed"

@@ -1,0 +1,42 @@
+import os
+import shutil
+
+import pytest
+from flowcage.report.files import write_report
+from playwright.async_api import async_playwright
+
+from tests.store.support import Bench
+
+
+@pytest.fixture(scope="module")
+async def browser():
+    found = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
+    if found is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("no browser: install chromium")
+    async with async_playwright() as playwright:
+        yield await playwright.chromium.launch(executable_path=found)
+
+
+@pytest.fixture
+async def bench(tmp_path):
+    async with Bench(tmp_path) as bench:
+        yield bench
+
+
+@pytest.fixture
+async def visit(browser, tmp_path):
+    """Opens the report of a store's latest run. The page must load nothing else, and log no complaint."""
+    page = await browser.new_page(viewport={"width": 1200, "height": 800})
+    path, noise = tmp_path / "report.html", []
+    page.on("console", lambda message: noise.append(message.text))
+    page.on("request", lambda request: request.url == path.as_uri() or noise.append(request.url))
+
+    async def visit(store):
+        write_report(store, store.runs()[0], path)
+        await page.goto(path.as_uri())
+        return page
+
+    visit.path, visit.noise = path, noise
+    yield visit
+    await page.close()
+    assert noise == []
