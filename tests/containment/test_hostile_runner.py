@@ -170,6 +170,12 @@ ENDLESS = "await sendMany(Infinity, (id) => (%s))"
 PAST_A_CAP = {
     "calls": (ENDLESS % "call(id)", {"max_total_agents": 700}, "AGENT_CAP", "max_total_agents"),
     "logs": (ENDLESS % "{log: {}}", {"max_log_bytes": 100_000}, "SIZE_LIMIT", "max_log_bytes"),
+    "a log that grows as JSON": (
+        "await sendLong({log: {}}, 2 * MIB, {fill: '\\0'})",
+        {},
+        "SIZE_LIMIT",
+        "max_log_bytes",
+    ),
     "phases": (ENDLESS % "{phase: {}, text: 'p'}", {"max_log_bytes": 100_000}, "SIZE_LIMIT", "max_log_bytes"),
     "dropped items": (ENDLESS % "{dropped: {}}", {"max_items_per_call": 10}, "ITEM_CAP", "max_items_per_call"),
     "timers": (ENDLESS % "{sleep: {id, ms: 1e9}}", {}, VIOLATION, "timers"),

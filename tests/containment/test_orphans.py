@@ -1,8 +1,10 @@
 """Nothing outlives its host, even a host that is killed."""
 
 import json
+import os
 import signal
 import sys
+from pathlib import Path
 
 import pytest
 from flowcage import DockerSandbox
@@ -14,6 +16,7 @@ from tests.engine.support import (
     echo,
     never,
     processes,
+    real_daemon,
     run_host,
     runner_groups,
     start_host,
@@ -26,21 +29,18 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="finds processes
 # One warm sandbox, one whose script waits and one whose script spins.
 DOOMED_HOST = """
 import asyncio, sys, flowcage
-from flowcage.testing import EventRecorder, ScriptedProvider
 
 async def main():
-    provider = ScriptedProvider({"wait": lambda request: asyncio.Future(), "": "done"})
-    sandbox = getattr(flowcage, sys.argv[1])(warm=1)
-    async with flowcage.Engine({"p": provider}, limits=flowcage.Limits(cpu_seconds=2), sandbox=sandbox) as engine:
-        engine.subscribe(events := EventRecorder())
-        await engine.start("await agent('wait')", filename="idle")
-        while not engine._pool.ready:
-            await asyncio.sleep(0.02)
-        await engine.start("await agent('spin'); for (;;);", filename="spinning")
-        await events.wait_for("agent-end")
-        while not engine._pool.ready:
+    async def answer(request):
+        while request.prompt == "wait" or not engine._pool.ready:
             await asyncio.sleep(0.02)
         print("ready")
+        return flowcage.AgentReply()
+
+    sandbox = getattr(flowcage, sys.argv[1])(warm=1)
+    async with flowcage.Engine({"p": answer}, limits=flowcage.Limits(cpu_seconds=3), sandbox=sandbox) as engine:
+        await engine.start("await agent('wait')", filename="idle")
+        await engine.start("await agent('spin'); for (;;);", filename="spinning")
         await asyncio.Future()
 
 asyncio.run(main())
@@ -62,15 +62,26 @@ def doomed_host():
             host.kill()
 
 
+def has_spun(shells):
+    """Whether the Deno of one of these shells has used more CPU than a start does."""
+    for pid, _, parent, _ in processes():
+        if parent in shells and int(Path(f"/proc/{pid}/stat").read_text().split()[13]) > 1.5 * os.sysconf("SC_CLK_TCK"):
+            return True
+    return False
+
+
+@linux_only
 @pytest.mark.docker
 async def test_the_containers_of_a_killed_host_stop_by_themselves(doomed_host):
     host = doomed_host("DockerSandbox")
-    assert containers(host.pid)
+    with real_daemon() as api:
+        shells = [api.inspect_container(container["Id"])["State"]["Pid"] for container in containers(host.pid)]
+    await until(lambda: has_spun(shells))
     # Not reaped yet, so no engine's sweep takes it for dead and does the containers' work for them.
     host.kill()
     await until(lambda: {container["State"] for container in containers(host.pid)} == {"exited"})
-    statuses = {container["Status"].split()[1] for container in containers(host.pid)}
-    assert statuses <= {"(0)", "(1)", f"({128 + signal.SIGXCPU})"}
+    statuses = sorted(container["Status"].split()[1] for container in containers(host.pid))
+    assert statuses == ["(0)", "(0)", f"({128 + signal.SIGXCPU})"]
     host.wait()
     await DockerSandbox().prune()
     await until(lambda: not containers(host.pid))
@@ -93,7 +104,8 @@ async def test_the_next_engine_removes_the_remains_and_spares_the_living(doomed_
 async def test_the_processes_of_a_killed_host_end_by_themselves(doomed_host):
     host = doomed_host("ProcessSandbox")
     groups = runner_groups(host.pid)
-    assert len(groups) >= 2
+    assert len(groups) == 3
+    await until(lambda: has_spun(groups))
     host.kill()
     await until(lambda: not [pid for pid, state, _, group in processes() if group in groups and state != "Z"])
 

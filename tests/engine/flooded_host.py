@@ -54,14 +54,12 @@ FLOODS = {
     "never reading timers": ("stopReading(); await timers(1000); await forever()", "hold"),
     "schemas": ("await many(400, (id) => call(id, 'x', {schema: wideSchema(id)}), 1)", "hold"),
     "names of failed calls": ("await many(999, (id) => call(id, NAME, NAMES), 10); await replies(999)", "fail"),
-    "logs": ("await logs()", "hold"),
     "control characters in a log and in errors": (
-        r"""await sendLong({log: {}}, 8 * MIB - 64, {...WIDE, fill: '\x01'})
+        r"""await prompts(1, 16 * MIB, WIDE); await sendLong({log: {}}, 8 * MIB - 64, BOTH)
         await sendMany(4096, () => ({dropped: {}, text: '😀' + '\x01'.repeat(1000)}), 100)""",
         "hold",
     ),
     "a wide result": ("await prompts(1, 16 * MIB, WIDE); await wideResult()", "hold"),
-    "a bushy result": ("await prompts(1, 16 * MIB, WIDE); await bushyResult()", "hold"),
     "everything at once": (
         """await prompts(1, 15 * MIB, WIDE); await many(900, (id) => call(id, 'x', {label: NAME, phase: NAME}), 10)
         await timers(1e9); await dropped(); await logs(); await bushyResult()""",

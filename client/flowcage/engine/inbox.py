@@ -27,6 +27,8 @@ from flowcage.wire.session import Session
 _TIME_SLICE = 0.02
 # A run may drop as many items as this many full calls of a combinator hold.
 _DROPPED_CALLS = 250
+# The errors of later ones are cut shorter, since the result, the last event and the journal each hold them all.
+_DROPS_IN_FULL = 256
 # A script can end with these. The other codes are the host's own word, which a sandbox must not speak.
 _SCRIPT_CODES = {
     *(ErrorCode.AGENT_CAP, ErrorCode.AGENT_RESULT, ErrorCode.AGENT_START, ErrorCode.BUDGET_EXCEEDED),
@@ -130,7 +132,7 @@ class Inbox:
             raise values.too_large(what, "max_value_bytes", self._run.limits.max_value_bytes)
 
     def _charge_log(self, text: bytes) -> bytes:
-        self._logged += len(text) + pb.LOG_OVERHEAD
+        self._logged += (len(text) if len(text) <= LONG_TEXT else values.charged_size(text)) + pb.LOG_OVERHEAD
         if self._logged > self._run.limits.max_log_bytes:
             raise values.too_large("the run's log", "max_log_bytes", self._run.limits.max_log_bytes)
         return text
@@ -162,7 +164,7 @@ class Inbox:
                 ErrorCode.ITEM_CAP, f"over {most} thunks or stages threw ({_DROPPED_CALLS} times max_items_per_call)"
             )
         hook: Any = "pipeline" if dropped.in_pipeline else "parallel"
-        error = _error_text(text, 1000)
+        error = _error_text(text, 1000 if self._drops <= _DROPS_IN_FULL else 100)
         self._run.books.add_dropped(DroppedItem(hook=hook, index=dropped.index, stage=dropped.stage, error=error))
 
     def _unsleep(self, request_id: int) -> None:

@@ -77,7 +77,7 @@ def _escaped(text: bytes | bytearray) -> str:
     if _NEVER_JSON.search(text.replace(b"\\\\", b"")):
         raise ValueError("it holds a control character or a bad escape")
     pieces = []
-    for piece in codecs.iterdecode((text[at : at + _CHUNK] for at in range(0, len(text), _CHUNK)), "utf-8"):
+    for piece in codecs.iterdecode((bytes(text[at : at + _CHUNK]) for at in range(0, len(text), _CHUNK)), "utf-8"):
         piece = _ENCODER.encode(piece)[1:-1]
         for escape, character in _ASCII_ESCAPES:
             piece = piece.replace(escape, character)
@@ -101,9 +101,12 @@ def encode(value: Any, limits: Limits, what: str) -> str:
 
 
 def _text_size(text: str) -> int:
-    """In UTF-8, but a control character counts the six bytes that it takes in JSON."""
-    chunks = (text[at : at + _CHUNK].encode(errors="replace") for at in range(0, len(text), _CHUNK))
-    return sum(6 * len(chunk) - 5 * len(chunk.translate(None, _SIX_BYTES_ESCAPED)) for chunk in chunks)
+    return sum(charged_size(text[at : at + _CHUNK].encode(errors="replace")) for at in range(0, len(text), _CHUNK))
+
+
+def charged_size(text: bytes) -> int:
+    """Its length, but a control character counts the six bytes that it takes in JSON."""
+    return 6 * len(text) - 5 * len(text.translate(None, _SIX_BYTES_ESCAPED))
 
 
 def _check_plain(root: Any, limits: Limits, what: str) -> None:

@@ -43,7 +43,7 @@ OnStream = Callable[[str, Stream], Awaitable[None]]
 
 def _is_worth_logging(record: logging.LogRecord) -> bool:
     """grpcio wakes every event loop for each event. Older releases let the loops that lose the race log an error."""
-    lost_a_race = record.exc_info is not None and record.exc_info[0] is BlockingIOError
+    lost_a_race = isinstance(record.exc_info, tuple) and record.exc_info[0] is BlockingIOError
     return not (lost_a_race and "PollerCompletionQueue._handle_events" in str(record.msg))
 
 
