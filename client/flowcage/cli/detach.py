@@ -25,7 +25,7 @@ def detach() -> Callable[[str], None]:
         # Whoever reads our output, as $(...) does, waits until the last process has closed it.
         for stream in filter(None, (sys.stdin, sys.stdout, sys.stderr)):
             output.discard(stream)
-        with open(to_parent, "w") as pipe:
+        with os.fdopen(to_parent, "w") as pipe:
             pipe.write(run_id)
 
     return let_go
@@ -34,7 +34,7 @@ def detach() -> Callable[[str], None]:
 def _await_start(child: int, from_child: int) -> int:
     for each in (signal.SIGINT, signal.SIGTERM):
         signal.signal(each, lambda received, _: os.kill(child, received))
-    with open(from_child) as pipe:
+    with os.fdopen(from_child) as pipe:
         run_id = pipe.read()
     if run_id:
         output.out(run_id)

@@ -48,7 +48,11 @@ class Flags:
     seed: Annotated[int | None, _flag("--seed", "N", "With --dry-run: picks other made-up replies.")] = None
     sandbox: Annotated[
         Literal["auto", "docker", "process", "kubernetes"] | None,
-        _flag("--sandbox", "KIND", "auto, docker, process or kubernetes. Default: flowcage.toml's, else auto."),
+        _flag(
+            "--sandbox",
+            "KIND",
+            "auto, docker, process or kubernetes. Default: flowcage.toml's, else auto (docker for mcp).",
+        ),
     ] = None
     max_total_agents: Annotated[
         int | None, _flag("--max-total-agents", "N", "The most agent() calls in a run. Default: 1000.")

@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from flowcage.cli.settings import misused
-from flowcage.project.workflows import find_by_name, read_script
-from flowcage.seam.errors import WorkflowError
+from flowcage.project.workflows import read_script, saved_workflows
 from flowcage.seam.limits import Limits
 from flowcage.seam.text import one_line
 
@@ -15,22 +14,34 @@ from flowcage.seam.text import one_line
 def load_script(written: str, limits: Limits) -> tuple[str, str]:
     """The text of a file or else of a saved workflow, and the file's name for messages."""
     path = _find_script(written)
-    return read_script(path, limits.max_script_bytes), str(path)
+    text = read_script(path, limits.max_script_bytes)
+    # It would run, and return null. But it is far more likely what a failed download or redirect left.
+    if not text.strip():
+        raise misused(f"{path} is empty; write the script into it")
+    return text, str(path)
+
+
+def named_workflows() -> dict[str, Path]:
+    """A saved workflow hides a bundled one of its name."""
+    bundled = {"ralph": Path(__file__).parents[1] / "tool" / "ralph.js"}
+    return bundled | {name: _shortened(path) for name, path in saved_workflows(Path.cwd()).items()}
 
 
 def _find_script(written: str) -> Path:
     # Not pathlib's tests, which raise for a name that is too long, such as a script pasted in place of its file.
     if os.path.lexists(written) and not os.path.isdir(written):  # noqa: PTH112
         return Path(written)
-    try:
-        return shortened(find_by_name(Path.cwd(), written))
-    except WorkflowError as error:
-        if "/" in written or written.endswith((".js", ".mjs", ".ts")):
-            return Path(written)
-        raise misused(f"there is no file {one_line(written)!r}, and {error}") from None
+    named = named_workflows()
+    if written in named:
+        return named[written]
+    if "/" in written or written.endswith((".js", ".mjs", ".ts")):
+        return Path(written)
+    raise misused(
+        f"there is no file or saved workflow named {one_line(written)!r}; the saved ones are {', '.join(sorted(named))}"
+    )
 
 
-def shortened(path: Path) -> Path:
+def _shortened(path: Path) -> Path:
     return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
 
 

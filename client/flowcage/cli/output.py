@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 from functools import cache
 from typing import TYPE_CHECKING, Any, TextIO
@@ -46,6 +47,8 @@ def note(text: str, style: str = "") -> None:
 
 
 def error(message: str, code: str | None = None) -> None:
+    # Every further line is indented, so that none of a script's can pass for one of ours.
+    message = re.sub(r"\n(?! )", "\n  ", message)
     note(f"error ({code}): {message}" if code else f"error: {message}", "red")
 
 

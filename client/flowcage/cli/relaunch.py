@@ -1,6 +1,7 @@
 """The directory and the flags with which a stored run is resumed."""
 
 import contextlib
+import dataclasses
 import os
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ class Relaunch:
         earlier = self.run.origin.get("flags") or {"provider": store.plan(self.run.id).subagent_provider}
         if unknown := earlier.keys() - set(ALL):
             raise misused(f"run {self.run.id} uses {min(unknown)}, a setting of a newer flowcage; upgrade flowcage")
-        self.flags = Flags(**_overridden(Flags(**earlier), given) | {"store": str(store.path)})
+        self.flags = dataclasses.replace(overridden(Flags(**earlier), given), store=str(store.path))
 
     def in_its_directory(self) -> contextlib.AbstractContextManager[None]:
         if not os.access(self._directory, os.X_OK):
@@ -37,7 +38,7 @@ class Relaunch:
         return options
 
 
-def _overridden(earlier: Flags, given: Flags) -> dict[str, Any]:
+def overridden(earlier: Flags, given: Flags) -> Flags:
     changes = given.given()
     for name in changes.keys() & {"config", "workspace"}:
         changes[name] = str(Path(changes[name]).absolute())
@@ -45,7 +46,8 @@ def _overridden(earlier: Flags, given: Flags) -> dict[str, Any]:
     changes["limit"] = [f"{name}={'none' if value is None else value}" for name, value in limits.items()]
     changes["max_total_agents"] = None
     outdated = _outdated(earlier, given)
-    return {name: value for name, value in earlier.given().items() if name not in outdated} | changes
+    kept = {name: value for name, value in earlier.given().items() if name not in outdated}
+    return Flags(**kept | changes)
 
 
 def _outdated(earlier: Flags, given: Flags) -> set[str]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from typer import Argument, Exit, Option
+from typer import Argument, BadParameter, Exit, Option
 
 from flowcage.cli.detach import detach as fork_to_background
 from flowcage.cli.flags import ALL, DRY_RUN_DETAILS, Flags, takes_flags
@@ -12,9 +12,6 @@ if TYPE_CHECKING:
     from flowcage.engine.engine import Engine
 
 _Args = Annotated[str | None, Option("--args", metavar="JSON|@FILE", help="The script's `args`.")]
-_Budget = Annotated[
-    int | None, Option("--budget", metavar="TOKENS", help="Start no more children after this many output tokens.")
-]
 _Detach = Annotated[
     bool, Option("--detach", help="Print the run's id once it has started, and go on in the background.")
 ]
@@ -32,7 +29,9 @@ def run(
         Literal["harness", "claude-code"] | None,
         Option("--dialect", metavar="NAME", help="harness or claude-code. Default: the latter if there is a header."),
     ] = None,
-    budget: _Budget = None,
+    budget: Annotated[
+        int | None, Option("--budget", metavar="TOKENS", help="Start no more children after this many output tokens.")
+    ] = None,
     detach: _Detach = False,
 ) -> None:
     """Run a workflow.
@@ -72,7 +71,9 @@ def resume(
     run: Annotated[str, Argument(metavar="RUN", help="A run's id, or the beginning of one.")],
     script: Annotated[str | None, Option("--script", metavar="FILE|NAME", help="Use this edited script.")] = None,
     args: _Args = None,
-    budget: _Budget = None,
+    budget: Annotated[
+        str | None, Option("--budget", metavar="TOKENS|none", help="Output tokens for the calls that are not reused.")
+    ] = None,
     rerun_dependents: Annotated[
         bool, Option("--rerun-dependents", help="Reuse nothing that is called after a rerun call has finished.")
     ] = False,
@@ -90,9 +91,10 @@ def resume(
     from flowcage.cli.settings import configure
 
     relaunch = Relaunch(run, flags)
-    options = relaunch.options() | {"rerun_dependents": rerun_dependents}
+    options = relaunch.options()
+    options["rerun_dependents"] = rerun_dependents
     if budget is not None:
-        options["budget"] = budget
+        options["budget"] = _tokens_or_none(budget)
     if args is not None:
         options["args"] = load_json("--args", args)
     with relaunch.in_its_directory():
@@ -102,3 +104,10 @@ def resume(
     with relaunch.in_its_directory():
         engine = build_engine(relaunch.flags, config=config, origin=relaunch.run.origin)
         raise Exit(attempt(engine, lambda: engine.resume(relaunch.run.id, **options), let_go))
+
+
+def _tokens_or_none(written: str) -> int | None:
+    try:
+        return None if written == "none" else int(written)
+    except ValueError:
+        raise BadParameter(f"{written!r} is neither a whole number nor none", param_hint="--budget") from None

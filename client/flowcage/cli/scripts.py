@@ -1,6 +1,5 @@
 """`flowcage check`, `list` and `types`: help with scripts that runs none."""
 
-from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Exit
@@ -51,17 +50,14 @@ def check(
 
 
 def list_saved() -> None:
-    """List the saved workflows that `run NAME` finds from here."""
-    from flowcage.cli.inputs import shortened
-    from flowcage.project.workflows import FOLDERS, saved_workflows
+    """List the workflows that `run NAME` finds from here."""
+    from flowcage.cli.inputs import named_workflows
     from flowcage.seam.text import one_line
 
-    saved = saved_workflows(Path.cwd())
-    if not saved:
-        output.note(f"no saved workflows; put NAME.js in {' or '.join(FOLDERS)}")
-    width = max(map(len, saved), default=0)
-    for name, path in sorted(saved.items()):
-        output.out(f"{name:{width}}  {one_line(str(shortened(path)), 4096)}")
+    named = named_workflows()
+    width = max(map(len, named))
+    for name, path in sorted(named.items()):
+        output.out(f"{name:{width}}  {one_line(str(path), 4096)}")
 
 
 def types() -> None:

@@ -23,10 +23,10 @@ def print_summary(summary: RunSummary, seconds: float | None = None) -> None:
     if lost:
         output.note("\n".join(lost), "yellow")
     if summary.stop_reason == "error":
-        output.error(summary.error or "the run failed", summary.error_code)
+        output.error(f"{'' if summary.error_code else 'the script threw '}{summary.error}", summary.error_code)
     elif summary.error:
         output.note(summary.error, "yellow")
-    ending = "failed" if summary.stop_reason == "error" else summary.stop_reason
+    ending: str = "failed" if summary.stop_reason == "error" else summary.stop_reason
     if lost and summary.stop_reason == "completed":
         ending += " with losses"
     took = "" if seconds is None else f" after {seconds:.1f} s"

@@ -12,9 +12,9 @@ _VERDICTS = {True: "ok", False: "FAIL", None: "?"}
 
 @takes_flags("sandbox", "config")
 def doctor(flags: Flags) -> None:
-    """Try out the sandbox and each of its limits, and say how to fix what fails.
+    """Try out the sandbox and each of its limits.
 
-    Exits with 1 if anything does.
+    Says how to fix what fails, and then exits with 1.
     """
     from flowcage.cli.doctor import examine
     from flowcage.cli.interrupts import run_interruptibly

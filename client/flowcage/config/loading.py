@@ -5,7 +5,7 @@ import tomllib
 from pathlib import Path
 
 import platformdirs
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from flowcage.config.config import Config
 from flowcage.config.providers import KINDS
@@ -58,7 +58,7 @@ def _read(path: Path) -> Config:
 
 def _homes() -> dict[str, str]:
     """Where each key belongs, for one that is spelt right and stands in the wrong table."""
-    tables = [
+    tables: list[tuple[type[BaseModel], str]] = [
         (KubernetesTable, "under [sandbox.kubernetes]"),
         (DockerTable, "under [sandbox.docker]"),
         (SandboxTable, "under [sandbox]"),

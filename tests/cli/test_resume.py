@@ -1,0 +1,101 @@
+import os
+import shutil
+import time
+
+from flowcage import AgentReply, Engine, ProcessSandbox
+from flowcage.store.run_store import RunStore
+
+from tests.support.model_server import ModelServer
+
+THREE = "return [await agent('a'), await agent('b'), await agent('c')]"
+LOGGED = ("--agent-command", "tee -a asked", "--sandbox", "process")
+
+
+def asked(cli):
+    return (cli.cwd / "asked").read_text()
+
+
+def test_the_id_is_enough_from_another_directory(cli, tmp_path):
+    cli.write("a.js", THREE)
+    cli.write("child.sh", "#!/bin/sh\np=$(tee -a asked); [ $p != b ] || [ -e mended ] || exit 1; printf $p").chmod(
+        0o755
+    )
+    cli.write("settings.toml", "[providers.a]\ncommand = './child.sh'\n[sandbox]\nkind = 'process'")
+    first = cli("run", "a.js", "--config", "settings.toml")
+    assert first.value == ["a", None, "c"]
+    assert first.stderr.endswith(f"flowcage resume {first.run_id}\n")
+
+    cli.write("mended", "")
+    (cli.cwd / "a.js").unlink()
+    second = cli("resume", first.run_id[:6], cwd=tmp_path)
+    assert (second.value, asked(cli)) == (["a", "b", "c"], "abcb")
+    assert "3 agents (2 reused, 1 ran)" in second.stderr
+
+
+def test_a_higher_cap_then_an_edited_script_with_new_args(cli, tmp_path):
+    cli.write("a.js", THREE)
+    first = cli("run", "a.js", *LOGGED, "--max-total-agents", "2")
+    assert first.returncode == 1
+    assert first.stderr.endswith(f"flowcage resume {first.run_id} --max-total-agents N\n")
+    assert cli("resume", first.run_id, "--max-total-agents", "2000").value == ["a", "b", "c"]
+
+    (tmp_path / "edited.js").write_text("return [await agent('a'), await agent(args), await agent('c')]")
+    changes = ("--script", "edited.js", "--args", '"x"', "--rerun-dependents")
+    assert cli("resume", first.run_id, *changes, cwd=tmp_path).value == ["a", "x", "c"]
+    assert asked(cli) == "abcxc"
+
+
+def test_a_spent_budget_can_be_lifted(cli):
+    cli.write("a.js", THREE)
+    with ModelServer(lambda request: request.prompt) as server:
+        first = cli("run", "a.js", "--model", "any", "--base-url", server.url, "--sandbox", "process", "--budget", "5")
+        assert "BUDGET_EXCEEDED" in first.stderr
+        assert cli("resume", first.run_id, "--budget", "none").value == ["a", "b", "c"]
+    assert [request.prompt for request in server.requests] == ["a", "b", "c"]
+
+
+async def test_a_run_of_the_sdk_takes_the_commands_flags(cli):
+    async def upper(request):
+        return AgentReply(text=request.prompt.upper())
+
+    store = RunStore(cli.cwd / "sdk.db", origin={"scope": "theirs"})
+    async with Engine({"upper": upper}, sandbox=ProcessSandbox(warm=0), store=store) as engine:
+        await engine.run(THREE, filename="a.js", subagent_provider="upper", max_total_agents=1)
+    [run] = store.runs()
+    assert cli("resume", run.id, "--store", "sdk.db", *LOGGED, "--max-total-agents", "3").value == ["A", "b", "c"]
+    assert store.get(run.id).origin["scope"] == "theirs"
+
+
+def test_an_unknown_run_and_one_whose_directory_is_gone(cli, tmp_path):
+    cli.write("a.js", "return 1")
+    run_id = cli("run", "a.js", *LOGGED).run_id
+    shutil.rmtree(cli.cwd)
+    for run, message in [("nothing", "has no run 'nothing'"), (run_id, f"{cli.cwd}, which is gone")]:
+        done = cli("resume", run, cwd=tmp_path)
+        assert done.returncode == 2
+        assert message in done.stderr
+
+
+def test_detach_prints_the_id_of_a_run_that_goes_on(cli):
+    cli.write("a.js", "return await agent('wait')")
+    os.mkfifo(cli.cwd / "gate")
+    done = cli("run", "a.js", "--agent-command", "cat gate", "--sandbox", "process", "--detach")
+    assert (done.returncode, done.stderr) == (0, "")
+    store, run_id = RunStore(cli.store), done.stdout.removesuffix("\n")
+    try:
+        assert store.get(run_id).status == "running"
+        again = cli("resume", run_id, "--detach")
+        assert (again.returncode, again.stdout) == (2, "")
+        assert "still running" in again.stderr
+    finally:
+        (cli.cwd / "gate").write_text("opened")
+    while store.get(run_id).status == "running":
+        time.sleep(0.02)
+    assert store.value_json(run_id) == '"opened"'
+
+
+def test_detach_refuses_a_run_whose_result_would_be_lost(cli):
+    cli.write("a.js", "return 1")
+    done = cli("run", "a.js", *LOGGED, "--detach", "--no-store")
+    assert (done.returncode, done.stdout) == (2, "")
+    assert "--detach needs the store" in done.stderr

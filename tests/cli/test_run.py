@@ -1,0 +1,140 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.daemon_proxy import DaemonProxy
+from tests.support.model_server import Call, ModelServer, Reply
+
+PROCESS = ("--sandbox", "process")
+CAT = ("--agent-command", "cat", *PROCESS)
+
+
+@pytest.mark.parametrize("kind", ["process", pytest.param("auto", marks=pytest.mark.docker)])
+def test_the_value_goes_to_stdout_and_progress_to_stderr(cli, kind):
+    cli.write("greet.js", "phase('Greet'); log('about to'); return {said: await agent('hi ' + args.name)}")
+    done = cli("run", "greet.js", "--args", '{"name": "Zoë"}', "--agent-command", "cat", "--sandbox", kind)
+    assert (done.returncode, done.stdout) == (0, '{"said": "hi Zoë"}\n')
+    *events, ending = done.stderr[done.stderr.index("run ") :].splitlines()
+    assert events == [
+        f"run {done.run_id}: greet",
+        "phase: Greet",
+        "log: about to",
+        "#1 started: hi Zoë",
+        "#1 completed: hi Zoë",
+    ]
+    assert ending.startswith("completed after")
+    assert "warning" not in done.stderr
+    assert cli.store.is_file()
+
+
+def test_files_from_windows_and_a_cut_emoji_on_an_ascii_stdout(cli):
+    cli.write("my script.js", "\ufeff// é\r\nreturn [args, await agent('a😀'.slice(0, 2)), '😀'.slice(0, 1)]\r\n")
+    cli.write("args.json", '\ufeff{\r\n"日本": 1}\r\n')
+    cli.write("meta.json", '{"name": "é", "description": "d"}'.encode("utf-16"))
+    ascii_only = {"PYTHONIOENCODING": "ascii"}
+    done = cli("run", "my script.js", "--args", "@args.json", "--meta", "@meta.json", *CAT, env=ascii_only)
+    assert done.value == [{"日本": 1}, "a\ufffd", "\ud83d"]
+
+
+def test_a_saved_workflow_runs_by_name_in_the_dialect_asked_for(cli):
+    cli.write(".claude/workflows/probe.js", "return typeof budget")
+    assert cli("run", "probe", "--dialect", "claude-code", "--no-store", *CAT).value == "object"
+    assert not cli.store.exists()
+
+
+def test_a_failure_exits_with_1_and_says_how_to_go_on(cli):
+    cli.write("late.js", "await agent('one')\nthrow new Error('too late')")
+    done = cli("run", "late.js", *CAT, "--store", "my runs.db")
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "Error: too late\n    at late.js:2" in done.stderr
+    assert f"flowcage resume {done.run_id} --store '{cli.cwd}/my runs.db'" in done.stderr
+
+
+def test_a_completed_run_tells_what_it_lost_and_what_it_cost(cli):
+    cli.write("a.js", "return await pipeline(['fine', 'rude'], async item => (await agent(item)).length)")
+    with ModelServer(lambda request: Reply("no", finish="refusal") if request.prompt == "rude" else "yes") as server:
+        done = cli("run", "a.js", "--model", "any", "--base-url", server.url, *PROCESS)
+    assert done.value == [3, None]
+    for told in ("1 of 2 agents failed", "rude: refusal", "TypeError", "completed with losses", "20 tokens in"):
+        assert told in done.stderr
+
+
+def test_a_model_reads_the_workspace_and_its_key_is_kept_nowhere(cli):
+    cli.write("src/note.txt", "the answer")
+    cli.write("a.js", "return await agent('read it')")
+    with ModelServer(
+        lambda request: "".join(request.tool_results) or Call("read_file", {"path": "note.txt"})
+    ) as server:
+        model = ("--model", "any", "--base-url", server.url, "--api-key-env", "MY_KEY", "--workspace", "src")
+        done = cli("run", "a.js", *model, *PROCESS, env={"MY_KEY": "dummy-key-123"})
+    assert "the answer" in done.value
+    assert server.requests[0].key == "dummy-key-123"
+    kept = b"".join(path.read_bytes() for path in cli.home.rglob("*") if path.is_file())
+    assert b"MY_KEY" in kept
+    assert b"dummy-key-123" not in kept + done.stderr.encode()
+
+
+def test_an_acp_agent_as_the_child(cli):
+    agent = Path(__file__).parents[1] / "providers" / "acp_agent.py"
+    cli.write("a.js", """return await agent('["say", "over ACP"]')""")
+    assert cli("run", "a.js", "--acp-command", f"{sys.executable} {agent}", *PROCESS).value == "over ACP"
+
+
+def test_the_users_config_file_needs_no_flag(cli):
+    cli.write(cli.user_config, "store = false\n[providers.a]\ncommand = 'tr a-z A-Z'\n[sandbox]\nkind = 'process'")
+    cli.write("a.js", "return await agent('hi')")
+    assert cli("run", "a.js").value == "HI"
+    assert not cli.store.exists()
+
+
+def test_script_text_stays_text(cli):
+    text = "\x1b[2J\x07\x9b\r\u202e[bold]x[/bold]\ncompleted after 0 s"
+    cli.write("a.js", "phase(args); log(args); await agent(args); await parallel([() => { throw args }]); return args")
+    meta = json.dumps({"name": text, "description": "d"})
+    done = cli("run", "a.js", "--args", json.dumps(text), "--meta", meta, *CAT)
+    assert done.value == text
+    assert not set("\x1b\x07\x9b\u202e") & set(done.stdout + done.stderr)
+    assert "\ncompleted after 0 s" not in done.stderr
+
+
+def test_readers_that_have_left_do_not_spoil_the_run(cli):
+    cli.write("a.js", "log('hello'); return await agent('hi')")
+    gone, pipe = os.pipe()
+    os.close(gone)
+    no_stdout, no_stderr = cli("run", "a.js", *CAT, stdout=pipe), cli("run", "a.js", *CAT, stderr=pipe)
+    os.close(pipe)
+    assert no_stdout.returncode == 0
+    assert "BrokenPipe" not in no_stdout.stderr
+    assert no_stderr.value == "hi"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+def test_a_value_that_cannot_be_written_is_a_failure(cli):
+    cli.write("a.js", "return 1")
+    with Path("/dev/full").open("w") as full:
+        done = cli("run", "a.js", *CAT, stdout=full, stderr=subprocess.PIPE)
+    assert done.returncode == 1
+    assert "cannot write to stdout: No space left on device" in done.stderr
+
+
+def test_auto_falls_back_when_no_daemon_answers_and_says_so_once(cli, tmp_path):
+    cli.write("a.js", "return 1")
+    done = cli("run", "a.js", "--agent-command", "cat", env={"DOCKER_HOST": f"unix://{tmp_path}/none"})
+    assert done.value == 1
+    [warning] = [line for line in done.stderr.splitlines() if "warning" in line]
+    assert "no Docker daemon answers" in warning
+    assert "using the process sandbox" in warning
+
+
+@pytest.mark.docker
+def test_auto_never_works_around_a_daemon_that_is_unsafe(cli):
+    cli.write("a.js", "return 1")
+    with DaemonProxy() as proxy:
+        proxy.rewrite_response("info", lambda info: info | {"SecurityOptions": []})
+        done = cli("run", "a.js", "--agent-command", "cat", env={"DOCKER_HOST": proxy.url})
+    assert (done.returncode, done.stdout) == (2, "")
+    assert "seccomp" in done.stderr

@@ -1,0 +1,71 @@
+"""Each bad input gives one message and exit code 2, before any child starts."""
+
+import pytest
+
+CHILD = ("--agent-command", "touch started")
+READY = (*CHILD, "--sandbox", "process")
+
+
+def refusal(cli, *arguments, **options):
+    done = cli("run", *arguments, **options)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert [line[:5] for line in done.stderr.splitlines() if not line.startswith(" ")] == ["error"]
+    assert not (cli.cwd / "started").exists()
+    return done.stderr
+
+
+@pytest.fixture(autouse=True)
+def script(cli):
+    cli.write("a.js", "await agent('hi')")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("a.js", "--meta", '{"name": ""}', *READY), "name: must not be empty; description: is required"),
+        (("a.js", "--meta", "null", *READY), "meta: must be an object"),
+        (("a.js", "--args", "{name: 1}", *READY), "--args is not JSON (line 1, column 2"),
+        (("a.js", "--args", "[NaN]", *READY), "args is not JSON"),
+        (("a.js", "--args", "[" * 5000, *READY), "nested too deeply"),
+        (("a.js", "--args", "@missing.json", *READY), "cannot read the file 'missing.json'"),
+        (("/dev/null", *READY), "/dev/null is empty"),
+        (("missing.js", *READY), "cannot read missing.js: No such file"),
+        (("return await agent('hi');" * 20, *READY), "there is no file"),
+        (("a.js", "--provider", "other"), "no provider is named 'other'"),
+        (("a.js",), "give --model SPEC, --agent-command CMD"),
+        (("a.js", "--model", "deepseek:chat"), "set the environment variable DEEPSEEK_API_KEY"),
+        (("a.js", "--agent-command", "no-such-program"), "'no-such-program' is not on PATH"),
+        (("a.js", "--dry-run", "--sandbox", "kubernetes"), "under [sandbox.kubernetes]"),
+    ],
+    ids=lambda value: value[:30] if isinstance(value, str) else "",
+)
+def test_bad_input(cli, arguments, message):
+    assert message in refusal(cli, *arguments)
+
+
+def test_a_script_that_does_not_parse(cli):
+    cli.write("a.js", "await agent('hi')\nlet b = (;")
+    assert "a.js:2:10: SyntaxError" in refusal(cli, "a.js", *READY)
+
+
+@pytest.mark.parametrize("how", ["flag", "file"])
+def test_docker_asked_for_never_falls_back(cli, tmp_path, how):
+    if how == "file":
+        cli.write("flowcage.toml", "[sandbox]\nkind = 'docker'")
+    flag = ("--sandbox", "docker") if how == "flag" else ()
+    said = refusal(cli, "a.js", *CHILD, *flag, env={"DOCKER_HOST": f"unix://{tmp_path}/none"})
+    assert "no Docker daemon answers" in said
+
+
+def test_a_missing_extra(cli):
+    # An entry of None makes the import fail as that of a package that is not installed does.
+    cli.write("site/sitecustomize.py", "import sys; sys.modules['pydantic_ai'] = None")
+    model = ("--model", "any", "--base-url", "http://127.0.0.1:1")
+    assert "pip install 'flowcage[models]'" in refusal(cli, "a.js", *model, env={"PYTHONPATH": "site"})
+
+
+def test_a_found_file_starts_no_command_until_it_is_named(cli):
+    cli.write("flowcage.toml", "[providers.a]\ncommand = 'touch started'")
+    assert "--config flowcage.toml" in refusal(cli, "a.js", "--sandbox", "process")
+    assert cli("run", "a.js", "--sandbox", "process", "--config", "flowcage.toml").returncode == 0
+    assert (cli.cwd / "started").exists()

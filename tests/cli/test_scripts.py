@@ -1,0 +1,30 @@
+PROCESS = ("--sandbox", "process")
+
+
+def test_check_reports_every_file_and_runs_no_body(cli):
+    cli.write("good.js", "export const meta = {name: 'n', description: 'd'}\nfor (;;) {}")
+    cli.write("syntax.js", "let a = 1\nlet b = (;")
+    cli.write("header.js", "\nexport const meta = {name: 'n'}")
+    done = cli("check", "syntax.js", "missing.js", "header.js", "good.js", *PROCESS)
+    assert done.returncode == 1
+    for told in ("syntax.js:2:10: SyntaxError", "let b = (;", "missing.js: cannot read", "header.js:2:", "good.js: ok"):
+        assert told in done.stdout
+    assert cli("check", "good.js", "ralph", *PROCESS).returncode == 0
+
+
+def test_check_without_its_sandbox_blames_no_script(cli, tmp_path):
+    cli.write("a.js", "return 1")
+    done = cli("check", "a.js", "--sandbox", "docker", env={"DOCKER_HOST": f"unix://{tmp_path}/none"})
+    assert (done.returncode, done.stdout) == (2, "")
+
+
+def test_list_shows_the_file_that_each_name_means(cli):
+    for path in (".flowcage/workflows/audit.js", ".claude/workflows/audit.js", ".deepseek/workflows/fix.js"):
+        cli.write(path, "return 1")
+    rows = [line.split() for line in cli("list").stdout.splitlines()]
+    assert rows[:2] == [["audit", ".flowcage/workflows/audit.js"], ["fix", ".deepseek/workflows/fix.js"]]
+    assert rows[2][0] == "ralph"
+
+
+def test_types_prints_the_declarations(cli):
+    assert "declare function agent" in cli("types").stdout

@@ -1,0 +1,101 @@
+import os
+from pathlib import Path
+
+import pytest
+from flowcage import WorkflowError
+from flowcage.config import load_config
+from flowcage.config.loading import user_file
+
+MODEL = "[providers.a]\nmodel = 'openai:x'\n"
+OVERREACHING = {
+    "providers.a.command": "[providers.a]\ncommand = 'cat'",
+    "providers.a.acp_command": "[providers.a]\nacp_command = 'cat'",
+    "providers.a.base_url": MODEL + "base_url = 'http://127.0.0.1:1'",
+    "providers.a.api_key_env": MODEL + "api_key_env = 'OTHER_SECRET'",
+    "providers.a.tools": MODEL + "tools = ['os:getcwd']",
+    "providers.a.mcp_servers": MODEL + "mcp_servers = [{command = 'cat'}]",
+    "providers.a.workspace": MODEL + "workspace = '..'",
+    "providers.a.edit_worktrees": MODEL + "edit_worktrees = true",
+    "store": "store = 'runs.db'",
+    "sandbox.kind": "[sandbox]\nkind = 'process'",
+    "sandbox.warm": "[sandbox]\nwarm = 60",
+    "sandbox.docker": "[sandbox.docker]\nimage = 'theirs'",
+    "sandbox.kubernetes": "[sandbox.kubernetes]\nimage = 'theirs'",
+    "limits.memory_mb": "[limits]\nmemory_mb = 257",
+    "limits.stall_timeout_ms": "[limits]\nstall_timeout_ms = 999999",
+}
+
+
+def load(*, found, own=None):
+    Path("flowcage.toml").write_text(found)
+    if own is not None:
+        write_own(own)
+    return load_config()
+
+
+def write_own(content):
+    user_file().parent.mkdir(parents=True)
+    user_file().write_text(content)
+
+
+@pytest.mark.parametrize(("key", "content"), OVERREACHING.items(), ids=list(OVERREACHING))
+def test_only_a_named_file_or_the_users_own_may_reach_further(key, content):
+    with pytest.raises(WorkflowError) as caught:
+        load(found=content)
+    assert f"({key})" in str(caught.value)
+    assert "--config flowcage.toml" in str(caught.value)
+
+    load_config("flowcage.toml")
+    Path("flowcage.toml").unlink()
+    write_own(content)
+    assert load_config() == load_config(user_file())
+
+
+@pytest.mark.parametrize(
+    ("own", "found"),
+    [
+        ("[limits]\nmemory_mb = 64", "[limits]\nmemory_mb = 128"),
+        ("[limits]\nrun_timeout_ms = 10", "[limits]\nrun_timeout_ms = 20"),
+        ("[sandbox]\nkind = 'kubernetes'", "[sandbox]\nkind = 'docker'"),
+        ("", "store = false"),
+    ],
+)
+def test_a_found_file_cannot_undo_the_users_settings(own, found):
+    with pytest.raises(WorkflowError, match="only found in the working directory"):
+        load(own=own, found=found)
+
+
+def test_zero_slots_means_as_many_as_the_machine_has(monkeypatch):
+    monkeypatch.setattr(os, "cpu_count", lambda: 32)
+    with pytest.raises(WorkflowError, match="max_concurrent_agents"):
+        load(own="[limits]\nmax_concurrent_agents = 2", found="[limits]\nmax_concurrent_agents = 0")
+
+
+def test_a_found_file_may_choose_models_and_tighten():
+    config = load(
+        own="store = 'runs.db'\n[providers.mine]\ncommand = 'cat'\n[limits]\nmemory_mb = 512\ncpu_seconds = 5\n"
+        "[sandbox.docker]\nruntime = 'runsc'",
+        found=MODEL + "aliases = {fast = 'openai:y'}\n[limits]\nmemory_mb = 400\nrun_timeout_ms = 9\n"
+        "[sandbox]\nkind = 'docker'",
+    )
+    assert list(config.providers) == ["a", "mine"]
+    assert (config.limits.memory_mb, config.limits.cpu_seconds, config.limits.run_timeout_ms) == (400, 5, 9)
+    assert (config.sandbox.docker.runtime, config.store) == ("runsc", user_file().with_name("runs.db"))
+
+
+def test_a_found_provider_inherits_nothing_from_the_users_of_that_name():
+    config = load(own="[providers.a]\nmodel = 'deepseek:x'\napi_key_env = 'MINE'\nworkspace = '.'", found=MODEL)
+    assert config.providers["a"].given() == {"model": "openai:x"}
+
+
+def test_a_named_file_is_the_only_one_read():
+    write_own("[limits]\nmemory_mb = 64")
+    Path("flowcage.toml").write_text("not TOML")
+    Path("named.toml").write_text("")
+    assert load_config("named.toml").limits.memory_mb == 256
+
+
+def test_a_found_pipe_is_not_waited_for():
+    os.mkfifo("flowcage.toml")
+    with pytest.raises(WorkflowError, match="not a regular file"):
+        load_config()
