@@ -69,3 +69,10 @@ def test_a_found_file_starts_no_command_until_it_is_named(cli):
     assert "--config flowcage.toml" in refusal(cli, "a.js", "--sandbox", "process")
     assert cli("run", "a.js", "--sandbox", "process", "--config", "flowcage.toml").returncode == 0
     assert (cli.cwd / "started").exists()
+
+
+def test_a_working_directory_that_was_removed(cli, tmp_path):
+    gone = tmp_path / "gone"
+    gone.mkdir()
+    said = refusal(cli, cli.cwd / "a.js", *READY, cwd=gone, preexec_fn=gone.rmdir)
+    assert "the working directory no longer exists" in said

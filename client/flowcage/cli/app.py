@@ -69,3 +69,8 @@ def main() -> None:
     except WorkflowError as error:
         output.error(error.message, error.code)
         sys.exit(output.NOT_STARTED)
+    except OSError as error:
+        # Such as an unreadable folder of workflows. Only asking for the working directory fails with no file name.
+        vanished = isinstance(error, FileNotFoundError) and error.filename is None
+        output.error("the working directory no longer exists; change to one that does" if vanished else str(error))
+        sys.exit(output.NOT_STARTED)

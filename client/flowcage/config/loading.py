@@ -35,7 +35,7 @@ def load_config(path: str | os.PathLike[str] | None = None) -> Config:
 def load_trusted(path: str | os.PathLike[str] | None = None) -> Config:
     """As `load_config`, but with no look at the working directory."""
     if path is not None:
-        return _read(Path(path).expanduser().absolute())
+        return _read(Path(path).absolute())
     return _read(user_file()) if os.path.lexists(user_file()) else Config()
 
 
