@@ -5,6 +5,7 @@ import json
 import signal
 import stat
 from contextlib import contextmanager
+from functools import partial
 
 import pytest
 from flowcage import AgentFailed, Engine, ProcessSandbox
@@ -35,8 +36,6 @@ def live_run(cli):
     """The process and the id of a run whose one call is committed."""
     with cli.start("run", cli.write("waits.js", WAITS), *FLAGS) as host:
         run_id = read_until(host.stderr, "log: waiting").split("run ")[1][:16]
-        with cli.start("watch", run_id) as watcher:
-            read_until(watcher.stderr, "log: waiting")
         yield host, run_id
 
 
@@ -126,7 +125,9 @@ def test_a_killed_run_is_interrupted_and_can_be_resumed(cli):
 
 
 def test_ctrl_c_stops_only_the_watching(cli):
-    with live_run(cli) as (_, run_id), cli.start("watch", run_id) as watcher:
+    # A shell's background job, as this suite may be, passes on an ignored SIGINT.
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with live_run(cli) as (_, run_id), cli.start("watch", run_id, preexec_fn=heed) as watcher:
         read_until(watcher.stderr, "log: waiting")
         watcher.send_signal(signal.SIGINT)
         assert "stopped watching" in watcher.stderr.read()
@@ -136,6 +137,9 @@ def test_ctrl_c_stops_only_the_watching(cli):
 
 def test_cancel_admits_that_a_stopped_process_has_not_obeyed(cli):
     with live_run(cli) as (host, run_id):
+        # Once this is stored the host has nothing left to write, so it is not stopped with the store locked.
+        with cli.start("watch", run_id) as watcher:
+            read_until(watcher.stderr, "log: waiting")
         host.send_signal(signal.SIGSTOP)
         try:
             done = cli("cancel", run_id)

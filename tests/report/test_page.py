@@ -31,7 +31,7 @@ async def test_a_run_with_its_prompts_replies_failures_and_tokens(bench, visit):
     page = await visit(bench.store)
     await expect(page.locator("h1")).to_have_text("testcompleted")
     shown = await figures(page)
-    assert (shown["Children"], shown["Failed"]) == (["4", "4 ran"], ["1", "1 items dropped"])
+    assert (shown["Children"], shown["Failed"]) == (["4", "4 ran"], ["1", "and 1 dropped"])
     assert shown["Tokens"] == ["33", "3 in, 30 out"]
     await expect(page.locator(".losses")).to_contain_text("a thunk threw")
     await page.get_by_text("judge find a#1", exact=False).locator("visible=true").first.click()

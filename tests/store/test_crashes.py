@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from flowcage.store.run_store import RunStore
 
+from tests.store.host import attempt
 from tests.store.support import sql
 
 HOST = [sys.executable, str(Path(__file__).with_name("host.py"))]
@@ -51,14 +52,17 @@ def uninterrupted(tmp_path_factory):
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_a_killed_host_resumes_to_the_same_value_and_repeats_no_committed_call(tmp_path, seed, uninterrupted):
+async def test_a_killed_host_resumes_to_the_same_value_with_no_committed_call_repeated(
+    tmp_path, capsys, seed, uninterrupted
+):
     store = RunStore(tmp_path)
     # One point in each twentieth of the run.
     point = seed * STEPS // 20 + random.Random(seed).randint(1, STEPS // 20)
     committed = kill(store, seed=seed, kill_at=point)
     # All but the children that had a slot.
     assert len(committed) >= point // 3 - 16
-    asked, result = finish(launch(store.path, seed=seed + 100))
+    await attempt(store.path, seed=seed + 100)
+    asked, [result] = read(capsys.readouterr().out)
     assert result["value"] == uninterrupted
     assert committed.isdisjoint(asked)
     assert (result["agents_reused"], result["agents_ran"]) == (len(committed), 200 - len(committed))

@@ -79,8 +79,8 @@ def _figures(story: Story) -> Element:
     return tag(
         "dl.figures",
         figure("Children", f"{called:,}", ran + unstarted),
-        figure("Reused", f"{statuses['reused']:,}", f"{_tokens(saved):,} tokens saved"),
-        figure("Failed", f"{len(story.failures):,}", f"{dropped:,} items dropped" if dropped else ""),
+        figure("Reused", f"{statuses['reused']:,}", f"{_tokens(saved):,} tokens saved") if resumed else None,
+        figure("Failed", f"{len(story.failures):,}", f"and {dropped:,} dropped" if dropped else ""),
         figure("Tokens", f"{_tokens(used):,}", f"{used.input_tokens:,} in, {used.output_tokens:,} out"),
         figure("Time", duration(lengths[-1]), ""),
         figure("All attempts", f"{_tokens(ever):,}", f"tokens, in {duration(sum(lengths))}") if resumed else None,

@@ -116,11 +116,10 @@ def _follow(story: Story, events: list[StoredEvent]) -> None:
             case PhaseEvent() if latest:
                 story.log.append((stored.time - attempt.began, f"phase: {event.title}"))
             case EndEvent():
-                attempt.status = event.stop_reason
+                attempt.status = (event.stop_reason == "error" and event.error_code) or event.stop_reason
     last = attempts.setdefault(run.attempt, Attempt(run.attempt, run.started_at, run.started_at, run.status))
-    last.status = run.status
     if run.status == "running":
-        last.ended = max(last.ended, time.time())
+        last.status, last.ended = run.status, max(last.ended, time.time())
     story.attempts = list(attempts.values())
     story.children.sort(key=lambda child: child.event.seq)
 

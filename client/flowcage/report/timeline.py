@@ -107,6 +107,8 @@ def _lanes(
         stretch, ended = stretches[child.attempt.number], child.ended or child.attempt.ended
         left = stretch.place(child.began)
         hint = f"{one_line(child.event.label, 80)} · {looks[child]} · {duration(ended - child.began)}"
+        if child.failure is not None:
+            hint += f" · {one_line(child.failure.reason)}"
         span = _span(left, max(stretch.place(ended) - left, _THINNEST_BAR))
         shape = tag(f"rect.bar.{looks[child]}", tag("title", hint), y=4 + lanes[child] * pitch, height=pitch, **span)
         row = listed.get(child.key)

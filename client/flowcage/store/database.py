@@ -59,7 +59,7 @@ def store_failed(path: Path, cause: object, fix: str) -> WorkflowError:
 def explained(path: Path) -> Iterator[None]:
     try:
         yield
-    except (sqlite3.Error, OSError) as error:
+    except (sqlite3.Error, OSError, MemoryError) as error:
         primary_code = getattr(error, "sqlite_errorcode", 0) & 0xFF
         fix = _FIXES.get(primary_code, "check the free space and the permissions of its folder, then try again")
         raise store_failed(path, error, fix) from error

@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from typing import Any, Self
 
+from pydantic import BaseModel
+
 from flowcage.seam.agents import Usage
 from flowcage.seam.errors import WorkflowError
 from flowcage.seam.events import Event
@@ -20,8 +22,6 @@ from flowcage.store.database import transaction
 from flowcage.store.history import History, read_history
 from flowcage.store.locks import RunLock
 from flowcage.store.writer import Batch, Writer
-
-_WITHOUT_RUN = {"run"}
 
 
 class Journal:
@@ -104,9 +104,8 @@ class Journal:
         self._writer.cancellers[self.run_id] = on_cancel
 
     def add_event(self, event: Event, call_key: str | None) -> None:
-        data = event.model_dump_json(exclude=_WITHOUT_RUN, exclude_none=True)
-        statement = "INSERT INTO events VALUES (NULL, ?, ?, ?, ?, ?)"
-        self._add(statement, self.run_id, self._attempt, time.time(), call_key, data)
+        statement = "INSERT INTO events VALUES (NULL, ?, ?, ?, ?, CAST(? AS TEXT))"
+        self._add(statement, self.run_id, self._attempt, time.time(), call_key, _utf8_json(event, without="run"))
 
     def add_call(
         self,
@@ -157,9 +156,10 @@ class Journal:
     def finish(self, result: RunResult, value_json: bytes) -> asyncio.Task[None]:
         self._writer.cancellers.pop(self.run_id, None)
         statement = (
-            "UPDATE attempts SET ended_at = ?, summary = ?, value = CAST(? AS TEXT) WHERE run_id = ? AND attempt = ?"
+            "UPDATE attempts SET ended_at = ?, summary = CAST(? AS TEXT), value = CAST(? AS TEXT) "
+            "WHERE run_id = ? AND attempt = ?"
         )
-        summary = result.model_dump_json(exclude={"value"})
+        summary = _utf8_json(result, without="value")
         self._add(statement, time.time(), summary, value_json, self.run_id, self._attempt)
 
         async def unlock_when_written() -> None:
@@ -186,3 +186,8 @@ class Journal:
     def _fail(self, error: WorkflowError) -> None:
         self._failure = self._failure or error
         self._on_failure(error)
+
+
+def _utf8_json(model: BaseModel, *, without: str) -> bytes:
+    # Never a `str`, in which one emoji would make every character of a long log four bytes wide.
+    return model.__pydantic_serializer__.to_json(model, exclude={without}, exclude_none=True)
