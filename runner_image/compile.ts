@@ -19,6 +19,7 @@ const asDeclaration: Wrapper = (body) => `async function f() {\n${body}\n}`;
 
 const LINE_BREAK = /\r\n|[\n\r\u2028\u2029]/;
 const EXCERPT = 80;
+const FENCED = "the script is inside a Markdown fence: remove the ``` lines, and any text around them";
 const ADVICE: [RegExp, string][] = [
   [/^\s*import\b/, "a workflow cannot import: remove this line, and let an agent() do what needs files or packages"],
   [/^\s*export\s+default\b/, "remove `export default`: write the steps at the top level, and `return` the result"],
@@ -51,6 +52,11 @@ export function parses(text: string): boolean {
   return !syntaxError({ filename: "", text }, asDeclaration);
 }
 
+/** Stricter than `parses`: the text also stays inside its function. */
+export function isBody(text: string): boolean {
+  return parses(text) && !syntaxError({ filename: "", text }, asMethod);
+}
+
 /** The offset of the first match of `pattern` that is code, not part of a string or comment. `text` must parse. */
 export function inCode(text: string, pattern: RegExp): number | undefined {
   const offsets = [...text.matchAll(pattern)].map((match) => match.index);
@@ -74,9 +80,7 @@ export function compile(source: Source, wrapper: Wrapper, original = source.text
   const shown = { ...source, text: original };
   // Backticks pair up, so a fenced script may even parse.
   const fence = /^\s*```/.exec(original);
-  if (fence) {
-    throw faultAt(shown, fence[0].length - 3, "the script is inside a Markdown fence: remove the ``` lines");
-  }
+  if (fence) throw faultAt(shown, fence[0].length - 3, FENCED);
   const error = syntaxError(source, asDeclaration) ?? syntaxError(source, asMethod);
   if (error) throw explain(shown, error);
   return build(source, wrapper);
@@ -105,7 +109,8 @@ function explain(source: Source, error: Error): Fault {
     return faultAt(source, source.text.trimEnd().length, message);
   }
   const near = (lines[line - 1] ?? "").slice(Math.max(0, column - 200), column + 200);
-  const advice = ADVICE.find(([pattern]) => pattern.test(near))?.[1];
+  const proseBeforeFence = line === 1 && lines.some((text) => /^```(js|javascript)$/.test(text));
+  const advice = proseBeforeFence ? FENCED : ADVICE.find(([pattern]) => pattern.test(near))?.[1];
   return pointAt(source, line, column, `SyntaxError: ${clip(error.message, 300)}${advice ? `; ${advice}` : ""}`);
 }
 

@@ -7,7 +7,9 @@ import vm from "node:vm";
 import { lockDown } from "./context/lockdown.ts";
 
 export function createContext(options: vm.CreateContextOptions = {}): vm.Context {
-  const context = vm.createContext(vm.constants.DONT_CONTEXTIFY, { ...options, codeGeneration: { strings: false } });
+  // A WebAssembly module can wait on a shared memory, which blocks the runner without using CPU.
+  const codeGeneration = { strings: false, wasm: false };
+  const context = vm.createContext(vm.constants.DONT_CONTEXTIFY, { ...options, codeGeneration });
   inject(context, lockDown)(`${import.meta.dirname}/`);
   return context;
 }

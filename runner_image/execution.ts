@@ -62,6 +62,7 @@ export class Execution {
       inject(this.#context, installUrl)(this.#bridge);
     }
     globals = Object.keys(this.#context).filter((name) => !builtIns.has(name));
+    if (go.dialect!.extraGlobals) globals.push("console");
 
     const body = compile(source, wrap).runInContext(this.#context);
     try {
@@ -75,8 +76,7 @@ export class Execution {
 
   reply(reply: Reply, text: string): void {
     if (this.#ended) return;
-    this.#state!.noteReply(reply);
-    this.#bridge.settle(reply.id!, reply.code ?? "", text);
+    this.#bridge.settle(reply.id!, reply.code ?? "", this.#state!.noteReply(reply, text));
   }
 
   unhandled(promise: unknown, reason: unknown): void {

@@ -1,6 +1,6 @@
 // Finds and evaluates `export const meta = {...}`, without running the body.
 import vm from "node:vm";
-import { compile, faultAt, inCode, parses, positionOf, type Source, wrap } from "./compile.ts";
+import { compile, faultAt, inCode, isBody, parses, positionOf, type Source, wrap } from "./compile.ts";
 import { headerReader } from "./context/header_reader.ts";
 import { makeSerializer } from "./context/values.ts";
 import { createContext, inject, isTimeout } from "./context.ts";
@@ -43,7 +43,7 @@ export function readHeader({ original, offset }: Header, limits: Required<Runner
   const before = original.text.slice(0, offset);
   // Returning the header's value makes the rest dead code, with no need to know where the header ends.
   const rest = "return this.meta =" + original.text.slice(original.text.indexOf("=", offset) + 1);
-  if (!parses(rest)) throw invalid("is not at the top level");
+  if (!isBody(rest)) throw invalid("is not at the top level");
   const deadline = performance.now() + limits.syncTimeoutMs;
   const evaluate = (text: string): [ok: boolean, text: string] => {
     const context = createContext({ microtaskMode: "afterEvaluate" });

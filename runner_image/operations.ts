@@ -22,6 +22,8 @@ export function makeOperations(go: Go, limits: Required<RunnerLimits>, { send, f
   const turns = new Turns(go.seed ?? "", send);
   turns.begin(go.turn ?? {});
   const sleeping = new Set<number>();
+  // A saved workflow's text stays out here. Inside, the script could swap it, and so compile any text it likes.
+  const loads = new Map<number, string>();
   let [lastId, agents, waits, logged, spent] = [0, 0, 0, 0, 0];
 
   /** Takes an id only once the item is queued, since the stack may run out at any point in here. */
@@ -73,9 +75,15 @@ export function makeOperations(go: Go, limits: Required<RunnerLimits>, { send, f
     },
     load(target: string, byPath: boolean): number {
       chargeWait();
-      return request((id) => ({ load: { id, byPath }, text: checkName("workflow(): the name", target) }));
+      const id = request((id) => ({ load: { id, byPath }, text: checkName("workflow(): the name", target) }));
+      loads.set(id, "");
+      return id;
     },
-    compile: compileNested,
+    compile(id: number): void {
+      const [filename, text] = JSON.parse(loads.get(id)!);
+      loads.delete(id);
+      compileNested(filename, text);
+    },
     spent: () => spent,
     now: () => turns.now(),
     random: () => turns.random(),
@@ -85,11 +93,15 @@ export function makeOperations(go: Go, limits: Required<RunnerLimits>, { send, f
     failed: fail,
   };
 
-  function noteReply(reply: Reply): void {
+  /** Returns the text that the script is to have. */
+  function noteReply(reply: Reply, text: string): string {
     if (reply.refused) agents--;
     sleeping.delete(reply.id!);
     spent = reply.spent ?? 0;
     turns.begin(reply.turn ?? {});
+    if (!loads.delete(reply.id!) || reply.code) return text;
+    loads.set(reply.id!, text);
+    return "null";
   }
   return { operations, noteReply };
 }

@@ -30,7 +30,8 @@ export function checkName(what: string, name: string): string {
 }
 
 function checkSchema(schema: unknown, full = false): string {
-  const json = JSON.stringify(schema);
+  // A model is shown the schema, so its text must be as well-formed as a prompt.
+  const json = JSON.stringify(schema, (_, value) => typeof value === "string" ? value.toWellFormed() : value);
   if (Buffer.byteLength(json) > SCHEMA_BYTES) {
     throw new Fault("UNSUPPORTED_SCHEMA", `agent(): the schema is over ${SCHEMA_BYTES} bytes; make it smaller`);
   }

@@ -2,7 +2,7 @@
 import type { Bridge } from "./bridge.ts";
 
 export function installChance({ ask }: Bridge): void {
-  const { construct } = Reflect;
+  const { apply, construct, defineProperty, getOwnPropertyDescriptor } = Reflect;
   const now = () => ask("now") as number;
   Math.random = () => ask("random") as number;
 
@@ -12,6 +12,20 @@ export function installChance({ ask }: Bridge): void {
   traps.construct = (target, values, derived) => construct(target, values.length ? values : [now()], derived);
   Date.now = now;
   globalThis.Date = Date.prototype.constructor = new Proxy(NativeDate, traps);
+
+  // Given no date, a formatter reads the clock itself.
+  const formatter = Intl.DateTimeFormat.prototype;
+  const { formatToParts } = formatter;
+  const formatOf = getOwnPropertyDescriptor(formatter, "format")!.get!;
+  formatter.formatToParts = function (date: unknown = now()) {
+    return apply(formatToParts, this, [date]);
+  };
+  defineProperty(formatter, "format", {
+    get() {
+      const format = apply(formatOf, this, []);
+      return (date: Date | number = now()) => format(date);
+    },
+  });
 
   const { Instant, Now } = Temporal;
   const instant = () => Instant.fromEpochMilliseconds(now());

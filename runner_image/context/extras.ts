@@ -24,8 +24,9 @@ export function installExtras(bridge: Bridge, serialize: Serialize, budget: numb
     const target = byPath ? (reference as { scriptPath?: unknown }).scriptPath : reference;
     if (typeof target !== "string" || !target) throw misuse("workflow() needs a saved name, or { scriptPath }");
     const ownArgs = args === undefined ? args : copy(args, "INVALID_ARGUMENT", "args");
-    const loaded = await answerTo(ask("load", target, byPath) as number) as string[];
-    ask("compile", `${loaded[0]}`, `${loaded[1]}`);
+    const id = ask("load", target, byPath) as number;
+    await answerTo(id);
+    ask("compile", id);
     return copy(await compiled(ownArgs, tooDeep)(), "RESULT_UNSERIALIZABLE", "result");
   }
 
