@@ -1,6 +1,7 @@
 """Checking a structured reply without ever stalling the event loop."""
 
 import json
+import math
 import sys
 from subprocess import CalledProcessError
 from typing import Any
@@ -9,11 +10,16 @@ import anyio
 from anyio.lowlevel import RunVar
 
 from flowcage.schemas import validator
-from flowcage.schemas.vetting import weigh
-from flowcage.seam.text import path_text, well_formed
+from flowcage.schemas.vetting import SchemaCost, weigh
+from flowcage.seam.text import clip, path_text
 
 # Schema size times reply size bounds the work. Up to here it takes milliseconds at worst.
-_INLINE_WORK = 500_000
+_INLINE_VERDICT = 500_000
+# The validator builds every violation, however few are asked for, so listing them costs far more.
+_INLINE_LISTING = 20_000
+_INLINE_SCHEMA_BYTES = 64 << 10
+_SUPERLINEAR_BYTES = 4096
+_ENCODER = json.JSONEncoder(separators=(",", ":"))
 _PATTERN_WEIGHT = 1000
 _workers: RunVar[anyio.CapacityLimiter] = RunVar("schema_workers")
 
@@ -21,17 +27,23 @@ _workers: RunVar[anyio.CapacityLimiter] = RunVar("schema_workers")
 async def violations(schema: dict[str, Any], value: Any) -> list[str]:
     """Each way in which the JSON `value` breaks a vetted `schema`, as "path: what is wrong"."""
     cost = weigh(schema)
-    request = json.dumps([schema, value, cost.patterns], separators=(",", ":"))
-    if "\\ud" in request:
-        # The validator takes UTF-8 only, so it is shown U+FFFD for a lone surrogate.
-        request = json.dumps(json.loads(well_formed(json.dumps([schema, value, cost.patterns], ensure_ascii=False))))
-        schema, value, _ = json.loads(request)
-    weight = cost.nodes + cost.enum_values // 8 + _PATTERN_WEIGHT * cost.patterns
-    if weight * len(request) <= _INLINE_WORK and not cost.tracks_evaluated:
+    text = _ENCODER.encode(value)
+    work = _work(cost, len(text))
+    if work <= _INLINE_LISTING:
         found = validator.find_violations(schema, value, cost.patterns)
+    elif work <= _INLINE_VERDICT and validator.is_valid(schema, value, cost.patterns):
+        found = []
     else:
-        found = await _find_in_worker(request)
-    return [f"{path_text(path) or '(root)'}: {message}" for path, message in found]
+        found = await _find_in_worker(f"[{_ENCODER.encode(schema)},{text},{cost.patterns}]")
+    return [f"{clip(path_text(path), 300) or '(root)'}: {message}" for path, message in found]
+
+
+def _work(cost: SchemaCost, reply_bytes: int) -> float:
+    if cost.tracks_evaluated or cost.expanded_bytes > _INLINE_SCHEMA_BYTES:
+        return math.inf
+    if cost.superlinear and reply_bytes > _SUPERLINEAR_BYTES:
+        return math.inf
+    return (cost.nodes + cost.rule_bytes // 8 + _PATTERN_WEIGHT * cost.patterns) * reply_bytes
 
 
 async def _find_in_worker(request: str) -> list[validator.Violation]:

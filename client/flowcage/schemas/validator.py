@@ -4,6 +4,7 @@ Run as a program, it checks the `[schema, value, patterns]` on its stdin. It imp
 """
 
 import json
+import re
 import sys
 from itertools import islice
 from typing import Any
@@ -14,6 +15,7 @@ _PATTERN_MEMORY = 8 << 20
 _MOST_VIOLATIONS = 100
 _WORKER_MEMORY = 160 << 20
 WORKER_SECONDS = 10
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 Violation = tuple[list[str | int], str]
 
@@ -28,12 +30,25 @@ def compile_schema(schema: dict[str, Any], patterns: int) -> jsonschema_rs.Valid
     )
 
 
+def is_valid(schema: dict[str, Any], value: Any, patterns: int) -> bool:
+    return compile_schema(schema, patterns).is_valid(_well_formed(value))
+
+
 def find_violations(schema: dict[str, Any], value: Any, patterns: int) -> list[Violation]:
-    validator = compile_schema(schema, patterns)
+    validator, value = compile_schema(schema, patterns), _well_formed(value)
     if validator.is_valid(value):
         return []
     errors = islice(validator.iter_errors(value), _MOST_VIOLATIONS)
     return [(error.instance_path, _shorten(error.message)) for error in errors]
+
+
+def _well_formed(value: Any) -> Any:
+    """The validator takes UTF-8 only, so it is shown U+FFFD for a lone surrogate."""
+    if isinstance(value, str):
+        return value if value.isascii() else _SURROGATE.sub("\ufffd", value)
+    if isinstance(value, dict):
+        return {_well_formed(key): _well_formed(item) for key, item in value.items()}
+    return [_well_formed(item) for item in value] if isinstance(value, list | tuple) else value
 
 
 def _shorten(message: str) -> str:
@@ -42,8 +57,13 @@ def _shorten(message: str) -> str:
 
 
 if __name__ == "__main__":
+    import os
     import resource
+    import signal
 
+    # Out of memory, the validator can deadlock while it prints a backtrace, and then uses no CPU.
+    os.environ["RUST_BACKTRACE"] = "0"
+    signal.alarm(6 * WORKER_SECONDS)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     resource.setrlimit(resource.RLIMIT_CPU, (WORKER_SECONDS, WORKER_SECONDS))
     if sys.platform == "linux":
