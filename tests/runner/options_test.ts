@@ -1,0 +1,34 @@
+import assert from "node:assert/strict";
+import { checkOptions } from "../../runner_image/options.ts";
+import { NAME_LENGTH, SCHEMA_BYTES } from "../../runner_image/protocol.ts";
+import { assertFault, CLAUDE_CODE, HARNESS } from "./support.ts";
+
+const check = (options: object, dialect = HARNESS) => checkOptions(JSON.stringify(options), dialect);
+
+Deno.test("options become a call, with well-formed text", () => {
+  assert.deepEqual(check({ label: "", model: "\ud83d", schema: { type: "object", title: "\ud83d" } }), {
+    label: "",
+    model: "\ufffd",
+    schema: '{"type":"object","title":"\ufffd"}',
+  });
+});
+
+Deno.test("names are checked first, then types, then the schema", () => {
+  assertFault(() => check({ schema: 1, label: 1, id: "7" }), "UNSUPPORTED_OPTION", /'id'.*label, phase/);
+  assertFault(() => check({ schema: 1, label: 1 }), "INVALID_ARGUMENT", /'label'/);
+  assertFault(() => check({ schema: 1 }), "UNSUPPORTED_SCHEMA", /must be an object/);
+});
+
+Deno.test("the dialect decides on options and on schema keywords", () => {
+  const schema = { type: "object", minProperties: 1 };
+  assertFault(() => check({ effort: "low" }), "UNSUPPORTED_OPTION", /claude-code/);
+  assertFault(() => check({ schema }), "UNSUPPORTED_SCHEMA", /minProperties/);
+  assert.deepEqual(check({ effort: "low", schema }, CLAUDE_CODE), { effort: "low", schema: JSON.stringify(schema) });
+});
+
+Deno.test("names and schemas are bounded", () => {
+  assert.equal(check({ label: "x".repeat(NAME_LENGTH) }).label!.length, NAME_LENGTH);
+  assertFault(() => check({ label: "x".repeat(NAME_LENGTH + 1) }), "SIZE_LIMIT", /'label'/);
+  const schema = { type: "object", title: "é".repeat(SCHEMA_BYTES / 2) };
+  assertFault(() => check({ schema }, CLAUDE_CODE), "UNSUPPORTED_SCHEMA", /bytes/);
+});
