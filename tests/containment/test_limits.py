@@ -1,0 +1,133 @@
+"""Memory, time and size: each limit ends a script under its own code, and leaves ordinary work alone."""
+
+import asyncio
+import json
+
+import pytest
+from flowcage import AgentReply, ProcessSandbox, WorkflowError
+
+from tests.support.script_runs import echo, run_script, value_of
+
+MIB = 1 << 20
+FLOODS = {
+    "objects": "for (const kept = []; ;) kept.push({ at: kept.length, list: [1, 2, 3] })",
+    "map": "for (const kept = new Map(); ;) kept.set(kept.size, [kept.size])",
+    "strings": "for (const kept = []; ;) kept.push(`${kept.length}`.padEnd(1e5, 'x').toUpperCase())",
+    "one string": "for (let text = 'x'; ;) text += text",
+    "typed arrays": "for (const kept = []; ;) kept.push(new Uint8Array(1 << 22).fill(1))",
+    "growing buffer": """const buffer = new ArrayBuffer(0, { maxByteLength: 2 ** 32 })
+        for (let at = 0; ; at += 1 << 22) { buffer.resize(at + (1 << 22)); new Uint8Array(buffer, at).fill(1) }""",
+    "webassembly": """const memory = new WebAssembly.Memory({ initial: 0 })
+        for (;;) { const at = memory.grow(64) * 65536; new Uint8Array(memory.buffer, at).fill(1) }""",
+}
+
+
+def assert_stopped(result, code, setting):
+    assert (result.stop_reason, result.error_code) == ("error", code), result.error
+    assert setting in result.error
+
+
+@pytest.mark.parametrize("flood", FLOODS)
+async def test_a_flood_meets_the_default_memory_limit(flood, sandbox):
+    # With a sixth of the default CPU time, so that a collector that thrashes fails the test.
+    result = await run_script(sandbox, f"await 0\n{FLOODS[flood]}", limits={"cpu_seconds": 10})
+    assert_stopped(result, "MEMORY_LIMIT", "memory_mb (256)")
+
+
+async def test_a_thousand_agents_fit_in_64_mb(sandbox):
+    script = """
+        const prompts = Array.from({ length: 1000 }, (_, at) => `${at}`.padEnd(2000, ' word'))
+        const replies = await pipeline(prompts, (prompt) => agent(prompt, { schema: { type: 'object' } }))
+        return replies.filter((reply, at) => reply.prompt === prompts[at]).length
+    """
+    assert await value_of(sandbox, script, limits={"memory_mb": 64}) == 1000
+
+
+@pytest.mark.parametrize("spin", ["for (;;);", "for (;;) await 0"])
+async def test_a_spin_meets_the_cpu_limit(spin, sandbox):
+    result = await run_script(sandbox, f"await agent('a'); {spin}", limits={"cpu_seconds": 1})
+    assert_stopped(result, "CPU_LIMIT", "cpu_seconds (1)")
+
+
+async def test_the_synchronous_timeout_cannot_be_caught(sandbox):
+    script = "for (;;) try { for (;;) agent.length } catch {} finally { continue }"
+    assert_stopped(await run_script(sandbox, script, limits={"sync_timeout_ms": 100}), None, "sync_timeout_ms (100)")
+
+
+@pytest.mark.parametrize("script", ["await 0; for (;;);", "for (;;) await agent('a', { typo: 1 }).catch(() => {})"])
+async def test_the_run_timeout_stops_a_busy_script(script, sandbox):
+    assert_stopped(await run_script(sandbox, script, limits={"run_timeout_ms": 200}), "TIMEOUT", "run_timeout_ms")
+
+
+async def test_a_parked_script_burns_no_cpu(sandbox):
+    result = await run_script(sandbox, "await new Promise(() => {})", limits={"cpu_seconds": 1, "run_timeout_ms": 2500})
+    assert_stopped(result, "TIMEOUT", "run_timeout_ms")
+
+
+async def test_the_agent_timeout_fails_one_child(sandbox):
+    async def provider(request):
+        if request.prompt == "hang":
+            await asyncio.Event().wait()
+        return await echo(request)
+
+    script = "return [await agent('hang'), await agent('next')]"
+    result = await run_script(sandbox, script, provider=provider, limits={"agent_timeout_ms": 100})
+    assert result.value == [None, "echo:next"]
+    assert [failure.kind for failure in result.failures] == ["timeout"]
+
+
+@pytest.mark.parametrize(
+    ("script", "args", "setting"),
+    [
+        ("/" * (2 * MIB + 1), None, "max_script_bytes"),
+        ("", "x" * (16 * MIB + 1), "max_value_bytes"),
+        ("", [0] * 500_000, "max_json_values"),
+        ("", json.loads("[" * 201 + "]" * 201), "max_json_depth"),
+    ],
+    ids=["script", "bytes", "values", "depth"],
+)
+async def test_too_much_input_is_refused_at_the_start(script, args, setting):
+    with pytest.raises(WorkflowError, match=setting) as raised:
+        await run_script(ProcessSandbox(warm=0), script, args=args)
+    assert raised.value.code == "SIZE_LIMIT"
+
+
+@pytest.mark.parametrize(
+    ("script", "setting"),
+    [
+        ("return 'é'.repeat(8 << 20)", "max_value_bytes"),
+        ("return Array(500_000).fill(0)", "max_json_values"),
+        ("let value = []; for (let n = 0; n < 60; n++) value = [value, value]; return value", "max_json_values"),
+        ("let value = []; for (let n = 0; n < 200; n++) value = [value]; return value", "max_json_depth"),
+        ("await agent('x'.repeat((16 << 20) + 1))", "max_value_bytes"),
+        ("await 0; for (;;) log('')", "max_log_bytes"),
+    ],
+    ids=["bytes", "values", "doubling", "depth", "prompt", "log"],
+)
+async def test_too_much_output_is_refused(script, setting, sandbox):
+    assert_stopped(await run_script(sandbox, f"await 0; {script}"), "SIZE_LIMIT", setting)
+
+
+async def test_too_large_a_reply_is_refused(sandbox):
+    async def provider(request):
+        return AgentReply(text="x" * (16 * MIB + 1), structured={"list": [0] * 500_000})
+
+    script = "return Promise.all([{}, { schema: { type: 'object' } }].map(o => agent('a', o).catch(e => e.code)))"
+    assert await value_of(sandbox, script, provider=provider) == ["SIZE_LIMIT"] * 2
+
+
+async def test_queued_calls_are_bounded(sandbox):
+    script = "await parallel(Array(20).fill(() => agent('x'.repeat(1e5))))"
+    limits = {"max_queued_bytes": 150_000}
+    result = await run_script(sandbox, script, provider=lambda _: asyncio.Event().wait(), limits=limits)
+    assert_stopped(result, "SIZE_LIMIT", "max_queued_bytes")
+
+
+@pytest.mark.parametrize(
+    "value",
+    ["x" * (16 * MIB - 2), "😀" * (4 * MIB - 1), [{}] * 499_999, json.loads("[" * 200 + "]" * 200)],
+    ids=["bytes", "emoji", "values", "depth"],
+)
+async def test_the_largest_values_make_the_round_trip(value, sandbox):
+    returned = await value_of(sandbox, "await 0; return args", args=value)
+    assert [returned].count(value) == 1  # Spares pytest the diff of two huge values.
