@@ -112,6 +112,9 @@ class Agent:
     async def step_hang(self):
         await asyncio.Event().wait()
 
+    async def step_total(self, tokens):
+        USAGE.total_tokens = tokens
+
     async def step_end(self, ending):
         return ending
 

@@ -1,12 +1,14 @@
 import asyncio
 import json
 import sys
+import threading
 from pathlib import Path
 
 import anyio
 import pytest
 from flowcage.providers.acp import AcpProvider
 from flowcage.providers.acp.permissions import grants, is_capture_tool
+from flowcage.providers.acp.slots import Slots
 from flowcage.seam.agents import AgentFailed, AgentRequest, Usage
 from flowcage.seam.errors import WorkflowError
 
@@ -43,6 +45,10 @@ async def test_the_reply_is_the_last_message_with_its_usage():
     reply = await ask(AcpProvider(AGENT), *work, warn=warnings.append)
     assert (reply.text, reply.usage) == ("It is done.", USAGE)
     assert warnings == ["the ACP agent changed files without asking; confine it with its own settings"]
+
+
+async def test_thoughts_that_the_output_includes_are_not_counted_twice():
+    assert (await ask(AcpProvider(AGENT), ["total", 33])).usage == Usage(input_tokens=13, output_tokens=20)
 
 
 async def test_options_act(tmp_path):
@@ -95,6 +101,9 @@ def test_only_the_capture_tool_passes_for_it():
     assert is_capture_tool(None, "structured_output (flowcage MCP Server)")
     assert not is_capture_tool("other", "touch x # mcp__flowcage__structured_output")
     assert not is_capture_tool("other", "mcp__elsewhere__structured_output")
+    assert is_capture_tool("other", "Tool: flowcage/structured_output")
+    assert not is_capture_tool(None, "./structured_output")
+    assert not is_capture_tool(None, ": > structured_output")
 
 
 async def test_the_first_valid_capture_is_the_answer_and_ends_the_turn(tmp_path, monkeypatch):
@@ -177,11 +186,31 @@ async def test_processes_are_capped():
         async with provider.open(AgentRequest(prompt="p")) as child:
             assert not any(is_running(pid) for pid in pids)
             pids.append(child.id)
-            while len(pids) == 1 and not provider._processes.statistics().tasks_waiting:
+            while len(pids) == 1 and len(provider._processes.queue) < 2:
                 await anyio.lowlevel.checkpoint()
 
     await asyncio.gather(work(), work())
     assert len(set(pids)) == 2
+
+
+async def test_the_cap_holds_across_event_loops_and_passes_over_a_cancelled_waiter():
+    slots, order = Slots(1), []
+
+    async def wait_in_line(name):
+        async with slots.hold():
+            order.append(name)
+
+    other_loop = threading.Thread(target=asyncio.run, args=[wait_in_line("other loop")], daemon=True)
+    async with slots.hold():
+        cancelled = asyncio.create_task(wait_in_line("cancelled"))
+        await anyio.lowlevel.checkpoint()
+        other_loop.start()
+        while len(slots.queue) < 3:
+            await anyio.lowlevel.checkpoint()
+        cancelled.cancel()
+        order.append("holder")
+    await anyio.to_thread.run_sync(other_loop.join)
+    assert (order, slots.queue) == (["holder", "other loop"], [])
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@ import asyncio
 import json
 import os
 import signal
+import subprocess
 import sys
 
 import pytest
@@ -176,3 +177,17 @@ async def test_a_program_that_cannot_be_executed_fails_the_start(tmp_path):
     with pytest.raises(WorkflowError, match="cannot start") as raised:
         await ask(CommandProvider("./agent", cwd=tmp_path))
     assert raised.value.code == "AGENT_START"
+
+
+def test_variables_are_utf8_under_any_locale():
+    program = """
+import asyncio
+from flowcage import AgentRequest, CommandProvider
+async def main():
+    async with CommandProvider("printenv FLOWCAGE_LABEL").open(AgentRequest(prompt="p", label="\\xe9")) as child:
+        print(ascii((await child.reply()).text))
+asyncio.run(main())
+"""
+    ascii_only = {"PATH": os.environ["PATH"], "LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    done = subprocess.run([sys.executable, "-c", program], env=ascii_only, capture_output=True, text=True)
+    assert done.stdout == "'\\xe9'\n", done.stderr

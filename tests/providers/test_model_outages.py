@@ -16,7 +16,7 @@ from flowcage.seam.errors import WorkflowError
 
 from tests.support.model_children import APIS, KEY, ask
 from tests.support.model_children import scripted as scripted
-from tests.support.model_server import Error
+from tests.support.model_server import Error, Reply
 
 
 @pytest.fixture
@@ -39,6 +39,22 @@ async def test_retry_after_is_honoured(scripted, skipped_seconds, model):
     provider, server = scripted(Error(429, retry_after=41), Error(503, retry_after=7), "through", model=model)
     assert (await ask(provider)).text == "through"
     assert (skipped_seconds, len(server.requests)) == ([41, 7], 3)
+
+
+async def test_a_retry_after_of_zero_still_backs_off(scripted, skipped_seconds):
+    provider, _ = scripted(Error(429, retry_after=0), Error(429, retry_after=0), "through")
+    await ask(provider)
+    assert 0 < skipped_seconds[0] < skipped_seconds[1]
+
+
+async def test_a_reply_that_the_server_broke_off_is_retried_and_never_passed_on(scripted, skipped_seconds):
+    half = Reply("The answer is", finish="insufficient_system_resource")
+    provider, server = scripted(half, "whole", half, half, model="deepseek:deepseek-flash", max_retries=1)
+    reply = await ask(provider)
+    assert (reply.text, reply.usage.output_tokens, len(server.requests[1].messages)) == ("whole", 10, 1)
+    with pytest.raises(AgentFailed, match="broke off the reply: insufficient_system_resource") as caught:
+        await ask(provider)
+    assert caught.value.raw_text == "The answer is"
 
 
 @pytest.mark.parametrize(("status", "kind"), [(429, "rate_limit"), (500, "error"), (529, "error"), (408, "timeout")])
@@ -119,7 +135,7 @@ async def test_a_crowd_thins_out_and_gets_through(scripted):
             number = arrived
         if number <= 8:
             first_wave.wait(30)
-            return Error(429, retry_after=0)
+            return Error(429, retry_after=0.001)
         with lock:
             in_flight += 1
             peaks.append(in_flight)

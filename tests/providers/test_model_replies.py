@@ -49,6 +49,13 @@ async def test_text_comes_back_untouched(scripted, model, text):
 
 
 @every_api
+async def test_half_an_emoji_from_the_model_does_not_break_the_next_request(scripted, model):
+    calls = [Call("x\ud83d", {"text": "\ud83d"}), capture({"n": "\ud83d"})]
+    provider, _ = scripted(Reply("\ud83d", calls), capture({"n": 1}), model=model)
+    assert (await ask(provider, schema=COUNT)).structured == {"n": 1}
+
+
+@every_api
 async def test_usage_is_none_when_the_server_reports_none(scripted, model):
     provider, _ = scripted(Reply("hi", usage=None), model=model)
     assert (await ask(provider)).usage is None

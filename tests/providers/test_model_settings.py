@@ -124,3 +124,23 @@ async def test_sampling_settings_reach_the_wire(scripted, model, field):
     provider, server = scripted(model=model, max_tokens=77, temperature=0)
     await ask(provider)
     assert (server.requests[0].body[field], server.requests[0].body["temperature"]) == (77, 0)
+
+
+@pytest.mark.filterwarnings("error:Sampling parameters")
+@pytest.mark.parametrize(
+    ("model", "effort", "is_sent"),
+    [
+        ("m", "high", True),
+        ("openai-responses:gpt-5.4", None, True),
+        ("openai-responses:gpt-5.4", "low", False),
+        ("openai-responses:gpt-5.5", None, False),
+        ("deepseek:deepseek-flash", None, False),
+        ("anthropic:claude-sonnet-4-6", None, False),
+    ],
+)
+async def test_a_temperature_is_sent_or_warned_of(scripted, model, effort, is_sent):
+    warnings = []
+    provider, server = scripted(model=model, temperature=0.5)
+    await ask(provider, effort=effort, warn=warnings.append)
+    assert ("temperature" in server.requests[0].body) == is_sent
+    assert [warning.partition(":")[0] for warning in warnings] == ([] if is_sent else ["temperature has no effect"])

@@ -138,3 +138,15 @@ async def test_a_server_that_does_not_start_fails_the_start(scripted, problem):
         with pytest.raises(WorkflowError, match=r"the MCP server .* did not start") as caught:
             await provider.open(AgentRequest(prompt="hello")).__aenter__()
     assert caught.value.code == "AGENT_START"
+
+
+async def test_a_servers_stderr_explains_a_failed_start_and_stays_off_the_terminal(scripted, capfd):
+    entry = {
+        "command": "sh",
+        "args": ["-c", r'printf "\033[2Jbad $TEST_MODEL_KEY" >&2'],
+        "api_key_env": "TEST_MODEL_KEY",
+    }
+    provider, _ = scripted(mcp_servers=[entry])
+    with pytest.raises(WorkflowError, match=r"it said: \\u001b\[2Jbad \[redacted\]"):
+        await ask(provider)
+    assert "\033" not in capfd.readouterr().err

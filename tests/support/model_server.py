@@ -39,7 +39,8 @@ class Call:
 class Reply:
     text: str = ""
     calls: Sequence[Call] = ()
-    finish: Literal["stop", "length", "refusal"] = "stop"
+    finish: Literal["stop", "length", "refusal", "insufficient_system_resource"] = "stop"
+    """The last is DeepSeek's, for chat completions only."""
     usage: tuple[int, int] | None = (10, 5)
     """Input and output tokens."""
 
@@ -238,7 +239,7 @@ def _completion(model, reply):
         ]
     if reply.finish == "refusal":
         message |= {"content": None, "refusal": reply.text or "refused"}
-    finish = "length" if reply.finish == "length" else "tool_calls" if reply.calls else "stop"
+    finish = reply.finish if reply.finish not in ("stop", "refusal") else "tool_calls" if reply.calls else "stop"
     whole = {"id": "chatcmpl-" + uuid.uuid4().hex, "object": "chat.completion", "created": 1, "model": model}
     whole["choices"] = [{"index": 0, "message": message, "finish_reason": finish}]
     if reply.usage:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +10,14 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 from pydantic.dataclasses import dataclass
 
 from flowcage.project.folders import named_files, search_folders
+from flowcage.providers.checks import misconfigured
 from flowcage.seam.agents import AgentRequest
 from flowcage.seam.errors import ErrorCode, WorkflowError
 from flowcage.seam.text import clip, path_text
 
 FOLDER = ".claude/agents"
+MODEL_TIERS = ("haiku", "sonnet", "opus", "fable")
+"""Names that Claude Code scripts give as `model`. A provider that lacks one uses its default."""
 
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)^---[ \t]*$", re.DOTALL | re.MULTILINE)
 _TOP_LEVEL_KEY = re.compile(r"^([A-Za-z][\w-]*)[ \t]*:(?=\s)", re.MULTILINE)
@@ -59,9 +63,7 @@ def check_agent_types(configured: AgentTypes | None) -> dict[str, AgentType]:
         return TypeAdapter(dict[str, AgentType]).validate_python(configured)
     except ValidationError as error:
         faults = "; ".join(f"{path_text(('agent_types', *fault['loc']))}: {fault['msg']}" for fault in error.errors())
-        raise WorkflowError(
-            ErrorCode.CONFIG_INVALID, f"{faults}. Each name takes {{prompt, model?, tools?: [NAME, ...]}}"
-        ) from None
+        raise misconfigured(f"{faults}. Each name takes {{prompt, model?, tools?: [NAME, ...]}}") from None
 
 
 def find_agent_type(
@@ -90,10 +92,10 @@ def find_agent_type(
 
 
 def requested_agent_type(request: AgentRequest, configured: Mapping[str, AgentType], project: Path) -> AgentType:
-    """The call's agent type, or one that changes nothing."""
-    if request.agent_type is None:
-        return AgentType("")
-    return find_agent_type(request.agent_type, configured, project, request.warn)
+    """The call's agent type, or one that changes nothing. The call's own model replaces the type's."""
+    name = request.agent_type
+    found = AgentType("") if name is None else find_agent_type(name, configured, project, request.warn)
+    return found if request.model is None else replace(found, model=request.model)
 
 
 def _read_definition(path: Path, warn: Callable[[str], None] | None) -> AgentType:
@@ -147,4 +149,4 @@ def _tool_names(path: Path, tools: object) -> tuple[str, ...] | None:
 
 
 def _invalid(path: Path, reason: str) -> WorkflowError:
-    return WorkflowError(ErrorCode.CONFIG_INVALID, f"the agent type in {path} is unusable: {reason}")
+    return misconfigured(f"the agent type in {path} is unusable: {reason}")

@@ -8,7 +8,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from flowcage.providers.agent_types import AgentType, AgentTypes, check_agent_types, requested_agent_type
-from flowcage.providers.process import HostProcess, existing_folder, find_command, host_process, inherited_environment
+from flowcage.providers.checks import existing_folder
+from flowcage.providers.process import HostProcess, find_command, host_process, inherited_environment
 from flowcage.providers.worktree import working_directory
 from flowcage.seam.agents import AgentFailed, AgentReply, AgentRequest, Child, FailureKind, Usage
 from flowcage.seam.errors import ErrorCode, WorkflowError
@@ -63,7 +64,7 @@ def _variables(request: AgentRequest, agent_type: AgentType) -> dict[str, str | 
     values = {
         "FLOWCAGE_SCHEMA": None if request.schema is None else json.dumps(request.schema, separators=(",", ":")),
         "FLOWCAGE_PROVIDER": request.provider,
-        "FLOWCAGE_MODEL": agent_type.model if request.model is None else request.model,
+        "FLOWCAGE_MODEL": agent_type.model,
         "FLOWCAGE_EFFORT": request.effort,
         "FLOWCAGE_AGENT_TYPE": request.agent_type,
         "FLOWCAGE_SYSTEM_PROMPT": agent_type.prompt or None,
@@ -88,7 +89,8 @@ def _checked(name: str, value: str) -> str:
     elif len(value.encode()) > _MAX_VARIABLE_BYTES:
         fault = f"is over {_MAX_VARIABLE_BYTES} bytes; shorten it"
     else:
-        return value
+        # So that it arrives as UTF-8, also under a locale that could not encode it.
+        return os.fsdecode(value.encode())
     option = name.removeprefix("FLOWCAGE_").lower().replace("_", " ")
     raise WorkflowError(ErrorCode.INVALID_ARGUMENT, f"agent(): the {option} cannot be passed in {name}: it {fault}")
 

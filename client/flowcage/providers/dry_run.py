@@ -7,10 +7,9 @@ from collections import Counter
 from random import Random
 
 from flowcage.providers.agent_types import AgentTypes, check_agent_types, requested_agent_type
-from flowcage.providers.process import existing_folder
+from flowcage.providers.checks import existing_folder, misconfigured
 from flowcage.schemas.sampling import Unsatisfied, sample
 from flowcage.seam.agents import AgentFailed, AgentReply, AgentRequest, Usage
-from flowcage.seam.errors import ErrorCode, WorkflowError
 from flowcage.seam.text import default_label, well_formed
 
 # About what a short real child writes, so that a loop on the budget ends after a likely number of calls.
@@ -34,9 +33,9 @@ class DryRunProvider:
         agent_types: AgentTypes | None = None,
     ) -> None:
         if type(seed) is not int:
-            raise WorkflowError(ErrorCode.CONFIG_INVALID, f"seed must be an integer, not {seed!r}")
+            raise misconfigured(f"seed must be an integer, not {seed!r}")
         if type(fail_rate) not in (int, float) or not 0 <= fail_rate <= 1:
-            raise WorkflowError(ErrorCode.CONFIG_INVALID, f"fail_rate must be a number from 0 to 1, not {fail_rate!r}")
+            raise misconfigured(f"fail_rate must be a number from 0 to 1, not {fail_rate!r}")
         self._seed = seed
         self._fail_rate = fail_rate
         self._cwd = existing_folder(cwd)

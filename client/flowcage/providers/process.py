@@ -11,6 +11,7 @@ from pathlib import Path
 
 import anyio
 
+from flowcage.providers.checks import misconfigured
 from flowcage.providers.cleanup import uninterrupted
 from flowcage.providers.worktree import REPOSITORY_VARIABLES
 from flowcage.seam.agents import AgentRequest
@@ -20,13 +21,6 @@ _SHELL_OPERATORS = {"|", "||", "&", "&&", ";", "<", ">", ">>", "2>", "2>&1"}
 _STDERR_KEPT = 2000
 _BUFFER_BYTES = 1 << 20
 _GRACE_SECONDS = 1
-
-
-def existing_folder(cwd: str | os.PathLike[str] | None) -> Path:
-    folder = Path(cwd or ".").expanduser().resolve()
-    if not folder.is_dir():
-        raise WorkflowError(ErrorCode.CONFIG_INVALID, f"cwd must be an existing folder, and {folder} is not")
-    return folder
 
 
 def find_command(command: str | Sequence[str], cwd: Path, search_path: str | None = None) -> tuple[str, ...]:
@@ -53,7 +47,7 @@ def _split(command: str) -> list[str]:
 
 
 def _unusable(command: object, reason: str) -> WorkflowError:
-    return WorkflowError(ErrorCode.CONFIG_INVALID, f"cannot run the agent command {command!r}: {reason}")
+    return misconfigured(f"cannot run the agent command {command!r}: {reason}")
 
 
 def inherited_environment(request: AgentRequest, cwd: Path) -> dict[str, str]:

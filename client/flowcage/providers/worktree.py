@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from subprocess import DEVNULL
 
 import anyio
 
@@ -131,7 +132,7 @@ async def _git(folder: Path, *arguments: str) -> str:
     try:
         # In a session of its own, so that Ctrl-C at the terminal does not stop it midway.
         done = await anyio.run_process(
-            ["git", *arguments], cwd=folder, env=environment, check=False, start_new_session=True
+            ["git", *arguments], stdin=DEVNULL, cwd=folder, env=environment, check=False, start_new_session=True
         )
     except OSError as error:
         raise _GitFailed(f"{error.filename}: {error.strerror}") from error

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from flowcage.providers.checks import misconfigured
 from flowcage.seam.errors import ErrorCode, WorkflowError
 from flowcage.seam.text import clip, well_formed
 from flowcage.tool.arguments import checked_arguments
@@ -79,20 +80,10 @@ def advice(code: ErrorCode | None) -> str:
             return ""
 
 
-def misconfigured(message: str) -> WorkflowError:
-    return WorkflowError(ErrorCode.CONFIG_INVALID, message)
-
-
 def checked_name(name: str) -> str:
     if not (isinstance(name, str) and _NAME.fullmatch(name)):
         raise misconfigured(f"a tool's name must be 1 to 57 ASCII letters, digits, '_' or '-', not {name!r}")
     return name
-
-
-def checked_count(setting: str, value: int) -> int:
-    if type(value) is not int or value < 1:
-        raise misconfigured(f"{setting} must be a positive whole number, not {value!r}")
-    return value
 
 
 def with_companions(tools: Iterable[Tool]) -> dict[str, Tool]:

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from flowcage.providers.checks import misconfigured
 from flowcage.seam.errors import needs_extra
-from flowcage.tool.base import misconfigured
 
 with needs_extra("mcp", "the MCP server"):
     import uvicorn

@@ -4,10 +4,11 @@ import json
 from importlib.resources import files
 from typing import Any
 
+from flowcage.providers.checks import checked_count, misconfigured
 from flowcage.seam.engine import WorkflowEngine
 from flowcage.seam.results import RunResult
 from flowcage.tool.arguments import parameters
-from flowcage.tool.base import OnProgress, Tool, ToolResult, advice, checked_count, checked_name, misconfigured
+from flowcage.tool.base import OnProgress, Tool, ToolResult, advice, checked_name
 from flowcage.tool.losses import account, count
 from flowcage.tool.progress import see_through
 

@@ -1,6 +1,5 @@
 """The stored runs that a model may reach."""
 
-import json
 import re
 from typing import Any
 
@@ -49,13 +48,7 @@ class ReachableRuns:
         return run
 
     async def value(self, run: StoredRun) -> Any:
-        def read() -> Any:
-            text = self._store.value_json(run.id)
-            if text is None or self._store.get(run.id).attempt != run.attempt:
-                raise WorkflowError(ErrorCode.RUN_ACTIVE, f"run {run.id} has just been resumed; ask again")
-            return json.loads(text)
-
-        return await run_sync(read)
+        return await run_sync(self._store.value, run)
 
     async def progress(self, run: StoredRun) -> str:
         def read() -> str:

@@ -6,13 +6,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from flowcage.engine.engine import Engine
+from flowcage.providers.checks import checked_count, misconfigured
 from flowcage.seam.agents import Provider
 from flowcage.seam.dialects import DialectName, select_dialect
 from flowcage.seam.engine import Run
 from flowcage.seam.errors import ErrorCode, WorkflowError
 from flowcage.seam.text import one_line
 from flowcage.tool.arguments import decoded, invalid
-from flowcage.tool.base import OnProgress, Tool, ToolResult, checked_count, checked_name, misconfigured
+from flowcage.tool.base import OnProgress, Tool, ToolResult, checked_name
 from flowcage.tool.companions import CancelTool, ResultTool
 from flowcage.tool.guide import Guide
 from flowcage.tool.presenter import Presenter

@@ -5,11 +5,10 @@ from typing import NamedTuple
 
 from acp.schema import SessionConfigOptionSelect, SessionConfigSelectGroup, SessionConfigSelectOption
 
+from flowcage.providers.agent_types import MODEL_TIERS
 from flowcage.seam.agents import AgentRequest
 from flowcage.seam.errors import ErrorCode, WorkflowError
 from flowcage.seam.text import clip, one_line
-
-_ALIASES = ("haiku", "sonnet", "opus", "fable")
 
 
 class Choice(NamedTuple):
@@ -38,7 +37,7 @@ def choose_model(offered: Sequence[object], request: AgentRequest, model: str | 
     if model is not None:
         if named := [choice for choice in choices if model.lower() in choice.names]:
             choices = named
-        elif model in _ALIASES:
+        elif model in MODEL_TIERS:
             request.warn(f"the ACP agent has no model {model!r}, so its default is used")
         else:
             raise _not_offered("model", model, choices)

@@ -4,15 +4,19 @@ import re
 from typing import Literal
 
 from flowcage.providers.agent_types import AgentType
+from flowcage.providers.capture import CAPTURE_TOOL
 
 Permissions = Literal["deny", "read", "edit", "allow"]
 
 CAPTURE_SERVER = "flowcage"
-CAPTURE_TOOL = "structured_output"
 
 _READING_KINDS = {"read", "search", "think"}
 EDITING_KINDS = {"edit", "delete", "move"}
 _READING_TOOLS = {"Read", "Glob", "Grep", "LS"}
+_DECORATION = rf"(?:{CAPTURE_SERVER}|mcp|server|tool)"
+_CAPTURE_NAME = re.compile(
+    rf"(?:{_DECORATION}[_.:/ -]{{1,3}})*{CAPTURE_TOOL}(?: \((?:{_DECORATION} ?)+\))?", re.IGNORECASE
+)
 
 
 def narrowed(permissions: Permissions, agent_type: AgentType) -> Permissions:
@@ -28,6 +32,4 @@ def grants(permissions: Permissions, kind: str | None) -> bool:
 
 def is_capture_tool(kind: str | None, name: str) -> bool:
     """Agents decorate an MCP tool's name each in their own way. A command that only mentions it is not the tool."""
-    before, found, after = name.lower().partition(CAPTURE_TOOL)
-    decoration = set(re.findall(r"[^\W_]+", f"{before} {after}"))
-    return kind in (None, "other") and bool(found) and decoration <= {CAPTURE_SERVER, "mcp", "server", "tool"}
+    return kind in (None, "other") and _CAPTURE_NAME.fullmatch(name) is not None

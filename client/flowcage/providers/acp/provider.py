@@ -5,14 +5,14 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import get_args
 
-import anyio
-
 from flowcage.providers.acp.permissions import Permissions
+from flowcage.providers.acp.slots import Slots
 from flowcage.providers.agent_types import AgentTypes, check_agent_types, requested_agent_type
-from flowcage.providers.process import existing_folder, find_command, host_process, inherited_environment
+from flowcage.providers.checks import checked_count, existing_folder, misconfigured
+from flowcage.providers.process import find_command, host_process, inherited_environment
 from flowcage.providers.worktree import working_directory
 from flowcage.seam.agents import AgentRequest, Child
-from flowcage.seam.errors import ErrorCode, WorkflowError, needs_extra
+from flowcage.seam.errors import needs_extra
 
 
 class AcpProvider:
@@ -33,14 +33,12 @@ class AcpProvider:
         agent_types: AgentTypes | None = None,
     ) -> None:
         if permissions not in get_args(Permissions):
-            raise _invalid(f"permissions must be one of {', '.join(get_args(Permissions))}, not {permissions!r}")
-        if type(max_processes) is not int or max_processes < 1:
-            raise _invalid(f"max_processes must be an integer from 1 up, not {max_processes!r}")
+            raise misconfigured(f"permissions must be one of {', '.join(get_args(Permissions))}, not {permissions!r}")
+        self._processes = Slots(checked_count("max_processes", max_processes))
         self._env = _checked_variables({} if env is None else env)
         self._cwd = existing_folder(cwd)
         self._command = find_command(command, self._cwd, self._env.get("PATH"))
         self._permissions = permissions
-        self._processes = anyio.Semaphore(max_processes)
         self._agent_types = check_agent_types(agent_types)
         with needs_extra("acp", "the ACP provider"):
             from flowcage.providers.acp.session import open_session
@@ -50,7 +48,7 @@ class AcpProvider:
     async def open(self, request: AgentRequest) -> AsyncIterator[Child]:
         agent_type = requested_agent_type(request, self._agent_types, self._cwd)
         async with (
-            self._processes,
+            self._processes.hold(),
             working_directory(self._cwd, request) as cwd,
             host_process(self._command, cwd, inherited_environment(request, cwd) | self._env) as process,
             self._open_session(process, cwd, request, agent_type, self._permissions) as session,
@@ -60,13 +58,9 @@ class AcpProvider:
 
 def _checked_variables(env: object) -> dict[str, str]:
     if not isinstance(env, Mapping):
-        raise _invalid("env must map the names of variables to strings")
+        raise misconfigured("env must map the names of variables to strings")
     for name, value in env.items():
         # The value may be a key, so it is never shown.
         if not (isinstance(name, str) and isinstance(value, str)) or "=" in name or "\0" in name + value:
-            raise _invalid(f"env[{name!r}] must be a string with no NUL character, under a name with no '='")
+            raise misconfigured(f"env[{name!r}] must be a string with no NUL character, under a name with no '='")
     return dict(env)
-
-
-def _invalid(message: str) -> WorkflowError:
-    return WorkflowError(ErrorCode.CONFIG_INVALID, message)

@@ -12,11 +12,12 @@ import anyio
 from acp.schema import McpServerStdio, PromptResponse, TextContentBlock
 from pydantic import ValidationError
 
-from flowcage.providers.acp.capture import INSTRUCTION, MAX_TRIES, Capture
+from flowcage.providers.acp.capture_server import INSTRUCTION, CaptureServer
 from flowcage.providers.acp.client import SessionClient
 from flowcage.providers.acp.options import choose_effort, choose_model
-from flowcage.providers.acp.permissions import CAPTURE_TOOL, Permissions, narrowed
+from flowcage.providers.acp.permissions import Permissions, narrowed
 from flowcage.providers.agent_types import AgentType
+from flowcage.providers.capture import CAPTURE_TOOL, Capture
 from flowcage.providers.cleanup import uninterrupted
 from flowcage.providers.process import HostProcess
 from flowcage.seam.agents import AgentFailed, AgentReply, AgentRequest, FailureKind, Usage
@@ -44,7 +45,7 @@ async def open_session(
     session = Session(process, request, agent_type, narrowed(permissions, agent_type))
     async with AsyncExitStack() as stack:
         try:
-            server = await stack.enter_async_context(session.capture.serve()) if session.capture else None
+            server = await stack.enter_async_context(session.server.serve()) if session.server else None
             await session.start(cwd, server)
             yield session
         finally:
@@ -56,7 +57,7 @@ class Session:
         self, process: HostProcess, request: AgentRequest, agent_type: AgentType, permissions: Permissions
     ) -> None:
         self.id = ""
-        self.capture = None if request.schema is None else Capture(request.schema, self._stop_turn)
+        self.server = None if request.schema is None else CaptureServer(Capture(request.schema), self._stop_turn)
         self._process = process
         self._request = request
         self._agent_type = agent_type
@@ -71,9 +72,12 @@ class Session:
             return None
         if (used := turn.result().usage) is None:
             return None
+        # Some agents count thoughts inside the output, or cached tokens inside the input. The total tells which.
+        cached, thoughts = (used.cached_read_tokens or 0) + (used.cached_write_tokens or 0), used.thought_tokens or 0
+        apart = used.total_tokens - used.input_tokens - used.output_tokens
         return Usage(
-            input_tokens=used.input_tokens + (used.cached_read_tokens or 0) + (used.cached_write_tokens or 0),
-            output_tokens=used.output_tokens + (used.thought_tokens or 0),
+            input_tokens=used.input_tokens + (cached if apart >= cached and apart != thoughts else 0),
+            output_tokens=used.output_tokens + (thoughts if apart in (thoughts, cached + thoughts) else 0),
         )
 
     async def start(self, cwd: Path, capture_server: McpServerStdio | None) -> None:
@@ -97,8 +101,7 @@ class Session:
         created = await self._agent.new_session(cwd=str(cwd), mcp_servers=[capture_server] if capture_server else [])
         self.id = created.session_id
         offered = created.config_options or []
-        model = self._agent_type.model if self._request.model is None else self._request.model
-        if (choice := choose_model(offered, self._request, model)) and not choice.is_current:
+        if (choice := choose_model(offered, self._request, self._agent_type.model)) and not choice.is_current:
             # The efforts on offer depend on the model.
             changed = await self._agent.set_config_option(choice.setting, self.id, choice.value)
             offered = changed.config_options
@@ -106,24 +109,22 @@ class Session:
             await self._agent.set_config_option(choice.setting, self.id, choice.value)
 
     async def reply(self) -> AgentReply:
-        parts = (self._agent_type.prompt, self._request.prompt, INSTRUCTION if self.capture else "")
+        parts = (self._agent_type.prompt, self._request.prompt, INSTRUCTION if self.server else "")
         prompt = TextContentBlock(type="text", text=well_formed("\n\n".join(filter(None, parts))))
         # A task, so that a cancelled turn can still end in good order and report its usage.
         self._turn = asyncio.create_task(self._agent.prompt(session_id=self.id, prompt=[prompt]))
         await asyncio.wait([self._turn])
 
-        if self.capture and self.capture.value is not None:
-            return AgentReply(structured=self.capture.value, usage=self.usage)
-        if self.capture and self.capture.is_settled:
-            raise self._no_capture(self.capture)
+        if self.server and self.server.capture.is_settled:
+            return self._captured(self.server)
         try:
             ending = self._turn.result().stop_reason
         except _AGENT_ERRORS as error:
             raise self._failed("error", f"the agent {await self._explain(error)}") from None
         if ending != "end_turn":
             raise self._failed(*_EARLY_ENDINGS[ending])
-        if self.capture:
-            raise self._no_capture(self.capture)
+        if self.server:
+            return self._captured(self.server)
         return AgentReply(text=self._client.last_message, usage=self.usage)
 
     async def close(self) -> None:
@@ -156,15 +157,15 @@ class Session:
             return await self._process.describe_exit()
         return f"closed its stdout{self._process.last_words()}"
 
-    def _no_capture(self, capture: Capture) -> AgentFailed:
-        if capture.failed_tries:
-            tries = f"{capture.failed_tries} of {MAX_TRIES} tries"
-            reason = f"no call of {CAPTURE_TOOL} was valid ({tries}): {clip('; '.join(capture.last_faults), 2000)}"
-        elif capture.was_listed:
-            reason = f"the agent finished without calling {CAPTURE_TOOL}"
-        else:
-            reason = f"the agent never loaded the MCP server with {CAPTURE_TOOL}, which a call with a schema needs"
-        return self._failed("invalid_output", reason, capture.last_text)
+    def _captured(self, server: CaptureServer) -> AgentReply:
+        if server.capture.value is not None:
+            return AgentReply(structured=server.capture.value, usage=self.usage)
+        if failure := server.capture.failure:
+            raise self._failed(failure.kind, failure.reason, failure.raw_text)
+        if server.was_listed:
+            raise self._failed("invalid_output", f"the agent finished without calling {CAPTURE_TOOL}")
+        reason = f"the agent never loaded the MCP server with {CAPTURE_TOOL}, which a call with a schema needs"
+        raise self._failed("invalid_output", reason)
 
     def _failed(self, kind: FailureKind, reason: str, raw_text: str | None = None) -> AgentFailed:
         return AgentFailed(reason, kind=kind, raw_text=raw_text or self._client.last_message or None, usage=self.usage)

@@ -8,21 +8,21 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pydantic_ai.direct import model_request
-from pydantic_ai.exceptions import ModelRequestRejectedError
+from pydantic_ai.exceptions import ModelRequestRejectedError, ModelUnavailableError
 from pydantic_ai.messages import (
     ModelMessage,
     ModelRequest,
     ModelRequestPart,
     ModelResponse,
-    TextPart,
     ToolCallPart,
     ToolReturnPart,
     UserPromptPart,
 )
-from pydantic_ai.models import Model, ModelRequestParameters
+from pydantic_ai.models import Model
 from pydantic_ai.settings import ModelSettings
 
-from flowcage.providers.model.capture import CAPTURE_TOOL, Capture
+from flowcage.providers.capture import CAPTURE_TOOL, Capture
+from flowcage.providers.model import output, responses
 from flowcage.providers.model.keys import Redactor
 from flowcage.providers.model.retries import Retrier
 from flowcage.providers.model.tool_errors import ToolError
@@ -44,6 +44,8 @@ class ModelChild:
     system_prompt: str
     tools: Mapping[str, Tool]
     capture: Capture | None
+    native: bool
+    """Whether a structured answer comes as text, in the API's JSON Schema mode."""
     max_turns: int
     retrier: Retrier
     redactor: Redactor
@@ -72,27 +74,34 @@ class ModelChild:
         raise AgentFailed(f"the model had not answered after max_turns ({self.max_turns})", kind="turn_limit")
 
     async def _take_turn(self, said: list[ModelRequestPart]) -> ModelResponse:
-        instructions = f"{self.system_prompt}\n\n{self.capture.instruction if self.capture else ''}".strip()
+        about_answer = output.instruction(self.capture.schema, native=self.native) if self.capture else ""
+        instructions = f"{self.system_prompt}\n\n{about_answer}".strip()
         self._messages.append(ModelRequest(said, instructions=instructions or None))
-        response = await self.retrier.send(self._send)
-        self._messages.append(response)
+        response = await self.retrier.send(self._attempt)
+        responses.require_finished(response)
+        self._messages.append(responses.sendable(response))
+        return response
+
+    async def _attempt(self) -> ModelResponse:
+        response = await self._send()
         # pydantic-ai reads a missing report as zeros, which no real request costs.
         if response.usage.input_tokens or response.usage.output_tokens:
             spent = Usage(input_tokens=response.usage.input_tokens, output_tokens=response.usage.output_tokens)
             self.usage = (self.usage or Usage()) + spent
-        self._last_text = "".join(part.content for part in response.parts if isinstance(part, TextPart))
-        _check_finished(response, self._last_text)
+        self._last_text = responses.text_of(response)
+        if reason := responses.why_broken_off(response):
+            raise ModelUnavailableError(self.model.model_name, f"the server broke off the reply: {reason}")
         return response
 
     async def _send(self) -> ModelResponse:
         definitions = [tool.definition for tool in self.tools.values()]
-        plain = ModelRequestParameters(function_tools=definitions)
+        schema = self.capture.schema if self.capture else None
         try:
             return await model_request(
                 self.model,
                 self._messages,
                 model_settings=self.model_settings | (self.effort_settings or {}),
-                model_request_parameters=self.capture.parameters(definitions) if self.capture else plain,
+                model_request_parameters=output.parameters(definitions, schema, native=self.native),
             )
         except ModelRequestRejectedError as error:
             # Only asking can tell whether a compatible server's model takes an effort.
@@ -105,22 +114,22 @@ class ModelChild:
     async def _judge_text(self) -> AgentReply | list[ModelRequestPart]:
         if self.capture is None:
             return AgentReply(text=self.redactor.text(self._last_text), usage=self.usage)
-        if not self.capture.native:
+        if not self.native:
             raise AgentFailed(
                 f"the model finished without a valid call to {CAPTURE_TOOL}; if it cannot call tools, "
                 "set output='native'",
                 kind="invalid_output",
             )
-        if correction := await self.capture.offer(self._last_text):
-            return [UserPromptPart(correction)]
+        if correction := await _offer(self.capture, self._last_text):
+            return [UserPromptPart(well_formed(correction))]
         return AgentReply(structured=self.capture.value, usage=self.usage)
 
     async def _run_calls(self, calls: list[ToolCallPart]) -> AgentReply | list[ModelRequestPart]:
         """In order, so that an edit precedes the read after it, and nothing runs after a capture."""
         results: list[ModelRequestPart] = []
         for call in calls:
-            if self.capture and not self.capture.native and call.tool_name == CAPTURE_TOOL:
-                correction = await self.capture.offer(_arguments_text(call))
+            if self.capture and not self.native and call.tool_name == CAPTURE_TOOL:
+                correction = await _offer(self.capture, responses.arguments_text(call))
                 if correction is None:
                     return AgentReply(structured=self.capture.value, usage=self.usage)
                 results.append(self._result(call, correction, failed=True))
@@ -146,29 +155,19 @@ class ModelChild:
         if len(text) > MAX_TOOL_OUTPUT:
             text = f"{text[:MAX_TOOL_OUTPUT]}\n[cut: {len(text) - MAX_TOOL_OUTPUT} more characters]"
         outcome: Any = "failed" if failed else "success"
-        return ToolReturnPart(call.tool_name, well_formed(text), call.tool_call_id, outcome=outcome)
+        return ToolReturnPart(well_formed(call.tool_name), well_formed(text), call.tool_call_id, outcome=outcome)
 
 
-def _check_finished(response: ModelResponse, text: str) -> None:
-    if response.finish_reason == "content_filter":
-        refusal = (response.provider_details or {}).get("refusal")
-        raise AgentFailed("the model refused, or its reply was filtered", kind="refusal", raw_text=refusal)
-    if response.finish_reason == "length":
-        written = text + "".join(_arguments_text(call) for call in response.tool_calls)
-        raise AgentFailed(
-            "the reply was cut off: raise max_tokens, or ask for less", kind="token_limit", raw_text=written
-        )
-    if response.finish_reason == "error":
-        raise AgentFailed("the server broke off the reply with an error")
-
-
-def _arguments_text(call: ToolCallPart) -> str:
-    return json.dumps(call.args) if isinstance(call.args, dict) else call.args or "{}"
+async def _offer(capture: Capture, text: str) -> str | None:
+    correction = await capture.offer(text)
+    if capture.failure and capture.is_settled:
+        raise capture.failure
+    return correction
 
 
 def _arguments(call: ToolCallPart) -> dict[str, Any]:
     try:
-        arguments = json.loads(_arguments_text(call))
+        arguments = json.loads(responses.arguments_text(call))
     except (ValueError, RecursionError) as error:
         raise ToolError(f"the arguments are not JSON: {error}") from None
     if not isinstance(arguments, dict):

@@ -14,9 +14,9 @@ from pydantic_ai.profiles import ModelProfile
 from pydantic_ai.providers import infer_provider_class
 from pydantic_ai.settings import ModelSettings
 
+from flowcage.providers.checks import misconfigured
 from flowcage.providers.cleanup import uninterrupted
 from flowcage.providers.model.endpoints import Endpoint
-from flowcage.providers.model.settings import misconfigured
 from flowcage.seam.agents import Effort
 
 # The vendors' clients insist on a key, and would otherwise look for one in the environment.
@@ -49,6 +49,12 @@ def effort_settings(model: Model[Any], endpoint: Endpoint, effort: Effort) -> Mo
     if _is_compatible_server(endpoint):
         return cast(ModelSettings, {"openai_reasoning_effort": effort})
     return None
+
+
+def takes_temperature(model: Model[Any], endpoint: Endpoint, effort: ModelSettings | None) -> bool:
+    """Anthropic's API refuses it. While a model reasons, OpenAI's refuses it and DeepSeek's ignores it."""
+    by_default = model.profile.get("thinking_enabled_by_default") or model.profile.get("thinking_always_enabled")
+    return not (endpoint.api == "messages" or by_default or "thinking" in (effort or {}))
 
 
 def _is_compatible_server(endpoint: Endpoint) -> bool:

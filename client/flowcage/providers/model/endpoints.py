@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from typing import Literal
 from urllib.parse import urlsplit
 
+from flowcage.providers.checks import misconfigured
 from flowcage.providers.model.keys import read_key
-from flowcage.providers.model.settings import Settings, misconfigured
+from flowcage.providers.model.settings import Settings
 
 Api = Literal["chat", "responses", "messages"]
 
@@ -69,6 +70,12 @@ def find_endpoint(spec: str, settings: Settings) -> Endpoint:
         key_variable=key_variable,
         key=None if key_variable is None else read_key(key_variable, spec),
     )
+
+
+def vendor_of(spec: str) -> str | None:
+    """None for a bare name, which belongs to the default model's vendor."""
+    prefix, colon, _ = spec.partition(":")
+    return _PREFIXES[prefix].name if colon and prefix in _PREFIXES else None
 
 
 def _split(spec: str, implied: _Vendor | None, *, any_colon: bool = True) -> tuple[_Vendor, str]:

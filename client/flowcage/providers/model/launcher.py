@@ -9,8 +9,8 @@ from anyio.lowlevel import RunVar
 from pydantic_ai.settings import ModelSettings
 
 from flowcage.providers.agent_types import requested_agent_type
+from flowcage.providers.capture import Capture
 from flowcage.providers.model import clients
-from flowcage.providers.model.capture import Capture
 from flowcage.providers.model.child import ModelChild
 from flowcage.providers.model.endpoints import Endpoint
 from flowcage.providers.model.keys import Redactor
@@ -41,8 +41,7 @@ class Launcher:
     @asynccontextmanager
     async def open(self, request: AgentRequest) -> AsyncIterator[ModelChild]:
         agent_type = requested_agent_type(request, self._settings.agent_types, self._project)
-        model_name = agent_type.model if request.model is None else request.model
-        endpoint = self._router.choose(request.provider, model_name, request.warn)
+        endpoint = self._router.choose(request.provider, agent_type.model, request.warn)
         async with (
             self._toolbox.open(request, agent_type.tools, self._redactor) as tools,
             clients.connect(endpoint, native=self._native) as model,
@@ -50,16 +49,20 @@ class Launcher:
             effort_settings = clients.effort_settings(model, endpoint, request.effort) if request.effort else None
             if request.effort and effort_settings is None:
                 request.warn(f"effort '{request.effort}' has no effect: {endpoint} has no such control")
+            model_settings = self._model_settings()
+            if "temperature" in model_settings and not clients.takes_temperature(model, endpoint, effort_settings):
+                del model_settings["temperature"]
+                when = "" if endpoint.api == "messages" else " while it reasons"
+                request.warn(f"temperature has no effect: {endpoint} takes none{when}")
             yield ModelChild(
                 request=request,
                 model=model,
-                model_settings=self._model_settings(),
+                model_settings=model_settings,
                 effort_settings=effort_settings,
                 system_prompt=agent_type.prompt,
                 tools=tools,
-                capture=None
-                if request.schema is None
-                else Capture(request.schema, self._redactor, native=self._native),
+                capture=None if request.schema is None else Capture(request.schema, self._redactor.json),
+                native=self._native,
                 max_turns=self._settings.max_turns,
                 retrier=Retrier(endpoint, self._throttle(endpoint), self._settings.max_retries, self._redactor),
                 redactor=self._redactor,

@@ -1,14 +1,17 @@
 """The tools of an MCP server, for as long as one child lives."""
 
 import json
+import os
 import re
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
-from typing import Any
+from tempfile import TemporaryFile
+from typing import Any, TextIO
 from urllib.parse import urlsplit
 
 import httpx2
 from mcp import Client, MCPError, StdioServerParameters, types
+from mcp.client.stdio import stdio_client
 from mcp.client.streamable_http import streamable_http_client
 from pydantic_ai.tools import ToolDefinition
 
@@ -17,9 +20,12 @@ from flowcage.providers.model.settings import McpServer
 from flowcage.providers.model.tool_errors import ToolError
 from flowcage.providers.model.tools import Tool
 from flowcage.seam.errors import ErrorCode, WorkflowError, describe
+from flowcage.seam.text import one_line
 
 _START_SECONDS = 60
 _CALL_SECONDS = 600
+_STDERR_READ = 1 << 16
+_STDERR_SHOWN = 500
 
 
 @asynccontextmanager
@@ -27,12 +33,14 @@ async def mcp_tools(server: McpServer, key: str | None, redactor: Redactor) -> A
     """Leaving closes the session and ends the server's process, also on cancellation."""
     stack = AsyncExitStack()
     try:
+        # Not the host's stderr: a server logs what a script made the model send, and a terminal would obey it.
+        stderr = stack.enter_context(TemporaryFile("a+"))  # noqa: SIM115
         try:
-            client = await _connect(server, key, stack)
+            client = await _connect(server, key, stderr, stack)
             tools = [_as_tool(client, listed) async for listed in _list_tools(client)]
         except Exception as error:
             name = server.command or urlsplit(server.url or "").hostname
-            reason = redactor.text(describe(_first_cause(error)))
+            reason = redactor.text(describe(error)) + _last_words(stderr, redactor)
             message = f"the MCP server {name} did not start ({reason}): check its entry in mcp_servers"
             raise WorkflowError(ErrorCode.AGENT_START, message) from None
         yield tools
@@ -41,11 +49,18 @@ async def mcp_tools(server: McpServer, key: str | None, redactor: Redactor) -> A
         await stack.aclose()
 
 
-async def _connect(server: McpServer, key: str | None, stack: AsyncExitStack) -> Client:
+def _last_words(stderr: TextIO, redactor: Redactor) -> str:
+    start = max(0, os.fstat(stderr.fileno()).st_size - _STDERR_READ)
+    said = redactor.text(os.pread(stderr.fileno(), _STDERR_READ, start).decode(errors="replace")).strip()
+    return f"; it said: {one_line(said[-_STDERR_SHOWN:], _STDERR_SHOWN)}" if said else ""
+
+
+async def _connect(server: McpServer, key: str | None, stderr: TextIO, stack: AsyncExitStack) -> Client:
     transport: Any
     if server.command is not None:
         inherited = {server.api_key_env: key} if server.api_key_env and key else {}
-        transport = StdioServerParameters(command=server.command, args=list(server.args), env=server.env | inherited)
+        command = StdioServerParameters(command=server.command, args=list(server.args), env=server.env | inherited)
+        transport = stdio_client(command, stderr)
     else:
         headers = {"Authorization": f"Bearer {key}"} if key else {}
         timeout = httpx2.Timeout(_START_SECONDS, read=_CALL_SECONDS)
@@ -95,7 +110,3 @@ def _block_text(block: types.ContentBlock) -> str:
     if isinstance(block, types.EmbeddedResource) and isinstance(block.resource, types.TextResourceContents):
         return block.resource.text
     return f"[{block.type} content left out: only text is passed on]"
-
-
-def _first_cause(error: BaseException) -> BaseException:
-    return _first_cause(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error

@@ -54,8 +54,9 @@ class Retrier:
                 if not self._is_worth_retrying(error, retries):
                     raise self._verdict(error, retries)
                 self.throttle.slow_down(ticket)
-                wait = _backoff(retries) if error.retry_after is None else error.retry_after
-                if error.retry_after is not None or isinstance(error, faults.ModelRateLimitError):
+                # A Retry-After of 0, or a date in the past, would use up every retry at once.
+                wait = error.retry_after or _backoff(retries)
+                if error.retry_after or isinstance(error, faults.ModelRateLimitError):
                     self.throttle.pause(wait)
             await anyio.sleep(wait)
             retries += 1

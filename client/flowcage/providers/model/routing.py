@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 
+from flowcage.providers.agent_types import MODEL_TIERS
+from flowcage.providers.checks import misconfigured
 from flowcage.providers.model.endpoints import Endpoint, find_endpoint
-from flowcage.providers.model.settings import Settings, misconfigured
+from flowcage.providers.model.settings import Settings
 from flowcage.seam.errors import ErrorCode, WorkflowError
 from flowcage.seam.text import clip
-
-_CLAUDE_TIERS = ("haiku", "sonnet", "opus", "fable")
 
 
 class Router:
@@ -20,13 +20,13 @@ class Router:
         self.endpoints = {name: find_endpoint(spec, settings) for name, spec in specs.items()}
         """By the name that a script may use. The default comes first."""
         for name, agent_type in settings.agent_types.items():
-            if agent_type.model not in (None, *_CLAUDE_TIERS) and not self._find(None, agent_type.model):
+            if agent_type.model not in (None, *MODEL_TIERS) and not self._find(None, agent_type.model):
                 raise misconfigured(f"the agent type {name!r} uses the model {agent_type.model!r}: add it to allow")
 
     def choose(self, provider: str | None, model: str | None, warn: Callable[[str], None]) -> Endpoint:
         if found := self._find(provider, model):
             return found
-        if model in _CLAUDE_TIERS and model not in self.endpoints and (default := self._find(provider, None)):
+        if model in MODEL_TIERS and model not in self.endpoints and (default := self._find(provider, None)):
             warn(f"the model '{model}' has no alias, so it means the default model, {default.name}")
             return default
         options = {"provider": provider, "model": model}

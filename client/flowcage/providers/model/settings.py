@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 from pydantic import ConfigDict, DirectoryPath, Field, ValidationError, model_validator
 
 from flowcage.providers.agent_types import AgentType
-from flowcage.seam.errors import ErrorCode, WorkflowError
+from flowcage.providers.checks import misconfigured
 from flowcage.seam.model import Frozen
 from flowcage.seam.text import path_text
 
@@ -60,7 +60,7 @@ def checked_settings(**given: Any) -> Settings:
     try:
         settings = Settings(**given)
     except ValidationError as error:
-        raise misconfigured("; ".join(_explain(fault) for fault in error.errors())) from None
+        raise misconfigured("model provider: " + "; ".join(map(_explain, error.errors()))) from None
     if settings.edit_worktrees and settings.workspace is None:
         raise misconfigured("edit_worktrees needs a workspace: set it to a folder in a git repository")
     return settings
@@ -70,7 +70,3 @@ def _explain(fault: Any) -> str:
     if fault["type"] == "path_not_directory":
         return f"the workspace {fault['input']} is not a folder: create it, or name one that exists"
     return f"{path_text(fault['loc'])}: {fault['msg']}"
-
-
-def misconfigured(reason: str) -> WorkflowError:
-    return WorkflowError(ErrorCode.CONFIG_INVALID, f"model provider: {reason}")

@@ -10,8 +10,8 @@ from pydantic import PydanticUserError, ValidationError
 from pydantic_ai.tools import ToolDefinition
 from pydantic_core import to_json
 
-from flowcage.providers.model.capture import CAPTURE_TOOL
-from flowcage.providers.model.settings import misconfigured
+from flowcage.providers.capture import CAPTURE_TOOL
+from flowcage.providers.checks import misconfigured
 from flowcage.providers.model.tool_errors import ToolError
 from flowcage.seam.errors import describe
 from flowcage.seam.text import path_text

@@ -1,4 +1,4 @@
-"""The tool through which one session hands over its structured answer."""
+"""The MCP server through which one session hands over its structured answer."""
 
 import asyncio
 import json
@@ -18,13 +18,12 @@ from mcp.server import Server
 from mcp.server.stdio import stdio_server
 
 from flowcage.providers.acp import relay
-from flowcage.providers.acp.permissions import CAPTURE_SERVER, CAPTURE_TOOL
+from flowcage.providers.acp.permissions import CAPTURE_SERVER
+from flowcage.providers.capture import CAPTURE_DESCRIPTION, CAPTURE_TOOL, Capture
 from flowcage.providers.cleanup import uninterrupted
-from flowcage.schemas.replies import violations
 from flowcage.seam.limits import MIB
 from flowcage.seam.text import well_formed
 
-MAX_TRIES = 5
 INSTRUCTION = (
     f"Give your answer by calling the `{CAPTURE_TOOL}` tool of the `{CAPTURE_SERVER}` MCP server, as your last step. "
     "Only that call counts: nobody reads what you write outside it."
@@ -32,22 +31,14 @@ INSTRUCTION = (
 _MAX_MESSAGE_BYTES = 32 * MIB
 
 
-class Capture:
-    """Keeps the first valid call. `on_settled` runs after that call, or after the last try."""
+class CaptureServer:
+    """`on_settled` runs after the first valid call, or after the last try."""
 
-    def __init__(self, schema: dict[str, Any], on_settled: Callable[[], Awaitable[None]]) -> None:
-        self._schema = schema
+    def __init__(self, capture: Capture, on_settled: Callable[[], Awaitable[None]]) -> None:
+        self.capture = capture
+        self.was_listed = False
         self._on_settled = on_settled
         self._one_at_a_time = anyio.Lock()
-        self.value: dict[str, Any] | None = None
-        self.failed_tries = 0
-        self.last_faults: list[str] = []
-        self.last_text: str | None = None
-        self.was_listed = False
-
-    @property
-    def is_settled(self) -> bool:
-        return self.value is not None or self.failed_tries >= MAX_TRIES
 
     @asynccontextmanager
     async def serve(self) -> AsyncIterator[McpServerStdio]:
@@ -72,33 +63,19 @@ class Capture:
 
     async def _list_tools(self, context: object, params: object) -> types.ListToolsResult:
         self.was_listed = True
-        # MCP's messages are UTF-8, which cannot hold a lone surrogate.
-        schema = json.loads(well_formed(json.dumps(self._schema, ensure_ascii=False)))
-        description = "Hand over your final answer. The first valid call ends your task."
-        return types.ListToolsResult(
-            tools=[types.Tool(name=CAPTURE_TOOL, description=description, input_schema=schema)]
-        )
+        tool = types.Tool(name=CAPTURE_TOOL, description=CAPTURE_DESCRIPTION, input_schema=self.capture.schema)
+        return types.ListToolsResult(tools=[tool])
 
     async def _call_tool(self, context: object, params: types.CallToolRequestParams) -> types.CallToolResult:
         if params.name != CAPTURE_TOOL:
             return _result(f"The only tool here is {CAPTURE_TOOL}.", is_error=True)
         async with self._one_at_a_time:
-            if self.is_settled:
+            if self.capture.is_settled:
                 return _result("Your task is over. Stop now.", is_error=True)
-            arguments = params.arguments or {}
-            faults = await violations(self._schema, arguments)
-            if faults:
-                self.failed_tries += 1
-                self.last_faults, self.last_text = faults, json.dumps(arguments, ensure_ascii=False)
-            else:
-                self.value = arguments
-            if self.is_settled:
+            correction = await self.capture.offer(json.dumps(params.arguments or {}, ensure_ascii=False))
+            if self.capture.is_settled:
                 await self._on_settled()
-        if not faults:
-            return _result("Recorded. Stop now.", is_error=False)
-        listed = "".join(f"\n- {fault}" for fault in faults)
-        left = MAX_TRIES - self.failed_tries
-        return _result(f"The arguments do not fit the schema:{listed}\nTries left: {left}.", is_error=True)
+        return _result(well_formed(correction or "Recorded. Stop now."), is_error=correction is not None)
 
 
 def _result(text: str, *, is_error: bool) -> types.CallToolResult:

@@ -1,0 +1,23 @@
+"""Refusing a constructor's bad settings."""
+
+import os
+from pathlib import Path
+
+from flowcage.seam.errors import ErrorCode, WorkflowError
+
+
+def misconfigured(message: str) -> WorkflowError:
+    return WorkflowError(ErrorCode.CONFIG_INVALID, message)
+
+
+def checked_count(setting: str, value: int) -> int:
+    if type(value) is not int or value < 1:
+        raise misconfigured(f"{setting} must be a positive whole number, not {value!r}")
+    return value
+
+
+def existing_folder(cwd: str | os.PathLike[str] | None) -> Path:
+    folder = Path(cwd or ".").expanduser().resolve()
+    if not folder.is_dir():
+        raise misconfigured(f"cwd must be an existing folder, and {folder} is not")
+    return folder
