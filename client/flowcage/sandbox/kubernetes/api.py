@@ -22,6 +22,7 @@ from flowcage.seam.errors import describe
 
 _REQUEST_SECONDS = 30
 _ATTEMPTS = 6
+_LONGEST_RETRY_AFTER = 30
 _PAGE_SIZE = 500
 _EXEC_PROTOCOL = "v5.channel.k8s.io"
 
@@ -33,7 +34,8 @@ class Api:
         self.credentials = credentials
         self.namespace = namespace
         self._pods = f"/api/v1/namespaces/{namespace}/pods"
-        self._session = aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=_REQUEST_SECONDS), trust_env=True)
+        # No `trust_env`: besides the proxy, it takes a password from ~/.netrc and sends that.
+        self._session = aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=_REQUEST_SECONDS))
 
     async def __aenter__(self) -> Self:
         return self
@@ -162,9 +164,14 @@ class Api:
                 self.credentials.forget(credentials)
             # The server is shedding load, or lost a race to update the quota. Either way it did nothing.
             elif reply.status in (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.CONFLICT) and attempt < _ATTEMPTS:
-                await asyncio.sleep(random.uniform(0.1, 0.2) * 2**attempt)
+                await asyncio.sleep(_pause(attempt, reply.headers.get("Retry-After", "")))
             else:
                 raise refusal
+
+
+def _pause(attempt: int, retry_after: str) -> float:
+    asked = min(int(retry_after), _LONGEST_RETRY_AFTER) if retry_after.isdecimal() else 0
+    return max(0.1 * 2.0**attempt, asked) * random.uniform(1, 2)
 
 
 def _connection_options(credentials: Credentials) -> dict[str, Any]:

@@ -9,6 +9,8 @@ import threading
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
+from urllib.parse import urlsplit
+from urllib.request import getproxies, proxy_bypass
 
 from kubernetes.aio.client.configuration import Configuration
 from kubernetes.aio.client.rest import RESTClientObject
@@ -86,7 +88,7 @@ def _load(kubeconfig: Path | None, context: str | None) -> Credentials:
             server=configuration.host,
             tls=RESTClientObject(configuration).ssl_context,
             tls_server_name=configuration.tls_server_name,
-            proxy=configuration.proxy,
+            proxy=configuration.proxy or _proxy_from_environment(configuration.host),
             headers={"Authorization": authorization} if authorization else {},
             host_pod=_pod_bound_to(authorization) if in_cluster else None,
         )
@@ -95,6 +97,11 @@ def _load(kubeconfig: Path | None, context: str | None) -> Credentials:
         raise WorkflowError(
             ErrorCode.SANDBOX_UNAVAILABLE, f"cannot use {source}: {one_line(describe(error), 500)}"
         ) from error
+
+
+def _proxy_from_environment(server: str) -> str | None:
+    address = urlsplit(server)
+    return None if proxy_bypass(address.hostname or "") else getproxies().get(address.scheme)
 
 
 def _pod_bound_to(token: str) -> HostPod | None:
