@@ -10,9 +10,7 @@ import asyncio
 import sys
 
 from agents import Agent, OpenAIChatCompletionsModel, RunConfig, Runner
-from flowcage import Engine
-from flowcage.providers.model import ModelProvider
-from flowcage.tool import WorkflowTool
+from flowcage import Engine, ModelProvider, WorkflowTool
 from flowcage.tool.openai_agents import as_tools
 from openai import AsyncOpenAI
 

@@ -9,9 +9,7 @@ Needs Docker and OPENAI_API_KEY. OPENAI_BASE_URL selects any server with the cha
 import asyncio
 import sys
 
-from flowcage import Engine
-from flowcage.providers.model import ModelProvider
-from flowcage.tool import WorkflowTool
+from flowcage import Engine, ModelProvider, WorkflowTool
 from flowcage.tool.pydantic_ai import as_tools
 from pydantic_ai import Agent
 
