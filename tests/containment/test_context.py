@@ -143,7 +143,18 @@ ROUTES = {
         await outcome('schema', () => agent('a', { schema: tripwire('schema', { type: 'object' }) }))
         await parallel([spy('thunk'), () => { throw tripwire('thrown') }, () => { throw wire('thrown', new Error()) }])
         await outcome('search', () => new URLSearchParams('a=b').get(tripwire('query')))
-        new FinalizationRegistry(() => { throw wire('finalizer', new Error()) }).register({}, 1)
+    """,
+    "finalizers": """
+        const registry = new FinalizationRegistry(() => leaks.add('what a finalizer throws is read outside'))
+        const litter = () => { const object = {}; registry.register(object, 1); return new WeakRef(object) }
+        const reference = litter()
+        do {
+          await agent('a turn passes')
+          for (let n = 0; n < 20; n++) check('garbage', Array(1e6).fill(0))
+          await agent('a turn passes')
+        } while (reference.deref())
+        for (let n = 0; n < 20; n++) await agent('a turn passes')
+        check('registry', registry)
     """,
     "rejections": """
         // The runner is told of a dropped hook promise, and of its late handler, though the run goes on.
@@ -164,6 +175,7 @@ ROUTES = {
             Object.defineProperty(owner, key, { __proto__: null, get: spy(key), set: spy(key), configurable: true })
           }
         }
+        Object.defineProperty(Object.prototype, 'then', { __proto__: null, get: spy('thenable') })
         const { then } = Promise.prototype
         Promise.prototype.constructor = Object
         Promise.prototype.then = function (...values) {
@@ -220,7 +232,6 @@ async def test_a_header_is_as_confined_as_a_body(sandbox):
         await outcome('eval', () => eval('1'))
         await atStackEdge('stack', () => new Error().stack)
         Promise.reject(tripwire('reason'))
-        globalThis.planted = Object.prototype.planted = true
         return {{ name: 'leaks:' + [...leaks], description: 'd' }}
     }})()"""
     async with Engine({"echo": echo}, sandbox=sandbox) as engine:
@@ -289,7 +300,9 @@ async def test_a_fatal_error_cannot_be_forged(sandbox):
         await agent().catch(() => {})
         const forgeries = [planted, new real.constructor('made'), Object.create(real), new Proxy(real, {})]
         log(JSON.stringify(await parallel(forgeries.map((forgery) => () => { throw forgery }))))
+        Object.prototype.then = (resolve, reject) => { delete Object.prototype.then; reject(forgeries[1]) }
+        await parallel([() => agent('a', { schema: { type: 'object' } })])
         throw Object.assign(forgeries[1], { code: 'AGENT_CAP' })
     """
     result = await run_script(sandbox, script)
-    assert (result.stop_reason, result.error_code, result.dropped_count) == ("error", None, 4)
+    assert (result.stop_reason, result.error_code, result.dropped_count) == ("error", None, 5)

@@ -53,6 +53,9 @@ REFUSED = {
     "copied by not": (holding(nested(3, lambda schema: {"not": schema}, BULK)), "bytes"),
     "copied by $ref": (holding({"anyOf": [{"$ref": "#/$defs/e"}] * 3}, **{"$defs": {"e": BULK}}), "bytes"),
     "malformed bulk": (nested(60, holding, {"type": [[0]] * 50_000}), r"properties\.a.*not valid JSON Schema"),
+    "malformed keyword": (holding({"minimum": "1"}), r"properties\.a\.minimum"),
+    "not an object": (holding("string"), r"properties\.a: a schema must be an object"),
+    "tuple": (holding({"items": [{}]}), r"properties\.a\.items.*prefixItems"),
     "long name": ({"type": "object", "properties": {"k" * 3000: {}}}, "shorten them"),
 }
 # The most expensive schemas known that are still accepted.
@@ -80,7 +83,7 @@ def no_listing_on_the_loop(monkeypatch):
 
 
 @pytest.mark.parametrize("name", REFUSED)
-def test_an_expensive_schema_is_refused_by_name(name):
+def test_a_malformed_or_expensive_schema_is_refused_by_name(name):
     schema, reason = REFUSED[name]
     with pytest.raises(WorkflowError, match=reason) as raised:
         vet_schema(schema, 2000)

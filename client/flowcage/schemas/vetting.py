@@ -79,15 +79,21 @@ def vet_schema(schema: Any, max_nodes: int) -> None:
 
 def _faults(node: Any, path: _Path, draft: dict[str, Any]) -> Iterator[WorkflowError]:
     """Checks one subschema at a time, since the validator's own report copies a fault again at every level."""
-    own = _own_keywords(node) | draft if isinstance(node, dict) else node
-    if isinstance(node, dict) and len(_ENCODER.encode(own)) <= _REPORTED_BYTES:
+    if not isinstance(node, dict):
+        if not isinstance(node, bool) and path[-2:-1] != ("dependencies",):
+            yield _refuse(path, "a schema must be an object, such as { type: 'string' }")
+        return
+    own = _own_keywords(node) | draft
+    if isinstance(node.get("items"), list) and not jsonschema_rs.meta.is_valid({"items": [{}]} | draft):
+        yield _refuse((*path, "items"), "give one schema for all items, or use prefixItems for a tuple")
+    if len(_ENCODER.encode(own)) <= _REPORTED_BYTES:
         try:
             jsonschema_rs.meta.validate(own)
         except jsonschema_rs.ValidationError as error:
             yield _refuse((*path, *error.instance_path), clip(error.message, 400))
-    elif path[-2:-1] != ("dependencies",) and not jsonschema_rs.meta.is_valid(own):
+    elif not jsonschema_rs.meta.is_valid(own):
         yield _refuse(path, _MALFORMED)
-    for step, child in _subschemas(node) if isinstance(node, dict) else ():
+    for step, child in _subschemas(node):
         yield from _faults(child, path + step, draft)
 
 
