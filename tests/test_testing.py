@@ -90,6 +90,8 @@ def test_the_container_is_locked_like_a_sandbox_and_removed_afterwards():
         details = container.get_wrapped_container().attrs
         status = container.exec(["/usr/bin/deno", "eval", "console.log(Deno.readTextFileSync('/proc/self/status'))"])
         written = container.exec(["/bin/sh", "-c", "echo x > /runner/x"])
+        queued = container.exec(["/bin/sh", "-c", ": > /dev/mqueue/x"])
+    assert queued.exit_code != 0
     assert details["HostConfig"]["Memory"] == 128 << 20
     for line in (b"Uid:\t65534", b"CapBnd:\t0000000000000000", b"NoNewPrivs:\t1", b"Seccomp:\t2"):
         assert line in status.output

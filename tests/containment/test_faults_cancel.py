@@ -8,7 +8,7 @@ import anyio
 import pytest
 from flowcage import DockerSandbox
 
-from tests.engine.support import META, boxes, containers, echo, never, until, watched_engine
+from tests.engine.support import META, boxes, containers, echo, local_sandboxes, never, until, watched_engine
 
 pytest_plugins = ["tests.engine.fixtures"]
 
@@ -47,6 +47,7 @@ async def test_a_start_cancelled_during_the_image_build_waits_for_nothing_and_st
     assert (events.events, proxy.count("create")) == ([], 0)
 
 
+@local_sandboxes
 async def test_a_start_that_waits_for_room_can_be_cancelled(sandbox):
     async with watched_engine(never, sandbox, max_concurrent_runs=1) as (engine, events):
         first = await engine.start("await agent('x')", meta=META)
@@ -60,6 +61,7 @@ async def test_a_start_that_waits_for_room_can_be_cancelled(sandbox):
     assert boxes(sandbox) == []
 
 
+@local_sandboxes
 async def test_a_cancel_stops_open_children_and_starts_no_queued_one(sandbox):
     async with watched_engine(never, sandbox, max_concurrent_agents=2) as (engine, events):
         run = await engine.start("await parallel([1, 2, 3, 4, 5].map((n) => () => agent(`${n}`)))", meta=META)
@@ -73,6 +75,7 @@ async def test_a_cancel_stops_open_children_and_starts_no_queued_one(sandbox):
 
 
 @pytest.mark.parametrize("script", ["for (;;);", "for (;;) await 0", "for (;;) try { await agent('x') } catch {}"])
+@local_sandboxes
 async def test_a_cancel_needs_no_help_from_the_script(sandbox, script):
     async with watched_engine(echo, sandbox, max_total_agents=10**6, cpu_seconds=1000) as (engine, events):
         run = await engine.start(f"await agent('go'); {script}", meta=META)
@@ -82,6 +85,7 @@ async def test_a_cancel_needs_no_help_from_the_script(sandbox, script):
     assert boxes(sandbox) == []
 
 
+@local_sandboxes
 async def test_cancelling_the_callers_task_cancels_the_run(sandbox):
     async with watched_engine(never, sandbox) as (engine, events):
         caller = asyncio.create_task(engine.run("await agent('x')", meta=META))
@@ -91,6 +95,7 @@ async def test_cancelling_the_callers_task_cancels_the_run(sandbox):
     assert boxes(sandbox) == []
 
 
+@local_sandboxes
 async def test_a_cancel_during_dispose_does_not_interrupt_it(sandbox):
     disposing, may_finish, disposed = asyncio.Event(), asyncio.Event(), []
 
@@ -116,6 +121,7 @@ async def test_a_cancel_during_dispose_does_not_interrupt_it(sandbox):
     assert boxes(sandbox) == []
 
 
+@local_sandboxes
 async def test_an_engine_left_under_a_cancelled_scope_still_cleans_up(sandbox):
     with anyio.CancelScope() as scope:
         async with watched_engine(never, sandbox) as (engine, events):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import anyio
 import docker
+import pytest
 from flowcage import AgentReply, Engine, Limits, ProcessSandbox
 from flowcage.testing import EventRecorder
 
@@ -15,6 +16,10 @@ META = {"name": "host", "description": "A test of the host's side"}
 ROOT = Path(__file__).parents[2]
 # As it was before any test pointed DOCKER_HOST at a proxy.
 _ENVIRONMENT = dict(os.environ)
+# Those whose boxes `boxes()` can count.
+local_sandboxes = pytest.mark.parametrize(
+    "sandbox", ["process", pytest.param("docker", marks=pytest.mark.docker)], indirect=True
+)
 
 
 async def echo(request):

@@ -54,6 +54,11 @@ async def test_a_missing_image_is_neither_pulled_nor_built(proxy):
     assert {request.method for request in proxy.requests} == {"GET"}
 
 
+def test_a_malformed_tag_is_not_blamed_on_the_daemon():
+    with pytest.raises(WorkflowError, match="cannot build the runner image: invalid tag 'Bad Tag'"):
+        build_image("Bad Tag")
+
+
 async def test_a_runtime_is_passed_on(proxy):
     asked = []
     proxy.rewrite_request("create", lambda config: asked.append(config["HostConfig"]["Runtime"]))

@@ -4,9 +4,9 @@ import asyncio
 import threading
 
 import pytest
-from flowcage import DockerSandbox, Engine, ProcessSandbox, WorkflowError
+from flowcage import DockerSandbox, Engine, Limits, ProcessSandbox, WorkflowError
 
-from tests.engine.support import META, boxes, echo, never, watched_engine
+from tests.engine.support import META, boxes, echo, local_sandboxes, never, watched_engine
 
 
 @pytest.mark.parametrize(
@@ -44,6 +44,7 @@ BAD_STARTS = [
 ]
 
 
+@local_sandboxes
 async def test_a_bad_start_names_its_cause_and_leaves_nothing(sandbox):
     sandbox.warm = 0
     async with watched_engine(echo, sandbox, dispose_grace_ms=60_000) as (engine, events):
@@ -91,6 +92,14 @@ async def test_another_thread_may_cancel_a_run():
         assert "from afar" in (await run.result()).error
 
 
+@local_sandboxes
+async def test_a_box_may_be_destroyed_twice_at_once(sandbox):
+    box = await sandbox.launch(Limits())
+    await asyncio.gather(box.destroy(), box.destroy())
+    assert boxes(sandbox) == []
+
+
+@local_sandboxes
 async def test_threads_do_not_grow_with_the_runs(sandbox):
     runs, before = 24, threading.active_count()
     async with watched_engine(never, sandbox) as (engine, events):

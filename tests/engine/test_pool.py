@@ -9,7 +9,7 @@ import pytest
 from flowcage import DockerSandbox, ProcessSandbox, WorkflowError
 from flowcage.engine import pool
 
-from tests.engine.support import META, boxes, echo, never, runner_groups, until, watched_engine
+from tests.engine.support import META, boxes, echo, local_sandboxes, never, runner_groups, until, watched_engine
 from tests.support.hostile_runner import HostileProcess
 
 pytest_plugins = ["tests.engine.fixtures"]
@@ -42,6 +42,7 @@ async def test_a_run_takes_a_warm_sandbox_once_and_the_pool_refills():
     assert sandbox.launched == 3
 
 
+@local_sandboxes
 async def test_closing_drains_the_pool(sandbox):
     sandbox.warm = 2
     async with watched_engine(echo, sandbox) as (engine, _):

@@ -107,10 +107,5 @@ class Admission:
             schema = values.decode(text, self._limits, "the schema")
         except ValueError:
             raise WorkflowError(ErrorCode.UNSUPPORTED_SCHEMA, "agent(): the schema is not JSON") from None
-        try:
-            vet_schema(schema, self._limits.max_schema_nodes)
-        finally:
-            # Vetting leaves it in a reference cycle, and a hundred could pile up before a garbage collection.
-            if isinstance(schema, dict | list):
-                schema.clear()
+        vet_schema(schema, self._limits.max_schema_nodes)
         self._vetted.add(digest)

@@ -30,7 +30,7 @@ class Replies:
         self._transmit(request_id, key, answer)
 
     def send_unordered(self, request_id: int, key: str, answer: str | WorkflowError) -> None:
-        """For an answer that is worked out anew in every attempt, so that no replay waits for it."""
+        """For an answer that is worked out anew in every attempt."""
         self._transmit(request_id, key, answer)
 
     def refuse(self, request_id: int, error: WorkflowError) -> None:

@@ -58,7 +58,10 @@ def explained(action: str) -> Iterator[None]:
         yield
     except docker.errors.APIError as error:
         raise unavailable(f"Docker refused to {action}: {one_line(str(error.explanation), 500)}") from error
-    except (docker.errors.DockerException, OSError) as error:
+    except docker.errors.DockerException as error:
+        # docker-py's own refusal, as of a malformed tag.
+        raise unavailable(f"cannot {action}: {one_line(str(error), 500)}") from error
+    except OSError as error:
         raise unavailable(f"the Docker daemon did not answer when asked to {action} ({_root_cause(error)})") from error
 
 

@@ -33,6 +33,8 @@ def container_config(image: str, limits: Limits, runtime: str | None) -> dict[st
         # Equal, or the container may use as much again in swap.
         "MemorySwap": limits.memory_mb * MIB,
         "PidsLimit": _PIDS,
+        # Docker always mounts /dev/mqueue, which would be the one place to write.
+        "Ulimits": [{"Name": "msgqueue", "Soft": 0, "Hard": 0}],
         "CpuPeriod": _CPU_PERIOD,
         "CpuQuota": _CPU_PERIOD,
         # Any other driver would write prompts to the daemon's disk.
