@@ -58,8 +58,7 @@ def test_nothing_is_writable_and_nobody_has_privileges(attempt):
         root: () => Deno.writeTextFile('/written', 'x'),
         status: () => Deno.readTextFile('/proc/self/status'),
     """)
-    # Docker always mounts this. It holds the container's own message queues: no files, and no disk.
-    assert outcomes["writable"] in ("reached ", "reached /dev/mqueue")
+    assert outcomes["writable"] == "reached "
     assert "Read-only file system" in outcomes["root"]
     status = {
         name: value.split() for name, _, value in (line.partition(":") for line in outcomes["status"].split("\n"))

@@ -125,9 +125,18 @@ async def test_queued_calls_are_bounded(sandbox):
 
 @pytest.mark.parametrize(
     "value",
-    ["x" * (16 * MIB - 2), "😀" * (4 * MIB - 1), [{}] * 499_999, json.loads("[" * 200 + "]" * 200)],
-    ids=["bytes", "emoji", "values", "depth"],
+    ["x" * (16 * MIB - 2), [{}] * 499_999, json.loads("[" * 200 + "]" * 200)],
+    ids=["bytes", "values", "depth"],
 )
 async def test_the_largest_values_make_the_round_trip(value, sandbox):
     returned = await value_of(sandbox, "await 0; return args", args=value)
     assert [returned].count(value) == 1  # Spares pytest the diff of two huge values.
+
+
+async def test_the_most_emoji_pass_in_either_direction(sandbox):
+    """They arrive as 48 MiB of escapes, so both directions in one run may need more than the default memory."""
+    count = 4 * MIB - 1
+    received = await value_of(sandbox, "return [args.length, args.slice(-2)]", args="😀" * count)
+    assert received == [2 * count, "😀"]
+    returned = await value_of(sandbox, "await 0; return '😀'.repeat(args)", args=count)
+    assert (len(returned), set(returned)) == (count, {"😀"})

@@ -31,8 +31,6 @@ def runner_command(limits: Limits, deno: str = "/usr/bin/deno", main: str = "/ru
     v8_flags = (
         f"--max-old-space-size={heap_mb}",
         f"--max-semi-space-size={min(16, max(1, limits.memory_mb // 32))}",
-        # A container has one CPU, and a flood costs half the CPU time this way.
-        "--single-threaded-gc",
         "--disallow-code-generation-from-strings",
     )
     return ["/bin/sh", "-c", script, "sh", deno, "run", *DENO_FLAGS, f"--v8-flags={','.join(v8_flags)}", main]
