@@ -1,0 +1,116 @@
+"""What is released stays for good. A line of public_surface.txt may be added, but not changed or removed."""
+
+import enum
+import importlib
+import inspect
+import json
+from pathlib import Path
+from typing import get_args
+
+import flowcage
+import pydantic
+import typer
+from flowcage.cli.app import app
+from flowcage.config import Config
+from flowcage.seam.engine import ResumeOptions, StartOptions
+from flowcage.seam.meta import Meta
+
+PINNED = Path(__file__).with_name("public_surface.txt")
+MODULES = ("flowcage", "flowcage.testing", "flowcage.tool")
+FUNCTIONS = (
+    "flowcage.otel.instrument",
+    "flowcage.tool.langchain.as_tools",
+    "flowcage.tool.mcp.as_server",
+    "flowcage.tool.openai_agents.as_tools",
+    "flowcage.tool.pydantic_ai.as_tools",
+)
+# Of other classes, only the constructor is public.
+WITH_METHODS = ("Engine", "EventRecorder", "Run", "Tool")
+
+
+def parameters(name, function):
+    """Positional parameters are pinned with their place, and all with their default."""
+    yield name
+    for place, parameter in enumerate(inspect.signature(function).parameters.values()):
+        where = "" if parameter.kind == parameter.KEYWORD_ONLY else f" at {place}"
+        plain = isinstance(parameter.default, str | int | float | tuple | None)
+        default = "" if parameter.default is parameter.empty else f" = {repr(parameter.default) if plain else '...'}"
+        if parameter.name != "self":
+            yield f"{name}: {parameter.name}{where}{default}"
+
+
+def is_model(thing):
+    return isinstance(thing, type) and issubclass(thing, pydantic.BaseModel)
+
+
+def models_in(annotation):
+    return [annotation] if is_model(annotation) else [m for part in get_args(annotation) for m in models_in(part)]
+
+
+def fields(name, model):
+    for key, field in model.model_fields.items():
+        yield f"{name}: {key}" + (f" = {field.default!r}" if isinstance(field.default, str | int) else "")
+        for inner in models_in(field.annotation):
+            yield from fields(f"{name}.{key}", inner)
+
+
+def describe(name, thing):
+    if members := getattr(thing, "__args__", None):
+        for member in members:
+            yield from (f"{name} {member.model_fields['type'].default}: {key}" for key in member.model_fields)
+    elif isinstance(thing, enum.EnumType):
+        yield from (f"{name}.{member}" for member in thing)
+    elif is_model(thing):
+        yield from fields(name, thing)
+    else:
+        yield from parameters(name, thing)
+    if getattr(thing, "__name__", None) in WITH_METHODS:
+        for method, function in inspect.getmembers(thing, inspect.isfunction):
+            if not method.startswith("_"):
+                yield from parameters(f"{name}.{method}", function)
+
+
+def python_surface():
+    yield from fields("flowcage.toml", Config)
+    yield from fields("flowcage.Run.meta", Meta)
+    names = [f"{module}.{name}" for module in MODULES for name in importlib.import_module(module).__all__]
+    for name in (*names, *FUNCTIONS):
+        module, _, attribute = name.rpartition(".")
+        yield from describe(name, getattr(importlib.import_module(module), attribute))
+    for method, options in (("start", StartOptions), ("resume", ResumeOptions)):
+        yield from (f"flowcage.Engine.{method}: option {option}" for option in options.__annotations__)
+
+
+def cli_surface(name, command):
+    yield from (f"$ {name} {flag}" for parameter in command.params for flag in parameter.opts if flag[0] == "-")
+    for word, subcommand in getattr(command, "commands", {}).items():
+        yield f"$ {name} {word}"
+        yield from cli_surface(f"{name} {word}", subcommand)
+
+
+def without_prose(schema):
+    if not isinstance(schema, dict):
+        return schema
+    return {key: without_prose(value) for key, value in schema.items() if (key, type(value)) != ("description", str)}
+
+
+def tool_surface(store):
+    engine = flowcage.Engine({"dry": flowcage.DryRunProvider()}, store=store)
+    tools = {dialect: flowcage.WorkflowTool(engine, dialect=dialect) for dialect in ("harness", "claude-code")}
+    for variant, main in (tools | {"default": flowcage.RalphTool(engine)}).items():
+        for tool in (main, *main.companions):
+            name = f"tool {tool.name} ({variant}{', store' if store else ''})"
+            yield f"{name} requires {tool.input_schema.get('required', [])}"
+            for parameter, schema in tool.input_schema["properties"].items():
+                yield f"{name}: {parameter} {json.dumps(without_prose(schema), sort_keys=True)}"
+
+
+def surface(folder):
+    cli = cli_surface("flowcage", typer.main.get_command(app))
+    return sorted({*python_surface(), *cli, *tool_surface(None), *tool_surface(folder / "runs.db")})
+
+
+def test_the_public_surface_is_as_pinned(tmp_path):
+    actual, pinned = set(surface(tmp_path)), set(PINNED.read_text().splitlines())
+    assert pinned - actual == set(), "released programs may rely on these"
+    assert actual - pinned == set(), f"add these to {PINNED.name}, if they are meant to be kept for good"
