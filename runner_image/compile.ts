@@ -32,7 +32,8 @@ const ADVICE: [RegExp, string][] = [
 ];
 
 function build(source: Source, wrapper: Wrapper): vm.Script {
-  return new vm.Script(wrapper(source.text), { filename: source.filename, lineOffset: -1 });
+  // `#!` may begin a file, but not a function's body.
+  return new vm.Script(wrapper(source.text.replace(/^#!/, "//")), { filename: source.filename, lineOffset: -1 });
 }
 
 function syntaxError(source: Source, wrapper: Wrapper): Error | undefined {

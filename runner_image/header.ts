@@ -40,7 +40,7 @@ export function findHeader(original: Source): Header | undefined {
 export function readHeader({ original, offset }: Header, limits: Required<RunnerLimits>): string {
   const invalid = (reason: string) =>
     faultAt(original, offset, `the meta header ${reason}; keep it a plain object literal`, "META_INVALID");
-  const before = original.text.slice(0, offset);
+  const before = original.text.slice(0, offset).replace(/^#!/, "//");
   // Returning the header's value makes the rest dead code, with no need to know where the header ends.
   const rest = "return this.meta =" + original.text.slice(original.text.indexOf("=", offset) + 1);
   if (!isBody(rest)) throw invalid("is not at the top level");

@@ -3,6 +3,7 @@
 - id: claude-code/header-among-comments-and-tricky-strings
   meta: null
   script: |
+    #!/usr/bin/env flowcage
     // export const meta = { name: 'in a comment' }
     const decoy = `export const meta = {`
     log('once')
