@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -36,9 +37,7 @@ def blocks():
 def test_block_runs(language, code, tmp_path):
     # What a snippet writes lands here, not in the checkout.
     folder = tmp_path / "checkout"
-    subprocess.run(["git", "init", "-q", folder], check=True)
-    for name in ("examples", "deploy", "README.md"):
-        subprocess.run(["cp", "-r", ROOT / name, folder], check=True)
+    shutil.copytree(ROOT, folder, ignore=shutil.ignore_patterns(".venv*", ".git", ".*_cache", "__pycache__", "tests"))
     snippet = tmp_path / f"snippet.{language}"
     snippet.write_text(code, encoding="utf-8")
     environment = {name: value for name, value in os.environ.items() if name.startswith("DOCKER_")}
