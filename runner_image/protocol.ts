@@ -25,6 +25,7 @@ export interface HostItem {
   reply?: Reply;
   ping?: Ping;
   cancel?: Empty;
+  rehearse?: Empty;
 }
 
 export interface Prepare {

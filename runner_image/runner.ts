@@ -4,8 +4,9 @@ import { compile, type Source, wrap } from "./compile.ts";
 import { Execution } from "./execution.ts";
 import { Fault } from "./fault.ts";
 import { findHeader, readHeader } from "./header.ts";
-import type { Outbox } from "./outbox.ts";
+import { Outbox } from "./outbox.ts";
 import type { HostFrame, HostItem, Prepare, RunnerLimits } from "./protocol.ts";
+import { REHEARSAL } from "./rehearsal.ts";
 
 export class Runner {
   readonly #execution: Execution;
@@ -49,6 +50,7 @@ export class Runner {
     else if (item.prepare) this.#prepare(item.prepare, text);
     else if (item.go) this.#execution.start(this.#source!, item.go, this.#limits!, text);
     else if (item.cancel) this.exit();
+    else if (item.rehearse) new Runner(new Outbox(() => {}), this.exit).receive({ items: REHEARSAL });
   }
 
   #prepare({ filename = "", refuseHeader, limits }: Prepare, text: string): void {

@@ -140,6 +140,7 @@ class Pool:
         if taker := self._next_taker():
             taker.set_result(session)
         else:
+            session.warm_up()
             self._idle[session] = asyncio.get_running_loop().call_later(_IDLE_SECONDS, session.close)
 
     def _refuse_taker(self, error: WorkflowError) -> None:

@@ -71,6 +71,11 @@ class Session:
         self.send(pb.HostItem(ping=pb.Ping(nonce=nonce)))
         return self._pings[nonce]
 
+    def warm_up(self) -> None:
+        """Use idle time to run the runner's code once, both ends of the stream included."""
+        self.send(pb.HostItem(rehearse=pb.Empty()))
+        self.ping()
+
     def close(self, error: WorkflowError | None = None) -> None:
         if not self.ended.done():
             self.ended.set_result(error)

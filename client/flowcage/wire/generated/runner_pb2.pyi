@@ -41,7 +41,7 @@ class HostFrame(_message.Message):
     def __init__(self, items: _Optional[_Iterable[_Union[HostItem, _Mapping]]] = ...) -> None: ...
 
 class HostItem(_message.Message):
-    __slots__ = ("text", "part", "prepare", "go", "reply", "ping", "cancel")
+    __slots__ = ("text", "part", "prepare", "go", "reply", "ping", "cancel", "rehearse")
     TEXT_FIELD_NUMBER: _ClassVar[int]
     PART_FIELD_NUMBER: _ClassVar[int]
     PREPARE_FIELD_NUMBER: _ClassVar[int]
@@ -49,6 +49,7 @@ class HostItem(_message.Message):
     REPLY_FIELD_NUMBER: _ClassVar[int]
     PING_FIELD_NUMBER: _ClassVar[int]
     CANCEL_FIELD_NUMBER: _ClassVar[int]
+    REHEARSE_FIELD_NUMBER: _ClassVar[int]
     text: str
     part: Empty
     prepare: Prepare
@@ -56,7 +57,8 @@ class HostItem(_message.Message):
     reply: Reply
     ping: Ping
     cancel: Empty
-    def __init__(self, text: _Optional[str] = ..., part: _Optional[_Union[Empty, _Mapping]] = ..., prepare: _Optional[_Union[Prepare, _Mapping]] = ..., go: _Optional[_Union[Go, _Mapping]] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ..., ping: _Optional[_Union[Ping, _Mapping]] = ..., cancel: _Optional[_Union[Empty, _Mapping]] = ...) -> None: ...
+    rehearse: Empty
+    def __init__(self, text: _Optional[str] = ..., part: _Optional[_Union[Empty, _Mapping]] = ..., prepare: _Optional[_Union[Prepare, _Mapping]] = ..., go: _Optional[_Union[Go, _Mapping]] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ..., ping: _Optional[_Union[Ping, _Mapping]] = ..., cancel: _Optional[_Union[Empty, _Mapping]] = ..., rehearse: _Optional[_Union[Empty, _Mapping]] = ...) -> None: ...
 
 class Prepare(_message.Message):
     __slots__ = ("filename", "refuse_header", "limits")
