@@ -48,15 +48,26 @@ class WorkflowError(Exception):
         return self.message
 
 
+def invalid(message: str) -> WorkflowError:
+    return WorkflowError(ErrorCode.INVALID_ARGUMENT, message)
+
+
+def misconfigured(message: str) -> WorkflowError:
+    return WorkflowError(ErrorCode.CONFIG_INVALID, message)
+
+
+def unavailable(message: str) -> WorkflowError:
+    return WorkflowError(ErrorCode.SANDBOX_UNAVAILABLE, message)
+
+
 @contextmanager
 def needs_extra(extra: str, feature: str) -> Iterator[None]:
     """Wrap a lazy import, so that a missing package says what to install."""
     try:
         yield
     except ModuleNotFoundError as error:
-        raise WorkflowError(
-            ErrorCode.CONFIG_INVALID,
-            f"{feature} needs the '{extra}' extra ({error.name} is missing): pip install 'flowcage[{extra}]'",
+        raise misconfigured(
+            f"{feature} needs the '{extra}' extra ({error.name} is missing): pip install 'flowcage[{extra}]'"
         ) from error
 
 
