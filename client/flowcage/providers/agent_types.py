@@ -10,9 +10,8 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 from pydantic.dataclasses import dataclass
 
 from flowcage.project.folders import named_files, search_folders
-from flowcage.providers.checks import misconfigured
 from flowcage.seam.agents import AgentRequest
-from flowcage.seam.errors import ErrorCode, WorkflowError
+from flowcage.seam.errors import WorkflowError, invalid, misconfigured
 from flowcage.seam.text import clip, path_text
 
 FOLDER = ".claude/agents"
@@ -85,9 +84,8 @@ def find_agent_type(
     if name in BUILT_IN:
         return BUILT_IN[name]
     known = ", ".join(sorted({*configured, *files, *BUILT_IN}))
-    raise WorkflowError(
-        ErrorCode.INVALID_ARGUMENT,
-        f"agent(): unknown agentType {clip(name, 200)!r}; the known ones are {known}. Add one as {FOLDER}/NAME.md",
+    raise invalid(
+        f"agent(): unknown agentType {clip(name, 200)!r}; the known ones are {known}. Add one as {FOLDER}/NAME.md"
     )
 
 
@@ -102,13 +100,13 @@ def _read_definition(path: Path, warn: Callable[[str], None] | None) -> AgentTyp
     try:
         text = path.read_text(encoding="utf-8-sig")
     except OSError as error:
-        raise _invalid(path, f"it cannot be read ({error.strerror})") from error
+        raise _unusable(path, f"it cannot be read ({error.strerror})") from error
     except UnicodeDecodeError as error:
-        raise _invalid(path, "it is not UTF-8 text; save it as UTF-8") from error
+        raise _unusable(path, "it is not UTF-8 text; save it as UTF-8") from error
     header = _FRONT_MATTER.match(text)
     if header is None:
         if text.lstrip().startswith("---"):
-            raise _invalid(path, "its front matter never ends; close it with a line of ---")
+            raise _unusable(path, "its front matter never ends; close it with a line of ---")
         return AgentType(text.strip())
 
     # Entry by entry, because descriptions in real files are often not YAML.
@@ -118,7 +116,7 @@ def _read_definition(path: Path, warn: Callable[[str], None] | None) -> AgentTyp
         warn(f"{path} has settings that flowcage does not apply: {', '.join(sorted(unused))}")
     model, tools = (_entry_value(path, key, entries.get(key, "")) for key in ("model", "tools"))
     if not isinstance(model, str):
-        raise _invalid(path, "model must be one name")
+        raise _unusable(path, "model must be one name")
     return AgentType(
         text[header.end() :].strip(),
         model=None if model in ("", "inherit") else model,
@@ -135,7 +133,7 @@ def _entry_value(path: Path, key: str, written: str) -> object:
         # BaseLoader builds strings, lists and dicts, and nothing else.
         return yaml.load(f"{key}:{written}", yaml.BaseLoader)[key]
     except yaml.YAMLError as error:
-        raise _invalid(path, f"its {key} entry is not YAML; write it as `{key}: NAME`") from error
+        raise _unusable(path, f"its {key} entry is not YAML; write it as `{key}: NAME`") from error
 
 
 def _tool_names(path: Path, tools: object) -> tuple[str, ...] | None:
@@ -145,8 +143,8 @@ def _tool_names(path: Path, tools: object) -> tuple[str, ...] | None:
         return tuple(_TOOL.findall(tools))
     if isinstance(tools, list) and all(isinstance(tool, str) for tool in tools):
         return tuple(tools)
-    raise _invalid(path, "tools must be names, separated by commas or in a list")
+    raise _unusable(path, "tools must be names, separated by commas or in a list")
 
 
-def _invalid(path: Path, reason: str) -> WorkflowError:
+def _unusable(path: Path, reason: str) -> WorkflowError:
     return misconfigured(f"the agent type in {path} is unusable: {reason}")

@@ -3,11 +3,7 @@
 import os
 from pathlib import Path
 
-from flowcage.seam.errors import ErrorCode, WorkflowError
-
-
-def misconfigured(message: str) -> WorkflowError:
-    return WorkflowError(ErrorCode.CONFIG_INVALID, message)
+from flowcage.seam.errors import misconfigured
 
 
 def checked_count(setting: str, value: int) -> int:

@@ -12,7 +12,7 @@ from flowcage.providers.checks import existing_folder
 from flowcage.providers.process import HostProcess, find_command, host_process, inherited_environment
 from flowcage.providers.worktree import working_directory
 from flowcage.seam.agents import AgentFailed, AgentReply, AgentRequest, Child, FailureKind, Usage
-from flowcage.seam.errors import ErrorCode, WorkflowError
+from flowcage.seam.errors import WorkflowError, invalid
 from flowcage.seam.limits import MIB, Limits
 from flowcage.seam.text import clip, well_formed
 from flowcage.seam.values import decode
@@ -92,7 +92,7 @@ def _checked(name: str, value: str) -> str:
         # So that it arrives as UTF-8, also under a locale that could not encode it.
         return os.fsdecode(value.encode())
     option = name.removeprefix("FLOWCAGE_").lower().replace("_", " ")
-    raise WorkflowError(ErrorCode.INVALID_ARGUMENT, f"agent(): the {option} cannot be passed in {name}: it {fault}")
+    raise invalid(f"agent(): the {option} cannot be passed in {name}: it {fault}")
 
 
 class _CommandChild:

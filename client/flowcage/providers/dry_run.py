@@ -7,9 +7,10 @@ from collections import Counter
 from random import Random
 
 from flowcage.providers.agent_types import AgentTypes, check_agent_types, requested_agent_type
-from flowcage.providers.checks import existing_folder, misconfigured
+from flowcage.providers.checks import existing_folder
 from flowcage.schemas.sampling import Unsatisfied, sample
 from flowcage.seam.agents import AgentFailed, AgentReply, AgentRequest, Usage
+from flowcage.seam.errors import misconfigured
 from flowcage.seam.text import default_label, well_formed
 
 # About what a short real child writes, so that a loop on the budget ends after a likely number of calls.

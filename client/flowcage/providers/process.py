@@ -11,11 +11,10 @@ from pathlib import Path
 
 import anyio
 
-from flowcage.providers.checks import misconfigured
 from flowcage.providers.cleanup import uninterrupted
 from flowcage.providers.worktree import REPOSITORY_VARIABLES
 from flowcage.seam.agents import AgentRequest
-from flowcage.seam.errors import ErrorCode, WorkflowError
+from flowcage.seam.errors import ErrorCode, WorkflowError, misconfigured
 
 _SHELL_OPERATORS = {"|", "||", "&", "&&", ";", "<", ">", ">>", "2>", "2>&1"}
 _STDERR_KEPT = 2000

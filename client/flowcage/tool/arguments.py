@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from flowcage.seam.errors import ErrorCode, WorkflowError, nearest
+from flowcage.seam.errors import invalid, nearest
 from flowcage.seam.text import one_line
 
 _TYPES = {"string": str, "object": dict, "boolean": bool, "integer": int}
@@ -23,10 +23,6 @@ _FAULTS_SHOWN = 10
 def parameters(properties: dict[str, dict[str, Any]], required: list[str]) -> dict[str, Any]:
     """An input schema. It stays flat, since some model APIs refuse `anyOf` at the root."""
     return {"type": "object", "properties": properties, "required": required, "additionalProperties": False}
-
-
-def invalid(*faults: str) -> WorkflowError:
-    return WorkflowError(ErrorCode.INVALID_ARGUMENT, "; ".join(faults[:_FAULTS_SHOWN]))
 
 
 def decoded(value: Any) -> Any:
@@ -49,7 +45,7 @@ def checked_arguments(arguments: Mapping[str, Any] | str, schema: dict[str, Any]
     faults += [fault for key, value in checked.items() for fault in _faults(key, value, properties[key])]
     faults += [_unknown(one_line(str(key), 60), list(properties)) for key in given if key not in properties]
     if faults:
-        raise invalid(*faults)
+        raise invalid("; ".join(faults[:_FAULTS_SHOWN]))
     return checked
 
 

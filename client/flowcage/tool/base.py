@@ -6,8 +6,7 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from flowcage.providers.checks import misconfigured
-from flowcage.seam.errors import ErrorCode, WorkflowError
+from flowcage.seam.errors import ErrorCode, WorkflowError, misconfigured
 from flowcage.seam.text import clip, well_formed
 from flowcage.tool.arguments import checked_arguments
 

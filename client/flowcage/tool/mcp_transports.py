@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from flowcage.providers.checks import misconfigured
-from flowcage.seam.errors import needs_extra
+from flowcage.seam.errors import misconfigured, needs_extra
 
 with needs_extra("mcp", "the MCP server"):
     import uvicorn

@@ -6,11 +6,10 @@ from typing import Any
 
 import anyio.to_thread
 
-from flowcage.seam.errors import ErrorCode
+from flowcage.seam.errors import ErrorCode, invalid
 from flowcage.seam.results import RunSummary
 from flowcage.seam.text import clip, one_line, well_formed
 from flowcage.seam.values import measure
-from flowcage.tool.arguments import invalid
 from flowcage.tool.base import ERROR_LENGTH, ToolResult, advice
 from flowcage.tool.losses import account, count
 

@@ -4,8 +4,9 @@ import json
 from importlib.resources import files
 from typing import Any
 
-from flowcage.providers.checks import checked_count, misconfigured
+from flowcage.providers.checks import checked_count
 from flowcage.seam.engine import WorkflowEngine
+from flowcage.seam.errors import misconfigured
 from flowcage.seam.results import RunResult
 from flowcage.tool.arguments import parameters
 from flowcage.tool.base import OnProgress, Tool, ToolResult, advice, checked_name

@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from flowcage.engine.engine import Engine
-from flowcage.providers.checks import checked_count, misconfigured
+from flowcage.providers.checks import checked_count
 from flowcage.seam.agents import Provider
 from flowcage.seam.dialects import DialectName, select_dialect
 from flowcage.seam.engine import Run
-from flowcage.seam.errors import ErrorCode, WorkflowError
+from flowcage.seam.errors import ErrorCode, WorkflowError, invalid, misconfigured
 from flowcage.seam.text import one_line
-from flowcage.tool.arguments import decoded, invalid
+from flowcage.tool.arguments import decoded
 from flowcage.tool.base import OnProgress, Tool, ToolResult, checked_name
 from flowcage.tool.companions import CancelTool, ResultTool
 from flowcage.tool.guide import Guide
@@ -115,7 +115,7 @@ class WorkflowTool(Tool):
             earlier = await self._runs.find(arguments["resumeFromRunId"])
             return await self._engine.resume(earlier.id, **options)
         if missing := [key for key in self._guide.required_to_start() if key not in arguments]:
-            raise invalid(*(f"{key} is required, unless resumeFromRunId is given" for key in missing))
+            raise invalid("; ".join(f"{key} is required, unless resumeFromRunId is given" for key in missing))
         return await self._engine.start(**options)
 
 

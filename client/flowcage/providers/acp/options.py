@@ -7,7 +7,7 @@ from acp.schema import SessionConfigOptionSelect, SessionConfigSelectGroup, Sess
 
 from flowcage.providers.agent_types import MODEL_TIERS
 from flowcage.seam.agents import AgentRequest
-from flowcage.seam.errors import ErrorCode, WorkflowError
+from flowcage.seam.errors import WorkflowError, invalid
 from flowcage.seam.text import clip, one_line
 
 
@@ -71,6 +71,4 @@ def _choices(offered: Sequence[object], category: str) -> list[Choice]:
 
 def _not_offered(option: str, name: str, choices: list[Choice]) -> WorkflowError:
     models = clip(", ".join(map(str, choices)), 2000)
-    return WorkflowError(
-        ErrorCode.INVALID_ARGUMENT, f"agent(): the ACP agent has no {option} '{one_line(name)}'; it offers {models}"
-    )
+    return invalid(f"agent(): the ACP agent has no {option} '{one_line(name)}'; it offers {models}")

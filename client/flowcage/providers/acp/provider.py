@@ -8,11 +8,11 @@ from typing import get_args
 from flowcage.providers.acp.permissions import Permissions
 from flowcage.providers.acp.slots import Slots
 from flowcage.providers.agent_types import AgentTypes, check_agent_types, requested_agent_type
-from flowcage.providers.checks import checked_count, existing_folder, misconfigured
+from flowcage.providers.checks import checked_count, existing_folder
 from flowcage.providers.process import find_command, host_process, inherited_environment
 from flowcage.providers.worktree import working_directory
 from flowcage.seam.agents import AgentRequest, Child
-from flowcage.seam.errors import needs_extra
+from flowcage.seam.errors import misconfigured, needs_extra
 
 
 class AcpProvider:

@@ -14,10 +14,10 @@ from pydantic_ai.profiles import ModelProfile
 from pydantic_ai.providers import infer_provider_class
 from pydantic_ai.settings import ModelSettings
 
-from flowcage.providers.checks import misconfigured
 from flowcage.providers.cleanup import uninterrupted
 from flowcage.providers.model.endpoints import Endpoint
 from flowcage.seam.agents import Effort
+from flowcage.seam.errors import misconfigured
 
 # The vendors' clients insist on a key, and would otherwise look for one in the environment.
 _NO_KEY = "none"

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from typing import Literal
 from urllib.parse import urlsplit
 
-from flowcage.providers.checks import misconfigured
 from flowcage.providers.model.keys import read_key
 from flowcage.providers.model.settings import Settings
+from flowcage.seam.errors import misconfigured
 
 Api = Literal["chat", "responses", "messages"]
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from flowcage.providers.checks import misconfigured
+from flowcage.seam.errors import misconfigured
 
 # Anything shorter is a local server's placeholder, such as "none", and replacing it would garble ordinary text.
 _SHORTEST_SECRET = 8

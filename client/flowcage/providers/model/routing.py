@@ -3,10 +3,9 @@
 from collections.abc import Callable
 
 from flowcage.providers.agent_types import MODEL_TIERS
-from flowcage.providers.checks import misconfigured
 from flowcage.providers.model.endpoints import Endpoint, find_endpoint
 from flowcage.providers.model.settings import Settings
-from flowcage.seam.errors import ErrorCode, WorkflowError
+from flowcage.seam.errors import ErrorCode, WorkflowError, misconfigured
 from flowcage.seam.text import clip
 
 

@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 from pydantic import ConfigDict, DirectoryPath, Field, ValidationError, model_validator
 
 from flowcage.providers.agent_types import AgentType
-from flowcage.providers.checks import misconfigured
+from flowcage.seam.errors import misconfigured
 from flowcage.seam.model import Frozen
 from flowcage.seam.text import path_text
 

@@ -11,9 +11,8 @@ from pydantic_ai.tools import ToolDefinition
 from pydantic_core import to_json
 
 from flowcage.providers.capture import CAPTURE_TOOL
-from flowcage.providers.checks import misconfigured
 from flowcage.providers.model.tool_errors import ToolError
-from flowcage.seam.errors import describe
+from flowcage.seam.errors import describe, misconfigured
 from flowcage.seam.text import path_text
 
 _PORTABLE_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
