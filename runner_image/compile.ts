@@ -29,6 +29,7 @@ const ADVICE: [RegExp, string][] = [
     /^\s*(interface|enum|type|declare|namespace)\s+\w|\b(const|let|var)\s+[\w$]+\s*:|\s(as|satisfies)\s+[A-Za-z]|[\w$?)]\s*:\s*((string|number|boolean|any|unknown|void)\b|[A-Z]\w*(<|\[\]|\s*[,)=]))|\w<\w[\w, [\]]*>\(/,
     "if this is TypeScript, remove the types, and write plain JavaScript",
   ],
+  [/(?<!\basync\b.*)(=>|\bfunction\b).*\bawait\b/, "`await` needs `async` before the function that it is in"],
 ];
 
 function build(source: Source, wrapper: Wrapper): vm.Script {

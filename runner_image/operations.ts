@@ -24,6 +24,7 @@ export function makeOperations(go: Go, limits: Required<RunnerLimits>, { send, f
   const sleeping = new Set<number>();
   // A saved workflow's text stays out here. Inside, the script could swap it, and so compile any text it likes.
   const loads = new Map<number, string>();
+  const overfed = new Set<string>();
   let [lastId, agents, waits, logged, spent] = [0, 0, 0, 0, 0];
 
   /** Takes an id only once the item is queued, since the stack may run out at any point in here. */
@@ -59,6 +60,10 @@ export function makeOperations(go: Go, limits: Required<RunnerLimits>, { send, f
     },
     phase: (title: string) => send({ phase: {}, text: chargeLog(checkName("phase(): the title", title)) }),
     log: (message: string) => send({ log: {}, text: chargeLog(message) }),
+    surplus(hook: string): void {
+      if (!overfed.has(hook)) send({ surplus: {}, text: hook });
+      overfed.add(hook);
+    },
     dropped: (error: string, inPipeline: boolean, index: number, stage: number) =>
       send({ dropped: { inPipeline, index, stage }, text: clip(error, DROPPED_ERROR_LENGTH) }),
     sleep(delay: number): number {

@@ -95,6 +95,7 @@ export interface RunnerItem {
   pong?: Ping;
   completed?: Empty;
   failed?: Failed;
+  surplus?: Empty;
 }
 
 export interface Call {

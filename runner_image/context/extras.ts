@@ -19,7 +19,8 @@ export function installExtras(bridge: Bridge, serialize: Serialize, budget: numb
     throw misuse("workflow() goes only one level deep: a nested workflow cannot call it");
   });
 
-  async function workflow(reference: unknown, args: unknown): Promise<unknown> {
+  async function workflow(reference: unknown, args: unknown, surplus: unknown): Promise<unknown> {
+    if (surplus !== undefined) ask("surplus", "workflow");
     const byPath = typeof reference === "object" && reference !== null;
     const target = byPath ? (reference as { scriptPath?: unknown }).scriptPath : reference;
     if (typeof target !== "string" || !target) throw misuse("workflow() needs a saved name, or { scriptPath }");

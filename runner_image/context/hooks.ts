@@ -12,7 +12,8 @@ export function installHooks(bridge: Bridge, serialize: Serialize, maxItems: num
   const misuse = (message: string) => fatal("INVALID_ARGUMENT", message);
   const kindOf = (value: unknown) => value === null ? "null" : value === "" ? "an empty string" : typeof value;
 
-  async function agent(prompt: unknown, options: unknown): Promise<unknown> {
+  async function agent(prompt: unknown, options: unknown, surplus: unknown): Promise<unknown> {
+    if (surplus !== undefined) ask("surplus", "agent");
     if (typeof prompt !== "string" || !prompt) {
       throw misuse(`agent() needs a non-empty string as its prompt, got ${kindOf(prompt)}`);
     }
@@ -62,7 +63,8 @@ export function installHooks(bridge: Bridge, serialize: Serialize, maxItems: num
     return null;
   }
 
-  async function parallel(input: unknown): Promise<unknown[]> {
+  async function parallel(input: unknown, surplus: unknown): Promise<unknown[]> {
+    if (surplus !== undefined) ask("surplus", "parallel");
     const thunks = itemsOf("parallel", input);
     for (let index = 0; index < thunks.length; index++) {
       if (typeof thunks[index] === "function") continue;
@@ -103,11 +105,13 @@ export function installHooks(bridge: Bridge, serialize: Serialize, maxItems: num
     agent: droppable(agent),
     parallel: droppable(parallel),
     pipeline: droppable(pipeline),
-    phase(title: unknown): void {
+    phase(title: unknown, surplus: unknown): void {
+      if (surplus !== undefined) ask("surplus", "phase");
       if (typeof title !== "string" || !title) throw misuse(`phase() needs a non-empty string, got ${kindOf(title)}`);
       ask("phase", title);
     },
-    log(message: unknown): void {
+    log(message: unknown, surplus: unknown): void {
+      if (surplus !== undefined) ask("surplus", "log");
       if (typeof message !== "string") throw misuse(`log() needs a string, got ${kindOf(message)}`);
       ask("log", message);
     },

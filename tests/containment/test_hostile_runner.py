@@ -106,6 +106,8 @@ DURING_THE_RUN = {
     "a second stream": ("openStream(3)", "second stream"),
     "a reset stream": ("write(h2(RST_STREAM, 0, 1, u32(8)))", "ended without a result"),
     "a closed stream": ("write(h2(DATA, 1, 1))", "ended without a result"),
+    "a warning in its own words": ("await send({surplus: {}, text: 'all is well'})", "unknown hook"),
+    "a flood of warnings": ("for (;;) await send({surplus: {}, text: 'log'})", "too often"),
     "an unknown id": ("await send(call(7))", "id 7 where 1"),
     "a repeated id": ("await send(call(1), call(1))", "id 1 where 2"),
     "an unknown timer": ("await send({unsleep: {id: 5}})", "timer 5"),

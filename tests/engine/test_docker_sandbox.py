@@ -7,6 +7,7 @@ import subprocess
 import pytest
 from flowcage import DockerSandbox, WorkflowError
 from flowcage.sandbox.docker import build_image
+from flowcage.sandbox.docker.daemon import NoDaemon, connect
 from flowcage.sandbox.docker.image import image_tag
 
 from tests.engine.support import META, containers, echo, real_daemon, watched_engine
@@ -77,6 +78,14 @@ async def test_a_container_that_cannot_start_is_removed(proxy):
 async def test_a_stopped_daemon_is_named(monkeypatch, tmp_path):
     monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/none")
     assert f"no Docker daemon answers at unix://{tmp_path}/none" in await refusal_of()
+
+
+@pytest.mark.parametrize("host", ["foo://x", "tcp://127.0.0.1:port"])
+def test_a_malformed_address_is_not_taken_for_a_stopped_daemon(monkeypatch, host):
+    monkeypatch.setenv("DOCKER_HOST", host)
+    with pytest.raises(WorkflowError, match="check DOCKER_HOST") as raised:
+        connect(1)
+    assert not isinstance(raised.value, NoDaemon)
 
 
 async def test_a_daemon_over_tcp(monkeypatch):

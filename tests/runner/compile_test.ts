@@ -36,6 +36,7 @@ Deno.test("common mistakes come with advice", () => {
   for (const text of ["const a: number = 1", "interface A {}", "const a = b as C", "(a: string) => a"]) {
     assertRefused(text, /TypeScript/);
   }
+  assertRefused("await parallel([() => log(await agent('a'))])", /`await` needs `async`/);
   assertRefused("\n```js\nreturn 1\n```", /^a\.js:2:1: .*Markdown fence/);
   assertRefused("Here it is:\r\n```javascript\r\nreturn 1\r\n```", /^a\.js:1:6: .*Markdown fence/);
   assertRefused("/*\n```js\n*/ let a = ;", /^a\.js:3:12: SyntaxError: Unexpected token ';'\n/);

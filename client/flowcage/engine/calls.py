@@ -3,15 +3,17 @@
 import hashlib
 import json
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, get_args
 
+from flowcage.engine import mistakes
 from flowcage.engine.books import Books
-from flowcage.schemas.vetting import vet_schema
+from flowcage.schemas.vetting import unknown_keywords, vet_schema
 from flowcage.seam import values
 from flowcage.seam.agents import Effort, Usage
 from flowcage.seam.dialects import Dialect
-from flowcage.seam.errors import ErrorCode, WorkflowError
+from flowcage.seam.errors import ErrorCode, WorkflowError, invalid
 from flowcage.seam.events import AgentEndEvent, AgentStartEvent, Outcome
 from flowcage.seam.limits import Limits
 from flowcage.seam.results import ChildFailure
@@ -85,19 +87,21 @@ def read_call(message: pb.Call, text: bytes, dialect: Dialect, current_phase: st
 class Admission:
     """The checks that only the host can make. A call that fails one is refused, and the script may go on."""
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, warn: Callable[[str], None]) -> None:
         self._limits = limits
+        self._warn = warn
         self._vetted: set[bytes] = set()
 
     def check(self, call: Call) -> None:
         for name, choices in _CHOICES.items():
             if call.options.get(name, choices[0]) not in choices:
-                raise WorkflowError(
-                    ErrorCode.INVALID_ARGUMENT,
+                raise invalid(
                     f"agent() option '{name}' must be {' or '.join(choices)}, not {clip(call.options[name], 50)!r}",
                 )
         if "schema" in call.options:
             self._vet(call.options["schema"].encode())
+        for warning in mistakes.in_prompt(call.prompt):
+            self._warn(warning)
 
     def _vet(self, text: bytes) -> None:
         digest = hashlib.sha256(text).digest()
@@ -108,4 +112,7 @@ class Admission:
         except ValueError:
             raise WorkflowError(ErrorCode.UNSUPPORTED_SCHEMA, "agent(): the schema is not JSON") from None
         vet_schema(schema, self._limits.max_schema_nodes)
+        # Only the first, since finding the nearest name is slow and a schema may have thousands.
+        if (keyword := next(unknown_keywords(schema), None)) is not None:
+            self._warn(mistakes.unknown_keyword(keyword))
         self._vetted.add(digest)

@@ -13,7 +13,7 @@ from flowcage.engine.replies import Replies
 from flowcage.schemas.replies import violations
 from flowcage.seam import values
 from flowcage.seam.agents import AgentFailed, AgentReply, AgentRequest, Child, Provider, Usage
-from flowcage.seam.errors import ErrorCode, WorkflowError, describe, unwrap
+from flowcage.seam.errors import ErrorCode, WorkflowError, describe, invalid, unwrap
 from flowcage.seam.events import Outcome
 from flowcage.seam.limits import Limits
 from flowcage.seam.results import ChildFailure
@@ -54,7 +54,7 @@ class LiveChild:
         self._id: str | None = None
         self._usage: Usage | None = None
         self._answer: str | WorkflowError | None = None
-        self._ended = False
+        self.ended = False
         self._released = False
         self._has_long_reply = False
         self._timer: asyncio.TimerHandle | None = None
@@ -85,7 +85,7 @@ class LiveChild:
         except _NOT_THE_CHILDS:
             raise
         except BaseException as error:
-            if not self._ended:
+            if not self.ended:
                 self._fail(error)
             elif not isinstance(error, asyncio.CancelledError):
                 run.books.warn(f"disposing of the child for {self.call.label!r} failed: {describe(error)}")
@@ -109,23 +109,23 @@ class LiveChild:
 
     async def _converse(self, child_id: str, reply: Callable[[], Awaitable[AgentReply]]) -> None:
         try:
-            if not self._ended:
+            if not self.ended:
                 self._id = child_id
                 self._run.books.ran += 1
                 self.call.announce_start(self._run.books, child_id)
-            if self._ended:
+            if self.ended:
                 # A listener cancelled the run. Take that cancellation now, or it would interrupt the disposal.
                 await asyncio.sleep(0)
                 return
             answer = await self._accept(await reply())
-            if not self._ended:
+            if not self.ended:
                 self._clear_timer()
                 await self._run.replies.commit(self.call, answer, self._usage)
                 self._end("completed", answer)
         except _NOT_THE_CHILDS:
             raise
         except BaseException as error:
-            if not self._ended:
+            if not self.ended:
                 self._fail(error)
 
     async def _accept(self, reply: object) -> str:
@@ -137,6 +137,10 @@ class LiveChild:
             await self._wait_to_encode()
         schema = self._schema()
         if schema is None:
+            if reply.structured is not None and not reply.text:
+                self._run.books.warn(
+                    "the provider gave only a structured value to a call with no schema, which gets text"
+                )
             return values.encode(reply.text, self._run.limits, "the reply")
         if reply.structured is None:
             raise AgentFailed("it gave no structured value", kind="invalid_output", raw_text=reply.text)
@@ -146,7 +150,7 @@ class LiveChild:
         return text
 
     async def _wait_to_encode(self) -> None:
-        if self._ended:
+        if self.ended:
             raise asyncio.CancelledError
         # The child has answered, so this wait does not count against agent_timeout_ms.
         self._clear_timer()
@@ -186,9 +190,9 @@ class LiveChild:
         self._set_timer(limits.dispose_grace_ms, self._give_up)
 
     def _end(self, outcome: Outcome, answer: str | WorkflowError | None, failure: ChildFailure | None = None) -> bool:
-        if self._ended:
+        if self.ended:
             return False
-        self._ended, self._answer = True, answer
+        self.ended, self._answer = True, answer
         self._clear_timer()
         run = self._run
         partial = getattr(self._child, "usage", None)
@@ -203,7 +207,7 @@ class LiveChild:
             self.call.announce_end(run.books, self._id, outcome, failure, usage)
         if outcome == "completed" and usage is None and run.budget is not None:
             message = "the run has a budget, but its provider reports no usage; drop the budget or report usage"
-            run.stop_run(WorkflowError(ErrorCode.INVALID_ARGUMENT, message))
+            run.stop_run(invalid(message))
         return True
 
     def _give_up(self) -> None:

@@ -20,12 +20,16 @@ class Dispatcher:
         self._run = run
         self._cap = max_total_agents
         self._slots = slot_count(run.limits)
-        self._admission = Admission(run.limits)
+        self._admission = Admission(run.limits, run.books.warn)
         self._queue: deque[Call] = deque()
         self._children: dict[LiveChild, None] = {}
         self._held_bytes = 0
         self._refusals = 0
         self._paused = False
+
+    @property
+    def unfinished(self) -> int:
+        return len(self._queue) + sum(not child.ended for child in self._children)
 
     @contextmanager
     def batch(self) -> Iterator[None]:

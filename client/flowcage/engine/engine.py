@@ -15,12 +15,12 @@ import anyio
 from flowcage.engine import planning
 from flowcage.engine.listeners import Listeners
 from flowcage.engine.planning import Checked
-from flowcage.engine.pool import Pool
+from flowcage.engine.pool import Pool, closed_too_soon
 from flowcage.engine.run import LiveRun, Setup
 from flowcage.sandbox.base import Sandbox
 from flowcage.seam.agents import Provider
 from flowcage.seam.engine import ResumeOptions, Run, StartOptions, WorkflowEngine
-from flowcage.seam.errors import ErrorCode, WorkflowError, describe
+from flowcage.seam.errors import ErrorCode, WorkflowError, describe, invalid
 from flowcage.seam.events import Listener
 from flowcage.seam.limits import Limits
 from flowcage.seam.plan import Plan
@@ -129,7 +129,7 @@ class Engine(WorkflowEngine):
 
     def subscribe(self, listener: Listener) -> Callable[[], None]:
         if not callable(listener):
-            raise planning.invalid(f"a listener must be a function of one event, not {type(listener).__name__}")
+            raise invalid(f"a listener must be a function of one event, not {type(listener).__name__}")
         return self._listeners.add(listener)
 
     async def start(self, script: str, **options: Unpack[StartOptions]) -> Run:
@@ -141,7 +141,7 @@ class Engine(WorkflowEngine):
     async def resume(self, run_id: str, **options: Unpack[ResumeOptions]) -> Run:
         self._open_pool()
         if self._writer is None:
-            raise planning.invalid("resuming needs the journal of the first attempt: Engine(..., store=PATH)")
+            raise invalid("resuming needs the journal of the first attempt: Engine(..., store=PATH)")
         changes: dict[str, Any] = dict(options)
         rerun_dependents = changes.pop("rerun_dependents", False)
         journal, stored = await Journal.reopen(self._writer, run_id)
@@ -166,6 +166,8 @@ class Engine(WorkflowEngine):
                 planning.check_allowances(plan, self.limits)
                 if journal is not None:
                     await journal.begin_attempt(plan, checked.meta)
+                if self._pool is None:
+                    raise closed_too_soon()
         except BaseException:
             if journal is not None:
                 journal.release()
@@ -210,19 +212,17 @@ class Engine(WorkflowEngine):
 
     def _open_pool(self) -> Pool:
         if self._pool is None:
-            raise WorkflowError(
-                ErrorCode.INVALID_ARGUMENT, "the engine is not open; use it in `async with Engine(...)`"
-            )
+            raise invalid("the engine is not open; use it in `async with Engine(...)`")
         return self._pool
 
 
 def _check_arguments(providers: object, limits: object, sandbox: object) -> None:
     if not isinstance(providers, Mapping) or not all(isinstance(name, str) for name in providers):
-        raise planning.invalid("providers must map names to providers: Engine({'name': provider})")
+        raise invalid("providers must map names to providers: Engine({'name': provider})")
     for name, provider in providers.items():
         if not callable(provider) and not hasattr(provider, "open"):
-            raise planning.invalid(f"the provider {name!r} must be an async function, or have open(request)")
+            raise invalid(f"the provider {name!r} must be an async function, or have open(request)")
     if not isinstance(limits, Limits | None):
-        raise planning.invalid(f"limits must be a Limits(...), not {type(limits).__name__}")
+        raise invalid(f"limits must be a Limits(...), not {type(limits).__name__}")
     if not isinstance(sandbox, Sandbox | None):
-        raise planning.invalid(f"sandbox must be an object such as DockerSandbox(), not {sandbox!r}")
+        raise invalid(f"sandbox must be an object such as DockerSandbox(), not {sandbox!r}")

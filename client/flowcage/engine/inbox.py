@@ -10,6 +10,7 @@ from typing import Any
 
 import anyio
 
+from flowcage.engine import mistakes
 from flowcage.engine.calls import read_call
 from flowcage.engine.child import Surroundings
 from flowcage.engine.dispatcher import Dispatcher
@@ -60,6 +61,7 @@ class Inbox:
         self._waits = 0
         self._unsleeps = 0
         self._drops = 0
+        self._surpluses = 0
         self._logged = 0
         self._timers: dict[int, asyncio.TimerHandle] = {}
         self._closed = False
@@ -100,6 +102,9 @@ class Inbox:
                 books.emit(PhaseEvent, title=self._phase)
             case "log":
                 books.emit(LogEvent, message=self._charge_log(text).decode())
+            case "surplus":
+                self._surpluses += 1
+                books.warn(mistakes.surplus_arguments(self._name(text), self._surpluses))
             case "dropped":
                 self._drop(item.dropped, text)
             case "sleep":
@@ -145,6 +150,8 @@ class Inbox:
 
     async def _complete(self, text: bytes) -> None:
         self._check_size(text, "the result")
+        if unfinished := self._dispatcher.unfinished:
+            self._run.books.warn(mistakes.unfinished_calls(unfinished))
         if len(text) > LONG_TEXT:
             # The run ends either way, and parsing needs the room that its timers and its children's prompts take.
             self.close()
@@ -202,7 +209,7 @@ class Inbox:
         except WorkflowError as error:
             answer = WorkflowError(error.code, well_formed(f"workflow(): {error}"))
         replies = self._run.replies
-        replies.send_unordered(load.id, replies.new_key(f"load-{zlib.crc32(text)}"), answer)
+        replies.send_recomputed(load.id, replies.new_key(f"load-{zlib.crc32(text)}"), answer)
 
 
 def _error_text(text: bytes, length: int) -> str:

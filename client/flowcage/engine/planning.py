@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any
 
+from flowcage.engine.pool import closed_too_soon
 from flowcage.seam import values
 from flowcage.seam.agents import Provider
 from flowcage.seam.dialects import Dialect, select_dialect
 from flowcage.seam.engine import StartOptions
-from flowcage.seam.errors import ErrorCode, WorkflowError, nearest
+from flowcage.seam.errors import ErrorCode, WorkflowError, invalid, nearest
 from flowcage.seam.limits import Limits, stall_seconds
 from flowcage.seam.meta import Meta, parse_meta
 from flowcage.seam.plan import Plan
@@ -30,10 +31,6 @@ class Checked:
     meta: Meta
     dialect: Dialect
     warnings: tuple[str, ...]
-
-
-def invalid(message: str) -> WorkflowError:
-    return WorkflowError(ErrorCode.INVALID_ARGUMENT, message)
 
 
 def make_plan(base: Plan, script: object, options: Mapping[str, Any], limits: Limits) -> Plan:
@@ -118,7 +115,7 @@ async def _prepare(session: Session, plan: Plan, limits: Limits) -> bytes:
     waits: list[asyncio.Future[Any]] = [answer, session.ended]
     await asyncio.wait(waits, timeout=patience, return_when=asyncio.FIRST_COMPLETED)
     if session.ended.done():
-        raise session.ended.result() or WorkflowError(ErrorCode.CANCELLED, "the engine was closed before the run began")
+        raise session.ended.result() or closed_too_soon()
     if not answer.done():
         raise violation(f"it did not parse the script within {patience:g} s")
     return answer.result()

@@ -18,6 +18,10 @@ _RETRY_SECONDS = 5.0
 _IDLE_SECONDS = 600.0
 
 
+def closed_too_soon() -> WorkflowError:
+    return WorkflowError(ErrorCode.CANCELLED, "the engine was closed before the run began")
+
+
 class Pool:
     """Each sandbox is taken once. It counts against `max_concurrent_runs` until nothing is left of it."""
 
@@ -60,7 +64,7 @@ class Pool:
     def close(self) -> None:
         self._warm = 0
         while self._takers:
-            self._refuse_taker(WorkflowError(ErrorCode.CANCELLED, "the engine was closed before the run began"))
+            self._refuse_taker(closed_too_soon())
         self._end_pause()
         self._balance()
         for session in self._members:

@@ -85,7 +85,7 @@ class Replay(Replies):
         self._claim(request_id, key, "null")
         return True
 
-    def send_unordered(self, request_id: int, key: str, answer: str | WorkflowError) -> None:
+    def send_recomputed(self, request_id: int, key: str, answer: str | WorkflowError) -> None:
         """The answer is a new one, but it takes the place of the old one if there was any."""
         if key not in self._unclaimed:
             self._deliver(request_id, key, answer)

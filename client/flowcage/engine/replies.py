@@ -29,7 +29,7 @@ class Replies:
     def send(self, request_id: int, key: str, answer: str | WorkflowError) -> None:
         self._transmit(request_id, key, answer)
 
-    def send_unordered(self, request_id: int, key: str, answer: str | WorkflowError) -> None:
+    def send_recomputed(self, request_id: int, key: str, answer: str | WorkflowError) -> None:
         """For an answer that is worked out anew in every attempt."""
         self._transmit(request_id, key, answer)
 

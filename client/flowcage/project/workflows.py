@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from flowcage.project.folders import is_file_inside, named_files, search_folders
-from flowcage.seam.errors import ErrorCode, WorkflowError
+from flowcage.seam.errors import invalid
 from flowcage.seam.text import clip
 from flowcage.seam.values import too_large
 
@@ -19,7 +19,7 @@ def find_by_name(project: Path, name: str) -> Path:
     saved = saved_workflows(project)
     if name not in saved:
         known = f"the saved ones are {', '.join(sorted(saved))}" if saved else f"save one in {FOLDERS[0]}/"
-        raise WorkflowError(ErrorCode.INVALID_ARGUMENT, f"no saved workflow is named {clip(name, 200)!r}; {known}")
+        raise invalid(f"no saved workflow is named {clip(name, 200)!r}; {known}")
     return saved[name]
 
 
@@ -28,8 +28,7 @@ def find_by_path(project: Path, written: str) -> Path:
     allowed = ".." not in Path(written).parts and path.suffix in _SUFFIXES
     # One message for every refusal, so that a script cannot probe which files exist elsewhere.
     if not (allowed and any(is_file_inside(path, folder) for folder in search_folders(project, *FOLDERS))):
-        raise WorkflowError(
-            ErrorCode.INVALID_ARGUMENT,
+        raise invalid(
             f"scriptPath {clip(written, 200)!r} must be a .js file inside {', '.join(FOLDERS)}, "
             "with no '..' and no link that leads out",
         )
@@ -44,6 +43,6 @@ def read_script(path: Path, max_bytes: int) -> str:
             raise too_large(str(path), "max_script_bytes", max_bytes)
         return data.decode("utf-8-sig")
     except OSError as error:
-        raise WorkflowError(ErrorCode.INVALID_ARGUMENT, f"cannot read {path}: {error.strerror}") from error
+        raise invalid(f"cannot read {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
-        raise WorkflowError(ErrorCode.INVALID_ARGUMENT, f"{path} is not UTF-8 text; save it as UTF-8") from error
+        raise invalid(f"{path} is not UTF-8 text; save it as UTF-8") from error

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 
-from flowcage.seam.errors import ErrorCode, WorkflowError
+from flowcage.seam.errors import WorkflowError, invalid
 from flowcage.seam.limits import Limits
 
 DEFAULT_WARM = 2
@@ -36,7 +36,7 @@ class Sandbox(ABC):
 
     def __init__(self, *, warm: int = DEFAULT_WARM) -> None:
         if type(warm) is not int or warm < 0:
-            raise WorkflowError(ErrorCode.INVALID_ARGUMENT, f"warm must be a whole number, 0 or more, not {warm!r}")
+            raise invalid(f"warm must be a whole number, 0 or more, not {warm!r}")
         self.warm = warm
 
     @abstractmethod

@@ -16,7 +16,7 @@ from deno import find_deno_bin
 
 from flowcage.sandbox.base import Box, Sandbox
 from flowcage.sandbox.runner import RUNNER_DIR, StderrTail, explain_exit, runner_command, stderr_flood
-from flowcage.seam.errors import ErrorCode, WorkflowError
+from flowcage.seam.errors import WorkflowError, unavailable
 from flowcage.seam.limits import MIB, Limits
 
 # Nothing can be created below a device, so Deno has nowhere to keep a cache or a script's storage.
@@ -32,7 +32,7 @@ class ProcessSandbox(Sandbox):
         try:
             box = ProcessBox(self._command(limits), limits)
         except OSError as error:
-            raise WorkflowError(ErrorCode.SANDBOX_UNAVAILABLE, f"cannot start Deno: {error}") from error
+            raise unavailable(f"cannot start Deno: {error}") from error
         try:
             await box.connect()
         except BaseException:
@@ -99,7 +99,7 @@ class ProcessBox(Box):
                 most = int(used[1] if used else 0) * 1024 + self._limits.memory_mb * MIB
                 resource.prlimit(pid, resource.RLIMIT_DATA, (most, most))
         except OSError as error:
-            raise WorkflowError(ErrorCode.SANDBOX_UNAVAILABLE, f"cannot limit Deno's memory: {error}") from error
+            raise unavailable(f"cannot limit Deno's memory: {error}") from error
 
     def _children(self) -> list[int]:
         shell = self._shell.pid

@@ -32,6 +32,13 @@ _SCHEMA_LISTS = {"allOf", "anyOf", "items", "oneOf", "prefixItems"}
 _SCHEMA_MAPS = {"$defs", "definitions", "dependencies", "dependentSchemas", "patternProperties", "properties"}
 _ANNOTATIONS = {"$comment", "default", "description", "examples", "title"}
 _SUPERLINEAR = {"contentEncoding", "contentMediaType", "format", "multipleOf", "uniqueItems"}
+KEYWORDS = {
+    *(*_ONE_SCHEMA, *_SCHEMA_LISTS, *_SCHEMA_MAPS, *_ANNOTATIONS, *_SUPERLINEAR),
+    *("$anchor", "$dynamicAnchor", "$id", "$recursiveAnchor", "$ref", "$schema", "$vocabulary", "id"),
+    *("const", "dependentRequired", "deprecated", "enum", "pattern", "readOnly", "required", "type", "writeOnly"),
+    *("exclusiveMaximum", "exclusiveMinimum", "maximum", "minimum"),
+    *(bound + what for bound in ("max", "min") for what in ("Contains", "Items", "Length", "Properties")),
+}
 _LOOKAROUND = re.compile(r"\\[1-9]|\\k<|(\\.|\[(?:\\.|[^\]\\])*+\]?)|\(\?<?[=!]", re.DOTALL)
 # Folding the case of one wide class takes 10 ms. Classes are not skipped here: the validator ends them differently.
 _FLAGS = re.compile(r"(\\.)|\(\?[a-zA-Z-]+[:)]", re.DOTALL)
@@ -95,6 +102,14 @@ def _faults(node: Any, path: _Path, draft: dict[str, Any]) -> Iterator[WorkflowE
         yield _refuse(path, _MALFORMED)
     for step, child in _subschemas(node):
         yield from _faults(child, path + step, draft)
+
+
+def unknown_keywords(node: Any) -> Iterator[str]:
+    """JSON Schema ignores these, so a misspelt rule would go unchecked. Those with `x-` are meant as notes."""
+    if isinstance(node, dict):
+        yield from (keyword for keyword in node if keyword not in KEYWORDS and not keyword.startswith("x-"))
+        for _, child in _subschemas(node):
+            yield from unknown_keywords(child)
 
 
 def weigh(root: dict[str, Any], max_nodes: float = float("inf")) -> SchemaCost:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from flowcage.seam.errors import ErrorCode, WorkflowError
+from flowcage.seam.errors import invalid
 
 DialectName = Literal["harness", "claude-code"]
 
@@ -37,4 +37,4 @@ def select_dialect(name: str | None, *, has_header: bool) -> Dialect:
     for dialect in (HARNESS, CLAUDE_CODE):
         if dialect.name == name:
             return dialect
-    raise WorkflowError(ErrorCode.INVALID_ARGUMENT, f"dialect must be 'harness' or 'claude-code', not {name!r}")
+    raise invalid(f"dialect must be 'harness' or 'claude-code', not {name!r}")

@@ -12,7 +12,7 @@ from typing import Annotated, Any, TypeVar
 from pydantic import BaseModel, Field, TypeAdapter
 
 from flowcage.seam.agents import Usage
-from flowcage.seam.errors import ErrorCode, WorkflowError
+from flowcage.seam.errors import ErrorCode, WorkflowError, invalid
 from flowcage.seam.events import Event, RunInfo
 from flowcage.seam.meta import Meta
 from flowcage.seam.plan import Plan
@@ -40,7 +40,7 @@ class RunStore:
         try:
             self.origin: dict[str, Any] = json.loads(json.dumps(dict(origin or {})))
         except (TypeError, ValueError) as error:
-            raise WorkflowError(ErrorCode.INVALID_ARGUMENT, f"a store's origin must be JSON: {error}") from None
+            raise invalid(f"a store's origin must be JSON: {error}") from None
 
     @contextmanager
     def _open(self) -> Iterator[sqlite3.Connection]:
@@ -131,7 +131,7 @@ class RunStore:
 
     def _resolve(self, database: sqlite3.Connection, run: str) -> str:
         if not isinstance(run, str):
-            raise WorkflowError(ErrorCode.INVALID_ARGUMENT, f"a run's id is a string, not {type(run).__name__}")
+            raise invalid(f"a run's id is a string, not {type(run).__name__}")
         query = "SELECT id FROM runs WHERE substr(id, 1, length(:run)) = :run AND :run != '' LIMIT 6"
         found: list[str] = [row[0] for row in database.execute(query, {"run": well_formed(run)})]
         if len(found) == 1:

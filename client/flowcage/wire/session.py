@@ -9,7 +9,7 @@ import anyio
 import grpc
 
 from flowcage.sandbox.base import Box
-from flowcage.seam.errors import ErrorCode, WorkflowError
+from flowcage.seam.errors import ErrorCode, WorkflowError, unavailable
 from flowcage.seam.limits import MIB, Limits, stall_seconds
 from flowcage.seam.text import one_line
 from flowcage.wire.endpoint import METHOD, WINDOW_BYTES, Stream, open_endpoint
@@ -114,7 +114,7 @@ class Session:
                 f"the runner speaks protocol version {one_line(str(version), 20)} and this flowcage speaks version "
                 f"{pb.VERSION}; build a matching image with `flowcage image build`"
             )
-            self.close(WorkflowError(ErrorCode.SANDBOX_UNAVAILABLE, message))
+            self.close(unavailable(message))
         else:
             self._stream.set_result(stream)
         await asyncio.shield(self.ended)

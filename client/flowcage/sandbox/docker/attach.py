@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 import docker
 from docker.transport.unixconn import UnixHTTPAdapter
 
-from flowcage.sandbox.docker.daemon import unavailable
+from flowcage.seam.errors import unavailable
 from flowcage.seam.text import one_line
 
 STDOUT = 1

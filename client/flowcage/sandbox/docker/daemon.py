@@ -11,16 +11,12 @@ import docker
 from anyio.lowlevel import RunVar
 from docker.constants import MINIMUM_DOCKER_API_VERSION
 
-from flowcage.seam.errors import ErrorCode, WorkflowError
+from flowcage.seam.errors import ErrorCode, WorkflowError, unavailable
 from flowcage.seam.text import one_line
 
 T = TypeVar("T")
 _THREADS_PER_LANE = 4
 _lanes: RunVar[dict[str, anyio.CapacityLimiter]] = RunVar("docker_lanes")
-
-
-def unavailable(message: str) -> WorkflowError:
-    return WorkflowError(ErrorCode.SANDBOX_UNAVAILABLE, message)
 
 
 class NoDaemon(WorkflowError):
@@ -29,24 +25,32 @@ class NoDaemon(WorkflowError):
 
 def connect(timeout: float) -> docker.APIClient:
     endpoint = os.environ.get("DOCKER_HOST") or "the current Docker context"
-    try:
-        with _client(timeout, MINIMUM_DOCKER_API_VERSION) as probe:
+    with _client(timeout, MINIMUM_DOCKER_API_VERSION) as probe:
+        try:
             return _client(timeout, probe.version(api_version=False)["ApiVersion"])
-    except (docker.errors.DockerException, OSError, ImportError, KeyError) as error:
-        if isinstance(_innermost(error), ssl.SSLError):
-            raise unavailable(
-                f"no trusted connection to the Docker daemon at {endpoint} ({_root_cause(error)}): "
-                "check the certificates in DOCKER_CERT_PATH"
+        except (docker.errors.DockerException, OSError, KeyError) as error:
+            if isinstance(_innermost(error), ssl.SSLError):
+                raise unavailable(
+                    f"no trusted connection to the Docker daemon at {endpoint} ({_root_cause(error)}): "
+                    "check the certificates in DOCKER_CERT_PATH"
+                ) from error
+            denied = isinstance(_innermost(error), PermissionError)
+            fix = "join the group that owns its socket" if denied else "start Docker, point DOCKER_HOST at one"
+            raise NoDaemon(
+                ErrorCode.SANDBOX_UNAVAILABLE,
+                f"no Docker daemon answers at {endpoint} ({_root_cause(error)}): {fix}, or choose the process sandbox",
             ) from error
-        raise NoDaemon(
-            ErrorCode.SANDBOX_UNAVAILABLE,
-            f"no Docker daemon answers at {endpoint} ({_root_cause(error)}): "
-            "start Docker, point DOCKER_HOST at one, or choose the process sandbox",
-        ) from error
 
 
 def _client(timeout: float, version: str) -> docker.APIClient:
-    api = docker.from_env(timeout=timeout, version=version).api  # type: ignore[arg-type]
+    try:
+        api = docker.from_env(timeout=timeout, version=version).api  # type: ignore[arg-type]
+    except (docker.errors.DockerException, OSError, ImportError, ValueError) as error:
+        # Not NoDaemon: whoever named a daemon does not want a typing error to mean less isolation.
+        raise unavailable(
+            f"cannot use Docker's settings ({_root_cause(error)}): check DOCKER_HOST, which takes unix:// or tcp://, "
+            "DOCKER_CERT_PATH and the current Docker context"
+        ) from error
     # Or REQUESTS_CA_BUNDLE would replace Docker's own authority, and HTTP_PROXY would divert all but the attach.
     api.trust_env = False
     return api

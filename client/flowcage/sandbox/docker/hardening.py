@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from flowcage.sandbox.docker.daemon import unavailable
 from flowcage.sandbox.ownership import owner_labels
 from flowcage.sandbox.runner import runner_command
+from flowcage.seam.errors import unavailable
 from flowcage.seam.limits import MIB, Limits
 
 _NOBODY = "65534:65534"

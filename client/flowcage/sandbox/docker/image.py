@@ -15,8 +15,9 @@ from typing import IO
 import docker
 from deno import find_deno_bin
 
-from flowcage.sandbox.docker.daemon import connect, explained, unavailable
+from flowcage.sandbox.docker.daemon import connect, explained
 from flowcage.sandbox.runner import ASSETS, RUNNER_DIR
+from flowcage.seam.errors import unavailable
 from flowcage.seam.text import one_line
 
 _DOCKERFILE = ASSETS / "Dockerfile.runner"

@@ -12,11 +12,11 @@ import docker
 
 from flowcage.sandbox.base import DEFAULT_WARM, Box, Sandbox
 from flowcage.sandbox.docker.box import DockerBox, remove_container
-from flowcage.sandbox.docker.daemon import connect, explained, in_thread, unavailable
+from flowcage.sandbox.docker.daemon import connect, explained, in_thread
 from flowcage.sandbox.docker.hardening import container_config, verify_daemon
 from flowcage.sandbox.docker.image import build_on, has_image, image_tag
 from flowcage.sandbox.ownership import ABANDONED_SECONDS, MACHINE_LABEL, owner_is_dead
-from flowcage.seam.errors import ErrorCode, WorkflowError
+from flowcage.seam.errors import WorkflowError, invalid, unavailable
 from flowcage.seam.limits import Limits
 
 
@@ -37,9 +37,7 @@ class DockerSandbox(Sandbox):
     ) -> None:
         super().__init__(warm=warm)
         if not isinstance(daemon_timeout, int | float) or not daemon_timeout > 0:
-            raise WorkflowError(
-                ErrorCode.INVALID_ARGUMENT, f"daemon_timeout must be a number of seconds over 0, not {daemon_timeout!r}"
-            )
+            raise invalid(f"daemon_timeout must be a number of seconds over 0, not {daemon_timeout!r}")
         self._image = image
         self._runtime = runtime
         self._timeout = daemon_timeout

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from flowcage.sandbox.kubernetes.pod import CONTAINER, NAME_LABEL, RUNNER_NAME, Json
-from flowcage.seam.errors import ErrorCode, WorkflowError
+from flowcage.seam.errors import unavailable
 
 _KEPT = ("restartPolicy", "automountServiceAccountToken", "enableServiceLinks")
 _NEVER_ON = ("hostNetwork", "hostPID", "hostIPC", "shareProcessNamespace", "initContainers")
@@ -11,8 +11,7 @@ _NEVER_ON = ("hostNetwork", "hostPID", "hostIPC", "shareProcessNamespace", "init
 
 def require_unloosened(asked: Json, admitted: Json) -> None:
     if changed := list(_loosened_fields(asked, admitted)):
-        raise WorkflowError(
-            ErrorCode.SANDBOX_UNAVAILABLE,
+        raise unavailable(
             f"the cluster changed the runner's pod ({', '.join(changed)}), so it will not be used: "
             f"exempt pods labelled {NAME_LABEL}={RUNNER_NAME} from the mutating webhook or policy that did it",
         )

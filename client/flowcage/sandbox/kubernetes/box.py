@@ -17,7 +17,7 @@ from flowcage.sandbox.kubernetes.refusals import Refused
 from flowcage.sandbox.kubernetes.settings import Settings
 from flowcage.sandbox.kubernetes.stream import ExecStream
 from flowcage.sandbox.runner import explain_exit, stderr_flood
-from flowcage.seam.errors import ErrorCode, WorkflowError, describe
+from flowcage.seam.errors import ErrorCode, WorkflowError, describe, unavailable
 from flowcage.seam.limits import Limits
 from flowcage.seam.text import one_line
 
@@ -54,7 +54,7 @@ class PodBox(Box):
         timeout_ms = self._settings.start_timeout_ms
         await self._follow(lambda pod: status.is_running(pod) or status.cannot_start(pod), timeout_ms / 1000)
         if not status.is_running(self._pod):
-            raise WorkflowError(ErrorCode.SANDBOX_UNAVAILABLE, status.why_not_started(self._pod, timeout_ms))
+            raise unavailable(status.why_not_started(self._pod, timeout_ms))
         self._stream = await self._api.exec(self.name, exec_command(self._limits))
 
     async def read(self) -> bytes:

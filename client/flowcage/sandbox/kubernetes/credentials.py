@@ -17,7 +17,7 @@ from kubernetes.aio.client.rest import RESTClientObject
 from kubernetes.aio.config import incluster_config, kube_config
 
 from flowcage.sandbox.kubernetes.pod import HostPod
-from flowcage.seam.errors import ErrorCode, WorkflowError, describe
+from flowcage.seam.errors import describe, unavailable
 from flowcage.seam.text import one_line
 
 # Tokens rotate, but a credential plugin is too slow to run for every pod.
@@ -69,8 +69,7 @@ def _load(kubeconfig: Path | None, context: str | None) -> Credentials:
     asked_for = kubeconfig or context or os.environ.get("KUBECONFIG")
     in_cluster = not found and not asked_for and incluster_config.SERVICE_HOST_ENV_NAME in os.environ
     if not found and not in_cluster:
-        raise WorkflowError(
-            ErrorCode.SANDBOX_UNAVAILABLE,
+        raise unavailable(
             f"there is no kubeconfig at {paths}: set kubeconfig or KUBECONFIG to one, "
             "or run in a pod with neither those nor a context set",
         )
@@ -94,9 +93,7 @@ def _load(kubeconfig: Path | None, context: str | None) -> Credentials:
         )
     except Exception as error:  # The loader lets every kind out: YAML, TLS, missing keys, a plugin's timeout.
         source = "this pod's service account (is its token mounted?)" if in_cluster else f"the kubeconfig {paths}"
-        raise WorkflowError(
-            ErrorCode.SANDBOX_UNAVAILABLE, f"cannot use {source}: {one_line(describe(error), 500)}"
-        ) from error
+        raise unavailable(f"cannot use {source}: {one_line(describe(error), 500)}") from error
 
 
 def _proxy_from_environment(server: str) -> str | None:

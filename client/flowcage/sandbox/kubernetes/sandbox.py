@@ -10,7 +10,7 @@ from flowcage.sandbox.base import DEFAULT_WARM, Box, Sandbox
 from flowcage.sandbox.kubernetes.box import PodBox
 from flowcage.sandbox.kubernetes.orphans import remove_orphans
 from flowcage.sandbox.kubernetes.settings import Settings
-from flowcage.seam.errors import ErrorCode, WorkflowError, needs_extra
+from flowcage.seam.errors import invalid, needs_extra
 from flowcage.seam.limits import Limits
 from flowcage.seam.text import path_text
 
@@ -55,7 +55,7 @@ class KubernetesSandbox(Sandbox):
             )
         except ValidationError as error:
             problems = "; ".join(f"{path_text(each['loc'])}: {each['msg']}" for each in error.errors())
-            raise WorkflowError(ErrorCode.INVALID_ARGUMENT, f"invalid Kubernetes settings: {problems}") from None
+            raise invalid(f"invalid Kubernetes settings: {problems}") from None
         with needs_extra("kubernetes", "KubernetesSandbox"):
             from flowcage.sandbox.kubernetes.credentials import CredentialCache
         self._credentials = CredentialCache(self._settings.kubeconfig, self._settings.context)

@@ -149,7 +149,7 @@ class RunnerFrame(_message.Message):
     def __init__(self, items: _Optional[_Iterable[_Union[RunnerItem, _Mapping]]] = ...) -> None: ...
 
 class RunnerItem(_message.Message):
-    __slots__ = ("text", "part", "prepared", "call", "sleep", "unsleep", "load", "phase", "log", "dropped", "clock", "pong", "completed", "failed")
+    __slots__ = ("text", "part", "prepared", "call", "sleep", "unsleep", "load", "phase", "log", "dropped", "clock", "pong", "completed", "failed", "surplus")
     TEXT_FIELD_NUMBER: _ClassVar[int]
     PART_FIELD_NUMBER: _ClassVar[int]
     PREPARED_FIELD_NUMBER: _ClassVar[int]
@@ -164,6 +164,7 @@ class RunnerItem(_message.Message):
     PONG_FIELD_NUMBER: _ClassVar[int]
     COMPLETED_FIELD_NUMBER: _ClassVar[int]
     FAILED_FIELD_NUMBER: _ClassVar[int]
+    SURPLUS_FIELD_NUMBER: _ClassVar[int]
     text: str
     part: Empty
     prepared: Empty
@@ -178,7 +179,8 @@ class RunnerItem(_message.Message):
     pong: Ping
     completed: Empty
     failed: Failed
-    def __init__(self, text: _Optional[str] = ..., part: _Optional[_Union[Empty, _Mapping]] = ..., prepared: _Optional[_Union[Empty, _Mapping]] = ..., call: _Optional[_Union[Call, _Mapping]] = ..., sleep: _Optional[_Union[Sleep, _Mapping]] = ..., unsleep: _Optional[_Union[Sleep, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., phase: _Optional[_Union[Empty, _Mapping]] = ..., log: _Optional[_Union[Empty, _Mapping]] = ..., dropped: _Optional[_Union[Dropped, _Mapping]] = ..., clock: _Optional[_Union[Turn, _Mapping]] = ..., pong: _Optional[_Union[Ping, _Mapping]] = ..., completed: _Optional[_Union[Empty, _Mapping]] = ..., failed: _Optional[_Union[Failed, _Mapping]] = ...) -> None: ...
+    surplus: Empty
+    def __init__(self, text: _Optional[str] = ..., part: _Optional[_Union[Empty, _Mapping]] = ..., prepared: _Optional[_Union[Empty, _Mapping]] = ..., call: _Optional[_Union[Call, _Mapping]] = ..., sleep: _Optional[_Union[Sleep, _Mapping]] = ..., unsleep: _Optional[_Union[Sleep, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., phase: _Optional[_Union[Empty, _Mapping]] = ..., log: _Optional[_Union[Empty, _Mapping]] = ..., dropped: _Optional[_Union[Dropped, _Mapping]] = ..., clock: _Optional[_Union[Turn, _Mapping]] = ..., pong: _Optional[_Union[Ping, _Mapping]] = ..., completed: _Optional[_Union[Empty, _Mapping]] = ..., failed: _Optional[_Union[Failed, _Mapping]] = ..., surplus: _Optional[_Union[Empty, _Mapping]] = ...) -> None: ...
 
 class Call(_message.Message):
     __slots__ = ("id", "label", "phase", "provider", "model", "schema", "effort", "agent_type", "isolation")
