@@ -98,7 +98,7 @@ async def test_a_429_for_quota_is_not_retried(scripted):
 
 async def test_a_server_that_wants_a_key_says_how_to_send_one(scripted):
     provider, _ = scripted(Error(401), api_key_env=None)
-    with pytest.raises(WorkflowError, match=r"no key was sent.*api_key_env"):
+    with pytest.raises(WorkflowError, match=r"no key was sent.*--api-key-env NAME.*api_key_env"):
         await ask(provider)
 
 

@@ -102,6 +102,7 @@ async def test_a_base_url_gets_none_of_the_vendors_credentials(scripted, monkeyp
     provider, server = scripted(model=model, api_key_env=None)
     assert (await ask(provider)).text == "echo:hello"
     assert KEY not in str(server.requests)
+    assert not {"authorization", "x-api-key"} & server.requests[0].headers.keys()
 
 
 @pytest.mark.parametrize(

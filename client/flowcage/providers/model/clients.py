@@ -19,7 +19,7 @@ from flowcage.providers.model.endpoints import Endpoint
 from flowcage.seam.agents import Effort
 from flowcage.seam.errors import misconfigured
 
-# The vendors' clients insist on a key, and would otherwise look for one in the environment.
+# The vendors' clients insist on a key, and would otherwise look for one in the environment. It is never sent.
 _NO_KEY = "none"
 
 
@@ -86,7 +86,7 @@ def _openai_model(endpoint: Endpoint, profile: Any) -> tuple[Model[Any], Any]:
         unwanted = ["OpenAI-Organization", "OpenAI-Project", *_header_names("OPENAI_CUSTOM_HEADERS")]
         headers = {name: omit for name in unwanted if name.lower() != "authorization"}
         headers["Authorization"] = f"Bearer {key}"
-    http = DefaultAsyncHttpxClient(verify=_tls_context())
+    http = DefaultAsyncHttpxClient(verify=_tls_context(), event_hooks=_hooks(endpoint))
     client = AsyncOpenAI(base_url=endpoint.url, api_key=key, default_headers=headers, max_retries=0, http_client=http)
     if endpoint.vendor == "deepseek":
         deepseek = DeepSeekProvider(openai_client=client)
@@ -105,11 +105,21 @@ def _anthropic_model(endpoint: Endpoint, profile: Any) -> tuple[Model[Any], Any]
     if endpoint.key_variable != "ANTHROPIC_API_KEY":
         unwanted = _header_names("ANTHROPIC_CUSTOM_HEADERS")
         headers = {name: key if name.lower() == "x-api-key" else omit for name in unwanted}
-    http = DefaultAsyncHttpxClient(verify=_tls_context())
+    http = DefaultAsyncHttpxClient(verify=_tls_context(), event_hooks=_hooks(endpoint))
     client = AsyncAnthropic(
         base_url=endpoint.url, api_key=key, default_headers=headers, max_retries=0, http_client=http
     )
     return AnthropicModel(endpoint.name, provider=AnthropicProvider(anthropic_client=client), profile=profile), client
+
+
+def _hooks(endpoint: Endpoint) -> dict[str, list[Any]]:
+    """OpenAI's client refuses to leave out its key for all requests, so the stand-in is taken off afterwards."""
+
+    async def remove_key(request: httpx2.Request) -> None:
+        for name in ("authorization", "x-api-key"):
+            request.headers.pop(name, None)
+
+    return {"request": [] if endpoint.key else [remove_key]}
 
 
 @functools.cache

@@ -75,7 +75,10 @@ class Retrier:
         if isinstance(error, faults.ModelAuthenticationError):
             fix = f"check the key in {endpoint.key_variable}"
             if endpoint.key is None:
-                fix = "no key was sent, so name the variable that holds it in api_key_env"
+                fix = (
+                    "no key was sent, because a base URL gets none by default; name the environment variable that "
+                    "holds it with --api-key-env NAME, or with the setting api_key_env"
+                )
             return WorkflowError(ErrorCode.PROVIDER_AUTH, f"{endpoint} refused the credentials ({said}): {fix}")
         if isinstance(error, faults.ModelQuotaExceededError):
             return WorkflowError(ErrorCode.QUOTA_EXHAUSTED, f"the quota for {endpoint} is used up ({said}): add credit")
