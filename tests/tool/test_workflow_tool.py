@@ -185,8 +185,28 @@ async def test_the_claude_code_dialect_takes_its_meta_from_the_header(engine, ch
     assert children.requests[0].effort == "low"
 
 
+@pytest.mark.parametrize("meta", [None, META])
+async def test_the_harness_dialect_has_one_answer_to_a_header(engine, stored_engine, meta):
+    for tool in (WorkflowTool(engine), WorkflowTool(stored_engine)):
+        result = await tool.call({"script": HEADER + "return 1", "meta": meta})
+        assert result.text == (
+            "META_INVALID: this tool takes no header: delete the `export const meta` header from the script, "
+            "and give its object as the parameter meta\nCorrect this and call again."
+        )
+
+
+async def test_a_quoted_header_is_not_one(engine):
+    assert (await WorkflowTool(engine).call(call(f"return `\n{HEADER}`"))).value == "\n" + HEADER
+
+
+async def test_the_harness_dialect_says_that_a_header_would_add_no_options(engine):
+    result = await WorkflowTool(engine).call(call("return agent('a', { effort: 'low' })"))
+    assert result.data["errorCode"] == "UNSUPPORTED_OPTION"
+    assert "a script cannot change the tool's dialect" in result.text
+
+
 async def test_the_claude_code_dialect_says_how_to_add_a_missing_header(engine):
-    result = await WorkflowTool(engine, dialect="claude-code").call({"script": "return 1"})
+    result = await WorkflowTool(engine, dialect="claude-code").call({"script": "return agent('List each export')"})
     assert result.is_error
     assert "export const meta" in result.text
     assert "pass meta" not in result.text

@@ -8,7 +8,7 @@ from typing import Any
 
 from flowcage.seam.errors import ErrorCode, WorkflowError, misconfigured
 from flowcage.seam.text import clip, well_formed
-from flowcage.tool.arguments import checked_arguments
+from flowcage.tool.arguments import checked_arguments, decoded
 
 OnProgress = Callable[[str], Awaitable[object]]
 ERROR_LENGTH = 4000
@@ -51,7 +51,8 @@ class Tool(ABC):
         """
         try:
             return await self._answer(checked_arguments(arguments, self.input_schema), parent, on_progress)
-        except WorkflowError as error:
+        except WorkflowError as caught:
+            error = self._reworded(caught, decoded(arguments))
             text = f"{error.code}: {well_formed(clip(error.message, ERROR_LENGTH))}\n{advice(error.code)}".rstrip()
             return ToolResult(text, {"errorCode": error.code.value, "notes": [text]}, is_error=True)
 
@@ -59,12 +60,18 @@ class Tool(ABC):
     async def _answer(self, arguments: dict[str, Any], parent: Any, on_progress: OnProgress | None) -> ToolResult:
         """`arguments` fit `input_schema`. A `WorkflowError` becomes a tool error."""
 
+    def _reworded(self, error: WorkflowError, arguments: Any) -> WorkflowError:
+        """The error that the model is shown. `arguments` are unchecked."""
+        return error
+
 
 def advice(code: ErrorCode | None) -> str:
     """What a model should do, where the error's own message is addressed to a person."""
     match code:
         case ErrorCode.SCRIPT_PARSE | ErrorCode.META_INVALID:
             return "Correct this and call again."
+        case ErrorCode.UNSUPPORTED_OPTION:
+            return "Use only the options in this tool's description: a script cannot change the tool's dialect."
         case (
             ErrorCode.SANDBOX_UNAVAILABLE
             | ErrorCode.PROVIDER_AUTH

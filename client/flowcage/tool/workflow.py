@@ -20,9 +20,11 @@ from flowcage.tool.presenter import Presenter
 from flowcage.tool.progress import see_through
 from flowcage.tool.stored import ReachableRuns
 
-# A guess, for a title only. The header is really read in the sandbox, after the card has been shown.
-_HEADER_NAME = re.compile(r"""export\s+const\s+meta\b.{0,2000}?\bname["']?\s*:\s*(["'`])(.{1,200}?)\1""", re.DOTALL)
+# Guesses, for a title or a message only. The header is really found and read in the sandbox.
+_HEADER = re.compile(r"export\s+const\s+meta\b")
+_HEADER_NAME = re.compile(_HEADER.pattern + r""".{0,2000}?\bname["']?\s*:\s*(["'`])(.{1,200}?)\1""", re.DOTALL)
 _HEADER_SEARCH_CHARS = 20_000
+_META_MISSING_OR_TWICE = ("meta is required", "meta was given as data")
 
 
 class WorkflowTool(Tool):
@@ -102,6 +104,14 @@ class WorkflowTool(Tool):
         run, result = await see_through(self._engine, self._start(arguments, parent), on_progress)
         return await self._presenter.settled(run.id, run.meta.name, result, result.value)
 
+    def _reworded(self, error: WorkflowError, arguments: Any) -> WorkflowError:
+        """A header is refused both without `meta` and with it, and the two messages would send a model in a circle."""
+        script = arguments.get("script") if isinstance(arguments, Mapping) else None
+        if error.message.startswith(_META_MISSING_OR_TWICE) and isinstance(script, str) and _HEADER.search(script):
+            fix = "delete the `export const meta` header from the script, and give its object as the parameter meta"
+            return WorkflowError(ErrorCode.META_INVALID, f"this tool takes no header: {fix}")
+        return error
+
     async def _start(self, arguments: dict[str, Any], parent: Any) -> Run:
         # The host's settings are always given, so that a resumed run does not keep those of an earlier host.
         options: dict[str, Any] = {"parent": parent, **self._host_options}
@@ -121,7 +131,7 @@ class WorkflowTool(Tool):
 
 def _require_header(script: str) -> None:
     """The engine's own message would also suggest passing `meta`, which this dialect's tool does not take."""
-    if not re.search(r"\bexport\b", script):
+    if not _HEADER.search(script):
         raise WorkflowError(
             ErrorCode.META_INVALID, "begin the script with export const meta = { name: '...', description: '...' }"
         )
