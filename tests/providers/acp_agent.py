@@ -38,7 +38,8 @@ class Agent:
             for name, category, values in [("model", "model", models), ("effort", "thought_level", efforts)]
         ]
 
-    async def initialize(self, protocol_version, **_):
+    async def initialize(self, protocol_version, client_info, **_):
+        self.settings["client"] = client_info.name
         return schema.InitializeResponse(protocol_version=99 if MODE == "future" else protocol_version)
 
     async def new_session(self, cwd, mcp_servers, **_):
@@ -75,15 +76,14 @@ class Agent:
         call = schema.ToolCallStart(tool_call_id=title, title=title, kind=kind, status=status)
         await self.client.session_update(self.session_id, call)
 
-    async def step_ask(self, calls):
+    async def step_ask(self, calls, kinds=("allow_always", "allow_once", "reject_always", "reject_once")):
         answers = []
-        kinds = ("allow_always", "allow_once", "reject_always", "reject_once")
         options = [schema.PermissionOption(option_id=kind, name=kind, kind=kind) for kind in kinds]
         for kind, title in calls:
             await self.step_use(kind, title, "pending")
             call = schema.ToolCallUpdate(tool_call_id=title)
             answer = await self.client.request_permission(session_id=self.session_id, tool_call=call, options=options)
-            answers.append(answer.outcome.option_id)
+            answers.append(getattr(answer.outcome, "option_id", "cancelled"))
         await self.step_say(" ".join(answers))
 
     async def step_connect(self):

@@ -57,6 +57,7 @@ async def test_options_act(tmp_path):
     options = {"agent_type": "critic", "provider": "b", "effort": "high", "isolation": "worktree"}
     seen = json.loads((await ask(provider, ["write", "new"], ["describe"], **options, warn=warnings.append)).text)
     assert (seen["model"], seen["effort"], seen["mode"]) == ("b/large", "high", "usual")
+    assert seen["client"] == "flowcage"
     assert seen["prompt"].startswith("Be harsh.\n\n[")
     assert [seen["cwd"]] == [seen["process_cwd"]] == worktrees(repository)
     assert ["was kept" in warning for warning in warnings] == [True]
@@ -89,6 +90,12 @@ async def test_permissions(settings, agent_type, expected):
     reply = await ask(AcpProvider(AGENT, **settings), ["ask", calls], agent_type=agent_type, warn=warnings.append)
     assert reply.text == expected
     assert sum("refuses" in warning for warning in warnings) == expected.count("reject")
+
+
+async def test_a_grant_that_could_only_be_for_always_is_withheld_with_a_warning():
+    warnings, asking = [], ["ask", [["read", "Read a"]], ["allow_always", "reject_once"]]
+    assert (await ask(AcpProvider(AGENT, permissions="allow"), asking, warn=warnings.append)).text == "cancelled"
+    assert ["only once" in warning for warning in warnings] == [True]
 
 
 def test_each_policy_grants_its_kinds():

@@ -66,7 +66,10 @@ class SessionClient:
             wanted = "reject_once"
             what = f"a tool of the kind {call.kind or 'other'!r}"
             self._warn(f"the ACP agent asked to use {what}, which permissions={self._permissions!r} refuses")
-        return _answer(next((option for option in options if option.kind == wanted), None))
+        chosen = next((option for option in options if option.kind == wanted), None)
+        if chosen is None and wanted == "allow_once":
+            self._warn("the ACP agent offered no way to allow a tool only once, so its request was not granted")
+        return _answer(chosen)
 
     def _remember(self, update: ToolCallStart | ToolCallProgress | ToolCallUpdate) -> _ToolCall:
         """A later message about a call carries only what has changed."""

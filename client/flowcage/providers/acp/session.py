@@ -4,12 +4,13 @@ import asyncio
 import json
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from importlib import metadata
 from pathlib import Path
 from typing import cast
 
 import acp
 import anyio
-from acp.schema import McpServerStdio, PromptResponse, TextContentBlock
+from acp.schema import Implementation, McpServerStdio, PromptResponse, TextContentBlock
 from pydantic import ValidationError
 
 from flowcage.providers.acp.capture_server import INSTRUCTION, CaptureServer
@@ -26,6 +27,7 @@ from flowcage.seam.text import clip, well_formed
 
 START_SECONDS = 60
 _STOP_SECONDS = 2
+_CLIENT = Implementation(name="flowcage", version=metadata.version("flowcage"))
 _AUTH_REQUIRED = acp.RequestError.auth_required().code
 _AGENT_ERRORS = (acp.RequestError, ConnectionError, ValidationError)
 _EARLY_ENDINGS: dict[str, tuple[FailureKind, str]] = {
@@ -92,7 +94,7 @@ class Session:
         raise WorkflowError(ErrorCode.AGENT_START, f"the command did not start an ACP session; it {problem}")
 
     async def _handshake(self, cwd: Path, capture_server: McpServerStdio | None) -> None:
-        version = (await self._agent.initialize(acp.PROTOCOL_VERSION)).protocol_version
+        version = (await self._agent.initialize(acp.PROTOCOL_VERSION, client_info=_CLIENT)).protocol_version
         if version != acp.PROTOCOL_VERSION:
             raise WorkflowError(
                 ErrorCode.AGENT_START,
