@@ -10,7 +10,7 @@ from flowcage.providers.command import CommandProvider
 from flowcage.seam.agents import AgentFailed, AgentRequest, Usage
 from flowcage.seam.errors import WorkflowError
 
-from tests.providers.processes import named_pipe, wait_until_gone
+from tests.providers.processes import is_running, named_pipe, wait_until_gone
 from tests.providers.repositories import make_repository, worktrees
 
 OBJECT = {"type": "object"}
@@ -114,7 +114,8 @@ async def test_usage_is_reported_on_success_and_failure():
 @pytest.mark.parametrize("setup", ["", "trap '' TERM;"], ids=["polite", "ignores SIGTERM"])
 async def test_cancelling_ends_the_whole_group_and_keeps_the_usage(tmp_path, setup):
     pids = named_pipe(tmp_path / "pids")
-    provider = shell(f"{setup} {REPORT_USAGE}; sleep 300 & echo $$ $! > pids; wait", cwd=tmp_path)
+    # Reading a byte of the prompt waits until the child has been handed over.
+    provider = shell(f"{setup} head -c 1; {REPORT_USAGE}; sleep 300 & echo $$ $! > pids; wait", cwd=tmp_path)
     children = []
 
     async def work():
@@ -129,6 +130,28 @@ async def test_cancelling_ends_the_whole_group_and_keeps_the_usage(tmp_path, set
         await task
     await wait_until_gone(*started)
     assert children[0].usage.output_tokens == 4
+
+
+@pytest.mark.parametrize("setup", ["", "trap '' TERM;"], ids=["polite", "ignores SIGTERM"])
+async def test_killing_the_host_ends_the_whole_group(tmp_path, monkeypatch, setup):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    program = """
+import asyncio, sys
+from flowcage import AgentRequest, CommandProvider
+async def main():
+    async with CommandProvider(["sh", "-c", sys.argv[1]]).open(AgentRequest(prompt="p")) as child:
+        await child.reply()
+asyncio.run(main())
+"""
+    pids = named_pipe(tmp_path / "pids")
+    script = f"{setup} cat; sleep 300 & echo $$ $! > pids; wait"
+    with subprocess.Popen([sys.executable, "-c", program, script], cwd=tmp_path, start_new_session=True) as host:
+        try:
+            started = (await pids.read_text()).split()
+            assert [is_running(pid) for pid in started] == [True, True]
+        finally:
+            os.killpg(host.pid, signal.SIGKILL)
+    await wait_until_gone(*started)
 
 
 async def test_background_work_ends_with_the_command():

@@ -8,6 +8,7 @@ import signal
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
+from subprocess import DEVNULL, PIPE
 
 import anyio
 
@@ -20,6 +21,11 @@ _SHELL_OPERATORS = {"|", "||", "&", "&&", ";", "<", ">", ">>", "2>", "2>&1"}
 _STDERR_KEPT = 2000
 _BUFFER_BYTES = 1 << 20
 _GRACE_SECONDS = 1
+# Its stdin ends after one line only if the host has died. A parent-death signal would not reach the whole group.
+_WATCHDOG = f"""
+read -r group && [ "$group" ] && ! read -r dismissed || exit 0
+kill -TERM "-$group" && {{ sleep {_GRACE_SECONDS}; kill -KILL "-$group"; }}
+"""
 
 
 def find_command(command: str | Sequence[str], cwd: Path, search_path: str | None = None) -> tuple[str, ...]:
@@ -55,7 +61,7 @@ def inherited_environment(request: AgentRequest, cwd: Path) -> dict[str, str]:
 
 
 class HostProcess(asyncio.subprocess.SubprocessStreamProtocol):
-    """The leader of a process group, which ends with it. Of its stderr only the end is kept."""
+    """The leader of a process group, which ends with it or with the host. Of its stderr only the end is kept."""
 
     stdin: asyncio.StreamWriter
     stdout: asyncio.StreamReader
@@ -63,6 +69,7 @@ class HostProcess(asyncio.subprocess.SubprocessStreamProtocol):
     def __init__(self) -> None:
         super().__init__(limit=_BUFFER_BYTES, loop=asyncio.get_running_loop())
         self._subprocess: asyncio.SubprocessTransport | None = None
+        self._watchdog: asyncio.subprocess.Process | None = None
         self._stderr_tail = b""
         self._stderr_closed = asyncio.Event()
         self._exited = asyncio.Event()
@@ -71,6 +78,16 @@ class HostProcess(asyncio.subprocess.SubprocessStreamProtocol):
     def pid(self) -> int:
         assert self._subprocess is not None
         return self._subprocess.get_pid()
+
+    async def start(self, command: Sequence[str], cwd: Path, env: Mapping[str, str]) -> None:
+        # In a session of its own, to outlive a signal to the host's group.
+        self._watchdog = await asyncio.create_subprocess_exec(
+            "/bin/sh", "-c", _WATCHDOG, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL, start_new_session=True
+        )
+        assert self._watchdog.stdin is not None
+        loop = asyncio.get_running_loop()
+        await loop.subprocess_exec(lambda: self, *command, cwd=cwd, env=env, start_new_session=True)
+        self._watchdog.stdin.write(b"%d\n" % self.pid)
 
     async def wait(self) -> int:
         await self._exited.wait()
@@ -88,6 +105,11 @@ class HostProcess(asyncio.subprocess.SubprocessStreamProtocol):
         return f": {said}" if said else ""
 
     async def stop(self) -> None:
+        await self._end_group()
+        if self._watchdog is not None:
+            await self._watchdog.communicate(b"\n")
+
+    async def _end_group(self) -> None:
         if self._subprocess is None:
             return
         # SIGTERM first, so that an agent can stop what it started outside the group.
@@ -137,8 +159,7 @@ async def host_process(command: Sequence[str], cwd: Path, env: Mapping[str, str]
     process = HostProcess()
     try:
         try:
-            start = asyncio.get_running_loop().subprocess_exec
-            await uninterrupted(start(lambda: process, *command, cwd=cwd, env=env, start_new_session=True))
+            await uninterrupted(process.start(command, cwd, env))
         except OSError as error:
             raise WorkflowError(ErrorCode.AGENT_START, f"cannot start {command[0]} in {cwd}: {error}") from error
         yield process
