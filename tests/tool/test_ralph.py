@@ -75,7 +75,9 @@ async def test_a_bad_round_is_an_error_without_retry(bad, fault):
 
 async def test_the_text_is_bounded():
     result = await loop(Rounds(report("complete", "half \ud83d", evidence=["e"] * 4000)))
-    assert len(result.text.encode()) == 16_384
+    assert len(result.text) == 16_384
+    assert "half \ufffd" in result.text
+    assert result.data["result"]["report"]["summary"] == "half \ufffd"
     assert result.text.endswith("left out.]")
 
 

@@ -4,10 +4,12 @@ import json
 from importlib.resources import files
 from typing import Any
 
+from flowcage.providers.capture import encodable
 from flowcage.providers.checks import checked_count
 from flowcage.seam.engine import WorkflowEngine
 from flowcage.seam.errors import misconfigured
 from flowcage.seam.results import RunResult
+from flowcage.seam.text import well_formed
 from flowcage.tool.arguments import parameters
 from flowcage.tool.base import OnProgress, Tool, ToolResult, advice, checked_name
 from flowcage.tool.losses import account, count
@@ -85,11 +87,10 @@ def _present(run_id: str, result: RunResult) -> ToolResult:
     outcome = result.value
     notes = [_ENDINGS[outcome["status"]].format(rounds=count(outcome["rounds"], "round")), *account(result)]
     text = _bounded([*notes, "Its report:", json.dumps(outcome["report"], ensure_ascii=False, indent=2)])
-    shown = json.loads(json.dumps(outcome, ensure_ascii=False).encode(errors="replace"))
-    return ToolResult(text, data | {"result": shown, "notes": notes}, value=outcome)
+    return ToolResult(text, data | {"result": encodable(outcome), "notes": notes}, value=outcome)
 
 
 def _bounded(lines: list[str]) -> str:
-    text = "\n".join(filter(None, lines)).encode(errors="replace").decode()
+    text = well_formed("\n".join(filter(None, lines)))
     notice = "\n[Cut: the rest of the report is left out.]"
     return text if len(text) <= _MOST_CHARS else text[: _MOST_CHARS - len(notice)] + notice
