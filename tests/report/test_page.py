@@ -167,5 +167,5 @@ async def test_huge_texts_and_endless_logs_are_bounded(tmp_path, visit, monkeypa
     page = await visit(bench.store)
     assert visit.path.stat().st_size < 1_500_000
     await expect(page.locator(".child .pill")).to_have_text(["completed", "completed", "failed"])
-    for note in ("2 more are not listed", "2 children are not drawn", "2,501 more are left out", "line 2999"):
+    for note in ("Not listed: 2 more", "Not drawn: 2 more", "Left out here: 2,501 more", "line 2999"):
         await expect(page.locator("body")).to_contain_text(note)

@@ -1,9 +1,10 @@
 """Writing the page to a private file."""
 
+import os
 import tempfile
 from pathlib import Path
 
-from flowcage.report.page import render
+from flowcage.report.page import BEGINNING, render
 from flowcage.report.story import read_story
 from flowcage.seam.errors import ErrorCode, WorkflowError
 from flowcage.store.records import StoredRun
@@ -11,13 +12,15 @@ from flowcage.store.run_store import RunStore
 
 
 def write_report(store: RunStore, run: StoredRun, path: Path) -> None:
-    """A file that is there already is replaced, whole or not at all."""
+    """An earlier report or an empty file is replaced, whole or not at all. No other file is."""
     page = render(read_story(store, run))
     try:
         if path.is_symlink() or (path.exists() and not path.is_file()):
             raise _unwritable(path, "it is not a regular file")
-        if str(path.resolve()) in (f"{store.path}{suffix}" for suffix in ("", "-wal", "-shm")):
+        if os.path.realpath(path) in (f"{store.path}{suffix}" for suffix in ("", "-wal", "-shm")):
             raise _unwritable(path, "it is the run store")
+        if path.exists() and not _is_replaceable(path):
+            raise _unwritable(path, "it exists, and is not a flowcage report")
         with tempfile.TemporaryDirectory(dir=path.parent, prefix=".flowcage-") as folder:
             draft = Path(folder, "report.html")
             draft.touch(0o600)
@@ -25,6 +28,11 @@ def write_report(store: RunStore, run: StoredRun, path: Path) -> None:
             draft.replace(path)
     except OSError as error:
         raise _unwritable(path, error.strerror) from error
+
+
+def _is_replaceable(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(BEGINNING)) in (b"", BEGINNING.encode())
 
 
 def _unwritable(path: Path, why: str | None) -> WorkflowError:

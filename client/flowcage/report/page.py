@@ -17,6 +17,7 @@ from flowcage.seam.results import ChildFailure, DroppedItem
 from flowcage.seam.text import clip, one_line
 
 T = TypeVar("T")
+BEGINNING = "<!doctype html>\n<!-- flowcage report -->\n"
 _MOST_LINES = 500
 _LINE_LENGTH = 1000
 # Longer lists start folded.
@@ -46,7 +47,7 @@ def render(story: Story) -> str:
         _children(story) if story.children else None,
         tag("section", tag("h2", "The run"), _lines("Log", story.log, _log_line, folded=True), texts),
     )
-    return "<!doctype html>\n" + tostring(tag("html", head, body, lang="en"), encoding="unicode", method="html")
+    return BEGINNING + tostring(tag("html", head, body, lang="en"), encoding="unicode", method="html")
 
 
 def _heading(story: Story) -> Element:
@@ -79,7 +80,7 @@ def _figures(story: Story) -> Element:
     return tag(
         "dl.figures",
         figure("Children", f"{called:,}", ran + unstarted),
-        figure("Reused", f"{statuses['reused']:,}", f"{_tokens(saved):,} tokens saved") if resumed else None,
+        figure("Reused", f"{statuses['reused']:,}", f"{_in_tokens(saved)} saved") if resumed else None,
         figure("Failed", f"{len(story.failures):,}", f"and {dropped:,} dropped" if dropped else ""),
         figure("Tokens", f"{_tokens(used):,}", f"{used.input_tokens:,} in, {used.output_tokens:,} out"),
         figure("Time", duration(lengths[-1]), ""),
@@ -114,7 +115,7 @@ def _lines(title: str, items: Sequence[T], line: Callable[[T], Content], *, fold
     half, hidden = _MOST_LINES // 2, len(items) - _MOST_LINES
     rows = [tag("li", line(item)) for item in (items if hidden <= 0 else [*items[:half], *items[-half:]])]
     if hidden > 0:
-        rows.insert(half, tag("li.quiet", f"{hidden:,} more are left out here."))
+        rows.insert(half, tag("li.quiet", f"Left out here: {hidden:,} more."))
     summary = tag("summary", title, tag("span.quiet", f"{len(items):,}"))
     return tag("details.card", summary, tag("ul.lines", rows), **_opened(not folded and len(items) <= _OPEN_LINES))
 
@@ -135,13 +136,13 @@ def _children(story: Story) -> Element:
         "section.children",
         tag("h2", "Children", tag("span.filters", everything, filters)),
         (_phase(title, group, len(listed) <= _OPEN_CHILDREN) for title, group in by_phase(story, listed).items()),
-        tag("p.quiet", f"{hidden:,} more are not listed.") if hidden else None,
+        tag("p.quiet", f"Not listed: {hidden:,} more.") if hidden else None,
     )
 
 
 def _phase(title: str | None, children: list[Child], opened: bool) -> Element:
     counts = [f"{number:,} {status}" for status, number in Counter(child.status for child in children).most_common()]
-    tokens = f" · {_tokens(_total(children)):,} tokens" if _tokens(_total(children)) else ""
+    tokens = f" · {_in_tokens(_total(children))}" if _tokens(_total(children)) else ""
     summary = tag("summary", tag("bdi", phase_name(title)), tag("span.quiet", ", ".join(counts) + tokens))
     return tag("details.card.phase", summary, map(_child, children), **_opened(opened))
 
@@ -180,3 +181,7 @@ def _total(children: Iterable[Child]) -> Usage:
 
 def _tokens(usage: Usage) -> int:
     return usage.input_tokens + usage.output_tokens
+
+
+def _in_tokens(usage: Usage) -> str:
+    return "1 token" if _tokens(usage) == 1 else f"{_tokens(usage):,} tokens"

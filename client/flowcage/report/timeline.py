@@ -48,7 +48,7 @@ def timeline(story: Story) -> Element:
         "section",
         tag("h2", "Timeline", legend),
         tag("div.card.timeline", tag("div.track", tag("div"), _axis(stretches)), rows),
-        tag("p.quiet", f"{hidden:,} children are not drawn.") if hidden else None,
+        tag("p.quiet", f"Not drawn: {hidden:,} more.") if hidden else None,
     )
 
 
