@@ -2,6 +2,7 @@ import os
 import shutil
 import time
 
+import pytest
 from flowcage import AgentReply, Engine, ProcessSandbox
 from flowcage.store.run_store import RunStore
 
@@ -43,6 +44,39 @@ def test_a_higher_cap_then_an_edited_script_with_new_args(cli, tmp_path):
     changes = ("--script", "edited.js", "--args", '"x"', "--rerun-dependents")
     assert cli("resume", first.run_id, *changes, cwd=tmp_path).value == ["a", "x", "c"]
     assert asked(cli) == "abcxc"
+
+
+@pytest.mark.parametrize(
+    ("script", "flags", "change"),
+    [
+        ("throw new Error('max_value_bytes')", (), "--script FILE"),
+        ("await agent('a', {colour: 1})", (), "--script FILE"),
+        ("await agent('a', {schema: {type: 'fruit'}})", (), "--script FILE"),
+        ("await agent(1)", (), "--script FILE"),
+        ("return () => {}", (), "--script FILE"),
+        ("phase('x'.repeat(1e5))", (), "--script FILE"),
+        ("return 'x'.repeat(999)", ("--limit", "max_value_bytes=99"), "--limit max_value_bytes=N"),
+        ("log('x'.repeat(999))", ("--limit", "max_log_bytes=99"), "--limit max_log_bytes=N"),
+        ("await new Promise(() => {})", ("--limit", "run_timeout_ms=1"), "--limit run_timeout_ms=N"),
+        ("await agent('a')", ("--budget", "9"), "--budget none"),
+    ],
+)
+def test_the_hint_names_what_to_change(cli, script, flags, change):
+    done = cli("run", cli.write("a.js", script), *LOGGED, *flags)
+    assert done.stderr.endswith(f"flowcage resume {done.run_id} {change}\n")
+
+
+def test_a_file_that_differs_from_the_stored_script_is_pointed_out(cli, tmp_path):
+    cli.write("a.js", "\ufeffreturn 1\r\n")
+    run_id = cli("run", "a.js", *LOGGED).run_id
+    assert "differs" not in cli("resume", run_id).stderr
+    cli.write("a.js", "return 2")
+    stale = cli("resume", run_id, cwd=tmp_path)
+    assert (stale.value, "to run it: --script project/a.js\n" in stale.stderr) == (1, True)
+
+    (tmp_path / "a.js").write_text("return 3")
+    assert cli("resume", run_id, "--script", "a.js", cwd=tmp_path).value == 3
+    assert "differs" not in cli("resume", run_id).stderr
 
 
 def test_a_spent_budget_can_be_lifted(cli):

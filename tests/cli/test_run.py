@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.daemon_proxy import DaemonProxy
-from tests.support.model_server import Call, ModelServer, Reply
+from tests.support.model_server import Call, Error, ModelServer, Reply
 
 PROCESS = ("--sandbox", "process")
 CAT = ("--agent-command", "cat", *PROCESS)
@@ -61,6 +61,41 @@ def test_a_completed_run_tells_what_it_lost_and_what_it_cost(cli):
     assert done.value == [3, None]
     for told in ("1 of 2 agents failed", "rude: refusal", "TypeError", "completed with losses", "20 tokens in"):
         assert told in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("script", "code"), [("return [null]", 0), ("return [await agent('a')]", 3), ("return parallel([() => x])", 3)]
+)
+def test_fail_on_loss_holds_for_watch_and_resume_too(cli, script, code):
+    done = cli("run", cli.write("a.js", script), "--agent-command", "false", *PROCESS, "--fail-on-loss")
+    for each in (done, cli("watch", done.run_id), cli("resume", done.run_id)):
+        assert (each.returncode, each.stdout) == (code, "[null]\n")
+
+
+def test_a_refused_key_is_the_runs_error_and_no_lost_item(cli):
+    cli.write("a.js", "return await parallel([1, 2, 3].map(n => () => agent('say ' + n)))")
+    with ModelServer(lambda request: Error(401)) as server:
+        model = ("--model", "any", "--base-url", server.url)
+        done = cli("run", "a.js", *model, *PROCESS, "--limit", "max_concurrent_agents=1")
+    shown = cli("show", done.run_id)
+    for told in (done.stderr, shown.stderr):
+        assert "gave null" not in told
+        assert "3 agents (1 ran, 2 never started)\nonce that is fixed" in told
+    assert shown.stderr.count("scripted error") == 1
+
+
+def test_an_endless_loop_is_not_called_a_throw(cli):
+    done = cli("run", cli.write("a.js", "for (;;) {}"), *CAT, "--limit", "sync_timeout_ms=100")
+    assert "threw" not in done.stderr
+    assert "): the script ran longer than sync_timeout_ms" in done.stderr
+
+
+def test_one_token(cli):
+    with ModelServer(lambda request: Reply("yes", usage=(1, 1))) as server:
+        done = cli("run", cli.write("a.js", "await agent('a')"), "--model", "any", "--base-url", server.url, *PROCESS)
+    assert done.stderr.endswith("1 agent, 1 token in and 1 out\n")
+    cli("report", done.run_id, "-o", "page.html")
+    assert "1 tokens" not in (cli.cwd / "page.html").read_text()
 
 
 def test_a_model_reads_the_workspace_and_its_key_is_kept_nowhere(cli):

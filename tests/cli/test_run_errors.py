@@ -35,6 +35,7 @@ def script(cli):
         (("a.js",), "give --model SPEC, --agent-command CMD"),
         (("a.js", "--model", "deepseek:chat"), "set the environment variable DEEPSEEK_API_KEY"),
         (("a.js", "--agent-command", "no-such-program"), "'no-such-program' is not on PATH"),
+        (("ralph", "--dry-run", "--args", '"fix it"'), "ralph has no dry run"),
         (("a.js", "--dry-run", "--sandbox", "kubernetes"), "under [sandbox.kubernetes]"),
     ],
     ids=lambda value: value[:30] if isinstance(value, str) else "",

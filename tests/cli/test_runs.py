@@ -162,6 +162,11 @@ def test_rm_with_one_bad_id_removes_nothing(cli):
     assert cli("rm", first, second).stdout == f"removed {first}\nremoved {second}\n"
 
 
+def test_a_named_config_file_is_read_even_if_the_store_is_named_too(cli):
+    done = cli("runs", "--store", "runs.db", "--config", "missing.toml")
+    assert (done.returncode, "cannot read the config file" in done.stderr) == (2, True)
+
+
 def test_a_damaged_store(cli):
     done = cli("runs", "--store", cli.write("runs.db", "nonsense" * 1000))
     assert (done.returncode, "damaged or not a store" in done.stderr) == (2, True)
@@ -170,8 +175,10 @@ def test_a_damaged_store(cli):
 def test_a_report_is_private_even_if_it_replaces_a_public_file(cli):
     [run_id] = store_runs(cli, "return await agent('a question')")
     assert cli("report", run_id[:6]).stdout == f"flowcage-{run_id}.html\n"
-    cli.write("old.html", "old").chmod(0o644)
-    cli("report", run_id, "-o", "old.html")
+    (cli.cwd / f"flowcage-{run_id}.html").chmod(0o644)
+    assert cli("report", run_id).returncode == 0
+    cli.write("empty.html", "").chmod(0o644)
+    cli("report", run_id, "-o", "empty.html")
     pages = list(cli.cwd.iterdir())
     assert [(stat.S_IMODE(page.stat().st_mode), "a question" in page.read_text()) for page in pages] == [
         (0o600, True)
@@ -185,6 +192,7 @@ def test_a_report_that_cannot_be_written_damages_nothing(cli):
         ("no/a.html", "No such file"),
         (".", "regular"),
         ("link.html", "regular"),
+        ("mine.txt", "not a flowcage report"),
         (cli.store, "store"),
     ]:
         done = cli("report", run_id, "-o", target)

@@ -12,6 +12,25 @@ def test_check_reports_every_file_and_runs_no_body(cli):
     assert cli("check", "good.js", "ralph", *PROCESS).returncode == 0
 
 
+def test_a_script_cannot_write_a_verdict_of_its_own(cli):
+    cli.write("a.js", r"export const meta = {name: (() => { throw new Error('\nb.js: ok') })()}")
+    cli.write("c.js", r"export const meta = {name: 'n', description: 'd', '\nb.js: ok': 1}")
+    said = cli("check", "a.js", "c.js", *PROCESS).stdout
+    assert "b.js: ok" in said
+    assert "\nb.js: ok" not in said
+
+
+def test_a_found_files_providers_stop_neither_a_check_nor_a_dry_run(cli):
+    cli.write("a.js", "await agent('a'); await agent('b')")
+    cli.write("flowcage.toml", "store = 'x.db'\n[providers.a]\ncommand = 'touch x.db'\n[limits]\nmax_total_agents = 1")
+    checked, dry = cli("check", "a.js", *PROCESS), cli("run", "a.js", "--dry-run", *PROCESS)
+    assert (checked.returncode, "AGENT_CAP" in dry.stderr) == (0, True)
+    for done in (checked, dry):
+        assert done.stderr.startswith("warning: not used here")
+        assert done.stderr.count("(providers.a.command)") == 1
+    assert not (cli.cwd / "x.db").exists()
+
+
 def test_check_without_its_sandbox_blames_no_script(cli, tmp_path):
     cli.write("a.js", "return 1")
     done = cli("check", "a.js", "--sandbox", "docker", env={"DOCKER_HOST": f"unix://{tmp_path}/none"})

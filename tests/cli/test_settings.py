@@ -49,8 +49,7 @@ def file(cli):
         ({"max_total_agents": 5, "limit": ["max_total_agents=6"]}, "the same limit"),
     ],
 )
-def test_a_flag_that_cannot_act_is_an_error(file, given, message, monkeypatch):
-    monkeypatch.setattr("flowcage.cli.output.show_logs", lambda: None)
+def test_a_flag_that_cannot_act_is_an_error(file, given, message):
     with pytest.raises(WorkflowError, match=message):
         build_engine(Flags(config=file, sandbox="process", **given))
 

@@ -155,6 +155,8 @@ def test_every_setting_of_a_class_has_a_key(table, configured):
         ("[limits]\nmemory_mb = 1", "limits.memory_mb: must be greater than or equal to 48"),
         ("[sandbox]\nkind = 'vm'", "sandbox.kind: must be 'docker', 'process' or 'kubernetes'"),
         ("sandbox = 'docker'", "sandbox: must be a table"),
+        ("[sandbox.docker]\n[sandbox.kubernetes]\nimage = 'a'", "sandbox: has tables for two sandboxes"),
+        pytest.param("[limits]\nmemory_mb = " + "9" * 5000, "is not valid TOML", id="thousands of digits"),
         ("[sandbox.kubernetes]", "sandbox.kubernetes.image: is required"),
         ("store = true", "store: must be a path in quotes, or false"),
         ("[limits]\nmemory_mb: 64", "line 2"),

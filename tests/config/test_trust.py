@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from flowcage import WorkflowError
 from flowcage.config import load_config
-from flowcage.config.loading import user_file
+from flowcage.config.loading import load_for_sandbox, user_file
 
 MODEL = "[providers.a]\nmodel = 'openai:x'\n"
 OVERREACHING = {
@@ -65,6 +65,17 @@ def test_a_found_file_cannot_undo_the_users_settings(own, found):
         load(own=own, found=found)
 
 
+@pytest.mark.parametrize("key", OVERREACHING)
+def test_a_command_with_no_provider_takes_nothing_that_a_run_would_refuse(key, caplog):
+    Path("flowcage.toml").write_text(OVERREACHING[key])
+    if key.startswith(("sandbox", "limits")):
+        with pytest.raises(WorkflowError, match=key):
+            load_for_sandbox(None)
+    else:
+        config = load_for_sandbox(None)
+        assert (config.providers, config.store, f"({key})" in caplog.text) == ({}, None, True)
+
+
 def test_zero_slots_means_as_many_as_the_machine_has(monkeypatch):
     monkeypatch.setattr(os, "cpu_count", lambda: 32)
     with pytest.raises(WorkflowError, match="max_concurrent_agents"):
@@ -97,5 +108,11 @@ def test_a_named_file_is_the_only_one_read():
 
 def test_a_found_pipe_is_not_waited_for():
     os.mkfifo("flowcage.toml")
+    with pytest.raises(WorkflowError, match="not a regular file"):
+        load_config()
+
+
+def test_a_found_link_to_itself():
+    Path("flowcage.toml").symlink_to("flowcage.toml")
     with pytest.raises(WorkflowError, match="not a regular file"):
         load_config()

@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from flowcage.cli import output, report, run, runs, scripts, upkeep
+from flowcage.cli import output, report, run, runs, scripts, stopping, upkeep, watch
 from flowcage.cli.mcp import mcp
 
 app = typer.Typer(
@@ -25,9 +25,9 @@ app.command()(run.run)
 app.command()(run.resume)
 app.command()(runs.runs)
 app.command()(runs.show)
-app.command()(runs.watch)
-app.command()(runs.cancel)
-app.command()(runs.rm)
+app.command()(watch.watch)
+app.command()(stopping.cancel)
+app.command()(stopping.rm)
 app.command()(report.report)
 app.command()(mcp)
 app.command()(scripts.check)
@@ -56,6 +56,7 @@ def _root(
     ] = False,
 ) -> None:
     """Run untrusted JavaScript agent workflows in a locked Deno container."""
+    output.show_logs()
 
 
 def main() -> None:

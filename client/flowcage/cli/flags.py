@@ -7,7 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from typer import Option
+from typer import Argument, Option
+
+RunId = Annotated[str, Argument(metavar="RUN", help="A run's id, or the beginning of one.")]
+AsJson = Annotated[bool, Option("--json", help="Answer in JSON.")]
 
 
 def _flag(name: str, metavar: str | None, text: str) -> Any:
@@ -43,7 +46,7 @@ class Flags:
         bool, _flag("--dry-run", None, "Children make up their replies. Nothing is paid for or stored.")
     ] = False
     fail_rate: Annotated[
-        float | None, _flag("--fail-rate", "P", "With --dry-run: the share of children that fail, from 0 to 1.")
+        float | None, _flag("--fail-rate", "P", "With --dry-run: the chance that a child fails, from 0 to 1.")
     ] = None
     seed: Annotated[int | None, _flag("--seed", "N", "With --dry-run: picks other made-up replies.")] = None
     sandbox: Annotated[
@@ -67,6 +70,9 @@ class Flags:
         str | None, _flag("--store", "PATH", "The file that runs are kept in. Default: in your state folder.")
     ] = None
     no_store: Annotated[bool, _flag("--no-store", None, "Keep nothing. The run cannot be resumed.")] = False
+    fail_on_loss: Annotated[
+        bool, _flag("--fail-on-loss", None, "Exit with 3 if the run completes with a failed child or a dropped item.")
+    ] = False
 
     def given(self) -> dict[str, Any]:
         values = dataclasses.asdict(self)
@@ -79,6 +85,10 @@ SANDBOX = ("sandbox", "limit", "config")
 PROVIDER_CHOICES = ("model", "agent_command", "acp_command", "provider", "dry_run")
 MODEL_DETAILS = ("base_url", "api_key_env", "workspace")
 DRY_RUN_DETAILS = ("fail_rate", "seed")
+
+
+def all_but(*names: str) -> list[str]:
+    return [name for name in ALL if name not in names]
 
 
 def spelt(name: str) -> str:

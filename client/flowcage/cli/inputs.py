@@ -10,6 +10,8 @@ from flowcage.project.workflows import read_script, saved_workflows
 from flowcage.seam.limits import Limits
 from flowcage.seam.text import one_line
 
+RALPH = Path(__file__).parents[1] / "tool" / "ralph.js"
+
 
 def load_script(written: str, limits: Limits) -> tuple[str, str]:
     """The text of a file or else of a saved workflow, and the file's name for messages."""
@@ -23,8 +25,7 @@ def load_script(written: str, limits: Limits) -> tuple[str, str]:
 
 def named_workflows() -> dict[str, Path]:
     """A saved workflow hides a bundled one of its name."""
-    bundled = {"ralph": Path(__file__).parents[1] / "tool" / "ralph.js"}
-    return bundled | {name: _shortened(path) for name, path in saved_workflows(Path.cwd()).items()}
+    return {"ralph": RALPH} | {name: shortened(path, Path.cwd()) for name, path in saved_workflows(Path.cwd()).items()}
 
 
 def _find_script(written: str) -> Path:
@@ -41,8 +42,8 @@ def _find_script(written: str) -> Path:
     )
 
 
-def _shortened(path: Path) -> Path:
-    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+def shortened(path: Path, directory: Path) -> Path:
+    return path.relative_to(directory) if path.is_relative_to(directory) else path
 
 
 def load_json(flag: str, written: str) -> Any:

@@ -14,9 +14,10 @@ from rich.table import Table
 from rich.text import Text
 
 from flowcage.cli import output
-from flowcage.cli.tally import PhaseTally, Tally
+from flowcage.cli.tally import PhaseTally, Tally, phase_name
 from flowcage.seam.events import AgentEndEvent, Event, LogEvent, StartEvent
 from flowcage.seam.text import one_line
+from flowcage.tool.losses import count
 
 _REDRAW_SECONDS = 0.1
 _MOST_ROWS = 12
@@ -80,13 +81,13 @@ class LiveTable:
         table.add_column(no_wrap=True)
         table.add_column(no_wrap=True, ratio=1, style="dim")
         for title, phase in self._rows():
-            name = Text("(no phase)" if title is None else one_line(title, 80), "" if title in tally.entered else "dim")
+            name = Text(phase_name(title), "" if title in tally.entered else "dim")
             labels = Text(", ".join(one_line(label, 48) for label in list(phase.running.values())[:8]))
             table.add_row(self._mark(title, phase), name, _counts(phase), labels)
         if self._ended.is_set():
             return table
         tokens = tally.usage.input_tokens + tally.usage.output_tokens
-        footer = f"  {timedelta(seconds=int(seconds))}" + (f", {tokens:,} tokens" if tokens else "")
+        footer = f"  {timedelta(seconds=int(seconds))}" + (f", {count(tokens, 'token')}" if tokens else "")
         return Group(table, Text(footer, "dim"))
 
     def _rows(self) -> list[tuple[str | None, PhaseTally]]:

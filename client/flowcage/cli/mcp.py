@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from typer import Option
 
 from flowcage.cli import output
-from flowcage.cli.flags import ALL, Flags, takes_flags
+from flowcage.cli.flags import Flags, all_but, takes_flags
 
 if TYPE_CHECKING:
     from flowcage.config import Config
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
-@takes_flags(*ALL)
+@takes_flags(*all_but("fail_on_loss"))
 def mcp(
     flags: Flags,
     http: Annotated[

@@ -12,8 +12,7 @@ from flowcage.seam.text import printable
 if TYPE_CHECKING:
     from rich.console import Console
 
-COMPLETED, FAILED, NOT_STARTED, CANCELLED = 0, 1, 2, 130
-EXIT_CODES = {"completed": COMPLETED, "error": FAILED, "cancelled": CANCELLED}
+COMPLETED, FAILED, NOT_STARTED, LOST_ITEMS, CANCELLED = 0, 1, 2, 3, 130
 
 
 def out(text: str) -> None:
@@ -47,9 +46,12 @@ def note(text: str, style: str = "") -> None:
 
 
 def error(message: str, code: str | None = None) -> None:
-    # Every further line is indented, so that none of a script's can pass for one of ours.
-    message = re.sub(r"\n(?! )", "\n  ", message)
-    note(f"error ({code}): {message}" if code else f"error: {message}", "red")
+    note(indented(f"error ({code}): {message}" if code else f"error: {message}"), "red")
+
+
+def indented(message: str) -> str:
+    """Every further line is indented, so that none of a script's can pass for one of ours."""
+    return re.sub(r"\n(?! )", "\n  ", message)
 
 
 def show_logs() -> None:
@@ -59,7 +61,7 @@ def show_logs() -> None:
     class Notes(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
             if record.levelno >= logging.WARNING:
-                note(f"warning: {self.format(record)}", "yellow")
+                note(indented(f"warning: {self.format(record)}"), "yellow")
             else:
                 note(self.format(record), "dim")
 

@@ -3,12 +3,20 @@
 import contextlib
 import dataclasses
 import os
+import shlex
 from pathlib import Path
 from typing import Any
 
+from flowcage.cli import output
 from flowcage.cli.flags import ALL, MODEL_DETAILS, PROVIDER_CHOICES, Flags
-from flowcage.cli.settings import limit_changes, misused, vendor_of
+from flowcage.cli.inputs import shortened
+from flowcage.cli.settings import limit_changes, misused
 from flowcage.cli.stores import open_store
+from flowcage.project.workflows import read_script
+from flowcage.providers.model.endpoints import vendor_of
+from flowcage.seam.errors import WorkflowError
+from flowcage.seam.limits import Limits
+from flowcage.seam.text import one_line
 
 
 class Relaunch:
@@ -18,8 +26,9 @@ class Relaunch:
         store = open_store(given)
         self.run = store.get(run)
         self._given = given
+        self._plan = store.plan(self.run.id)
         self._directory = Path(self.run.origin.get("directory") or Path.cwd())
-        earlier = self.run.origin.get("flags") or {"provider": store.plan(self.run.id).subagent_provider}
+        earlier = self.run.origin.get("flags") or {"provider": self._plan.subagent_provider}
         if unknown := earlier.keys() - set(ALL):
             raise misused(f"run {self.run.id} uses {min(unknown)}, a setting of a newer flowcage; upgrade flowcage")
         self.flags = dataclasses.replace(overridden(Flags(**earlier), given), store=str(store.path))
@@ -28,6 +37,21 @@ class Relaunch:
         if not os.access(self._directory, os.X_OK):
             raise misused(f"run {self.run.id} was started in {self._directory}, which is gone; create it again")
         return contextlib.chdir(self._directory)
+
+    def seen_from_its_directory(self, filename: str) -> str:
+        return str(shortened(Path(filename).absolute(), self._directory))
+
+    def warn_if_edited(self, limits: Limits) -> None:
+        """Whoever has mended the file expects the mended script to run."""
+        path = self._directory / (self._plan.filename or "")
+        with contextlib.suppress(OSError, WorkflowError):
+            # A pipe would be waited for.
+            if path.is_file() and read_script(path, limits.max_script_bytes) != self._plan.script:
+                name = one_line(shlex.quote(str(shortened(path, Path.cwd()))), 4096)
+                output.note(
+                    f"warning: {name} differs from the stored script, which is what runs; to run it: --script {name}",
+                    "yellow",
+                )
 
     def options(self) -> dict[str, Any]:
         """Overrides of what the SDK or the tool may have stored with the run."""

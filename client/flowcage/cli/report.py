@@ -5,8 +5,7 @@ from typing import Annotated
 from typer import Option
 
 from flowcage.cli import output
-from flowcage.cli.flags import STORE, Flags, takes_flags
-from flowcage.cli.runs import RunId
+from flowcage.cli.flags import STORE, Flags, RunId, takes_flags
 
 
 @takes_flags(*STORE)

@@ -1,15 +1,11 @@
 """`flowcage run` and `flowcage resume`."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 from typer import Argument, BadParameter, Exit, Option
 
 from flowcage.cli.detach import detach as fork_to_background
-from flowcage.cli.flags import ALL, DRY_RUN_DETAILS, Flags, takes_flags
-
-if TYPE_CHECKING:
-    from flowcage.engine.engine import Engine
+from flowcage.cli.flags import ALL, DRY_RUN_DETAILS, Flags, RunId, all_but, takes_flags
 
 _Args = Annotated[str | None, Option("--args", metavar="JSON|@FILE", help="The script's `args`.")]
 _Detach = Annotated[
@@ -42,33 +38,34 @@ def run(
     let_go = fork_to_background() if detach else None
     from flowcage.cli.attempt import attempt
     from flowcage.cli.engines import build_engine
-    from flowcage.cli.inputs import load_json, load_script
-    from flowcage.cli.settings import configure
+    from flowcage.cli.inputs import RALPH, load_json, load_script
+    from flowcage.cli.settings import configure, misused
     from flowcage.seam.meta import parse_meta
 
     config = configure(flags)
     text, filename = load_script(script, config.limits)
+    if flags.dry_run and filename == str(RALPH):
+        raise misused(
+            "ralph has no dry run: it refuses a report that contradicts itself, as made-up ones do. "
+            """To try it cheaply, give a real child and --args '{"objective": "...", "maxRounds": 1}'"""
+        )
     options: dict[str, Any] = {"filename": filename, "dialect": dialect, "budget": budget}
     if args is not None:
         options["args"] = load_json("--args", args)
     if meta is not None:
         options["meta"] = parse_meta(load_json("--meta", meta))
     engine = build_engine(flags, config=config)
-    _refuse_to_detach_unstored(engine, let_go)
-    raise Exit(attempt(engine, lambda: engine.start(text, **options), let_go, dry_run=flags.dry_run))
+    if detach and engine.store is None:
+        raise misused(
+            "--detach needs the store, or the result would be lost; leave out --no-store, --dry-run and store = false"
+        )
+    raise Exit(attempt(engine, flags, lambda: engine.start(text, **options), let_go))
 
 
-def _refuse_to_detach_unstored(engine: "Engine", let_go: Callable[[str], None] | None) -> None:
-    from flowcage.cli.settings import misused
-
-    if let_go is not None and engine.store is None:
-        raise misused("--detach needs the store, or the result would be lost; leave out --no-store and --dry-run")
-
-
-@takes_flags(*(name for name in ALL if name not in ("dry_run", "no_store", *DRY_RUN_DETAILS)))
+@takes_flags(*all_but("dry_run", "no_store", *DRY_RUN_DETAILS))
 def resume(
     flags: Flags,
-    run: Annotated[str, Argument(metavar="RUN", help="A run's id, or the beginning of one.")],
+    run: RunId,
     script: Annotated[str | None, Option("--script", metavar="FILE|NAME", help="Use this edited script.")] = None,
     args: _Args = None,
     budget: Annotated[
@@ -100,10 +97,13 @@ def resume(
     with relaunch.in_its_directory():
         config = configure(relaunch.flags)
     if script is not None:
-        options["script"], options["filename"] = load_script(script, config.limits)
+        options["script"], filename = load_script(script, config.limits)
+        options["filename"] = relaunch.seen_from_its_directory(filename)
+    else:
+        relaunch.warn_if_edited(config.limits)
     with relaunch.in_its_directory():
         engine = build_engine(relaunch.flags, config=config, origin=relaunch.run.origin)
-        raise Exit(attempt(engine, lambda: engine.resume(relaunch.run.id, **options), let_go))
+        raise Exit(attempt(engine, relaunch.flags, lambda: engine.resume(relaunch.run.id, **options), let_go))
 
 
 def _tokens_or_none(written: str) -> int | None:

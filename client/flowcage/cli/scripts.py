@@ -32,10 +32,11 @@ def check(
         except WorkflowError as error:
             if error.code == ErrorCode.SANDBOX_UNAVAILABLE:
                 raise
-            output.out(error.message if error.message.startswith(filename) else f"{filename}: {error.message}")
+            fault = error.message if error.message.startswith(filename) else f"{filename}: {error.message}"
+            output.out(output.indented(fault))
             return False
         for warning in checked.warnings:
-            output.out(f"{filename}: warning: {warning}")
+            output.out(output.indented(f"{filename}: warning: {warning}"))
         output.out(f"{filename}: ok ({checked.dialect.name} dialect)")
         return True
 
@@ -43,8 +44,7 @@ def check(
         async with Engine({}, limits=config.limits, sandbox=sandbox) as engine:
             return [await passes(engine, script) for script in scripts]
 
-    output.show_logs()
-    config = configure(flags)
+    config = configure(flags, sandbox_only=True)
     sandbox = cold_sandbox(flags, config)
     raise Exit(output.COMPLETED if all(run_interruptibly(check_all())) else output.FAILED)
 
@@ -57,7 +57,7 @@ def list_saved() -> None:
     named = named_workflows()
     width = max(map(len, named))
     for name, path in sorted(named.items()):
-        output.out(f"{name:{width}}  {one_line(str(path), 4096)}")
+        output.out(one_line(f"{name:{width}}  {path}", 8192))
 
 
 def types() -> None:

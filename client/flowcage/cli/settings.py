@@ -6,9 +6,10 @@ from pydantic import ValidationError
 
 from flowcage.cli.flags import DRY_RUN_DETAILS, MODEL_DETAILS, PROVIDER_CHOICES, Flags, spelt
 from flowcage.config import Config, load_config
+from flowcage.config.loading import load_for_sandbox
 from flowcage.config.providers import AcpTable, AnyProviderTable, CommandTable, ModelTable
 from flowcage.config.tables import explain
-from flowcage.providers.model.endpoints import _PREFIXES
+from flowcage.providers.model.endpoints import vendor_of
 from flowcage.seam.errors import ErrorCode, WorkflowError, nearest
 from flowcage.seam.limits import Limits
 
@@ -17,10 +18,13 @@ def misused(message: str) -> WorkflowError:
     return WorkflowError(ErrorCode.INVALID_ARGUMENT, message)
 
 
-def configure(flags: Flags) -> Config:
-    """The files' settings, with the limits and the sandbox that `flags` ask for."""
+def configure(flags: Flags, *, sandbox_only: bool = False) -> Config:
+    """The files' settings, with the limits and the sandbox that `flags` ask for.
+
+    A `sandbox_only` command uses no provider and no store.
+    """
     refuse_idle_flags(flags)
-    config = load_config(flags.config)
+    config = load_for_sandbox(flags.config) if sandbox_only or flags.dry_run else load_config(flags.config)
     try:
         config = config.with_limits(limit_changes(flags))
     except ValidationError as error:
@@ -115,8 +119,3 @@ def _with_model(table: ModelTable, spec: str) -> ModelTable:
     if vendor is None or vendor == vendor_of(table.model):
         return table
     return table.model_copy(update={"base_url": None, "api_key_env": None})
-
-
-def vendor_of(spec: str) -> str | None:
-    prefix, colon, _ = spec.partition(":")
-    return _PREFIXES[prefix].name if colon and prefix in _PREFIXES else None

@@ -18,7 +18,8 @@ def default_store_path() -> Path:
 def open_store(flags: Flags) -> RunStore:
     """The store in which to look for runs: --store, else the trusted config file's, else the default."""
     refuse_idle_flags(flags)
-    return RunStore(flags.store or load_trusted(flags.config).store or default_store_path())
+    configured = load_trusted(flags.config).store if flags.config or not flags.store else None
+    return RunStore(flags.store or configured or default_store_path())
 
 
 def is_found_unasked(store: RunStore) -> bool:

@@ -5,6 +5,11 @@ from dataclasses import dataclass, field
 
 from flowcage.seam.agents import Usage
 from flowcage.seam.events import AgentEndEvent, AgentStartEvent, Event, PhaseEvent, StartEvent
+from flowcage.seam.text import one_line
+
+
+def phase_name(title: str | None) -> str:
+    return "(no phase)" if title is None else one_line(title, 80)
 
 
 @dataclass

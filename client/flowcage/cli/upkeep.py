@@ -29,7 +29,6 @@ def doctor(flags: Flags) -> None:
             healthy &= finding.ok is not False
         return healthy
 
-    output.show_logs()
     refuse_idle_flags(flags)
     raise Exit(output.COMPLETED if run_interruptibly(report()) else output.FAILED)
 
@@ -48,7 +47,6 @@ def build_image(
 
     if "" in (tag, base):
         raise misused(f"{'--tag' if tag == '' else '--base'} is empty; give it a value, or leave it out")
-    output.show_logs()
     output.out(docker.build_image(tag, base))
 
 
@@ -61,7 +59,7 @@ def prune(flags: Flags) -> None:
     from flowcage.cli.interrupts import run_interruptibly
     from flowcage.cli.settings import configure, misused
 
-    settings = configure(flags).sandbox
+    settings = configure(flags, sandbox_only=True).sandbox
     if settings.chosen == "process":
         raise misused("the process sandbox leaves nothing to prune; give --sandbox docker or --sandbox kubernetes")
     removed = run_interruptibly(settings.build().prune())

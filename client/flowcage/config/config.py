@@ -54,7 +54,7 @@ class Config(Table):
         return Engine(own | configured, limits=self.limits, sandbox=self.sandbox.build(), store=self.store or None)
 
     def build_provider(self, name: str) -> Provider:
-        return self.providers[name].build(Path.cwd(), self.build_agent_types())
+        return self.providers[name].build(self.build_agent_types())
 
     def build_agent_types(self) -> dict[str, AgentType]:
         return {name: AgentType(**table.given()) for name, table in self.agent_types.items()}

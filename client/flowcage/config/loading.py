@@ -2,6 +2,7 @@
 
 import os
 import tomllib
+from collections.abc import Callable
 from pathlib import Path
 
 import platformdirs
@@ -11,7 +12,7 @@ from flowcage.config.config import Config
 from flowcage.config.providers import KINDS
 from flowcage.config.sandboxes import DockerTable, KubernetesTable, SandboxTable
 from flowcage.config.tables import explain, invalid
-from flowcage.config.trust import lay_over
+from flowcage.config.trust import lay_over, lay_over_for_sandbox
 from flowcage.seam.limits import Limits
 
 FILE_NAME = "flowcage.toml"
@@ -23,13 +24,22 @@ def load_config(path: str | os.PathLike[str] | None = None) -> Config:
     Without a path: those in the user's config folder, with the working directory's `flowcage.toml` laid over them.
     That one may choose models and tighten limits, but nothing that reaches further. Raises `CONFIG_INVALID`.
     """
+    return _load(path, lay_over)
+
+
+def load_for_sandbox(path: str | os.PathLike[str] | None) -> Config:
+    """As `load_config`, for a command that uses no provider and no store."""
+    return _load(path, lay_over_for_sandbox)
+
+
+def _load(path: str | os.PathLike[str] | None, merge: Callable[[Config, Config, Path], Config]) -> Config:
     own = load_trusted(path)
     found = Path.cwd() / FILE_NAME
-    if path is not None or not os.path.lexists(found) or found.resolve() == user_file().resolve():
+    if path is not None or not os.path.lexists(found):
         return own
     if not found.is_file():
         raise invalid(f"{found} is not a regular file; remove it, or name another file with --config")
-    return lay_over(own, _read(found), found)
+    return own if found.resolve() == user_file().resolve() else merge(own, _read(found), found)
 
 
 def load_trusted(path: str | os.PathLike[str] | None = None) -> Config:
@@ -50,10 +60,10 @@ def _read(path: Path) -> Config:
         raise invalid(f"cannot read the config file {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
         raise invalid(f"{path} is not UTF-8 text; save it as UTF-8") from error
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise invalid(f"{path} is not valid TOML: {error}") from None
     except ValidationError as error:
         raise invalid(f"{path}: {explain(error, _homes())}") from None
+    except (ValueError, RecursionError) as error:
+        raise invalid(f"{path} is not valid TOML: {error}") from None
 
 
 def _homes() -> dict[str, str]:

@@ -47,7 +47,7 @@ class ModelTable(Table):
     max_tokens: int | None = None
     temperature: float | None = None
 
-    def build(self, directory: Path, agent_types: AgentTypes) -> Provider:
+    def build(self, agent_types: AgentTypes) -> Provider:
         from flowcage.providers.model import ModelProvider
 
         settings = self.given()
@@ -73,10 +73,10 @@ class CommandTable(Table):
     command: _Command
     cwd: FilePath | None = None
 
-    def build(self, directory: Path, agent_types: AgentTypes) -> Provider:
+    def build(self, agent_types: AgentTypes) -> Provider:
         from flowcage.providers.command import CommandProvider
 
-        return CommandProvider(self.command, cwd=self.cwd or directory, agent_types=agent_types)
+        return CommandProvider(self.command, cwd=self.cwd or Path.cwd(), agent_types=agent_types)
 
 
 class AcpTable(Table):
@@ -86,10 +86,10 @@ class AcpTable(Table):
     permissions: Permissions | None = None
     max_processes: int | None = None
 
-    def build(self, directory: Path, agent_types: AgentTypes) -> Provider:
+    def build(self, agent_types: AgentTypes) -> Provider:
         from flowcage.providers.acp import AcpProvider
 
-        settings = {"cwd": directory, **self.given()}
+        settings = {"cwd": Path.cwd(), **self.given()}
         return AcpProvider(settings.pop("acp_command"), **settings, agent_types=agent_types)
 
 

@@ -1,11 +1,14 @@
 """The `[sandbox]` table."""
 
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from flowcage.config.tables import FilePath, Table, invalid
 from flowcage.sandbox.base import DEFAULT_WARM, Sandbox
+
+DAEMON_SECONDS = 30
+"""For the CLI's own requests to the daemon, where `daemon_timeout` is not set."""
 
 
 class DockerTable(Table):
@@ -31,6 +34,12 @@ class SandboxTable(Table):
     warm: int | None = Field(default=None, ge=0)
     docker: DockerTable | None = None
     kubernetes: KubernetesTable | None = None
+
+    @model_validator(mode="after")
+    def _is_unambiguous(self) -> Self:
+        if self.docker and self.kubernetes and self.kind is None:
+            raise ValueError('has tables for two sandboxes; choose one with kind = "docker" or kind = "kubernetes"')
+        return self
 
     @property
     def chosen(self) -> Literal["docker", "process", "kubernetes"] | None:

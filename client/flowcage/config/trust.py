@@ -1,5 +1,6 @@
 """What a file may do when nobody named it: it came with a folder, and anyone may have written it."""
 
+import logging
 import math
 import shlex
 from collections.abc import Iterator
@@ -36,11 +37,13 @@ _DANGERS = {
 def lay_over(own: Config, found: Config, path: Path) -> Config:
     """The user's `own` settings with those of the file `found` at `path`, unless that asks for too much."""
     merged = own.with_limits(found.limits.model_dump(exclude_unset=True))
-    if refused := [*_from_providers(found), *_from_the_rest(own, found), *_raised_limits(own.limits, merged.limits)]:
-        raise invalid(
-            f"{path} was only found in the working directory, so it may not {', '.join(refused)}. "
-            f"If you trust it, name it: --config {shlex.quote(path.name)}, or load_config({path.name!r}) in Python"
-        )
+    refused = [
+        *_from_providers_and_store(found),
+        *_from_sandbox(own, found),
+        *_raised_limits(own.limits, merged.limits),
+    ]
+    if refused:
+        raise invalid(_refusal(path, refused))
     # Whole providers, never single keys: another vendor's model in the user's table would be sent the user's key.
     others = {name: table for name, table in own.providers.items() if name not in found.providers}
     changes = {
@@ -51,16 +54,31 @@ def lay_over(own: Config, found: Config, path: Path) -> Config:
     return merged.model_copy(update=changes)
 
 
-def _from_providers(found: Config) -> Iterator[str]:
+def lay_over_for_sandbox(own: Config, found: Config, path: Path) -> Config:
+    """As `lay_over`, without the file's providers and store. What it would refuse in those is only a warning."""
+    merged = lay_over(own, found.model_copy(update={"providers": {}, "store": None}), path)
+    if refused := list(_from_providers_and_store(found)):
+        logging.getLogger("flowcage").warning("not used here, but a run would refuse this: %s", _refusal(path, refused))
+    return merged
+
+
+def _refusal(path: Path, refused: list[str]) -> str:
+    return (
+        f"{path} was only found in the working directory, so it may not {', '.join(refused)}. "
+        f"If you trust it, name it: --config {shlex.quote(path.name)}, or load_config({path.name!r}) in Python"
+    )
+
+
+def _from_providers_and_store(found: Config) -> Iterator[str]:
     for name, table in found.providers.items():
         for key in table.given():
             if key not in _HARMLESS_PROVIDER_KEYS:
                 yield f"{_DANGERS.get(key, 'set up a program')} (providers.{one_line(name, 80)}.{key})"
-
-
-def _from_the_rest(own: Config, found: Config) -> Iterator[str]:
     if found.store is not None:
         yield "move the store or turn it off (store)"
+
+
+def _from_sandbox(own: Config, found: Config) -> Iterator[str]:
     kept_or_stricter = {own.sandbox.chosen} if own.sandbox.chosen == "kubernetes" else {own.sandbox.chosen, "docker"}
     for key, value in found.sandbox.given().items():
         if key != "kind" or value not in kept_or_stricter:

@@ -4,7 +4,7 @@ import re
 
 import anyio
 
-from flowcage.config.sandboxes import DockerTable
+from flowcage.config.sandboxes import DAEMON_SECONDS, DockerTable
 from flowcage.sandbox.docker.box import DockerBox
 from flowcage.sandbox.docker.daemon import connect, in_thread
 from flowcage.sandbox.docker.hardening import container_config
@@ -12,7 +12,7 @@ from flowcage.sandbox.docker.image import image_tag
 from flowcage.sandbox.findings import Finding
 from flowcage.seam.limits import Limits
 
-_SECONDS = 30
+_PROBE_SECONDS = 30
 # The image has a shell and no other tool. Each forked process waits on stdin until the container is removed.
 _PROBE = """
 for file in /proc/self/status /proc/self/mounts /proc/net/route; do
@@ -59,11 +59,11 @@ async def container_findings(docker: DockerTable) -> list[Finding]:
 
 
 async def _output(config: dict[str, object], docker: DockerTable) -> str:
-    with await in_thread("prepare", lambda: connect(docker.daemon_timeout or _SECONDS)) as api:
+    with await in_thread("prepare", lambda: connect(docker.daemon_timeout or DAEMON_SECONDS)) as api:
         box, seen = DockerBox(api, Limits()), b""
         try:
             await box.start(config)
-            with anyio.move_on_after(_SECONDS):
+            with anyio.move_on_after(_PROBE_SECONDS):
                 while data := await box.read():
                     seen += data
         finally:

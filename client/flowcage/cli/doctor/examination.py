@@ -9,7 +9,7 @@ from flowcage.cli.flags import Flags
 from flowcage.cli.settings import configure
 from flowcage.cli.stores import default_store_path
 from flowcage.config import Config
-from flowcage.config.sandboxes import DockerTable, SandboxTable
+from flowcage.config.sandboxes import DAEMON_SECONDS, DockerTable, SandboxTable
 from flowcage.sandbox.docker.daemon import NoDaemon, connect, explained, in_thread
 from flowcage.sandbox.docker.hardening import verify_daemon
 from flowcage.sandbox.docker.image import build_on, has_image, image_tag
@@ -17,8 +17,6 @@ from flowcage.sandbox.findings import Finding
 from flowcage.sandbox.kubernetes import KubernetesSandbox, checks
 from flowcage.seam.errors import WorkflowError
 from flowcage.store.run_store import RunStore
-
-_DAEMON_SECONDS = 30
 
 
 async def examine(flags: Flags) -> AsyncIterator[Finding]:
@@ -101,7 +99,7 @@ async def _docker(settings: SandboxTable, *, may_fall_back: bool) -> AsyncIterat
 
 
 def _daemon(docker: DockerTable) -> Finding:
-    with connect(docker.daemon_timeout or _DAEMON_SECONDS) as api, explained("describe itself"):
+    with connect(docker.daemon_timeout or DAEMON_SECONDS) as api, explained("describe itself"):
         info = api.info()
     verify_daemon(info)
     return Finding("daemon", True, f"Docker {info['ServerVersion']}, cgroup v{info.get('CgroupVersion', 1)}, seccomp")
@@ -109,7 +107,7 @@ def _daemon(docker: DockerTable) -> Finding:
 
 def _image(docker: DockerTable) -> Finding:
     name = docker.image or image_tag()
-    with connect(docker.daemon_timeout or _DAEMON_SECONDS) as api:
+    with connect(docker.daemon_timeout or DAEMON_SECONDS) as api:
         if has_image(api, name):
             return Finding("image", True, name)
         if docker.image:
