@@ -3,6 +3,7 @@
 import json
 from unittest.mock import patch
 
+import pytest
 from flowcage import WorkflowError
 from flowcage.wire import frames
 from flowcage.wire.frames import FrameReader, FrameWriter
@@ -84,6 +85,11 @@ def test_any_other_frame_is_a_violation_or_a_batch_of_sound_items(frame):
     assert received == "PROTOCOL_VIOLATION" or all(
         item.WhichOneof("kind") == kind and item.text.encode() == text for kind, item, text in received
     )
+
+
+@pytest.mark.parametrize(("fields", "message"), [(frames.Reply, pb.Reply), (frames.Turn, pb.Turn)])
+def test_a_reply_that_is_written_directly_has_the_protocols_fields(fields, message):
+    assert list(fields.__annotations__) == [field.json_name for field in message.DESCRIPTOR.fields]
 
 
 @seeded

@@ -32,9 +32,11 @@ class Books:
         self._dropped: list[DroppedItem] = []
         self._warnings: dict[str, None] = {}
 
+    @property
+    def observed(self) -> bool:
+        return self._journal is not None or bool(self._listeners)
+
     def emit(self, kind: type[Event], call_key: str | None = None, **fields: Any) -> None:
-        if not self._listeners and self._journal is None:
-            return
         event = kind(run=self.info, **fields)
         if self._journal is not None:
             self._journal.add_event(event, call_key)

@@ -38,14 +38,19 @@ class Call:
     memory: int = 0
     """What it counts against `max_queued_bytes`."""
 
+    @property
+    def options_json(self) -> str:
+        return json.dumps(self.options, sort_keys=True) if self.options else "{}"
+
     def digest(self) -> str:
         """Stored runs depend on this exact recipe."""
-        digest = hashlib.sha256(json.dumps(self.options, sort_keys=True).encode())
+        digest = hashlib.sha256(self.options_json.encode())
         digest.update(self.prompt.encode())
         return digest.hexdigest()[:32]
 
     def announce_start(self, books: Books, child_id: str, *, reused: bool = False) -> None:
-        books.emit(AgentStartEvent, self.key, reused=reused, **self._identity(child_id))
+        if books.observed:
+            books.emit(AgentStartEvent, self.key, reused=reused, **self._identity(child_id))
 
     def announce_end(
         self,
@@ -57,8 +62,9 @@ class Call:
         *,
         reused: bool = False,
     ) -> None:
-        identity = self._identity(child_id)
-        books.emit(AgentEndEvent, self.key, outcome=outcome, failure=failure, usage=usage, reused=reused, **identity)
+        if books.observed:
+            fields = self._identity(child_id)
+            books.emit(AgentEndEvent, self.key, outcome=outcome, failure=failure, usage=usage, reused=reused, **fields)
 
     def _identity(self, child_id: str) -> dict[str, Any]:
         model = self.options.get("model")

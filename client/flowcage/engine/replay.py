@@ -15,7 +15,7 @@ from flowcage.seam.errors import WorkflowError
 from flowcage.seam.limits import MIB
 from flowcage.seam.results import ChildFailure
 from flowcage.store.journal import Journal
-from flowcage.wire.frames import violation
+from flowcage.wire.frames import Turn, violation
 from flowcage.wire.generated import runner_pb2 as pb
 from flowcage.wire.session import Session
 
@@ -67,9 +67,9 @@ class Replay(Replies):
         self._occurrences[content] += 1
         return f"{content}:{self._occurrences[content]}"
 
-    def turn(self, key: str) -> pb.Turn:
+    def turn(self, key: str) -> Turn:
         self._sent += 1
-        return pb.Turn(key=key, readings=self._journal.history.readings.pop(key, ()))
+        return {"key": key, "readings": self._journal.history.readings.pop(key, ())}
 
     def reuse_call(self, call: Call) -> bool:
         call.key = self.new_key(call.digest())
@@ -142,14 +142,14 @@ class Replay(Replies):
 
     async def commit(self, call: Call, answer: str, usage: Usage | None) -> None:
         self._note_rerun()
-        self._journal.add_call(call.key, call.prompt, call.options, answer, None, usage)
+        self._journal.add_call(call.key, call.prompt, call.options_json, answer, None, usage)
         await self._journal.flush()
 
     def record_loss(self, call: Call, failure: ChildFailure | None, usage: Usage | None) -> None:
         if failure is not None:
             self._note_rerun()
         self._unwritten_bytes += call.memory
-        self._journal.add_call(call.key, call.prompt, call.options, None, failure, usage)
+        self._journal.add_call(call.key, call.prompt, call.options_json, None, failure, usage)
 
     def _note_rerun(self) -> None:
         if self._rerun_dependents and self._unclaimed:

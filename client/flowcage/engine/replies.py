@@ -5,7 +5,7 @@ from flowcage.engine.calls import Call
 from flowcage.seam.agents import Usage
 from flowcage.seam.errors import WorkflowError
 from flowcage.seam.results import ChildFailure
-from flowcage.wire.frames import violation
+from flowcage.wire.frames import Reply, Turn, violation
 from flowcage.wire.generated import runner_pb2 as pb
 from flowcage.wire.session import Session
 
@@ -39,14 +39,12 @@ class Replies:
     def _transmit(self, request_id: int, key: str, answer: str | WorkflowError, *, refused: bool = False) -> None:
         if self._closed:
             return
-        item = pb.HostItem()
-        reply = item.reply
-        reply.id, reply.refused, reply.spent = request_id, refused, self._books.output_tokens
+        reply: Reply = {"id": request_id, "spent": self._books.output_tokens}
         if key:
-            reply.turn.CopyFrom(self.turn(key))
+            reply["turn"] = self.turn(key)
         if isinstance(answer, WorkflowError):
-            reply.code, answer = answer.code, answer.message
-        self._session.send(item, answer)
+            reply["code"], reply["refused"], answer = answer.code, refused, answer.message
+        self._session.reply(reply, answer)
 
     def close(self) -> None:
         self._closed = True
@@ -54,8 +52,8 @@ class Replies:
     def new_key(self, content: str) -> str:
         return ""
 
-    def turn(self, key: str) -> pb.Turn:
-        return pb.Turn(key=key)
+    def turn(self, key: str) -> Turn:
+        return {"key": key}
 
     def reuse_call(self, call: Call) -> bool:
         """Take over the call if an earlier attempt has its reply."""

@@ -86,7 +86,7 @@ class LiveRun(Run):
             max_total_agents=self._cap,
             budget=plan.budget,
             seed=self._replies.seed,
-            turn=self._replies.turn("start"),
+            turn=pb.Turn(**self._replies.turn("start")),
         )
         self._session.receiver = self._inbox.receive
         self._session.send(pb.HostItem(go=go), plan.args_json)

@@ -8,7 +8,7 @@ import sqlite3
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import asdict
-from typing import Any, Self
+from typing import Self
 
 from pydantic import BaseModel
 
@@ -111,12 +111,12 @@ class Journal:
         self,
         key: str,
         prompt: str,
-        options: dict[str, Any],
+        options_json: str,
         reply_json: str | None,
         failure: ChildFailure | None,
         usage: Usage | None,
     ) -> None:
-        details = (usage and usage.model_dump_json(), failure and failure.model_dump_json(), json.dumps(options))
+        details = (usage and usage.model_dump_json(), failure and failure.model_dump_json(), options_json)
         statement = "INSERT INTO calls VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
         self._add(statement, self.run_id, self._attempt, key, int(reply_json is not None), *details, prompt, reply_json)
 

@@ -6,7 +6,8 @@ lists and messages, for which the canonical JSON is the fields themselves; a tes
 
 import json
 from collections import deque
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypedDict
 
 from google.protobuf.message import Message
 
@@ -29,6 +30,21 @@ _FIELD_NAMES = {
 
 Received = tuple[str, pb.RunnerItem, bytes]
 """An item's kind, the item, and its whole text as UTF-8."""
+
+
+class Turn(TypedDict, total=False):
+    key: str
+    readings: Sequence[float]
+
+
+class Reply(TypedDict, total=False):
+    """`pb.Reply` as its JSON. There is one per call, and a detour through the message cost a tenth of the call."""
+
+    id: int
+    code: str
+    refused: bool
+    spent: int
+    turn: Turn
 
 
 def violation(what: str) -> WorkflowError:
@@ -90,7 +106,13 @@ class FrameWriter:
 
     def add(self, item: pb.HostItem, text: str) -> None:
         # Converted now, since a message takes a kilobyte for as long as it waits.
-        self._items.append((_fields(item), text))
+        self._append(_fields(item), text)
+
+    def add_reply(self, reply: Reply, text: str) -> None:
+        self._append({"reply": reply}, text)
+
+    def _append(self, item: dict[str, Any], text: str) -> None:
+        self._items.append((item, text))
         self.backlog += len(text) + _ITEM_OVERHEAD
 
     def next_frame(self) -> bytes:

@@ -13,7 +13,7 @@ from flowcage.seam.errors import ErrorCode, WorkflowError, unavailable
 from flowcage.seam.limits import MIB, Limits, stall_seconds
 from flowcage.seam.text import one_line
 from flowcage.wire.endpoint import METHOD, WINDOW_BYTES, Stream, open_endpoint
-from flowcage.wire.frames import FrameReader, FrameWriter, Received, violation
+from flowcage.wire.frames import FrameReader, FrameWriter, Received, Reply, violation
 from flowcage.wire.generated import runner_pb2 as pb
 
 _BACKLOG_BYTES = 4 * MIB
@@ -52,6 +52,10 @@ class Session:
 
     def send(self, item: pb.HostItem, text: str = "") -> None:
         self._writer.add(item, text)
+        self._has_items.set()
+
+    def reply(self, reply: Reply, text: str) -> None:
+        self._writer.add_reply(reply, text)
         self._has_items.set()
 
     @property
