@@ -5,8 +5,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from flowcage.cli.settings import misused
 from flowcage.project.workflows import read_script, saved_workflows
+from flowcage.seam.errors import invalid
 from flowcage.seam.limits import Limits
 from flowcage.seam.text import one_line
 
@@ -19,7 +19,7 @@ def load_script(written: str, limits: Limits) -> tuple[str, str]:
     text = read_script(path, limits.max_script_bytes)
     # It would run, and return null. But it is far more likely what a failed download or redirect left.
     if not text.strip():
-        raise misused(f"{path} is empty; write the script into it")
+        raise invalid(f"{path} is empty; write the script into it")
     return text, str(path)
 
 
@@ -37,7 +37,7 @@ def _find_script(written: str) -> Path:
         return named[written]
     if "/" in written or written.endswith((".js", ".mjs", ".ts")):
         return Path(written)
-    raise misused(
+    raise invalid(
         f"there is no file or saved workflow named {one_line(written)!r}; the saved ones are {', '.join(sorted(named))}"
     )
 
@@ -54,7 +54,7 @@ def load_json(flag: str, written: str) -> Any:
     try:
         data = Path(os.path.expanduser(written[1:])).read_bytes()  # noqa: PTH111
     except OSError as error:
-        raise misused(f"{flag}: cannot read the file {written[1:]!r}: {error.strerror}") from error
+        raise invalid(f"{flag}: cannot read the file {written[1:]!r}: {error.strerror}") from error
     return _parse(data, f"{flag} {written}", "it takes one value, with double quotes, no comment and no trailing comma")
 
 
@@ -63,8 +63,8 @@ def _parse(data: bytes, source: str, fix: str) -> Any:
         return json.loads(data)
     except json.JSONDecodeError as error:
         where = f"line {error.lineno}, column {error.colno}"
-        raise misused(f"{source} is not JSON ({where}: {error.msg}); {fix}") from None
+        raise invalid(f"{source} is not JSON ({where}: {error.msg}); {fix}") from None
     except UnicodeDecodeError:
-        raise misused(f"{source} is not UTF-8 text; save it as UTF-8") from None
+        raise invalid(f"{source} is not UTF-8 text; save it as UTF-8") from None
     except (ValueError, RecursionError):
-        raise misused(f"{source} is nested too deeply, or holds a number of thousands of digits") from None
+        raise invalid(f"{source} is nested too deeply, or holds a number of thousands of digits") from None

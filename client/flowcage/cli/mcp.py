@@ -41,13 +41,14 @@ def mcp(
     import asyncio
 
     from flowcage.cli.engines import build_engine
-    from flowcage.cli.settings import configure, misused
+    from flowcage.cli.settings import configure
+    from flowcage.seam.errors import invalid
     from flowcage.tool import RalphTool, Tool, WorkflowTool
     from flowcage.tool.mcp import as_server
     from flowcage.tool.mcp_transports import TOKEN_VARIABLE, HttpListener, serve_stdio
 
     if flags.sandbox == "auto":
-        raise misused("a server never falls back to less isolation: leave out --sandbox auto, and it uses docker")
+        raise invalid("a server never falls back to less isolation: leave out --sandbox auto, and it uses docker")
     # Taken out, since children that are commands inherit the environment, and could then start runs of their own.
     token = os.environ.pop(TOKEN_VARIABLE, None)
     config = configure(flags)

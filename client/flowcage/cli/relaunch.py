@@ -10,11 +10,11 @@ from typing import Any
 from flowcage.cli import output
 from flowcage.cli.flags import ALL, MODEL_DETAILS, PROVIDER_CHOICES, Flags
 from flowcage.cli.inputs import shortened
-from flowcage.cli.settings import limit_changes, misused
+from flowcage.cli.settings import limit_changes
 from flowcage.cli.stores import open_store
 from flowcage.project.workflows import read_script
 from flowcage.providers.model.endpoints import vendor_of
-from flowcage.seam.errors import WorkflowError
+from flowcage.seam.errors import WorkflowError, invalid
 from flowcage.seam.limits import Limits
 from flowcage.seam.text import one_line
 
@@ -30,12 +30,12 @@ class Relaunch:
         self._directory = Path(self.run.origin.get("directory") or Path.cwd())
         earlier = self.run.origin.get("flags") or {"provider": self._plan.subagent_provider}
         if unknown := earlier.keys() - set(ALL):
-            raise misused(f"run {self.run.id} uses {min(unknown)}, a setting of a newer flowcage; upgrade flowcage")
+            raise invalid(f"run {self.run.id} uses {min(unknown)}, a setting of a newer flowcage; upgrade flowcage")
         self.flags = dataclasses.replace(overridden(Flags(**earlier), given), store=str(store.path))
 
     def in_its_directory(self) -> contextlib.AbstractContextManager[None]:
         if not os.access(self._directory, os.X_OK):
-            raise misused(f"run {self.run.id} was started in {self._directory}, which is gone; create it again")
+            raise invalid(f"run {self.run.id} was started in {self._directory}, which is gone; create it again")
         return contextlib.chdir(self._directory)
 
     def seen_from_its_directory(self, filename: str) -> str:

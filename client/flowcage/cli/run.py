@@ -39,13 +39,14 @@ def run(
     from flowcage.cli.attempt import attempt
     from flowcage.cli.engines import build_engine
     from flowcage.cli.inputs import RALPH, load_json, load_script
-    from flowcage.cli.settings import configure, misused
+    from flowcage.cli.settings import configure
+    from flowcage.seam.errors import invalid
     from flowcage.seam.meta import parse_meta
 
     config = configure(flags)
     text, filename = load_script(script, config.limits)
     if flags.dry_run and filename == str(RALPH):
-        raise misused(
+        raise invalid(
             "ralph has no dry run: it refuses a report that contradicts itself, as made-up ones do. "
             """To try it cheaply, give a real child and --args '{"objective": "...", "maxRounds": 1}'"""
         )
@@ -56,7 +57,7 @@ def run(
         options["meta"] = parse_meta(load_json("--meta", meta))
     engine = build_engine(flags, config=config)
     if detach and engine.store is None:
-        raise misused(
+        raise invalid(
             "--detach needs the store, or the result would be lost; leave out --no-store, --dry-run and store = false"
         )
     raise Exit(attempt(engine, flags, lambda: engine.start(text, **options), let_go))

@@ -10,12 +10,8 @@ from flowcage.config.loading import load_for_sandbox
 from flowcage.config.providers import AcpTable, AnyProviderTable, CommandTable, ModelTable
 from flowcage.config.tables import explain
 from flowcage.providers.model.endpoints import vendor_of
-from flowcage.seam.errors import ErrorCode, WorkflowError, nearest
+from flowcage.seam.errors import ErrorCode, WorkflowError, invalid, nearest
 from flowcage.seam.limits import Limits
-
-
-def misused(message: str) -> WorkflowError:
-    return WorkflowError(ErrorCode.INVALID_ARGUMENT, message)
 
 
 def configure(flags: Flags, *, sandbox_only: bool = False) -> Config:
@@ -28,7 +24,7 @@ def configure(flags: Flags, *, sandbox_only: bool = False) -> Config:
     try:
         config = config.with_limits(limit_changes(flags))
     except ValidationError as error:
-        raise misused(explain(error).replace("limits.", "the limit ")) from None
+        raise invalid(explain(error).replace("limits.", "the limit ")) from None
     if flags.sandbox is not None:
         kind = "docker" if flags.sandbox == "auto" else flags.sandbox
         config = config.model_copy(update={"sandbox": config.sandbox.model_copy(update={"kind": kind})})
@@ -40,19 +36,19 @@ def refuse_idle_flags(flags: Flags) -> None:
     for name, value in given.items():
         # Most likely a shell variable that is not set.
         if value == "":
-            raise misused(f"{spelt(name)} is empty; give it a value, or leave it out")
+            raise invalid(f"{spelt(name)} is empty; give it a value, or leave it out")
     chosen = [name for name in PROVIDER_CHOICES if name in given]
     # --model may change the model of the provider that --provider names.
     if len(chosen) > 1 and chosen != ["model", "provider"]:
-        raise misused(f"{' and '.join(map(spelt, chosen))} each choose what the children are; give only one")
+        raise invalid(f"{' and '.join(map(spelt, chosen))} each choose what the children are; give only one")
     for name in DRY_RUN_DETAILS:
         if name in given and not flags.dry_run:
-            raise misused(f"{spelt(name)} has an effect only with --dry-run; add that, or leave it out")
+            raise invalid(f"{spelt(name)} has an effect only with --dry-run; add that, or leave it out")
     for name in (*MODEL_DETAILS, "store"):
         if name in given and flags.dry_run:
-            raise misused(f"{spelt(name)} has no effect on a dry run, which has no model and is never stored")
+            raise invalid(f"{spelt(name)} has no effect on a dry run, which has no model and is never stored")
     if flags.store and flags.no_store:
-        raise misused("--store and --no-store contradict each other; give only one")
+        raise invalid("--store and --no-store contradict each other; give only one")
 
 
 def limit_changes(flags: Flags) -> dict[str, int | None]:
@@ -61,14 +57,14 @@ def limit_changes(flags: Flags) -> dict[str, int | None]:
         name, _, value = (part.strip() for part in setting.partition("="))
         name = name.replace("-", "_")
         if name not in Limits.model_fields:
-            raise misused(f"--limit: no limit is named {name!r}; did you mean {nearest(name, Limits.model_fields)}?")
+            raise invalid(f"--limit: no limit is named {name!r}; did you mean {nearest(name, Limits.model_fields)}?")
         try:
             changes[name] = None if value == "none" and Limits.model_fields[name].default is None else int(value)
         except ValueError:
-            raise misused(f"--limit {setting}: write one {name}=N for each --limit, with a whole number") from None
+            raise invalid(f"--limit {setting}: write one {name}=N for each --limit, with a whole number") from None
     if flags.max_total_agents is not None:
         if "max_total_agents" in changes:
-            raise misused("--max-total-agents and --limit max_total_agents set the same limit; give only one")
+            raise invalid("--max-total-agents and --limit max_total_agents set the same limit; give only one")
         changes["max_total_agents"] = flags.max_total_agents
     return changes
 
@@ -85,14 +81,14 @@ def choose_provider(flags: Flags, config: Config) -> tuple[str, AnyProviderTable
     elif flags.model and not flags.provider:
         name, table = "model", ModelTable(model=flags.model)
     if table is None:
-        raise misused(
+        raise invalid(
             "nothing is set up to answer agent() calls: give --model SPEC, --agent-command CMD, --acp-command CMD "
             "or --dry-run, or add a [providers.NAME] table to flowcage.toml"
         )
     details = {key: value for key, value in flags.given().items() if key in ("model", *MODEL_DETAILS)}
     if not isinstance(table, ModelTable):
         if details:
-            raise misused(
+            raise invalid(
                 f"{spelt(min(details))} applies to a model, and the children here are a command; leave it out"
             )
         return name, table

@@ -42,11 +42,11 @@ def build_image(
     ] = None,
 ) -> None:
     """Build the runner's image, and print its name."""
-    from flowcage.cli.settings import misused
     from flowcage.sandbox import docker
+    from flowcage.seam.errors import invalid
 
     if "" in (tag, base):
-        raise misused(f"{'--tag' if tag == '' else '--base'} is empty; give it a value, or leave it out")
+        raise invalid(f"{'--tag' if tag == '' else '--base'} is empty; give it a value, or leave it out")
     output.out(docker.build_image(tag, base))
 
 
@@ -57,11 +57,12 @@ def prune(flags: Flags) -> None:
     Those of live hosts are not touched.
     """
     from flowcage.cli.interrupts import run_interruptibly
-    from flowcage.cli.settings import configure, misused
+    from flowcage.cli.settings import configure
+    from flowcage.seam.errors import invalid
 
     settings = configure(flags, sandbox_only=True).sandbox
     if settings.chosen == "process":
-        raise misused("the process sandbox leaves nothing to prune; give --sandbox docker or --sandbox kubernetes")
+        raise invalid("the process sandbox leaves nothing to prune; give --sandbox docker or --sandbox kubernetes")
     removed = run_interruptibly(settings.build().prune())
     for name in removed:
         output.out(f"removed {name}")

@@ -8,9 +8,10 @@ from pydantic import BeforeValidator, Field, PlainValidator, ValidationInfo
 
 from flowcage.config.providers import ProviderTable
 from flowcage.config.sandboxes import SandboxTable
-from flowcage.config.tables import Table, invalid, path_from_file, refuse_unknown_keys
+from flowcage.config.tables import Table, path_from_file, refuse_unknown_keys
 from flowcage.providers.agent_types import AgentType
 from flowcage.seam.agents import Provider
+from flowcage.seam.errors import misconfigured
 from flowcage.seam.limits import Limits
 
 if TYPE_CHECKING:
@@ -50,7 +51,7 @@ class Config(Table):
         own = dict(providers or {})
         configured = {name: self.build_provider(name) for name in self.providers if name not in own}
         if not own and not configured:
-            raise invalid("no provider is configured: add a [providers.NAME] table to flowcage.toml, or pass one")
+            raise misconfigured("no provider is configured: add a [providers.NAME] table to flowcage.toml, or pass one")
         return Engine(own | configured, limits=self.limits, sandbox=self.sandbox.build(), store=self.store or None)
 
     def build_provider(self, name: str) -> Provider:

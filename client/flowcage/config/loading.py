@@ -11,8 +11,9 @@ from pydantic import BaseModel, ValidationError
 from flowcage.config.config import Config
 from flowcage.config.providers import KINDS
 from flowcage.config.sandboxes import DockerTable, KubernetesTable, SandboxTable
-from flowcage.config.tables import explain, invalid
+from flowcage.config.tables import explain
 from flowcage.config.trust import lay_over, lay_over_for_sandbox
+from flowcage.seam.errors import misconfigured
 from flowcage.seam.limits import Limits
 
 FILE_NAME = "flowcage.toml"
@@ -38,7 +39,7 @@ def _load(path: str | os.PathLike[str] | None, merge: Callable[[Config, Config, 
     if path is not None or not os.path.lexists(found):
         return own
     if not found.is_file():
-        raise invalid(f"{found} is not a regular file; remove it, or name another file with --config")
+        raise misconfigured(f"{found} is not a regular file; remove it, or name another file with --config")
     return own if found.resolve() == user_file().resolve() else merge(own, _read(found), found)
 
 
@@ -57,13 +58,13 @@ def _read(path: Path) -> Config:
     try:
         return Config.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")), context=path.parent)
     except OSError as error:
-        raise invalid(f"cannot read the config file {path}: {error.strerror}") from error
+        raise misconfigured(f"cannot read the config file {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
-        raise invalid(f"{path} is not UTF-8 text; save it as UTF-8") from error
+        raise misconfigured(f"{path} is not UTF-8 text; save it as UTF-8") from error
     except ValidationError as error:
-        raise invalid(f"{path}: {explain(error, _homes())}") from None
+        raise misconfigured(f"{path}: {explain(error, _homes())}") from None
     except (ValueError, RecursionError) as error:
-        raise invalid(f"{path} is not valid TOML: {error}") from None
+        raise misconfigured(f"{path} is not valid TOML: {error}") from None
 
 
 def _homes() -> dict[str, str]:

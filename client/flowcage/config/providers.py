@@ -7,11 +7,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PlainValidator, ValidationInfo
 
-from flowcage.config.tables import FilePath, Table, invalid, refuse_unknown_keys
+from flowcage.config.tables import FilePath, Table, refuse_unknown_keys
 from flowcage.providers.acp.permissions import Permissions
 from flowcage.providers.agent_types import AgentTypes
 from flowcage.seam.agents import Provider
-from flowcage.seam.errors import describe
+from flowcage.seam.errors import describe, misconfigured
 
 
 def _is_command(command: object) -> object:
@@ -60,12 +60,12 @@ def _import_tool(name: str) -> Callable[..., Any]:
     try:
         tool: object = pkgutil.resolve_name(name)
     except Exception as error:
-        raise invalid(
+        raise misconfigured(
             f"cannot import the tool {name!r} ({describe(error)}): "
             "write MODULE:FUNCTION, and install the module or add its folder to PYTHONPATH"
         ) from error
     if not callable(tool):
-        raise invalid(f"the tool {name!r} is not a function: write MODULE:FUNCTION")
+        raise misconfigured(f"the tool {name!r} is not a function: write MODULE:FUNCTION")
     return tool
 
 

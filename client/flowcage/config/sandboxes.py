@@ -4,8 +4,9 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from flowcage.config.tables import FilePath, Table, invalid
+from flowcage.config.tables import FilePath, Table
 from flowcage.sandbox.base import DEFAULT_WARM, Sandbox
+from flowcage.seam.errors import misconfigured
 
 DAEMON_SECONDS = 30
 """For the CLI's own requests to the daemon, where `daemon_timeout` is not set."""
@@ -56,7 +57,7 @@ class SandboxTable(Table):
             from flowcage.sandbox.kubernetes import KubernetesSandbox
 
             if self.kubernetes is None:
-                raise invalid(
+                raise misconfigured(
                     "the Kubernetes sandbox needs the runner's image: build it with `flowcage image build --tag NAME`, "
                     'push it, and set image = "NAME" under [sandbox.kubernetes] in the file that you give to --config'
                 )

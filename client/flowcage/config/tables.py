@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, ValidationInfo, model_validator
 
-from flowcage.seam.errors import ErrorCode, WorkflowError, nearest
+from flowcage.seam.errors import nearest
 from flowcage.seam.text import one_line, path_text
 
 _WORDING = {
@@ -19,10 +19,6 @@ _WORDING = {
     "model_type": "must be a table",
     "string_type": "must be a string, in quotes",
 }
-
-
-def invalid(message: str) -> WorkflowError:
-    return WorkflowError(ErrorCode.CONFIG_INVALID, message)
 
 
 class UnknownKey(ValueError):

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from flowcage.config.config import Config
-from flowcage.config.tables import invalid
+from flowcage.seam.errors import misconfigured
 from flowcage.seam.limits import Limits, slot_count, stall_seconds
 from flowcage.seam.text import one_line
 
@@ -43,7 +43,7 @@ def lay_over(own: Config, found: Config, path: Path) -> Config:
         *_raised_limits(own.limits, merged.limits),
     ]
     if refused:
-        raise invalid(_refusal(path, refused))
+        raise misconfigured(_refusal(path, refused))
     # Whole providers, never single keys: another vendor's model in the user's table would be sent the user's key.
     others = {name: table for name, table in own.providers.items() if name not in found.providers}
     changes = {

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from flowcage.report.page import BEGINNING, render
 from flowcage.report.story import read_story
-from flowcage.seam.errors import ErrorCode, WorkflowError
+from flowcage.seam.errors import WorkflowError, invalid
 from flowcage.store.records import StoredRun
 from flowcage.store.run_store import RunStore
 
@@ -36,4 +36,4 @@ def _is_replaceable(path: Path) -> bool:
 
 
 def _unwritable(path: Path, why: str | None) -> WorkflowError:
-    return WorkflowError(ErrorCode.INVALID_ARGUMENT, f"cannot write the report to {path} ({why}); choose another file")
+    return invalid(f"cannot write the report to {path} ({why}); choose another file")
