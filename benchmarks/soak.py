@@ -19,6 +19,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import docker
+
 from flowcage import AgentFailed, AgentReply, AgentRequest, DockerSandbox, Engine, Event, Limits, ProcessSandbox
 from flowcage.sandbox.base import Sandbox
 from flowcage.sandbox.ownership import owner_labels

@@ -24,7 +24,7 @@ const ADVICE: [RegExp, string][] = [
   [/^\s*import\b/, "a workflow cannot import: remove this line, and let an agent() do what needs files or packages"],
   [/^\s*export\s+default\b/, "remove `export default`: write the steps at the top level, and `return` the result"],
   [/^\s*export\s+const\s+meta\s*:/, "this is TypeScript: remove the types, and write plain JavaScript"],
-  [/^\s*export\b/, "only one `export const meta = {...}` may be exported: remove `export`"],
+  [/^\s*export\b(?!\s+const\s+meta\s*=)/, "only one `export const meta = {...}` may be exported: remove `export`"],
   [
     /^\s*(interface|enum|type|declare|namespace)\s+\w|\b(const|let|var)\s+[\w$]+\s*:|\s(as|satisfies)\s+[A-Za-z]|[\w$?)]\s*:\s*((string|number|boolean|any|unknown|void)\b|[A-Z]\w*(<|\[\]|\s*[,)=]))|\w<\w[\w, [\]]*>\(/,
     "if this is TypeScript, remove the types, and write plain JavaScript",

@@ -40,7 +40,6 @@ def anyio_backend():
 def cluster():
     """A real one-node Kubernetes cluster, up from its first use to the end of the session."""
     from flowcage.sandbox.docker import build_image
-
     from tests.kubernetes.cluster.control import running_cluster
 
     with running_cluster(build_image()) as cluster:

@@ -4,12 +4,12 @@ import sys
 from pathlib import Path
 
 import pytest
+
 from flowcage import AgentFailed, AgentReply, Engine, ProcessSandbox
 from flowcage.providers.command import CommandProvider
 from flowcage.providers.dry_run import DryRunProvider
 from flowcage.providers.model import ModelProvider
 from flowcage.seam.agents import Usage
-
 from tests.providers.repositories import git, make_repository, worktrees
 from tests.support.model_server import Call, ModelServer
 

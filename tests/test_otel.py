@@ -3,13 +3,14 @@ import subprocess
 import sys
 
 import pytest
-from flowcage import AgentFailed, AgentReply, Engine, ProcessSandbox, Usage
-from flowcage.otel import instrument
-from flowcage.testing import EventRecorder, ScriptedProvider
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from opentelemetry.trace import StatusCode
+
+from flowcage import AgentFailed, AgentReply, Engine, ProcessSandbox, Usage
+from flowcage.otel import instrument
+from flowcage.testing import EventRecorder, ScriptedProvider
 
 META = {"name": "audit", "description": "A test"}
 LEAKY = """

@@ -7,13 +7,15 @@ import json
 from pathlib import Path
 from typing import get_args
 
-import flowcage
 import pydantic
 import typer
+
+import flowcage
 from flowcage.cli.app import app
 from flowcage.config import Config
 from flowcage.seam.engine import ResumeOptions, StartOptions
 from flowcage.seam.meta import Meta
+from flowcage.seam.results import CheckResult
 
 PINNED = Path(__file__).with_name("public_surface.txt")
 MODULES = ("flowcage", "flowcage.testing", "flowcage.tool")
@@ -73,6 +75,7 @@ def describe(name, thing):
 def python_surface():
     yield from fields("flowcage.toml", Config)
     yield from fields("flowcage.Run.meta", Meta)
+    yield from fields("flowcage.Engine.check()", CheckResult)
     names = [f"{module}.{name}" for module in MODULES for name in importlib.import_module(module).__all__]
     for name in (*names, *FUNCTIONS):
         module, _, attribute = name.rpartition(".")

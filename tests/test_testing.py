@@ -6,6 +6,7 @@ import sys
 
 import docker
 import pytest
+
 from flowcage import AgentFailed, AgentReply, Engine, Limits, ProcessSandbox, Usage
 from flowcage.seam.events import AgentEndEvent, AgentStartEvent, EndEvent, RunInfo, StartEvent
 from flowcage.testing import EventRecorder, RunnerContainer, ScriptedProvider

@@ -9,10 +9,11 @@ Needs Docker and OPENAI_API_KEY. OPENAI_BASE_URL selects any server with the cha
 import asyncio
 import sys
 
-from flowcage import Engine, ModelProvider, WorkflowTool
-from flowcage.tool.langchain import as_tools
 from langchain.agents import create_agent
 from langchain_openai import ChatOpenAI
+
+from flowcage import Engine, ModelProvider, WorkflowTool
+from flowcage.tool.langchain import as_tools
 
 
 async def main(model: str, task: str) -> None:

@@ -10,9 +10,10 @@ import asyncio
 import sys
 
 from agents import Agent, OpenAIChatCompletionsModel, RunConfig, Runner
+from openai import AsyncOpenAI
+
 from flowcage import Engine, ModelProvider, WorkflowTool
 from flowcage.tool.openai_agents import as_tools
-from openai import AsyncOpenAI
 
 
 async def main(model: str, task: str) -> None:

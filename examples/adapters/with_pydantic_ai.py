@@ -9,9 +9,10 @@ Needs Docker and OPENAI_API_KEY. OPENAI_BASE_URL selects any server with the cha
 import asyncio
 import sys
 
+from pydantic_ai import Agent
+
 from flowcage import Engine, ModelProvider, WorkflowTool
 from flowcage.tool.pydantic_ai import as_tools
-from pydantic_ai import Agent
 
 
 async def main(model: str, task: str) -> None:

@@ -3,9 +3,9 @@ import shutil
 import time
 
 import pytest
+
 from flowcage import AgentReply, Engine, ProcessSandbox
 from flowcage.store.run_store import RunStore
-
 from tests.support.model_server import ModelServer
 
 THREE = "return [await agent('a'), await agent('b'), await agent('c')]"

@@ -8,10 +8,10 @@ from contextlib import contextmanager
 from functools import partial
 
 import pytest
+
 from flowcage import AgentFailed, Engine, ProcessSandbox
 from flowcage.store.run_store import RunStore
 from flowcage.testing import ScriptedProvider
-
 from tests.support.cli import read_until
 
 FLAGS = ("--agent-command", "cat", "--sandbox", "process")

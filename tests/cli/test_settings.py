@@ -1,6 +1,7 @@
 """How flags combine with each other, with the file, and with those of an earlier attempt."""
 
 import pytest
+
 from flowcage import WorkflowError
 from flowcage.cli.engines import build_engine
 from flowcage.cli.flags import Flags

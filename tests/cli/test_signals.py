@@ -3,9 +3,9 @@ import signal
 
 import docker
 import pytest
+
 from flowcage.sandbox.ownership import PID_LABEL
 from flowcage.store.run_store import RunStore
-
 from tests.providers.processes import is_running
 from tests.support.daemon_proxy import DaemonProxy
 

@@ -4,9 +4,9 @@ from contextlib import closing
 
 import docker
 import pytest
+
 from flowcage.sandbox.docker import build_image
 from flowcage.sandbox.ownership import MACHINE_LABEL, PID_LABEL, owner_labels
-
 from tests.support.daemon_proxy import DaemonProxy
 
 LIMITS = ("round trip", "memory limit", "CPU limit", "time limit")

@@ -3,6 +3,7 @@ import sys
 from pathlib import Path
 
 import pytest
+
 from flowcage import AgentReply, DockerSandbox, Limits, WorkflowError
 from flowcage.config import load_config
 from flowcage.config.providers import AcpTable, CommandTable, McpServerTable, ModelTable
@@ -11,7 +12,6 @@ from flowcage.providers.acp import AcpProvider
 from flowcage.providers.command import CommandProvider
 from flowcage.providers.model import McpServer, ModelProvider
 from flowcage.sandbox.kubernetes import KubernetesSandbox
-
 from tests.support.model_server import Call, ModelServer
 
 META = {"name": "test", "description": "a test"}

@@ -2,6 +2,7 @@ import os
 from pathlib import Path
 
 import pytest
+
 from flowcage import WorkflowError
 from flowcage.config import load_config
 from flowcage.config.loading import load_for_sandbox, user_file

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import yaml
+
 from flowcage import AgentFailed, AgentReply, Engine, Limits, Usage, WorkflowError
 
 FILES = sorted(Path(__file__).with_name("cases").glob("*.yaml"))

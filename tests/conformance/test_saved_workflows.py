@@ -1,7 +1,6 @@
 """`workflow()` loads from the workflow folders and nowhere else. Links cannot be written as cases."""
 
 from flowcage.project.workflows import saved_workflows
-
 from tests.support.script_runs import value_of
 
 ATTEMPTS = "return await Promise.all(args.map(target => workflow(target).catch(error => [error.code, error.message])))"

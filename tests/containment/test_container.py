@@ -4,9 +4,9 @@ import json
 
 import docker
 import pytest
+
 from flowcage import DockerSandbox, WorkflowError
 from flowcage.testing import RunnerContainer
-
 from tests.support.canaries import planted_canaries
 from tests.support.daemon_proxy import DaemonProxy
 from tests.support.script_runs import run_script

@@ -1,8 +1,8 @@
 """The first layer: no object of the runner's ever reaches a script."""
 
 import pytest
-from flowcage import Engine
 
+from flowcage import Engine
 from tests.support.script_runs import echo, run_script, value_of
 
 # Every object of a context descends from its own Object.prototype, or from nothing at all.

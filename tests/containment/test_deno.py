@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 from deno import find_deno_bin
+
 from flowcage import Limits, ProcessSandbox
 from flowcage.sandbox.process import ProcessBox
 from flowcage.sandbox.runner import runner_command
-
 from tests.support.canaries import planted_canaries
 
 NEED_PERMISSION = """

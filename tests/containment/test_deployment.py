@@ -5,11 +5,11 @@ import secrets
 import sys
 
 import pytest
-from flowcage.sandbox.docker import build_image
-from flowcage.sandbox.ownership import owner_labels
 from testcontainers.core.config import testcontainers_config
 from testcontainers.core.container import DockerContainer
 
+from flowcage.sandbox.docker import build_image
+from flowcage.sandbox.ownership import owner_labels
 from tests.engine.host_image import PYTHON, import_host_image
 from tests.engine.support import real_daemon
 from tests.support.daemon_proxy import DaemonProxy

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import anyio
 import pytest
-from flowcage import DockerSandbox
 
+from flowcage import DockerSandbox
 from tests.engine.support import META, boxes, containers, echo, local_sandboxes, never, until, watched_engine
 
 pytest_plugins = ["tests.engine.fixtures"]

@@ -3,8 +3,8 @@
 import asyncio
 
 import pytest
-from flowcage import DockerSandbox, WorkflowError
 
+from flowcage import DockerSandbox, WorkflowError
 from tests.engine.support import META, containers, echo, never, real_daemon, watched_engine
 
 pytestmark = pytest.mark.docker

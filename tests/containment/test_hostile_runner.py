@@ -3,10 +3,10 @@
 import asyncio
 
 import pytest
+
 from flowcage import WorkflowError
 from flowcage.testing import ScriptedProvider
 from flowcage.wire.generated import runner_pb2 as pb
-
 from tests.engine.support import META, boxes, echo, never, watched_engine
 from tests.support.hostile_runner import HostileDocker, HostileProcess
 

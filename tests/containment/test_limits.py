@@ -4,8 +4,8 @@ import asyncio
 import json
 
 import pytest
-from flowcage import AgentReply, ProcessSandbox, WorkflowError
 
+from flowcage import AgentReply, ProcessSandbox, WorkflowError
 from tests.support.script_runs import echo, run_script, value_of
 
 MIB = 1 << 20

@@ -2,11 +2,11 @@
 
 import signal
 
-import flowcage
 import pytest
+
+import flowcage
 from flowcage import DockerSandbox, ProcessSandbox, WorkflowError
 from flowcage.testing import EventRecorder
-
 from tests.engine.support import META, containers, echo, processes, run_host, runner_groups, start_host
 
 both_sandboxes = pytest.mark.parametrize(

@@ -7,9 +7,9 @@ import sys
 from pathlib import Path
 
 import pytest
+
 from flowcage import DockerSandbox
 from flowcage.sandbox.ownership import MACHINE_LABEL, PID_LABEL, owner_is_dead, owner_labels
-
 from tests.engine.support import (
     META,
     containers,

@@ -8,11 +8,11 @@ import subprocess
 import sys
 
 import pytest
+
 from flowcage import AgentReply, WorkflowError
 from flowcage.schemas import validator
 from flowcage.schemas.replies import violations
 from flowcage.schemas.vetting import vet_schema
-
 from tests.support.script_runs import run_script
 
 

@@ -2,9 +2,9 @@
 
 import anyio
 import pytest
+
 from flowcage import DockerSandbox, Engine
 from flowcage.providers.acp import AcpProvider
-
 from tests.providers.repositories import make_repository, worktrees
 from tests.support.model_server import Call, Hang, ModelServer
 

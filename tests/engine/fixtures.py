@@ -5,8 +5,8 @@ from contextlib import suppress
 
 import docker
 import pytest
-from flowcage.sandbox.docker import build_image, image
 
+from flowcage.sandbox.docker import build_image, image
 from tests.engine.support import real_daemon
 from tests.support.daemon_proxy import DaemonProxy
 

@@ -11,7 +11,6 @@ import tempfile
 from pathlib import Path
 
 from flowcage import AgentFailed, AgentReply, Engine, Limits
-
 from tests.engine.support import META, echo
 from tests.support.hostile_runner import HostileDocker
 

@@ -9,8 +9,9 @@ import tempfile
 from importlib import metadata
 from pathlib import Path
 
-import flowcage
 from packaging.requirements import Requirement
+
+import flowcage
 
 PYTHON = Path(sys.executable).resolve()
 _UNUSED = re.compile(r"/(site-packages|test|idlelib|ensurepip|config-[^/]*)/|\.opt-\d\.pyc$")

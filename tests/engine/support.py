@@ -9,6 +9,7 @@ from pathlib import Path
 import anyio
 import docker
 import pytest
+
 from flowcage import AgentReply, Engine, Limits, ProcessSandbox
 from flowcage.testing import EventRecorder
 

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 
 import anyio
 import pytest
+
 from flowcage import AgentFailed, AgentReply, Usage, WorkflowError
 from flowcage.testing import ScriptedProvider
-
 from tests.engine.support import META, echo, watched_engine
 
 CAUGHT = "try { return await agent('x') } catch (error) { return [error.code, error.message] }"

@@ -5,11 +5,11 @@ import ssl
 import subprocess
 
 import pytest
+
 from flowcage import DockerSandbox, WorkflowError
 from flowcage.sandbox.docker import build_image
 from flowcage.sandbox.docker.daemon import NoDaemon, connect
 from flowcage.sandbox.docker.image import image_tag
-
 from tests.engine.support import META, containers, echo, real_daemon, watched_engine
 from tests.support.daemon_proxy import DaemonProxy
 

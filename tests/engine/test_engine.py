@@ -4,8 +4,8 @@ import asyncio
 import threading
 
 import pytest
-from flowcage import DockerSandbox, Engine, Limits, ProcessSandbox, WorkflowError
 
+from flowcage import DockerSandbox, Engine, Limits, ProcessSandbox, WorkflowError
 from tests.engine.support import META, boxes, echo, local_sandboxes, never, watched_engine
 
 
@@ -37,6 +37,7 @@ BAD_STARTS = [
     ({"script": b"return 1"}, "INVALID_ARGUMENT", "bytes"),
     ({"script": " " * (2 << 20) + "1"}, "SIZE_LIMIT", "max_script_bytes"),
     ({"args": {"rows": [{1, 2}]}}, "INVALID_ARGUMENT", "rows[0]"),
+    ({"args": {"id": 2**53 + 1}}, "INVALID_ARGUMENT", "id is an integer over 2^53"),
     ({"subagent_provider": "nobody"}, "AGENT_START", "nobody"),
     ({"max_total_agents": True}, "INVALID_ARGUMENT", "max_total_agents"),
     ({"budget": 0}, "INVALID_ARGUMENT", "budget"),

@@ -4,9 +4,9 @@ import asyncio
 
 import anyio
 import pytest
+
 from flowcage.engine import listeners
 from flowcage.testing import EventRecorder
-
 from tests.engine.support import META, never, watched_engine
 
 SCRIPT = "phase('p'); log('l'); return await agent('x')"

@@ -1,9 +1,9 @@
 """What a script may do, but seldom means to."""
 
 import pytest
+
 from flowcage import AgentReply
 from flowcage.testing import ScriptedProvider
-
 from tests.engine.support import META, echo, never, watched_engine
 
 SCHEMA = "{ type: 'object', properties: { requried: { type: 'string', %s } } }"

@@ -6,9 +6,9 @@ import signal
 from pathlib import Path
 
 import pytest
+
 from flowcage import DockerSandbox, ProcessSandbox, WorkflowError
 from flowcage.engine import pool
-
 from tests.engine.support import META, boxes, echo, local_sandboxes, never, runner_groups, until, watched_engine
 from tests.support.hostile_runner import HostileProcess
 

@@ -10,7 +10,6 @@ from pathlib import Path
 
 from flowcage import AgentReply, Engine
 from flowcage.sandbox.docker import build_image
-
 from tests.kubernetes.cluster.control import running_cluster
 from tests.kubernetes.support import META, echo
 

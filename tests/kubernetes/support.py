@@ -4,6 +4,7 @@ import asyncio
 from contextlib import asynccontextmanager
 
 import pytest
+
 from flowcage import AgentReply, Engine, Limits, WorkflowError
 
 META = {"name": "cluster", "description": "Runs in a pod"}

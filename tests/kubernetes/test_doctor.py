@@ -3,8 +3,8 @@
 import json
 
 import pytest
-from flowcage.sandbox.kubernetes import checks
 
+from flowcage.sandbox.kubernetes import checks
 from tests.kubernetes.support import on_the_cluster
 
 pytestmark = on_the_cluster

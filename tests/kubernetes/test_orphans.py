@@ -7,9 +7,9 @@ import sys
 from pathlib import Path
 
 import pytest
+
 from flowcage import Engine, Limits
 from flowcage.sandbox.ownership import MACHINE_LABEL
-
 from tests.kubernetes.cluster.control import REPOSITORY, eventually
 from tests.kubernetes.cluster.supplies import PAUSE_IMAGE
 from tests.kubernetes.support import echo, on_the_cluster, only_pod, waiting_run

@@ -6,8 +6,8 @@ import ssl
 import uuid
 
 import pytest
-from flowcage import Engine, Limits
 
+from flowcage import Engine, Limits
 from tests.kubernetes.cluster.control import eventually
 from tests.kubernetes.support import META, echo, on_the_cluster, only_pod, waiting_run
 

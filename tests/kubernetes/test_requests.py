@@ -6,6 +6,7 @@ import pytest
 import yaml
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
+
 from flowcage import KubernetesSandbox
 
 

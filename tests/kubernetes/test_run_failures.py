@@ -5,7 +5,6 @@ import json
 import signal
 
 from flowcage import Engine, Limits
-
 from tests.kubernetes.support import META, echo, on_the_cluster, only_pod, waiting_run
 
 pytestmark = on_the_cluster

@@ -6,9 +6,9 @@ import sys
 
 import pytest
 import yaml
+
 from flowcage import WorkflowError
 from flowcage.sandbox.kubernetes import KubernetesSandbox, checks
-
 from tests.kubernetes.support import launch_failure
 
 

@@ -3,9 +3,9 @@
 import asyncio
 
 import pytest
+
 from flowcage import Limits, WorkflowError
 from flowcage.sandbox.kubernetes import KubernetesSandbox
-
 from tests.kubernetes.cluster.control import eventually
 from tests.kubernetes.cluster.supplies import PAUSE_IMAGE
 from tests.kubernetes.support import launch_failure, on_the_cluster, waiting_run

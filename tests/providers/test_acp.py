@@ -6,12 +6,12 @@ from pathlib import Path
 
 import anyio
 import pytest
+
 from flowcage.providers.acp import AcpProvider
 from flowcage.providers.acp.permissions import grants, is_capture_tool
 from flowcage.providers.acp.slots import Slots
 from flowcage.seam.agents import AgentFailed, AgentRequest, Usage
 from flowcage.seam.errors import WorkflowError
-
 from tests.providers.processes import is_running, named_pipe
 from tests.providers.repositories import make_repository, worktrees
 

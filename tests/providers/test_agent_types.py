@@ -1,4 +1,5 @@
 import pytest
+
 from flowcage.providers.agent_types import AgentType, check_agent_types, find_agent_type
 from flowcage.seam.errors import WorkflowError
 

@@ -6,10 +6,10 @@ import subprocess
 import sys
 
 import pytest
+
 from flowcage.providers.command import CommandProvider
 from flowcage.seam.agents import AgentFailed, AgentRequest, Usage
 from flowcage.seam.errors import WorkflowError
-
 from tests.providers.processes import is_running, named_pipe, wait_until_gone
 from tests.providers.repositories import make_repository, worktrees
 

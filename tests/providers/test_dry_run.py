@@ -1,4 +1,5 @@
 import pytest
+
 from flowcage.providers.dry_run import DryRunProvider
 from flowcage.seam.agents import AgentFailed, AgentRequest
 from flowcage.seam.errors import WorkflowError

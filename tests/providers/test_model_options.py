@@ -3,9 +3,9 @@
 import subprocess
 
 import pytest
+
 from flowcage.providers.agent_types import AgentType
 from flowcage.seam.errors import WorkflowError
-
 from tests.support.model_children import COUNT, KEY, ask
 from tests.support.model_children import scripted as scripted
 from tests.support.model_server import Call, Error, ModelServer, Reply

@@ -9,11 +9,11 @@ import traceback
 
 import anyio
 import pytest
+
 from flowcage.providers.model import retries
 from flowcage.providers.model.throttle import Throttle
 from flowcage.seam.agents import AgentFailed
 from flowcage.seam.errors import WorkflowError
-
 from tests.support.model_children import APIS, KEY, ask
 from tests.support.model_children import scripted as scripted
 from tests.support.model_server import Error, Reply

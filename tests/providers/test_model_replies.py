@@ -6,8 +6,8 @@ import json
 
 import anyio
 import pytest
-from flowcage.seam.agents import AgentFailed, AgentRequest, LifecycleProvider, Usage
 
+from flowcage.seam.agents import AgentFailed, AgentRequest, LifecycleProvider, Usage
 from tests.support.model_children import APIS, COUNT, KEY, ask
 from tests.support.model_children import scripted as scripted
 from tests.support.model_server import Call, Error, Hang, Reply

@@ -1,8 +1,8 @@
 """Whole runs: what the provider's endings mean to a script and to its result."""
 
 import pytest
-from flowcage import Engine, ProcessSandbox
 
+from flowcage import Engine, ProcessSandbox
 from tests.support.model_children import scripted as scripted
 from tests.support.model_server import Call, Error, Reply
 

@@ -4,9 +4,9 @@ import subprocess
 import sys
 
 import pytest
+
 from flowcage.providers.model import ModelProvider
 from flowcage.seam.errors import WorkflowError
-
 from tests.support.model_children import APIS, KEY, ask, clear_model_environment
 from tests.support.model_children import scripted as scripted
 from tests.support.model_server import ModelServer

@@ -10,11 +10,11 @@ from pathlib import Path
 
 import anyio
 import pytest
+
 from flowcage.providers.model import McpServer
 from flowcage.providers.model.child import MAX_TOOL_OUTPUT
 from flowcage.seam.agents import AgentFailed, AgentRequest
 from flowcage.seam.errors import WorkflowError
-
 from tests.support.model_children import APIS, KEY, ask
 from tests.support.model_children import scripted as scripted
 from tests.support.model_server import Call, Hang, Reply

@@ -3,11 +3,12 @@ import json
 from random import Random
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
 from flowcage.schemas.replies import violations
 from flowcage.schemas.sampling import Unsatisfied, sample
 from flowcage.schemas.vetting import vet_schema
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 FORMATS = [
     *("date-time", "date", "time", "duration", "email", "idn-email", "hostname", "ipv4", "ipv6", "uri", "iri"),

@@ -3,6 +3,7 @@
 import os
 
 import pytest
+
 from flowcage.providers.model import workspace as workspace_module
 from flowcage.providers.model.confined import MAX_FILE_BYTES
 from flowcage.providers.model.editing import Editor

@@ -3,10 +3,10 @@ import os
 
 import anyio
 import pytest
+
 from flowcage.providers.worktree import working_directory
 from flowcage.seam.agents import AgentRequest
 from flowcage.seam.errors import WorkflowError
-
 from tests.providers.repositories import git, make_repository, worktrees
 
 

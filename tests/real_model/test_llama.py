@@ -1,9 +1,9 @@
 """The model provider against a real model. SmolLM2 writes text and follows a grammar, but cannot call tools."""
 
 import pytest
+
 from flowcage import AgentFailed, DockerSandbox, Engine
 from flowcage.providers.model import ModelProvider
-
 from tests.support.model_children import ask, clear_model_environment
 
 pytestmark = [pytest.mark.opt_in("llama"), pytest.mark.timeout(1800)]

@@ -2,9 +2,9 @@ import os
 import shutil
 
 import pytest
-from flowcage.report.files import write_report
 from playwright.async_api import async_playwright
 
+from flowcage.report.files import write_report
 from tests.store.support import Bench
 
 

@@ -6,9 +6,10 @@ import shutil
 import tempfile
 from pathlib import Path
 
+from playwright.async_api import async_playwright
+
 from flowcage import AgentFailed, AgentReply, Engine, Limits, ProcessSandbox, Usage, WorkflowError
 from flowcage.report.files import write_report
-from playwright.async_api import async_playwright
 
 SCRIPT = """export const meta = {
   name: 'security-audit',

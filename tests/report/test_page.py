@@ -2,10 +2,10 @@
 
 import json
 
-from flowcage import AgentFailed, Limits
-from flowcage.report import story
 from playwright.async_api import expect
 
+from flowcage import AgentFailed, Limits
+from flowcage.report import story
 from tests.store.support import Bench, never, sql
 
 TWO_PHASES = """

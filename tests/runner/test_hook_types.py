@@ -7,8 +7,8 @@ import subprocess
 from importlib.resources import files
 
 from deno import find_deno_bin
-from flowcage import ProcessSandbox
 
+from flowcage import ProcessSandbox
 from tests.support.script_runs import value_of
 
 DECLARATIONS = (files("flowcage.project") / "hooks.d.ts").read_text()

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import anyio
 import pytest
+
 from flowcage import AgentReply, Engine, Limits
 
 META = {"name": "contract", "description": "What every sandbox does"}

@@ -4,10 +4,10 @@ import json
 import sys
 import unicodedata
 
-from flowcage.seam.text import decoded_size, default_label, one_line, printable, well_formed
 from hypothesis import given
 from hypothesis import strategies as st
 
+from flowcage.seam.text import decoded_size, default_label, one_line, printable, well_formed
 from tests.seam.strategies import broken_texts, seeded, texts
 
 

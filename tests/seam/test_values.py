@@ -4,11 +4,11 @@ import json
 from unittest.mock import patch
 
 import pytest
-from flowcage import Limits, WorkflowError
-from flowcage.seam import values
 from hypothesis import given
 from hypothesis import strategies as st
 
+from flowcage import Limits, WorkflowError
+from flowcage.seam import values
 from tests.seam.strategies import broken_texts, damaged, json_values, seeded
 
 LIMITS = Limits()

@@ -10,7 +10,6 @@ from pathlib import Path
 
 from flowcage import AgentFailed, AgentReply
 from flowcage.store.database import VERSION
-
 from tests.store.support import Bench, sql
 
 FIXTURES = Path(__file__).with_name("fixtures")

@@ -3,6 +3,7 @@ import sqlite3
 from contextlib import closing, contextmanager
 
 import pytest
+
 from flowcage import AgentReply, Engine, ProcessSandbox, Usage, WorkflowError
 from flowcage.store.run_store import RunStore
 from flowcage.testing import EventRecorder, ScriptedProvider

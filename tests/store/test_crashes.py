@@ -8,8 +8,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from flowcage.store.run_store import RunStore
 
+from flowcage.store.run_store import RunStore
 from tests.store.host import attempt
 from tests.store.support import sql
 

@@ -4,9 +4,9 @@ import asyncio
 import shutil
 
 import pytest
+
 from flowcage import Engine, ProcessSandbox, WorkflowError
 from flowcage.store.run_store import RunStore
-
 from tests.store.support import Bench, never, refused, sql
 
 ONE = "return await agent('a')"

@@ -5,13 +5,13 @@ import sys
 import threading
 
 import pytest
+
 from flowcage import AgentFailed, Limits
 from flowcage.seam.meta import Meta
 from flowcage.seam.plan import Plan
 from flowcage.store import database
 from flowcage.store.journal import Journal
 from flowcage.store.writer import Writer
-
 from tests.store.support import Bench, locked, never, refused
 
 TICKING = "for (let tick = 0; tick < 5; tick++) await new Promise(done => setTimeout(done, 10)); log('ticked')"

@@ -5,8 +5,8 @@ import shutil
 from collections import Counter
 
 import pytest
-from flowcage.report.files import write_report
 
+from flowcage.report.files import write_report
 from tests.store import host
 from tests.store.make_fixture import FIXTURES, save_inner
 

@@ -6,7 +6,6 @@ import stat
 
 from flowcage import AgentFailed, Usage
 from flowcage.store.run_store import RunStore
-
 from tests.store.support import Bench, never, refused, sql
 
 

@@ -1,8 +1,8 @@
 """A resumed script sees the order, the clock and the random numbers that the first attempt saw."""
 
 import pytest
-from flowcage import AgentFailed
 
+from flowcage import AgentFailed
 from tests.store.support import never
 
 CHANCE = """

@@ -1,8 +1,8 @@
 """Which calls a resume pays for."""
 
 import pytest
-from flowcage import AgentFailed, AgentReply, Limits, WorkflowError
 
+from flowcage import AgentFailed, AgentReply, Limits, WorkflowError
 from tests.store.support import META, Bench, never
 
 THREE = "return [await agent('a'), await agent('b'), await agent('c')]"

@@ -4,9 +4,9 @@ import os
 from contextlib import ExitStack
 
 import pytest
+
 from flowcage.providers.model import ModelProvider
 from flowcage.seam.agents import AgentRequest
-
 from tests.support.model_server import ModelServer, in_turn
 
 KEY = "sk-dummy-0123456789"

@@ -5,8 +5,9 @@ import os
 import sys
 from pathlib import Path
 
-from flowcage import AgentFailed, AgentReply, Engine, ProcessSandbox, Usage
 from mcp import StdioServerParameters
+
+from flowcage import AgentFailed, AgentReply, Engine, ProcessSandbox, Usage
 
 META = {"name": "audit", "description": "a test"}
 FLOWCAGE = str(Path(sys.executable).with_name("flowcage"))

@@ -6,10 +6,10 @@ import sys
 from pathlib import Path
 
 import pytest
+
 from flowcage import WorkflowError
 from flowcage.tool import RalphTool, WorkflowTool
 from flowcage.tool.mcp import as_server
-
 from tests.support.model_server import Call, ModelServer
 from tests.tool.support import call, clean_environment, engine_for
 

@@ -9,10 +9,10 @@ from contextlib import contextmanager
 
 import httpx2
 import pytest
-from flowcage.store.run_store import RunStore
 from mcp import Client
 from mcp.client.streamable_http import streamable_http_client
 
+from flowcage.store.run_store import RunStore
 from tests.support.model_server import Hang, ModelServer
 from tests.tool.support import FLOWCAGE, call, clean_environment, stdio_server
 

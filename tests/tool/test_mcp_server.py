@@ -6,13 +6,13 @@ from contextlib import asynccontextmanager, suppress
 
 import httpx2
 import pytest
+from mcp import Client, MCPError
+from mcp.client.streamable_http import streamable_http_client
+
 from flowcage import WorkflowError
 from flowcage.tool import RalphTool, WorkflowTool
 from flowcage.tool.mcp import as_server
 from flowcage.tool.mcp_transports import HttpListener
-from mcp import Client, MCPError
-from mcp.client.streamable_http import streamable_http_client
-
 from tests.tool.support import call
 
 TOKEN = "dummy-token-0123456789"

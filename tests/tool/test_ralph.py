@@ -1,7 +1,7 @@
 import pytest
+
 from flowcage import AgentFailed, AgentReply, Limits, WorkflowError
 from flowcage.tool import RalphTool
-
 from tests.tool.support import engine_for
 
 

@@ -2,9 +2,9 @@ import asyncio
 import json
 
 import pytest
+
 from flowcage import AgentFailed, AgentReply, Engine, Limits, WorkflowError
 from flowcage.tool import WorkflowTool
-
 from tests.tool.support import META, call, engine_for
 
 HEADER = "export const meta = { description: 'a test', name: 'from-header' }\n"

@@ -3,10 +3,10 @@
 import struct
 from itertools import pairwise
 
-from flowcage.sandbox.docker.attach import Demultiplexer
 from hypothesis import given
 from hypothesis import strategies as st
 
+from flowcage.sandbox.docker.attach import Demultiplexer
 from tests.seam.strategies import seeded
 
 cuts = st.lists(st.integers(0, 200))

@@ -4,15 +4,15 @@ import json
 from unittest.mock import patch
 
 import pytest
-from flowcage import WorkflowError
-from flowcage.wire import frames
-from flowcage.wire.frames import FrameReader, FrameWriter
-from flowcage.wire.generated import runner_pb2 as pb
 from google.protobuf import json_format
 from google.protobuf.descriptor import FieldDescriptor as Field
 from hypothesis import given
 from hypothesis import strategies as st
 
+from flowcage import WorkflowError
+from flowcage.wire import frames
+from flowcage.wire.frames import FrameReader, FrameWriter
+from flowcage.wire.generated import runner_pb2 as pb
 from tests.seam.strategies import damaged, json_values, seeded, texts
 
 SCALARS = {

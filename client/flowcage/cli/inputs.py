@@ -52,7 +52,7 @@ def load_json(flag: str, written: str) -> Any:
         fix = f"""quote it for the shell, as in {flag} '{{"name": "value"}}', or name a file: {flag} @FILE"""
         return _parse(os.fsencode(written), flag, fix)
     try:
-        data = Path(os.path.expanduser(written[1:])).read_bytes()  # noqa: PTH111
+        data = Path(os.path.expanduser(written[1:])).read_bytes()
     except OSError as error:
         raise invalid(f"{flag}: cannot read the file {written[1:]!r}: {error.strerror}") from error
     return _parse(data, f"{flag} {written}", "it takes one value, with double quotes, no comment and no trailing comma")

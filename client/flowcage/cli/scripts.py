@@ -37,7 +37,7 @@ def check(
             return False
         for warning in checked.warnings:
             output.out(output.indented(f"{filename}: warning: {warning}"))
-        output.out(f"{filename}: ok ({checked.dialect.name} dialect)")
+        output.out(f"{filename}: ok ({checked.dialect} dialect)")
         return True
 
     async def check_all() -> list[bool]:

@@ -14,7 +14,6 @@ import anyio
 
 from flowcage.engine import planning
 from flowcage.engine.listeners import Listeners
-from flowcage.engine.planning import Checked
 from flowcage.engine.pool import Pool, closed_too_soon
 from flowcage.engine.run import LiveRun, Setup
 from flowcage.sandbox.base import Sandbox
@@ -24,6 +23,7 @@ from flowcage.seam.errors import ErrorCode, WorkflowError, describe, invalid
 from flowcage.seam.events import Listener
 from flowcage.seam.limits import Limits
 from flowcage.seam.plan import Plan
+from flowcage.seam.results import CheckResult
 from flowcage.store.journal import Journal
 from flowcage.store.run_store import RunStore
 from flowcage.store.writer import Writer
@@ -152,7 +152,7 @@ class Engine(WorkflowEngine):
             raise
         return await self._begin(plan, options.get("parent"), journal, rerun_dependents=rerun_dependents)
 
-    async def check(self, script: str, **options: Unpack[StartOptions]) -> Checked:
+    async def check(self, script: str, **options: Unpack[StartOptions]) -> CheckResult:
         """Parse `script` in a sandbox and validate its meta, as `start` would. Its body does not run."""
         plan = planning.make_plan(Plan(), script, options, self.limits)
         async with self._prepared(plan) as (session, checked):
@@ -181,13 +181,13 @@ class Engine(WorkflowEngine):
         return run
 
     @asynccontextmanager
-    async def _prepared(self, plan: Plan) -> AsyncIterator[tuple[Session, Checked]]:
+    async def _prepared(self, plan: Plan) -> AsyncIterator[tuple[Session, CheckResult]]:
         """A sandbox that holds the parsed script. If the block fails, the sandbox is removed."""
         session, checked = await self._parse_in_sandbox(plan)
         async with self._removed_on_failure(session):
             yield session, checked
 
-    async def _parse_in_sandbox(self, plan: Plan) -> tuple[Session, Checked]:
+    async def _parse_in_sandbox(self, plan: Plan) -> tuple[Session, CheckResult]:
         # Each sandbox that was waiting may have died unnoticed. No script has run in it, so the next takes its place.
         spares = self._open_pool().ready
         while True:

@@ -3,34 +3,25 @@
 import asyncio
 import dataclasses
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any
 
 from flowcage.engine.pool import closed_too_soon
 from flowcage.seam import values
 from flowcage.seam.agents import Provider
-from flowcage.seam.dialects import Dialect, select_dialect
+from flowcage.seam.dialects import select_dialect
 from flowcage.seam.engine import StartOptions
 from flowcage.seam.errors import ErrorCode, WorkflowError, invalid, nearest
 from flowcage.seam.limits import Limits, stall_seconds
 from flowcage.seam.meta import Meta, parse_meta
 from flowcage.seam.plan import Plan
+from flowcage.seam.results import CheckResult
 from flowcage.seam.text import clip, well_formed
 from flowcage.wire.frames import Received, violation
 from flowcage.wire.generated import runner_pb2 as pb
 from flowcage.wire.session import Session
 
 _HEADER_BYTES = 1 << 18
-
-
-@dataclass(frozen=True)
-class Checked:
-    """What parsing a script showed."""
-
-    meta: Meta
-    dialect: Dialect
-    warnings: tuple[str, ...]
 
 
 def make_plan(base: Plan, script: object, options: Mapping[str, Any], limits: Limits) -> Plan:
@@ -48,7 +39,7 @@ def make_plan(base: Plan, script: object, options: Mapping[str, Any], limits: Li
         raise values.too_large("the script", "max_script_bytes", limits.max_script_bytes)
     if "args" in options:
         try:
-            changes["args_json"] = values.encode(options["args"], limits, "args")
+            changes["args_json"] = values.encode(options["args"], limits, "args", exact=True)
         except ValueError as error:
             raise invalid(str(error)) from None
     if changes.get("filename") is not None:
@@ -58,7 +49,7 @@ def make_plan(base: Plan, script: object, options: Mapping[str, Any], limits: Li
     return plan
 
 
-async def check_script(session: Session, plan: Plan, limits: Limits) -> Checked:
+async def check_script(session: Session, plan: Plan, limits: Limits) -> CheckResult:
     """Have the sandbox parse the script and read its header."""
     header = await _prepare(session, plan, limits)
     warnings: list[str] = []
@@ -74,7 +65,8 @@ async def check_script(session: Session, plan: Plan, limits: Limits) -> Checked:
             "the run has no meta: pass meta={name, description}, or begin the script with "
             "export const meta = { name: '...', description: '...' }",
         )
-    return Checked(meta, select_dialect(plan.dialect, has_header=bool(header)), tuple(warnings))
+    dialect = select_dialect(plan.dialect, has_header=bool(header))
+    return CheckResult(meta=meta, dialect=dialect.name, warnings=tuple(warnings))
 
 
 def _parse_header(header: bytes, plan: Plan, limits: Limits, warnings: list[str]) -> Meta:

@@ -14,16 +14,16 @@ from flowcage.engine.child import Surroundings
 from flowcage.engine.dispatcher import Dispatcher
 from flowcage.engine.inbox import Inbox
 from flowcage.engine.listeners import Listeners
-from flowcage.engine.planning import Checked
 from flowcage.engine.replay import Replay
 from flowcage.engine.replies import Replies
 from flowcage.seam.agents import Provider
+from flowcage.seam.dialects import DIALECTS
 from flowcage.seam.engine import Run
 from flowcage.seam.errors import ErrorCode, WorkflowError
 from flowcage.seam.events import EndEvent, RunInfo, StartEvent
 from flowcage.seam.limits import Limits
 from flowcage.seam.plan import Plan
-from flowcage.seam.results import RunResult, StopReason
+from flowcage.seam.results import CheckResult, RunResult, StopReason
 from flowcage.seam.text import well_formed
 from flowcage.store.journal import Journal
 from flowcage.wire.generated import runner_pb2 as pb
@@ -34,7 +34,7 @@ from flowcage.wire.session import Session
 class Setup:
     id: str
     plan: Plan
-    checked: Checked
+    checked: CheckResult
     provider: Provider
     parent: Any
     limits: Limits
@@ -64,7 +64,7 @@ class LiveRun(Run):
         )
         self._cap = setup.plan.max_total_agents or setup.limits.max_total_agents
         self._dispatcher = Dispatcher(run, self._cap)
-        dialect = setup.checked.dialect
+        self._dialect = dialect = DIALECTS[setup.checked.dialect]
         self._inbox = Inbox(session, run, self._dispatcher, dialect, setup.project, self._complete, self._fail)
 
     def begin(self) -> None:
@@ -80,7 +80,7 @@ class LiveRun(Run):
     def _go(self) -> None:
         if self._settled:
             return
-        plan, dialect, timeout = self._setup.plan, self._setup.checked.dialect, self._setup.limits.run_timeout_ms
+        plan, dialect, timeout = self._setup.plan, self._dialect, self._setup.limits.run_timeout_ms
         go = pb.Go(
             dialect=pb.Dialect(**{name: getattr(dialect, name) for name in pb.Dialect.DESCRIPTOR.fields_by_name}),
             max_total_agents=self._cap,

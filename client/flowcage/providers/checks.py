@@ -13,7 +13,7 @@ def checked_count(setting: str, value: int) -> int:
 
 
 def existing_folder(cwd: str | os.PathLike[str] | None) -> Path:
-    folder = Path(cwd or ".").expanduser().resolve()
+    folder = Path(os.path.expanduser(cwd or ".")).resolve()
     if not folder.is_dir():
         raise misconfigured(f"cwd must be an existing folder, and {folder} is not")
     return folder

@@ -34,7 +34,7 @@ def find_command(command: str | Sequence[str], cwd: Path, search_path: str | Non
     if not (isinstance(words, Sequence) and words and all(isinstance(w, str) and "\0" not in w for w in words)):
         raise _unusable(command, "give a program and its arguments, as one string or a list of strings")
     program = words[0]
-    found = shutil.which(cwd / Path(program).expanduser() if "/" in program else program, path=search_path)
+    found = shutil.which(cwd / os.path.expanduser(program) if "/" in program else program, path=search_path)
     if found is None:
         where = f"an executable file (looking from {cwd})" if "/" in program else "on PATH"
         raise _unusable(command, f"{program!r} is not {where}; install it, or give its full path")

@@ -29,12 +29,13 @@ CLAUDE_CODE = Dialect(
     lenient_values=True,
     extra_globals=True,
 )
+DIALECTS = {dialect.name: dialect for dialect in (HARNESS, CLAUDE_CODE)}
 
 
 def select_dialect(name: str | None, *, has_header: bool) -> Dialect:
     if name is None:
         return CLAUDE_CODE if has_header else HARNESS
-    for dialect in (HARNESS, CLAUDE_CODE):
+    for dialect in DIALECTS.values():
         if dialect.name == name:
             return dialect
     raise invalid(f"dialect must be 'harness' or 'claude-code', not {name!r}")

@@ -1,11 +1,13 @@
-"""How a run ended."""
+"""How a run ended, and what checking a script found."""
 
 from typing import Any, Literal
 
 from pydantic import Field
 
 from flowcage.seam.agents import FailureKind, Usage
+from flowcage.seam.dialects import DialectName
 from flowcage.seam.errors import ErrorCode
+from flowcage.seam.meta import Meta
 from flowcage.seam.model import Frozen
 
 StopReason = Literal["completed", "error", "cancelled"]
@@ -50,3 +52,9 @@ class RunSummary(Frozen):
 
 class RunResult(RunSummary):
     value: Any = None
+
+
+class CheckResult(Frozen):
+    meta: Meta
+    dialect: DialectName
+    warnings: tuple[str, ...]

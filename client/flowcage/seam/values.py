@@ -85,10 +85,13 @@ def _escaped(text: bytes | bytearray) -> str:
     return "".join(pieces)
 
 
-def encode(value: Any, limits: Limits, what: str) -> str:
-    """`value` as ASCII JSON. Raises `ValueError` if it is not JSON, and `SIZE_LIMIT` if it is too much."""
+def encode(value: Any, limits: Limits, what: str, *, exact: bool = False) -> str:
+    """`value` as ASCII JSON. Raises `ValueError` if it is not JSON, and `SIZE_LIMIT` if it is too much.
+
+    `exact` also refuses an integer that JavaScript would round.
+    """
     if not isinstance(value, str):
-        _check_plain(value, limits, what)
+        _check_plain(value, limits, what, exact)
     elif 6 * len(value) > limits.max_value_bytes and _text_size(value) > limits.max_value_bytes:
         raise too_large(what, "max_value_bytes", limits.max_value_bytes)
     text = _ENCODER.encode(value)
@@ -109,7 +112,7 @@ def charged_size(text: bytes) -> int:
     return 6 * len(text) - 5 * len(text.translate(None, _SIX_BYTES_ESCAPED))
 
 
-def _check_plain(root: Any, limits: Limits, what: str) -> None:
+def _check_plain(root: Any, limits: Limits, what: str, exact: bool) -> None:
     """`json` would turn a key of 1 into "1", and names no path when it refuses a value."""
     path: list[str | int] = []
     room = limits.max_json_values
@@ -122,6 +125,9 @@ def _check_plain(root: Any, limits: Limits, what: str) -> None:
         room -= 1
         if room < 0:
             raise too_large(f"the number of values in {what}", "max_json_values", limits.max_json_values)
+        if exact and isinstance(value, int) and abs(value) > 2**53:
+            where = path_text(path) or "the value"
+            raise ValueError(f"{what}: {where} is an integer over 2^53, which JavaScript rounds; pass it as a string")
         if value is None or isinstance(value, str | int):
             return
         if isinstance(value, float):

@@ -1,6 +1,7 @@
 """Looking up, cancelling and removing stored runs, from any process. These calls block."""
 
 import json
+import os
 import sqlite3
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
@@ -34,7 +35,7 @@ class RunStore:
     """
 
     def __init__(self, path: str | PathLike[str], origin: Mapping[str, Any] | None = None) -> None:
-        given = Path(path).expanduser().resolve()
+        given = Path(os.path.expanduser(path)).resolve()
         self.path = given / "runs.db" if given.is_dir() else given
         self.locks = self.path.with_name(f"{self.path.name}-locks")
         try:

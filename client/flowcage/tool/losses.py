@@ -20,7 +20,9 @@ def account(summary: RunSummary) -> list[str]:
 
 def _failures(summary: RunSummary) -> Iterator[str]:
     if summary.failures:
-        yield f"{len(summary.failures):,} of {count(summary.agents_started, 'agent')} failed and gave null:"
+        # A failure that stopped the run gave the script nothing.
+        gave = " and gave null" if summary.stop_reason == "completed" else ""
+        yield f"{len(summary.failures):,} of {count(summary.agents_started, 'agent')} failed{gave}:"
         yield from _by_cause(
             (f"{failure.kind}: {failure.reason}", f"#{failure.seq} {one_line(failure.label, 60)}")
             for failure in summary.failures

@@ -12,8 +12,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import yaml
-from flowcage.sandbox.kubernetes import KubernetesSandbox
 
+from flowcage.sandbox.kubernetes import KubernetesSandbox
 from tests.kubernetes.cluster import supplies
 
 HERE = Path(__file__).parent

@@ -64,7 +64,7 @@ class CredentialCache:
 
 def _load(kubeconfig: Path | None, context: str | None) -> Credentials:
     paths = str(kubeconfig or os.environ.get("KUBECONFIG") or "~/.kube/config")
-    found = any(Path(path).expanduser().is_file() for path in paths.split(os.pathsep))
+    found = any(Path(os.path.expanduser(path)).is_file() for path in paths.split(os.pathsep))
     # A kubeconfig that was asked for is never replaced by another identity.
     asked_for = kubeconfig or context or os.environ.get("KUBECONFIG")
     in_cluster = not found and not asked_for and incluster_config.SERVICE_HOST_ENV_NAME in os.environ
