@@ -14,6 +14,8 @@ import { findHeader } from "./header.ts";
 import { makeOperations } from "./operations.ts";
 import { ERROR_LENGTH, type Go, type Reply, type RunnerItem, type RunnerLimits } from "./protocol.ts";
 
+const isObject = (value: unknown) => typeof value === "function" || (typeof value === "object" && value !== null);
+
 export class Execution {
   readonly #context = createContext();
   readonly #inside = {
@@ -21,7 +23,7 @@ export class Execution {
     hooks: inject(this.#context, installHooks),
     body: inject(this.#context, makeBodyRunner),
   };
-  readonly #bridge: Bridge = inject(this.#context, makeBridge)((...request) => this.#answer(...request));
+  readonly #bridge: Bridge = inject(this.#context, makeBridge)((name, a, b, c, d) => this.#answer(name, a, b, c, d));
   #state?: ReturnType<typeof makeOperations>;
   #body?: ReturnType<typeof makeBodyRunner>;
   #handIn?: (body: NestedBody) => void;
@@ -83,11 +85,13 @@ export class Execution {
     this.#body?.unhandled(promise, reason);
   }
 
-  #answer: Outside = (operation, ...values) => {
+  #answer: Outside = (operation, a, b, c, d) => {
     // The hooks pass only primitives. This holds even if a patched built-in has fooled one of them.
-    if (values.some((value) => Object(value) === value)) return this.#raise("INVALID_ARGUMENT", "not a primitive");
+    if (isObject(a) || isObject(b) || isObject(c) || isObject(d)) {
+      return this.#raise("INVALID_ARGUMENT", "not a primitive");
+    }
     try {
-      return Reflect.apply(this.#state!.operations[operation], undefined, values);
+      return Reflect.apply(this.#state!.operations[operation], undefined, [a, b, c, d]);
     } catch (error) {
       if (!(error instanceof Fault)) throw error;
       return this.#raise(error.code, error.message);

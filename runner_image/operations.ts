@@ -34,7 +34,9 @@ export function makeOperations(go: Go, limits: Required<RunnerLimits>, { send, f
   }
   function checkSize(what: string, text: string): string {
     const most = limits.maxValueBytes;
-    if (text.length > most || Buffer.byteLength(text) > most) throw tooLarge(what, "max_value_bytes", most);
+    // A UTF-16 unit takes one to three bytes, so few texts need counting.
+    const fits = 3 * text.length <= most || (text.length <= most && Buffer.byteLength(text) <= most);
+    if (!fits) throw tooLarge(what, "max_value_bytes", most);
     return text.toWellFormed();
   }
   function chargeLog(text: string): string {

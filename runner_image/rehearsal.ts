@@ -2,11 +2,13 @@
 // It makes V8 compile, and the kernel load, what a real run will need.
 import type { HostItem } from "./protocol.ts";
 
+// Enough to make the code of a call hot. With 300, an idle container took over 20 MiB.
+const CALLS = 50;
 const SCRIPT = `export const meta = { name: "rehearsal" }
-return await parallel([() => agent("rehearsal", { label: "" })])`;
+return (await parallel(Array(${CALLS}).fill(() => agent("rehearsal", { label: "" })))).length`;
 const limits = {
   syncTimeoutMs: 60_000,
-  maxItemsPerCall: 1,
+  maxItemsPerCall: CALLS,
   maxValueBytes: 100,
   maxJsonValues: 10,
   maxJsonDepth: 10,
@@ -15,6 +17,6 @@ const limits = {
 };
 export const REHEARSAL: HostItem[] = [
   { prepare: { limits }, text: SCRIPT },
-  { go: { dialect: { options: ["label"], extraGlobals: true }, maxTotalAgents: 1, seed: "" } },
-  { reply: { id: 1 }, text: "null" },
+  { go: { dialect: { options: ["label"], extraGlobals: true }, maxTotalAgents: CALLS, seed: "" } },
+  ...Array.from({ length: CALLS }, (_, index) => ({ reply: { id: index + 1 }, text: "null" })),
 ];

@@ -9,7 +9,7 @@ import pytest
 
 from flowcage import AgentFailed, AgentReply, Usage, WorkflowError
 from flowcage.testing import ScriptedProvider
-from tests.engine.support import META, echo, watched_engine
+from tests.engine.support import META, echo, never, watched_engine
 
 CAUGHT = "try { return await agent('x') } catch (error) { return [error.code, error.message] }"
 
@@ -163,3 +163,9 @@ async def test_long_replies_that_come_at_once_all_arrive():
     script = "return (await parallel(Array(6).fill(() => agent('x'.repeat(3e5))))).map((reply) => reply?.length ?? 0)"
     result, _ = await run_with(ScriptedProvider({"": answer}), script)
     assert result.value == [400_000, 0, 400_000, 400_000, 400_000, 400_000]
+
+
+async def test_a_reply_reaches_the_script_though_the_queue_behind_it_never_moves():
+    script = "const first = agent('first'); agent('stuck'); agent('queued'); return await first"
+    result, _ = await run_with(ScriptedProvider({"first": "done", "": never}), script, max_concurrent_agents=1)
+    assert result.value == "done"

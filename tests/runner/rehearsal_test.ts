@@ -9,7 +9,7 @@ function answerTo(items: HostItem[]): Promise<RunnerItem[] | undefined> {
 }
 
 Deno.test("the rehearsal is a whole run", async () => {
-  assert.deepEqual((await answerTo(REHEARSAL))?.at(-1), { completed: {}, text: "[null]" });
+  assert.deepEqual((await answerTo(REHEARSAL))?.at(-1), { completed: {}, text: "50" });
 });
 
 Deno.test("a rehearsal sends nothing, and leaves nothing for the real run", async () => {

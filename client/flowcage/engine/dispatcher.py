@@ -81,6 +81,7 @@ class Dispatcher:
     def _fill_slots(self) -> None:
         while self._queue and len(self._children) < self._slots and not self._paused:
             self._children[LiveChild(self._queue.popleft(), self._run, self._release)] = None
+        self._run.replies.calls_are_queued = bool(self._queue)
 
     def _release(self, child: LiveChild) -> None:
         del self._children[child]

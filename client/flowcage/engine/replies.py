@@ -17,6 +17,8 @@ class Replies:
         self._session = session
         self._books = books
         self._closed = False
+        self.calls_are_queued = False
+        """Then no answer is urgent: any call that it leads to would only join the queue."""
 
     @property
     def flowing(self) -> bool:
@@ -44,7 +46,7 @@ class Replies:
             reply["turn"] = self.turn(key)
         if isinstance(answer, WorkflowError):
             reply["code"], reply["refused"], answer = answer.code, refused, answer.message
-        self._session.reply(reply, answer)
+        self._session.reply(reply, answer, linger=self.calls_are_queued)
 
     def close(self) -> None:
         self._closed = True

@@ -22,6 +22,7 @@ _UNDELIVERED_BYTES = pb.FRAME_BYTES + 2 * WINDOW_BYTES
 _FRAME_OVERHEAD = 1024
 _HEARTBEAT_SECONDS = 15.0
 _FAREWELL_SECONDS = 0.005
+_LINGER_SECONDS = 0.005
 
 Receiver = Callable[[list[Received]], Awaitable[None]]
 
@@ -54,9 +55,13 @@ class Session:
         self._writer.add(item, text)
         self._has_items.set()
 
-    def reply(self, reply: Reply, text: str) -> None:
+    def reply(self, reply: Reply, text: str, *, linger: bool) -> None:
+        """With `linger`, it waits a moment for others to share its frame, which costs as much as ten calls."""
+        if not linger:
+            self._has_items.set()
+        elif not self._writer.backlog:
+            asyncio.get_running_loop().call_later(_LINGER_SECONDS, self._has_items.set)
         self._writer.add_reply(reply, text)
-        self._has_items.set()
 
     @property
     def congested(self) -> bool:
@@ -176,9 +181,11 @@ class Session:
         # If the stream is broken, the reader reports it.
         with suppress(grpc.aio.BaseError):
             while await self._has_items.wait():
-                self._has_items.clear()
-                while self._writer.backlog:
-                    await stream.write(self._writer.next_frame())
+                frame = self._writer.next_frame() if self._writer.backlog else None
+                if not self._writer.backlog:
+                    self._has_items.clear()
+                if frame is not None:
+                    await stream.write(frame)
                     self._has_room.set()
 
     async def _watch(self, box: Box) -> None:
