@@ -8,6 +8,7 @@ Linux only: it reads the process's own figures from /proc.
 import argparse
 import asyncio
 import gc
+import logging
 import os
 import random
 import statistics
@@ -184,6 +185,8 @@ def main() -> int:
     options = parser.parse_args()
     if options.runs < 4 or options.at_once < 1:
         parser.error("--runs must be 4 or more, and --at-once 1 or more")
+    # Abandoned children are part of the mix, and each would print a warning.
+    logging.getLogger("flowcage").addFilter(lambda record: "is an await missing?" not in record.getMessage())
     kind = DockerSandbox if options.sandbox == "docker" else ProcessSandbox
 
     # One run first, so that what is set up once for the process does not count as a leak.

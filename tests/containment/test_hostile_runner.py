@@ -168,6 +168,15 @@ async def test_silence_ends_the_run(code):
     assert "stall_timeout_ms" in message
 
 
+@pytest.mark.parametrize("kind", [HostileDocker, HostileProcess])
+@pytest.mark.parametrize(("then", "ending"), [("", VIOLATION), ("for (;;);", "CPU_LIMIT")], ids=["idle", "busy"])
+async def test_the_default_stall_timeout_waits_only_for_a_busy_runner(kind, then, ending, monkeypatch):
+    # As on a crowded machine, the CPU limit is further off than the timeout.
+    monkeypatch.setattr("flowcage.wire.session.stall_seconds", lambda limits: 1)
+    error_code, _, _ = await meet(f"await begin(); {then}", kind=kind, cpu_seconds=6)
+    assert error_code == ending
+
+
 ENDLESS = "await sendMany(Infinity, (id) => (%s))"
 PAST_A_CAP = {
     "calls": (ENDLESS % "call(id)", {"max_total_agents": 700}, "AGENT_CAP", "max_total_agents"),

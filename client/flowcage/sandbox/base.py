@@ -22,6 +22,10 @@ class Box(ABC):
     async def seal(self) -> None:  # noqa: B027
         """Called once the runner is up and before it gets a script, to apply or verify the last limits."""
 
+    async def cpu_time(self) -> float:
+        """The seconds of CPU that the runner has used, or 0 where that is unknown. Bounded; never raises."""
+        return 0
+
     @abstractmethod
     async def diagnose(self) -> WorkflowError | None:
         """Why the runner ended or cannot be reached, or `None` if it is still running. Bounded; never raises."""

@@ -23,6 +23,9 @@ from flowcage.seam.limits import MIB, Limits
 _ENVIRONMENT = {"DENO_DIR": "/dev/null/deno", "TMPDIR": "/dev/null/tmp", "NO_COLOR": "1", "TZ": "UTC"}
 _EXIT_SECONDS = 2
 _POLL_SECONDS = 0.001
+# Fields of /proc/PID/stat, counted from the one after the command's name.
+_USER_TICKS, _SYSTEM_TICKS = 11, 12
+_TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 
 
 class ProcessSandbox(Sandbox):
@@ -104,6 +107,12 @@ class ProcessBox(Box):
     def _children(self) -> list[int]:
         shell = self._shell.pid
         return list(map(int, Path(f"/proc/{shell}/task/{shell}/children").read_text().split()))
+
+    async def cpu_time(self) -> float:
+        with suppress(OSError):
+            stats = [Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split() for pid in self._children()]
+            return sum(int(fields[_USER_TICKS]) + int(fields[_SYSTEM_TICKS]) for fields in stats) / _TICKS_PER_SECOND
+        return 0
 
     async def diagnose(self) -> WorkflowError | None:
         if self._stderr.flooded:

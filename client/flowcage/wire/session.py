@@ -23,6 +23,8 @@ _FRAME_OVERHEAD = 1024
 _HEARTBEAT_SECONDS = 15.0
 _FAREWELL_SECONDS = 0.005
 _LINGER_SECONDS = 0.005
+_CPU_SAMPLE_SECONDS = 3.0
+_BUSY_CORE_SHARE = 0.005
 
 Receiver = Callable[[list[Received]], Awaitable[None]]
 
@@ -195,7 +197,7 @@ class Session:
         answer: asyncio.Future[Stream] | asyncio.Future[None] = self._stream
         silence = 0.0
         # Counted in beats, not by the clock: time in which our own loop was blocked is not the runner's fault.
-        while silence < patience:
+        while silence < patience or await self._still_computing(box) or answer.done():
             await asyncio.sleep(beat)
             silence += beat
             if answer.done():
@@ -203,3 +205,11 @@ class Session:
         raise await box.diagnose() or violation(
             f"it did not answer for {patience:g} s; if the machine is only overloaded, raise stall_timeout_ms"
         )
+
+    async def _still_computing(self, box: Box) -> bool:
+        """On a crowded machine `cpu_seconds` can outlast the default patience. A timeout that was set is final."""
+        if self._limits.stall_timeout_ms is not None:
+            return False
+        before = await box.cpu_time()
+        await asyncio.sleep(_CPU_SAMPLE_SECONDS)
+        return await box.cpu_time() - before >= _BUSY_CORE_SHARE * _CPU_SAMPLE_SECONDS

@@ -65,6 +65,12 @@ class DockerBox(Box):
         self._writer.write(data)
         await self._writer.drain()
 
+    async def cpu_time(self) -> float:
+        with suppress(WorkflowError, KeyError), explained("read the container's statistics"):
+            stats: Any = await in_thread("inspect", lambda: self._api.stats(self.name, stream=False, one_shot=True))
+            return float(stats["cpu_stats"]["cpu_usage"]["total_usage"]) / 1e9
+        return 0
+
     async def diagnose(self) -> WorkflowError | None:
         if self._stderr.flooded:
             return stderr_flood()
