@@ -5,6 +5,7 @@ python -m tests.engine.flooded_host NAME [--journal]
 
 import asyncio
 import json
+import logging
 import re
 import sys
 import tempfile
@@ -123,4 +124,6 @@ async def main(name, journal):
 
 
 if __name__ == "__main__":
+    # Several floods end with calls still held, on purpose. Anything else on stderr fails the test.
+    logging.getLogger("flowcage").addFilter(lambda record: "is an await missing?" not in record.getMessage())
     asyncio.run(main(sys.argv[1], "--journal" in sys.argv))
