@@ -9,7 +9,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--with", action="append", default=[], dest="opt_in", metavar="NAME", help="also run this opt-in suite"
     )
-    parser.addoption("--warm", type=int, default=0, metavar="N", help="keep N sandboxes ready in the sandbox fixture")
+    parser.addoption("--warm", type=int, default=0, metavar="N", help="turn the pool on, with N sandboxes")
 
 
 @functools.cache

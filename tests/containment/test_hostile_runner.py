@@ -18,7 +18,7 @@ CODE = {"dialect": "claude-code"}
 
 async def meet(code, provider=never, *, kind=HostileDocker, options=None, **limits):
     """How a run against `code` ends, as (code, message, events). It must leave nothing behind."""
-    sandbox = kind(code)
+    sandbox = kind(code, every_box=True)
     async with watched_engine(provider, sandbox, **limits) as (engine, events):
         try:
             result = await engine.run("", meta=META, **options or {})

@@ -1,6 +1,7 @@
 """Real sandboxes in which Deno runs a test's code in place of the runner. hostile_runner.js gives it its tools."""
 
 import base64
+from itertools import repeat
 from pathlib import Path
 
 from flowcage import DockerSandbox, ProcessSandbox
@@ -10,24 +11,27 @@ from flowcage.wire.generated import runner_pb2 as pb
 _TOOLS = Path(__file__).with_suffix(".js").read_text()
 
 
-class _Hostile:
-    """Its first box is hostile, and stays alive after `code`. The others are honest."""
+class Hostile:
+    """Its first box is hostile, and stays alive after `code`. The others are honest, unless `every_box`."""
 
-    def __init__(self, code, *, warm=0):
-        super().__init__(warm=warm)
+    pool_size = 0
+
+    def __init__(self, code, *, every_box=False):
+        super().__init__(warm=self.pool_size)
         program = f"const VERSION = {pb.VERSION}, METHOD = '{METHOD}';\n{_TOOLS}\n{code};\nawait forever()"
-        self._programs = [f"data:text/javascript;base64,{base64.b64encode(program.encode()).decode()}"]
+        url = f"data:text/javascript;base64,{base64.b64encode(program.encode()).decode()}"
+        self._programs = repeat(url) if every_box else iter([url])
 
     def _swap_program(self, command):
-        return [*command[:-1], self._programs.pop()] if self._programs else command
+        return [*command[:-1], next(self._programs, command[-1])]
 
 
-class HostileDocker(_Hostile, DockerSandbox):
+class HostileDocker(Hostile, DockerSandbox):
     def _config(self, image, limits):
         config = super()._config(image, limits)
         return config | {"Entrypoint": self._swap_program(config["Entrypoint"])}
 
 
-class HostileProcess(_Hostile, ProcessSandbox):
+class HostileProcess(Hostile, ProcessSandbox):
     def _command(self, limits):
         return self._swap_program(super()._command(limits))
