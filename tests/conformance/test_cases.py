@@ -8,6 +8,7 @@ import pytest
 import yaml
 
 from flowcage import AgentFailed, AgentReply, Engine, Limits, Usage, WorkflowError
+from tests.support.script_runs import pool_is_ready
 
 FILES = sorted(Path(__file__).with_name("cases").glob("*.yaml"))
 # The C loader refuses the escapes of lone surrogates.
@@ -126,6 +127,7 @@ async def test_case(case, sandbox, tmp_path):
     provider, events = RuleProvider(case.get("agents", [])), []
     limits = Limits(**case.get("limits", {}))
     async with Engine({"fake": provider}, limits=limits, sandbox=sandbox, project=tmp_path) as engine:
+        await pool_is_ready(engine, sandbox)
         if "start_error" in expect:
             with pytest.raises(WorkflowError) as raised:
                 await play(engine, case, events)
