@@ -109,7 +109,8 @@ async def measure_crowd(size: int) -> dict[str, float]:
         await release.wait()
         return await instant(request)
 
-    async with Engine({"held": held}, limits=LIMITS, sandbox=DockerSandbox(warm=0)) as engine:
+    few = size // 10
+    async with Engine({"held": held}, limits=LIMITS, sandbox=DockerSandbox(warm=few)) as engine:
         runs: list[asyncio.Task[Any]] = []
 
         async def grow_to(count: int) -> tuple[int, int]:
@@ -119,10 +120,12 @@ async def measure_crowd(size: int) -> dict[str, float]:
                 await waiting.acquire()
             return _own_status("Threads"), _own_status("VmRSS")
 
-        few = size // 10
-        (threads_few, kib_few), (threads_all, kib_all) = await grow_to(few), await grow_to(size)
+        await at_rest(engine, few)
         with docker.from_env().api as api:
-            samples: list[Any] = [api.stats(name, stream=False, one_shot=True) for name in _own_containers(api)[:20]]
+            # The pool's members are the ones to weigh: they have rehearsed, which takes memory.
+            pooled = _own_containers(api)
+            (threads_few, kib_few), (threads_all, kib_all) = await grow_to(few), await grow_to(size)
+            samples: list[Any] = [api.stats(name, stream=False, one_shot=True) for name in pooled]
         release.set()
         results = await asyncio.gather(*runs)
     return {

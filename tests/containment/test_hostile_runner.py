@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from flowcage import WorkflowError
+from flowcage import Limits, WorkflowError
 from flowcage.testing import ScriptedProvider
 from flowcage.wire.generated import runner_pb2 as pb
 from tests.engine.support import META, boxes, echo, never, watched_engine
@@ -175,6 +175,16 @@ async def test_the_default_stall_timeout_waits_only_for_a_busy_runner(kind, then
     monkeypatch.setattr("flowcage.wire.session.stall_seconds", lambda limits: 1)
     error_code, _, _ = await meet(f"await begin(); {then}", kind=kind, cpu_seconds=6)
     assert error_code == ending
+
+
+async def test_the_default_stall_timeout_ends_a_busy_runner_that_the_kernel_does_not(monkeypatch):
+    class Unlimited(HostileProcess):
+        def _command(self, limits):
+            return super()._command(Limits(cpu_seconds=10_000))
+
+    monkeypatch.setattr("flowcage.wire.session.stall_seconds", lambda limits: 1)
+    error_code, _, _ = await meet("await begin(); for (;;);", kind=Unlimited, cpu_seconds=1)
+    assert error_code == VIOLATION
 
 
 ENDLESS = "await sendMany(Infinity, (id) => (%s))"

@@ -18,7 +18,7 @@ class Replies:
         self._books = books
         self._closed = False
         self.calls_are_queued = False
-        """Then no answer is urgent: any call that it leads to would only join the queue."""
+        """Then an answer may wait a moment: any call that it leads to would only join the queue."""
 
     @property
     def flowing(self) -> bool:

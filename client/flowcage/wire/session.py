@@ -24,6 +24,7 @@ _HEARTBEAT_SECONDS = 15.0
 _FAREWELL_SECONDS = 0.005
 _LINGER_SECONDS = 0.005
 _CPU_SAMPLE_SECONDS = 3.0
+_CPU_SLACK_SECONDS = 2
 _BUSY_CORE_SHARE = 0.005
 
 Receiver = Callable[[list[Received]], Awaitable[None]]
@@ -212,4 +213,7 @@ class Session:
             return False
         before = await box.cpu_time()
         await asyncio.sleep(_CPU_SAMPLE_SECONDS)
-        return await box.cpu_time() - before >= _BUSY_CORE_SHARE * _CPU_SAMPLE_SECONDS
+        after = await box.cpu_time()
+        # The kernel's limit is per process, so it would not end a runner that can start new ones.
+        within_limit = after <= self._limits.cpu_seconds + _CPU_SLACK_SECONDS
+        return within_limit and after - before >= _BUSY_CORE_SHARE * _CPU_SAMPLE_SECONDS
