@@ -66,6 +66,13 @@ def test_the_hint_names_what_to_change(cli, script, flags, change):
     assert done.stderr.endswith(f"flowcage resume {done.run_id} {change}\n")
 
 
+def test_a_throw_after_a_failed_agent_is_not_blamed_on_the_script(cli):
+    script = cli.write("a.js", "return (await agent('a')).length")
+    done = cli("run", script, "--agent-command", "false", "--sandbox", "process")
+    assert done.stderr.splitlines()[-1].startswith("to run the failed agents again")
+    assert cli("resume", done.run_id, "--agent-command", "cat").value == 1
+
+
 def test_a_file_that_differs_from_the_stored_script_is_pointed_out(cli, tmp_path):
     cli.write("a.js", "\ufeffreturn 1\r\n")
     run_id = cli("run", "a.js", *LOGGED).run_id

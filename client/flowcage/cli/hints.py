@@ -36,12 +36,14 @@ def how_to_resume(store: RunStore, run_id: str, summary: RunSummary | None) -> s
         return f"to go on, reusing the finished calls: {resume}"
     if summary.stop_reason == "completed":
         return f"to run only the failed agents again: {resume}" if summary.failures else None
+    if summary.error_code is None and summary.failures:
+        # The script may only have tripped over a failed agent's null.
+        return f"to run the failed agents again (add {_EDIT} if the script is at fault): {resume}"
     change = _change(summary.error_code, summary.error or "")
     if change is None:
         return f"once that is fixed, to go on, reusing the finished calls: {resume}"
-    return (
-        f"to go on{' with an edited script' if change == _EDIT else ''}, reusing the finished calls: {resume} {change}"
-    )
+    how = " with an edited script (or other --args)" if change == _EDIT else ""
+    return f"to go on{how}, reusing the finished calls: {resume} {change}"
 
 
 def _change(code: ErrorCode | None, error: str) -> str | None:

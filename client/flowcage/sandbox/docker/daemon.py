@@ -38,7 +38,8 @@ def connect(timeout: float) -> docker.APIClient:
             fix = "join the group that owns its socket" if denied else "start Docker, point DOCKER_HOST at one"
             raise NoDaemon(
                 ErrorCode.SANDBOX_UNAVAILABLE,
-                f"no Docker daemon answers at {endpoint} ({_root_cause(error)}): {fix}, or choose the process sandbox",
+                f"no Docker daemon answers at {endpoint} ({_root_cause(error)}): {fix}, or choose the process sandbox "
+                "(--sandbox process, or sandbox=ProcessSandbox() in Python)",
             ) from error
 
 
