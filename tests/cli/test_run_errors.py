@@ -26,7 +26,7 @@ def script(cli):
         (("a.js", "--meta", "null", *READY), "meta: must be an object"),
         (("a.js", "--args", "{name: 1}", *READY), "--args is not JSON (line 1, column 2"),
         (("a.js", "--args", "[NaN]", *READY), "args is not JSON"),
-        (("a.js", "--args", "[" * 5000, *READY), "nested too deeply"),
+        (("a.js", "--args", "[" * 120_000, *READY), "nested too deeply"),
         (("a.js", "--args", "@missing.json", *READY), "cannot read the file 'missing.json'"),
         (("/dev/null", *READY), "/dev/null is empty"),
         (("missing.js", *READY), "cannot read missing.js: No such file"),

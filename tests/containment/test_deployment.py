@@ -70,7 +70,8 @@ def test_a_host_in_a_memory_limited_container_survives_hostile_scripts(host_imag
             read_only=True,
             labels=owner_labels(),
         )
-        with host.with_tmpfs_mount("/tmp"):
+        # Not /tmp, which would hide a Python that was installed there.
+        with host.with_tmpfs_mount("/scratch").with_env("TMPDIR", "/scratch"):
             status = host.get_wrapped_container().wait()["StatusCode"]
             output, errors = host.get_logs()
     assert (status, errors) == (0, b"")

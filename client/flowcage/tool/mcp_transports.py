@@ -3,6 +3,7 @@
 import hmac
 import ipaddress
 import socket
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -29,8 +30,14 @@ async def serve_stdio(server: Server[Any]) -> None:
         async with stdio_server() as (reader, writer):
             await server.run(reader, writer, server.create_initialization_options())
     except* BrokenPipeError:
-        # The client left while an answer was on its way.
-        pass
+        # The client left while an answer was on its way. The SDK's buffer still holds it, and Python 3.13 and later
+        # would report the failed flush when that buffer is freed.
+        sys.unraisablehook = _report_unless_broken_pipe
+
+
+def _report_unless_broken_pipe(unraisable: "sys.UnraisableHookArgs") -> None:
+    if unraisable.exc_type is not BrokenPipeError:
+        sys.__unraisablehook__(unraisable)
 
 
 class HttpListener:

@@ -71,15 +71,14 @@ class ConfinedFolder:
             folders[:] = sorted(name for name in folders if not _is_passed_over(Path(parent, name)))
             for name in sorted(files):
                 file = Path(parent, name)
-                if name.lower() != ".git" and (not file.is_symlink() or self._is_inside(file)):
+                if name.lower() != ".git" and (not file.is_symlink() or self._leads_to_a_file(file)):
                     yield file.relative_to(self.root).as_posix()
 
-    def _is_inside(self, link: Path) -> bool:
+    def _leads_to_a_file(self, link: Path) -> bool:
         try:
-            self.locate(str(link))
-        except ToolError:
+            return self.locate(str(link)).is_file()
+        except (ToolError, OSError):
             return False
-        return True
 
 
 def _is_passed_over(folder: Path) -> bool:
