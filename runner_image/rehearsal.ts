@@ -2,7 +2,7 @@
 // It makes V8 compile, and the kernel load, what a real run will need.
 import type { HostItem } from "./protocol.ts";
 
-// Enough to make the code of a call hot. With 300, an idle container took over 20 MiB.
+// Enough to make the code of a call hot. More would cost an idle container memory.
 const CALLS = 50;
 const SCRIPT = `export const meta = { name: "rehearsal" }
 return (await parallel(Array(${CALLS}).fill(() => agent("rehearsal", { label: "" })))).length`;
