@@ -1,5 +1,6 @@
 import functools
 import os
+import signal
 
 import docker
 import pytest
@@ -29,6 +30,14 @@ def pytest_runtest_setup(item):
         if os.environ.get("FLOWCAGE_REQUIRE_DOCKER"):
             pytest.fail(f"container tests may not be skipped here: {problem}")
         pytest.skip(f"container test: {problem}")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def signals_reach_children():
+    """Under `nohup` or `&` these are ignored, and children would inherit that. They do not inherit a handler."""
+    for number in (signal.SIGINT, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
 
 
 @pytest.fixture(scope="session")
