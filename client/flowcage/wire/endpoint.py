@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 from urllib.parse import quote
 
 import anyio
@@ -58,9 +58,13 @@ def _socket_parent() -> str:
 class _AnyMethod(grpc.GenericRpcHandler):
     def __init__(self, on_stream: OnStream) -> None:
         self._on_stream = on_stream
+        self.handlers: set[asyncio.Task[Any]] = set()
 
     def service(self, handler_call_details: grpc.HandlerCallDetails) -> "grpc.RpcMethodHandler[Any, Any]":
         async def handle(_: object, stream: Stream) -> None:
+            task = cast("asyncio.Task[Any]", asyncio.current_task())
+            self.handlers.add(task)
+            task.add_done_callback(self.handlers.discard)
             await self._on_stream(handler_call_details.method, stream)
 
         return grpc.stream_stream_rpc_method_handler(handle)
@@ -72,7 +76,8 @@ async def open_endpoint(on_stream: OnStream) -> AsyncIterator[tuple[asyncio.Stre
 
     grpcio cannot serve an existing pipe, hence the socket. Its path is gone as soon as we are connected.
     """
-    server = grpc.aio.server(handlers=[_AnyMethod(on_stream)], options=_OPTIONS)
+    service = _AnyMethod(on_stream)
+    server = grpc.aio.server(handlers=[service], options=_OPTIONS)
     try:
         with tempfile.TemporaryDirectory(prefix="flowcage-", dir=_socket_parent()) as folder:
             path = Path(folder, "s")
@@ -86,3 +91,6 @@ async def open_endpoint(on_stream: OnStream) -> AsyncIterator[tuple[asyncio.Stre
     finally:
         with anyio.CancelScope(shield=True):
             await server.stop(None)
+            # stop() can return with a stream's last operations in flight, and the loop may be about to close.
+            if service.handlers:
+                await asyncio.wait(service.handlers)
