@@ -1,5 +1,6 @@
 // Turns a script's text into a function, or into an error that points at the script's own line.
 import vm from "node:vm";
+import { FENCED, syntaxCause } from "./causes.ts";
 import { clip, Fault } from "./fault.ts";
 
 export interface Source {
@@ -11,26 +12,14 @@ type Wrapper = (body: string) => string;
 
 // Each wrapper puts the body on its second line.
 export const wrap: Wrapper = (body) => `(async function () {\n${body}\n})`;
-export const wrapNested: Wrapper = (body) => `((args, workflow) => async function () {\n${body}\n})`;
+export const wrapNested: Wrapper = (body) => `((args, workflow, agent, sh, phase) => async function () {\n${body}\n})`;
 // Only `,` or `}` can follow the end of a method, and neither can follow the end of a declaration.
 // So a text that parses inside both does not close its own function.
 const asMethod: Wrapper = (body) => `({ async f() {\n${body}\n} })`;
 const asDeclaration: Wrapper = (body) => `async function f() {\n${body}\n}`;
 
-const LINE_BREAK = /\r\n|[\n\r\u2028\u2029]/;
+export const LINE_BREAK = /\r\n|[\n\r\u2028\u2029]/;
 const EXCERPT = 80;
-const FENCED = "the script is inside a Markdown fence: remove the ``` lines, and any text around them";
-const ADVICE: [RegExp, string][] = [
-  [/^\s*import\b/, "a workflow cannot import: remove this line, and let an agent() do what needs files or packages"],
-  [/^\s*export\s+default\b/, "remove `export default`: write the steps at the top level, and `return` the result"],
-  [/^\s*export\s+const\s+meta\s*:/, "this is TypeScript: remove the types, and write plain JavaScript"],
-  [/^\s*export\b(?!\s+const\s+meta\s*=)/, "only one `export const meta = {...}` may be exported: remove `export`"],
-  [
-    /^\s*(interface|enum|type|declare|namespace)\s+\w|\b(const|let|var)\s+[\w$]+\s*:|\s(as|satisfies)\s+[A-Za-z]|[\w$?)]\s*:\s*((string|number|boolean|any|unknown|void)\b|[A-Z]\w*(<|\[\]|\s*[,)=]))|\w<\w[\w, [\]]*>\(/,
-    "if this is TypeScript, remove the types, and write plain JavaScript",
-  ],
-  [/(?<!\basync\b.*)(=>|\bfunction\b).*\bawait\b/, "`await` needs `async` before the function that it is in"],
-];
 
 function build(source: Source, wrapper: Wrapper): vm.Script {
   // `#!` may begin a file, but not a function's body.
@@ -107,12 +96,11 @@ function explain(source: Source, error: Error): Fault {
   const lines = source.text.split(LINE_BREAK);
   if (error.name !== "SyntaxError") return faultAt(source, 0, `the script cannot be parsed: ${error.message}`);
   if (line > lines.length) {
-    const message = "SyntaxError: the script ends unbalanced; check its brackets, braces and quotes";
+    const message = "SyntaxError: the script ends unbalanced; check its brackets, braces, quotes and backticks";
     return faultAt(source, source.text.trimEnd().length, message);
   }
-  const near = (lines[line - 1] ?? "").slice(Math.max(0, column - 200), column + 200);
   const proseBeforeFence = line === 1 && lines.some((text) => /^```(js|javascript)$/.test(text));
-  const advice = proseBeforeFence ? FENCED : ADVICE.find(([pattern]) => pattern.test(near))?.[1];
+  const advice = proseBeforeFence ? FENCED : syntaxCause(error.message, lines, line, column);
   return pointAt(source, line, column, `SyntaxError: ${clip(error.message, 300)}${advice ? `; ${advice}` : ""}`);
 }
 

@@ -18,14 +18,3 @@ export function createContext(options: vm.CreateContextOptions = {}): vm.Context
 export function inject<F extends (...args: never[]) => unknown>(context: vm.Context, code: F): F {
   return vm.runInContext(`"use strict"; (${code})`, context, { filename: "flowcage:hooks" });
 }
-
-/** Run `work`, or stop it with an error that the script cannot catch. Microtasks that it queues are not covered. */
-export function within(timeout: number, work: () => void): void {
-  Object.assign(globalThis, { timedWork: work });
-  vm.runInThisContext("timedWork()", { timeout });
-}
-
-export function isTimeout(error: unknown): boolean {
-  return Error.isError(error) &&
-    Object.getOwnPropertyDescriptor(error, "code")?.value === "ERR_SCRIPT_EXECUTION_TIMEOUT";
-}

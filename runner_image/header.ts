@@ -3,8 +3,10 @@ import vm from "node:vm";
 import { compile, faultAt, inCode, isBody, parses, positionOf, type Source, wrap } from "./compile.ts";
 import { headerReader } from "./context/header_reader.ts";
 import { makeSerializer } from "./context/values.ts";
-import { createContext, inject, isTimeout } from "./context.ts";
+import { createContext, inject } from "./context.ts";
+import { Fault } from "./fault.ts";
 import type { RunnerLimits } from "./protocol.ts";
+import { CpuLimit, isTimeout } from "./timeouts.ts";
 
 const HEADER = /(?<![\w$.])export(?=\s+const\s+meta\s*=)/g;
 // As long as `export`, so that positions hold, and at home only where a statement may start.
@@ -44,16 +46,17 @@ export function readHeader({ original, offset }: Header, limits: Required<Runner
   // Returning the header's value makes the rest dead code, with no need to know where the header ends.
   const rest = "return this.meta =" + original.text.slice(original.text.indexOf("=", offset) + 1);
   if (!isBody(rest)) throw invalid("is not at the top level");
-  const deadline = performance.now() + limits.syncTimeoutMs;
+  const cpu = new CpuLimit(limits.syncTimeoutMs);
   const evaluate = (text: string): [ok: boolean, text: string] => {
     const context = createContext({ microtaskMode: "afterEvaluate" });
     const outcome = inject(context, headerReader)(inject(context, makeSerializer), JSON.stringify(limits));
-    const timeout = Math.max(1, Math.ceil(deadline - performance.now()));
     try {
-      vm.runInContext(`readHeader(${wrap(text)})`, context, { timeout });
+      vm.runInContext(`readHeader(${wrap(text)})`, context, { timeout: cpu.beginTry() });
     } catch (error) {
-      if (isTimeout(error)) throw invalid(`ran longer than sync_timeout_ms (${limits.syncTimeoutMs})`);
-      throw invalid("could not be evaluated");
+      if (!isTimeout(error)) throw invalid("could not be evaluated");
+      if (cpu.allowsAnotherTry()) return evaluate(text);
+      const { code, message } = invalid(`ran longer than sync_timeout_ms (${limits.syncTimeoutMs})`);
+      throw new Fault(code, message, "sync_timeout_ms");
     }
     return JSON.parse(outcome());
   };

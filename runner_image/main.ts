@@ -12,4 +12,4 @@ addEventListener("unhandledrejection", (event) => {
   event.preventDefault();
   runner.unhandled(event.promise, event.reason);
 });
-const send = openStream((frame) => runner.receive(frame));
+const send = openStream((frame) => runner.receive(frame), () => outbox.resume());

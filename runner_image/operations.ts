@@ -1,7 +1,8 @@
 // What the hooks can ask of the runner. Every parameter and every answer is a primitive.
 import { Buffer } from "node:buffer";
+import { decodeBase64, digest, encodeBase64, encodeText, TextDecoders } from "./encodings.ts";
 import { clip, Fault, tooLarge } from "./fault.ts";
-import { checkName, checkOptions } from "./options.ts";
+import { checkAskOptions, checkName, checkOptions, checkShellOptions, LONGEST_MS } from "./options.ts";
 import { type Go, LOG_OVERHEAD, type Reply, type RunnerItem, type RunnerLimits, WAITS } from "./protocol.ts";
 import { Turns } from "./turns.ts";
 import { resolveUrl, runQuery } from "./urls.ts";
@@ -9,21 +10,26 @@ import { resolveUrl, runQuery } from "./urls.ts";
 export type Primitive = string | number | boolean | undefined;
 export type Operations = ReturnType<typeof makeOperations>["operations"];
 
-export interface Surroundings {
+export interface ExecutionParts {
   send(item: RunnerItem): void;
-  fail(code: string, message: string): void;
+  fail(code: string, message: string, limit?: string): void;
+  /** The text of an error, with its likely cause. */
+  explain(error: string): string;
   compileNested(filename: string, text: string): void;
 }
 
-const LONGEST_SLEEP_MS = 2 ** 31 - 1;
 const DROPPED_ERROR_LENGTH = 1000;
 
-export function makeOperations(go: Go, limits: Required<RunnerLimits>, { send, fail, compileNested }: Surroundings) {
+export function makeOperations(go: Go, limits: Required<RunnerLimits>, execution: ExecutionParts) {
+  const { send, fail, explain, compileNested } = execution;
   const turns = new Turns(go.seed ?? "", send);
   turns.begin(go.turn ?? {});
   const sleeping = new Set<number>();
   // A saved workflow's text stays out here. Inside, the script could swap it, and so compile any text it likes.
   const loads = new Map<number, string>();
+  // The latest title of each script, by the `caller` of the hooks. A nested one starts in its parent's.
+  const phases = new Map<number, string | undefined>();
+  const decoders = new TextDecoders();
   const overfed = new Set<string>();
   let [lastId, agents, waits, logged, spent] = [0, 0, 0, 0, 0];
 
@@ -32,45 +38,66 @@ export function makeOperations(go: Go, limits: Required<RunnerLimits>, { send, f
     send(item(lastId + 1));
     return ++lastId;
   }
-  function checkSize(what: string, text: string): string {
+  function checkSize(what: string, text: string): void {
     const most = limits.maxValueBytes;
     // A UTF-16 unit takes one to three bytes, so few texts need counting.
     const fits = 3 * text.length <= most || (text.length <= most && Buffer.byteLength(text) <= most);
     if (!fits) throw tooLarge(what, "max_value_bytes", most);
-    return text.toWellFormed();
+  }
+  function chargeCall(hook: string): void {
+    if (agents >= go.maxTotalAgents!) {
+      const problem = `${hook}(): the run has used max_total_agents (${go.maxTotalAgents})`;
+      throw new Fault("AGENT_CAP", `${problem}; make fewer calls, or raise that limit`, "max_total_agents");
+    }
+    agents++;
+  }
+  function phaseOf(caller: number): { phase?: string } {
+    const phase = phases.get(caller);
+    return phase === undefined ? {} : { phase };
   }
   function chargeLog(text: string): string {
     const cost = LOG_OVERHEAD + (text.length > limits.maxLogBytes ? text.length : Buffer.byteLength(text));
     if (logged + cost > limits.maxLogBytes) throw tooLarge("the run's log", "max_log_bytes", limits.maxLogBytes);
     logged += cost;
-    return text.toWellFormed();
+    return text;
   }
   function chargeWait(): void {
     if (++waits > WAITS) throw new Fault("SIZE_LIMIT", `a run may call setTimeout() and workflow() ${WAITS} times`);
   }
 
   const operations = {
-    agent(prompt: string, optionsJson?: string): number {
+    agent(caller: number, text: string, optionsJson?: string): number {
       const options = optionsJson === undefined ? {} : checkOptions(optionsJson, go.dialect!);
-      const text = checkSize("agent(): the prompt", prompt);
-      if (agents >= go.maxTotalAgents!) {
-        const fix = "make fewer calls, or raise that limit";
-        throw new Fault("AGENT_CAP", `agent(): the run has used max_total_agents (${go.maxTotalAgents}); ${fix}`);
-      }
-      agents++;
-      return request((id) => ({ call: { id, ...options }, text }));
+      checkSize("agent(): the prompt", text);
+      chargeCall("agent");
+      return request((id) => ({ call: { id, ...phaseOf(caller), ...options }, text }));
     },
-    phase: (title: string) => send({ phase: {}, text: chargeLog(checkName("phase(): the title", title)) }),
+    sh(caller: number, text: string, optionsJson = "{}"): number {
+      const options = checkShellOptions(optionsJson);
+      checkSize("sh(): the command", text);
+      chargeCall("sh");
+      return request((id) => ({ shell: { id, ...phaseOf(caller), ...options }, text }));
+    },
+    ask(_caller: number, text: string, optionsJson = "{}"): number {
+      const options = checkAskOptions(optionsJson);
+      chargeLog(text + (options.schema ?? ""));
+      return request((id) => ({ ask: { id, ...options }, text }));
+    },
+    phase(caller: number, title: string): void {
+      const text = chargeLog(checkName("phase(): the title", title));
+      send({ phase: {}, text });
+      phases.set(caller, text);
+    },
     log: (message: string) => send({ log: {}, text: chargeLog(message) }),
     surplus(hook: string): void {
       if (!overfed.has(hook)) send({ surplus: {}, text: hook });
       overfed.add(hook);
     },
     dropped: (error: string, inPipeline: boolean, index: number, stage: number) =>
-      send({ dropped: { inPipeline, index, stage }, text: clip(error, DROPPED_ERROR_LENGTH) }),
+      send({ dropped: { inPipeline, index, stage }, text: clip(explain(error), DROPPED_ERROR_LENGTH) }),
     sleep(delay: number): number {
       chargeWait();
-      const ms = Math.min(LONGEST_SLEEP_MS, Math.max(0, Math.ceil(delay) || 0));
+      const ms = Math.min(LONGEST_MS, Math.max(0, Math.ceil(delay) || 0));
       const id = request((id) => ({ sleep: { id, ms } }));
       sleeping.add(id);
       return id;
@@ -84,6 +111,7 @@ export function makeOperations(go: Go, limits: Required<RunnerLimits>, { send, f
       chargeWait();
       const id = request((id) => ({ load: { id, byPath }, text: checkName("workflow(): the name", target) }));
       loads.set(id, "");
+      phases.set(id, phases.get(0));
       return id;
     },
     compile(id: number): void {
@@ -94,9 +122,22 @@ export function makeOperations(go: Go, limits: Required<RunnerLimits>, { send, f
     spent: () => spent,
     now: () => turns.now(),
     random: () => turns.random(),
+    randomBytes: (count: number) =>
+      go.seed === undefined ? crypto.getRandomValues(new Uint8Array(count)).toHex() : turns.randomBytes(count).toHex(),
     url: resolveUrl,
     query: runQuery,
-    completed: (json: string) => send({ completed: {}, text: checkSize("the result", json) }),
+    btoa: encodeBase64,
+    atob: decodeBase64,
+    encodeText,
+    encodingOf: TextDecoders.encodingOf,
+    decodeText: (id: number, settingsJson: string, hex: string, stream: boolean) =>
+      decoders.decode(id, settingsJson, hex, stream),
+    digest,
+    checkSize,
+    completed(text: string, nothing: boolean): void {
+      checkSize("the result", text);
+      send({ completed: nothing ? { nothing } : {}, text });
+    },
     failed: fail,
   };
 

@@ -1,27 +1,66 @@
-// Checks the options of `agent()`, which arrive as JSON.
+// Checks the options of `agent()`, `sh()` and `ask()`, which arrive as JSON.
 import { Buffer } from "node:buffer";
 import { clip, Fault } from "./fault.ts";
-import { type Call, type Dialect, NAME_LENGTH, SCHEMA_BYTES } from "./protocol.ts";
-import { KEYWORDS, subsetFaults } from "./subset.ts";
+import { type Ask, type Call, type Dialect, NAME_LENGTH, SCHEMA_BYTES, type Shell } from "./protocol.ts";
+import { KEYWORDS, subsetFaults } from "./schema_subset.ts";
 
-const CLAUDE_CODE_ONLY = ["effort", "isolation", "agentType"];
+const CLAUDE_CODE_ONLY = ["effort", "isolation", "agentType", "stallMs", "disallowedTools"];
+const SHELL_OPTIONS = ["cwd", "timeoutMs"];
+const ASK_OPTIONS = ["schema", "timeoutMs"];
+export const LONGEST_MS = 2 ** 31 - 1;
 
 export function checkOptions(json: string, { options: known = [], fullSchemas }: Dialect): Call {
-  const { schema, ...names } = JSON.parse(json);
-  for (const key of Object.keys(names)) {
-    if (known.includes(key)) continue;
-    const fix = CLAUDE_CODE_ONLY.includes(key)
-      ? "it belongs to the claude-code dialect, which an `export const meta` header selects"
-      : `the options are ${known.join(", ")}`;
-    throw new Fault("UNSUPPORTED_OPTION", `agent() has no option '${clip(key, 100)}': ${fix}`);
-  }
-  const call: Record<string, string> = {};
-  for (const [key, value] of Object.entries(names)) {
-    if (typeof value !== "string") throw new Fault("INVALID_ARGUMENT", `agent() option '${key}' must be a string`);
-    call[key] = checkName(`agent() option '${key}'`, value);
-  }
+  const { schema, ...others } = JSON.parse(json);
+  const call: Call = checkEach("agent", others, known);
   if (schema !== undefined) call.schema = checkSchema(schema, fullSchemas);
   return call;
+}
+
+export function checkShellOptions(json: string): Shell {
+  return checkEach("sh", JSON.parse(json), SHELL_OPTIONS);
+}
+
+/** A person may be asked for any JSON, so the schema need not be an object's, in either dialect. */
+export function checkAskOptions(json: string): Ask {
+  const { schema, ...others } = JSON.parse(json);
+  const ask: Ask = checkEach("ask", others, ASK_OPTIONS);
+  if (schema === undefined) return ask;
+  ask.schema = JSON.stringify(schema);
+  if (Buffer.byteLength(ask.schema) <= SCHEMA_BYTES) return ask;
+  throw new Fault("UNSUPPORTED_SCHEMA", `ask(): the schema is over ${SCHEMA_BYTES} bytes; simplify it`);
+}
+
+function checkEach(hook: string, options: object, known: string[]): Record<string, string | number> {
+  for (const key of Object.keys(options)) {
+    if (known.includes(key)) continue;
+    const fix = hook === "agent" && CLAUDE_CODE_ONLY.includes(key)
+      ? "it belongs to the claude-code dialect, which an `export const meta` header selects"
+      : `the options are ${known.join(", ")}`;
+    throw new Fault("UNSUPPORTED_OPTION", `${hook}() has no option '${clip(key, 100)}': ${fix}`);
+  }
+  const checked: Record<string, string | number> = {};
+  for (const [key, value] of Object.entries(options)) {
+    const check = key.endsWith("Ms") ? checkDuration : key === "disallowedTools" ? checkTools : checkString;
+    checked[key] = check(`${hook}() option '${key}'`, value);
+  }
+  return checked;
+}
+
+function checkString(what: string, value: unknown): string {
+  if (typeof value !== "string") throw new Fault("INVALID_ARGUMENT", `${what} must be a string`);
+  return checkName(what, value);
+}
+
+function checkDuration(what: string, value: unknown): number {
+  if (typeof value === "number" && value > 0) return Math.min(LONGEST_MS, Math.ceil(value));
+  throw new Fault("INVALID_ARGUMENT", `${what} must be a number of milliseconds above 0`);
+}
+
+function checkTools(what: string, value: unknown): string {
+  if (!Array.isArray(value) || !value.every((name) => typeof name === "string" && name)) {
+    throw new Fault("INVALID_ARGUMENT", `${what} must be a list of tool names, such as ['Write', 'Edit']`);
+  }
+  return checkName(what, JSON.stringify(value.map((name) => name.toWellFormed())));
 }
 
 export function checkName(what: string, name: string): string {

@@ -1,4 +1,4 @@
-// Batches items for the host, and cuts them into frames that it will accept.
+// Batches items for the host, and cuts them into frames that it will accept, only as fast as it reads them.
 import process from "node:process";
 import { FRAME_ITEMS, type RunnerFrame, type RunnerItem } from "./protocol.ts";
 
@@ -8,9 +8,12 @@ const ITEM_OVERHEAD = 64;
 
 export class Outbox {
   #items: RunnerItem[] = [];
+  #frames?: Iterator<RunnerFrame>;
   #held = false;
+  #full = false;
 
-  constructor(private readonly send: (frame: RunnerFrame) => void) {}
+  /** `send` gives false when the stream is full. Nothing more is then sent until `resume()`. */
+  constructor(private readonly send: (frame: RunnerFrame) => boolean) {}
 
   add(item: RunnerItem): void {
     // A tick comes as soon as the script has nothing left to do, well before a timer would.
@@ -26,32 +29,48 @@ export class Outbox {
     this.#flush();
   }
 
+  resume(): void {
+    this.#full = false;
+    this.#flush();
+  }
+
   #flush(): void {
-    if (this.#held) return;
-    let items: RunnerItem[] = [];
-    let length = 0;
-    for (const whole of this.#items.splice(0)) {
-      for (const item of cut(whole)) {
-        items.push(item);
-        length += item.call ? lengthOfCall(item) : (item.text?.length ?? 0) + ITEM_OVERHEAD;
-        if (length < PART_LENGTH && items.length < FRAME_ITEMS) continue;
-        this.send({ items });
-        items = [];
-        length = 0;
-      }
+    while (!this.#held && !this.#full && (this.#frames || this.#items.length)) {
+      const next = (this.#frames ??= pack(this.#items.splice(0).reverse())).next();
+      if (next.done) this.#frames = undefined;
+      else this.#full = !this.send(next.value);
     }
-    if (items.length) this.send({ items });
   }
 }
 
-function lengthOfCall({ text = "", call = {} }: RunnerItem): number {
+/** Takes the items off the end of `stack`, so that each is freed once it is sent. */
+function* pack(stack: RunnerItem[]): Generator<RunnerFrame> {
+  let items: RunnerItem[] = [];
+  let length = 0;
+  while (stack.length) {
+    for (const item of cut(stack.pop()!)) {
+      items.push(item);
+      length += lengthOf(item);
+      if (length < PART_LENGTH && items.length < FRAME_ITEMS) continue;
+      yield { items };
+      items = [];
+      length = 0;
+    }
+  }
+  if (items.length) yield { items };
+}
+
+export function lengthOf({ text = "", call, shell }: RunnerItem): number {
   let length = text.length + ITEM_OVERHEAD;
-  for (const value of Object.values(call)) if (typeof value === "string") length += value.length;
+  for (const value of Object.values(call ?? shell ?? {})) if (typeof value === "string") length += value.length;
   return length;
 }
 
 function* cut(item: RunnerItem): Generator<RunnerItem> {
-  const text = item.text ?? "";
+  if (item.text === undefined) return yield item;
+  // V8 keeps `prefix + context` as two references, and makes it a copy for good once it is read. Reading a longer
+  // string instead leaves the script's own alone, so its prompts go on sharing their context.
+  const text = ` ${item.text}`.toWellFormed().slice(1);
   let start = 0;
   while (text.length - start > PART_LENGTH) {
     let end = start + PART_LENGTH;
@@ -59,5 +78,5 @@ function* cut(item: RunnerItem): Generator<RunnerItem> {
     yield { part: {}, text: text.slice(start, end) };
     start = end;
   }
-  yield start ? { ...item, text: text.slice(start) } : item;
+  yield { ...item, text: text.slice(start) };
 }

@@ -1,7 +1,7 @@
 // Generated from protos/runner.proto by protos/generate.py. Do not edit.
 
 export const METHOD = "/flowcage.Dispatcher/Run";
-export const VERSION = 1;
+export const VERSION = 3;
 export const FRAME_ITEMS = 512;
 export const CLOCK_NUMBERS = 32;
 export const LOG_OVERHEAD = 64;
@@ -26,6 +26,7 @@ export interface HostItem {
   ping?: Ping;
   cancel?: Empty;
   rehearse?: Empty;
+  offer?: Reply;
 }
 
 export interface Prepare {
@@ -70,6 +71,7 @@ export interface Reply {
   refused?: boolean;
   spent?: number;
   turn?: Turn;
+  limit?: string;
 }
 
 export interface Ping {
@@ -93,9 +95,12 @@ export interface RunnerItem {
   dropped?: Dropped;
   clock?: Turn;
   pong?: Ping;
-  completed?: Empty;
+  completed?: Completed;
   failed?: Failed;
   surplus?: Empty;
+  shell?: Shell;
+  ask?: Ask;
+  taken?: Taken;
 }
 
 export interface Call {
@@ -108,6 +113,21 @@ export interface Call {
   effort?: string;
   agentType?: string;
   isolation?: string;
+  stallMs?: number;
+  disallowedTools?: string;
+}
+
+export interface Shell {
+  id?: number;
+  cwd?: string;
+  timeoutMs?: number;
+  phase?: string;
+}
+
+export interface Ask {
+  id?: number;
+  schema?: string;
+  timeoutMs?: number;
 }
 
 export interface Sleep {
@@ -120,12 +140,21 @@ export interface Load {
   byPath?: boolean;
 }
 
+export interface Taken {
+  id?: number;
+}
+
 export interface Dropped {
   inPipeline?: boolean;
   index?: number;
   stage?: number;
 }
 
+export interface Completed {
+  nothing?: boolean;
+}
+
 export interface Failed {
   code?: string;
+  limit?: string;
 }

@@ -5,11 +5,12 @@ import { Execution } from "./execution.ts";
 import { Fault } from "./fault.ts";
 import { findHeader, readHeader } from "./header.ts";
 import { Outbox } from "./outbox.ts";
-import type { HostFrame, HostItem, Prepare, RunnerLimits } from "./protocol.ts";
+import type { Go, HostFrame, HostItem, Prepare, RunnerLimits } from "./protocol.ts";
 import { REHEARSAL } from "./rehearsal.ts";
+import { CpuLimit } from "./timeouts.ts";
 
 export class Runner {
-  readonly #execution: Execution;
+  #execution: Execution;
   readonly #waiting: HostItem[] = [];
   #parts: string[] = [];
   #working = false;
@@ -28,7 +29,11 @@ export class Runner {
     this.outbox.batch(async () => {
       while (this.#waiting.length) {
         for (const item of this.#waiting.splice(0)) {
-          this.#handle(item);
+          this.#parts.push(item.text ?? "");
+          if (item.part) continue;
+          const text = this.#parts.splice(0).join("");
+          if (item.go) await this.#start(item.go, text);
+          else this.#handle(item, text);
           // The script runs dry between replies, so what it does cannot depend on how they were batched.
           await new Promise((resolve) => queueMicrotask(() => process.nextTick(resolve)));
         }
@@ -41,16 +46,22 @@ export class Runner {
     this.#execution.unhandled(promise, reason);
   }
 
-  #handle(item: HostItem): void {
-    this.#parts.push(item.text ?? "");
-    if (item.part) return;
-    const text = this.#parts.splice(0).join("");
+  async #start(go: Go, argsJson: string): Promise<void> {
+    const cpu = new CpuLimit(this.#limits!.syncTimeoutMs);
+    while (!this.#execution.start(this.#source!, go, this.#limits!, argsJson, cpu)) {
+      // The spent context runs dry first, or its rejections would be taken for the new one's.
+      await new Promise((resolve) => setTimeout(resolve));
+      this.#execution = new Execution(this.outbox);
+    }
+  }
+
+  #handle(item: HostItem, text: string): void {
     if (item.reply) this.#execution.reply(item.reply, text);
+    else if (item.offer) this.#execution.offer(item.offer, text);
     else if (item.ping) this.#execution.send({ pong: item.ping });
     else if (item.prepare) this.#prepare(item.prepare, text);
-    else if (item.go) this.#execution.start(this.#source!, item.go, this.#limits!, text);
     else if (item.cancel) this.exit();
-    else if (item.rehearse) new Runner(new Outbox(() => {}), this.exit).receive({ items: REHEARSAL });
+    else if (item.rehearse) new Runner(new Outbox(() => true), this.exit).receive({ items: REHEARSAL });
   }
 
   #prepare({ filename = "", refuseHeader, limits }: Prepare, text: string): void {
@@ -68,7 +79,7 @@ export class Runner {
       this.#execution.send({ prepared: {}, text: header && readHeader(header, this.#limits) });
     } catch (error) {
       if (!(error instanceof Fault)) throw error;
-      this.#execution.fail(error.code, error.message);
+      this.#execution.fail(error.code, error.message, error.limit);
     }
   }
 }

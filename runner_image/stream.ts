@@ -6,6 +6,7 @@ import { Deframer, frame } from "./framing.ts";
 import { type HostFrame, METHOD, type RunnerFrame, VERSION } from "./protocol.ts";
 
 const WINDOW_BYTES = 2 << 20;
+const UNSENT_BYTES = 1 << 20;
 const READ_BYTES = 1 << 16;
 
 function standardStreams(): Duplex {
@@ -24,7 +25,8 @@ function standardStreams(): Duplex {
   return duplex;
 }
 
-export function openStream(receive: (frame: HostFrame) => void): (frame: RunnerFrame) => void {
+/** Returns the function that sends. Once that gives false, wait for `drained`. */
+export function openStream(receive: (frame: HostFrame) => void, drained: () => void): (frame: RunnerFrame) => boolean {
   const session = http2.connect("http://host", {
     createConnection: standardStreams,
     settings: { initialWindowSize: WINDOW_BYTES, maxFrameSize: 1 << 20 },
@@ -43,11 +45,12 @@ export function openStream(receive: (frame: HostFrame) => void): (frame: RunnerF
   stream.on("data", (chunk: Buffer) => {
     for (const message of deframer.push(chunk)) receive(JSON.parse(message));
   });
+  stream.on("drain", drained);
   for (const emitter of [session, stream]) {
     emitter.on("error", (error: Error) => {
       console.error(`the stream to the host broke: ${error.message}`);
       Deno.exit(1);
     });
   }
-  return (message) => void stream.write(frame(JSON.stringify(message)));
+  return (message) => stream.write(frame(JSON.stringify(message))) || stream.writableLength < UNSENT_BYTES;
 }

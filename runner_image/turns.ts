@@ -5,6 +5,7 @@ import { CLOCK_NUMBERS, type RunnerItem, type Turn } from "./protocol.ts";
 export class Turns {
   #key = "";
   #state?: Uint32Array;
+  #bytesState?: Uint32Array;
   #recorded: number[] = [];
   #position = 0;
   #fresh?: number[];
@@ -13,9 +14,9 @@ export class Turns {
 
   begin({ key = "", readings = [] }: Turn): void {
     this.#key = key;
-    this.#recorded = readings;
+    this.#recorded = [...readings];
     this.#position = 0;
-    this.#state = this.#fresh = undefined;
+    this.#state = this.#bytesState = this.#fresh = undefined;
   }
 
   now(): number {
@@ -36,6 +37,12 @@ export class Turns {
   random(): number {
     const state = this.#state ??= seedState(`${this.seed}:${this.#key}`);
     return ((step(state) >>> 5) * 2 ** 26 + (step(state) >>> 6)) / 2 ** 53;
+  }
+
+  /** As fixed as `random`, but a sequence of its own, so that neither moves the other. */
+  randomBytes(count: number): Uint8Array {
+    const state = this.#bytesState ??= seedState(`bytes:${this.seed}:${this.#key}`);
+    return new Uint8Array(count).map(() => step(state) >>> 24);
   }
 }
 

@@ -3,18 +3,19 @@ import type { Bridge } from "./bridge.ts";
 import type { Serialize } from "./values.ts";
 
 export function makeBodyRunner(bridge: Bridge, serialize: Serialize, argsJson: string) {
-  const { ask, fatal, codeOf, describe, isDroppable } = bridge;
+  const { ask, fatal, codeOf, limitOf, describe, isDroppable } = bridge;
   Reflect.set(globalThis, "args", argsJson ? JSON.parse(argsJson) : undefined);
-  const refuse = (problem: string, size: boolean) =>
-    size
-      ? fatal("SIZE_LIMIT", `the result ${problem}: return less, or raise that limit`)
+  const refuse = (problem: string, limit: string) =>
+    limit
+      ? fatal("SIZE_LIMIT", `the result ${problem}: return less, or raise that limit`, limit)
       : fatal("RESULT_UNSERIALIZABLE", `the result is not plain JSON: ${problem}`);
-  const fail = (thrown: unknown) => void ask("failed", codeOf(thrown) ?? "", describe(thrown));
+  const fail = (thrown: unknown) => void ask("failed", codeOf(thrown) ?? "", describe(thrown), limitOf(thrown));
 
   return {
     async run(body: () => Promise<unknown>): Promise<void> {
       try {
-        ask("completed", serialize(await body(), refuse));
+        const value = await body();
+        ask("completed", serialize(value, refuse), value === undefined);
       } catch (thrown) {
         fail(thrown);
       }

@@ -7,6 +7,7 @@ export type Bridge = ReturnType<typeof makeBridge>;
 interface Pending {
   code: string;
   text: string;
+  limit: string;
   wake: () => void;
 }
 
@@ -21,9 +22,12 @@ export function makeBridge(outside: Outside) {
 
   // Fatality is membership here, so a script can neither forge nor clear it.
   const codes = new WeakMap<object, string>();
+  const limits = new WeakMap<object, string>();
   const hookPromises = new WeakSet<object>();
   const pending: Record<number, Pending> = create(null);
   let raised: Error | undefined;
+  // 0 for the run's own script, or the id under which a nested workflow was loaded.
+  let caller = 0;
 
   class WorkflowError extends Error {
     fatal = true;
@@ -33,10 +37,11 @@ export function makeBridge(outside: Outside) {
   // With another parent, its constructor could return any object, and so have that marked as fatal.
   Object.preventExtensions(WorkflowError);
 
-  function fatal(code: string, message: string): Error {
+  function fatal(code: string, message: string, limit = ""): Error {
     const error = new WorkflowError(message);
     error.code = code;
     apply(set, codes, [error, code]);
+    apply(set, limits, [error, limit]);
     return error;
   }
 
@@ -62,7 +67,7 @@ export function makeBridge(outside: Outside) {
       slot.wake = resolve;
       pending[id] = slot;
     });
-    if (slot.code) throw fatal(slot.code, slot.text);
+    if (slot.code) throw fatal(slot.code, slot.text, slot.limit);
     return parse(slot.text);
   }
 
@@ -70,21 +75,35 @@ export function makeBridge(outside: Outside) {
     fatal,
     ask,
     answerTo,
-    raise(code: string, message: string): void {
-      raised = fatal(code, message);
+    raise(code: string, message: string, limit: string): void {
+      raised = fatal(code, message, limit);
     },
-    settle(id: number, code: string, text: string): void {
+    settle(id: number, code: string, text: string, limit: string): void {
       const slot = pending[id];
       if (!slot) return;
       delete pending[id];
       slot.code = code;
       slot.text = text;
+      slot.limit = limit;
       slot.wake();
     },
     forget(id: number): void {
       delete pending[id];
     },
     codeOf: (thrown: unknown): string | undefined => apply(get, codes, [thrown]),
+    limitOf: (thrown: unknown): string | undefined => apply(get, limits, [thrown]),
+    /** Which script is calling a hook. */
+    caller: () => caller,
+    /** `hook`, as the nested workflow `id` calls it. */
+    calledBy: (id: number, hook: (...values: unknown[]) => unknown) => (...values: unknown[]): unknown => {
+      const outer = caller;
+      caller = id;
+      try {
+        return apply(hook, undefined, values);
+      } finally {
+        caller = outer;
+      }
+    },
     /** A hook whose promise the script may drop. */
     droppable: (hook: (...values: never[]) => Promise<unknown>) => (...values: unknown[]): Promise<unknown> => {
       const promise = apply(hook, undefined, values);

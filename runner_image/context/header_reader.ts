@@ -11,7 +11,7 @@ export function headerReader(serializer: typeof makeSerializer, limitsJson: stri
   let outcome = failed("waits for something");
   let hookCalled: string | undefined;
 
-  for (const hook of ["agent", "parallel", "pipeline", "phase", "log", "workflow"]) {
+  for (const hook of ["agent", "sh", "ask", "parallel", "pipeline", "phase", "log", "workflow"]) {
     Reflect.set(globalThis, hook, () => {
       hookCalled ??= failed(`calls ${hook}(), which works only in the body`);
       throw new Error(hook);

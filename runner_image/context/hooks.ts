@@ -1,36 +1,44 @@
-// The five hooks.
+// The hooks that both dialects have.
 import type { Bridge } from "./bridge.ts";
 import type { Serialize } from "./values.ts";
 
 type Stage = (previous?: unknown, item?: unknown, index?: number) => unknown;
 
 export function installHooks(bridge: Bridge, serialize: Serialize, maxItems: number): void {
-  const { ask, answerTo, fatal, codeOf, describe, droppable } = bridge;
+  const { ask, answerTo, fatal, codeOf, describe, droppable, caller } = bridge;
   const { setPrototypeOf } = Reflect;
   const { isArray } = Array;
   const NativePromise = Promise;
   const misuse = (message: string) => fatal("INVALID_ARGUMENT", message);
   const kindOf = (value: unknown) => value === null ? "null" : value === "" ? "an empty string" : typeof value;
 
-  async function agent(prompt: unknown, options: unknown, surplus: unknown): Promise<unknown> {
-    if (surplus !== undefined) ask("surplus", "agent");
-    if (typeof prompt !== "string" || !prompt) {
-      throw misuse(`agent() needs a non-empty string as its prompt, got ${kindOf(prompt)}`);
-    }
-    if (options !== undefined && (typeof options !== "object" || options === null || isArray(options))) {
-      throw misuse("agent() takes its options as an object, such as { label, schema }");
-    }
-    const refuse = (problem: string, size: boolean) =>
-      size ? fatal("SIZE_LIMIT", `agent(): the options object ${problem}`) : misuse(`agent() options: ${problem}`);
-    return await answerTo(ask("agent", prompt, options && serialize(options, refuse)) as number);
-  }
+  /** `agent()`, `sh()` and `ask()` all take a text and options, and ask the host. */
+  const requester = (hook: "agent" | "sh" | "ask", what: string, example: string) =>
+    async function (text: unknown, options: unknown, surplus: unknown): Promise<unknown> {
+      if (surplus !== undefined) ask("surplus", hook);
+      if (typeof text !== "string" || !text) {
+        throw misuse(`${hook}() needs a non-empty string as its ${what}, got ${kindOf(text)}`);
+      }
+      if (options !== undefined && (typeof options !== "object" || options === null || isArray(options))) {
+        throw misuse(`${hook}() takes its options as an object, such as ${example}`);
+      }
+      const refuse = (problem: string, limit: string) =>
+        limit
+          ? fatal("SIZE_LIMIT", `${hook}(): the options object ${problem}`, limit)
+          : misuse(`${hook}() options: ${problem}`);
+      const id = ask(hook, caller(), text, options && serialize(options, refuse)) as number;
+      // Or every waiting call would keep its prompt alive.
+      text = options = undefined;
+      return await answerTo(id);
+    };
 
   /** A private copy, so that what was checked is what runs. */
   function itemsOf(hook: string, input: unknown): unknown[] {
     if (!isArray(input)) throw misuse(`${hook}() needs an array, got ${kindOf(input)}`);
     const size = +input.length;
     if (size > maxItems) {
-      throw fatal("ITEM_CAP", `${hook}() got ${size} items, over max_items_per_call (${maxItems}); split the list`);
+      const message = `${hook}() got ${size} items, over max_items_per_call (${maxItems}); split the list`;
+      throw fatal("ITEM_CAP", message, "max_items_per_call");
     }
     const items: unknown[] = [];
     setPrototypeOf(items, null);
@@ -102,13 +110,15 @@ export function installHooks(bridge: Bridge, serialize: Serialize, maxItems: num
   }
 
   Object.assign(globalThis, {
-    agent: droppable(agent),
+    agent: droppable(requester("agent", "prompt", "{ label, schema }")),
+    sh: droppable(requester("sh", "command", "{ cwd, timeoutMs }")),
+    ask: droppable(requester("ask", "question", "{ schema, timeoutMs }")),
     parallel: droppable(parallel),
     pipeline: droppable(pipeline),
     phase(title: unknown, surplus: unknown): void {
       if (surplus !== undefined) ask("surplus", "phase");
       if (typeof title !== "string" || !title) throw misuse(`phase() needs a non-empty string, got ${kindOf(title)}`);
-      ask("phase", title);
+      ask("phase", caller(), title);
     },
     log(message: unknown, surplus: unknown): void {
       if (surplus !== undefined) ask("surplus", "log");

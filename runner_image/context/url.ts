@@ -1,7 +1,7 @@
 // `URL` and `URLSearchParams`. Parsing is left to Deno's own, which only ever sees strings.
-import type { Bridge } from "./bridge.ts";
+import type { Web } from "./web.ts";
 
-export function installUrl({ ask }: Bridge): void {
+export function installUrl({ ask }: Web): void {
   const { parse, stringify } = JSON;
   const owners = new WeakMap<object, { search: string }>();
   const optionalText = (value: unknown) => value === undefined ? undefined : `${value}`;

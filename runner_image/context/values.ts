@@ -1,8 +1,8 @@
 // The value boundary: copies a script's value into JSON text, or says which part cannot cross.
 import type { RunnerLimits } from "../protocol.ts";
 
-/** `refuse` makes the error to throw; `size` tells a value that is too large from one that is not JSON. */
-export type Serialize = (value: unknown, refuse: (problem: string, size: boolean) => unknown) => string;
+/** `refuse` makes the error to throw; `limit` is the setting that the value passes, or empty if it is not JSON. */
+export type Serialize = (value: unknown, refuse: (problem: string, limit: string) => unknown) => string;
 
 export function makeSerializer(limitsJson: string, lenient: boolean): Serialize {
   // Taken now, before the script can replace them.
@@ -45,8 +45,10 @@ export function makeSerializer(limitsJson: string, lenient: boolean): Serialize 
       }
       return text || "the value";
     };
-    const fault = (problem: string) => refusal = refuse(`${where()} ${problem}`, false);
-    const over = (setting: string, limit: number) => refusal = refuse(`is over the limit ${setting} (${limit})`, true);
+    const fault = (problem: string) => refusal = refuse(`${where()} ${problem}`, "");
+    const over = (setting: string, limit: number) =>
+      refusal = refuse(`is over the limit ${setting} (${limit})`, setting);
+    // A UTF-16 unit is at least one byte, so this only stops early. The runner counts the bytes of the whole.
     const count = (text: string) => {
       length += text.length;
       if (length > limits.maxValueBytes) throw over("max_value_bytes", limits.maxValueBytes);

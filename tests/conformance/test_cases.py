@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
-from flowcage import AgentFailed, AgentReply, Engine, Limits, Usage, WorkflowError
+from flowcage import AgentFailed, AgentReply, Engine, Limits, ProcessSandbox, Usage, WorkflowError
 from tests.support.script_runs import pool_is_ready
 
 FILES = sorted(Path(__file__).with_name("cases").glob("*.yaml"))
@@ -120,13 +120,23 @@ def test_case_ids_are_unique():
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])
 async def test_case(case, sandbox, tmp_path):
+    await check(case, sandbox, tmp_path, store=tmp_path / "runs.db")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])
+async def test_case_with_no_store(case, tmp_path):
+    await check(case, ProcessSandbox(warm=0), tmp_path, store=None)
+
+
+async def check(case, sandbox, tmp_path, store):
     for name, text in case.get("files", {}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     expect = dict(case["expect"])
     provider, events = RuleProvider(case.get("agents", [])), []
     limits = Limits(**case.get("limits", {}))
-    async with Engine({"fake": provider}, limits=limits, sandbox=sandbox, project=tmp_path) as engine:
+    async with Engine({"fake": provider}, limits=limits, sandbox=sandbox, project=tmp_path, store=store) as engine:
         await pool_is_ready(engine, sandbox)
         if "start_error" in expect:
             with pytest.raises(WorkflowError) as raised:

@@ -32,3 +32,16 @@ Deno.test("names and schemas are bounded", () => {
   const schema = { type: "object", title: "é".repeat(SCHEMA_BYTES / 2) };
   assertFault(() => check({ schema }, CLAUDE_CODE), "UNSUPPORTED_SCHEMA", /bytes/);
 });
+
+Deno.test("stallMs is a duration, and disallowedTools a list of names", () => {
+  const call = check({ stallMs: 1e12, disallowedTools: ["Write", "\ud83d"] }, CLAUDE_CODE);
+  assert.deepEqual(call, { stallMs: 2 ** 31 - 1, disallowedTools: '["Write","\ufffd"]' });
+  for (const stallMs of [0, -1, "5", null]) {
+    assertFault(() => check({ stallMs }, CLAUDE_CODE), "INVALID_ARGUMENT", /milliseconds/);
+  }
+  for (const disallowedTools of ["Write", [""], [1], null]) {
+    assertFault(() => check({ disallowedTools }, CLAUDE_CODE), "INVALID_ARGUMENT", /list of tool names/);
+  }
+  assertFault(() => check({ disallowedTools: Array(2000).fill("a") }, CLAUDE_CODE), "SIZE_LIMIT", /disallowedTools/);
+  assertFault(() => check({ stallMs: 1 }), "UNSUPPORTED_OPTION", /claude-code/);
+});

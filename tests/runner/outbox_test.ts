@@ -6,7 +6,7 @@ import { idle, randomText, seeded } from "./support.ts";
 
 function recording(): [Outbox, wire.RunnerFrame[]] {
   const frames: wire.RunnerFrame[] = [];
-  return [new Outbox((frame) => frames.push(frame)), frames];
+  return [new Outbox((frame) => frames.push(frame) > 0), frames];
 }
 
 /** Holds `items` to what the host demands of frames, and to arriving whole and in order. */
@@ -60,6 +60,21 @@ Deno.test("any mix of items fits the host's limits", async () => {
 Deno.test("the largest call fits behind an almost full frame", async () => {
   const [name, text] = ["\0".repeat(wire.NAME_LENGTH), "\0".repeat(65_000)];
   const names = { label: name, phase: name, provider: name, model: name, effort: name, agentType: name };
-  const call = { ...names, isolation: name, schema: "\\".repeat(wire.SCHEMA_BYTES) };
+  const call = { ...names, isolation: name, disallowedTools: name, schema: "\\".repeat(wire.SCHEMA_BYTES) };
   await assertCarried([{ log: {}, text }, { call, text }, { call, text }]);
+});
+
+Deno.test("a full stream holds everything back, in order, until it has drained", async () => {
+  const frames: wire.RunnerFrame[] = [];
+  const outbox = new Outbox((frame) => frames.push(frame) > 2);
+  outbox.add({ log: {}, text: "x".repeat(200_000) });
+  await idle();
+  outbox.add({ pong: {} });
+  await idle();
+  assert.equal(frames.length, 1);
+  outbox.resume();
+  assert.equal(frames.length, 2);
+  outbox.resume();
+  const kinds = frames.flatMap((frame) => frame.items!.map((item) => Object.keys(item)[0]));
+  assert.deepEqual(kinds, ["part", "part", "part", "log", "pong"]);
 });

@@ -5,7 +5,9 @@ import { REHEARSAL } from "../../runner_image/rehearsal.ts";
 import { Runner } from "../../runner_image/runner.ts";
 
 function answerTo(items: HostItem[]): Promise<RunnerItem[] | undefined> {
-  return new Promise((resolve) => new Runner(new Outbox((frame) => resolve(frame.items)), () => {}).receive({ items }));
+  return new Promise((resolve) =>
+    new Runner(new Outbox((frame) => (resolve(frame.items), true)), () => {}).receive({ items })
+  );
 }
 
 Deno.test("the rehearsal is a whole run", async () => {

@@ -1,7 +1,9 @@
 // What the runner's unit tests share.
 import assert from "node:assert/strict";
+import { Execution } from "../../runner_image/execution.ts";
 import { Fault } from "../../runner_image/fault.ts";
-import type { Dialect, RunnerLimits } from "../../runner_image/protocol.ts";
+import type { Dialect, Go, Reply, RunnerItem, RunnerLimits } from "../../runner_image/protocol.ts";
+import { CpuLimit } from "../../runner_image/timeouts.ts";
 
 export const LIMITS: Required<RunnerLimits> = {
   syncTimeoutMs: 60_000,
@@ -14,7 +16,7 @@ export const LIMITS: Required<RunnerLimits> = {
 };
 export const HARNESS: Dialect = { options: ["label", "phase", "provider", "model", "schema"] };
 export const CLAUDE_CODE: Dialect = {
-  options: [...HARNESS.options!, "effort", "agentType", "isolation"],
+  options: [...HARNESS.options!, "effort", "agentType", "isolation", "stallMs", "disallowedTools"],
   fullSchemas: true,
   lenientValues: true,
   extraGlobals: true,
@@ -24,6 +26,18 @@ export const source = (text: string) => ({ filename: "a.js", text });
 
 /** Microtasks and ticks have all run by then. */
 export const idle = () => new Promise((resolve) => setTimeout(resolve));
+
+/** Plays the host's part. Each step gives the items that it caused. */
+export function playing(text: string, go: Go = {}, limits = LIMITS) {
+  const items: RunnerItem[] = [];
+  const execution = new Execution({ add: (item) => items.push(item) });
+  const cpu = new CpuLimit(limits.syncTimeoutMs);
+  execution.start(source(text), { dialect: HARNESS, maxTotalAgents: 2, ...go }, limits, "", cpu);
+  const sent = () => idle().then(() => items.splice(0));
+  return { sent, reply: (reply: Reply, text: string) => (execution.reply(reply, text), sent()) };
+}
+
+export const completed = (value: unknown) => [{ completed: {}, text: JSON.stringify(value) }];
 
 export function assertFault(work: () => unknown, code: string, message: RegExp): void {
   assert.throws(work, (error) => {

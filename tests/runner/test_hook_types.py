@@ -25,6 +25,9 @@ const counts = await pipeline(
 const [text, count] = await parallel([() => agent(args.question, { label: 'l' }), () => 1])
 log(`${text?.trim()} ${count?.toFixed()} ${counts.length} ${budget.total ?? budget.remaining()}`)
 const all = await parallel(['a'].map((name) => () => agent(name)))
+const { exitCode, stdout } = await sh('ls', { cwd: 'src', timeoutMs: 5 })
+await agent(btoa(stdout) + exitCode.toFixed() + crypto.randomUUID(), { stallMs: 5, disallowedTools: ['Write'] })
+log(new TextDecoder().decode(structuredClone(new TextEncoder().encode('a'))))
 await new Promise((resolve) => setTimeout(resolve, 5))
 console.log(all[0]?.trim(), await workflow({ scriptPath: 'a.js' }, []), new URL('a:b').searchParams.get('c'))
 """
@@ -38,6 +41,7 @@ MISUSES = [
     "pipeline([1])",
     "pipeline([1], (n) => n, (n) => n.trim())",
     "log({})",
+    "sh('ls', { env: {} })",
     "budget.total = 1",
     "fetch('a')",
 ]

@@ -48,3 +48,10 @@ Deno.test("what is reported replays as it was read", () => {
   turns.begin({ readings: reports.flat() });
   assert.ok(times.every((time) => turns.now() === time));
 });
+
+Deno.test("random bytes never change either, and leave the random numbers alone", () => {
+  const turns = new Turns("seed", () => {});
+  turns.begin({ key: "key" });
+  assert.equal(turns.randomBytes(8).toHex(), "810650de4a89533f");
+  assert.equal(turns.random(), 0.897472115157418);
+});

@@ -3,7 +3,7 @@ import { makeSerializer } from "../../runner_image/context/values.ts";
 import { LIMITS, randomText, seeded } from "./support.ts";
 
 function serialize(value: unknown, lenient = false): string {
-  const refuse = (problem: string, size: boolean) => new Error(size ? `size: ${problem}` : problem);
+  const refuse = (problem: string, limit: string) => new Error(limit ? `size: ${problem}` : problem);
   return makeSerializer(JSON.stringify(LIMITS), lenient)(value, refuse);
 }
 

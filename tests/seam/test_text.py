@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from flowcage.seam.text import decoded_size, default_label, one_line, printable, well_formed
-from tests.seam.strategies import broken_texts, seeded, texts
+from tests.support.strategies import broken_texts, seeded, texts
 
 
 @seeded

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from flowcage import Limits, WorkflowError
 from flowcage.seam import values
-from tests.seam.strategies import broken_texts, damaged, json_values, seeded
+from tests.support.strategies import broken_texts, damaged, json_values, seeded
 
 LIMITS = Limits()
 chunk_sizes = st.integers(1, 9) | st.just(1 << 18)

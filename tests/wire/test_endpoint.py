@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.engine.support import META, watched_engine
+from tests.support.engines import META, watched_engine
 
 
 @pytest.mark.parametrize("name", ["plain", "é ?#%41", "long" * 40])

@@ -7,7 +7,7 @@ import grpc
 
 from flowcage.wire import session
 from flowcage.wire.endpoint import open_endpoint
-from tests.engine.support import META, watched_engine
+from tests.support.engines import META, watched_engine
 
 
 async def test_an_endpoint_closes_only_after_its_handler(monkeypatch):

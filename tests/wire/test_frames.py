@@ -1,19 +1,21 @@
 """Frames are protobuf's canonical JSON in both directions, and a damaged one is only ever a violation."""
 
 import json
+from dataclasses import asdict
 from unittest.mock import patch
 
-import pytest
 from google.protobuf import json_format
 from google.protobuf.descriptor import FieldDescriptor as Field
 from hypothesis import given
 from hypothesis import strategies as st
 
-from flowcage import WorkflowError
+from flowcage import Limits, WorkflowError
+from flowcage.seam.dialects import HARNESS
 from flowcage.wire import frames
+from flowcage.wire import messages as m
 from flowcage.wire.frames import FrameReader, FrameWriter
 from flowcage.wire.generated import runner_pb2 as pb
-from tests.seam.strategies import damaged, json_values, seeded, texts
+from tests.support.strategies import damaged, json_values, seeded, texts
 
 SCALARS = {
     Field.TYPE_STRING: texts,
@@ -45,14 +47,27 @@ def reader():
 
 
 runner_items = items_of(pb.RunnerItem, "part")
-runner_batches = st.tuples(st.lists(items_of(pb.RunnerItem, "part", "completed", "failed"), max_size=4), runner_items)
+# The fields of a message that have another name than the item's.
+RENAMED = {"key": "turn"}
+TEXTLESS = ("sleep", "unsleep", "clock", "taken", "pong")
+
+
+def assert_same(message, item, text):
+    kind = item.WhichOneof("kind")
+    fields = asdict(message)
+    fields |= fields.pop("options", {})
+    assert type(message).__name__.lower() == kind
+    assert [value for value in fields.values() if isinstance(value, bytes)] == [text.encode()] * (kind not in TEXTLESS)
+    for field, value in getattr(item, kind).ListFields():
+        if (kind, field.name) != ("unsleep", "ms"):
+            assert fields[RENAMED.get(field.name, field.name)] == value
 
 
 @seeded
-@given(runner_batches)
-def test_the_reader_reads_what_json_format_writes(batch):
-    items = [*batch[0], batch[1]]
-    assert reader().read(canonical(items)) == [(item.WhichOneof("kind"), item, item.text.encode()) for item in items]
+@given(st.lists(runner_items, min_size=1, max_size=5))
+def test_the_reader_reads_what_json_format_writes(items):
+    for message, item in zip(reader().read(canonical(items)), items, strict=True):
+        assert_same(message, item, item.text)
 
 
 @seeded
@@ -61,7 +76,7 @@ def test_the_reader_joins_parts_across_frames(parts, item):
     joining = reader()
     for part in parts:
         assert joining.read(canonical([pb.RunnerItem(part=pb.Empty(), text=part)])) == []
-    assert joining.read(canonical([item]))[0][2].decode() == "".join(parts) + item.text
+    assert_same(joining.read(canonical([item]))[0], item, "".join(parts) + item.text)
 
 
 KINDS = [field.json_name for field in pb.RunnerItem.DESCRIPTOR.fields]
@@ -82,33 +97,47 @@ def test_any_other_frame_is_a_violation_or_a_batch_of_sound_items(frame):
         received = reader().read(frame)
     except WorkflowError as error:
         received = error.code
-    assert received == "PROTOCOL_VIOLATION" or all(
-        item.WhichOneof("kind") == kind and item.text.encode() == text for kind, item, text in received
-    )
+    assert received == "PROTOCOL_VIOLATION" or all(isinstance(message, m.RunnerMessage) for message in received)
 
 
-@pytest.mark.parametrize(("fields", "message"), [(frames.Reply, pb.Reply), (frames.Turn, pb.Turn)])
-def test_a_reply_that_is_written_directly_has_the_protocols_fields(fields, message):
-    assert list(fields.__annotations__) == [field.json_name for field in message.DESCRIPTOR.fields]
+def host_messages(text):
+    """Each with the item that it must become."""
+    limits = Limits(memory_mb=99)
+    runner_limits = {name: getattr(limits, name) for name in pb.RunnerLimits.DESCRIPTOR.fields_by_name}
+    dialect = {"options": HARNESS.options}
+    go = {"dialect": dialect, "max_total_agents": 7, "budget": 9, "seed": "", "turn": {"key": "start", "readings": [1]}}
+    refusal = WorkflowError("SIZE_LIMIT", text, limit="max_value_bytes")
+    refused = {"id": 2, "code": "SIZE_LIMIT", "refused": True, "limit": "max_value_bytes"}
+    return [
+        (m.Rehearse(), {"rehearse": {}}),
+        (
+            m.Prepare(text, "a.js", True, limits),
+            {"prepare": {"filename": "a.js", "refuse_header": True, "limits": runner_limits}, "text": text},
+        ),
+        (m.Go(text, HARNESS, 7, 9, "", [1]), {"go": go, "text": text}),
+        (
+            m.Reply(1, text, 5, False, "k", [2, 1]),
+            {"reply": {"id": 1, "spent": 5, "turn": {"key": "k", "readings": [2, 1]}}, "text": text},
+        ),
+        (m.Reply(2, refusal, refused=True), {"reply": refused, "text": text}),
+        (m.Ping(4), {"ping": {"nonce": 4}}),
+        (m.Cancel(), {"cancel": {}}),
+    ]
 
 
 @seeded
-@given(st.lists(items_of(pb.HostItem, "part"), max_size=5), st.integers(1, 20) | st.just(1000))
-def test_the_writer_writes_what_json_format_would_in_bounded_parts(items, part_length):
+@given(texts, st.integers(1, 20) | st.just(1000))
+def test_the_writer_writes_what_json_format_reads_in_bounded_parts(text, part_length):
     writer, rebuilt, held = FrameWriter(), [], ""
-    for item in items:
-        bare = pb.HostItem()
-        bare.CopyFrom(item)
-        bare.ClearField("text")
-        writer.add(bare, item.text)
+    for message, _ in host_messages(text):
+        writer.add(message)
     with patch.object(frames, "_PART_LENGTH", part_length):
         while writer.backlog:
             for written in json.loads(writer.next_frame())["items"]:
                 item = json_format.ParseDict(written, pb.HostItem())
-                assert {"text": ""} | written == {"text": ""} | json_format.MessageToDict(item)
                 assert len(item.text) <= part_length
                 held += item.text
                 if not item.HasField("part"):
                     item.text, held = held, ""
                     rebuilt.append(item)
-    assert rebuilt == items
+    assert rebuilt == [pb.HostItem(**fields) for _, fields in host_messages(text)]

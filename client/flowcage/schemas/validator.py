@@ -30,6 +30,15 @@ def compile_schema(schema: dict[str, Any], patterns: int) -> jsonschema_rs.Valid
     )
 
 
+def pattern_fits(pattern: str, size: int) -> bool:
+    """Whether its automaton takes at most `size` bytes."""
+    try:
+        jsonschema_rs.validator_for({"pattern": pattern}, pattern_options=jsonschema_rs.RegexOptions(size_limit=size))
+    except jsonschema_rs.ValidationError:
+        return False
+    return True
+
+
 def is_valid(schema: dict[str, Any], value: Any, patterns: int) -> bool:
     return compile_schema(schema, patterns).is_valid(_well_formed(value))
 

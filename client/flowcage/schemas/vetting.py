@@ -100,7 +100,7 @@ def _faults(node: Any, path: _Path, draft: dict[str, Any]) -> Iterator[WorkflowE
             yield _refuse((*path, *error.instance_path), clip(error.message, 400))
     elif not jsonschema_rs.meta.is_valid(own):
         yield _refuse(path, _MALFORMED)
-    for step, child in _subschemas(node):
+    for step, child in subschemas(node):
         yield from _faults(child, path + step, draft)
 
 
@@ -108,7 +108,7 @@ def unknown_keywords(node: Any) -> Iterator[str]:
     """JSON Schema ignores these, so a misspelt rule would go unchecked. Those with `x-` are meant as notes."""
     if isinstance(node, dict):
         yield from (keyword for keyword in node if keyword not in KEYWORDS and not keyword.startswith("x-"))
-        for _, child in _subschemas(node):
+        for _, child in subschemas(node):
             yield from unknown_keywords(child)
 
 
@@ -141,7 +141,7 @@ class _Walk:
             raise _refuse(path[:6], f"it nests more than {MAX_DEPTH} levels deep")
         _weigh_keywords(node, path, self.cost)
         self._ancestors.add(id(node))
-        for step, child in _subschemas(node):
+        for step, child in subschemas(node):
             self.visit(child, path + step, path_length + len(path_text(step)))
         if "$ref" in node:
             here = (*path, "$ref")
@@ -173,10 +173,15 @@ def _weigh_literal(value: Any, path: _Path, cost: SchemaCost, *, is_rule: bool =
         raise _refuse((), f"with references written out it is over {MAX_EXPANDED_BYTES} bytes; make it smaller")
 
 
-def _weigh_patterns(node: dict[str, Any], path: _Path, cost: SchemaCost) -> None:
+def patterns_of(node: dict[str, Any]) -> list[str]:
     patterns = [node["pattern"]] if isinstance(node.get("pattern"), str) else []
     if isinstance(node.get("patternProperties"), dict):
         patterns += node["patternProperties"]
+    return patterns
+
+
+def _weigh_patterns(node: dict[str, Any], path: _Path, cost: SchemaCost) -> None:
+    patterns = patterns_of(node)
     cost.patterns += len(patterns)
     cost.pattern_text += sum(map(len, patterns))
     if cost.patterns > MAX_PATTERNS or cost.pattern_text > MAX_PATTERN_TEXT:
@@ -189,11 +194,11 @@ def _weigh_patterns(node: dict[str, Any], path: _Path, cost: SchemaCost) -> None
 
 
 def _own_keywords(node: dict[str, Any]) -> dict[str, Any]:
-    holders = {step[0] for step, _ in _subschemas(node)}
+    holders = {step[0] for step, _ in subschemas(node)}
     return {keyword: value for keyword, value in node.items() if keyword not in holders}
 
 
-def _subschemas(node: dict[str, Any]) -> Iterator[tuple[_Path, Any]]:
+def subschemas(node: dict[str, Any]) -> Iterator[tuple[_Path, Any]]:
     for keyword, value in node.items():
         if keyword in _SCHEMA_LISTS and isinstance(value, list):
             yield from (((keyword, index), child) for index, child in enumerate(value))

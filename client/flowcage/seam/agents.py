@@ -1,39 +1,64 @@
 """What a provider is given, and what it gives back."""
 
 import logging
+from asyncio import Future
 from collections.abc import Awaitable, Callable
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext
+from contextvars import ContextVar
 from dataclasses import field
 from typing import Any, Literal, Protocol, get_args, runtime_checkable
 
-from pydantic import Field, SkipValidation
+from pydantic import ConfigDict, SkipValidation
 from pydantic.dataclasses import dataclass
 
+from flowcage.seam.errors import invalid
+from flowcage.seam.limits import Limits
 from flowcage.seam.model import Frozen
+from flowcage.seam.questions import Approval
+from flowcage.seam.spending import Meter
+from flowcage.seam.spending import Usage as Usage
+from flowcage.seam.turns import Transcript
+from flowcage.seam.workspace import WorkspaceView
 
 Effort = Literal["low", "medium", "high", "xhigh", "max"]
 FailureKind = Literal["error", "timeout", "rate_limit", "refusal", "token_limit", "turn_limit", "invalid_output"]
-
-
-class Usage(Frozen):
-    input_tokens: int = Field(default=0, ge=0)
-    output_tokens: int = Field(default=0, ge=0)
-
-    def __add__(self, other: "Usage") -> "Usage":
-        return Usage(
-            input_tokens=self.input_tokens + other.input_tokens,
-            output_tokens=self.output_tokens + other.output_tokens,
-        )
 
 
 def _log_warning(message: str) -> None:
     logging.getLogger("flowcage").warning("%s", message)
 
 
-# A dataclass, because `schema` is a method of pydantic's BaseModel.
-@dataclass(frozen=True, kw_only=True, slots=True)
+async def _nobody_to_ask(tool: str, arguments: Any, call_key: str) -> Approval:
+    raise invalid(f"the tool {tool!r} needs a person's approval, which only a stored run can wait for: give it a store")
+
+
+class Reporter:
+    """What a child tells its run, from its start until it is disposed. Call it on the event loop.
+
+    This base does nothing, so a provider also works on a request that was made by hand.
+    """
+
+    def usage(self, total: Usage) -> None:
+        """All that the child has used so far. A later total replaces it, as does that of its reply or failure."""
+
+    def activity(self, text: str = "") -> None:
+        """A sign of life, which `stallMs` waits for. `text`, if any, says what the child is doing now."""
+
+    def waiting(self) -> AbstractContextManager[None]:
+        """Time in this block is not the child's own, so no timeout counts it."""
+        return nullcontext()
+
+    def worktree(self, path: str, branch: str, *, kept: bool = True) -> None:
+        """A worktree on the host now exists, or with `kept=False` no longer does."""
+
+    async def stored(self) -> None:
+        """Returns once a kill could no longer lose what was reported."""
+
+
+# A dataclass, because `schema` is a method of pydantic's BaseModel. With slots it is twice as slow to make.
+@dataclass(frozen=True, kw_only=True, config=ConfigDict(arbitrary_types_allowed=True))
 class AgentRequest:
-    """One `agent()` call. All of it but `parent` and `run_id` was written by the script: it is untrusted."""
+    """One `agent()` call. Everything above `parent` was written by the script: it is untrusted."""
 
     prompt: SkipValidation[str]
     schema: SkipValidation[dict[str, Any] | None] = None
@@ -44,11 +69,45 @@ class AgentRequest:
     effort: Effort | None = None
     agent_type: str | None = None
     isolation: Literal["worktree"] | None = None
+    stall_ms: int | None = None
+    """The engine enforces it, from the child's calls to `report.activity`."""
+    disallowed_tools: tuple[str, ...] = ()
+    """A provider must withhold these, or refuse the call."""
     parent: Any = None
     run_id: str = ""
+    filename: str | None = None
+    """The `filename` with which the run was started. A plugin's script finds its agents by it."""
     seq: int = 0
+    key: str = ""
+    """Names this call of this run, and is the same in every attempt: deduplicate side effects by it."""
+    tool_call_key: str = ""
+    """In a model's tool, names this one call. A model's second try at an interrupted call has the same key."""
+    limits: SkipValidation[Limits] = field(default_factory=Limits, repr=False)
+    workspace: SkipValidation[WorkspaceView | None] = field(default=None, repr=False, compare=False)
+    report: SkipValidation[Reporter] = field(default_factory=Reporter, repr=False, compare=False)
+    meter: SkipValidation[Meter] = field(default_factory=Meter, repr=False, compare=False)
+    transcript: SkipValidation[Transcript] = field(default_factory=Transcript, repr=False, compare=False)
+    approve: Callable[[str, Any, str], Awaitable[Approval]] = field(default=_nobody_to_ask, repr=False, compare=False)
+    """`await approve(tool, arguments, call_key)` waits for a person. Nothing else of the child may be running.
+
+    The run may be suspended meanwhile. The child is then cancelled, and later started again: it goes on from its
+    turns, asks the same, and gets the answer.
+    """
     warn: Callable[[str], None] = field(default=_log_warning, repr=False, compare=False)
     """Adds a line to the run's warnings. The same line is reported once."""
+
+
+running_request: ContextVar[AgentRequest] = ContextVar("flowcage_request")
+children_over: ContextVar[Future[None]] = ContextVar("flowcage_children_over")
+"""In a child: done once its run will start no more of them here. Until then a provider may keep what they share."""
+
+
+def current_request() -> AgentRequest:
+    """The request of the child for which this code runs. For tools, which are not handed it."""
+    try:
+        return running_request.get()
+    except LookupError:
+        raise invalid("current_request() works only in a provider or a tool, while a child runs") from None
 
 
 class AgentReply(Frozen):

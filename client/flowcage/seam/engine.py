@@ -5,31 +5,41 @@ from collections.abc import Callable
 from typing import Any, Self, TypedDict, Unpack
 
 from flowcage.seam.dialects import DialectName
-from flowcage.seam.events import Listener
+from flowcage.seam.errors import invalid
+from flowcage.seam.events import DetailListener, Listener
 from flowcage.seam.limits import Limits
 from flowcage.seam.meta import Meta
 from flowcage.seam.results import RunResult
 
 
-class StartOptions(TypedDict, total=False):
+class SubmitOptions(TypedDict, total=False):
     meta: Any
     """Leave it out to use the script's `export const meta` header."""
     args: Any
     """Any JSON. Left out, the script sees `undefined`; `None` is `null`."""
     filename: str | None
     """Shown in errors. Also names a run that has neither `meta` nor a header."""
-    parent: Any
     subagent_provider: str | None
     max_total_agents: int | None
     budget: int | None
     """In output tokens."""
+    max_cost: float | None
+    """In US dollars, over all attempts."""
     dialect: DialectName | None
+
+
+class StartOptions(SubmitOptions, total=False):
+    parent: Any
 
 
 class ResumeOptions(StartOptions, total=False):
     script: str
     rerun_dependents: bool
     """Reuse nothing that is called after a rerun call has finished. For children that change files."""
+    keep_failures: bool
+    """Replay the calls that failed too, so that only unfinished ones run."""
+    keep_spent: bool
+    """Count what earlier attempts used against `budget`, which otherwise starts afresh."""
 
 
 class Run(ABC):
@@ -40,7 +50,10 @@ class Run(ABC):
 
     @abstractmethod
     async def result(self) -> RunResult:
-        """Wait until the run has settled. A failed or cancelled run is a result, never an exception."""
+        """Wait until the run has settled. A failed or cancelled run is a result, never an exception.
+
+        After `dispose`, it also has the usage, warnings and worktrees that children reported as they were stopped.
+        """
 
     @abstractmethod
     def cancel(self, reason: str | None = None) -> None:
@@ -49,6 +62,10 @@ class Run(ABC):
     @abstractmethod
     async def dispose(self) -> None:
         """Cancel if need be, then wait at most `dispose_grace_ms` for the clean-up. Safe to repeat."""
+
+    async def leave(self, drain_seconds: float = 25) -> None:
+        """Let go of a stored run without cancelling it, so that a worker or `Engine.adopt` can go on with it."""
+        raise invalid("this engine's runs cannot be left")
 
     async def __aenter__(self) -> Self:
         return self
@@ -61,8 +78,8 @@ class WorkflowEngine(ABC):
     limits: Limits
 
     @abstractmethod
-    def subscribe(self, listener: Listener) -> Callable[[], None]:
-        """Send every run's events to `listener`, until the returned function is called."""
+    def subscribe(self, listener: Listener | DetailListener, *, detail: bool = False) -> Callable[[], None]:
+        """Send every run's events to `listener`, until the returned function is called. `detail` adds the rest."""
 
     @abstractmethod
     async def start(self, script: str, **options: Unpack[StartOptions]) -> Run:
@@ -75,4 +92,6 @@ class WorkflowEngine(ABC):
     async def run(self, script: str, **options: Unpack[StartOptions]) -> RunResult:
         """Start, await the result and dispose. Cancelling the calling task cancels the run."""
         async with await self.start(script, **options) as run:
-            return await run.result()
+            await run.result()
+        # Now with what the last children reported as they were disposed.
+        return await run.result()

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from enum import StrEnum
 
+from flowcage.seam.text import well_formed
+
 
 class ErrorCode(StrEnum):
     """Why a run could not start or did not complete. Each member equals its name as a string."""
@@ -34,15 +36,36 @@ class ErrorCode(StrEnum):
     RUN_NOT_FOUND = "RUN_NOT_FOUND"
     RUN_ACTIVE = "RUN_ACTIVE"
     STORE_FAILED = "STORE_FAILED"
+    COST_LIMIT = "COST_LIMIT"
+    RUN_ABANDONED = "RUN_ABANDONED"
 
 
 class WorkflowError(Exception):
-    """A failure with a `code` for programs, and a message that names the cause and the fix."""
+    """A failure with a `code` for programs, and a message that names the cause and the fix.
 
-    def __init__(self, code: ErrorCode | str, message: str) -> None:
+    Where they apply, `limit` is the name of the setting that was passed, `seq` the number of the call at fault, and
+    `filename` the script with whose name and line the message begins. With `QUOTA_EXHAUSTED`, `retry_after` gives the
+    seconds until the quota is back, and a stored run then waits.
+    """
+
+    def __init__(
+        self,
+        code: ErrorCode | str,
+        message: str,
+        *,
+        limit: str | None = None,
+        seq: int | None = None,
+        filename: str | None = None,
+        retry_after: float | None = None,
+    ) -> None:
+        message = well_formed(str(message))
         super().__init__(code, message)
         self.code = ErrorCode(code)
         self.message = message
+        self.limit = limit
+        self.seq = seq
+        self.filename = filename
+        self.retry_after = retry_after
 
     def __str__(self) -> str:
         return self.message

@@ -25,7 +25,9 @@ class Limits(Frozen):
     cpu_seconds: int = Field(default=60, ge=1, lt=2**31)
     run_timeout_ms: int | None = Field(default=None, ge=1)
     agent_timeout_ms: int | None = Field(default=None, ge=1)
+    agent_stall_ms: int | None = Field(default=None, ge=1)
     stall_timeout_ms: int | None = Field(default=None, ge=1)
+    suspend_after_ms: int = Field(default=1000, ge=1)
 
     max_script_bytes: int = Field(default=2 * MIB, ge=1)
     max_value_bytes: int = Field(default=16 * MIB, ge=1, le=256 * MIB)

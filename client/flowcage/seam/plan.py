@@ -1,7 +1,18 @@
 """Everything that decides what a run does. The journal stores it, so that an id is enough to resume."""
 
-from dataclasses import dataclass
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
+
+from flowcage.seam import values
+from flowcage.seam.dialects import select_dialect
+from flowcage.seam.engine import StartOptions
+from flowcage.seam.errors import invalid, nearest
+from flowcage.seam.limits import Limits
+from flowcage.seam.meta import parse_meta
+from flowcage.seam.spending import check_dollars
+from flowcage.seam.text import well_formed
 
 
 @dataclass(frozen=True)
@@ -15,3 +26,53 @@ class Plan:
     subagent_provider: str | None = None
     max_total_agents: int | None = None
     budget: int | None = None
+    max_cost: float | None = None
+    folder: str | None = None
+    """Of the workspace that the attempt began with, so that it cannot go on without one, or in another."""
+    needs_scope: bool = field(default=False, compare=False)
+    """An engine with `scopes` took it in, so no engine may run it on settings of its own."""
+
+
+@dataclass(frozen=True)
+class Reuse:
+    """What a resume chose. It holds for that attempt alone."""
+
+    rerun_dependents: bool = False
+    keep_failures: bool = False
+    keep_spent: bool = False
+    new_budget: bool = False
+
+
+def make_plan(base: Plan, script: object, options: Mapping[str, Any], limits: Limits) -> Plan:
+    """`base` with `script` and `options` laid over it. Raises for all that can be refused without a sandbox."""
+    known = StartOptions.__annotations__
+    for name in options.keys() - known:
+        raise TypeError(f"unknown option {name!r}; did you mean {nearest(name, known)!r}?")
+    changes = {name: value for name, value in options.items() if name not in ("args", "parent")}
+    if changes.get("meta") is not None:
+        changes["meta"] = parse_meta(changes["meta"]).model_dump(mode="json", exclude_defaults=True)
+    if not isinstance(script, str):
+        raise invalid(f"the script must be a string, not {type(script).__name__}")
+    script = well_formed(script.removeprefix("\ufeff"))
+    if len(script.encode()) > limits.max_script_bytes:
+        raise values.too_large("the script", "max_script_bytes", limits.max_script_bytes)
+    if "args" in options:
+        try:
+            changes["args_json"] = values.encode(options["args"], limits, "args", exact=True)
+        except ValueError as error:
+            raise invalid(str(error)) from None
+    if changes.get("filename") is not None:
+        changes["filename"] = well_formed(str(changes["filename"]))
+    plan = dataclasses.replace(base, script=script, **changes)
+    select_dialect(plan.dialect, has_header=False)
+    return plan
+
+
+def check_numbers(plan: Plan, limits: Limits | None) -> None:
+    """Without `limits`, the engine that runs it will check the rest."""
+    cap, most = plan.max_total_agents, limits.max_total_agents if limits else 2**31 - 1
+    if cap is not None and not (type(cap) is int and 1 <= cap <= most):
+        raise invalid(f"max_total_agents must be an integer from 1 to the engine's own limit of {most}, not {cap!r}")
+    if plan.budget is not None and not (type(plan.budget) is int and 1 <= plan.budget < 2**53):
+        raise invalid(f"budget must be a positive whole number of output tokens, not {plan.budget!r}")
+    check_dollars(plan.max_cost)

@@ -8,19 +8,24 @@ from flowcage.seam.agents import FailureKind, Usage
 from flowcage.seam.dialects import DialectName
 from flowcage.seam.errors import ErrorCode
 from flowcage.seam.meta import Meta
-from flowcage.seam.model import Frozen
+from flowcage.seam.model import Frozen, Text
+from flowcage.seam.workspace import Changes
 
 StopReason = Literal["completed", "error", "cancelled"]
+
+
+def cancelled_message(reason: str | None) -> str:
+    return "the run was cancelled" + (f": {reason}" if reason else "")
 
 
 class ChildFailure(Frozen):
     """Why an `agent()` call gave `null`."""
 
     seq: int
-    label: str
+    label: Text
     kind: FailureKind
-    reason: str
-    raw_text: str | None = None
+    reason: Text
+    raw_text: Text | None = None
 
 
 class DroppedItem(Frozen):
@@ -29,32 +34,56 @@ class DroppedItem(Frozen):
     hook: Literal["parallel", "pipeline"]
     index: int
     stage: int
-    error: str
+    error: Text
+
+
+class Worktree(Frozen):
+    """A child's worktree on the host."""
+
+    seq: int
+    label: Text
+    path: Text
+    branch: Text
 
 
 class RunSummary(Frozen):
     """A result without its value."""
 
     stop_reason: StopReason
-    error: str | None = None
+    error: Text | None = None
     error_code: ErrorCode | None = None
+    error_limit: Text | None = None
+    """The setting that was passed, such as `max_value_bytes`."""
+    error_seq: int | None = None
+    """The call whose failure ended the run."""
     agents_started: int = 0
     """Accepted `agent()` calls, including those that were reused or never left the queue."""
     agents_ran: int = 0
     agents_reused: int = 0
     usage: Usage = Field(default_factory=Usage)
+    """Of this attempt."""
+    total_usage: Usage = Field(default_factory=Usage)
+    """Of all attempts together."""
+    usage_by_model: dict[Text, Usage] = Field(default_factory=dict)
+    """`total_usage`, by the model that really answered. The name is empty where no provider gave one."""
+    lost_cost: float = 0
+    """The most that requests whose answers never came can have cost. It counts against `max_cost`."""
     failures: tuple[ChildFailure, ...] = ()
     dropped: tuple[DroppedItem, ...] = ()
     dropped_count: int = 0
     """All dropped items; `dropped` lists the first 4,096."""
-    warnings: tuple[str, ...] = ()
+    warnings: tuple[Text, ...] = ()
+    worktrees: tuple[Worktree, ...] = ()
+    """Those that were kept, in this attempt or an earlier one."""
 
 
 class RunResult(RunSummary):
     value: Any = None
+    changes: Changes | None = None
+    """What the run did to its workspace, if the engine has one."""
 
 
 class CheckResult(Frozen):
     meta: Meta
     dialect: DialectName
-    warnings: tuple[str, ...]
+    warnings: tuple[Text, ...]

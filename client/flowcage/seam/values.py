@@ -22,9 +22,8 @@ _SIX_BYTES_ESCAPED = bytes(byte for byte in range(128) if len(json.dumps(chr(byt
 
 
 def too_large(what: str, setting: str, limit: int) -> WorkflowError:
-    return WorkflowError(
-        ErrorCode.SIZE_LIMIT, f"{what} is over the limit {setting} ({limit}): send less, or raise that limit"
-    )
+    message = f"{what} is over the limit {setting} ({limit}): send less, or raise that limit"
+    return WorkflowError(ErrorCode.SIZE_LIMIT, message, limit=setting)
 
 
 def measure(text: bytes | bytearray, most_values: int) -> tuple[int, int]:

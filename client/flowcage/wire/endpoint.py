@@ -4,8 +4,9 @@ import asyncio
 import logging
 import os
 import tempfile
+import threading
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 from pathlib import Path
 from typing import Any, TypeAlias, cast
 from urllib.parse import quote
@@ -13,6 +14,7 @@ from urllib.parse import quote
 import anyio
 import grpc
 
+from flowcage.sandbox.descriptors import require_descriptors
 from flowcage.seam.limits import MIB
 from flowcage.wire.generated import runner_pb2 as pb
 
@@ -37,6 +39,10 @@ _OPTIONS = (
     ("grpc.enable_channelz", 0),
 )
 
+_FORK_SUPPORT = "GRPC_ENABLE_FORK_SUPPORT"
+_making_a_server = threading.Lock()
+_grpc_has_started = threading.Event()
+
 Stream: TypeAlias = "grpc.aio.ServicerContext[bytes, bytes]"
 OnStream = Callable[[str, Stream], Awaitable[None]]
 
@@ -48,6 +54,20 @@ def _is_worth_logging(record: logging.LogRecord) -> bool:
 
 
 logging.getLogger("asyncio").addFilter(_is_worth_logging)
+
+
+def _new_server(service: grpc.GenericRpcHandler) -> grpc.aio.Server:
+    """gRPC's fork handlers print warnings wherever `subprocess` forks, and serve only a child that goes on using gRPC.
+
+    It reads its settings once, for the first server, so the program's children need not inherit ours.
+    """
+    with _making_a_server, ExitStack() as stack:
+        if not _grpc_has_started.is_set() and _FORK_SUPPORT not in os.environ:
+            os.environ[_FORK_SUPPORT] = "0"
+            stack.callback(os.environ.pop, _FORK_SUPPORT, None)
+        server = grpc.aio.server(handlers=[service], options=_OPTIONS)
+        _grpc_has_started.set()
+        return server
 
 
 def _socket_parent() -> str:
@@ -77,12 +97,14 @@ async def open_endpoint(on_stream: OnStream) -> AsyncIterator[tuple[asyncio.Stre
     grpcio cannot serve an existing pipe, hence the socket. Its path is gone as soon as we are connected.
     """
     service = _AnyMethod(on_stream)
-    server = grpc.aio.server(handlers=[service], options=_OPTIONS)
+    require_descriptors()
+    server = _new_server(service)
     try:
         with tempfile.TemporaryDirectory(prefix="flowcage-", dir=_socket_parent()) as folder:
             path = Path(folder, "s")
             server.add_insecure_port(f"unix:{quote(os.fsencode(path))}")
             await server.start()
+            require_descriptors()
             reader, writer = await asyncio.open_unix_connection(path)
         try:
             yield reader, writer

@@ -1,4 +1,4 @@
-"""Frames to items and back. No I/O.
+"""Frames to messages and back. No I/O.
 
 `json_format` is pure Python and took half of the host's time per call. Our messages hold only strings, numbers,
 lists and messages, for which the canonical JSON is the fields themselves; a test holds both directions to that.
@@ -6,16 +6,18 @@ lists and messages, for which the canonical JSON is the fields themselves; a tes
 
 import json
 from collections import deque
-from collections.abc import Sequence
-from typing import Any, TypedDict
+from collections.abc import Callable
+from typing import Any
 
 from google.protobuf.message import Message
 
-from flowcage.seam.errors import ErrorCode, WorkflowError
+from flowcage.seam.errors import WorkflowError
 from flowcage.seam.limits import MIB
 from flowcage.seam.text import one_line
 from flowcage.seam.values import measure, too_large
+from flowcage.wire import messages as m
 from flowcage.wire.generated import runner_pb2 as pb
+from flowcage.wire.messages import violation
 
 _FRAME_VALUES = pb.FRAME_ITEMS * (pb.CLOCK_NUMBERS + 16)
 _FRAME_DEPTH = 6
@@ -28,28 +30,6 @@ _FIELD_NAMES = {
     if field.json_name != field.name
 }
 
-Received = tuple[str, pb.RunnerItem, bytes]
-"""An item's kind, the item, and its whole text as UTF-8."""
-
-
-class Turn(TypedDict, total=False):
-    key: str
-    readings: Sequence[float]
-
-
-class Reply(TypedDict, total=False):
-    """`pb.Reply` as its JSON. There is one per call, and a detour through the message cost a tenth of the call."""
-
-    id: int
-    code: str
-    refused: bool
-    spent: int
-    turn: Turn
-
-
-def violation(what: str) -> WorkflowError:
-    return WorkflowError(ErrorCode.PROTOCOL_VIOLATION, f"the sandbox broke the protocol and was stopped: {what}")
-
 
 class FrameReader:
     """Parses a runner's frames, trusting nothing in them, and joins the parts of long texts."""
@@ -58,14 +38,11 @@ class FrameReader:
         self._max_value_bytes = max_value_bytes
         self._longest = max(max_value_bytes, max_log_bytes, 4 * pb.ERROR_LENGTH)
         self._parts = bytearray()
-        self._finished = False
 
-    def read(self, frame: bytes) -> list[Received]:
-        received: list[Received] = []
+    def read(self, frame: bytes) -> list[m.RunnerMessage]:
+        received: list[m.RunnerMessage] = []
         for item in _parse(frame).items:
             kind, text = item.WhichOneof("kind"), item.text.encode()
-            if self._finished:
-                raise violation("it went on after its result")
             if kind is None or (kind == "part" and not text):
                 raise violation("it sent an empty item")
             if len(self._parts) + len(text) > self._longest:
@@ -75,9 +52,38 @@ class FrameReader:
                 continue
             if self._parts:
                 text, self._parts = b"".join((self._parts, text)), bytearray()
-            self._finished = kind in ("completed", "failed")
-            received.append((kind, item, text))
+            received.append(_READERS[kind](getattr(item, kind), text))
         return received
+
+
+def _read_call(call: pb.Call, prompt: bytes) -> m.Call:
+    fields = _given(call)
+    request_id, label, phase = fields.pop("id", 0), fields.pop("label", None), fields.pop("phase", None)
+    return m.Call(request_id, prompt, fields, label, phase, fields.pop("stall_ms", None))
+
+
+def _given(message: Message) -> dict[str, Any]:
+    return {field.name: value for field, value in message.ListFields()}
+
+
+_READERS: dict[str, Callable[[Any, bytes], m.RunnerMessage]] = {
+    "prepared": lambda _, text: m.Prepared(text),
+    "call": _read_call,
+    "shell": lambda shell, text: m.Shell(**{"id": 0, **_given(shell)}, command=text),
+    "ask": lambda ask, text: m.Ask(**{"id": 0, **_given(ask)}, text=text),
+    "sleep": lambda sleep, _: m.Sleep(sleep.id, sleep.ms),
+    "unsleep": lambda sleep, _: m.Unsleep(sleep.id),
+    "load": lambda load, text: m.Load(load.id, text, load.by_path),
+    "phase": lambda _, text: m.Phase(text),
+    "log": lambda _, text: m.Log(text),
+    "surplus": lambda _, text: m.Surplus(text),
+    "dropped": lambda dropped, text: m.Dropped(text, dropped.in_pipeline, dropped.index, dropped.stage),
+    "clock": lambda turn, _: m.Clock(turn.key, list(turn.readings)),
+    "taken": lambda taken, _: m.Taken(taken.id),
+    "pong": lambda ping, _: m.Pong(ping.nonce),
+    "completed": lambda completed, text: m.Completed(text, completed.nothing),
+    "failed": lambda failed, text: m.Failed(text, failed.code, failed.limit),
+}
 
 
 def _parse(frame: bytes) -> pb.RunnerFrame:
@@ -96,7 +102,7 @@ def _parse(frame: bytes) -> pb.RunnerFrame:
 
 
 class FrameWriter:
-    """Holds the host's unsent items, and packs them into frames of bounded size."""
+    """Holds the host's unsent messages, and packs them into frames of bounded size."""
 
     def __init__(self) -> None:
         self._items: deque[tuple[dict[str, Any], str]] = deque()
@@ -104,14 +110,8 @@ class FrameWriter:
         self.backlog = 0
         """Roughly how many bytes are waiting."""
 
-    def add(self, item: pb.HostItem, text: str) -> None:
-        # Converted now, since a message takes a kilobyte for as long as it waits.
-        self._append(_fields(item), text)
-
-    def add_reply(self, reply: Reply, text: str) -> None:
-        self._append({"reply": reply}, text)
-
-    def _append(self, item: dict[str, Any], text: str) -> None:
+    def add(self, message: m.HostMessage) -> None:
+        item, text = _reply_item(message) if isinstance(message, m.Reply) else _item(message)
         self._items.append((item, text))
         self.backlog += len(text) + _ITEM_OVERHEAD
 
@@ -132,6 +132,43 @@ class FrameWriter:
             items.append({**item, "text": piece})
         self.backlog -= size
         return _ENCODER.encode({"items": items}).encode()
+
+
+def _reply_item(reply: m.Reply) -> tuple[dict[str, Any], str]:
+    """Written directly, since there is one for each call, and a detour through protobuf cost a tenth of it."""
+    fields: dict[str, Any] = {"id": reply.id, "spent": reply.spent}
+    if reply.turn:
+        fields["turn"] = {"key": reply.turn, "readings": reply.readings}
+    if isinstance(error := reply.answer, WorkflowError):
+        fields |= {"code": error.code, "refused": reply.refused, "limit": error.limit or ""}
+    return {"offer" if isinstance(reply, m.Offer) else "reply": fields}, str(reply.answer)
+
+
+def _item(message: m.Rehearse | m.Prepare | m.Go | m.Ping | m.Cancel) -> tuple[dict[str, Any], str]:
+    match message:
+        case m.Rehearse():
+            return {"rehearse": {}}, ""
+        case m.Cancel():
+            return {"cancel": {}}, ""
+        case m.Ping():
+            return {"ping": {"nonce": message.nonce}}, ""
+        case m.Prepare():
+            limits = pb.RunnerLimits(**_namesakes(pb.RunnerLimits, message.limits))
+            prepare = pb.Prepare(filename=message.filename, refuse_header=message.refuse_header, limits=limits)
+            return {"prepare": _fields(prepare)}, message.script
+        case m.Go():
+            go = pb.Go(
+                dialect=pb.Dialect(**_namesakes(pb.Dialect, message.dialect)),
+                max_total_agents=message.max_total_agents,
+                budget=message.budget,
+                seed=message.seed,
+                turn=pb.Turn(key=m.FIRST_TURN, readings=message.readings),
+            )
+            return {"go": _fields(go)}, message.args_json
+
+
+def _namesakes(kind: type[Message], source: object) -> dict[str, Any]:
+    return {name: getattr(source, name) for name in kind.DESCRIPTOR.fields_by_name}
 
 
 def _fields(message: Message) -> dict[str, Any]:

@@ -292,3 +292,29 @@
     export const meta = { name: 'n', description: 'd' }
     await agent(typeof workflow, { effort: 'low' })
   expect: {error_code: UNSUPPORTED_OPTION, error_mentions: [effort, claude-code]}
+
+- id: claude-code/nested-phases-stay-nested
+  start: {dialect: claude-code}
+  files:
+    .claude/workflows/lint.js: "phase('Lint'); return await agent('lint')"
+  script: |
+    await workflow('lint')
+    return await agent('tag')
+  expect:
+    events:
+      - [phase, Lint]
+      - [agent-start, 1, lint, Lint]
+      - [agent-end, 1, completed]
+      - [agent-start, 2, tag]
+      - [agent-end, 2, completed]
+
+- id: claude-code/sh-needs-a-workspace
+  script: |
+    return await sh('ls').catch((error) => [error.code, /workspace/.test(error.message)])
+  expect: {value: [INVALID_ARGUMENT, true], agents_started: 0}
+
+- id: claude-code/stall-and-tool-options
+  start: {dialect: claude-code}
+  script: |
+    return await agent('a', { stallMs: 60000, disallowedTools: ['Write'] })
+  expect: {stop_reason: completed, agents_started: 1}

@@ -41,7 +41,7 @@ class HostFrame(_message.Message):
     def __init__(self, items: _Optional[_Iterable[_Union[HostItem, _Mapping]]] = ...) -> None: ...
 
 class HostItem(_message.Message):
-    __slots__ = ("text", "part", "prepare", "go", "reply", "ping", "cancel", "rehearse")
+    __slots__ = ("text", "part", "prepare", "go", "reply", "ping", "cancel", "rehearse", "offer")
     TEXT_FIELD_NUMBER: _ClassVar[int]
     PART_FIELD_NUMBER: _ClassVar[int]
     PREPARE_FIELD_NUMBER: _ClassVar[int]
@@ -50,6 +50,7 @@ class HostItem(_message.Message):
     PING_FIELD_NUMBER: _ClassVar[int]
     CANCEL_FIELD_NUMBER: _ClassVar[int]
     REHEARSE_FIELD_NUMBER: _ClassVar[int]
+    OFFER_FIELD_NUMBER: _ClassVar[int]
     text: str
     part: Empty
     prepare: Prepare
@@ -58,7 +59,8 @@ class HostItem(_message.Message):
     ping: Ping
     cancel: Empty
     rehearse: Empty
-    def __init__(self, text: _Optional[str] = ..., part: _Optional[_Union[Empty, _Mapping]] = ..., prepare: _Optional[_Union[Prepare, _Mapping]] = ..., go: _Optional[_Union[Go, _Mapping]] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ..., ping: _Optional[_Union[Ping, _Mapping]] = ..., cancel: _Optional[_Union[Empty, _Mapping]] = ..., rehearse: _Optional[_Union[Empty, _Mapping]] = ...) -> None: ...
+    offer: Reply
+    def __init__(self, text: _Optional[str] = ..., part: _Optional[_Union[Empty, _Mapping]] = ..., prepare: _Optional[_Union[Prepare, _Mapping]] = ..., go: _Optional[_Union[Go, _Mapping]] = ..., reply: _Optional[_Union[Reply, _Mapping]] = ..., ping: _Optional[_Union[Ping, _Mapping]] = ..., cancel: _Optional[_Union[Empty, _Mapping]] = ..., rehearse: _Optional[_Union[Empty, _Mapping]] = ..., offer: _Optional[_Union[Reply, _Mapping]] = ...) -> None: ...
 
 class Prepare(_message.Message):
     __slots__ = ("filename", "refuse_header", "limits")
@@ -123,18 +125,20 @@ class Turn(_message.Message):
     def __init__(self, key: _Optional[str] = ..., readings: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Reply(_message.Message):
-    __slots__ = ("id", "code", "refused", "spent", "turn")
+    __slots__ = ("id", "code", "refused", "spent", "turn", "limit")
     ID_FIELD_NUMBER: _ClassVar[int]
     CODE_FIELD_NUMBER: _ClassVar[int]
     REFUSED_FIELD_NUMBER: _ClassVar[int]
     SPENT_FIELD_NUMBER: _ClassVar[int]
     TURN_FIELD_NUMBER: _ClassVar[int]
+    LIMIT_FIELD_NUMBER: _ClassVar[int]
     id: int
     code: str
     refused: bool
     spent: float
     turn: Turn
-    def __init__(self, id: _Optional[int] = ..., code: _Optional[str] = ..., refused: bool = ..., spent: _Optional[float] = ..., turn: _Optional[_Union[Turn, _Mapping]] = ...) -> None: ...
+    limit: str
+    def __init__(self, id: _Optional[int] = ..., code: _Optional[str] = ..., refused: bool = ..., spent: _Optional[float] = ..., turn: _Optional[_Union[Turn, _Mapping]] = ..., limit: _Optional[str] = ...) -> None: ...
 
 class Ping(_message.Message):
     __slots__ = ("nonce",)
@@ -149,7 +153,7 @@ class RunnerFrame(_message.Message):
     def __init__(self, items: _Optional[_Iterable[_Union[RunnerItem, _Mapping]]] = ...) -> None: ...
 
 class RunnerItem(_message.Message):
-    __slots__ = ("text", "part", "prepared", "call", "sleep", "unsleep", "load", "phase", "log", "dropped", "clock", "pong", "completed", "failed", "surplus")
+    __slots__ = ("text", "part", "prepared", "call", "sleep", "unsleep", "load", "phase", "log", "dropped", "clock", "pong", "completed", "failed", "surplus", "shell", "ask", "taken")
     TEXT_FIELD_NUMBER: _ClassVar[int]
     PART_FIELD_NUMBER: _ClassVar[int]
     PREPARED_FIELD_NUMBER: _ClassVar[int]
@@ -165,6 +169,9 @@ class RunnerItem(_message.Message):
     COMPLETED_FIELD_NUMBER: _ClassVar[int]
     FAILED_FIELD_NUMBER: _ClassVar[int]
     SURPLUS_FIELD_NUMBER: _ClassVar[int]
+    SHELL_FIELD_NUMBER: _ClassVar[int]
+    ASK_FIELD_NUMBER: _ClassVar[int]
+    TAKEN_FIELD_NUMBER: _ClassVar[int]
     text: str
     part: Empty
     prepared: Empty
@@ -177,13 +184,16 @@ class RunnerItem(_message.Message):
     dropped: Dropped
     clock: Turn
     pong: Ping
-    completed: Empty
+    completed: Completed
     failed: Failed
     surplus: Empty
-    def __init__(self, text: _Optional[str] = ..., part: _Optional[_Union[Empty, _Mapping]] = ..., prepared: _Optional[_Union[Empty, _Mapping]] = ..., call: _Optional[_Union[Call, _Mapping]] = ..., sleep: _Optional[_Union[Sleep, _Mapping]] = ..., unsleep: _Optional[_Union[Sleep, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., phase: _Optional[_Union[Empty, _Mapping]] = ..., log: _Optional[_Union[Empty, _Mapping]] = ..., dropped: _Optional[_Union[Dropped, _Mapping]] = ..., clock: _Optional[_Union[Turn, _Mapping]] = ..., pong: _Optional[_Union[Ping, _Mapping]] = ..., completed: _Optional[_Union[Empty, _Mapping]] = ..., failed: _Optional[_Union[Failed, _Mapping]] = ..., surplus: _Optional[_Union[Empty, _Mapping]] = ...) -> None: ...
+    shell: Shell
+    ask: Ask
+    taken: Taken
+    def __init__(self, text: _Optional[str] = ..., part: _Optional[_Union[Empty, _Mapping]] = ..., prepared: _Optional[_Union[Empty, _Mapping]] = ..., call: _Optional[_Union[Call, _Mapping]] = ..., sleep: _Optional[_Union[Sleep, _Mapping]] = ..., unsleep: _Optional[_Union[Sleep, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., phase: _Optional[_Union[Empty, _Mapping]] = ..., log: _Optional[_Union[Empty, _Mapping]] = ..., dropped: _Optional[_Union[Dropped, _Mapping]] = ..., clock: _Optional[_Union[Turn, _Mapping]] = ..., pong: _Optional[_Union[Ping, _Mapping]] = ..., completed: _Optional[_Union[Completed, _Mapping]] = ..., failed: _Optional[_Union[Failed, _Mapping]] = ..., surplus: _Optional[_Union[Empty, _Mapping]] = ..., shell: _Optional[_Union[Shell, _Mapping]] = ..., ask: _Optional[_Union[Ask, _Mapping]] = ..., taken: _Optional[_Union[Taken, _Mapping]] = ...) -> None: ...
 
 class Call(_message.Message):
-    __slots__ = ("id", "label", "phase", "provider", "model", "schema", "effort", "agent_type", "isolation")
+    __slots__ = ("id", "label", "phase", "provider", "model", "schema", "effort", "agent_type", "isolation", "stall_ms", "disallowed_tools")
     ID_FIELD_NUMBER: _ClassVar[int]
     LABEL_FIELD_NUMBER: _ClassVar[int]
     PHASE_FIELD_NUMBER: _ClassVar[int]
@@ -193,6 +203,8 @@ class Call(_message.Message):
     EFFORT_FIELD_NUMBER: _ClassVar[int]
     AGENT_TYPE_FIELD_NUMBER: _ClassVar[int]
     ISOLATION_FIELD_NUMBER: _ClassVar[int]
+    STALL_MS_FIELD_NUMBER: _ClassVar[int]
+    DISALLOWED_TOOLS_FIELD_NUMBER: _ClassVar[int]
     id: int
     label: str
     phase: str
@@ -202,7 +214,31 @@ class Call(_message.Message):
     effort: str
     agent_type: str
     isolation: str
-    def __init__(self, id: _Optional[int] = ..., label: _Optional[str] = ..., phase: _Optional[str] = ..., provider: _Optional[str] = ..., model: _Optional[str] = ..., schema: _Optional[str] = ..., effort: _Optional[str] = ..., agent_type: _Optional[str] = ..., isolation: _Optional[str] = ...) -> None: ...
+    stall_ms: int
+    disallowed_tools: str
+    def __init__(self, id: _Optional[int] = ..., label: _Optional[str] = ..., phase: _Optional[str] = ..., provider: _Optional[str] = ..., model: _Optional[str] = ..., schema: _Optional[str] = ..., effort: _Optional[str] = ..., agent_type: _Optional[str] = ..., isolation: _Optional[str] = ..., stall_ms: _Optional[int] = ..., disallowed_tools: _Optional[str] = ...) -> None: ...
+
+class Shell(_message.Message):
+    __slots__ = ("id", "cwd", "timeout_ms", "phase")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    CWD_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_MS_FIELD_NUMBER: _ClassVar[int]
+    PHASE_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    cwd: str
+    timeout_ms: int
+    phase: str
+    def __init__(self, id: _Optional[int] = ..., cwd: _Optional[str] = ..., timeout_ms: _Optional[int] = ..., phase: _Optional[str] = ...) -> None: ...
+
+class Ask(_message.Message):
+    __slots__ = ("id", "schema", "timeout_ms")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    SCHEMA_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_MS_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    schema: str
+    timeout_ms: int
+    def __init__(self, id: _Optional[int] = ..., schema: _Optional[str] = ..., timeout_ms: _Optional[int] = ...) -> None: ...
 
 class Sleep(_message.Message):
     __slots__ = ("id", "ms")
@@ -220,6 +256,12 @@ class Load(_message.Message):
     by_path: bool
     def __init__(self, id: _Optional[int] = ..., by_path: bool = ...) -> None: ...
 
+class Taken(_message.Message):
+    __slots__ = ("id",)
+    ID_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    def __init__(self, id: _Optional[int] = ...) -> None: ...
+
 class Dropped(_message.Message):
     __slots__ = ("in_pipeline", "index", "stage")
     IN_PIPELINE_FIELD_NUMBER: _ClassVar[int]
@@ -230,8 +272,16 @@ class Dropped(_message.Message):
     stage: int
     def __init__(self, in_pipeline: bool = ..., index: _Optional[int] = ..., stage: _Optional[int] = ...) -> None: ...
 
+class Completed(_message.Message):
+    __slots__ = ("nothing",)
+    NOTHING_FIELD_NUMBER: _ClassVar[int]
+    nothing: bool
+    def __init__(self, nothing: bool = ...) -> None: ...
+
 class Failed(_message.Message):
-    __slots__ = ("code",)
+    __slots__ = ("code", "limit")
     CODE_FIELD_NUMBER: _ClassVar[int]
+    LIMIT_FIELD_NUMBER: _ClassVar[int]
     code: str
-    def __init__(self, code: _Optional[str] = ...) -> None: ...
+    limit: str
+    def __init__(self, code: _Optional[str] = ..., limit: _Optional[str] = ...) -> None: ...

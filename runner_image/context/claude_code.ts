@@ -1,19 +1,39 @@
-// The globals that only the `claude-code` dialect has, apart from `URL`.
+// What the `claude-code` dialect adds to the hooks: nested workflows, the budget, timers and a console.
 import type { Bridge } from "./bridge.ts";
 import type { Serialize } from "./values.ts";
 
-export type NestedBody = (args: unknown, workflow: unknown) => () => Promise<unknown>;
+export type NestedBody = (
+  args: unknown,
+  workflow: unknown,
+  agent: unknown,
+  sh: unknown,
+  phase: unknown,
+) => () => Promise<unknown>;
 
 /** Returns the function through which a compiled nested workflow is handed in. */
-export function installExtras(bridge: Bridge, serialize: Serialize, budget: number | null): (body: NestedBody) => void {
-  const { ask, answerTo, fatal, forget, droppable } = bridge;
-  const { apply } = Reflect;
+export function installClaudeCode(
+  bridge: Bridge,
+  serialize: Serialize,
+  budget: number | null,
+): (body: NestedBody) => void {
+  const { ask, answerTo, fatal, forget, droppable, calledBy } = bridge;
+  const globals = globalThis;
+  const { apply, get } = Reflect;
   const { parse, stringify } = JSON;
   const misuse = (message: string) => fatal("INVALID_ARGUMENT", message);
   let compiled: NestedBody;
 
-  const copy = (value: unknown, code: string, what: string) =>
-    parse(serialize(value, (problem, size) => fatal(size ? "SIZE_LIMIT" : code, `workflow() ${what}: ${problem}`)));
+  function copy(value: unknown, code: string, what: string): unknown {
+    const refuse = (problem: string, limit: string) => fatal(limit ? "SIZE_LIMIT" : code, `${what}: ${problem}`, limit);
+    const json = serialize(value, refuse);
+    ask("checkSize", what, json);
+    return parse(json);
+  }
+  /** The global as it is now, since the calling script may have replaced it. */
+  function hookFor(id: number, name: string): unknown {
+    const hook = get(globals, name);
+    return typeof hook === "function" ? calledBy(id, hook) : hook;
+  }
   // deno-lint-ignore require-await
   const tooDeep = droppable(async () => {
     throw misuse("workflow() goes only one level deep: a nested workflow cannot call it");
@@ -24,11 +44,12 @@ export function installExtras(bridge: Bridge, serialize: Serialize, budget: numb
     const byPath = typeof reference === "object" && reference !== null;
     const target = byPath ? (reference as { scriptPath?: unknown }).scriptPath : reference;
     if (typeof target !== "string" || !target) throw misuse("workflow() needs a saved name, or { scriptPath }");
-    const ownArgs = args === undefined ? args : copy(args, "INVALID_ARGUMENT", "args");
+    const ownArgs = args === undefined ? args : copy(args, "INVALID_ARGUMENT", "workflow() args");
     const id = ask("load", target, byPath) as number;
     await answerTo(id);
     ask("compile", id);
-    return copy(await compiled(ownArgs, tooDeep)(), "RESULT_UNSERIALIZABLE", "result");
+    const body = compiled(ownArgs, tooDeep, hookFor(id, "agent"), hookFor(id, "sh"), hookFor(id, "phase"));
+    return copy(await body(), "RESULT_UNSERIALIZABLE", "workflow() result");
   }
 
   function setTimeout(callback: unknown, delay?: unknown, ...values: unknown[]): number {
@@ -44,6 +65,20 @@ export function installExtras(bridge: Bridge, serialize: Serialize, budget: numb
   function clearTimeout(id: unknown): void {
     if (typeof id === "number" && ask("unsleep", id)) forget(id);
   }
+
+  function queueMicrotask(callback: unknown): void {
+    if (typeof callback !== "function") throw misuse("queueMicrotask() needs a function");
+    Promise.resolve().then(() => callback());
+  }
+
+  // Counted from its first use: a reading at the start would shift those that stored runs have recorded.
+  let origin: number | undefined;
+  const performance = {
+    get timeOrigin(): number {
+      return origin ??= Date.now();
+    },
+    now: () => -performance.timeOrigin + Date.now(),
+  };
 
   const show = (value: unknown): string => {
     if (typeof value !== "object" || value === null || value instanceof Error) return String(value);
@@ -65,6 +100,8 @@ export function installExtras(bridge: Bridge, serialize: Serialize, budget: numb
     budget: Object.freeze({ total: budget, spent, remaining }),
     setTimeout,
     clearTimeout,
+    queueMicrotask,
+    performance,
   });
   return (body) => void (compiled = body);
 }

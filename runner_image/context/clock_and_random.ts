@@ -1,7 +1,7 @@
 // Routes the clock and `Math.random` through the runner, so that a resumed run sees what the first attempt saw.
 import type { Bridge } from "./bridge.ts";
 
-export function installChance({ ask }: Bridge): void {
+export function installClockAndRandom({ ask }: Bridge): void {
   const { apply, construct, defineProperty, getOwnPropertyDescriptor } = Reflect;
   const now = () => ask("now") as number;
   Math.random = () => ask("random") as number;

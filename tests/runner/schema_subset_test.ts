@@ -1,5 +1,5 @@
 import assert from "node:assert/strict";
-import { subsetFaults } from "../../runner_image/subset.ts";
+import { subsetFaults } from "../../runner_image/schema_subset.ts";
 
 const holding = (a: unknown) => ({ type: "object", properties: { a } });
 const pathsOf = (schema: unknown) => subsetFaults(schema).map((fault) => fault.split(":")[0]);

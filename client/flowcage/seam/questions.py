@@ -1,0 +1,46 @@
+"""What a run asks a person."""
+
+import re
+from typing import Any, Protocol, runtime_checkable
+
+from pydantic import ConfigDict, Field
+
+from flowcage.seam.errors import invalid
+from flowcage.seam.model import Frozen, Text
+
+
+class Question(Frozen):
+    """From `ask()`, or with `tool` set, a tool call that waits for approval. The script or a model wrote its text."""
+
+    model_config = ConfigDict(serialize_by_alias=True, validate_by_name=True)
+
+    id: str
+    text: Text
+    answer_schema: dict[str, Any] | None = Field(default=None, alias="schema")
+    """The JSON Schema that an answer must fit. Without one, it is text."""
+    expires_at: float | None = None
+    tool: Text | None = None
+    arguments: Any = None
+    """Exactly what the tool will be given."""
+    seq: int | None = None
+    """The child that wants the tool."""
+
+
+class Approval(Frozen):
+    granted: bool
+    reason: Text = ""
+
+    @staticmethod
+    def read(answer: object) -> "Approval":
+        """Anything that is not clearly a yes or a no is an error."""
+        word = {True: "yes", False: "no"}[answer] if isinstance(answer, bool) else answer
+        if isinstance(word, str) and (found := re.fullmatch(r"\s*(?:(yes)|no(?:[:,]\s*(.*?))?)\s*", word, re.I | re.S)):
+            return Approval(granted=bool(found[1]), reason=found[2] or "")
+        raise invalid("a tool call is answered with true or 'yes', or with false, 'no' or 'no: the reason'")
+
+
+@runtime_checkable
+class StandIn(Protocol):
+    """The provider of a dry run, which also stands in for the person when the run has no store to wait in."""
+
+    async def make_up_answer(self, run_id: str, text: str, schema: dict[str, Any] | None) -> Any: ...

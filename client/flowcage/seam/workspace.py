@@ -1,0 +1,178 @@
+"""A run's private copy of a folder: its settings, what can be done in it, and what comes back."""
+
+import asyncio
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, ConfigDict, Field, StrictInt, ValidationError, model_validator
+
+from flowcage.seam.errors import invalid
+from flowcage.seam.model import Frozen
+from flowcage.seam.text import faults_text
+
+Warn = Callable[[str], None]
+AbsolutePath = Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(path)).absolute())]
+VariableName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
+
+
+class CommandResult(Frozen):
+    exit_code: int
+    """124 after a timeout; 128 plus the signal's number after a kill."""
+    stdout: str = ""
+    stderr: str = ""
+    timed_out: bool = False
+    truncated: bool = False
+    """The middle of `stdout` or `stderr` was left out, and a line there says how much."""
+    raw_stdout: bytes = Field(default=b"", repr=False, exclude=True)
+
+
+class Changes(Frozen):
+    """How a run's copy differs from what it was given. The run wrote all of it: it is untrusted."""
+
+    model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
+
+    patch: bytes = Field(default=b"", repr=False)
+    """For `git apply`, in the workspace's folder."""
+    files: tuple[str, ...] = ()
+    """The paths that `patch` adds, changes or deletes."""
+    branches: tuple[str, ...] = ()
+    """The branches that the run made or moved."""
+    sensitive: tuple[str, ...] = ()
+    """Those of `files` that tools run or trust by themselves."""
+    left_out: tuple[str, ...] = ()
+    """Each change that `patch` does not hold, with the reason."""
+
+    def __bool__(self) -> bool:
+        return bool(self.files or self.branches or self.left_out)
+
+
+class WorkspaceView(ABC):
+    """Where a child works: the run's checkout, or a worktree of it. This is `request.workspace`.
+
+    The first use starts the copy. If it cannot start, or has died, every method raises `WorkflowError`.
+    """
+
+    folder: str
+    """An absolute path inside the workspace. Relative paths start here."""
+    branch: str | None = None
+    """The branch of a worktree."""
+    original: Path
+    """The folder on the host that was copied."""
+    editing: asyncio.Lock
+    """Hold it from a `read` to its `write`, so that a sibling's edit in between is not lost."""
+
+    @abstractmethod
+    async def start(self) -> None:
+        """Start now what the first use would. Callers share one start, which cancelling one of them does not stop."""
+
+    @abstractmethod
+    async def run(
+        self,
+        command: str,
+        *,
+        cwd: str | None = None,
+        timeout_ms: int | None = None,
+        stdin: bytes = b"",
+        env: Mapping[str, str] | None = None,
+        max_output_bytes: int | None = None,
+        on_output: Callable[[], None] | None = None,
+    ) -> CommandResult:
+        """Run a shell command. A timeout or a cancellation kills all that it started.
+
+        `timeout_ms` and `max_output_bytes` default to the workspace's settings, and `timeout_ms` cannot pass its own.
+        `on_output` is a sign of life.
+        """
+
+    @abstractmethod
+    async def read(self, path: str, *, max_bytes: int = ...) -> bytes:
+        """A file's content. Raises `OSError` if it cannot be read, or is larger than `max_bytes`."""
+
+    @abstractmethod
+    async def write(self, path: str, content: bytes) -> None:
+        """Create or replace a file, with its folders. Raises `OSError` if it cannot."""
+
+
+class WorkspaceCopy(WorkspaceView):
+    """One run's copy, as the engine holds it. As a view, it is the checkout that the run's children share."""
+
+    @abstractmethod
+    def snapshot(self) -> AbstractAsyncContextManager[bytes | None]:
+        """What has changed in files and branches since the last snapshot, or `None`. Free if nothing has run.
+
+        Store it inside the block. Blocks run one at a time, which keeps the snapshots in order, and the next
+        snapshot makes up for one whose block raised. Raises `WorkflowError` if the changes cannot be kept.
+        """
+
+    @abstractmethod
+    def worktree(self, key: str) -> AbstractAsyncContextManager[WorkspaceView]:
+        """A git worktree named from a call's `key`. Leaving commits what is left, or removes it if unchanged."""
+
+    @abstractmethod
+    async def leave_worktree(self, key: str) -> None:
+        """Do now what leaving that worktree would, if it is open."""
+
+    @abstractmethod
+    async def finish(self) -> None:
+        """Kill what still runs in the background, so that one more `snapshot` is the last word."""
+
+    @abstractmethod
+    async def changes(self) -> Changes:
+        """The changes up to the last snapshot. Worked out on the host, so it also works after `aclose`."""
+
+    @abstractmethod
+    async def aclose(self) -> None:
+        """Destroy the copy. Bounded, safe to repeat, and never raises."""
+
+
+class Workspace(Frozen, ABC):
+    """Settings for giving each run a copy of `folder`. Engines may share one; docs/workspaces.md explains them."""
+
+    folder: AbsolutePath
+    setup: str | None = None
+    allow_hosts: tuple[str, ...] = ()
+    env: Mapping[VariableName, str] = Field(default_factory=dict, repr=False)
+    history: StrictInt = Field(default=1000, ge=1)
+
+    memory_mb: StrictInt = Field(default=2048, ge=128)
+    disk_mb: StrictInt = Field(default=1024, ge=16)
+    processes: StrictInt = Field(default=1024, ge=32)
+    cpus: StrictInt = Field(default=2, ge=1)
+    command_timeout_ms: StrictInt = Field(default=600_000, ge=1)
+    setup_timeout_ms: StrictInt = Field(default=1_800_000, ge=1)
+    max_output_bytes: StrictInt = Field(default=256 * 1024, ge=256)
+    max_repository_mb: StrictInt = Field(default=256, ge=1)
+    max_changes_mb: StrictInt = Field(default=32, ge=1)
+
+    def __init__(self, folder: str | os.PathLike[str] = ".", **settings: Any) -> None:
+        try:
+            super().__init__(folder=folder, **settings)  # type: ignore[call-arg]
+        except ValidationError as error:
+            raise invalid(f"{type(self).__name__}: {faults_text(error.errors())}") from None
+
+    @model_validator(mode="after")
+    def _files_fit_in_memory(self) -> Self:
+        if self.memory_mb < 2 * self.disk_mb:
+            raise ValueError(
+                f"the files are kept in memory, so memory_mb ({self.memory_mb}) "
+                f"must be at least twice disk_mb ({self.disk_mb})"
+            )
+        return self
+
+    @abstractmethod
+    async def capture(self) -> bytes:
+        """What the user sees in `folder` now, as the base of a run. An unchanged folder gives the same bytes."""
+
+    @abstractmethod
+    def open(self, base: Callable[[], Awaitable[bytes]], snapshots: Sequence[bytes], warn: Warn) -> WorkspaceCopy:
+        """A run's copy: its base, then `snapshots` in order, then `setup`. Nothing starts until it is used.
+
+        `base` gives the run's stored base, or captures and stores one. It is called at most once, and only if needed.
+        """
+
+    async def prune(self) -> list[str]:
+        """Remove what dead engines left behind, and return its names."""
+        return []

@@ -1,0 +1,82 @@
+// Matches the answers that the host sends ahead in a replay with the requests that the script then makes.
+// To decline an offer is always safe: the host finds out, and answers in the ordinary way.
+import process from "node:process";
+import { lengthOf } from "./outbox.ts";
+import type { Reply, RunnerItem } from "./protocol.ts";
+
+// What the script sends is held until the offers have all been handled, so they must not cause much.
+const MOST_LENGTH = 1 << 20;
+
+export class Offers {
+  #open = false;
+  #length = 0;
+  #asked = false;
+  #passedOver = false;
+  /** The requests since the last reply. Most runs get no offers, so a content is worked out only for one. */
+  #requests: RunnerItem[] = [];
+  readonly #ids = new Map<string, number[]>();
+
+  /** Offers may follow each reply. */
+  expect(): void {
+    this.#close();
+    this.#open = true;
+    this.#length = 0;
+    this.#asked = this.#passedOver = false;
+  }
+
+  note(item: RunnerItem): void {
+    if (!this.#open) return;
+    this.#length += lengthOf(item);
+    const isRequest = Boolean(item.call ?? item.shell ?? item.sleep ?? item.ask ?? item.load);
+    if (this.#length > MOST_LENGTH || (isRequest && this.#passedOver)) return this.#close();
+    this.#asked ||= isRequest;
+    if (item.call ?? item.shell ?? item.sleep) this.#requests.push(item);
+  }
+
+  /** The id of the request that `offer` answers, if it is to be taken. */
+  take(offer: Reply): number | undefined {
+    if (!this.#open) return;
+    if (offer.id) return offer.id;
+    for (const item of this.#requests.splice(0)) {
+      const [content, id] = [contentOf(item), (item.call ?? item.shell ?? item.sleep)!.id!];
+      if (!this.#ids.get(content)?.push(id)) this.#ids.set(content, [id]);
+    }
+    const id = this.#ids.get(offer.turn!.key!.split(":")[0])?.shift();
+    if (id !== undefined) return id;
+    // Only the host can tell whether one of the new requests should be answered first.
+    if (this.#asked) this.#close();
+    this.#passedOver = true;
+  }
+
+  #close(): void {
+    this.#open = false;
+    if (!this.#asked) return;
+    this.#requests = [];
+    this.#ids.clear();
+  }
+}
+
+/** How the request's key begins. This is the host's recipe, down to Python's way of writing JSON. */
+function contentOf({ call, shell, sleep, text }: RunnerItem): string {
+  if (sleep) return `sleep-${sleep.ms}`;
+  const options = shell ? { sh: { cwd: shell.cwd ?? null, timeout_ms: shell.timeoutMs ?? null } } : {
+    agent_type: call!.agentType,
+    disallowed_tools: call!.disallowedTools,
+    effort: call!.effort,
+    isolation: call!.isolation,
+    model: call!.model,
+    provider: call!.provider,
+    schema: call!.schema,
+  };
+  // Loaded only now, or every start would pay.
+  const { hash } = process.getBuiltinModule("node:crypto");
+  return hash("sha256", (pythonJson(options) + text).toWellFormed()).slice(0, 32);
+}
+
+function pythonJson(value: unknown): string {
+  if (typeof value !== "object" || value === null) {
+    return JSON.stringify(value).replace(/[^ -~]/g, (unit) => `\\u${unit.charCodeAt(0).toString(16).padStart(4, "0")}`);
+  }
+  const given = Object.entries(value).filter(([, member]) => member !== undefined);
+  return `{${given.map(([name, member]) => `"${name}": ${pythonJson(member)}`).join(", ")}}`;
+}
