@@ -1,6 +1,6 @@
 import pytest
 
-from tests.store.support import Bench
+from tests.support.bench import Bench
 
 
 @pytest.fixture

@@ -11,8 +11,9 @@ import pytest
 
 from flowcage.store.run_store import RunStore
 from tests.store.host import attempt
-from tests.store.support import sql
+from tests.support.bench import sql
 
+pytestmark = pytest.mark.slow
 HOST = [sys.executable, str(Path(__file__).with_name("host.py"))]
 # Each call has two events and a reply.
 STEPS = 600

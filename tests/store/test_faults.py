@@ -5,9 +5,11 @@ import shutil
 
 import pytest
 
-from flowcage import Engine, ProcessSandbox, WorkflowError
+from flowcage import AgentFailed, Engine, Limits, ProcessSandbox, WorkflowError
 from flowcage.store.run_store import RunStore
-from tests.store.support import Bench, never, refused, sql
+from tests.support.bench import Bench, refused, sql
+from tests.support.engines import never, until
+from tests.support.memory_runner import MemorySandbox, script
 
 ONE = "return await agent('a')"
 
@@ -17,7 +19,7 @@ async def test_an_unknown_id(bench, run_id):
     await bench.run(ONE)
     with refused("RUN_NOT_FOUND", "has no run '[^\x1b]{0,500}'; `flowcage runs` lists them"):
         await bench.engine.resume(run_id)
-    assert list(bench.store.locks.iterdir()) == []
+    assert list(bench.store.database.locks.iterdir()) == []
 
 
 async def test_an_id_that_is_not_text(bench):
@@ -75,7 +77,7 @@ async def test_a_refused_start_leaves_no_run(tmp_path):
     async with Bench(tmp_path) as bench:
         with refused("SCRIPT_PARSE", "workflow.js"):
             await bench.start("return (")
-    assert (bench.store.runs(), list(bench.store.locks.iterdir())) == ([], [])
+    assert (bench.store.runs(), list(bench.store.database.locks.iterdir())) == ([], [])
 
 
 def overwrite(path):
@@ -100,7 +102,7 @@ def make_foreign(path):
         (lambda path: path.write_bytes(path.read_bytes()[:6000]), "damaged or not a store"),
         (lambda path: sql(path, "UPDATE attempts SET meta = '{'"), "a record is unreadable.*damaged"),
         (lambda path: sql(path, "DROP TABLE attempts"), "no such table.*damaged"),
-        (lambda path: sql(path, "PRAGMA user_version = 2"), "format 2.*up to 1.*upgrade flowcage"),
+        (lambda path: sql(path, "PRAGMA user_version = 3"), "format 3.*up to 2.*upgrade flowcage"),
         (make_foreign, "another program's database.*choose another path"),
     ],
     ids=["overwritten", "scrambled", "truncated", "bad record", "missing table", "newer", "foreign"],
@@ -123,7 +125,7 @@ async def test_an_unusable_store_is_named_and_left_alone(tmp_path, spoil, messag
 
 async def test_a_reply_that_is_missing_from_its_record_stops_the_resume(bench):
     await bench.run(ONE)
-    sql(bench.store.path, "UPDATE calls SET reply = NULL")
+    sql(bench.store.path, "UPDATE outcomes SET reply = NULL")
     result = await bench.resume()
     assert (result.error_code, bench.asked) == ("STORE_FAILED", [])
 
@@ -145,3 +147,44 @@ async def test_a_store_that_is_deleted_stops_its_runs_and_is_then_made_anew(benc
     assert "moved or deleted" in result.error
     await bench.run(ONE)
     assert [run.id for run in RunStore(bench.store.path).runs()] == [bench.id]
+
+
+async def test_a_cancel_holds_while_a_resume_waits_for_a_sandbox(tmp_path):
+    async with Bench(tmp_path, MemorySandbox(), limits=Limits(max_concurrent_runs=1)) as bench:
+        one = script(lambda js: js.all([js.agent("a")]))
+        await bench.run(one, {"a": AgentFailed()})
+        run_id = bench.id
+        async with await bench.start(one, {"a": never}):
+            resuming = asyncio.create_task(bench.engine.resume(run_id))
+            await until(lambda: bench.store.get(run_id).status == "running")
+            bench.store.request_cancel(run_id, "not now")
+            with refused("CANCELLED", "not now"):
+                await resuming
+        assert (bench.store.get(run_id).attempt, bench.store.commands([run_id])) == (1, [])
+
+
+async def test_an_engine_with_a_scope_cannot_resume_anothers_run(tmp_path):
+    async with (
+        Bench(tmp_path, MemorySandbox(), {"scope": "north"}) as north,
+        Bench(tmp_path, MemorySandbox(), {"scope": "south"}) as south,
+    ):
+        await north.run(script(lambda js: js.all([])))
+        for south.id in (north.id, north.id[0]):
+            with refused("RUN_NOT_FOUND", "this scope has no run"):
+                await south.resume()
+        assert (await north.resume()).stop_reason == "completed"
+
+
+async def test_no_look_up_reads_every_run(bench):
+    await bench.run(ONE)
+    many = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 20000)"
+    columns = "runs (id, scope, created_at, seed, attempt, status, started_at)"
+    sql(bench.store.path, f"{many} INSERT INTO {columns} SELECT printf('%016x', i), i, 0, '', 1, 'error', i FROM n")
+    store, steps = RunStore(bench.store.path), []
+    store.database.keep_open()
+    with store.database.writing() as connection:
+        connection.set_progress_handler(lambda: steps.append(1), 100)
+    assert store.get(bench.id[:12]).id == store.runs(1)[0].id
+    assert store.events(bench.id)
+    store.database.close()
+    assert len(steps) < 50

@@ -6,13 +6,14 @@ import threading
 
 import pytest
 
-from flowcage import AgentFailed, Limits
+from flowcage import AgentFailed, AgentReply, Limits, Turn
 from flowcage.seam.meta import Meta
-from flowcage.seam.plan import Plan
-from flowcage.store import database
+from flowcage.seam.plan import Plan, Reuse
 from flowcage.store.journal import Journal
+from flowcage.store.sqlite import files
 from flowcage.store.writer import Writer
-from tests.store.support import Bench, locked, never, refused
+from tests.support.bench import Bench, locked, refused
+from tests.support.engines import never
 
 TICKING = "for (let tick = 0; tick < 5; tick++) await new Promise(done => setTimeout(done, 10)); log('ticked')"
 
@@ -67,8 +68,27 @@ async def test_a_result_does_not_wait_for_the_store_for_ever(tmp_path):
     assert bench.store.value_json(run.id) == "1"
 
 
+async def test_a_childs_time_stands_still_while_its_turn_waits_for_the_store(tmp_path):
+    may_add = asyncio.Event()
+
+    async def child(request):
+        await may_add.wait()
+        await request.transcript.add(Turn(kind="reply", text="a turn"))
+        return AgentReply(text="in time")
+
+    script = (
+        "const call = agent('a'); await new Promise(done => setTimeout(done, 1500)); log('late'); return await call"
+    )
+    async with Bench(tmp_path, limits=Limits(agent_timeout_ms=1000)) as bench:
+        run = await bench.start(script, {"a": child})
+        with locked(bench.store.path):
+            may_add.set()
+            await bench.attempt.wait_for("log")
+        assert (await run.result()).value == "in time"
+
+
 async def test_a_store_that_stays_locked_stops_the_run(bench, monkeypatch):
-    monkeypatch.setattr(database, "_BUSY_SECONDS", 0.05)
+    monkeypatch.setattr(files, "_BUSY_SECONDS", 0.05)
     run = await bench.start("return await agent('a')", {"a": never})
     with locked(bench.store.path):
         result = await run.result()
@@ -100,17 +120,24 @@ async def writer(bench):
 async def test_an_attempt_that_is_cancelled_while_it_is_being_stored_is_withdrawn(bench, writer, resuming):
     await bench.run("return await agent('a')")
     before = bench.store.runs()
-    journal = (await Journal.reopen(writer, bench.id))[0] if resuming else await Journal.create(writer, "new")
+    journal = Journal(writer)
+    await (journal.reopen(bench.store.lease, bench.id) if resuming else journal.create())
     loop, writing = asyncio.get_running_loop(), asyncio.Event()
-    await writer.call(lambda opened: opened.set_trace_callback(lambda _: loop.call_soon_threadsafe(writing.set)))
+
+    def trace():
+        with bench.store.database.writing() as connection:
+            pass
+        connection.set_trace_callback(lambda _: loop.call_soon_threadsafe(writing.set))
+
+    await writer.call(trace)
     with locked(bench.store.path):
-        beginning = asyncio.create_task(journal.begin_attempt(Plan("other"), Meta(name="n", description="d")))
+        beginning = asyncio.create_task(journal.begin(Plan("other"), Reuse(), Meta(name="n", description="d")))
         await writing.wait()
         beginning.cancel()
-        journal.release()
-    await writer.call(lambda _: None)
+        withdrawn = journal.withdraw()
+    await withdrawn
     assert bench.store.runs() == before
-    assert list(bench.store.locks.iterdir()) == []
+    assert list(bench.store.database.locks.iterdir()) == []
     assert (await bench.resume()).value == "a#1"
 
 
@@ -126,5 +153,5 @@ async def test_a_start_may_be_cancelled_at_any_step(tmp_path, resuming):
                 await starting.result().dispose()
             await asyncio.wait([starting])
         assert ((await bench.resume()).value, bench.asked) == ("a#1", [])
-    assert list(bench.store.locks.iterdir()) == []
+    assert list(bench.store.database.locks.iterdir()) == []
     assert {run.status for run in bench.store.runs()} <= {"completed", "cancelled"}

@@ -2,13 +2,20 @@
 
 import json
 import shutil
+import signal
+import subprocess
+import sys
 from collections import Counter
 
 import pytest
 
+from flowcage import Runs, RunStore
 from flowcage.report.files import write_report
+from flowcage.store.schema import VERSION
+from flowcage.store.sqlite.locks import RunLock
 from tests.store import host
 from tests.store.make_fixture import FIXTURES, save_inner
+from tests.support.bench import Bench, refused, sql
 
 VALUE = json.loads((FIXTURES / "v1.json").read_text())
 
@@ -51,3 +58,78 @@ async def test_its_killed_run_finishes(store, capsys):
     result = json.loads(capsys.readouterr().out.splitlines()[-1])["result"]
     assert any(prompt.startswith("check") for prompt in committed)
     assert (result["stop_reason"], result["agents_reused"]) == ("completed", len(committed))
+
+
+def everything(store):
+    return [(run, store.plan(run.id), store.events(run.id), dict(store.calls(run.id))) for run in store.runs()]
+
+
+def version(store):
+    return sql(store.path, "PRAGMA user_version")[0][0]
+
+
+async def test_reading_leaves_it_alone_and_the_first_write_migrates_it_whole(store, bench, tmp_path):
+    before = everything(store)
+    assert store.path.read_bytes() == (FIXTURES / "v1.db").read_bytes()
+    await bench.run("return 1")
+    assert (version(store), everything(store)[1:]) == (VERSION, before)
+    assert [run.scope for run in RunStore(store.path, {"scope": "fixture"}).runs()] == ["fixture"]
+    async with Bench(tmp_path / "new") as fresh:
+        await fresh.run("return 1")
+    tables = "SELECT name, sql FROM sqlite_master ORDER BY name"
+    assert sql(store.path, tables) == sql(fresh.store.path, tables)
+
+
+async def test_it_is_not_migrated_under_a_live_run_which_can_be_cancelled(store, bench):
+    live = store.runs()[0].id
+    lock = RunLock(store.database.locks, live)
+    with refused("STORE_FAILED", f"an earlier flowcage is still running {live}"):
+        await bench.start("return 1")
+    store.request_cancel(live, "to upgrade")
+    assert (version(store), store.get(live).status) == (1, "running")
+    assert sql(store.path, "SELECT id, cancel_reason FROM runs WHERE cancel_reason NOTNULL") == [(live, "to upgrade")]
+    lock.release()
+    assert (await bench.run("return 1")).value == 1
+    assert store.get(live).status == "cancelled"
+
+
+async def test_its_killed_run_can_be_cancelled_and_then_followed(store):
+    runs, killed = Runs(store), store.runs()[0].id
+    await runs.cancel(killed)
+    last = [event async for event in runs.events(killed, follow=True)][-1]
+    assert (last.type, last.stop_reason) == ("workflow/end", "cancelled")
+
+
+KILLED_MIGRATION = """
+import os, signal, sqlite3, sys
+from flowcage import RunStore
+connect = sqlite3.connect
+def step(statement):
+    if statement.lstrip().startswith(sys.argv[2]):
+        os.kill(os.getpid(), signal.SIGKILL)
+def traced(*arguments, **options):
+    connection = connect(*arguments, **options)
+    connection.execute("PRAGMA cache_size = 1")
+    connection.set_trace_callback(step)
+    return connection
+sqlite3.connect = traced
+RunStore(sys.argv[1]).lease_new()
+"""
+
+
+@pytest.mark.parametrize("before", ["INSERT INTO outcomes", "DROP TABLE old_events", "COMMIT", "PRAGMA incremental"])
+async def test_a_migration_that_is_killed_loses_nothing(store, bench, before):
+    whole = everything(store)
+    assert subprocess.run([sys.executable, "-c", KILLED_MIGRATION, store.path, before]).returncode == -signal.SIGKILL
+    assert (version(store), everything(store)) == (VERSION if "PRAGMA" in before else 1, whole)
+    await bench.run("return 1")
+    assert (version(store), everything(store)[1:]) == (VERSION, whole)
+
+
+async def test_a_retry_that_the_first_release_stored_is_not_paid_for_again(bench):
+    bench.store.path.parent.mkdir()
+    shutil.copyfile(FIXTURES / "v1-retries.db", bench.store.path)
+    [run] = bench.store.runs()
+    bench.id = run.id
+    result = await bench.resume()
+    assert (bench.asked, result.value[:-1]) == (["vote"], bench.store.value(run)[:-1])

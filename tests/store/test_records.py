@@ -6,7 +6,8 @@ import stat
 
 from flowcage import AgentFailed, Usage
 from flowcage.store.run_store import RunStore
-from tests.store.support import Bench, never, refused, sql
+from tests.support.bench import Bench, refused, sql
+from tests.support.engines import never
 
 
 async def test_the_whole_run_is_stored(bench):
@@ -15,7 +16,7 @@ async def test_the_whole_run_is_stored(bench):
     result = await bench.run(script, {"b": failure}, args={"k": 1}, budget=99)
     run, plan = bench.store.get(bench.id), bench.store.plan(bench.id)
     assert (run.status, run.meta.name, run.attempt) == ("completed", "test", 1)
-    assert run.summary.model_dump() == result.model_dump(exclude={"value"})
+    assert run.summary.model_dump() == result.model_dump(exclude={"value", "changes"})
     assert (plan.script, plan.args_json, plan.budget) == (script, '{"k":1}', 99)
     assert json.loads(bench.store.value_json(bench.id)) == result.value
     events = bench.store.events(bench.id)
@@ -54,7 +55,7 @@ async def test_every_file_is_private_whatever_the_umask(bench):
             modes = {path.name: stat.S_IMODE(path.stat().st_mode) for path in [folder, *folder.rglob("*")]}
     finally:
         os.umask(previous)
-    files = dict.fromkeys(["runs.db", "runs.db-wal", "runs.db-shm", bench.id], 0o600)
+    files = dict.fromkeys(["runs.db", "runs.db-wal", "runs.db-shm", "runs.db-reserve", bench.id], 0o600)
     assert modes == {"state": 0o700, "runs.db-locks": 0o700, **files}
 
 
@@ -65,7 +66,7 @@ async def test_an_empty_file_is_made_private_before_it_is_used(bench):
     assert bench.store.runs() == []
     await bench.run("return 1")
     assert stat.S_IMODE(bench.store.path.stat().st_mode) == 0o600
-    assert sql(bench.store.path, "SELECT * FROM pragma_journal_mode, pragma_user_version") == [("wal", 1)]
+    assert sql(bench.store.path, "SELECT * FROM pragma_journal_mode, pragma_user_version") == [("wal", 2)]
 
 
 def test_reading_creates_nothing(tmp_path):
@@ -79,6 +80,7 @@ def test_reading_creates_nothing(tmp_path):
 async def test_removing_a_run_erases_its_text_and_frees_its_space(bench):
     await bench.run("return await agent('keep')")
     kept = bench.id
+    [(size,)] = sql(bench.store.path, "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size")
     await bench.run("log('secret' + Date.now()); return await agent('secret'.repeat(100000))")
     assert bench.store.remove(bench.id[:8]) == bench.id
     left = b"".join(
@@ -86,15 +88,37 @@ async def test_removing_a_run_erases_its_text_and_frees_its_space(bench):
     )
     assert b"secret" not in left
     assert bench.id.encode() not in left
-    assert len(left) < 100_000
+    assert len(left) <= size
     bench.id = kept
     assert (await bench.resume()).agents_reused == 1
 
 
+def with_field(column, path, value):
+    return f"CAST(json_set(CAST({column} AS TEXT), '$.{path}', {value!r}) AS BLOB)"
+
+
+async def test_settings_values_and_events_of_a_later_release_are_no_damage(bench):
+    await bench.run("log('hi'); await agent('a'); await agent('b'); throw 1", {"b": AgentFailed()})
+    for table, column, path in [
+        ("attempts", "plan", "later"),
+        ("attempts", "plan", "meta.later"),
+        ("attempts", "summary", "error_code"),
+        ("attempts", "summary", "failures[0].kind"),
+        ("outcomes", "failure", "kind"),
+    ]:
+        sql(bench.store.path, f"UPDATE {table} SET {column} = {with_field(column, path, 'NEW')}")
+    sql(bench.store.path, "UPDATE events SET type = 'workflow/later' WHERE type = 'workflow/log'")
+    summary = bench.store.get(bench.id).summary
+    assert (summary.error_code, summary.failures[0].kind, bench.store.plan(bench.id).budget) == (None, "error", None)
+    assert [row.event.message for row in bench.store.events(bench.id) if "later" in row.event.type] == ["hi"]
+    result = await bench.resume()
+    assert (bench.asked, result.warnings) == (["b"], ("a later release stored settings that this one ignores: later",))
+
+
 async def test_fields_that_a_later_release_adds_are_ignored(bench):
     await bench.run("return await agent('a')")
-    for table, column in [("events", "data"), ("attempts", "summary"), ("attempts", "meta"), ("calls", "usage")]:
-        sql(bench.store.path, f"UPDATE {table} SET {column} = json_set({column}, '$.later', 1)")
+    for table, column in [("events", "data"), ("attempts", "summary"), ("attempts", "meta"), ("outcomes", "usage")]:
+        sql(bench.store.path, f"UPDATE {table} SET {column} = {with_field(column, 'later', 1)}")
     assert [stored.event for stored in bench.store.events(bench.id)] == bench.heard.events
     assert bench.store.get(bench.id).status == "completed"
     assert [call.usage.output_tokens for _, call in bench.store.calls(bench.id)] == [10]
@@ -117,4 +141,4 @@ async def test_closing_the_engine_stores_its_runs_as_cancelled(tmp_path):
         await bench.start("await agent('a'); await agent('b')", {"b": never})
         await bench.attempt.wait_for("agent-start", label="b")
     assert bench.store.get(bench.id).status == "cancelled"
-    assert list(bench.store.locks.iterdir()) == []
+    assert list(bench.store.database.locks.iterdir()) == []

@@ -3,7 +3,8 @@
 import pytest
 
 from flowcage import AgentFailed
-from tests.store.support import never
+from flowcage.engine.run import timers
+from tests.support.engines import never
 
 CHANCE = """
     const seen = [Math.random(), Date.now(), new Date().toISOString(), Date(), String(Temporal.Now.instant())]
@@ -17,6 +18,15 @@ async def test_prompts_built_from_the_clock_and_random_numbers_are_found_again(b
     assert first.agents_ran == 6
     for _ in range(3):
         assert ((await bench.resume()).value, bench.asked) == (first.value, [])
+
+
+async def test_prompts_built_from_the_helpers_are_found_again(bench):
+    script = """export const meta = { name: 'n', description: 'd' }
+        const ask = () => agent(`${[crypto.randomUUID(), crypto.getRandomValues(Int32Array.of(0)), performance.now()]}`)
+        return await pipeline([1, 2, 3], ask, ask)"""
+    first = await bench.run(script, meta=None)
+    assert len(set(bench.asked)) == 6
+    assert ((await bench.resume()).value, bench.asked) == (first.value, [])
 
 
 async def test_each_run_has_its_own_random_numbers(bench):
@@ -83,10 +93,18 @@ async def test_the_order_grows_with_each_resume(bench):
     assert ((await bench.resume()).value, bench.asked) == (["c", "b", "a"], [])
 
 
-async def test_a_rerun_call_does_not_hold_up_the_old_replies(bench):
-    await bench.run(ARRIVALS, {"place": bench.reply, "a": AgentFailed()})
-    result = await bench.resume({"place": bench.reply, "a": bench.after("log", message="c arrived")})
-    assert result.value == ["b", "c", "a"]
+@pytest.mark.parametrize("again", [AgentFailed(), "mended"])
+async def test_a_rerun_call_keeps_its_place_among_the_old_replies(bench, again):
+    first = await bench.run(ARRIVALS, backwards(bench) | {"c": AgentFailed()})
+    result = await bench.resume({"place": bench.reply, "c": again})
+    assert (result.value, first.value, bench.asked) == (["c", "b", "a"], ["c", "b", "a"], ["c"])
+
+
+async def test_a_scripts_own_timeout_still_ends_a_rerun_that_hangs(bench, monkeypatch):
+    monkeypatch.setattr(timers, "_PATIENCE_SECONDS", 0)
+    script = "return await Promise.race([agent('work'), new Promise(done => setTimeout(done, args, 'timeout'))])"
+    assert (await bench.run(script, {"work": AgentFailed()}, args=3_600_000)).value is None
+    assert (await bench.resume({"work": never}, args=1)).value == "timeout"
 
 
 async def test_a_race_has_the_same_winner(bench):

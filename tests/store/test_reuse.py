@@ -3,7 +3,8 @@
 import pytest
 
 from flowcage import AgentFailed, AgentReply, Limits, WorkflowError
-from tests.store.support import META, Bench, never
+from tests.support.bench import META, Bench
+from tests.support.engines import never
 
 THREE = "return [await agent('a'), await agent('b'), await agent('c')]"
 

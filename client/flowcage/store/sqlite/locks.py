@@ -6,7 +6,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from flowcage.seam.errors import ErrorCode, WorkflowError
+from flowcage.store.base import Connection, run_active
 
 # Someone who only asks whether a run is live holds its lock for an instant.
 _TRIES = 10
@@ -14,6 +14,8 @@ _PAUSE_SECONDS = 0.02
 
 
 class RunLock:
+    lapsed = False
+
     def __init__(self, folder: Path, run_id: str) -> None:
         folder.mkdir(mode=0o700, exist_ok=True)
         self._path = folder / run_id
@@ -26,10 +28,17 @@ class RunLock:
                     return
             self._file.close()
             time.sleep(_PAUSE_SECONDS)
-        raise WorkflowError(ErrorCode.RUN_ACTIVE, f"run {run_id} is still running; wait for it, or cancel it first")
+        raise run_active(run_id)
+
+    @property
+    def held(self) -> bool:
+        return not self._file.closed
+
+    def confirm(self, connection: Connection) -> None:
+        pass
 
     def release(self) -> None:
-        if not self._file.closed:
+        if self.held:
             with suppress(OSError):
                 self._path.unlink()
             self._file.close()
@@ -44,3 +53,7 @@ def is_locked(folder: Path, run_id: str) -> bool:
     except FileNotFoundError:
         pass
     return False
+
+
+def locked_runs(folder: Path) -> list[str]:
+    return [path.name for path in folder.glob("*") if is_locked(folder, path.name)]

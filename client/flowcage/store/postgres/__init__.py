@@ -1,0 +1,1 @@
+"""The backend for many hosts. It needs the extra `postgres`."""

@@ -1,0 +1,125 @@
+"""Removing a run, which must work on a full disk: that is where it is most needed.
+
+Even a deletion is written to the log first, and a log can be emptied only into a file that has room to grow. So a
+reserve is set aside beside the store, and the log is kept smaller than that.
+"""
+
+import os
+import shutil
+import sqlite3
+from contextlib import closing, suppress
+from pathlib import Path
+
+from flowcage.store import schema
+from flowcage.store.sqlite import format1
+from flowcage.store.sqlite.faults import cannot_write
+from flowcage.store.sqlite.files import connect, transaction
+
+_RESERVE_BYTES = 6 << 20
+_PAGE_BYTES = 4096
+_AT_ONCE = 16
+
+
+def keep_reserve(path: Path, connection: sqlite3.Connection) -> None:
+    with suppress(OSError):
+        size = _size(_reserve(path))
+        if (wanted := min(_RESERVE_BYTES, (shutil.disk_usage(path).free + size) // 8)) > size:
+            with open(_reserve(path), "ab", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+                file.write(bytes(wanted - size))
+    pages = _size(_reserve(path)) * 2 // 3 // _PAGE_BYTES
+    connection.execute(f"PRAGMA wal_autocheckpoint = {max(1, pages)}")
+
+
+def erase(path: Path, run_id: str) -> None:
+    for way in (_at_once, _in_steps, _without_a_log):
+        try:
+            way(path, run_id)
+            return
+        except sqlite3.OperationalError as error:
+            if not cannot_write(error) or way is _without_a_log:
+                raise
+
+
+def _at_once(path: Path, run_id: str) -> None:
+    connection, version = connect(path)
+    with closing(connection):
+        connection.execute("PRAGMA secure_delete = ON")
+        with transaction(connection):
+            _delete(connection, version, run_id)
+        shrink(connection)
+
+
+def _in_steps(path: Path, run_id: str) -> None:
+    """The run's own row goes last, so a removal that is cut short can be repeated."""
+    log_fits = _size(Path(f"{path}-wal")) <= _size(_reserve(path))
+    _reserve(path).unlink(missing_ok=True)
+    connection, version = connect(path)
+    with closing(connection):
+        if log_fits:
+            _empty_log(connection)
+        # Overwriting whole pages would take as much room as the run has.
+        connection.execute("PRAGMA secure_delete = FAST")
+        for table in _parts(version):
+            key = ", ".join(row[1] for row in connection.execute(f"PRAGMA table_info({table})").fetchall() if row[5])
+            some = f"DELETE FROM {table} WHERE ({key}) IN (SELECT {key} FROM {table} WHERE run_id = ? LIMIT ?)"
+            while connection.execute(some, (run_id, _AT_ONCE * _AT_ONCE)).rowcount:
+                if log_fits:
+                    _empty_log(connection)
+        with transaction(connection):
+            _delete(connection, version, run_id)
+        shrink(connection)
+
+
+def _without_a_log(path: Path, run_id: str) -> None:
+    """The last resort, with no reserve and not one block free. A kill during this commit could damage the file."""
+    connection, version = connect(path, exclusive=True)
+    with closing(connection):
+        connection.execute("PRAGMA journal_mode = MEMORY")
+        try:
+            connection.execute("PRAGMA secure_delete = ON")
+            with transaction(connection):
+                _delete(connection, version, run_id)
+            shrink(connection)
+        finally:
+            connection.execute("PRAGMA journal_mode = WAL")
+
+
+def _parts(version: int) -> tuple[str, ...]:
+    return format1.PARTS_OF_A_RUN if version == 1 else schema.PARTS_OF_A_RUN
+
+
+def _delete(connection: sqlite3.Connection, version: int, run_id: str) -> None:
+    for table in _parts(version):
+        connection.execute(f"DELETE FROM {table} WHERE run_id = ?", (run_id,))
+    connection.execute("DELETE FROM runs WHERE id = ?", (run_id,))
+    if version != 1:
+        connection.execute(schema.UNUSED_BASES)
+
+
+def shrink(connection: sqlite3.Connection) -> None:
+    """Give free pages back to the disk, in small steps if it is full. What stays is used again by the store."""
+    for step in (0, _AT_ONCE):
+        with suppress(sqlite3.OperationalError):
+            [free] = connection.execute("PRAGMA freelist_count").fetchone()
+            for _ in range(0, free, step or free or 1):
+                connection.executescript(f"PRAGMA incremental_vacuum({step})")
+                _empty_log(connection)
+            break
+    _empty_log(connection)
+
+
+def _empty_log(connection: sqlite3.Connection) -> None:
+    """The write-ahead log still has the run's text. This empties it, unless somebody is using it just now."""
+    [patience] = connection.execute("PRAGMA busy_timeout").fetchone()
+    connection.execute("PRAGMA busy_timeout = 0")
+    with suppress(sqlite3.OperationalError):
+        connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+    connection.execute(f"PRAGMA busy_timeout = {patience}")
+
+
+def _reserve(path: Path) -> Path:
+    return path.with_name(f"{path.name}-reserve")
+
+
+def _size(path: Path) -> int:
+    return path.stat().st_size if path.exists() else 0

@@ -1,0 +1,138 @@
+"""With no listener, the next child starts while a reply is still being committed. The script must not see it yet."""
+
+import asyncio
+
+import pytest
+
+from flowcage import AgentFailed, AgentReply, Engine, Limits, Usage
+from flowcage.store import journal
+from flowcage.store.run_store import RunStore
+from flowcage.store.sqlite import files
+from flowcage.testing import EventRecorder
+from tests.support.bench import META, locked
+from tests.support.engines import until
+from tests.support.memory_runner import MemorySandbox, script
+
+CALLS = 20
+
+
+class FanOut:
+    """One slot, and instant children that wait for `go`. Every third fails."""
+
+    def __init__(self, folder):
+        self.asked, self.seen, self.go = [], [], asyncio.Event()
+        self.store = RunStore(folder / "runs.db")
+        limits = Limits(max_concurrent_agents=1, suspend_after_ms=1)
+        self.engine = Engine({"m": self._model}, sandbox=MemorySandbox(), store=self.store, limits=limits)
+
+    async def start(self, beside=lambda js: []):
+        async def body(js):
+            async def one(number):
+                self.seen.append([number, await js.agent(str(number), label="é")])
+
+            return await js.all([*beside(js), *map(one, range(CALLS))])
+
+        run = await self.engine.start(script(body), meta=META, dialect="claude-code")
+        await until(lambda: self.asked)
+        return run
+
+    async def _model(self, request):
+        self.asked.append(int(request.prompt))
+        await self.go.wait()
+        if int(request.prompt) % 3 == 2:
+            raise AgentFailed("no")
+        return AgentReply(text=request.prompt, usage=Usage(output_tokens=1))
+
+
+@pytest.fixture
+async def fan(tmp_path, monkeypatch):
+    monkeypatch.setattr(journal, "_LONGEST_HELD_SECONDS", 3600)
+    fan = FanOut(tmp_path)
+    async with fan.engine:
+        yield fan
+
+
+async def standstill(fan):
+    """Children that can run take only a few steps of the loop each."""
+    for _ in range(20 * CALLS):
+        await asyncio.sleep(0)
+    return len(fan.asked)
+
+
+async def test_children_go_on_but_the_script_waits_for_the_commit_and_hears_in_order(fan):
+    run = await fan.start()
+    with locked(fan.store.path):
+        fan.go.set()
+        await until(lambda: len(fan.asked) == CALLS)
+        # A ping comes back only after all that was sent before it.
+        await run.live._session.ping()
+        assert fan.seen == []
+    await run.result()
+    assert fan.seen == [[number, None if number % 3 == 2 else str(number)] for number in range(CALLS)]
+
+
+@pytest.mark.parametrize(
+    ("bound", "value", "children"),
+    [("_MOST_HELD_ANSWERS", 5, 5), ("_LONGEST_HELD_SECONDS", -1, 1), ("_MOST_UNWRITTEN_BYTES", 10, 2)],
+)
+async def test_children_get_only_so_far_ahead_of_a_stuck_store(fan, monkeypatch, bound, value, children):
+    monkeypatch.setattr(journal, bound, value)
+    run = await fan.start()
+    with locked(fan.store.path):
+        fan.go.set()
+        assert await standstill(fan) == children
+    assert (await run.result()).agents_ran == CALLS
+
+
+async def test_a_reply_that_could_not_be_committed_is_never_seen(fan, monkeypatch):
+    monkeypatch.setattr(files, "_BUSY_SECONDS", 0.05)
+    run = await fan.start()
+    with locked(fan.store.path):
+        fan.go.set()
+        assert ((await run.result()).error_code, fan.seen) == ("STORE_FAILED", [])
+
+
+async def test_a_cancel_keeps_the_replies_that_were_waiting_for_their_commit(fan):
+    run = await fan.start()
+    with locked(fan.store.path):
+        fan.go.set()
+        await until(lambda: len(fan.asked) == CALLS)
+        run.cancel()
+    await run.result()
+    resumed = await (await fan.engine.resume(run.id, keep_failures=True)).result()
+    assert (resumed.agents_reused, len(fan.asked)) == (CALLS, CALLS)
+
+
+async def test_a_run_is_not_suspended_while_answers_are_on_their_way(fan):
+    run = await fan.start(lambda js: [js.ask("Well?")])
+    await until(lambda: fan.store.get(run.id).questions)
+    with locked(fan.store.path):
+        fan.go.set()
+        await until(lambda: len(fan.asked) == CALLS)
+        for _ in range(50):
+            await asyncio.wait([run.live._session.ping()], timeout=0.1)
+    await until(lambda: fan.store.get(run.id).status == "suspended")
+    assert len(fan.seen) == CALLS
+
+
+async def test_a_listener_hears_an_end_only_once_it_is_committed_and_before_the_next_start(fan):
+    fan.engine.subscribe(heard := EventRecorder())
+    run = await fan.start()
+    with locked(fan.store.path):
+        fan.go.set()
+        assert (await standstill(fan), heard.of("agent-end")) == (1, [])
+    await run.result()
+    assert [event.type for event in heard.events[1:-1]] == ["workflow/agent-start", "workflow/agent-end"] * CALLS
+
+
+async def test_the_stored_events_are_the_same_whether_or_not_anybody_listens(fan):
+    def stored(run):
+        events = [each.event for each in fan.store.events(run.id)]
+        return [event.model_dump_json(exclude={"run", "time"}).replace(run.id, "") for event in events]
+
+    fan.go.set()
+    await (unheard := await fan.start()).result()
+    fan.engine.subscribe(EventRecorder(), detail=True)
+    await (heard := await fan.start()).result()
+    assert stored(unheard) == stored(heard)
+    assert len(stored(heard)) > 2 * CALLS
