@@ -5,7 +5,7 @@ import importlib
 import inspect
 import json
 from pathlib import Path
-from typing import get_args
+from typing import get_args, is_typeddict
 
 import pydantic
 import typer
@@ -13,21 +13,26 @@ import typer
 import flowcage
 from flowcage.cli.app import app
 from flowcage.config import Config
+from flowcage.engine.blocking import RunOptions
 from flowcage.seam.engine import ResumeOptions, StartOptions
 from flowcage.seam.meta import Meta
 from flowcage.seam.results import CheckResult
 
 PINNED = Path(__file__).with_name("public_surface.txt")
-MODULES = ("flowcage", "flowcage.testing", "flowcage.tool")
+MODULES = ("flowcage", "flowcage.testing", "flowcage.testing.model_server", "flowcage.tool")
 FUNCTIONS = (
     "flowcage.otel.instrument",
+    "flowcage.server.create_app",
+    "flowcage.temporal.as_worker",
+    "flowcage.temporal.execute_run",
+    "flowcage.temporal.start_run",
     "flowcage.tool.langchain.as_tools",
     "flowcage.tool.mcp.as_server",
     "flowcage.tool.openai_agents.as_tools",
     "flowcage.tool.pydantic_ai.as_tools",
 )
 # Of other classes, only the constructor is public.
-WITH_METHODS = ("Engine", "EventRecorder", "Run", "Tool")
+WITH_METHODS = ("Engine", "EventRecorder", "Meter", "Reporter", "Reservation", "Run", "Runs", "Transcript", "Tool")
 
 
 def parameters(name, function):
@@ -57,11 +62,14 @@ def fields(name, model):
 
 
 def describe(name, thing):
-    if members := getattr(thing, "__args__", None):
-        for member in members:
+    if members := get_args(thing):
+        yield name
+        for member in filter(is_model, members):
             yield from (f"{name} {member.model_fields['type'].default}: {key}" for key in member.model_fields)
     elif isinstance(thing, enum.EnumType):
         yield from (f"{name}.{member}" for member in thing)
+    elif is_typeddict(thing) or getattr(thing, "_is_protocol", False):
+        yield name
     elif is_model(thing):
         yield from fields(name, thing)
     else:
@@ -80,6 +88,7 @@ def python_surface():
     for name in (*names, *FUNCTIONS):
         module, _, attribute = name.rpartition(".")
         yield from describe(name, getattr(importlib.import_module(module), attribute))
+    yield from (f"flowcage.run: option {option}" for option in RunOptions.__annotations__)
     for method, options in (("start", StartOptions), ("resume", ResumeOptions)):
         yield from (f"flowcage.Engine.{method}: option {option}" for option in options.__annotations__)
 

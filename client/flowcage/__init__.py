@@ -12,42 +12,121 @@ if TYPE_CHECKING:
     from flowcage.providers.command import CommandProvider
     from flowcage.providers.dry_run import DryRunProvider
     from flowcage.providers.model import McpServer, ModelProvider
+    from flowcage.runs.client import RunPage, Runs
+    from flowcage.sandbox.base import Sandbox
     from flowcage.sandbox.docker import DockerSandbox
     from flowcage.sandbox.kubernetes import KubernetesSandbox
     from flowcage.sandbox.process import ProcessSandbox
-    from flowcage.seam.agents import AgentFailed, AgentReply, AgentRequest, Usage
+    from flowcage.seam.agents import AgentFailed, AgentReply, AgentRequest, Provider, Reporter, Usage, current_request
     from flowcage.seam.engine import Run
     from flowcage.seam.errors import ErrorCode, WorkflowError
-    from flowcage.seam.events import Event
+    from flowcage.seam.events import (
+        AgentEndEvent,
+        AgentProgressEvent,
+        AgentQueuedEvent,
+        AgentStartEvent,
+        AnswerEvent,
+        ContinuedEvent,
+        DetailEvent,
+        DroppedEvent,
+        EndEvent,
+        Event,
+        Listener,
+        LogEvent,
+        PhaseEvent,
+        QuestionEvent,
+        RunInfo,
+        StartEvent,
+        SuspendedEvent,
+        WarningEvent,
+        WorktreeEvent,
+    )
     from flowcage.seam.limits import Limits
-    from flowcage.seam.results import RunResult
+    from flowcage.seam.meta import Meta
+    from flowcage.seam.questions import Approval, Question
+    from flowcage.seam.results import CheckResult, ChildFailure, DroppedItem, RunResult, RunSummary, Worktree
+    from flowcage.seam.scope import Scope
+    from flowcage.seam.spending import Meter, Quote, Reservation, Spend
+    from flowcage.seam.turns import Transcript, Turn
+    from flowcage.seam.workspace import Changes, CommandResult, Workspace, WorkspaceView
+    from flowcage.store.records import StoredRun
     from flowcage.store.run_store import RunStore
     from flowcage.tool import RalphTool, WorkflowTool
+    from flowcage.workspace.bubblewrap import BubblewrapWorkspace
+    from flowcage.workspace.docker import DockerWorkspace
+    from flowcage.workspace.kubernetes.workspace import KubernetesWorkspace
 
 __all__ = [
     "AcpProvider",
+    "AgentEndEvent",
     "AgentFailed",
+    "AgentProgressEvent",
+    "AgentQueuedEvent",
     "AgentReply",
     "AgentRequest",
+    "AgentStartEvent",
     "AgentType",
+    "AnswerEvent",
+    "Approval",
+    "BubblewrapWorkspace",
+    "Changes",
+    "CheckResult",
+    "ChildFailure",
     "CommandProvider",
+    "CommandResult",
+    "ContinuedEvent",
+    "DetailEvent",
     "DockerSandbox",
+    "DockerWorkspace",
+    "DroppedEvent",
+    "DroppedItem",
     "DryRunProvider",
+    "EndEvent",
     "Engine",
     "ErrorCode",
     "Event",
     "KubernetesSandbox",
+    "KubernetesWorkspace",
     "Limits",
+    "Listener",
+    "LogEvent",
     "McpServer",
+    "Meta",
+    "Meter",
     "ModelProvider",
+    "PhaseEvent",
     "ProcessSandbox",
+    "Provider",
+    "Question",
+    "QuestionEvent",
+    "Quote",
     "RalphTool",
+    "Reporter",
+    "Reservation",
     "Run",
+    "RunInfo",
+    "RunPage",
     "RunResult",
     "RunStore",
+    "RunSummary",
+    "Runs",
+    "Sandbox",
+    "Scope",
+    "Spend",
+    "StartEvent",
+    "StoredRun",
+    "SuspendedEvent",
+    "Transcript",
+    "Turn",
     "Usage",
+    "WarningEvent",
     "WorkflowError",
     "WorkflowTool",
+    "Workspace",
+    "WorkspaceView",
+    "Worktree",
+    "WorktreeEvent",
+    "current_request",
     "load_config",
     "run",
 ]
@@ -62,17 +141,49 @@ _HOMES = {
     "providers.command": ["CommandProvider"],
     "providers.dry_run": ["DryRunProvider"],
     "providers.model": ["McpServer", "ModelProvider"],
+    "runs.client": ["RunPage", "Runs"],
+    "sandbox.base": ["Sandbox"],
     "sandbox.docker": ["DockerSandbox"],
     "sandbox.kubernetes": ["KubernetesSandbox"],
     "sandbox.process": ["ProcessSandbox"],
-    "seam.agents": ["AgentFailed", "AgentReply", "AgentRequest", "Usage"],
+    "seam.agents": ["AgentFailed", "AgentReply", "AgentRequest", "Provider", "Reporter", "Usage", "current_request"],
     "seam.engine": ["Run"],
     "seam.errors": ["ErrorCode", "WorkflowError"],
-    "seam.events": ["Event"],
+    "seam.events": [
+        "AgentEndEvent",
+        "AgentProgressEvent",
+        "AgentQueuedEvent",
+        "AgentStartEvent",
+        "AnswerEvent",
+        "ContinuedEvent",
+        "DetailEvent",
+        "DroppedEvent",
+        "EndEvent",
+        "Event",
+        "Listener",
+        "LogEvent",
+        "PhaseEvent",
+        "QuestionEvent",
+        "RunInfo",
+        "StartEvent",
+        "SuspendedEvent",
+        "WarningEvent",
+        "WorktreeEvent",
+    ],
     "seam.limits": ["Limits"],
-    "seam.results": ["RunResult"],
+    "seam.meta": ["Meta"],
+    "seam.questions": ["Approval", "Question"],
+    "seam.results": ["CheckResult", "ChildFailure", "DroppedItem", "RunResult", "RunSummary", "Worktree"],
+    "seam.scope": ["Scope"],
+    "seam.spending": ["Meter", "Quote", "Reservation", "Spend"],
+    "seam.turns": ["Transcript", "Turn"],
+    "seam.workspace": ["Changes", "CommandResult", "Workspace", "WorkspaceView"],
+    "store.records": ["StoredRun"],
     "store.run_store": ["RunStore"],
     "tool": ["RalphTool", "WorkflowTool"],
+    "workspace.bubblewrap": ["BubblewrapWorkspace"],
+    "workspace.docker": ["DockerWorkspace"],
+    "workspace.kubernetes.workspace": ["KubernetesWorkspace"],
 }
 
 if not TYPE_CHECKING:

@@ -9,7 +9,7 @@ import pytest
 
 from flowcage import AgentFailed, AgentReply, Usage, WorkflowError
 from flowcage.testing import ScriptedProvider
-from tests.engine.support import META, echo, never, watched_engine
+from tests.support.engines import META, echo, never, watched_engine
 
 CAUGHT = "try { return await agent('x') } catch (error) { return [error.code, error.message] }"
 
@@ -75,7 +75,7 @@ async def test_failures_drops_and_usage_reach_the_result_and_the_events():
     assert result.usage == sum((event.usage for event in events.of("agent-end")), Usage())
     assert result.usage == Usage(input_tokens=11, output_tokens=22)
     assert tuple(event.failure for event in events.of("agent-end", outcome="failed")) == result.failures
-    assert events.of("end")[0].model_dump(exclude={"run", "type"}) == result.model_dump(exclude={"value"})
+    assert result.model_dump(exclude={"value", "changes"}).items() <= events.of("end")[0].model_dump().items()
 
 
 @pytest.mark.parametrize("code", ["PROVIDER_AUTH", "QUOTA_EXHAUSTED"])

@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from flowcage import DockerSandbox, Engine, Limits, ProcessSandbox, WorkflowError
-from tests.engine.support import META, boxes, echo, local_sandboxes, never, watched_engine
+from tests.support.engines import META, boxes, echo, local_sandboxes, never, watched_engine
 
 
 @pytest.mark.parametrize(
@@ -101,6 +101,7 @@ async def test_a_box_may_be_destroyed_twice_at_once(sandbox):
 
 
 @local_sandboxes
+@pytest.mark.slow
 async def test_threads_do_not_grow_with_the_runs(sandbox):
     runs, before = 24, threading.active_count()
     async with watched_engine(never, sandbox) as (engine, events):

@@ -6,8 +6,9 @@ import anyio
 import pytest
 
 from flowcage.engine import listeners
+from flowcage.seam.events import AgentEndEvent
 from flowcage.testing import EventRecorder
-from tests.engine.support import META, never, watched_engine
+from tests.support.engines import META, never, watched_engine
 
 SCRIPT = "phase('p'); log('l'); return await agent('x')"
 ORDER = [f"workflow/{name}" for name in ("start", "phase", "log", "agent-start", "agent-end", "end")]
@@ -91,3 +92,11 @@ async def test_a_listener_that_cancels_leaves_one_order_for_everybody():
         assert (await run.result()).stop_reason == "cancelled"
     assert [event.type for event in events.events] == ORDER
     assert later.events == events.events[1:]
+
+
+def test_no_event_is_made_for_a_listener_that_has_left():
+    heard_by = listeners.Listeners()
+    unsubscribe = heard_by.add(print, detail=False)
+    assert heard_by.want(AgentEndEvent)
+    unsubscribe()
+    assert not heard_by.want(AgentEndEvent)

@@ -4,7 +4,7 @@ import pytest
 
 from flowcage import AgentReply
 from flowcage.testing import ScriptedProvider
-from tests.engine.support import META, echo, never, watched_engine
+from tests.support.engines import META, echo, never, watched_engine
 
 SCHEMA = "{ type: 'object', properties: { requried: { type: 'string', %s } } }"
 
@@ -31,15 +31,31 @@ async def run_with(provider, script, dialect="claude-code"):
     ],
 )
 async def test_a_likely_mistake_gives_one_warning(script, warning):
-    result = await run_with(echo, script)
+    result = await run_with(echo, f"{script}; return agent('last')")
     assert result.stop_reason == "completed"
     assert [warning in line for line in result.warnings] == [True], result.warnings
 
 
 async def test_a_careful_script_gives_none():
     schema = SCHEMA % "minLength: 1, 'x-note': 1, default: { colour: 1 }"
-    script = f"phase('a'); log('b'); await parallel([() => agent('[object Map]', {{ schema: {schema} }})])"
+    script = f"phase('a'); log('b'); return parallel([() => agent('[object Map]', {{ schema: {schema} }})])"
     assert (await run_with(echo, script)).warnings == ()
+
+
+@pytest.mark.parametrize("dialect", ["harness", "claude-code"])
+@pytest.mark.parametrize(
+    ("script", "warning"),
+    [
+        ("async function main() { return await agent('a') }", "started no agent and returned nothing"),
+        ("const answer = await agent('a'); answer", "returned nothing, so"),
+        ("return { problems: await pipeline(args?.files ?? [], (file) => agent(file)) }", "without starting any agent"),
+        ("await agent('a'); return null", None),
+        ("return 1 + 1", None),
+    ],
+)
+async def test_a_run_that_does_or_returns_nothing_is_no_plain_success(script, warning, dialect):
+    result = await run_with(echo, script, dialect)
+    assert [warning in line for line in result.warnings] == ([True] if warning else []), result.warnings
 
 
 async def test_a_return_counts_the_running_and_the_queued_calls_that_it_stops():

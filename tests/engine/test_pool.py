@@ -9,10 +9,11 @@ import pytest
 
 from flowcage import DockerSandbox, ProcessSandbox, WorkflowError
 from flowcage.engine import pool
-from tests.engine.support import META, boxes, echo, local_sandboxes, never, runner_groups, until, watched_engine
+from tests.support.engines import META, boxes, echo, local_sandboxes, never, until, watched_engine
 from tests.support.hostile_runner import HostileProcess
+from tests.support.processes import runner_groups
 
-pytest_plugins = ["tests.engine.fixtures"]
+pytest_plugins = ["tests.support.docker_fixtures"]
 
 
 class Counting(ProcessSandbox):
@@ -113,3 +114,36 @@ async def test_a_stopped_daemon_is_not_retried_until_the_pause_is_over(proxy, mo
         proxy.restore()
         assert (await engine.run("return 1", meta=META)).value == 1
         await ready(engine, 2)
+
+
+async def test_a_failed_start_is_neither_repeated_nor_charged_to_a_later_run():
+    removing, may_go = asyncio.Event(), asyncio.Event()
+
+    class FirstFailsAndLingers(Counting):
+        async def launch(self, limits):
+            box = await super().launch(limits)
+            if self.launched == 1:
+                destroy = box.destroy
+
+                async def refuse():
+                    raise WorkflowError("SANDBOX_UNAVAILABLE", "the first fails")
+
+                async def linger():
+                    removing.set()
+                    await may_go.wait()
+                    await destroy()
+
+                box.seal, box.destroy = refuse, linger
+            return box
+
+    sandbox = FirstFailsAndLingers(warm=0)
+    async with watched_engine(echo, sandbox) as (engine, _):
+        first = asyncio.create_task(engine.run("return 1", meta=META))
+        await removing.wait()
+        try:
+            assert (await engine.run("return 2", meta=META)).value == 2
+        finally:
+            may_go.set()
+        with pytest.raises(WorkflowError, match="the first fails"):
+            await first
+    assert sandbox.launched == 2

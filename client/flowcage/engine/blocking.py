@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from os import PathLike
-from typing import Unpack
+from typing import Unpack, cast
 
 from flowcage.engine.engine import Engine
 from flowcage.sandbox.base import Sandbox
@@ -15,8 +15,13 @@ from flowcage.seam.engine import StartOptions
 from flowcage.seam.events import Listener
 from flowcage.seam.limits import Limits
 from flowcage.seam.results import RunResult
+from flowcage.seam.workspace import Workspace
 
 _LOOP_CLOSE_SECONDS = 1
+
+
+class RunOptions(StartOptions, total=False):
+    workspace: Workspace | None
 
 
 def run(
@@ -27,14 +32,14 @@ def run(
     sandbox: Sandbox | None = None,
     store: str | PathLike[str] | None = None,
     on_event: Listener | None = None,
-    **options: Unpack[StartOptions],
+    **options: Unpack[RunOptions],
 ) -> RunResult:
     """Run `script` on an engine of its own, and block until it has ended. Ctrl-C cancels it and cleans up."""
     if sandbox is None:
         from flowcage.sandbox.docker import DockerSandbox
 
         sandbox = DockerSandbox(warm=0)
-    engine = Engine(providers, limits=limits, sandbox=sandbox, store=store)
+    engine = Engine(providers, limits=limits, sandbox=sandbox, store=store, workspace=options.pop("workspace", None))
     if on_event is not None:
         engine.subscribe(on_event)
     started: Future[asyncio.Task[RunResult]] = Future()
@@ -42,7 +47,7 @@ def run(
 
     async def work() -> RunResult:
         async with engine:
-            return await engine.run(script, **options)
+            return await engine.run(script, **cast("StartOptions", options))
 
     async def main() -> None:
         started.set_result(asyncio.create_task(work()))

@@ -2,39 +2,50 @@
 
 import asyncio
 import logging
-import secrets
-from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager
+import math
+from collections.abc import Callable, Mapping
 from os import PathLike
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Self, Unpack
+from weakref import WeakSet
 
 import anyio
 
-from flowcage.engine import planning
 from flowcage.engine.listeners import Listeners
-from flowcage.engine.pool import Pool, closed_too_soon
-from flowcage.engine.run import LiveRun, Setup
+from flowcage.engine.measures import Measures
+from flowcage.engine.pool import Pool
+from flowcage.engine.run.handle import RunHandle
+from flowcage.engine.run.live import LiveRun
+from flowcage.engine.sleepers import Sleepers
+from flowcage.engine.starter import Starter, Tenants
+from flowcage.engine.worker import Worker
+from flowcage.runs.client import Runs
 from flowcage.sandbox.base import Sandbox
 from flowcage.seam.agents import Provider
 from flowcage.seam.engine import ResumeOptions, Run, StartOptions, WorkflowEngine
-from flowcage.seam.errors import ErrorCode, WorkflowError, describe, invalid
-from flowcage.seam.events import Listener
+from flowcage.seam.errors import describe, invalid
+from flowcage.seam.events import DetailListener, Listener
 from flowcage.seam.limits import Limits
-from flowcage.seam.plan import Plan
+from flowcage.seam.meta import Meta
 from flowcage.seam.results import CheckResult
-from flowcage.store.journal import Journal
+from flowcage.seam.scope import Scope, Scopes
+from flowcage.seam.workspace import Workspace
+from flowcage.store.base import run_active
+from flowcage.store.queue import Queue
 from flowcage.store.run_store import RunStore
 from flowcage.store.writer import Writer
-from flowcage.wire.session import Session
+
+_CLOSED = "the engine was closed"
 
 
 class Engine(WorkflowEngine):
     """Runs scripts, each in a sandbox of its own. Use it in `async with`, on asyncio.
 
     `providers` names what answers `agent()` calls; the first is the default. `sandbox` defaults to Docker.
-    `store` is a file in which to journal runs. `project` is where `workflow()` looks for saved scripts.
+    `store` is a file or a `postgresql://` URL in which to journal runs. `workflow()` finds scripts in `project`.
+    With a `workspace`, each run's children work in a private copy of its folder. `scopes` gives each tenant's runs
+    settings of their own.
     """
 
     def __init__(
@@ -45,30 +56,45 @@ class Engine(WorkflowEngine):
         sandbox: Sandbox | None = None,
         store: str | PathLike[str] | RunStore | None = None,
         project: str | PathLike[str] = ".",
+        workspace: Workspace | None = None,
+        scopes: Scopes | None = None,
     ) -> None:
-        _check_arguments(providers, limits, sandbox)
+        self.limits = Limits() if limits is None else limits
+        self._project = Path(project).resolve()
+        given = dict(providers) if isinstance(providers, Mapping) else providers
+        self._tenants = Tenants(Scope(given, self.limits, workspace, project=self._project), scopes)
+        if not isinstance(sandbox, Sandbox | None):
+            raise invalid(f"sandbox must be an object such as DockerSandbox(), not {sandbox!r}")
+        if scopes is not None and (not callable(scopes) or store is None):
+            raise invalid("scopes must be an async function from a name to a Scope, and needs a store")
         if sandbox is None:
             from flowcage.sandbox.docker import DockerSandbox
 
             sandbox = DockerSandbox()
-        self.limits = limits or Limits()
-        self._providers = dict(providers)
         self._sandbox = sandbox
         self._store = store if store is None or isinstance(store, RunStore) else RunStore(store)
-        self._project = Path(project).resolve()
         self._listeners = Listeners()
-        self._runs: set[LiveRun] = set()
+        self._measures = Measures()
+        self._handles: WeakSet[RunHandle] = WeakSet()
+        self._worker: Worker | None = None
         self._pool: Pool | None = None
-        self._writer: Writer | None = None
         self._host: asyncio.Task[None] | None = None
 
     @property
     def providers(self) -> Mapping[str, Provider]:
-        return MappingProxyType(self._providers)
+        return MappingProxyType(self._tenants.own.providers)
 
     @property
     def store(self) -> RunStore | None:
         return self._store
+
+    @property
+    def project(self) -> Path:
+        return self._project
+
+    @property
+    def workspace(self) -> Workspace | None:
+        return self._tenants.own.workspace
 
     async def __aenter__(self) -> Self:
         if self._host is not None:
@@ -95,134 +121,130 @@ class Engine(WorkflowEngine):
                 await asyncio.shield(host)
 
     async def _serve(self, opened: asyncio.Event) -> None:
+        writer = Writer(self._store) if self._store else None
         try:
-            self._writer = Writer(self._store) if self._store else None
             async with anyio.create_task_group() as tasks:
-                self._pool = pool = Pool(self._sandbox, self.limits, tasks)
+                self._pool = self._measures.pool = pool = Pool(self._sandbox, self.limits, tasks)
+                self._starter = starter = Starter(pool, writer, self._tenants, self._listeners, self._measures)
+                self._sleepers = Sleepers(starter)
                 tasks.start_soon(self._sweep)
                 opened.set()
                 try:
                     await self._closing.wait()
+                    if self._worker is not None:
+                        await self._worker.drain()
                 finally:
                     # Also when a loop ends with the engine still open, and cancels this task.
-                    self._pool = None
-                    runs = list(self._runs)
-                    for run in runs:
-                        run.cancel("the engine was closed")
+                    self._pool, starter.closed = None, True
+                    for handle in list(self._handles):
+                        handle.cancel(_CLOSED)
                     pool.close()
-                for run in runs:
-                    await run.dispose()
+                if starter.runs:
+                    await asyncio.wait([run.task for run in starter.runs])
+                await self._sleepers.close()
                 await self._listeners.drain(self.limits.dispose_grace_ms / 1000)
         finally:
-            self._pool = self._host = None
-            if self._writer is not None:
-                await self._writer.close()
+            self._pool = self._measures.pool = self._host = self._worker = None
+            if writer is not None:
+                await writer.close()
 
     async def _sweep(self) -> None:
         log = logging.getLogger("flowcage")
-        try:
-            for name in await self._sandbox.prune():
-                log.info("removed %s, which a dead engine left behind", name)
-        except Exception as error:
-            # Never a reason to stop the engine. If the sandbox is out of reach, the first start says so.
-            log.debug("could not look for what dead engines left behind: %s", describe(error))
+        for prune in [self._sandbox.prune, *([self.workspace.prune] if self.workspace else [])]:
+            try:
+                for name in await prune():
+                    log.info("removed %s, which a dead engine left behind", name)
+            except Exception as error:
+                # Never a reason to stop the engine. If the sandbox is out of reach, the first start says so.
+                log.debug("could not look for what dead engines left behind: %s", describe(error))
 
-    def subscribe(self, listener: Listener) -> Callable[[], None]:
+    def subscribe(self, listener: Listener | DetailListener, *, detail: bool = False) -> Callable[[], None]:
         if not callable(listener):
             raise invalid(f"a listener must be a function of one event, not {type(listener).__name__}")
-        return self._listeners.add(listener)
+        return self._listeners.add(listener, detail=detail)
 
     async def start(self, script: str, **options: Unpack[StartOptions]) -> Run:
-        plan = planning.make_plan(Plan(), script, options, self.limits)
-        self._open_pool()
-        journal = await Journal.create(self._writer, secrets.token_hex(8)) if self._writer else None
-        return await self._begin(plan, options.get("parent"), journal, rerun_dependents=False)
+        return self._hand_out(await self._open().start(script, options), options.get("parent"))
 
     async def resume(self, run_id: str, **options: Unpack[ResumeOptions]) -> Run:
-        self._open_pool()
-        if self._writer is None:
-            raise invalid("resuming needs the journal of the first attempt: Engine(..., store=PATH)")
-        changes: dict[str, Any] = dict(options)
-        rerun_dependents = changes.pop("rerun_dependents", False)
-        journal, stored = await Journal.reopen(self._writer, run_id)
-        try:
-            plan = planning.make_plan(stored, changes.pop("script", stored.script), changes, self.limits)
-        except BaseException:
-            journal.release()
-            raise
-        return await self._begin(plan, options.get("parent"), journal, rerun_dependents=rerun_dependents)
+        if self._pool is not None and isinstance(run_id, str) and run_id in self._sleepers.handles:
+            raise run_active(run_id)
+        return self._hand_out(await self._open().resume(run_id, options), options.get("parent"))
 
     async def check(self, script: str, **options: Unpack[StartOptions]) -> CheckResult:
         """Parse `script` in a sandbox and validate its meta, as `start` would. Its body does not run."""
-        plan = planning.make_plan(Plan(), script, options, self.limits)
-        async with self._prepared(plan) as (session, checked):
-            session.close()
-            return checked
+        return await self._open().check(script, options)
 
-    async def _begin(self, plan: Plan, parent: Any, journal: Journal | None, *, rerun_dependents: bool) -> Run:
-        try:
-            async with self._prepared(plan) as (session, checked):
-                provider = planning.choose_provider(plan, self._providers)
-                planning.check_allowances(plan, self.limits)
-                if journal is not None:
-                    await journal.begin_attempt(plan, checked.meta)
-                if self._pool is None:
-                    raise closed_too_soon()
-        except BaseException:
-            if journal is not None:
-                journal.release()
-            raise
-        run_id = journal.run_id if journal else secrets.token_hex(8)
-        setup = Setup(run_id, plan, checked, provider, parent, self.limits, self._project, journal, rerun_dependents)
-        run = LiveRun(setup, session, self._listeners)
-        self._runs.add(run)
-        run.cleaned.add_done_callback(lambda _: self._runs.discard(run))
-        run.begin()
-        return run
+    async def adopt(self, run_id: str, *, parent: Any = None) -> Run:
+        """Treat a stored run as if `start` had returned it: this engine goes on with it whenever it is due.
 
-    @asynccontextmanager
-    async def _prepared(self, plan: Plan) -> AsyncIterator[tuple[Session, CheckResult]]:
-        """A sandbox that holds the parsed script. If the block fails, the sandbox is removed."""
-        session, checked = await self._parse_in_sandbox(plan)
-        async with self._removed_on_failure(session):
-            yield session, checked
+        Unlike `resume`, that is the same attempt. Its listeners get the events from here on.
+        """
+        self._open()
+        record = await (runs := self.runs()).get(run_id)
+        if record.id in self._sleepers.handles:
+            raise run_active(record.id)
+        handle = self._new_handle(record.id, record.meta, parent)
+        handle.last_heard = await anyio.to_thread.run_sync(runs.store.last_event, record.id)
+        self._sleepers.add(handle)
+        self._sleepers.nudge()
+        return handle
 
-    async def _parse_in_sandbox(self, plan: Plan) -> tuple[Session, CheckResult]:
-        # Each sandbox that was waiting may have died unnoticed. No script has run in it, so the next takes its place.
-        spares = self._open_pool().ready
-        while True:
-            session = await self._open_pool().take()
-            try:
-                async with self._removed_on_failure(session):
-                    return session, await planning.check_script(session, plan, self.limits)
-            except WorkflowError as error:
-                if error.code != ErrorCode.SANDBOX_DIED or not spares or self._pool is None:
-                    raise
-                spares -= 1
+    def runs(self, scope: str | None = None) -> Runs:
+        """The stored runs: all of them, or those of one scope."""
+        if self._store is None:
+            raise invalid("that needs a store: Engine(..., store=PATH)")
+        runs = Runs(self._store, scope=scope)
 
-    @asynccontextmanager
-    async def _removed_on_failure(self, session: Session) -> AsyncIterator[None]:
-        try:
-            yield
-        except BaseException as error:
-            session.close()
-            if isinstance(error, WorkflowError):
-                await asyncio.wait([session.removed], timeout=self.limits.dispose_grace_ms / 1000)
-            raise
+        async def find_limits() -> Limits:
+            return (await self._tenants.find(runs.store.origin.get("scope"))).limits or self.limits
 
-    def _open_pool(self) -> Pool:
+        runs.find_limits, runs.on_change = find_limits, self._nudge
+        runs.needs_scope = self._tenants.scopes is not None and runs.store.scope is not None
+        return runs
+
+    def work(self, *, drain_seconds: float = 25, lease_seconds: float = 30, keep_days: float | None = None) -> Worker:
+        """For `async with`: serve the store's queued, woken and orphaned runs. Leaving drains them.
+
+        `keep_days` removes runs that ended longer ago. `lease_seconds` is the longest that a dead worker's runs wait;
+        on SQLite the kernel tells of its death at once.
+        """
+        starter, store = self._open(), self.runs().store
+        for name, value in {
+            "drain_seconds": drain_seconds,
+            "lease_seconds": lease_seconds,
+            "keep_days": keep_days,
+        }.items():
+            if not (value is None and name == "keep_days") and not (
+                isinstance(value, int | float) and 0 <= value < math.inf
+            ):
+                raise invalid(f"{name} must be a number, 0 or more, not {value!r}")
+        if not 1 <= lease_seconds <= 86400:
+            raise invalid(f"lease_seconds must be from 1 to 86400, not {lease_seconds!r}")
+        if self._worker is not None and self._worker.working:
+            raise invalid("this engine is already working")
+        store.database.lease_seconds = lease_seconds
+        capacity = self.limits.max_concurrent_runs
+        self._worker = Worker(starter, Queue(store), self._sleepers.handles, capacity, drain_seconds, keep_days)
+        return self._worker
+
+    def _nudge(self) -> None:
+        if self._pool is not None:
+            self._sleepers.nudge()
+            if self._worker is not None:
+                self._worker.nudge()
+
+    def _new_handle(self, run_id: str, meta: Meta, parent: Any) -> RunHandle:
+        self._handles.add(handle := RunHandle(run_id, meta, parent, self._sleepers.add))
+        return handle
+
+    def _hand_out(self, live: LiveRun, parent: Any) -> Run:
+        handle = self._new_handle(live.id, live.meta, parent)
+        handle.attach(live)
+        live.announce_start()
+        return handle
+
+    def _open(self) -> Starter:
         if self._pool is None:
             raise invalid("the engine is not open; use it in `async with Engine(...)`")
-        return self._pool
-
-
-def _check_arguments(providers: object, limits: object, sandbox: object) -> None:
-    if not isinstance(providers, Mapping) or not all(isinstance(name, str) for name in providers):
-        raise invalid("providers must map names to providers: Engine({'name': provider})")
-    for name, provider in providers.items():
-        if not callable(provider) and not hasattr(provider, "open"):
-            raise invalid(f"the provider {name!r} must be an async function, or have open(request)")
-    if not isinstance(limits, Limits | None):
-        raise invalid(f"limits must be a Limits(...), not {type(limits).__name__}")
-    if not isinstance(sandbox, Sandbox | None):
-        raise invalid(f"sandbox must be an object such as DockerSandbox(), not {sandbox!r}")
+        return self._starter

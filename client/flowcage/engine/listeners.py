@@ -6,28 +6,33 @@ import logging
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
+from contextvars import Context, copy_context
+from typing import Any, get_args
 
-from flowcage.seam.events import Event, Listener
+import anyio
 
+from flowcage.seam.events import DetailEvent, Event
+
+_PLAIN = frozenset(get_args(Event))
 _MOST_BEHIND = 200_000
 _log = logging.getLogger("flowcage")
 
 
 class _Subscription:
-    """An async listener is awaited one event at a time, in a task of its own."""
+    """An async listener is awaited one event at a time, each in the context of the event's own run."""
 
-    def __init__(self, listener: Listener) -> None:
+    def __init__(self, listener: Callable[[Any], object], *, detail: bool) -> None:
         self._listener = listener
-        self._backlog: deque[Event] = deque()
+        self._backlog: deque[tuple[DetailEvent, Context]] = deque()
+        self.detail = detail
         self.active = True
         self.task: asyncio.Task[None] | None = None
 
-    def deliver(self, event: Event) -> None:
+    def deliver(self, event: DetailEvent) -> None:
         if self.task is None:
-            if waiting := self._call(event):
-                self.task = asyncio.create_task(self._catch_up(waiting))
+            self._call(event)
         elif len(self._backlog) < _MOST_BEHIND:
-            self._backlog.append(event)
+            self._backlog.append((event, copy_context()))
         else:
             self.abandon(f"fell {_MOST_BEHIND} events behind")
 
@@ -38,56 +43,62 @@ class _Subscription:
         if self.task is not None:
             self.task.cancel()
 
-    def _call(self, event: Event) -> Awaitable[object] | None:
+    def _call(self, event: DetailEvent) -> None:
         try:
             returned = self._listener(event)
         except (KeyboardInterrupt, SystemExit):
             raise
         except BaseException:
             _log.exception("the listener %r raised on %s", self._listener, event.type)
-            return None
-        return returned if returned is not None and inspect.isawaitable(returned) else None
+            return
+        if returned is not None and inspect.isawaitable(returned):
+            self.task = asyncio.create_task(self._finish(returned))
 
-    async def _catch_up(self, waiting: Awaitable[object] | None) -> None:
+    async def _finish(self, waiting: Awaitable[object]) -> None:
         try:
-            while waiting is not None or self._backlog:
-                try:
-                    if waiting is not None:
-                        await waiting
-                except (KeyboardInterrupt, SystemExit, GeneratorExit):
-                    raise
-                except BaseException:
-                    # A cancellation that nobody asked of this task is the listener's own failure.
-                    if self.task is not None and self.task.cancelling():
-                        raise
-                    _log.exception("the listener %r raised", self._listener)
-                waiting = self._call(self._backlog.popleft()) if self._backlog else None
-        finally:
-            self.task = None
+            await waiting
+        except (KeyboardInterrupt, SystemExit, GeneratorExit):
+            raise
+        except BaseException:
+            # A cancellation that nobody asked of this task is the listener's own failure.
+            if self.task is not None and self.task.cancelling():
+                self.task = None
+                raise
+            _log.exception("the listener %r raised", self._listener)
+        self.task = None
+        while self._backlog and self.task is None:
+            event, context = self._backlog.popleft()
+            context.run(self._call, event)
 
 
 class Listeners:
     def __init__(self) -> None:
         self._subscriptions: list[_Subscription] = []
-        self._queue: deque[Event] = deque()
+        self._queue: deque[tuple[DetailEvent, Context]] = deque()
         self._holding = False
 
-    def __bool__(self) -> bool:
-        return bool(self._subscriptions)
+    def want(self, kind: type[DetailEvent]) -> bool:
+        return bool(self._subscriptions) and (kind in _PLAIN or any(one.detail for one in self._subscriptions))
 
-    def add(self, listener: Listener) -> Callable[[], None]:
-        subscription = _Subscription(listener)
-        self._subscriptions = [*(kept for kept in self._subscriptions if kept.active or kept.task), subscription]
+    def add(self, listener: Callable[[Any], object], *, detail: bool) -> Callable[[], None]:
+        subscription = _Subscription(listener, detail=detail)
+        self._subscriptions = [*self._subscriptions, subscription]
 
         def unsubscribe() -> None:
             subscription.active = False
+            self._subscriptions = [kept for kept in self._subscriptions if kept.active or kept.task]
 
         return unsubscribe
 
-    def emit(self, event: Event) -> None:
-        self._queue.append(event)
-        if not self._holding:
-            self._deliver()
+    def emit(self, event: DetailEvent) -> None:
+        if not self._subscriptions:
+            return
+        if self._holding:
+            self._queue.append((event, copy_context()))
+            return
+        # A listener that cancels a run causes more events. They wait, so that everybody sees one order.
+        with self.together():
+            self._deliver(event)
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -95,26 +106,21 @@ class Listeners:
         was_holding, self._holding = self._holding, True
         try:
             yield
+            while self._queue and not was_holding:
+                event, context = self._queue.popleft()
+                context.run(self._deliver, event)
         finally:
             self._holding = was_holding
-        if not was_holding:
-            self._deliver()
 
-    def _deliver(self) -> None:
-        # A listener that cancels a run causes more events. They wait, so that everybody sees one order.
-        self._holding = True
-        try:
-            while self._queue:
-                event = self._queue.popleft()
-                for subscription in self._subscriptions:
-                    if subscription.active:
-                        subscription.deliver(event)
-        finally:
-            self._holding = False
+    def _deliver(self, event: DetailEvent) -> None:
+        for subscription in self._subscriptions:
+            if subscription.active and (subscription.detail or type(event) in _PLAIN):
+                subscription.deliver(event)
 
     async def drain(self, grace: float) -> None:
-        if tasks := [subscription.task for subscription in self._subscriptions if subscription.task]:
-            await asyncio.wait(tasks, timeout=grace)
+        with anyio.move_on_after(grace):
+            while tasks := [subscription.task for subscription in self._subscriptions if subscription.task]:
+                await asyncio.wait(tasks)
         for subscription in self._subscriptions:
             if subscription.task is not None:
                 subscription.abandon("was still busy when the engine closed")

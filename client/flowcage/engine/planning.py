@@ -1,52 +1,28 @@
 """The checks made before a run begins, in the contract's order."""
 
 import asyncio
-import dataclasses
 from collections.abc import Mapping
 from pathlib import PurePath
-from typing import Any
+from typing import Any, cast
 
+from flowcage.engine.countdown import Countdown
 from flowcage.engine.pool import closed_too_soon
 from flowcage.seam import values
 from flowcage.seam.agents import Provider
 from flowcage.seam.dialects import select_dialect
-from flowcage.seam.engine import StartOptions
-from flowcage.seam.errors import ErrorCode, WorkflowError, invalid, nearest
+from flowcage.seam.errors import ErrorCode, WorkflowError, invalid
 from flowcage.seam.limits import Limits, stall_seconds
 from flowcage.seam.meta import Meta, parse_meta
-from flowcage.seam.plan import Plan
+from flowcage.seam.plan import Plan, check_numbers
 from flowcage.seam.results import CheckResult
-from flowcage.seam.text import clip, well_formed
-from flowcage.wire.frames import Received, violation
-from flowcage.wire.generated import runner_pb2 as pb
+from flowcage.seam.scope import Scope
+from flowcage.seam.text import clip
+from flowcage.wire import messages as m
+from flowcage.wire.messages import violation
+from flowcage.wire.protocol import ERROR_LENGTH
 from flowcage.wire.session import Session
 
 _HEADER_BYTES = 1 << 18
-
-
-def make_plan(base: Plan, script: object, options: Mapping[str, Any], limits: Limits) -> Plan:
-    """`base` with `script` and `options` laid over it. Raises for all that can be refused without a sandbox."""
-    known = StartOptions.__annotations__
-    for name in options.keys() - known:
-        raise TypeError(f"unknown option {name!r}; did you mean {nearest(name, known)!r}?")
-    changes = {name: value for name, value in options.items() if name not in ("args", "parent")}
-    if changes.get("meta") is not None:
-        changes["meta"] = parse_meta(changes["meta"]).model_dump(mode="json", exclude_defaults=True)
-    if not isinstance(script, str):
-        raise invalid(f"the script must be a string, not {type(script).__name__}")
-    script = well_formed(script.removeprefix("\ufeff"))
-    if len(script.encode()) > limits.max_script_bytes:
-        raise values.too_large("the script", "max_script_bytes", limits.max_script_bytes)
-    if "args" in options:
-        try:
-            changes["args_json"] = values.encode(options["args"], limits, "args", exact=True)
-        except ValueError as error:
-            raise invalid(str(error)) from None
-    if changes.get("filename") is not None:
-        changes["filename"] = well_formed(str(changes["filename"]))
-    plan = dataclasses.replace(base, script=script, **changes)
-    select_dialect(plan.dialect, has_header=False)
-    return plan
 
 
 async def check_script(session: Session, plan: Plan, limits: Limits) -> CheckResult:
@@ -79,7 +55,8 @@ def _parse_header(header: bytes, plan: Plan, limits: Limits, warnings: list[str]
     try:
         return parse_meta(data, warnings.append)
     except WorkflowError as error:
-        raise WorkflowError(error.code, f"{_filename(plan)}:{clip(str(position), 20)}: {error}") from None
+        message = f"{_filename(plan)}:{clip(str(position), 20)}: {error}"
+        raise WorkflowError(error.code, message, filename=_filename(plan)) from None
 
 
 def _filename(plan: Plan) -> str:
@@ -87,30 +64,26 @@ def _filename(plan: Plan) -> str:
 
 
 async def _prepare(session: Session, plan: Plan, limits: Limits) -> bytes:
-    answer: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
-
-    async def receive(items: list[Received]) -> None:
-        for kind, item, text in items:
-            if kind == "failed" and item.failed.code in (ErrorCode.SCRIPT_PARSE, ErrorCode.META_INVALID):
-                raise WorkflowError(item.failed.code, text[: 4 * pb.ERROR_LENGTH].decode(errors="ignore"))
-            if kind != "prepared" or answer.done():
-                raise violation(f"it sent '{kind}' out of turn")
-            answer.set_result(text)
-
-    session.receiver = receive
-    runner_limits = pb.RunnerLimits(
-        **{name: getattr(limits, name) for name in pb.RunnerLimits.DESCRIPTOR.fields_by_name}
-    )
-    prepare = pb.Prepare(filename=_filename(plan), refuse_header=plan.meta is not None, limits=runner_limits)
-    session.send(pb.HostItem(prepare=prepare), plan.script)
-    patience = limits.sync_timeout_ms / 1000 + stall_seconds(limits)
-    waits: list[asyncio.Future[Any]] = [answer, session.ended]
-    await asyncio.wait(waits, timeout=patience, return_when=asyncio.FIRST_COMPLETED)
-    if session.ended.done():
+    session.send(m.Prepare(plan.script, _filename(plan), plan.meta is not None, limits))
+    # A runner that answers pings and nothing else would never be called silent.
+    patience = limits.sync_timeout_ms / 1000 + 2 * stall_seconds(limits)
+    countdown = Countdown(patience, lambda: session.close(violation(f"it did not parse the script in {patience:g} s")))
+    waits: list[asyncio.Future[Any]] = [batch := session.receive(), session.ended]
+    try:
+        await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        countdown.cancel()
+    if not batch.done():
         raise session.ended.result() or closed_too_soon()
-    if not answer.done():
-        raise violation(f"it did not parse the script within {patience:g} s")
-    return answer.result()
+    session.handled()
+    # The protocol allows nothing else.
+    [answer] = cast("list[m.Prepared | m.Failed]", batch.result())
+    if isinstance(answer, m.Failed):
+        message = answer.error[: 4 * ERROR_LENGTH].decode(errors="ignore")
+        # A refused header has no place, unlike a syntax error.
+        placed = message.startswith(f"{_filename(plan)}:")
+        raise WorkflowError(answer.code, message, filename=_filename(plan) if placed else None)
+    return answer.header
 
 
 def choose_provider(plan: Plan, providers: Mapping[str, Provider]) -> Provider:
@@ -126,9 +99,7 @@ def choose_provider(plan: Plan, providers: Mapping[str, Provider]) -> Provider:
     return providers[name or next(iter(providers))]
 
 
-def check_allowances(plan: Plan, limits: Limits) -> None:
-    cap, most = plan.max_total_agents, limits.max_total_agents
-    if cap is not None and not (type(cap) is int and 1 <= cap <= most):
-        raise invalid(f"max_total_agents must be an integer from 1 to the engine's own limit of {most}, not {cap!r}")
-    if plan.budget is not None and not (type(plan.budget) is int and 1 <= plan.budget < 2**53):
-        raise invalid(f"budget must be a positive whole number of output tokens, not {plan.budget!r}")
+def check_allowances(plan: Plan, limits: Limits, provider: Provider, scope: Scope) -> None:
+    check_numbers(plan, limits)
+    if (plan.max_cost or scope.max_cost) and (check_prices := getattr(provider, "check_prices", None)):
+        check_prices()

@@ -1,17 +1,22 @@
 """Warnings for what a script may do, but seldom means to."""
 
+import re
+
 from flowcage.schemas.vetting import KEYWORDS
 from flowcage.seam.errors import nearest
 from flowcage.seam.text import clip
-from flowcage.wire.frames import violation
+from flowcage.wire.messages import violation
 
 _SIGNATURES = {
     "agent": "agent(prompt, options)",
     "parallel": "parallel(thunks), which has no options",
     "phase": "phase(title), which runs no callback",
     "log": "log(message), which takes one string",
+    "sh": "sh(command, options)",
+    "ask": "ask(question, options)",
     "workflow": "workflow(name, args)",
 }
+_USES_A_HOOK = re.compile(r"\b(agent|sh|workflow)\s*[(),]")
 _STRINGIFIED = {"[object Promise]": "is an await missing?", "[object Object]": "use JSON.stringify() on the value"}
 
 
@@ -21,14 +26,27 @@ def surplus_arguments(hook: str, reports: int) -> str:
     return f"{hook}() was given more arguments than it uses; it is {_SIGNATURES[hook]}"
 
 
-def in_prompt(prompt: str) -> list[str]:
-    if "[object " not in prompt:
+def in_prompt(prompt: bytes) -> list[str]:
+    if b"[object " not in prompt:
         return []
-    return [f"a prompt contains {text}: {fix}" for text, fix in _STRINGIFIED.items() if text in prompt]
+    return [f"a prompt contains {text}: {fix}" for text, fix in _STRINGIFIED.items() if text.encode() in prompt]
 
 
 def unfinished_calls(count: int) -> str:
     return f"the script returned with {count} of its agent() calls unfinished, which were stopped: is an await missing?"
+
+
+def empty_run(script: str, calls: int, *, returned: bool) -> str | None:
+    """For a run that looks like a success, though its author can hardly have meant it so."""
+    if not calls and not returned:
+        return (
+            "the script started no agent and returned nothing: write the steps at the top level, or call its function"
+        )
+    if not returned:
+        return "the script returned nothing, so its value is null: end it with `return` and the result"
+    if not calls and _USES_A_HOOK.search(script):
+        return "the script returned without starting any agent: was a list empty, or `args` missing?"
+    return None
 
 
 def unknown_keyword(keyword: str) -> str:

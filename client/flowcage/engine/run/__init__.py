@@ -1,0 +1,1 @@
+"""The inside of one run. `live.py` owns its lifetime, and `dispatcher.py` follows one call."""

@@ -1,0 +1,214 @@
+"""Acts on what a running script sends, and charges it against the run's limits."""
+
+import asyncio
+import hashlib
+import json
+import time
+import zlib
+from typing import Any
+
+import anyio
+
+from flowcage.engine.run import warnings
+from flowcage.engine.run.dispatcher import Dispatcher
+from flowcage.engine.run.events import Events
+from flowcage.engine.run.questions import Questions
+from flowcage.engine.run.replay import Replayer
+from flowcage.engine.run.setup import Setup
+from flowcage.engine.run.timers import Timers
+from flowcage.engine.run.totals import Totals
+from flowcage.project import workflows
+from flowcage.seam import values
+from flowcage.seam.errors import ErrorCode, WorkflowError
+from flowcage.seam.events import LogEvent, PhaseEvent
+from flowcage.seam.questions import StandIn
+from flowcage.seam.results import DroppedItem
+from flowcage.seam.text import LONG_TEXT, clip
+from flowcage.wire import messages as m
+from flowcage.wire.protocol import LOG_OVERHEAD
+from flowcage.wire.session import Session
+
+_TIME_SLICE = 0.02
+# A run may drop as many items as this many full calls of a combinator hold.
+_DROPPED_CALLS = 250
+# The errors of later ones are cut shorter, since the result, the last event and the journal each hold them all.
+_DROPS_IN_FULL = 256
+_MOST_CLOCK_MESSAGES = 50_000
+
+
+class Requests:
+    def __init__(
+        self,
+        setup: Setup,
+        session: Session,
+        dispatcher: Dispatcher,
+        replayer: Replayer,
+        timers: Timers,
+        questions: Questions | None,
+        totals: Totals,
+        events: Events,
+    ) -> None:
+        self._setup = setup
+        self._limits = setup.limits
+        self._session = session
+        self._dispatcher = dispatcher
+        self._replayer = replayer
+        self._totals = totals
+        self._events = events
+        self._logged = self._surpluses = self._clock_messages = 0
+        self._timers = timers
+        self._questions = questions
+        self._loaded = setup.history.progress.loads
+        self._closed = False
+
+    async def act_on(self, batch: list[m.RunnerMessage]) -> m.Completed | m.Failed | None:
+        """Returns the script's last word, if it is in the batch. The whole batch is counted before a child starts."""
+        deadline = time.monotonic() + _TIME_SLICE
+        with self._dispatcher.slots.counting():
+            for message in batch:
+                # A cancel takes effect between the messages of a batch.
+                if self._closed:
+                    break
+                if isinstance(message, m.Call):
+                    self._submit(message, message.prompt)
+                elif isinstance(message, m.Completed | m.Failed):
+                    self._stop_children(message)
+                    return message
+                elif isinstance(message, m.Load):
+                    await self._load(message)
+                elif isinstance(message, m.Ask):
+                    await self._ask(message)
+                else:
+                    self._handle(message)
+                if time.monotonic() > deadline:
+                    await asyncio.sleep(0)
+                    deadline = time.monotonic() + _TIME_SLICE
+        return None
+
+    def close(self) -> None:
+        self._closed = True
+        self._timers.close()
+        if self._questions is not None:
+            self._questions.close()
+
+    def _stop_children(self, ending: m.Completed | m.Failed) -> None:
+        if isinstance(ending, m.Completed):
+            self._check_size(ending.value_json, "the result")
+            if unfinished := self._dispatcher.unfinished:
+                self._totals.warn(warnings.unfinished_calls(unfinished))
+            if empty := warnings.empty_run(self._setup.plan.script, self._totals.accepted, returned=not ending.nothing):
+                self._totals.warn(empty)
+        self.close()
+        self._dispatcher.stop()
+
+    def _submit(self, message: m.Call | m.Shell, text: bytes) -> None:
+        self._check_size(text, "a prompt or command")
+        self._dispatcher.submit(message)
+
+    def _handle(self, message: m.RunnerMessage) -> None:
+        match message:
+            case m.Shell():
+                self._submit(message, message.command)
+            case m.Taken():
+                self._replayer.note_taken(message.id)
+            case m.Phase():
+                self._events.emit(PhaseEvent, title=self._charge_log(message.title))
+            case m.Log():
+                self._events.emit(LogEvent, message=self._charge_log(message.message))
+            case m.Surplus():
+                self._surpluses += 1
+                self._totals.warn(warnings.surplus_arguments(message.hook.decode(), self._surpluses))
+            case m.Dropped():
+                self._drop(message)
+            case m.Sleep():
+                self._timers.start(message)
+            case m.Unsleep():
+                self._timers.clear(message.id)
+            case m.Clock():
+                self._record_clock(message)
+
+    def _check_size(self, text: bytes, what: str) -> None:
+        if len(text) > self._limits.max_value_bytes:
+            raise values.too_large(what, "max_value_bytes", self._limits.max_value_bytes)
+
+    def _charge_log(self, text: bytes) -> str:
+        self._logged += (len(text) if len(text) <= LONG_TEXT else values.charged_size(text)) + LOG_OVERHEAD
+        if self._logged > self._limits.max_log_bytes:
+            raise values.too_large("the run's log", "max_log_bytes", self._limits.max_log_bytes)
+        return text.decode()
+
+    def _drop(self, dropped: m.Dropped) -> None:
+        count = self._totals.dropped_count + 1
+        if count > (most := _DROPPED_CALLS * self._limits.max_items_per_call):
+            message = f"over {most} thunks or stages threw ({_DROPPED_CALLS} times max_items_per_call)"
+            raise WorkflowError(ErrorCode.ITEM_CAP, message, limit="max_items_per_call")
+        hook: Any = "pipeline" if dropped.in_pipeline else "parallel"
+        error = error_text(dropped.error, 1000 if count <= _DROPS_IN_FULL else 100)
+        self._totals.add_dropped(DroppedItem(hook=hook, index=dropped.index, stage=dropped.stage, error=error))
+
+    def _record_clock(self, clock: m.Clock) -> None:
+        self._clock_messages += 1
+        if self._clock_messages > _MOST_CLOCK_MESSAGES:
+            self._totals.warn("the script read the clock too often to record; a resume may repeat calls built on it")
+        elif self._setup.journal is not None:
+            self._setup.journal.add_readings(clock.turn, clock.readings)
+
+    async def _ask(self, ask: m.Ask) -> None:
+        content = self._charge_log(ask.text + (ask.schema or "").encode())
+        if refusal := self._dispatcher.admission.refusal(ask):
+            self._replayer.refuse(ask.id, refusal, counted=False)
+            return
+        ticket = self._replayer.open(ask.id, f"ask-{hashlib.sha256(content.encode()).hexdigest()[:32]}")
+        try:
+            fields: dict[str, Any] = {"text": ask.text.decode(), "schema": ask.schema and json.loads(ask.schema)}
+        except ValueError:
+            raise m.violation("the schema of its question is not JSON") from None
+        if self._questions is None:
+            self._replayer.answer(ticket, await self._made_up_answer(**fields))
+            return
+        self._questions.ask(
+            ticket.key, ask.timeout_ms, lambda given: self._replayer.answer(ticket, given or "null"), **fields
+        )
+
+    async def _made_up_answer(self, text: str, schema: Any) -> str:
+        assert isinstance(self._setup.provider, StandIn)
+        await self._session.wait_for_room()
+        self._totals.warn("a dry run asks nobody, and makes up the answers to ask()")
+        return json.dumps(await self._setup.provider.make_up_answer(self._setup.id, text, schema))
+
+    async def _load(self, load: m.Load) -> None:
+        await self._session.wait_for_room()
+        name = (b"path:" if load.by_path else b"name:") + load.target
+        answer: m.Answer | None = self._loaded.get(name)
+        if answer is None:
+            answer = await anyio.to_thread.run_sync(self._read_workflow, load, abandon_on_cancel=True)
+            if self._setup.journal is not None and isinstance(answer, str):
+                answer = self._keep_loaded(name, answer)
+        self._replayer.answer(self._replayer.open(load.id, f"load-{zlib.crc32(load.target)}"), answer)
+
+    def _keep_loaded(self, name: bytes, script_json: str) -> m.Answer:
+        """So that the attempt goes on with the same script, on any host."""
+        assert self._setup.journal is not None
+        if sum(map(len, self._loaded.values())) + len(script_json) > (most := self._limits.max_queued_bytes):
+            return values.too_large(
+                "workflow(): the size of all the workflows that were read", "max_queued_bytes", most
+            )
+        self._loaded[name] = script_json
+        self._setup.journal.add_load(name, script_json)
+        return script_json
+
+    def _read_workflow(self, load: m.Load) -> m.Answer:
+        find, target = workflows.find_by_path if load.by_path else workflows.find_by_name, load.target.decode()
+        try:
+            path = find(self._setup.project, target, None if self._setup.is_a_tenants else self._setup.plan.filename)
+            return json.dumps([path.name, workflows.read_script(path, self._limits.max_script_bytes)])
+        except WorkflowError as error:
+            # The cause may name the host's folders, and the other workflows in them.
+            cause = (
+                f"there is no workflow {clip(target, 200)!r} that can be read" if self._setup.is_a_tenants else error
+            )
+            return WorkflowError(error.code, f"workflow(): {cause}", limit=error.limit)
+
+
+def error_text(text: bytes, length: int) -> str:
+    return clip(text[: 4 * length].decode(errors="ignore"), length)

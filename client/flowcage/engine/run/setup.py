@@ -1,0 +1,51 @@
+"""What is settled about a run before it begins."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from flowcage.engine.measures import Measures
+from flowcage.seam.agents import Provider
+from flowcage.seam.limits import Limits
+from flowcage.seam.plan import Plan, Reuse
+from flowcage.seam.results import CheckResult
+from flowcage.seam.workspace import Workspace
+from flowcage.store.history import History
+from flowcage.store.journal import Journal
+
+_NO_HISTORY = History(seed="")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    id: str
+    plan: Plan
+    checked: CheckResult
+    provider: Provider
+    parent: Any
+    limits: Limits
+    project: Path
+    workspace: Workspace | None
+    journal: Journal | None
+    reuse: Reuse
+    measures: Measures
+    scope_max_cost: float | None = None
+    is_a_tenants: bool = False
+    """Then the script is told nothing about the host in an error."""
+
+    @property
+    def max_total_agents(self) -> int:
+        return self.plan.max_total_agents or self.limits.max_total_agents
+
+    @property
+    def history(self) -> History:
+        return self.journal.history if self.journal else _NO_HISTORY
+
+    @property
+    def attempt(self) -> int:
+        return self.journal.attempt if self.journal else 1
+
+    @property
+    def continuing(self) -> bool:
+        """Whether the attempt has run before, and was suspended or lost its process."""
+        return self.history.progress.started_at is not None

@@ -1,0 +1,100 @@
+"""Decides, for a whole engine, which waiting run, and which waiting call, starts next."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from itertools import count
+
+from flowcage.seam.events import SuspensionReason
+from flowcage.seam.limits import Limits, slot_count
+
+Start = Callable[[], None]
+
+
+class Scheduler:
+    def __init__(self) -> None:
+        self._turns = count(1)
+        self._last_turn: dict[str | None, int] = {}
+
+    def queue(self, limits: Limits) -> "SlotQueue":
+        """The slots of one run."""
+        return SlotQueue(slot_count(limits), limits.max_queued_bytes)
+
+    def next_scope(self, waiting: Collection[str | None], running: Mapping[str | None, int]) -> str | None:
+        """Whose run gets a free sandbox: the scope with the fewest, and of those the one that has waited longest."""
+        scope = min(waiting, key=lambda name: (running[name], self._last_turn.get(name, 0)))
+        self._last_turn[scope] = next(self._turns)
+        return scope
+
+    def forget_all_but(self, waiting: Collection[str | None]) -> None:
+        self._last_turn = {name: turn for name, turn in self._last_turn.items() if name in waiting}
+
+
+class SlotQueue:
+    """A run's calls that wait for a slot, first come first served. A call's weight is its memory once it runs."""
+
+    def __init__(self, slots: int, most_weight: int) -> None:
+        self.running = 0
+        self.holds: dict[SuspensionReason, float] = {}
+        """Why nothing may start, each with the time from which a worker may go on with the run."""
+        self.holding = asyncio.Event()
+        self._slots = slots
+        self._room = most_weight
+        self._urgent: deque[tuple[Start, int]] = deque()
+        self._ordinary: deque[tuple[Start, int]] = deque()
+        self._counting = False
+
+    def __len__(self) -> int:
+        return len(self._urgent) + len(self._ordinary)
+
+    def ask(self, start: Start, weight: int, *, urgent: bool = False) -> bool:
+        """`start` is called once the call has a slot, which it must `release`. Returns whether it has to wait."""
+        waits = bool(self.holds) or len(self) + self.running >= self._slots
+        (self._urgent if urgent else self._ordinary).append((start, weight))
+        self._fill()
+        return waits
+
+    def start_now(self, start: Start, weight: int) -> None:
+        """Out of turn, and with a slot of its own. For a call that will end at once."""
+        (self._urgent if (start, weight) in self._urgent else self._ordinary).remove((start, weight))
+        self._start(start, weight)
+
+    def release(self, weight: int) -> None:
+        self.running -= 1
+        self._room += weight
+        self._fill()
+
+    def hold(self, reason: SuspensionReason, until: float = 0) -> None:
+        self.holds[reason] = max(until, self.holds.get(reason, 0))
+        self.holding.set()
+
+    def unhold(self, reason: SuspensionReason) -> None:
+        self.holds.pop(reason, None)
+        if not self.holds:
+            self.holding.clear()
+        self._fill()
+
+    @contextmanager
+    def counting(self) -> Iterator[None]:
+        """Nothing starts until the block has ended well."""
+        self._counting = True
+        yield
+        self._counting = False
+        self._fill()
+
+    def close(self) -> None:
+        self._urgent.clear()
+        self._ordinary.clear()
+
+    def _fill(self) -> None:
+        while not (self._counting or self.holds) and (line := self._urgent or self._ordinary):
+            # One call always fits, so that max_value_bytes alone decides how long a prompt may be.
+            if self.running and (self.running >= self._slots or line[0][1] > self._room):
+                return
+            self._start(*line.popleft())
+
+    def _start(self, start: Start, weight: int) -> None:
+        self.running += 1
+        self._room -= weight
+        start()

@@ -1,0 +1,130 @@
+"""What a run lost, warned of and cost, in few enough words for a model's context or a terminal."""
+
+from collections.abc import Iterable, Iterator
+
+from flowcage.seam.results import RunSummary
+from flowcage.seam.spending import Usage
+from flowcage.seam.text import one_line
+
+_CAUSES_SHOWN = 15
+_NAMES_SHOWN = 10
+_WARNINGS_SHOWN = 10
+_WORKTREES_SHOWN = 20
+_MODELS_SHOWN = 10
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def dollars(cost: float | None) -> str:
+    if cost is None:
+        return "unknown"
+    if 0 < cost < 0.00005:
+        return "<$0.0001"
+    return f"${cost:,.4f}" if 0 < cost < 1 else f"${cost:,.2f}"
+
+
+def is_used(usage: Usage) -> bool:
+    return bool(usage.input_tokens or usage.output_tokens or usage.cost)
+
+
+def cost_of(usage: Usage) -> str:
+    """Empty if nothing was used."""
+    if not is_used(usage):
+        return ""
+    return "cost unknown" if usage.cost is None else dollars(usage.cost)
+
+
+def tokens_and_cost(usage: Usage) -> str:
+    if not (usage.input_tokens or usage.output_tokens):
+        return cost_of(usage)
+    cached = f" ({usage.cache_read_tokens:,} cached)" if usage.cache_read_tokens else ""
+    return f"{count(usage.input_tokens, 'token')} in{cached} and {usage.output_tokens:,} out, {cost_of(usage)}"
+
+
+def spend_lines(summary: RunSummary) -> Iterator[str]:
+    """What the cost of the latest attempt alone does not tell."""
+    total = summary.total_usage
+    by_model = {model: usage for model, usage in summary.usage_by_model.items() if is_used(usage)}
+    if is_used(total) and _rounded(total) != _rounded(summary.usage):
+        yield f"All attempts: {tokens_and_cost(total)}."
+    if len(by_model) > 1:
+        dearest = sorted(by_model.items(), key=lambda entry: -(entry[1].cost or 0))[:_MODELS_SHOWN]
+        yield from (f"By {one_line(model, 80) or 'other models'}: {tokens_and_cost(used)}." for model, used in dearest)
+    if summary.lost_cost:
+        yield f"Requests with no answer may cost up to {dollars(summary.lost_cost)} more."
+
+
+def _rounded(usage: Usage) -> tuple[int, int, str]:
+    return usage.input_tokens, usage.output_tokens, dollars(usage.cost)
+
+
+def phase_name(title: str | None) -> str:
+    return "(no phase)" if title is None else one_line(title, 80)
+
+
+def account(summary: RunSummary) -> list[str]:
+    return [*_failures(summary), *_drops(summary), *_warnings(summary), *_usage(summary)]
+
+
+def _failures(summary: RunSummary) -> Iterator[str]:
+    if summary.failures:
+        # A failure that stopped the run gave the script nothing.
+        gave = " and gave null" if summary.stop_reason == "completed" else ""
+        yield f"{len(summary.failures):,} of {count(summary.agents_started, 'agent')} failed{gave}:"
+        yield from _by_cause(
+            (f"{failure.kind}: {failure.reason}", f"#{failure.seq} {one_line(failure.label, 60)}")
+            for failure in summary.failures
+        )
+        if spoke := next((failure for failure in summary.failures if failure.raw_text), None):
+            yield f"The last output of #{spoke.seq} was: {one_line(spoke.raw_text or '', 300)}"
+
+
+def _drops(summary: RunSummary) -> Iterator[str]:
+    if summary.dropped_count:
+        yield f"{count(summary.dropped_count, 'item')} became null because the script's own code threw:"
+        yield from _by_cause(
+            (
+                # The message, and the first line of the stack.
+                " ".join(line.strip() for line in item.error.split("\n", 2)[:2]),
+                f"{item.hook} item {item.index}" + (f" in stage {item.stage}" if item.hook == "pipeline" else ""),
+            )
+            for item in summary.dropped
+        )
+
+
+def _by_cause(losses: Iterable[tuple[str, str]]) -> Iterator[str]:
+    causes: dict[str, list[str]] = {}
+    for cause, name in losses:
+        causes.setdefault(one_line(cause, 300), []).append(name)
+    commonest = sorted(causes.items(), key=lambda entry: -len(entry[1]))
+    for cause, names in commonest[:_CAUSES_SHOWN]:
+        more = f" and {len(names) - _NAMES_SHOWN:,} more" if len(names) > _NAMES_SHOWN else ""
+        yield f"- {', '.join(names[:_NAMES_SHOWN])}{more}: {cause}"
+    if rest := commonest[_CAUSES_SHOWN:]:
+        yield f"- {sum(len(names) for _, names in rest):,} more, for {count(len(rest), 'other reason')}"
+
+
+def _warnings(summary: RunSummary) -> Iterator[str]:
+    yield from (f"Warning: {one_line(warning, 400)}" for warning in summary.warnings[:_WARNINGS_SHOWN])
+    if len(summary.warnings) > _WARNINGS_SHOWN:
+        yield f"And {count(len(summary.warnings) - _WARNINGS_SHOWN, 'more warning')}."
+
+
+def _usage(summary: RunSummary) -> Iterator[str]:
+    if summary.agents_reused:
+        yield f"Agents reused from the earlier attempt: {summary.agents_reused:,}. Run now: {summary.agents_ran:,}."
+    if summary.usage.input_tokens or summary.usage.output_tokens:
+        yield f"Tokens: {summary.usage.input_tokens:,} in, {summary.usage.output_tokens:,} out."
+    if is_used(summary.usage):
+        yield f"Cost: {dollars(summary.usage.cost)}."
+    yield from spend_lines(summary)
+
+
+def worktree_lines(summary: RunSummary) -> Iterator[str]:
+    for kept in summary.worktrees[:_WORKTREES_SHOWN]:
+        where = f"{one_line(kept.path, 1000)} (branch {one_line(kept.branch)})"
+        yield f"The worktree of #{kept.seq} {one_line(kept.label, 60)} is kept at {where}"
+    if len(summary.worktrees) > _WORKTREES_SHOWN:
+        yield f"And {count(len(summary.worktrees) - _WORKTREES_SHOWN, 'more worktree')}: `git worktree list` has them."
