@@ -1,6 +1,8 @@
 """The third layer: even Deno with every permission gets nowhere, and a daemon that weakens this is refused."""
 
+import itertools
 import json
+import os
 
 import docker
 import pytest
@@ -8,6 +10,7 @@ import pytest
 from flowcage import DockerSandbox, WorkflowError
 from flowcage.testing import RunnerContainer
 from tests.support.canaries import planted_canaries
+from tests.support.containers import containers, engine
 from tests.support.daemon_proxy import DaemonProxy
 from tests.support.script_runs import run_script
 
@@ -56,20 +59,24 @@ def test_nothing_is_writable_and_nobody_has_privileges(attempt):
           })
         },
         root: () => Deno.writeTextFile('/written', 'x'),
+        kernel: () => Deno.readTextFile('/proc/version'),
         status: () => Deno.readTextFile('/proc/self/status'),
     """)
     assert outcomes["writable"] == "reached "
-    assert "Read-only file system" in outcomes["root"]
+    assert ("Permission denied" if engine() == "gvisor" else "Read-only file system") in outcomes["root"]
     status = {
         name: value.split() for name, _, value in (line.partition(":") for line in outcomes["status"].split("\n"))
     }
     assert set(status["Uid"] + status["Gid"]) == {"65534"}
     assert int(status["CapEff"][0], 16) == int(status["CapBnd"][0], 16) == 0
-    assert (status["NoNewPrivs"], status["Seccomp"]) == (["1"], ["2"])
+    if engine() == "gvisor":
+        assert os.uname().release not in outcomes["kernel"]
+    else:
+        assert (status["NoNewPrivs"], status["Seccomp"]) == (["1"], ["2"])
 
 
 def test_processes_run_out(attempt):
-    outcomes = attempt("""
+    flood = """
         spawn: () => {
           const shells = []
           try {
@@ -78,8 +85,13 @@ def test_processes_run_out(attempt):
             throw `${shells.length} ${error}`
           }
         },
-    """)
-    started, error = outcomes["spawn"].split(" ", 1)
+    """
+    if engine() == "gvisor":
+        # Its own threads count, and it ends when it cannot make one.
+        with pytest.raises(AssertionError, match="WaitPID"):
+            attempt(flood)
+        return
+    started, error = attempt(flood)["spawn"].split(" ", 1)
     assert "temporarily unavailable" in error
     assert 0 < int(started) < 64
 
@@ -123,3 +135,60 @@ async def test_a_daemon_that_cannot_confine_is_refused(change, named, monkeypatc
         with pytest.raises(WorkflowError, match=named):
             await run_script(DockerSandbox(warm=0), "return 1")
         assert proxy.count("create") == 0
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"Tmpfs": {"/a folder": "rw,mode=1777"}}, "writable: .*/a folder"),
+        ({"ReadonlyRootfs": False}, "writable: /[,)]"),
+        ({"CapDrop": ["CHOWN"]}, "no capabilities"),
+    ],
+    ids=["folder", "root", "capabilities"],
+)
+async def test_a_daemon_that_only_claims_a_setting_is_found_out_from_inside(change, named, monkeypatch):
+    asked_for = {}
+
+    def weaken(config):
+        asked_for.update(config["HostConfig"])
+        return config | {"HostConfig": config["HostConfig"] | change}
+
+    with DaemonProxy() as proxy:
+        monkeypatch.setenv("DOCKER_HOST", proxy.url)
+        proxy.rewrite_request("create", weaken)
+        proxy.rewrite_response("inspect", lambda found: found | {"HostConfig": asked_for})
+        with pytest.raises(WorkflowError, match=f"not locked.*{named}") as raised:
+            await run_script(DockerSandbox(warm=0), "return 1")
+    assert (raised.value.code, containers()) == ("SANDBOX_UNAVAILABLE", [])
+
+
+async def test_a_kernel_that_was_upgraded_is_not_taken_for_a_runtimes_own(monkeypatch):
+    asked_for = {}
+
+    def weaken(config):
+        asked_for.update(config["HostConfig"])
+        return config | {"HostConfig": config["HostConfig"] | {"SecurityOpt": []}}
+
+    with DaemonProxy() as proxy:
+        monkeypatch.setenv("DOCKER_HOST", proxy.url)
+        proxy.rewrite_response("info", lambda info: info | {"KernelVersion": "1.0", "DefaultRuntime": "crun"})
+        proxy.rewrite_request("create", weaken)
+        proxy.rewrite_response("inspect", lambda found: found | {"HostConfig": asked_for})
+        with pytest.raises(WorkflowError, match=r"not locked.*no new privileges"):
+            await run_script(DockerSandbox(warm=0), "return 1")
+
+
+async def test_a_kill_for_memory_is_known_even_if_the_daemon_misses_it(monkeypatch):
+    """The kernel's own count is read inside. Where that is hidden, as by crun with cgroup v1, the daemon is late."""
+    inspections = itertools.count()
+
+    def miss_it(found):
+        if found["State"]["OOMKilled"] and (engine() != "podman" or next(inspections) < 3):
+            found["State"]["OOMKilled"] = False
+
+    with DaemonProxy() as proxy:
+        monkeypatch.setenv("DOCKER_HOST", proxy.url)
+        proxy.rewrite_response("inspect", miss_it)
+        flood = "await 0; for (const kept = []; ;) kept.push(new Uint8Array(1 << 22).fill(1))"
+        result = await run_script(DockerSandbox(warm=0), flood, limits={"memory_mb": 128})
+    assert result.error_code == "MEMORY_LIMIT", result.error

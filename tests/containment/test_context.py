@@ -68,6 +68,25 @@ ROUTES = {
         await outcome('clock', () => [new Date(), Temporal.Now.instant(), Temporal.Now.plainDateISO()])
         await outcome('timer', () => new Promise((resolve) => setTimeout(function () { resolve([this, arguments]) })))
     """,
+    "helpers": """
+        const bytes = new TextEncoder().encode('é')
+        const uses = [
+          () => [bytes, new TextDecoder().decode(bytes), btoa('a'), atob('YQ'), performance.now(), crypto.randomUUID()],
+          () => crypto.getRandomValues(bytes), () => crypto.subtle.digest('SHA-1', bytes),
+          () => structuredClone([new Map([[1, bytes]]), new Date(), new Error(), /a/]),
+          () => btoa('名'), () => atob('@'), () => new TextDecoder('?'), () => crypto.subtle.digest('?', bytes),
+          () => new TextDecoder('utf-8', { fatal: true }).decode(Uint8Array.of(255)), () => structuredClone(log),
+          () => Object.assign(new TextDecoder(), { encoding: '?' }).decode(bytes), () => sh('ls', { typo: 1 }),
+        ]
+        for (const use of uses) await outcome(`${use}`, use)
+        for (const forged of ['not hex', Symbol(), tripwire('hex')]) {
+          Uint8Array.prototype.toHex = () => forged
+          for (const use of uses) await outcome(`${use}`, use)
+        }
+        for (const helper of [structuredClone, btoa, atob, crypto.getRandomValues, crypto.subtle.digest]) {
+          await outcome(helper.name, () => helper(tripwire(helper.name), bytes))
+        }
+    """,
     "errors": """
         const misuses = [
           () => agent(), () => agent('a', { typo: 1 }), () => agent('a', { effort: 'none' }), () => phase(''),
@@ -126,6 +145,7 @@ ROUTES = {
           () => new Error().stack, () => import('node:path'), () => new URL('a:b').searchParams.get('c'),
           () => clearTimeout(setTimeout(() => {})), () => console.log({}), () => budget.spent(),
           () => Date.now(), () => Math.random(), () => Promise.reject(1), () => WebAssembly.compile(1),
+          () => btoa('a'), () => new TextDecoder().decode(new TextEncoder().encode('a')), () => crypto.randomUUID(),
         ]
         for (const action of actions) {
           // Once in the open, since compiling a function takes far more stack than running it.

@@ -10,9 +10,9 @@ from testcontainers.core.container import DockerContainer
 
 from flowcage.sandbox.docker import build_image
 from flowcage.sandbox.ownership import owner_labels
-from tests.engine.host_image import PYTHON, import_host_image
-from tests.engine.support import real_daemon
+from tests.support.containers import engine, real_daemon
 from tests.support.daemon_proxy import DaemonProxy
+from tests.support.images import PYTHON, import_host_image
 
 pytestmark = [pytest.mark.docker, pytest.mark.skipif(sys.platform != "linux", reason="ships this machine's Python")]
 
@@ -69,6 +69,8 @@ def test_a_host_in_a_memory_limited_container_survives_hostile_scripts(host_imag
             memswap_limit=memory,
             read_only=True,
             labels=owner_labels(),
+            # Its runners are under gVisor, which would keep the host itself from the socket.
+            runtime="runc" if engine() == "gvisor" else None,
         )
         # Not /tmp, which would hide a Python that was installed there.
         with host.with_tmpfs_mount("/scratch").with_env("TMPDIR", "/scratch"):

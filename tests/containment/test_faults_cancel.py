@@ -8,9 +8,10 @@ import anyio
 import pytest
 
 from flowcage import DockerSandbox
-from tests.engine.support import META, boxes, containers, echo, local_sandboxes, never, until, watched_engine
+from tests.support.containers import containers
+from tests.support.engines import META, boxes, echo, local_sandboxes, never, until, watched_engine
 
-pytest_plugins = ["tests.engine.fixtures"]
+pytest_plugins = ["tests.support.docker_fixtures"]
 
 
 async def cancelled(task):

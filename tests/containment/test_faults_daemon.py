@@ -5,10 +5,11 @@ import asyncio
 import pytest
 
 from flowcage import DockerSandbox, WorkflowError
-from tests.engine.support import META, containers, echo, never, real_daemon, watched_engine
+from tests.support.containers import containers, real_daemon
+from tests.support.engines import META, echo, never, watched_engine
 
 pytestmark = pytest.mark.docker
-pytest_plugins = ["tests.engine.fixtures"]
+pytest_plugins = ["tests.support.docker_fixtures"]
 
 PARKED = "await agent('x')"
 

@@ -5,12 +5,12 @@ import sys
 
 import pytest
 
-from tests.engine.flooded_host import FLOODS
-from tests.engine.support import run_host
+from tests.containment.flooded_host import FLOODS
+from tests.support.processes import run_host
 
 pytestmark = [pytest.mark.docker, pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")]
 
-FLOODED_HOST = "import runpy; runpy.run_module('tests.engine.flooded_host', run_name='__main__')"
+FLOODED_HOST = "import runpy; runpy.run_module('tests.containment.flooded_host', run_name='__main__')"
 
 
 def check_flood(name, *flags):

@@ -7,7 +7,7 @@ import pytest
 from flowcage import Limits, WorkflowError
 from flowcage.testing import ScriptedProvider
 from flowcage.wire.generated import runner_pb2 as pb
-from tests.engine.support import META, boxes, echo, never, watched_engine
+from tests.support.engines import META, boxes, echo, never, watched_engine
 from tests.support.hostile_runner import HostileDocker, HostileProcess
 
 pytestmark = pytest.mark.docker
@@ -172,17 +172,23 @@ async def test_silence_ends_the_run(code):
 @pytest.mark.parametrize(("then", "ending"), [("", VIOLATION), ("for (;;);", "CPU_LIMIT")], ids=["idle", "busy"])
 async def test_the_default_stall_timeout_waits_only_for_a_busy_runner(kind, then, ending, monkeypatch):
     # As on a crowded machine, the CPU limit is further off than the timeout.
-    monkeypatch.setattr("flowcage.wire.session.stall_seconds", lambda limits: 1)
+    monkeypatch.setattr("flowcage.wire.watchdog.stall_seconds", lambda limits: 1)
     error_code, _, _ = await meet(f"await begin(); {then}", kind=kind, cpu_seconds=6)
     assert error_code == ending
 
 
+@pytest.mark.parametrize("kind", [HostileDocker, HostileProcess])
+async def test_a_runner_that_outlasts_the_warning_still_ends_under_the_cpu_limit(kind):
+    code = "Deno.addSignalListener('SIGXCPU', () => {}); await begin(); for (;;);"
+    assert (await meet(code, kind=kind, cpu_seconds=2))[0] == "CPU_LIMIT"
+
+
 async def test_the_default_stall_timeout_ends_a_busy_runner_that_the_kernel_does_not(monkeypatch):
     class Unlimited(HostileProcess):
-        def _command(self, limits):
-            return super()._command(Limits(cpu_seconds=10_000))
+        def _command(self, limits, enclosure):
+            return super()._command(Limits(cpu_seconds=10_000), enclosure)
 
-    monkeypatch.setattr("flowcage.wire.session.stall_seconds", lambda limits: 1)
+    monkeypatch.setattr("flowcage.wire.watchdog.stall_seconds", lambda limits: 1)
     error_code, _, _ = await meet("await begin(); for (;;);", kind=Unlimited, cpu_seconds=1)
     assert error_code == VIOLATION
 

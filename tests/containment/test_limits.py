@@ -2,10 +2,15 @@
 
 import asyncio
 import json
+import os
+import signal
+from contextlib import suppress
 
 import pytest
 
 from flowcage import AgentReply, ProcessSandbox, WorkflowError
+from flowcage.testing import ScriptedProvider
+from tests.support.processes import runner_groups
 from tests.support.script_runs import echo, run_script, value_of
 
 MIB = 1 << 20
@@ -25,6 +30,7 @@ FLOODS = {
 def assert_stopped(result, code, setting):
     assert (result.stop_reason, result.error_code) == ("error", code), result.error
     assert setting in result.error
+    assert result.error_limit == setting.split()[0]
 
 
 @pytest.mark.parametrize("flood", FLOODS)
@@ -43,6 +49,28 @@ async def test_a_thousand_agents_fit_in_64_mb(sandbox):
     assert await value_of(sandbox, script, limits={"memory_mb": 64}) == 1000
 
 
+@pytest.mark.parametrize("start", ["", "🙂"], ids=["ascii", "emoji"])
+@pytest.mark.parametrize("prompt", ["`${n} ${args}`", "[n, args].join(' ')"], ids=["shared", "copied"])
+async def test_a_thousand_long_prompts_fit_under_the_defaults(prompt, start, sandbox):
+    context = start + "word " * 10_000
+
+    async def provider(request):
+        return AgentReply(text="whole" if request.prompt == f"{request.seq - 1} {context}" else "")
+
+    script = f"return (await pipeline([...Array(1000).keys()], (n) => agent({prompt}))).filter(Boolean).length"
+    assert await value_of(sandbox, script, provider=provider, args=context) == 1000
+
+
+async def test_prompts_that_the_script_keeps_go_on_sharing_their_context(sandbox):
+    script = """
+        const prompts = Array.from({ length: 500 }, (_, n) => `${n} ${args}`)
+        await pipeline(prompts, (prompt) => agent(prompt), () => 0)
+        return prompts.length
+    """
+    options = {"args": "🙂" + "word " * 20_000, "limits": {"memory_mb": 96}}
+    assert await value_of(sandbox, script, provider=ScriptedProvider({"": "ok"}), **options) == 500
+
+
 @pytest.mark.parametrize("spin", ["for (;;);", "for (;;) await 0"])
 async def test_a_spin_meets_the_cpu_limit(spin, sandbox):
     result = await run_script(sandbox, f"await agent('a'); {spin}", limits={"cpu_seconds": 1})
@@ -52,6 +80,53 @@ async def test_a_spin_meets_the_cpu_limit(spin, sandbox):
 async def test_the_synchronous_timeout_cannot_be_caught(sandbox):
     script = "for (;;) try { for (;;) agent.length } catch {} finally { continue }"
     assert_stopped(await run_script(sandbox, script, limits={"sync_timeout_ms": 100}), None, "sync_timeout_ms (100)")
+
+
+# Computes for 150 ms, however often it is interrupted.
+WORK = """((left, last) => {
+    for (let now; left > 0; last = now) if ((now = Date.now()) - last < 5) left -= now - last
+    return 'done'
+})(150, Date.now())"""
+
+
+@pytest.mark.parametrize(
+    ("script", "calls"),
+    [
+        (f"agent('once'); agent(); const done = {WORK}; await agent('last'); return done", 2),
+        (f"export const meta = {{ name: {WORK}, description: 'd' }}\nreturn 'done'", 0),
+        ("for (;;);", None),
+    ],
+    ids=["body", "header", "endless"],
+)
+async def test_the_synchronous_timeout_counts_only_time_on_a_cpu(script, calls):
+    async def starve_the_runner():
+        (group,) = runner_groups()
+        while runner_groups() == [group]:
+            os.killpg(group, signal.SIGSTOP)
+            await asyncio.sleep(0.1)
+            with suppress(ProcessLookupError):
+                os.killpg(group, signal.SIGCONT)
+            await asyncio.sleep(0.015)
+
+    class Starved(ProcessSandbox):
+        async def launch(self, limits):
+            instance = await super().launch(limits)
+            seal = instance.seal
+
+            async def seal_and_starve():
+                await seal()
+                starving.append(asyncio.create_task(starve_the_runner()))
+
+            instance.seal = seal_and_starve
+            return instance
+
+    starving = []
+    result = await run_script(Starved(warm=0), script, limits={"sync_timeout_ms": 400})
+    await asyncio.gather(*starving)
+    if calls is None:
+        assert_stopped(result, None, "sync_timeout_ms (400)")
+    else:
+        assert (result.value, result.agents_started) == ("done", calls), result.error
 
 
 @pytest.mark.parametrize("script", ["await 0; for (;;);", "for (;;) await agent('a', { typo: 1 }).catch(() => {})"])

@@ -7,7 +7,9 @@ import pytest
 import flowcage
 from flowcage import DockerSandbox, ProcessSandbox, WorkflowError
 from flowcage.testing import EventRecorder
-from tests.engine.support import META, containers, echo, processes, run_host, runner_groups, start_host
+from tests.support.containers import containers
+from tests.support.engines import META, echo
+from tests.support.processes import processes, run_host, runner_groups, start_host
 
 both_sandboxes = pytest.mark.parametrize(
     "kind", ["ProcessSandbox", pytest.param("DockerSandbox", marks=pytest.mark.docker)]
@@ -72,7 +74,7 @@ async def forget():
     await engine.start("await new Promise(() => {})", filename="parked")
 
 asyncio.run(forget())
-from tests.engine.support import runner_groups
+from tests.support.processes import runner_groups
 print(runner_groups())
 """
     assert run_host(PRELUDE + program, "ProcessSandbox") == "[]\n"

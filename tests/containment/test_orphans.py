@@ -4,25 +4,17 @@ import json
 import os
 import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 from flowcage import DockerSandbox
 from flowcage.sandbox.ownership import MACHINE_LABEL, PID_LABEL, owner_is_dead, owner_labels
-from tests.engine.support import (
-    META,
-    containers,
-    echo,
-    never,
-    processes,
-    real_daemon,
-    run_host,
-    runner_groups,
-    start_host,
-    until,
-    watched_engine,
-)
+from tests.support.containers import containers, real_daemon
+from tests.support.engines import META, echo, never, until, watched_engine
+from tests.support.processes import processes, run_host, runner_groups, start_host
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="finds processes through /proc")
 
@@ -38,7 +30,7 @@ async def main():
         return flowcage.AgentReply()
 
     sandbox = getattr(flowcage, sys.argv[1])(warm=1)
-    async with flowcage.Engine({"p": answer}, limits=flowcage.Limits(cpu_seconds=3), sandbox=sandbox) as engine:
+    async with flowcage.Engine({"p": answer}, limits=flowcage.Limits(cpu_seconds=5), sandbox=sandbox) as engine:
         await engine.start("await agent('wait')", filename="idle")
         await engine.start("await agent('spin'); for (;;);", filename="spinning")
         await asyncio.Future()
@@ -62,10 +54,10 @@ def doomed_host():
             host.kill()
 
 
-def has_spun(shells):
-    """Whether the Deno of one of these shells has used more CPU than a start does."""
-    for pid, _, parent, _ in processes():
-        if parent in shells and int(Path(f"/proc/{pid}/stat").read_text().split()[13]) > 1.5 * os.sysconf("SC_CLK_TCK"):
+def has_spun(groups):
+    """Whether a process in one of these groups has used more CPU than a start does."""
+    for pid, _, _, group in processes():
+        if group in groups and int(Path(f"/proc/{pid}/stat").read_text().split()[13]) > 1.5 * os.sysconf("SC_CLK_TCK"):
             return True
     return False
 
@@ -74,9 +66,10 @@ def has_spun(shells):
 @pytest.mark.docker
 async def test_the_containers_of_a_killed_host_stop_by_themselves(doomed_host):
     host = doomed_host("DockerSandbox")
-    with real_daemon() as api:
-        shells = [api.inspect_container(container["Id"])["State"]["Pid"] for container in containers(host.pid)]
-    await until(lambda: has_spun(shells))
+    # All at once, since a daemon may take a second over each, and the spinning one has only a few.
+    with real_daemon() as api, ThreadPoolExecutor() as threads:
+        names, stats = [each["Id"] for each in containers(host.pid)], partial(api.stats, stream=False, one_shot=True)
+        await until(lambda: any(s["cpu_stats"]["cpu_usage"]["total_usage"] > 1.5e9 for s in threads.map(stats, names)))
     # Not reaped yet, so no engine's sweep takes it for dead and does the containers' work for them.
     host.kill()
     await until(lambda: {container["State"] for container in containers(host.pid)} == {"exited"})
@@ -124,7 +117,10 @@ def test_only_an_owner_that_is_certainly_gone_counts_as_dead():
 # As a container's first process does, it inherits every orphan, and reaps none.
 HOST_THAT_NEVER_REAPS = """
 import asyncio, ctypes, json, os
-from tests.engine.support import META, echo, processes, watched_engine
+from tests.support.engines import META
+from tests.support.engines import echo
+from tests.support.processes import processes
+from tests.support.engines import watched_engine
 
 PR_SET_CHILD_SUBREAPER = 36
 assert ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0

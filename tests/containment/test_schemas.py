@@ -10,7 +10,7 @@ import sys
 import pytest
 
 from flowcage import AgentReply, WorkflowError
-from flowcage.schemas import validator
+from flowcage.schemas import replies, validator
 from flowcage.schemas.replies import violations
 from flowcage.schemas.vetting import vet_schema
 from tests.support.script_runs import run_script
@@ -128,6 +128,60 @@ async def test_heavy_validation_happens_in_another_process(name):
     found = await violations(schema, {"a": value})
     assert 0 < len(found) <= 100
     assert all(line.startswith("a") and len(line) < 500 for line in found), found
+
+
+FINDING = {
+    "type": "object",
+    "required": ["id", "file", "owner", "severity", "detail"],
+    "additionalProperties": False,
+    "properties": {
+        "id": {"type": "string", "pattern": "^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$"},
+        "file": {"type": "string", "pattern": r"^[\w./-]+:\d+$"},
+        "owner": {"type": "string", "pattern": r"^@\S+$"},
+        "severity": {"enum": ["low", "medium", "high"]},
+        "detail": {"type": "string", "minLength": 1},
+    },
+}
+TEXT = '"\\ ' * 80
+FOUND = {
+    "id": f"{0:08}{'-0000' * 3}-{0:012}",
+    "file": "a.py:1",
+    "owner": "@é",
+    "severity": "low",
+    "detail": '"\\ ' * 80,
+}
+SLOW_TO_MATCH = "a[ab]{250}[cd]|$"
+
+
+@pytest.mark.parametrize(
+    ("schema", "value", "in_place"),
+    [
+        (holding({"items": FINDING}), [FOUND] * 60, True),
+        (holding({"pattern": r"^[^@\s]+@[^@\s]+$"}), "a@" + "b" * 30_000, True),
+        (holding({"pattern": r"^\p{L}{1,100}$"}), "short", True),
+        (holding({"pattern": SLOW_TO_MATCH}), "ab" * 15_000, False),
+        (holding({"propertyNames": {"pattern": SLOW_TO_MATCH}}), {"ab" * 15_000: 1}, False),
+        (holding({"allOf": [{"$ref": "#/$defs/a"}] * 9}, **{"$defs": {"a": {"pattern": "a+$"}}}), "a" * 30_000, False),
+        (holding({"items": {"allOf": [{"minimum": 0}] * 40}}), [0] * 15_000, False),
+    ],
+    ids=["findings", "long text", "large pattern", "slow pattern", "on a key", "many on one text", "many values"],
+)
+async def test_a_valid_reply_needs_a_process_only_if_it_could_be_slow_to_check(monkeypatch, schema, value, in_place):
+    sent_away = []
+
+    async def worker(request):
+        sent_away.append(request)
+        return []
+
+    monkeypatch.setattr(replies, "_find_in_worker", worker)
+    vet_schema(schema, 2000)
+    assert await violations(schema, {"a": value}) == []
+    assert bool(sent_away) != in_place
+
+
+async def test_a_long_reply_that_breaks_a_pattern_is_still_refused():
+    [fault] = await violations(holding({"items": FINDING}), {"a": [*[FOUND] * 60, FOUND | {"file": "a.py"}]})
+    assert fault.startswith("a[60].file")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the worker's memory is bounded only on Linux")

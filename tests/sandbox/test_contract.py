@@ -3,17 +3,21 @@
 import asyncio
 import os
 import random
+import re
 import signal
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 import anyio
+import docker
 import pytest
 
 from flowcage import AgentReply, Engine, Limits
+from tests.support.containers import containers, real_daemon, run_inside, under_gvisor
 
 META = {"name": "contract", "description": "What every sandbox does"}
 HTTP2_PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
+PROCESSES = "for at in /proc/[0-9]*; do read -r name <$at/comm; echo $name ${at#/proc/}; done"
 
 sees_processes = pytest.mark.skipif(not Path("/proc/self").exists(), reason="finds runners through /proc")
 
@@ -24,9 +28,14 @@ def limits():
     return Limits(cpu_seconds=random.randrange(10**5, 10**6))
 
 
-def runner_shells(limits):
-    """Every sandbox in these tests runs on this machine, so its processes can be seen from here."""
+def runner_shells(sandbox, limits):
+    """Every sandbox in these tests runs on this machine, so its processes, or gVisor's, can be seen from here."""
     found = []
+    if under_gvisor(sandbox):
+        for container in containers():
+            with real_daemon() as api, suppress(docker.errors.NotFound):
+                found += filter(None, [api.inspect_container(container["Id"])["State"]["Pid"]])
+        return found
     for command_line in Path("/proc").glob("[0-9]*/cmdline"):
         with suppress(OSError):
             if f"ulimit -St {limits.cpu_seconds} ".encode() in command_line.read_bytes():
@@ -34,8 +43,10 @@ def runner_shells(limits):
     return found
 
 
-def deno_pids(limits):
-    shells, found = runner_shells(limits), []
+def deno_pids(sandbox, limits):
+    if under_gvisor(sandbox):
+        return [pid for each in containers() for pid in re.findall(r"^deno (\d+)", run_inside(each, PROCESSES), re.M)]
+    shells, found = runner_shells(sandbox, limits), []
     for status in Path("/proc").glob("[0-9]*/status"):
         with suppress(OSError):
             fields = dict(line.split(":", 1) for line in status.read_text().splitlines())
@@ -50,28 +61,28 @@ async def until(condition):
             await anyio.sleep(0.05)
 
 
-async def until_no_runner(limits):
-    await until(lambda: not runner_shells(limits))
+async def until_no_runner(sandbox, limits):
+    await until(lambda: not runner_shells(sandbox, limits))
 
 
 @asynccontextmanager
 async def greeted_box(sandbox, limits):
-    box = await sandbox.launch(limits)
+    instance = await sandbox.launch(limits)
     try:
         heard = b""
         while len(heard) < len(HTTP2_PREFACE):
-            data = await box.read()
-            assert data, await box.diagnose()
+            data = await instance.read()
+            assert data, await instance.diagnose()
             heard += data
         assert heard.startswith(HTTP2_PREFACE)
-        await box.seal()
-        yield box
+        await instance.seal()
+        yield instance
     finally:
-        await box.destroy()
+        await instance.destroy()
 
 
-async def read_to_end(box):
-    while await box.read():
+async def read_to_end(instance):
+    while await instance.read():
         pass
 
 
@@ -80,26 +91,26 @@ async def echo(request):
 
 
 async def test_the_runner_speaks_first_and_has_no_diagnosis_while_it_lives(sandbox, limits):
-    async with greeted_box(sandbox, limits) as box:
-        assert await box.diagnose() is None
+    async with greeted_box(sandbox, limits) as instance:
+        assert await instance.diagnose() is None
 
 
 @sees_processes
 async def test_destroy_ends_the_runner_and_may_be_repeated(sandbox, limits):
-    async with greeted_box(sandbox, limits) as box:
-        assert runner_shells(limits)
-        await box.destroy()
-        await box.destroy()
-        await until_no_runner(limits)
+    async with greeted_box(sandbox, limits) as instance:
+        assert runner_shells(sandbox, limits)
+        await instance.destroy()
+        await instance.destroy()
+        await until_no_runner(sandbox, limits)
 
 
 @sees_processes
 async def test_a_runner_killed_from_outside_is_reported_as_dead(sandbox, limits):
-    async with greeted_box(sandbox, limits) as box:
-        (pid,) = deno_pids(limits)
-        os.kill(pid, signal.SIGKILL)
-        await read_to_end(box)
-        error = await box.diagnose()
+    async with greeted_box(sandbox, limits) as instance:
+        (pid,) = deno_pids(sandbox, limits)
+        run_inside(containers()[0], f"kill -9 {pid}") if under_gvisor(sandbox) else os.kill(pid, signal.SIGKILL)
+        await read_to_end(instance)
+        error = await instance.diagnose()
     assert error.code == "SANDBOX_DIED"
     assert "killed" in error.message
 
@@ -108,32 +119,32 @@ async def test_a_runner_killed_from_outside_is_reported_as_dead(sandbox, limits)
 @pytest.mark.parametrize("seconds", [0, 0.005, 0.05, 0.2, 0.8])
 async def test_a_launch_cancelled_at_any_point_leaves_no_runner(sandbox, limits, seconds):
     with anyio.move_on_after(seconds):
-        box = await sandbox.launch(limits)
+        instance = await sandbox.launch(limits)
         with anyio.CancelScope(shield=True):
-            await box.destroy()
-    await until_no_runner(limits)
-    assert runner_shells(limits) == []
+            await instance.destroy()
+    await until_no_runner(sandbox, limits)
+    assert runner_shells(sandbox, limits) == []
 
 
 async def test_prune_spares_a_live_box(sandbox, limits):
-    async with Engine({"echo": echo}, sandbox=sandbox) as other, greeted_box(sandbox, limits) as box:
+    async with Engine({"echo": echo}, sandbox=sandbox) as other, greeted_box(sandbox, limits) as instance:
         await sandbox.prune()
         assert (await other.run("return 1", meta=META)).value == 1
-        assert await box.diagnose() is None
+        assert await instance.diagnose() is None
 
 
 @sees_processes
 def test_a_run_takes_a_runner_from_the_pool_and_another_takes_its_place(sandbox, limits):
     async def wait_for_the_refill(request):
-        await until(lambda: len(deno_pids(limits)) == 2)
+        await until(lambda: len(deno_pids(sandbox, limits)) == 2)
         return AgentReply(text="refilled")
 
     async def main():
         async with Engine({"wait": wait_for_the_refill}, limits=limits, sandbox=sandbox) as engine:
-            await until(lambda: deno_pids(limits))
+            await until(lambda: deno_pids(sandbox, limits))
             result = await engine.run("return await agent('hi')", meta=META)
         assert result.value == "refilled", result.error
-        await until_no_runner(limits)
+        await until_no_runner(sandbox, limits)
 
     sandbox.warm = 1
     # As users start it. Under anyio's runner, the pool's timers would find a backend that they otherwise lack.
@@ -178,7 +189,7 @@ async def test_cancel_ends_a_spinning_script(sandbox, limits):
             await answered.wait()
             run.cancel("enough")
             assert (await run.result()).stop_reason == "cancelled"
-        await until_no_runner(limits)
+        await until_no_runner(sandbox, limits)
 
 
 async def test_twenty_runs_are_alive_at_once_and_keep_to_themselves(sandbox):

@@ -8,8 +8,11 @@ from flowcage.seam.limits import Limits
 DEFAULT_WARM = 2
 
 
-class Box(ABC):
+class SandboxInstance(ABC):
     """One started runner. It serves one run, ever."""
+
+    busy_core_share = 0.005
+    """With less CPU time than this, it is not computing."""
 
     @abstractmethod
     async def read(self) -> bytes:
@@ -26,6 +29,13 @@ class Box(ABC):
         """The seconds of CPU that the runner has used, or 0 where that is unknown. Bounded; never raises."""
         return 0
 
+    async def keep_alive(self) -> bool:
+        """Check on a runner that is at rest, and keep its connection open, at no cost to its `cpu_seconds`.
+
+        False if that cannot be done, or all is not well. It never raises, but the caller must bound its wait.
+        """
+        return False
+
     @abstractmethod
     async def diagnose(self) -> WorkflowError | None:
         """Why the runner ended or cannot be reached, or `None` if it is still running. Bounded; never raises."""
@@ -36,7 +46,7 @@ class Box(ABC):
 
 
 class Sandbox(ABC):
-    """Settings for starting boxes. It holds nothing bound to an event loop, so engines may share one."""
+    """Settings for starting instances. It holds nothing bound to an event loop, so engines may share one."""
 
     def __init__(self, *, warm: int = DEFAULT_WARM) -> None:
         if type(warm) is not int or warm < 0:
@@ -44,9 +54,9 @@ class Sandbox(ABC):
         self.warm = warm
 
     @abstractmethod
-    async def launch(self, limits: Limits) -> Box:
+    async def launch(self, limits: Limits) -> SandboxInstance:
         """Start a runner, or raise `SANDBOX_UNAVAILABLE`. If it fails or is cancelled, nothing is left."""
 
     async def prune(self) -> list[str]:
-        """Remove what dead engines left behind, and return its names. A live engine's boxes are not touched."""
+        """Remove what dead engines left behind, and return its names. A live engine's instances are not touched."""
         return []

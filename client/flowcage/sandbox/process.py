@@ -6,17 +6,20 @@ import re
 import resource
 import signal
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from subprocess import PIPE, Popen
+from subprocess import PIPE, Popen, TimeoutExpired
 from typing import IO
 
 import anyio
 from deno import find_deno_bin
 
-from flowcage.sandbox.base import Box, Sandbox
+from flowcage.sandbox.base import DEFAULT_WARM, Sandbox, SandboxInstance
+from flowcage.sandbox.bubblewrap import Enclosure, bubblewrap_problem
+from flowcage.sandbox.lanes import in_thread
 from flowcage.sandbox.runner import RUNNER_DIR, StderrTail, explain_exit, runner_command, stderr_flood
-from flowcage.seam.errors import WorkflowError, unavailable
+from flowcage.seam.errors import WorkflowError, invalid, unavailable
 from flowcage.seam.limits import MIB, Limits
 
 # Nothing can be created below a device, so Deno has nowhere to keep a cache or a script's storage.
@@ -29,26 +32,80 @@ _TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 
 
 class ProcessSandbox(Sandbox):
-    """Deno with no permissions, and memory and CPU limits, but no container around it. See docs/security.md."""
+    """Deno with no permissions, and memory and CPU limits, but no container around it. See docs/security.md.
 
-    async def launch(self, limits: Limits) -> Box:
+    Where bubblewrap works, it adds an empty root, no network and pids of its own. `bubblewrap=True` refuses to start
+    without that, and `False` never uses it.
+    """
+
+    def __init__(self, *, warm: int = DEFAULT_WARM, bubblewrap: bool | None = None) -> None:
+        super().__init__(warm=warm)
+        if bubblewrap is not None and not isinstance(bubblewrap, bool):
+            raise invalid(f"bubblewrap must be True, False or None, not {bubblewrap!r}")
+        self._bubblewrap = bubblewrap
+        self._enclosures: dict[int, Enclosure | None] = {}
+
+    def protection(self) -> str:
+        """What stands around Deno on this machine, in words. Raises if bubblewrap is required and does not work."""
+        if problem := self._why_no_bubblewrap():
+            return f"only Deno's permissions, since {problem}"
+        return "bubblewrap's empty root, no network and pids of its own"
+
+    def _why_no_bubblewrap(self) -> str | None:
+        if self._bubblewrap is False:
+            return "bubblewrap is turned off"
+        with _starting():
+            problem = bubblewrap_problem()
+        if problem and self._bubblewrap:
+            raise unavailable(
+                f"the process sandbox is set to require bubblewrap, but {problem}: install version 0.8 or later and "
+                "allow it user namespaces, or use a container"
+            )
+        return problem
+
+    async def launch(self, limits: Limits) -> SandboxInstance:
+        with _starting():
+            instance = ProcessInstance(self._command(limits, await self._enclosure(limits)), limits)
         try:
-            box = ProcessBox(self._command(limits), limits)
-        except OSError as error:
-            raise unavailable(f"cannot start Deno: {error}") from error
-        try:
-            await box.connect()
+            await instance.connect()
         except BaseException:
-            await box.destroy()
+            await instance.destroy()
             raise
-        return box
+        return instance
 
-    def _command(self, limits: Limits) -> list[str]:
-        return runner_command(limits, find_deno_bin(), str(RUNNER_DIR / "main.ts"))
+    async def _enclosure(self, limits: Limits) -> Enclosure | None:
+        def prepare() -> Enclosure | None:
+            return None if self._why_no_bubblewrap() else Enclosure(limits)
+
+        known = self._enclosures.get(limits.memory_mb)
+        if known is None or known.lost_cache:
+            known = self._enclosures[limits.memory_mb] = await in_thread("prepare", prepare, abandon=True)
+        return known
+
+    def _command(self, limits: Limits, enclosure: Enclosure | None) -> list[str]:
+        if enclosure is None:
+            return runner_command(limits, find_deno_bin(), str(RUNNER_DIR / "main.ts"))
+        return [*enclosure.command(), *runner_command(limits, code_cache=enclosure.cache is not None)]
 
 
-class ProcessBox(Box):
-    """A shell and its child, Deno. Not an asyncio subprocess, which costs a thread each on Python 3.11."""
+@contextmanager
+def _starting() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, TimeoutExpired) as error:
+        raise unavailable(f"cannot start Deno: {error}") from error
+
+
+def _children(pid: int) -> list[int]:
+    return list(map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split()))
+
+
+def _descendants(pid: int) -> list[int]:
+    return [each for child in _children(pid) for each in (child, *_descendants(child))]
+
+
+class ProcessInstance(SandboxInstance):
+    """Deno, below a shell and perhaps bubblewrap. Not an asyncio subprocess, which costs a thread on Python 3.11."""
 
     def __init__(self, command: list[str], limits: Limits) -> None:
         self._limits = limits
@@ -56,16 +113,16 @@ class ProcessBox(Box):
         self._stderr_drained: asyncio.Task[None] | None = None
         self._transports: list[asyncio.BaseTransport] = []
         self._writer: asyncio.StreamWriter | None = None
-        self._shell = Popen(
+        self._process = Popen(
             command, stdin=PIPE, stdout=PIPE, stderr=PIPE, bufsize=0, env=_ENVIRONMENT, cwd="/", start_new_session=True
         )
 
     async def connect(self) -> None:
         loop = asyncio.get_running_loop()
-        self._stdout = await self._reader_of(self._shell.stdout)
-        self._stderr_drained = asyncio.create_task(self._drain_stderr(await self._reader_of(self._shell.stderr)))
+        self._stdout = await self._reader_of(self._process.stdout)
+        self._stderr_drained = asyncio.create_task(self._drain_stderr(await self._reader_of(self._process.stderr)))
         transport, protocol = await loop.connect_write_pipe(
-            lambda: asyncio.StreamReaderProtocol(asyncio.StreamReader()), self._shell.stdin
+            lambda: asyncio.StreamReaderProtocol(asyncio.StreamReader()), self._process.stdin
         )
         self._writer = asyncio.StreamWriter(transport, protocol, None, loop)
 
@@ -97,22 +154,25 @@ class ProcessBox(Box):
         if sys.platform != "linux":
             return
         try:
-            for pid in (self._shell.pid, *self._children()):
+            for pid in self._pids():
                 used = re.search(r"VmData:\s*(\d+) kB", Path(f"/proc/{pid}/status").read_text())
                 most = int(used[1] if used else 0) * 1024 + self._limits.memory_mb * MIB
                 resource.prlimit(pid, resource.RLIMIT_DATA, (most, most))
         except OSError as error:
             raise unavailable(f"cannot limit Deno's memory: {error}") from error
 
-    def _children(self) -> list[int]:
-        shell = self._shell.pid
-        return list(map(int, Path(f"/proc/{shell}/task/{shell}/children").read_text().split()))
+    def _pids(self) -> list[int]:
+        return [self._process.pid, *_descendants(self._process.pid)]
 
     async def cpu_time(self) -> float:
         with suppress(OSError):
-            stats = [Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split() for pid in self._children()]
+            stats = [Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split() for pid in self._pids()]
             return sum(int(fields[_USER_TICKS]) + int(fields[_SYSTEM_TICKS]) for fields in stats) / _TICKS_PER_SECOND
         return 0
+
+    async def keep_alive(self) -> bool:
+        # A pipe needs no traffic, and ends when the runner does.
+        return True
 
     async def diagnose(self) -> WorkflowError | None:
         if self._stderr.flooded:
@@ -123,28 +183,31 @@ class ProcessBox(Box):
         return None
 
     async def _exit_status(self) -> int:
-        # Stderr ends when both processes do. Until the shell is reaped, its id cannot pass to another group.
+        # Stderr ends when all the processes do. Until the first is reaped, its id cannot pass to another group.
         if self._stderr_drained is not None:
             await asyncio.wait([self._stderr_drained])
-        while (status := self._shell.poll()) is None:
+        while (status := self._process.poll()) is None:
             await asyncio.sleep(_POLL_SECONDS)
         return status
 
     def _kill(self) -> None:
-        """Deno alone if possible, so that the shell reaps it: in a container, nobody may be there to reap an orphan."""
-        shell = self._shell.pid
-        if self._shell.returncode is not None:
+        """The child alone if possible, so that it is reaped: in a container, nobody may be there to reap an orphan.
+
+        Bubblewrap's child is the first process of its namespace, and takes the others with it.
+        """
+        first = self._process.pid
+        if self._process.returncode is not None:
             return
         with suppress(OSError):
-            # Stopped, it can neither start Deno nor reap it behind our back.
-            os.kill(shell, signal.SIGSTOP)
-            if children := self._children():
+            # Stopped, it can neither start a child nor reap it behind our back.
+            os.kill(first, signal.SIGSTOP)
+            if children := _children(first):
                 for pid in children:
                     os.kill(pid, signal.SIGKILL)
-                os.kill(shell, signal.SIGCONT)
+                os.kill(first, signal.SIGCONT)
                 return
         with suppress(ProcessLookupError, PermissionError):
-            os.killpg(shell, signal.SIGKILL)
+            os.killpg(first, signal.SIGKILL)
 
     async def destroy(self) -> None:
         self._kill()
@@ -154,5 +217,5 @@ class ProcessBox(Box):
             self._writer.transport.abort()
         for transport in self._transports:
             transport.close()
-        for pipe in filter(None, (self._shell.stdin, self._shell.stdout, self._shell.stderr)):
+        for pipe in filter(None, (self._process.stdin, self._process.stdout, self._process.stderr)):
             pipe.close()

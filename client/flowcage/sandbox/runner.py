@@ -1,6 +1,11 @@
 """The runner's files, the command that starts it, and the meaning of its exit."""
 
+import functools
+import hashlib
+import operator
+import re
 import signal
+from importlib.metadata import version
 from pathlib import Path
 
 from flowcage.seam.errors import ErrorCode, WorkflowError
@@ -12,20 +17,64 @@ _BUNDLED = Path(__file__).with_name("bundled")
 ASSETS = _BUNDLED if _BUNDLED.is_dir() else Path(__file__).parents[3]
 RUNNER_DIR = ASSETS / "runner_image"
 
+DENO, MAIN = "/usr/bin/deno", "/runner/main.ts"
+"""Their places in a runner's own root."""
+
+_FLAGS = ("--no-remote", "--no-npm", "--no-config", "--no-lock", "--no-prompt", "--quiet")
 # A code cache could never be saved, and making one would add a tenth to every start.
-DENO_FLAGS = ("--no-remote", "--no-npm", "--no-config", "--no-lock", "--no-prompt", "--no-code-cache", "--quiet")
+DENO_FLAGS = (*_FLAGS, "--no-code-cache")
+KILLED = 128 + signal.SIGKILL
+"""The status that a shell gives for a process that was killed."""
+
+HEARTBEAT_SIGNAL, HEARTBEAT_ANSWER = "SIGUSR1", b"\n"
+"""The shell answers this signal on stderr, which proves a connection without waking Deno."""
+# The limits are set again after the fork, since under gVisor one that is inherited never fires.
+# A trap runs only while the shell is in `wait`, which the signal cuts short.
+# A kill says nothing of its cause, and nor do some daemons, so the shell adds what the kernel has counted.
+_SUPERVISE = """
+limit || exit
+trap 'echo >&2' USR1
+exec 3<&0
+(limit && exec "$@") <&3 3<&- &
+while wait $!; status=$?; kill -0 $! 2>&-; do :; done
+if [ $status = 137 ]; then
+  for file in memory.events memory/memory.oom_control; do
+    while read -r name count; do [ $name = oom_kill ] && echo $name $count; done </sys/fs/cgroup/$file
+  done
+  times
+fi >&2 2>&-
+exit $status
+"""
+_CHILD_TIMES = re.compile(r"(\d{1,9})m(\d{1,2}\.\d+)s (\d{1,9})m(\d{1,2}\.\d+)s\Z")
 _STDERR_KEPT = 4096
 _STDERR_FLOOD = 1 << 20
 _OUT_OF_MEMORY = ("out of memory", "memory allocation of", "invalid size error", "invalid array length")
 
 
-def runner_command(limits: Limits, deno: str = "/usr/bin/deno", main: str = "/runner/main.ts") -> list[str]:
+def runner_files() -> list[Path]:
+    return sorted(RUNNER_DIR.rglob("*.ts"))
+
+
+@functools.cache
+def runner_digest() -> str:
+    """Names this Deno and this runner, so that an upgrade never meets what was made for an older one."""
+    digest = hashlib.sha256(version("deno").encode())
+    for path in runner_files():
+        digest.update(bytes(path.relative_to(RUNNER_DIR)) + hashlib.sha256(path.read_bytes()).digest())
+    return digest.hexdigest()
+
+
+def runner_command(limits: Limits, deno: str = DENO, main: str = MAIN, *, code_cache: bool = False) -> list[str]:
     """A shell sets the CPU limit, so that the kernel ends a spinning script even if the host is gone.
 
     Deno is the shell's child and not a container's first process, which would be immune to SIGXCPU.
     """
     cpu = limits.cpu_seconds
-    script = f'ulimit -c 0 && ulimit -f 0 && ulimit -St {cpu} && ulimit -Ht {cpu + 1} && "$@"; exit $?'
+    script = f"limit() {{ ulimit -c 0 && ulimit -f 0 && ulimit -St {cpu} && ulimit -Ht {cpu + 1}; }}{_SUPERVISE}"
+    return ["/bin/sh", "-c", script, "sh", *deno_command(limits, deno, main, code_cache=code_cache)]
+
+
+def deno_command(limits: Limits, deno: str = DENO, main: str = MAIN, *, code_cache: bool = False) -> list[str]:
     # V8 must collect garbage before the sandbox's own limit is reached, and leave room for Deno.
     heap_mb = max(16, (limits.memory_mb - 24) * 3 // 4)
     v8_flags = (
@@ -33,7 +82,7 @@ def runner_command(limits: Limits, deno: str = "/usr/bin/deno", main: str = "/ru
         f"--max-semi-space-size={min(16, max(1, limits.memory_mb // 32))}",
         "--disallow-code-generation-from-strings",
     )
-    return ["/bin/sh", "-c", script, "sh", deno, "run", *DENO_FLAGS, f"--v8-flags={','.join(v8_flags)}", main]
+    return [deno, "run", *(_FLAGS if code_cache else DENO_FLAGS), f"--v8-flags={','.join(v8_flags)}", main]
 
 
 class StderrTail:
@@ -46,7 +95,7 @@ class StderrTail:
 
     @property
     def flooded(self) -> bool:
-        """No honest runner says this much. A box should then stop reading, and diagnose `stderr_flood()`."""
+        """No honest runner says this much. An instance should then stop reading, and diagnose `stderr_flood()`."""
         return self._total > _STDERR_FLOOD
 
     def add(self, data: bytes) -> None:
@@ -54,6 +103,17 @@ class StderrTail:
         room = _STDERR_KEPT - len(self._head)
         self._head += data[:room]
         self._tail = (self._tail + data[room:])[-_STDERR_KEPT:]
+
+    @property
+    def counts_oom_kill(self) -> bool:
+        """It is the runner's only if the runner has a cgroup to itself."""
+        return re.search(r"^oom_kill [1-9]", str(self), re.MULTILINE) is not None
+
+    @property
+    def cpu_seconds(self) -> float:
+        """What a runner had used when it was killed, or 0."""
+        times = _CHILD_TIMES.search(str(self))
+        return sum(map(operator.mul, map(float, times.groups()), (60, 1, 60, 1))) if times else 0
 
     def __str__(self) -> str:
         return (self._head + self._tail).decode(errors="replace").strip()
@@ -70,14 +130,17 @@ def explain_exit(status: int, stderr: StderrTail, limits: Limits, *, oom_killed:
         return WorkflowError(
             ErrorCode.MEMORY_LIMIT,
             f"the script used more than memory_mb ({limits.memory_mb}): hold less at once, or raise that limit",
+            limit="memory_mb",
         )
-    if status == 128 + signal.SIGXCPU:
+    killed = status == KILLED
+    if status == 128 + signal.SIGXCPU or (killed and stderr.cpu_seconds >= limits.cpu_seconds):
         return WorkflowError(
             ErrorCode.CPU_LIMIT,
             f"the script used more than cpu_seconds ({limits.cpu_seconds}): "
             "look for an endless loop, or raise that limit",
+            limit="cpu_seconds",
         )
-    if status == 128 + signal.SIGKILL:
+    if killed:
         cause = f"was killed, from outside or for memory (memory_mb is {limits.memory_mb})"
     else:
         cause = f"exited with status {status}" + (f": {one_line(said, 1000)}" if said else "")

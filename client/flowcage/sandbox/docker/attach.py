@@ -1,13 +1,15 @@
 """A container's stdin, stdout and stderr as asyncio streams.
 
-docker-py's own attach blocks, has no timeout, and can swallow the first bytes, so we make this one request.
+docker-py's own attach blocks, has no timeout, and can swallow the first bytes, so we make these requests.
 """
 
 import asyncio
+import json
 import ssl
 import struct
 from collections.abc import Iterator
-from urllib.parse import urlsplit
+from contextlib import suppress
+from urllib.parse import urlencode, urlsplit
 
 import docker
 from docker.transport.unixconn import UnixHTTPAdapter
@@ -16,26 +18,62 @@ from flowcage.seam.errors import unavailable
 from flowcage.seam.text import one_line
 
 STDOUT = 1
+_REASON_BYTES = 4096
+_REASON_SECONDS = 1
 _HEADER = struct.Struct(">B3xI")
 
 
 async def attach(api: docker.APIClient, name: str) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+    # Podman looks for the keys that detach even where there is no terminal.
+    return await _upgrade(api, f"containers/{name}/attach?stream=1&stdin=1&stdout=1&stderr=1&detachKeys=")
+
+
+async def start_exec(api: docker.APIClient, exec_id: str) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+    return await _upgrade(api, f"exec/{exec_id}/start", '{"Detach":false,"Tty":false}')
+
+
+async def out_of_memory(api: docker.APIClient, name: str) -> bool:
+    """Waits until the kernel has killed for memory in that container. False if the daemon stops telling."""
+    query = urlencode({"since": 1, "filters": json.dumps({"container": [name], "event": ["oom"]})})
+    with suppress(OSError, asyncio.IncompleteReadError, asyncio.LimitOverrunError):
+        reader, writer = await _dial(api)
+        try:
+            writer.write(f"GET /v{api.api_version}/events?{query} HTTP/1.1\r\nHost: docker\r\n\r\n".encode())
+            return bool(await reader.readuntil(b'"Action":"oom"'))
+        finally:
+            writer.transport.abort()
+    return False
+
+
+async def _upgrade(
+    api: docker.APIClient, path: str, body: str = ""
+) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
     reader, writer = await _dial(api)
     try:
         writer.write(
-            f"POST /v{api.api_version}/containers/{name}/attach?stream=1&stdin=1&stdout=1&stderr=1 HTTP/1.1\r\n"
-            "Host: docker\r\nConnection: Upgrade\r\nUpgrade: tcp\r\nContent-Length: 0\r\n\r\n".encode()
+            f"POST /v{api.api_version}/{path} HTTP/1.1\r\nHost: docker\r\nConnection: Upgrade\r\nUpgrade: tcp\r\n"
+            f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
         )
         try:
             status = (await reader.readuntil(b"\r\n\r\n")).decode("latin-1").partition("\r\n")[0]
         except (asyncio.IncompleteReadError, asyncio.LimitOverrunError):
             status = "the connection was closed"
         if " 101 " not in status:
-            raise unavailable(f"Docker refused to attach to the container: {one_line(status)}")
+            raise unavailable(f"Docker refused to attach to the container: {one_line(status)}{await _reason(reader)}")
     except BaseException:
         writer.transport.abort()
         raise
     return reader, writer
+
+
+async def _reason(reader: asyncio.StreamReader) -> str:
+    """The body of a refusal: JSON or plain text, and with no length if the daemon had taken over the connection."""
+    said = ""
+    with suppress(OSError):
+        said = (await asyncio.wait_for(reader.read(_REASON_BYTES), _REASON_SECONDS)).decode(errors="replace").strip()
+    with suppress(ValueError, KeyError, TypeError):
+        said = str(json.loads(said[said.index("{") : said.rindex("}") + 1])["message"])
+    return f" ({one_line(said, 500)})" if said else ""
 
 
 async def _dial(api: docker.APIClient) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:

@@ -1,26 +1,23 @@
-"""Reaching the Docker daemon without blocking the event loop."""
+"""Reaching the Docker daemon, and telling why that failed."""
 
 import os
 import ssl
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any
 
-import anyio
 import docker
-from anyio.lowlevel import RunVar
 from docker.constants import MINIMUM_DOCKER_API_VERSION
 
 from flowcage.seam.errors import ErrorCode, WorkflowError, unavailable
 from flowcage.seam.text import one_line
 
-T = TypeVar("T")
-_THREADS_PER_LANE = 4
-_lanes: RunVar[dict[str, anyio.CapacityLimiter]] = RunVar("docker_lanes")
-
 
 class NoDaemon(WorkflowError):
     """Nothing answers, as opposed to a daemon that answers and refuses."""
+
+    reason = ""
+    """The message without its advice."""
 
 
 def connect(timeout: float) -> docker.APIClient:
@@ -36,11 +33,14 @@ def connect(timeout: float) -> docker.APIClient:
                 ) from error
             denied = isinstance(_innermost(error), PermissionError)
             fix = "join the group that owns its socket" if denied else "start Docker, point DOCKER_HOST at one"
-            raise NoDaemon(
+            reason = f"no Docker daemon answers at {endpoint} ({_root_cause(error)})"
+            missing = NoDaemon(
                 ErrorCode.SANDBOX_UNAVAILABLE,
-                f"no Docker daemon answers at {endpoint} ({_root_cause(error)}): {fix}, or choose the process sandbox "
+                f"{reason}: {fix}, or choose the process sandbox "
                 "(--sandbox process, or sandbox=ProcessSandbox() in Python)",
-            ) from error
+            )
+            missing.reason = reason
+            raise missing from error
 
 
 def _client(timeout: float, version: str) -> docker.APIClient:
@@ -55,6 +55,10 @@ def _client(timeout: float, version: str) -> docker.APIClient:
     # Or REQUESTS_CA_BUNDLE would replace Docker's own authority, and HTTP_PROXY would divert all but the attach.
     api.trust_env = False
     return api
+
+
+def is_podman(info: Mapping[str, Any]) -> bool:
+    return "BuildahVersion" in info
 
 
 @contextmanager
@@ -77,15 +81,7 @@ def _innermost(error: BaseException) -> BaseException:
 
 
 def _root_cause(error: BaseException) -> str:
+    if isinstance(error, TimeoutError):
+        return "timed out"
     error = _innermost(error)
     return one_line(getattr(error, "strerror", None) or str(error) or type(error).__name__)
-
-
-async def in_thread(lane: str, call: Callable[[], T], *, abandon: bool = False) -> T:
-    """Each lane has its own few threads, so that kills never queue behind starts, however many runs there are."""
-    lanes = _lanes.get(None)
-    if lanes is None:
-        _lanes.set(lanes := {})
-    if lane not in lanes:
-        lanes[lane] = anyio.CapacityLimiter(_THREADS_PER_LANE)
-    return await anyio.to_thread.run_sync(call, limiter=lanes[lane], abandon_on_cancel=abandon)

@@ -1,8 +1,11 @@
 """The settings that lock a container, and the check that the daemon kept them."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
+from flowcage.sandbox.docker.daemon import is_podman
+from flowcage.sandbox.docker.inside import reporting
 from flowcage.sandbox.ownership import owner_labels
 from flowcage.sandbox.runner import runner_command
 from flowcage.seam.errors import unavailable
@@ -11,7 +14,11 @@ from flowcage.seam.limits import MIB, Limits
 _NOBODY = "65534:65534"
 # Deno sizes its thread pools by the CPUs that it may use, and the quota below makes that one.
 _PIDS = 64
-_CPU_PERIOD = 100_000
+CPU_PERIOD = 100_000
+_COVER = "ro,noexec,nosuid,nodev"
+# Podman mounts the first three writable, and the machine's subscription keys at the last. gVisor adds a /tmp too.
+_COVERED = dict.fromkeys(("/tmp", "/var/tmp", "/run", "/run/secrets"), _COVER)
+_PROXY_VARIABLES = [spell(f"{kind}_proxy") for kind in ("http", "https", "ftp", "no") for spell in (str, str.upper)]
 _SETTING_NAMES = {
     "Memory": "memory limit",
     "MemorySwap": "swap limit",
@@ -26,6 +33,7 @@ def container_config(image: str, limits: Limits, runtime: str | None) -> dict[st
         "NetworkMode": "none",
         "IpcMode": "none",
         "ReadonlyRootfs": True,
+        "Tmpfs": dict(_COVERED),
         "Privileged": False,
         "CapDrop": ["ALL"],
         "SecurityOpt": ["no-new-privileges"],
@@ -35,14 +43,14 @@ def container_config(image: str, limits: Limits, runtime: str | None) -> dict[st
         "PidsLimit": _PIDS,
         # Docker always mounts /dev/mqueue, which would be the one place to write.
         "Ulimits": [{"Name": "msgqueue", "Soft": 0, "Hard": 0}],
-        "CpuPeriod": _CPU_PERIOD,
-        "CpuQuota": _CPU_PERIOD,
+        "CpuPeriod": CPU_PERIOD,
+        "CpuQuota": CPU_PERIOD,
         # Any other driver would write prompts to the daemon's disk.
         "LogConfig": {"Type": "none", "Config": {}},
     }
     return {
         "Image": image,
-        "Entrypoint": runner_command(limits),
+        "Entrypoint": reporting(runner_command(limits)),
         "Cmd": [],
         "User": _NOBODY,
         "Labels": owner_labels(),
@@ -53,8 +61,29 @@ def container_config(image: str, limits: Limits, runtime: str | None) -> dict[st
         "AttachStdin": True,
         # The runner sees the end of its input when the host goes away.
         "StdinOnce": True,
+        # With none named, the daemon takes any signal for a stop, and a heartbeat would unpause the container.
+        "StopSignal": "SIGKILL",
         "HostConfig": host_config | ({"Runtime": runtime} if runtime else {}),
     }
+
+
+def adapted(config: Mapping[str, Any], info: Mapping[str, Any]) -> dict[str, Any]:
+    host_config = dict(config["HostConfig"])
+    if info.get("CgroupVersion") == "1" and "crun" in _runtime(config, info):
+        # It leaves the folder that holds the controllers writable.
+        host_config["Tmpfs"] = host_config["Tmpfs"] | {"/sys/fs/cgroup": _COVER}
+    # Podman hands on its own proxies, which may have a password.
+    blanked = {"Env": [f"{name}=" for name in _PROXY_VARIABLES]} if is_podman(info) else {}
+    return {**config, **blanked, "HostConfig": host_config}
+
+
+def kernel_to_compare(config: Mapping[str, Any], info: Mapping[str, Any]) -> str | None:
+    """Under runc or crun, another kernel only means that the daemon's machine was upgraded since we asked."""
+    return None if re.search("runc|crun", _runtime(config, info)) else info.get("KernelVersion")
+
+
+def _runtime(config: Mapping[str, Any], info: Mapping[str, Any]) -> str:
+    return config["HostConfig"].get("Runtime") or info.get("DefaultRuntime") or ""
 
 
 def verify_daemon(info: Mapping[str, Any]) -> None:
@@ -66,10 +95,12 @@ def verify_daemon(info: Mapping[str, Any]) -> None:
 
 
 def verify_container(wanted: Mapping[str, Any], inspected: Mapping[str, Any], warnings: list[str]) -> None:
-    """A daemon without some cgroup controller drops that limit with a mere warning."""
-    actual = inspected["HostConfig"]
+    """A daemon without some cgroup controller drops that limit with a mere warning, and it may not show inside."""
+    actual = _in_dockers_words(inspected["HostConfig"])
     dropped = [
-        _SETTING_NAMES.get(key, key) for key, value in wanted["HostConfig"].items() if not _kept(value, actual.get(key))
+        f"runtime {value}" if key == "Runtime" else _SETTING_NAMES.get(key, key)
+        for key, value in wanted["HostConfig"].items()
+        if not _kept(value, actual.get(key))
     ]
     if dropped:
         raise unavailable(
@@ -80,9 +111,21 @@ def verify_container(wanted: Mapping[str, Any], inspected: Mapping[str, Any], wa
         raise unavailable("the image declares a volume, which a script could fill; use an image without one")
 
 
+def _in_dockers_words(host_config: Mapping[str, Any]) -> dict[str, Any]:
+    """Podman gives settings back in words of its own. Whether these took effect is verified inside the container."""
+    ulimits = host_config.get("Ulimits") or ()
+    return {
+        **host_config,
+        "CapDrop": ["ALL"] if host_config.get("CapDrop") and not host_config.get("CapAdd") else [],
+        "Ulimits": [limit | {"Name": limit["Name"].lower().removeprefix("rlimit_")} for limit in ulimits],
+    }
+
+
 def _kept(wanted: object, actual: object) -> bool:
     if isinstance(wanted, list) and isinstance(actual, list):
         return all(entry in actual for entry in wanted)
     if isinstance(wanted, dict) and isinstance(actual, dict):
-        return _kept(wanted["Type"], actual.get("Type"))
+        return all(_kept(value, actual.get(key)) for key, value in wanted.items() if value)
+    if isinstance(wanted, str) and isinstance(actual, str):
+        return set(wanted.split(",")) <= set(actual.split(","))
     return wanted == actual

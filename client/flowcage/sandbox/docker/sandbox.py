@@ -6,18 +6,25 @@ from contextlib import suppress
 from copy import copy
 from datetime import UTC, datetime
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import docker
 
-from flowcage.sandbox.base import DEFAULT_WARM, Box, Sandbox
-from flowcage.sandbox.docker.box import DockerBox, remove_container
-from flowcage.sandbox.docker.daemon import connect, explained, in_thread
-from flowcage.sandbox.docker.hardening import container_config, verify_daemon
+from flowcage.sandbox.base import DEFAULT_WARM, Sandbox, SandboxInstance
+from flowcage.sandbox.docker.daemon import connect, explained
+from flowcage.sandbox.docker.hardening import adapted, container_config, kernel_to_compare, verify_daemon
 from flowcage.sandbox.docker.image import build_on, has_image, image_tag
+from flowcage.sandbox.docker.instance import DockerInstance, remove_container
+from flowcage.sandbox.lanes import in_thread
 from flowcage.sandbox.ownership import ABANDONED_SECONDS, MACHINE_LABEL, owner_is_dead
 from flowcage.seam.errors import WorkflowError, invalid, unavailable
 from flowcage.seam.limits import Limits
+
+
+class _Daemon(NamedTuple):
+    api: docker.APIClient
+    image: str
+    info: dict[str, Any]
 
 
 class DockerSandbox(Sandbox):
@@ -42,27 +49,28 @@ class DockerSandbox(Sandbox):
         self._runtime = runtime
         self._timeout = daemon_timeout
         self._lock = threading.Lock()
-        self._ready: tuple[docker.APIClient, str] | None = None
+        self._ready: _Daemon | None = None
         self._failure: tuple[float, WorkflowError] | None = None
 
-    async def launch(self, limits: Limits) -> Box:
+    async def launch(self, limits: Limits) -> SandboxInstance:
         # A cancelled caller does not wait for a build. It finishes for the next one, and starts no container.
-        api, image = self._ready or await in_thread("prepare", partial(self._prepare, time.monotonic()), abandon=True)
-        box = DockerBox(api, limits)
+        daemon = self._ready or await in_thread("prepare", partial(self._prepare, time.monotonic()), abandon=True)
+        instance = DockerInstance(daemon.api, limits)
         try:
-            await box.start(self._config(image, limits))
+            await instance.start(config := adapted(self._config(daemon.image, limits), daemon.info))
+            (await instance.look_inside(kernel_to_compare(config, daemon.info))).verify()
         except BaseException as error:
             if isinstance(error, WorkflowError):
                 # The daemon may have been replaced, or the image removed.
                 self._ready = None
-            await box.destroy()
+            await instance.destroy()
             raise
-        return box
+        return instance
 
     def _config(self, image: str, limits: Limits) -> dict[str, Any]:
         return container_config(image, limits, self._runtime)
 
-    def _prepare(self, asked_at: float) -> tuple[docker.APIClient, str]:
+    def _prepare(self, asked_at: float) -> _Daemon:
         with self._lock:
             # Those who waited through a failed attempt share its failure, or each would wait out a timeout in turn.
             if self._failure is not None and self._failure[0] > asked_at:
@@ -74,12 +82,12 @@ class DockerSandbox(Sandbox):
                 raise
             return ready
 
-    def _find_image(self) -> tuple[docker.APIClient, str]:
+    def _find_image(self) -> _Daemon:
         api = connect(self._timeout)
         image = self._image or image_tag()
         try:
             with explained("describe itself"):
-                verify_daemon(api.info())
+                verify_daemon(info := api.info())
             if not has_image(api, image):
                 if self._image:
                     raise unavailable(f"Docker has no image {image!r}; pull it, or run `flowcage image build`")
@@ -87,7 +95,7 @@ class DockerSandbox(Sandbox):
         except BaseException:
             api.close()
             raise
-        return api, image
+        return _Daemon(api, image, info)
 
     async def prune(self) -> list[str]:
         return await in_thread("prune", self._prune, abandon=True)

@@ -1,18 +1,21 @@
 """Making sure that the cluster's admission controllers have not loosened a pod."""
 
 from collections.abc import Iterator
+from decimal import Decimal
 
-from flowcage.sandbox.kubernetes.pod import CONTAINER, NAME_LABEL, RUNNER_NAME, Json
+from flowcage.sandbox.kubernetes.pod import NAME_LABEL, RUNNER_NAME, Json, Role
 from flowcage.seam.errors import unavailable
 
 _KEPT = ("restartPolicy", "automountServiceAccountToken", "enableServiceLinks")
-_NEVER_ON = ("hostNetwork", "hostPID", "hostIPC", "shareProcessNamespace", "initContainers")
+_NEVER_ON = ("hostNetwork", "hostPID", "hostIPC", "shareProcessNamespace")
+# Only a pod in which a stranger has a shell states these.
+_KEPT_IF_STATED = ("dnsPolicy", "dnsConfig", "env", "envFrom")
 
 
-def require_unloosened(asked: Json, admitted: Json) -> None:
-    if changed := list(_loosened_fields(asked, admitted)):
+def require_unloosened(role: Role, asked: Json, admitted: Json) -> None:
+    if changed := list(dict.fromkeys(_loosened_fields(asked, admitted))):
         raise unavailable(
-            f"the cluster changed the runner's pod ({', '.join(changed)}), so it will not be used: "
+            f"the cluster changed the {role.name}'s pod ({', '.join(changed)}), so it will not be used: "
             f"exempt pods labelled {NAME_LABEL}={RUNNER_NAME} from the mutating webhook or policy that did it",
         )
 
@@ -23,32 +26,51 @@ def _loosened_fields(asked: Json, admitted: Json) -> Iterator[str]:
     wanted, spec = asked["spec"], admitted["spec"]
     yield from (name for name in _KEPT if spec.get(name) != wanted[name])
     yield from (name for name in _NEVER_ON if spec.get(name))
+    yield from _stated_and_changed(wanted, spec)
     if wanted["runtimeClassName"] not in (None, spec.get("runtimeClassName")):
         yield "runtimeClassName"
     if spec.get("activeDeadlineSeconds", float("inf")) > wanted["activeDeadlineSeconds"]:
         yield "activeDeadlineSeconds"
-    if [container["name"] for container in spec["containers"]] != [CONTAINER]:
-        yield "containers"
-    else:
-        yield from _differences("securityContext", _security(wanted), _security(spec))
-        yield from _loosened_in_container(wanted["containers"][0], spec["containers"][0])
+    if not _memory_volumes(wanted).items() <= _memory_volumes(spec).items():
+        yield "volumes"
+    for kind in ("initContainers", "containers"):
+        ours, theirs = wanted.get(kind, []), spec.get(kind, [])
+        if [each["name"] for each in ours] != [each["name"] for each in theirs]:
+            yield kind
+            continue
+        for our, their in zip(ours, theirs, strict=True):
+            yield from _differences("securityContext", _security(wanted, our), _security(spec, their))
+            yield from _loosened_in_container(our, their)
 
 
-def _security(spec: Json) -> Json:
-    """What applies to the runner: its container's settings override the pod's."""
-    return {**spec.get("securityContext", {}), **spec["containers"][0].get("securityContext", {})}
+def _security(spec: Json, container: Json) -> Json:
+    """What applies to a container: its own settings override the pod's."""
+    return {**spec.get("securityContext", {}), **container.get("securityContext", {})}
+
+
+def _memory_volumes(spec: Json) -> dict[str, Decimal]:
+    folders = {volume["name"]: volume.get("emptyDir", {}) for volume in spec.get("volumes", ())}
+    return {name: _amount(each.get("sizeLimit", 0)) for name, each in folders.items() if each.get("medium") == "Memory"}
 
 
 def _loosened_in_container(wanted: Json, container: Json) -> Iterator[str]:
-    from kubernetes.utils.quantity import parse_quantity
-
-    if container.get("volumeMounts"):
-        yield "volumeMounts"
+    yield from (name for name in ("volumeMounts", "restartPolicy") if container.get(name) != wanted.get(name))
+    yield from _stated_and_changed(wanted, container)
     limits = container["resources"].get("limits", {})
     for name, amount in wanted["resources"]["limits"].items():
-        # The server rewrites 1024Mi as 1Gi.
-        if parse_quantity(limits.get(name, 0)) != parse_quantity(amount):  # type: ignore[no-untyped-call]
+        if _amount(limits.get(name, 0)) != _amount(amount):
             yield f"resources.limits.{name}"
+
+
+def _amount(quantity: str | int) -> Decimal:
+    """The server rewrites 1024Mi as 1Gi."""
+    from kubernetes.utils.quantity import parse_quantity
+
+    return Decimal(parse_quantity(quantity))  # type: ignore[no-untyped-call]
+
+
+def _stated_and_changed(wanted: Json, found: Json) -> Iterator[str]:
+    return (name for name in _KEPT_IF_STATED if name in wanted and found.get(name, []) != wanted[name])
 
 
 def _differences(path: str, wanted: Json, found: Json) -> Iterator[str]:

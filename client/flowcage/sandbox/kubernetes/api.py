@@ -15,7 +15,7 @@ from typing import Any, Self
 import aiohttp
 
 from flowcage.sandbox.kubernetes.credentials import CredentialCache, Credentials
-from flowcage.sandbox.kubernetes.pod import CONTAINER, Json
+from flowcage.sandbox.kubernetes.pod import Json
 from flowcage.sandbox.kubernetes.refusals import Permission, Refused, Unreachable, forbidden
 from flowcage.sandbox.kubernetes.stream import ExecStream
 from flowcage.seam.errors import describe
@@ -112,8 +112,8 @@ class Api:
         )
         return bool(review["status"]["allowed"])
 
-    async def exec(self, name: str, command: Sequence[str]) -> ExecStream:
-        params = {"container": CONTAINER, "command": command, "stdin": "true", "stdout": "true", "stderr": "true"}
+    async def exec(self, name: str, container: str, command: Sequence[str]) -> ExecStream:
+        params = {"container": container, "command": command, "stdin": "true", "stdout": "true", "stderr": "true"}
         credentials = await self.credentials.get()
         try:
             socket = await self._session.ws_connect(
@@ -136,7 +136,7 @@ class Api:
                     return Refused(status, forbidden(permission, self.namespace))
         return Refused(
             status,
-            f"exec into the runner's pod was refused (HTTP {status}): it needs Kubernetes 1.30 or later, "
+            f"exec into the pod was refused (HTTP {status}): it needs Kubernetes 1.30 or later, "
             "a proxy that passes WebSockets, and no admission policy against exec",
         )
 

@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING
 import anyio
 
 from flowcage.sandbox.findings import Finding
-from flowcage.sandbox.kubernetes.pod import NAME_LABEL, RUNNER_NAME, HostPod, Json, runner_pod
+from flowcage.sandbox.kubernetes.network import gap_in_policies
+from flowcage.sandbox.kubernetes.pod import NAME_LABEL, RUNNER, RUNNER_NAME, HostPod, runner_pod
 from flowcage.sandbox.kubernetes.refusals import MANIFESTS, Permission, Refused
 from flowcage.sandbox.kubernetes.sandbox import KubernetesSandbox
-from flowcage.sandbox.kubernetes.settings import Settings
+from flowcage.sandbox.kubernetes.settings import KubernetesSettings
 from flowcage.seam.errors import WorkflowError
 from flowcage.seam.limits import Limits
 
@@ -73,7 +74,7 @@ async def _permissions(api: "Api") -> Finding:
     return Finding("permissions", True, f"the host may run pods in namespace {api.namespace}")
 
 
-async def _pod_security(api: "Api", settings: Settings) -> tuple[bool, str]:
+async def _pod_security(api: "Api", settings: KubernetesSettings) -> tuple[bool, str]:
     """Offers, as a dry run, a pod that only "restricted" refuses. The namespace's label would not show exemptions."""
     pod = runner_pod("flowcage-doctor", settings, Limits(), None)
     del pod["spec"]["containers"][0]["securityContext"]
@@ -87,30 +88,8 @@ async def _pod_security(api: "Api", settings: Settings) -> tuple[bool, str]:
 
 
 async def _network_policy(api: "Api") -> tuple[bool, str]:
-    closed: set[str] = set()
-    async for policy in api.each("networkpolicies", group="networking.k8s.io"):
-        name, spec = policy["metadata"]["name"], policy["spec"]
-        if not _selects_runners(spec.get("podSelector", {})):
-            continue
-        closed.update(spec["policyTypes"])
-        # Policies add up, so one that allows something undoes the one that denies all.
-        if any(spec.get(direction.lower()) for direction in spec["policyTypes"]):
-            return False, f"the policy {name} allows traffic with runners: narrow its podSelector"
-    if still_open := sorted({"Ingress", "Egress"} - closed):
-        return False, f"no policy denies runners {' or '.join(still_open).lower()}"
-    return True, "runners are denied all traffic"
-
-
-def _selects_runners(selector: Json) -> bool:
-    labels = {NAME_LABEL: RUNNER_NAME}
-
-    def holds(expression: Json) -> bool:
-        present, listed = expression["key"] in labels, labels.get(expression["key"]) in expression.get("values", ())
-        outcomes = {"In": listed, "NotIn": not listed, "Exists": present, "DoesNotExist": not present}
-        return outcomes[expression["operator"]]
-
-    matched = selector.get("matchLabels", {}).items() <= labels.items()
-    return matched and all(map(holds, selector.get("matchExpressions", ())))
+    gap = await gap_in_policies(api, RUNNER, {NAME_LABEL: RUNNER_NAME})
+    return gap is None, gap or "runners are denied all traffic"
 
 
 async def _quota(api: "Api") -> tuple[bool, str]:
@@ -125,23 +104,23 @@ async def _quota(api: "Api") -> tuple[bool, str]:
 
 async def _runner(sandbox: KubernetesSandbox) -> Finding:
     try:
-        box = await sandbox.launch(Limits())
+        instance = await sandbox.launch(Limits())
     except WorkflowError as error:
         return Finding("runner", False, error.message)
     try:
         heard = b""
         with anyio.move_on_after(_RUNNER_SECONDS):
-            while len(heard) < len(_HTTP2_PREFACE) and (data := await box.read()):
+            while len(heard) < len(_HTTP2_PREFACE) and (data := await instance.read()):
                 heard += data
         if heard.startswith(_HTTP2_PREFACE):
             return Finding("runner", True, f"a pod of {sandbox._settings.image} started and answered")
-        detail = str(await box.diagnose() or "the pod started, but no runner answered")
+        detail = str(await instance.diagnose() or "the pod started, but no runner answered")
         return Finding("runner", False, detail, "build the image with `flowcage image build`")
     finally:
-        await box.destroy()
+        await instance.destroy()
 
 
-def _ownership(host: HostPod | None, settings: Settings) -> list[Finding]:
+def _ownership(host: HostPod | None, settings: KubernetesSettings) -> list[Finding]:
     if host is None:
         return []
     if host.namespace == settings.namespace:

@@ -1,4 +1,4 @@
-"""The runner's pod, and the two commands that run in it.
+"""A locked pod; the runner's, and the two commands that run in it.
 
 The runner is started by exec, because all that a container's main process writes goes to the node's logs.
 """
@@ -6,7 +6,7 @@ The runner is started by exec, because all that a container's main process write
 import math
 from typing import Any, NamedTuple
 
-from flowcage.sandbox.kubernetes.settings import Settings
+from flowcage.sandbox.kubernetes.settings import ClusterSettings, KubernetesSettings
 from flowcage.sandbox.ownership import owner_labels
 from flowcage.sandbox.runner import runner_command
 from flowcage.seam.limits import Limits
@@ -23,7 +23,7 @@ _UNTIMED_RUN_SECONDS = 24 * 3600
 _SPARE_SECONDS = 11 * 60
 
 # Nothing ever writes to the container's stdin. TERM must count as a failure, or the node forgets that it evicted us.
-_IDLE = "trap 'exit 143' TERM; trap 'exit 0' USR1; read -r _"
+IDLE = "trap 'exit 143' TERM; trap 'exit 0' USR1; read -r _"
 # The pod ends with its runner, so one whose host has died stops by itself, and the node tells of an OOM kill.
 # Stopping it at once would lose the exit status; stdin ends only when that is delivered or the host is gone.
 _THEN_STOP_POD = '"$@"; code=$?; exec 3<&0; (while read -r _; do :; done; kill -USR1 1) <&3 >&- 2>&- & exit $code'
@@ -37,19 +37,36 @@ class HostPod(NamedTuple):
     uid: str
 
 
+class Role(NamedTuple):
+    """What a pod is for, as messages put it."""
+
+    name: str
+    deadline_setting: str
+
+
+RUNNER = Role("runner", "run_timeout_ms")
+
+
 def exec_command(limits: Limits) -> list[str]:
     return ["/bin/sh", "-c", _THEN_STOP_POD, "sh", *runner_command(limits)]
 
 
-def runner_pod(name: str, settings: Settings, limits: Limits, host: HostPod | None) -> Json:
+def runner_pod(name: str, settings: KubernetesSettings, limits: Limits, host: HostPod | None) -> Json:
+    run_seconds = limits.run_timeout_ms / 1000 if limits.run_timeout_ms else _UNTIMED_RUN_SECONDS
+    container = locked_container(CONTAINER, settings.image, IDLE, limits.memory_mb)
+    return locked_pod(name, settings, host, container, run_seconds + _SPARE_SECONDS)
+
+
+def locked_pod(name: str, settings: ClusterSettings, host: HostPod | None, container: Json, seconds: float) -> Json:
+    """The node ends it once it has had its time to start, and `seconds` more."""
     metadata: Json = {"name": name, "labels": {NAME_LABEL: RUNNER_NAME, **owner_labels()}}
     # An owner in another namespace counts as missing, and the cluster would delete the pod at once.
     if host and host.namespace == settings.namespace:
         metadata["ownerReferences"] = [{"apiVersion": "v1", "kind": "Pod", "name": host.name, "uid": host.uid}]
     spec = {
-        "containers": [_container(settings.image, limits)],
+        "containers": [container],
         "restartPolicy": "Never",
-        "activeDeadlineSeconds": _deadline_seconds(settings, limits),
+        "activeDeadlineSeconds": min(math.ceil(settings.start_timeout_ms / 1000 + seconds), 2**31 - 1),
         # With none, an evicted pod would vanish before we could read why.
         "terminationGracePeriodSeconds": 5,
         "automountServiceAccountToken": False,
@@ -68,24 +85,19 @@ def runner_pod(name: str, settings: Settings, limits: Limits, host: HostPod | No
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
 
 
-def _container(image: str, limits: Limits) -> Json:
-    memory = f"{limits.memory_mb}Mi"
+def locked_container(name: str, image: str, script: str, memory_mb: int, cpus: int = 1) -> Json:
+    memory = f"{memory_mb}Mi"
     return {
-        "name": CONTAINER,
+        "name": name,
         "image": image,
-        "command": ["/bin/sh", "-c", _IDLE],
+        "command": ["/bin/sh", "-c", script],
         "stdin": True,
         # All the memory is reserved, so that no script can push a node into evicting others. Scripts mostly wait,
         # so little CPU is.
-        "resources": {"requests": {"memory": memory, "cpu": "25m"}, "limits": {"memory": memory, "cpu": "1"}},
+        "resources": {"requests": {"memory": memory, "cpu": "25m"}, "limits": {"memory": memory, "cpu": str(cpus)}},
         "securityContext": {
             "allowPrivilegeEscalation": False,
             "readOnlyRootFilesystem": True,
             "capabilities": {"drop": ["ALL"]},
         },
     }
-
-
-def _deadline_seconds(settings: Settings, limits: Limits) -> int:
-    run_seconds = limits.run_timeout_ms / 1000 if limits.run_timeout_ms else _UNTIMED_RUN_SECONDS
-    return min(math.ceil(settings.start_timeout_ms / 1000 + run_seconds) + _SPARE_SECONDS, 2**31 - 1)

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING
 
 from pydantic import ValidationError
 
-from flowcage.sandbox.base import DEFAULT_WARM, Box, Sandbox
-from flowcage.sandbox.kubernetes.box import PodBox
+from flowcage.sandbox.base import DEFAULT_WARM, Sandbox, SandboxInstance
+from flowcage.sandbox.kubernetes.instance import KubernetesInstance
 from flowcage.sandbox.kubernetes.orphans import remove_orphans
-from flowcage.sandbox.kubernetes.settings import Settings
+from flowcage.sandbox.kubernetes.settings import DEFAULT_NAMESPACE, DEFAULT_START_TIMEOUT_MS, KubernetesSettings
 from flowcage.seam.errors import invalid, needs_extra
 from flowcage.seam.limits import Limits
-from flowcage.seam.text import path_text
+from flowcage.seam.text import faults_text
 
 if TYPE_CHECKING:
     from flowcage.sandbox.kubernetes.api import Api
@@ -30,44 +30,34 @@ class KubernetesSandbox(Sandbox):
         self,
         *,
         image: str,
-        namespace: str = "flowcage",
+        namespace: str = DEFAULT_NAMESPACE,
         kubeconfig: str | os.PathLike[str] | None = None,
         context: str | None = None,
         image_pull_secrets: Sequence[str] = (),
         runtime_class: str | None = None,
         node_selector: Mapping[str, str] | None = None,
         tolerations: Sequence[Mapping[str, str | int]] = (),
-        start_timeout_ms: int = 120_000,
+        start_timeout_ms: int = DEFAULT_START_TIMEOUT_MS,
         warm: int = DEFAULT_WARM,
     ) -> None:
+        arguments = locals()
         super().__init__(warm=warm)
         try:
-            self._settings = Settings(
-                image=image,
-                namespace=namespace,
-                kubeconfig=kubeconfig,
-                context=context,
-                image_pull_secrets=image_pull_secrets,
-                runtime_class=runtime_class,
-                node_selector=node_selector,
-                tolerations=tolerations,
-                start_timeout_ms=start_timeout_ms,
-            )
+            self._settings = KubernetesSettings(**{name: arguments[name] for name in KubernetesSettings.model_fields})
         except ValidationError as error:
-            problems = "; ".join(f"{path_text(each['loc'])}: {each['msg']}" for each in error.errors())
-            raise invalid(f"invalid Kubernetes settings: {problems}") from None
+            raise invalid(f"invalid Kubernetes settings: {faults_text(error.errors())}") from None
         with needs_extra("kubernetes", "KubernetesSandbox"):
             from flowcage.sandbox.kubernetes.credentials import CredentialCache
         self._credentials = CredentialCache(self._settings.kubeconfig, self._settings.context)
 
-    async def launch(self, limits: Limits) -> Box:
-        box = PodBox(self._connect(), self._settings, limits)
+    async def launch(self, limits: Limits) -> SandboxInstance:
+        instance = KubernetesInstance(self._connect(), self._settings, limits)
         try:
-            await box.start()
+            await instance.start()
         except BaseException:
-            await box.destroy()
+            await instance.destroy()
             raise
-        return box
+        return instance
 
     async def prune(self) -> list[str]:
         async with self._connect() as api:

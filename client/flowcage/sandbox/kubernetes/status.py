@@ -1,15 +1,18 @@
 """Reading a pod's status: why it has not started, and why it stopped. A pod that is gone is `None`."""
 
-from flowcage.sandbox.kubernetes.pod import Json
+from flowcage.sandbox.kubernetes.pod import CONTAINER, Json, Role
 from flowcage.seam.errors import ErrorCode, WorkflowError
 from flowcage.seam.text import one_line
+
+LAST_STATUS_SECONDS = 60
+"""How long to wait for the status of a pod whose container was killed. The node first takes the whole pod down."""
 
 _PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName")
 _HOPELESS = ("ErrImagePull", "ErrImageNeverPull", "InvalidImageName", "CreateContainerConfigError")
 
 
 def is_running(pod: Json | None) -> bool:
-    return pod is not None and "running" in _container_state(pod)
+    return pod is not None and bool(_containers(pod)) and all("running" in each["state"] for each in _containers(pod))
 
 
 def has_stopped(pod: Json | None) -> bool:
@@ -17,28 +20,31 @@ def has_stopped(pod: Json | None) -> bool:
 
 
 def was_oom_killed(pod: Json | None) -> bool:
-    return pod is not None and _container_state(pod).get("terminated", {}).get("reason") == "OOMKilled"
+    return pod is not None and _laggard(pod).get("state", {}).get("terminated", {}).get("reason") == "OOMKilled"
 
 
 def cannot_start(pod: Json | None) -> bool:
     """An unschedulable pod still can: a node may come free, or be added for it."""
-    if pod is None or has_stopped(pod):
+    if pod is None or has_stopped(pod) or _laggard(pod).get("lastState"):
         return True
-    waiting = _container_state(pod).get("waiting", {})
+    waiting = _laggard(pod).get("state", {}).get("waiting", {})
     # A new node that gets many pods at once throttles its own pulls, and tries again.
     return waiting.get("reason") in _HOPELESS and "QPS exceeded" not in waiting.get("message", "")
 
 
-def why_not_started(pod: Json | None, timeout_ms: int) -> str:
-    if outside := stopped_from_outside(pod):
+def why_not_started(role: Role, pod: Json | None, timeout_ms: int) -> str:
+    if outside := stopped_from_outside(role, pod):
         return outside.message
     assert pod is not None
-    name, image = pod["metadata"]["name"], pod["spec"]["containers"][0]["image"]
-    state = _container_state(pod)
+    name, laggard = pod["metadata"]["name"], _laggard(pod)
+    images = {
+        each["name"]: each["image"] for each in (*pod["spec"]["containers"], *pod["spec"].get("initContainers", ()))
+    }
+    image, state = images.get(laggard.get("name")), laggard.get("lastState") or laggard.get("state", {})
     scheduled = _condition(pod, "PodScheduled")
     if scheduled.get("status") == "False":
         return (
-            f"the runner's pod was unschedulable for start_timeout_ms ({timeout_ms}): "
+            f"the {role.name}'s pod was unschedulable for start_timeout_ms ({timeout_ms}): "
             f"add nodes, or check node_selector, tolerations and memory_mb ({_reason(scheduled)})"
         )
     if state.get("waiting", {}).get("reason") in _PULL_FAILURES:
@@ -47,8 +53,9 @@ def why_not_started(pod: Json | None, timeout_ms: int) -> str:
             f"and check its name and image_pull_secrets ({_reason(state['waiting'])})"
         )
     if "terminated" in state:
+        need = "was made by `flowcage image build`" if laggard["name"] == CONTAINER else "has /bin/sh, and was built"
         return (
-            f"the runner's container stopped as it started: check that {image} was made by `flowcage image build` "
+            f"the {laggard['name']}'s container stopped as it started: check that {image} {need} "
             f"for the nodes' architecture ({_reason(state['terminated'])})"
         )
     if cannot_start(pod):
@@ -59,17 +66,17 @@ def why_not_started(pod: Json | None, timeout_ms: int) -> str:
     )
 
 
-def stopped_from_outside(pod: Json | None) -> WorkflowError | None:
+def stopped_from_outside(role: Role, pod: Json | None) -> WorkflowError | None:
     """Set if the cluster, or somebody using it, is ending the pod or has done so."""
     if pod is None:
-        return _died("the runner's pod was deleted from outside, by hand or by a drain of its node")
+        return _died(f"the {role.name}'s pod was deleted from outside, by hand or by a drain of its node")
     name, status = pod["metadata"]["name"], pod["status"]
     disruption = _condition(pod, "DisruptionTarget")
     if status.get("reason") == "DeadlineExceeded":
         return WorkflowError(
             ErrorCode.TIMEOUT,
             f"the cluster ended pod {name} at its deadline of {pod['spec'].get('activeDeadlineSeconds')} s: "
-            "for a longer run, set a longer run_timeout_ms",
+            f"for a longer run, set a longer {role.deadline_setting}",
         )
     if status.get("reason") == "Evicted" or disruption.get("status") == "True":
         cause = _reason(status if status.get("reason") else disruption)
@@ -83,8 +90,14 @@ def _died(message: str) -> WorkflowError:
     return WorkflowError(ErrorCode.SANDBOX_DIED, message)
 
 
-def _container_state(pod: Json) -> Json:
-    return next((container["state"] for container in pod["status"].get("containerStatuses", ())), {})
+def _containers(pod: Json) -> list[Json]:
+    return [*pod["status"].get("containerStatuses", ()), *pod["status"].get("initContainerStatuses", ())]
+
+
+def _laggard(pod: Json) -> Json:
+    """The status of the container that does not run, though it is not merely waiting for another."""
+    idle = [each for each in _containers(pod) if "running" not in each["state"]]
+    return min(idle, key=lambda each: each["state"].get("waiting", {}).get("reason") == "PodInitializing", default={})
 
 
 def _condition(pod: Json, kind: str) -> Json:

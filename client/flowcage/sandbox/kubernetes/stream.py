@@ -10,7 +10,7 @@ from flowcage.sandbox.runner import StderrTail
 if TYPE_CHECKING:
     from aiohttp import ClientWebSocketResponse
 
-_STDIN, _STDOUT, _STDERR, _STATUS = b"\0", b"\1", b"\2", b"\3"
+_STDIN, _STDOUT, _STDERR, _STATUS = b"\0", 1, 2, 3
 # The API server holds a whole message in memory.
 _MESSAGE_BYTES = 256 * 1024
 _KEEP_ALIVE_SECONDS = 20
@@ -26,22 +26,28 @@ class ExecStream:
         """Why the cluster could not run the process or follow it to its end."""
 
     async def read(self) -> bytes:
-        while not self.ended and not self.stderr.flooded:
+        """The next of stdout, or `b""` at the end. Stderr goes to `stderr`."""
+        while not self.stderr.flooded and (piece := await self.next_piece()):
+            channel, data = piece
+            if channel == _STDOUT:
+                return data
+            self.stderr.add(data)
+        return b""
+
+    async def next_piece(self) -> tuple[int, bytes] | None:
+        """The next of stdout or stderr, with that file's number, or `None` at the end."""
+        while not self.ended:
             message = await self._receive()
             # Every other kind of message reports that the connection is over.
             if not isinstance(message, bytes):
                 self.ended = True
-                break
-            channel, data = message[:1], message[1:]
-            if channel == _STDOUT and data:
-                return data
-            if channel == _STDERR:
-                self.stderr.add(data)
-            elif channel == _STATUS and data:
-                self._record_status(data)
-        return b""
+            elif len(message) > 1 and message[0] in (_STDOUT, _STDERR):
+                return message[0], message[1:]
+            elif len(message) > 1 and message[0] == _STATUS:
+                self._record_status(message[1:])
+        return None
 
-    async def write(self, data: bytes) -> None:
+    async def write(self, data: bytes | memoryview) -> None:
         for start in range(0, len(data), _MESSAGE_BYTES):
             await self._socket.send_bytes(_STDIN + data[start : start + _MESSAGE_BYTES])
 
@@ -49,14 +55,14 @@ class ExecStream:
         while True:
             with suppress(TimeoutError):
                 return (await self._socket.receive(_KEEP_ALIVE_SECONDS)).data
-            # The engine's heartbeat pauses while a script is busy, and a load balancer would cut the idle line.
+            # Nothing else passes while a script is busy or at rest, and a load balancer would cut the idle line.
             # No pong is awaited, unlike with aiohttp's own heartbeat: the server sends none while stdin is full.
             with suppress(OSError):
                 await asyncio.wait_for(self._socket.ping(), 1)
 
     def _record_status(self, data: bytes) -> None:
         status = json.loads(data)
-        if status["status"] == "Success":
+        if status.get("status") == "Success":
             self.exit_status = 0
         elif status.get("reason") == "NonZeroExitCode":
             self.exit_status = int(status["details"]["causes"][0]["message"])

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from flowcage.sandbox.kubernetes import checks
-from tests.kubernetes.support import on_the_cluster
+from tests.support.pods import on_the_cluster
 
 pytestmark = on_the_cluster
 

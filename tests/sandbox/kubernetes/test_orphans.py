@@ -10,9 +10,9 @@ import pytest
 
 from flowcage import Engine, Limits
 from flowcage.sandbox.ownership import MACHINE_LABEL
-from tests.kubernetes.cluster.control import REPOSITORY, eventually
-from tests.kubernetes.cluster.supplies import PAUSE_IMAGE
-from tests.kubernetes.support import echo, on_the_cluster, only_pod, waiting_run
+from tests.support.cluster.control import REPOSITORY, eventually
+from tests.support.cluster.supplies import PAUSE_IMAGE
+from tests.support.pods import echo, on_the_cluster, only_pod, waiting_run
 
 pytestmark = on_the_cluster
 

@@ -1,4 +1,4 @@
-"""The Kubernetes figures in docs/deploy.md: `python -m tests.kubernetes.measure`, on the test cluster."""
+"""The Kubernetes figures in docs/deploy.md: `python -m tests.sandbox.kubernetes.measure`, on the test cluster."""
 
 import asyncio
 import os
@@ -10,8 +10,8 @@ from pathlib import Path
 
 from flowcage import AgentReply, Engine
 from flowcage.sandbox.docker import build_image
-from tests.kubernetes.cluster.control import running_cluster
-from tests.kubernetes.support import META, echo
+from tests.support.cluster.control import running_cluster
+from tests.support.pods import META, echo
 
 RUNS = 60
 IDLE_SECONDS = 30

@@ -8,8 +8,8 @@ import uuid
 import pytest
 
 from flowcage import Engine, Limits
-from tests.kubernetes.cluster.control import eventually
-from tests.kubernetes.support import META, echo, on_the_cluster, only_pod, waiting_run
+from tests.support.cluster.control import eventually
+from tests.support.pods import META, echo, on_the_cluster, only_pod, waiting_run
 
 pytestmark = on_the_cluster
 
@@ -69,8 +69,8 @@ async def test_prompts_stay_out_of_the_nodes_logs(cluster, namespace):
     assert [path for path, content in logs.items() if secret.encode() in content] == []
 
 
-async def read_to_end(box):
-    while await box.read():
+async def read_to_end(instance):
+    while await instance.read():
         pass
 
 

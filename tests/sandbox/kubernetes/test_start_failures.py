@@ -6,9 +6,9 @@ import pytest
 
 from flowcage import Limits, WorkflowError
 from flowcage.sandbox.kubernetes import KubernetesSandbox
-from tests.kubernetes.cluster.control import eventually
-from tests.kubernetes.cluster.supplies import PAUSE_IMAGE
-from tests.kubernetes.support import launch_failure, on_the_cluster, waiting_run
+from tests.support.cluster.control import eventually
+from tests.support.cluster.supplies import PAUSE_IMAGE
+from tests.support.pods import launch_failure, on_the_cluster, waiting_run
 
 pytestmark = on_the_cluster
 
@@ -75,8 +75,8 @@ async def test_a_throttled_host_waits_its_turn(cluster, namespace):
     )
     cluster.kubectl("wait", f"flowschema/{namespace}", "--for", "condition=Dangling=False")
     sandbox = cluster.sandbox(namespace)
-    boxes = await asyncio.gather(*(sandbox.launch(Limits()) for _ in range(10)))
-    await asyncio.gather(*(box.destroy() for box in boxes))
+    instances = await asyncio.gather(*(sandbox.launch(Limits()) for _ in range(10)))
+    await asyncio.gather(*(instance.destroy() for instance in instances))
     assert cluster.pods(namespace) == []
     assert f'rejected_requests_total{{flow_schema="{namespace}"' in cluster.kubectl("get", "--raw", "/metrics")
 
@@ -92,9 +92,9 @@ async def test_an_unschedulable_pod_waits_for_a_node(cluster, namespace):
     launch = asyncio.create_task(cluster.sandbox(namespace, node_selector={namespace: "yes"}).launch(Limits()))
     await asyncio.to_thread(eventually, lambda: "Unschedulable" in str(cluster.pods(namespace)))
     cluster.kubectl("label", "node", "node1", f"{namespace}=yes")
-    box = await launch
-    assert await box.read()
-    await box.destroy()
+    instance = await launch
+    assert await instance.read()
+    await instance.destroy()
 
 
 @pytest.mark.parametrize(("image", "reason"), [("localhost:1/absent:1", "ErrImagePull"), ("A:B:C", "InvalidImageName")])

@@ -2,10 +2,13 @@
 
 import asyncio
 import json
+import os
 import signal
 
+import pytest
+
 from flowcage import Engine, Limits
-from tests.kubernetes.support import META, echo, on_the_cluster, only_pod, waiting_run
+from tests.support.pods import META, echo, on_the_cluster, only_pod, waiting_run
 
 pytestmark = on_the_cluster
 
@@ -30,12 +33,19 @@ async def test_evicted_by_a_drain(cluster, namespace):
     assert "EvictionByEvictionAPI" in result.error
 
 
-async def test_evicted_by_the_node(cluster, namespace):
-    # The node evicts a pod that is over its allowance of disk, and a runner's log folder alone is over this one.
-    defaults = {"limits": [{"type": "Container", "default": {"ephemeral-storage": "1"}}]}
+@pytest.mark.parametrize("node_is_slow", [False, True])
+async def test_evicted_by_the_node(cluster, namespace, node_is_slow):
+    if node_is_slow:
+        # The node tells of an eviction only once it has taken the whole pod down.
+        (cluster.state / f"slow-{namespace}").touch()
+    # The node evicts a pod that is over its allowance of disk, which includes its logs.
+    defaults = {"limits": [{"type": "Container", "default": {"ephemeral-storage": "1Mi"}}]}
     metadata = {"name": "disk", "namespace": namespace}
     cluster.apply({"apiVersion": "v1", "kind": "LimitRange", "metadata": metadata, "spec": defaults})
     async with waiting_run(cluster.sandbox(namespace)) as (run, _):
+        # Only now, or the node's next look could come before the run has begun.
+        (logs,) = cluster.state.glob(f"log/pods/{namespace}_*/runner")
+        (logs / "filler").write_bytes(os.urandom(2 << 20))
         result = await run.result()
     assert result.error_code == "SANDBOX_DIED"
     assert "was evicted" in result.error
@@ -69,11 +79,11 @@ async def test_out_of_memory_where_only_the_kernel_notices(cluster):
 
 async def test_a_flood_of_stderr(cluster, monkeypatch):
     flood = ["/bin/sh", "-c", f"while echo {'x' * 1000} >&2; do :; done"]
-    monkeypatch.setattr("flowcage.sandbox.kubernetes.box.exec_command", lambda limits: flood)
-    box = await cluster.sandbox().launch(Limits())
-    assert await box.read() == b""
-    assert (await box.diagnose()).code == "PROTOCOL_VIOLATION"
-    await box.destroy()
+    monkeypatch.setattr("flowcage.sandbox.kubernetes.instance.exec_command", lambda limits: flood)
+    instance = await cluster.sandbox().launch(Limits())
+    assert await instance.read() == b""
+    assert (await instance.diagnose()).code == "PROTOCOL_VIOLATION"
+    await instance.destroy()
 
 
 async def test_connection_lost(cluster, namespace):

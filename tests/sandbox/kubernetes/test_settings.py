@@ -9,7 +9,7 @@ import yaml
 
 from flowcage import WorkflowError
 from flowcage.sandbox.kubernetes import KubernetesSandbox, checks
-from tests.kubernetes.support import launch_failure
+from tests.support.pods import launch_failure
 
 
 @pytest.fixture

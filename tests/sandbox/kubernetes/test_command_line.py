@@ -1,7 +1,7 @@
 """The real command, with the settings that docs/deploy.md describes."""
 
-from tests.kubernetes.support import on_the_cluster
 from tests.support.cli import Cli
+from tests.support.pods import on_the_cluster
 
 pytestmark = on_the_cluster
 

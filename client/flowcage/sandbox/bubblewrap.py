@@ -1,0 +1,135 @@
+"""Namespaces around the process sandbox, with a root like the image's, and the cache that Deno finds there."""
+
+import functools
+import hashlib
+import logging
+import selectors
+import shutil
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from subprocess import DEVNULL, PIPE
+
+import platformdirs
+
+from flowcage.sandbox.programs import LIBRARIES, program_files
+from flowcage.sandbox.runner import DENO, MAIN, RUNNER_DIR, deno_command, runner_digest
+from flowcage.seam.limits import Limits
+from flowcage.seam.text import one_line
+
+_CACHE = "/deno-cache"
+_SECONDS = 60
+_KEPT_SECONDS = 30 * 24 * 3600
+_filling = threading.Lock()
+_working: set[str] = set()
+
+
+def bubblewrap_problem() -> str | None:
+    """Why bubblewrap cannot be used here, if so. Until it has worked once, a call tries it, and blocks for that."""
+    if sys.platform != "linux":
+        return "bubblewrap needs Linux"
+    bwrap = shutil.which("bwrap")
+    return _trial(bwrap) if bwrap else "bubblewrap is not installed"
+
+
+def _trial(bwrap: str) -> str | None:
+    if bwrap in _working:
+        return None
+    command = [*_command(bwrap), DENO, "--version"]
+    done = subprocess.run(command, env={}, stdin=DEVNULL, capture_output=True, timeout=_SECONDS, check=False)
+    if done.returncode == 0:
+        _working.add(bwrap)
+        return None
+    said = one_line(done.stderr.decode(errors="replace").strip() or f"status {done.returncode}")
+    return f"bubblewrap does not work here ({said})"
+
+
+@functools.cache
+def _root() -> list[str]:
+    files = program_files() | {str(Path(MAIN).parent): RUNNER_DIR}
+    return [word for inside, outside in files.items() for word in ("--ro-bind", str(outside), inside)]
+
+
+def _command(bwrap: str, *mounts: str) -> list[str]:
+    return [
+        str(Path(bwrap).absolute()),
+        *("--unshare-all", "--unshare-user", "--disable-userns", "--as-pid-1", "--cap-drop", "ALL"),
+        *("--uid", "65534", "--gid", "65534", "--hostname", "runner"),
+        *("--setenv", "LD_LIBRARY_PATH", LIBRARIES, "--setenv", "DENO_DIR", _CACHE),
+        *_root(),
+        *mounts,
+        *("--proc", "/proc", "--remount-ro", "/proc"),
+        # No device. A shell opens /dev/null to start a job, but never reads it, so a folder will do.
+        *("--dir", "/dev/null", "--remount-ro", "/", "--chdir", "/"),
+    ]
+
+
+class Enclosure:
+    """Making one blocks, and needs a bubblewrap that works. It suits any limits with the same `memory_mb`."""
+
+    def __init__(self, limits: Limits) -> None:
+        self._bwrap = shutil.which("bwrap") or "bwrap"
+        self.cache: Path | None = None
+        try:
+            self.cache = _filled_cache(self._bwrap, deno_command(limits, code_cache=True))
+        except (OSError, RuntimeError, subprocess.SubprocessError) as error:
+            # A home that is missing or read-only only makes starts slower.
+            logging.getLogger("flowcage").debug("the runner has no cache: %s", error)
+
+    @property
+    def lost_cache(self) -> bool:
+        return self.cache is not None and not self.cache.is_dir()
+
+    def command(self) -> list[str]:
+        """To be followed by the runner's. The cache is read-only, so no run can leave anything for the next."""
+        return _command(self._bwrap, *(("--ro-bind-try", str(self.cache), _CACHE) if self.cache else ()))
+
+
+def _filled_cache(bwrap: str, deno: list[str]) -> Path:
+    # V8 takes compiled code only under the flags that it was compiled with, and those follow `memory_mb`.
+    name = hashlib.sha256(repr((runner_digest(), deno)).encode()).hexdigest()[:16]
+    cache = platformdirs.user_cache_path("flowcage") / "runner" / name
+    if not cache.is_absolute():
+        raise RuntimeError("with no home, it would lie in the working directory, which may be a stranger's")
+    with _filling:
+        if cache.is_dir():
+            return cache
+        cache.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        _remove_old(cache.parent)
+        with tempfile.TemporaryDirectory(dir=cache.parent) as draft:
+            # Deno reads its databases only if it has nothing to write as it opens them, and the second start has.
+            for _ in range(2):
+                _start_once([*_command(bwrap, "--bind", draft, _CACHE), *deno])
+            # Another process may have been first.
+            with suppress(OSError):
+                Path(draft).rename(cache)
+    return cache.resolve(strict=True)
+
+
+def _start_once(command: list[str]) -> None:
+    """The runner is given no script, and ends when its input does."""
+    with (
+        subprocess.Popen(command, env={}, stdin=PIPE, stdout=PIPE, stderr=DEVNULL) as runner,
+        selectors.DefaultSelector() as selector,
+    ):
+        assert runner.stdout is not None
+        # Once it speaks, all of it has been compiled.
+        selector.register(runner.stdout, selectors.EVENT_READ)
+        selector.select(_SECONDS)
+        try:
+            runner.communicate(timeout=_SECONDS)
+        finally:
+            runner.kill()
+    if runner.returncode:
+        raise subprocess.CalledProcessError(runner.returncode, DENO)
+
+
+def _remove_old(caches: Path) -> None:
+    for folder in caches.iterdir():
+        with suppress(OSError):
+            if time.time() - folder.stat().st_mtime > _KEPT_SECONDS:
+                shutil.rmtree(folder)
