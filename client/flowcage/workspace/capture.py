@@ -1,0 +1,174 @@
+"""Turning what the user sees in a folder into a run's base. The folder and its repository are only read."""
+
+import shutil
+import tempfile
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import anyio
+
+from flowcage.project.git import GitFailed, refuse_posing_folder
+from flowcage.project.links import holds_home
+from flowcage.seam.errors import ErrorCode, WorkflowError, misconfigured, unavailable
+from flowcage.seam.limits import MIB
+from flowcage.seam.workspace import Workspace
+from flowcage.workspace.blobs import Base, State
+from flowcage.workspace.git import IDENTITY, Git, TooMuchOutput, join_paths, some, split_paths
+
+# Fixed, so that an unchanged folder gives the same base.
+_DATE = "2000-01-01T00:00:00Z"
+
+
+async def capture(settings: Workspace) -> bytes:
+    folder = settings.folder.resolve()
+    if not folder.is_dir():
+        raise misconfigured(f"the workspace {folder} is not a folder")
+    if holds_home(folder):
+        raise misconfigured(f"the workspace {folder} would hold your whole home folder; name a project's folder")
+    try:
+        with tempfile.TemporaryDirectory(prefix="flowcage-") as scratch:
+            return await _capture(settings, folder, Path(scratch))
+    except TooMuchOutput:
+        raise WorkflowError(
+            ErrorCode.SIZE_LIMIT,
+            f"{folder} is over the workspace's max_repository_mb ({settings.max_repository_mb}): "
+            f"have git ignore large files, lower `history` ({settings.history} commits), or raise that limit",
+        ) from None
+    except (GitFailed, OSError) as error:
+        raise unavailable(f"cannot copy {folder} into the workspace: {error}") from None
+
+
+async def repository_prefix(folder: Path) -> str | None:
+    """Where `folder` lies in its repository ("" at the top), or `None` if no repository takes an interest in it."""
+    try:
+        prefix = await Git(folder).text("rev-parse", "--show-prefix")
+    except GitFailed as error:
+        if "not a git repository" in str(error):
+            return None
+        raise
+    refuse_posing_folder(folder, await Git(folder).text("rev-parse", "--absolute-git-dir"))
+    return None if prefix and await Git(folder).optional("check-ignore", str(folder)) else prefix
+
+
+async def _capture(settings: Workspace, folder: Path, scratch: Path) -> bytes:
+    prefix = await repository_prefix(folder)
+    if prefix is None:
+        git = await Git.outside_repository(folder, scratch / "git")
+        commit = None
+    else:
+        git = await _read_only(folder, scratch)
+        commit = await git.optional("rev-parse", "-q", "--verify", "HEAD")
+    # In the middle of a conflict, the index holds no tree.
+    staged = await git.optional("write-tree")
+    warnings = await _add_files(git, settings)
+    files = await git.text("write-tree")
+    if prefix:
+        files = await git.optional("rev-parse", f"{files}:{prefix}") or await git.text("mktree")
+        warnings.append(f"the workspace {folder} is only part of a repository, so it has none of the history")
+    shallow: list[str] = []
+    if commit is None or prefix:
+        dated = git.with_env(**IDENTITY, GIT_AUTHOR_DATE=_DATE, GIT_COMMITTER_DATE=_DATE)
+        first = await dated.text("commit-tree", "--no-gpg-sign", "-m", "The folder as the run found it", files)
+        state = {"refs/heads/main": first, "head:.": "ref: refs/heads/main", "staged:.": files}
+    else:
+        state, shallow = await _history(git, commit, settings.history)
+        state["staged:."] = staged or files
+    state["files:."] = files
+    pack, index = await _pack(git, state, shallow, scratch, settings.max_repository_mb * MIB)
+    return Base(
+        folder=str(folder),
+        commit=commit,
+        object_format="sha1" if len(files) == 40 else "sha256",
+        state=state,
+        pack_bytes=len(pack),
+        shallow=shallow,
+        warnings=warnings + await _missing_content(git),
+    ).encode(pack + index)
+
+
+async def _pack(git: Git, state: State, shallow: list[str], scratch: Path, limit: int) -> tuple[bytes, bytes]:
+    wanted = sorted({value for value in state.values() if not value.startswith("ref: ")})
+    name = await replace(git, largest_file=limit).text(
+        *("-c", "pack.packSizeLimit=0", "-c", "core.fsync=none", "pack-objects", "-q", "--revs"),
+        # No search for new deltas: it is slow, and its result varies.
+        *("--delta-base-offset", "--window=0", "--compression=1", str(scratch / "base")),
+        stdin="".join(f"{line}\n" for line in (*(f"--shallow {oid}" for oid in shallow), *wanted)).encode(),
+    )
+    pack = anyio.Path(scratch, f"base-{name}.pack")
+    return await pack.read_bytes(), await pack.with_suffix(".idx").read_bytes()
+
+
+async def _read_only(folder: Path, scratch: Path) -> Git:
+    """The user's repository, with a throwaway index and a throwaway place for new objects."""
+    index, objects = [await Git(folder).text("rev-parse", "--git-path", name) for name in ("index", "objects")]
+    with suppress(FileNotFoundError):
+        shutil.copy2(folder / index, scratch / "index")
+    (scratch / "objects/info").mkdir(parents=True)
+    (scratch / "objects/info/alternates").write_bytes(bytes((folder / objects).resolve()) + b"\n")
+    return Git(folder).with_env(GIT_INDEX_FILE=scratch / "index", GIT_OBJECT_DIRECTORY=scratch / "objects")
+
+
+async def _add_files(git: Git, settings: Workspace) -> list[str]:
+    changed = split_paths(await git("ls-files", "-z", "--others", "--modified", "--exclude-standard"))
+    # A run store has its locks beside it, and holds the prompts and files of other runs.
+    stores = [path for path in changed if (git.folder / f"{path}-locks").is_dir()]
+    private = {path for path in changed for store in stores if path == store or path.startswith(f"{store}-")}
+    changed = [path for path in changed if path not in private]
+    if not changed:
+        return []
+    # Before git spends minutes on them.
+    if await anyio.to_thread.run_sync(_total_size, git.folder, changed) > settings.disk_mb * MIB:
+        raise WorkflowError(
+            ErrorCode.SIZE_LIMIT,
+            f"the files of {git.folder} do not fit in the workspace's disk_mb ({settings.disk_mb}): "
+            "have git ignore large files, or raise that limit",
+        )
+    nested = [path for path in changed if path.endswith("/")]
+    pathspecs = [".", *(f":(exclude,literal){path}" for path in (*nested, *private))]
+    await git(
+        *("-c", "core.safecrlf=false", "add", "-A", "--pathspec-from-file=-", "--pathspec-file-nul"),
+        stdin=join_paths(pathspecs),
+    )
+    return [f"repositories inside the folder are not in the workspace: {some(nested)}"] if nested else []
+
+
+def _total_size(folder: Path, paths: list[str]) -> int:
+    total = 0
+    for path in paths:
+        with suppress(OSError):
+            total += (folder / path).lstat().st_size
+    return total
+
+
+async def _history(git: Git, commit: str, depth: int) -> tuple[State, list[str]]:
+    """HEAD, the branches, the tags within reach, and the commits at which the history is cut."""
+    parents: dict[str, list[str]] = {}
+    for tips in (["HEAD"], ["--branches", "--remotes"], ["--no-walk", "--branches"]):
+        count = [] if "--no-walk" in tips else [f"--max-count={depth}"]
+        for line in (await git.text("rev-list", "--parents", *count, *tips, "--")).splitlines():
+            oid, *rest = line.split()
+            parents[oid] = rest
+    cut = {oid for oid, rest in parents.items() if any(parent not in parents for parent in rest)}
+    with suppress(FileNotFoundError):
+        cut |= parents.keys() & (git.folder / await git.text("rev-parse", "--git-path", "shallow")).read_text().split()
+    state = {}
+    form = "--format=%(refname) %(objectname) %(*objectname)"
+    for line in (await git.text("for-each-ref", form, "refs/heads", "refs/remotes", "refs/tags")).split("\n"):
+        if line:
+            name, oid, peeled = line.split(" ")
+            if (peeled or oid) in parents:
+                state[name] = oid
+    branch = await git.optional("symbolic-ref", "-q", "HEAD")
+    state["head:."] = f"ref: {branch}" if branch in state else commit
+    return state, sorted(cut)
+
+
+async def _missing_content(git: Git) -> list[str]:
+    entries = split_paths(await git("ls-files", "-z", "--stage"))
+    warnings = []
+    if submodules := [entry.partition("\t")[2] for entry in entries if entry.startswith("160000")]:
+        warnings.append(f"submodules are empty folders in the workspace, and cannot be changed: {some(submodules)}")
+    if large := split_paths(await git("ls-files", "-z", "--", ":(attr:filter=lfs)")):
+        warnings.append(f"files in Git LFS are only pointers in the workspace, without their content: {some(large)}")
+    return warnings

@@ -1,0 +1,186 @@
+"""One run's pod, and the programs in it. Each has an exec stream of its own."""
+
+import asyncio
+import secrets
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+import anyio
+
+from flowcage.sandbox.kubernetes import status
+from flowcage.sandbox.kubernetes.lifetime import OwnedPod
+from flowcage.sandbox.kubernetes.stream import ExecStream
+from flowcage.sandbox.runner import DENO
+from flowcage.seam.cleanup import uninterrupted
+from flowcage.seam.errors import WorkflowError, unavailable
+from flowcage.seam.limits import MIB
+from flowcage.seam.text import one_line
+from flowcage.workspace.instance import STDOUT, Receiver, Stream, WorkspaceInstance, file_systems
+from flowcage.workspace.kubernetes.pod import KEEPER, LIFELINE, SIDECAR, WORKSPACE, limited, workspace_pod
+from flowcage.workspace.kubernetes.walls import require_bounded_files, require_no_network
+from flowcage.workspace.shells import Output, died
+
+if TYPE_CHECKING:
+    from flowcage.sandbox.kubernetes.api import Api
+    from flowcage.workspace.kubernetes.workspace import KubernetesWorkspace
+
+# An exec that fails is accepted like any other. So each program first sends a byte, to show that it has started.
+_ANNOUNCED = ("/bin/sh", "-c", 'printf . && exec "$@"', "sh")
+_EXEC_SECONDS = 60
+_KILL_SECONDS = 10
+_RETRY_SECONDS = 1
+
+
+class PodInstance(WorkspaceInstance):
+    def __init__(self, settings: "KubernetesWorkspace", connect: Callable[[], "Api"]) -> None:
+        self._settings = settings
+        self._connect = connect
+        self._name = f"flowcage-workspace-{secrets.token_hex(8)}"
+        self._pod: OwnedPod | None = None
+        self._lifeline = _Collector()
+        self._programs: set[_Program] = set()
+        self._last_look: asyncio.Task[str | None] | None = None
+        self._removal: asyncio.Task[None] | None = None
+        self._is_removed = False
+
+    async def start(self) -> None:
+        settings = self._settings
+        self._pod = pod = OwnedPod(self._connect(), self._name, WORKSPACE)
+        asked = workspace_pod(self._name, settings, (await pod.api.credentials.get()).host_pod)
+        running = await pod.start(asked, settings.start_timeout_ms)
+        await self._exec(KEEPER, LIFELINE, self._lifeline)
+        await require_bounded_files(file_systems(settings), self._output)
+        await require_no_network(pod.api, running["metadata"]["labels"], self._output)
+
+    async def _output(self, container: str, arguments: Sequence[str]) -> str:
+        program = await self._exec(container, arguments, said := _Collector())
+        with anyio.move_on_after(_EXEC_SECONDS):
+            await said.over.wait()
+        if program.stream.exit_status != 0:
+            cause = one_line(str(said.stderr), 500) or "it was cut off"
+            fix = ": check that runner_image was made by `flowcage image build`" if container == KEEPER else ""
+            raise unavailable(f"the trial of the {container}'s container in pod {self._name} failed{fix} ({cause})")
+        return str(said.stdout)
+
+    async def spawn(self, arguments: Sequence[str], receiver: Receiver) -> Stream:
+        return await self._spawn(SIDECAR, limited(self._settings, arguments), receiver)
+
+    async def spawn_deno(self, arguments: Sequence[str], receiver: Receiver) -> Stream:
+        return await self._spawn(KEEPER, [DENO, *arguments], receiver)
+
+    async def _spawn(self, container: str, arguments: Sequence[str], receiver: Receiver) -> Stream:
+        """It waits for a sidecar that is starting again. With cgroup v2, running out of memory kills all of it."""
+        deadline = anyio.current_time() + self._settings.start_timeout_ms / 1000
+        while not self._lifeline.over.is_set():
+            try:
+                return await self._exec(container, arguments, receiver)
+            except WorkflowError as error:
+                if anyio.current_time() > deadline:
+                    raise died(error.message) from None
+            with anyio.move_on_after(_RETRY_SECONDS):
+                await self._lifeline.over.wait()
+        raise await self._why_it_ended()
+
+    async def _exec(self, container: str, arguments: Sequence[str], receiver: Receiver) -> "_Program":
+        # A connection of its own, which can be dropped even while the program reads nothing.
+        api = self._connect()
+        try:
+            stream = await api.exec(self._name, container, [*_ANNOUNCED, *arguments])
+            first = b""
+            with anyio.move_on_after(_EXEC_SECONDS):
+                first = await stream.read()
+            if not first or self._is_removed:
+                cause = one_line(stream.failure or str(stream.stderr) or "no answer", 500)
+                raise unavailable(f"nothing starts in the {container}'s container of pod {self._name} ({cause})")
+        except BaseException:
+            await uninterrupted(api.close())
+            raise
+        self._programs.add(program := _Program(api, stream, first[1:], receiver))
+        program.task.add_done_callback(lambda _: self._programs.discard(program))
+        return program
+
+    async def _why_it_ended(self) -> WorkflowError:
+        pod = self._pod
+        assert pod is not None
+        if self._removal is None:
+            # Commands that wait together share one answer, and `destroy` ends the wait.
+            self._last_look = self._last_look or asyncio.create_task(self._await_last_status(pod))
+            await asyncio.wait([self._last_look])
+        if self._last_look is None or self._last_look.cancelled():
+            return died("its pod was removed")
+        cause = self._last_look.result() or "the API server, the node or a proxy between them closed it"
+        if outside := status.stopped_from_outside(WORKSPACE, pod.latest):
+            return WorkflowError(outside.code, died(outside.message).message)
+        return died(f"the connection to pod {self._name} was lost ({one_line(cause, 600)})")
+
+    @staticmethod
+    async def _await_last_status(pod: OwnedPod) -> str | None:
+        """Why there is none, if that is the API server's doing."""
+        try:
+            await pod.follow(status.has_stopped, status.LAST_STATUS_SECONDS)
+        except WorkflowError as error:
+            return error.message
+        return None
+
+    async def destroy(self) -> None:
+        self._removal = self._removal or asyncio.create_task(self._remove())
+        await uninterrupted(self._removal)
+
+    async def _remove(self) -> None:
+        is_connected = bool(self._programs) and not self._lifeline.over.is_set()
+        self._lifeline.over.set()
+        if self._last_look is not None:
+            self._last_look.cancel()
+        if is_connected:
+            # The node takes some seconds to stop a deleted pod.
+            with suppress(WorkflowError), anyio.move_on_after(_KILL_SECONDS):
+                await self._output(SIDECAR, ("/bin/sh", "-c", "kill -9 -1"))
+        self._is_removed = True
+        for program in self._programs:
+            program.close()
+        if self._programs:
+            await asyncio.wait([program.task for program in self._programs])
+        if self._pod is not None:
+            await self._pod.destroy()
+
+
+class _Collector:
+    def __init__(self) -> None:
+        self.stdout, self.stderr = Output(MIB), Output(4096)
+        self.over = asyncio.Event()
+
+    def received(self, channel: int, data: bytes) -> None:
+        (self.stdout if channel == STDOUT else self.stderr).add(data)
+
+    def ended(self) -> None:
+        self.over.set()
+
+
+class _Program(Stream):
+    def __init__(self, api: "Api", stream: ExecStream, first: bytes, receiver: Receiver) -> None:
+        self.stream = stream
+        self._reading = asyncio.create_task(self._read(first, receiver))
+        self.task = asyncio.create_task(self._then_hang_up(api, receiver))
+
+    async def _read(self, first: bytes, receiver: Receiver) -> None:
+        if first:
+            receiver.received(STDOUT, first)
+        with suppress(OSError):
+            while piece := await self.stream.next_piece():
+                receiver.received(*piece)
+
+    async def _then_hang_up(self, api: "Api", receiver: Receiver) -> None:
+        try:
+            await asyncio.wait([self._reading])
+        finally:
+            receiver.ended()
+            await api.close()
+
+    async def write(self, data: bytes | memoryview) -> None:
+        if self._reading.done():
+            raise BrokenPipeError
+        await self.stream.write(data)
+
+    def close(self) -> None:
+        self._reading.cancel()

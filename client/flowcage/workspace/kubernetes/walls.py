@@ -1,0 +1,61 @@
+"""What a pod can ask for and a cluster may silently not do. Each is tried before any command runs."""
+
+import base64
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING
+
+from flowcage.sandbox.kubernetes.network import gap_in_policies
+from flowcage.sandbox.kubernetes.refusals import MANIFESTS
+from flowcage.sandbox.runner import DENO, DENO_FLAGS
+from flowcage.seam.errors import unavailable
+from flowcage.seam.text import one_line
+from flowcage.workspace.kubernetes.pod import KEEPER, SIDECAR, WORKSPACE
+
+if TYPE_CHECKING:
+    from flowcage.sandbox.kubernetes.api import Api
+
+Output = Callable[[str, Sequence[str]], Awaitable[str]]
+"""What a command prints in the named container."""
+
+_POLICY_DELAY_MS = 15_000
+# Long enough for a lost first packet to be sent again.
+_SILENCE_MS = 1500
+_MOUNTS = 'while read -r line; do echo "$line"; done </proc/mounts'
+# The kernel's own, and files that only root may write.
+_HARMLESS = ("/proc", "/sys", "/dev", "/etc/hosts", "/etc/hostname", "/etc/resolv.conf")
+
+
+async def require_no_network(api: "Api", labels: Mapping[str, str], output: Output) -> None:
+    if gap := await gap_in_policies(api, WORKSPACE, labels):
+        raise unavailable(f"the workspace would have a network, so it will not be used: {gap} (see {MANIFESTS})")
+    source = base64.b64encode(Path(__file__).with_name("probe.js").read_bytes()).decode()
+    probe = ["--allow-net", "--allow-env", f"data:text/javascript;base64,{source}"]
+    said = await output(KEEPER, [DENO, "run", *DENO_FLAGS, *probe, str(_POLICY_DELAY_MS), str(_SILENCE_MS)])
+    if said.strip() != "closed":
+        raise unavailable(
+            "the workspace's pod can reach the API server though a NetworkPolicy forbids it, so it will not be used: "
+            "the cluster needs a network plugin that enforces policies, such as Calico or Cilium"
+        )
+
+
+async def require_bounded_files(sizes: Mapping[str, int], output: Output) -> None:
+    mounts = {
+        place: (kind, options.split(","))
+        for _, place, kind, options, *_ in map(
+            str.split, (await output(SIDECAR, ["/bin/sh", "-c", _MOUNTS])).splitlines()
+        )
+    }
+    for place, size in sizes.items():
+        kind, options = mounts.get(place, ("", []))
+        if kind != "tmpfs" or f"size={size // 1024}k" not in options:
+            raise unavailable(
+                f"the node did not limit the workspace's {place} to {size // 1024} KiB of memory, so it will not be "
+                "used: it needs the feature SizeMemoryBackedVolumes, and a runtime that mounts an emptyDir as it is"
+            )
+    for place, (kind, options) in mounts.items():
+        if "rw" in options and kind != "tmpfs" and not any(map(PurePosixPath(place).is_relative_to, _HARMLESS)):
+            raise unavailable(
+                f"the workspace could write to the node's disk at {one_line(place)}, so it will not be used: "
+                "its image must have no VOLUME"
+            )

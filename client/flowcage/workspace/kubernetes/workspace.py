@@ -1,0 +1,53 @@
+"""`KubernetesWorkspace`: a locked pod of the user's image."""
+
+import os
+from typing import TYPE_CHECKING, Any
+
+from pydantic import PrivateAttr
+
+from flowcage.sandbox.kubernetes.orphans import remove_orphans
+from flowcage.sandbox.kubernetes.settings import Image
+from flowcage.seam.errors import needs_extra
+from flowcage.workspace.backend import Backend
+from flowcage.workspace.instance import WorkspaceInstance
+from flowcage.workspace.kubernetes.instance import PodInstance
+from flowcage.workspace.kubernetes.settings import PodSettings
+
+if TYPE_CHECKING:
+    from flowcage.sandbox.kubernetes.api import Api
+    from flowcage.sandbox.kubernetes.credentials import CredentialCache
+
+
+class KubernetesWorkspace(Backend, PodSettings):
+    """A copy of `folder` for each run, in a pod of `image`, which needs `sh`, `git` and coreutils.
+
+    `runner_image` is the image that `KubernetesSandbox` takes, and the cluster and the pod's place in it are chosen
+    as for that class. The node ends a pod after `lifetime_ms`. It starts only where a NetworkPolicy cuts it off.
+    """
+
+    image: Image
+    _credentials: "CredentialCache" = PrivateAttr()
+
+    if TYPE_CHECKING:
+        # Or type checkers make one up from the fields, in which `folder` cannot come first.
+        def __init__(
+            self, folder: str | os.PathLike[str] = ".", *, image: str, runner_image: str, **settings: Any
+        ) -> None: ...
+
+    def model_post_init(self, _: Any, /) -> None:
+        with needs_extra("kubernetes", "KubernetesWorkspace"):
+            from flowcage.sandbox.kubernetes.credentials import CredentialCache
+        self._credentials = CredentialCache(self.kubeconfig, self.context)
+
+    def instance(self) -> WorkspaceInstance:
+        return PodInstance(self, self._connect)
+
+    async def prune(self) -> list[str]:
+        # Its pods carry the same labels as a script's.
+        async with self._connect() as api:
+            return await remove_orphans(api)
+
+    def _connect(self) -> "Api":
+        from flowcage.sandbox.kubernetes.api import Api
+
+        return Api(self._credentials, self.namespace)

@@ -1,0 +1,68 @@
+// Listens on the workspace's loopback, and carries each connection over stdin and stdout. See egress.py.
+const [READY, OPEN, DATA, ACK, END, CLOSE] = [0, 1, 2, 3, 4, 5];
+const [port, WINDOW, PIECE] = Deno.args.map(Number);
+const output = Deno.stdout.writable.getWriter();
+const connections = new Map();
+
+function send(kind, id, data = []) {
+  const frame = new Uint8Array(9 + data.length);
+  const header = new DataView(frame.buffer);
+  header.setUint8(0, kind);
+  header.setUint32(1, id);
+  header.setUint32(5, data.length);
+  frame.set(data, 9);
+  output.write(frame);
+}
+
+async function carry(id, socket) {
+  const connection = { socket, credit: WINDOW, wake() {}, written: Promise.resolve() };
+  connections.set(id, connection);
+  send(OPEN, id);
+  const buffer = new Uint8Array(PIECE);
+  try {
+    for (let size; (size = await socket.read(buffer)) !== null;) {
+      send(DATA, id, buffer.subarray(0, size));
+      if (--connection.credit === 0) await new Promise((wake) => connection.wake = wake);
+    }
+    send(END, id);
+  } catch {
+    send(CLOSE, id);
+  }
+}
+
+async function write(id, socket, data) {
+  try {
+    for (let at = 0; at < data.length;) at += await socket.write(data.subarray(at));
+    send(ACK, id);
+  } catch {
+    send(CLOSE, id);
+  }
+}
+
+async function readExactly(size) {
+  const data = new Uint8Array(size);
+  for (let at = 0; at < size;) at += await Deno.stdin.read(data.subarray(at)) ?? Deno.exit();
+  return data;
+}
+
+async function obey() {
+  while (true) {
+    const header = new DataView((await readExactly(9)).buffer);
+    const [kind, id, data] = [header.getUint8(0), header.getUint32(1), await readExactly(header.getUint32(5))];
+    const connection = connections.get(id);
+    if (kind === ACK && connection) {
+      connection.credit++;
+      connection.wake();
+    } else if (kind === DATA && connection) {
+      connection.written = connection.written.then(() => write(id, connection.socket, data));
+    } else if (kind === CLOSE && connections.delete(id)) {
+      connection.written.then(() => connection.socket.close());
+    }
+  }
+}
+
+const listener = Deno.listen({ hostname: "127.0.0.1", port });
+send(READY, 0);
+obey();
+let lastId = 0;
+for await (const socket of listener) carry(++lastId, socket);

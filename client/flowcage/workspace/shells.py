@@ -1,0 +1,335 @@
+"""Running commands in an instance, through a pool of long-lived shells. The other end is shell.sh."""
+
+import asyncio
+import itertools
+import secrets
+import shlex
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import anyio
+
+from flowcage.seam.cleanup import uninterrupted
+from flowcage.seam.errors import ErrorCode, WorkflowError
+from flowcage.seam.limits import MIB
+from flowcage.seam.text import one_line
+from flowcage.seam.workspace import Warn
+from flowcage.workspace.instance import STDERR, STDOUT, Stream, WorkspaceInstance
+
+TIMED_OUT = 124
+KILLED, _TERMINATED = 137, 143
+_BOOTSTRAP = ("sh", "-c", "nl='\n'; IFS= read -r request && eval \"$request\"")
+_FIRST_TAG_KB = 1 << 40
+_START_SECONDS = 60
+_PING_SECONDS = 5
+_OWN_WORK_SECONDS = 120
+_TRIES = 3
+_IDLE_KEPT = 20
+_BACKGROUND_KEPT = 32
+_BACKGROUND_BYTES = 64 * MIB
+
+
+def died(reason: str) -> WorkflowError:
+    return WorkflowError(ErrorCode.SANDBOX_DIED, f"the workspace is gone: {reason}")
+
+
+class Output:
+    """The start and the end of a stream, within `limit` bytes."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._head = bytearray()
+        self._tail = bytearray()
+        self.dropped = 0
+
+    def add(self, data: bytes) -> None:
+        room = self._limit // 2 - len(self._head)
+        self._head += data[:room]
+        self._tail += data[room:]
+        if (excess := len(self._head) + len(self._tail) - self._limit) > 0:
+            del self._tail[:excess]
+            self.dropped += excess
+
+    def __bytes__(self) -> bytes:
+        gap = b"\n[... %d bytes left out ...]\n" % self.dropped if self.dropped else b""
+        return b"".join((self._head, gap, self._tail))
+
+    def __str__(self) -> str:
+        return bytes(self).decode(errors="replace")
+
+
+@dataclass
+class Answer:
+    stdout: Output
+    stderr: Output
+    status: int = KILLED
+    timed_out: bool = False
+
+    @property
+    def complaint(self) -> str:
+        return one_line(str(self.stderr).strip()[-400:], 400) or f"status {self.status}"
+
+
+def _answer(limit: int = 4096, error_limit: int = 4096) -> Answer:
+    return Answer(Output(limit), Output(error_limit))
+
+
+def _line(*words: str) -> str:
+    return shlex.join(words).replace("\n", "'\"$nl\"'")
+
+
+@cache
+def _library() -> str:
+    source = "".join(Path(__file__).with_name(name).read_text() for name in ("shell.sh", "journal.sh"))
+    return "\n".join(line for line in map(str.strip, source.splitlines()) if line and not line.startswith("#"))
+
+
+class _Shell:
+    """One shell. An answer ends with its mark, not with its pipes, which a background job may hold open."""
+
+    def __init__(self) -> None:
+        self.group = ""
+        self.alive = True
+        self._mark = secrets.token_hex(16).encode()
+        self._stream: Stream | None = None
+        self._answer = _answer()
+        self._unfinished: dict[int, bytes] = {}
+        self._done = asyncio.Event()
+        self._on_output: Callable[[], None] | None = None
+        self._unasked = 0
+
+    async def start(self, instance: WorkspaceInstance) -> None:
+        self._stream = await instance.spawn(_BOOTSTRAP, self)
+        greeting = f"{_line('eval', _library())}; serve {self._mark.decode()}\n".encode()
+        with anyio.move_on_after(_START_SECONDS):
+            await self.ask("echo $$", answer := _answer(), first=greeting)
+        self.group = str(answer.stdout).strip()
+        if answer.status != 0 or not self.group.isdecimal():
+            raise died(f"no shell starts in it ({one_line(self.group) or answer.complaint})")
+
+    async def ask(
+        self,
+        request: str,
+        answer: Answer,
+        stdin: bytes | memoryview = b"",
+        on_output: Callable[[], None] | None = None,
+        *,
+        first: bytes = b"",
+    ) -> None:
+        assert self._stream is not None
+        self._answer, self._on_output, self._unfinished = answer, on_output, {STDOUT: b"", STDERR: b""}
+        if not self.alive:
+            return
+        self._done.clear()
+        with suppress(OSError):
+            await self._stream.write(b"%s%s %s\n" % (first, self._mark, request.encode(errors="surrogateescape")))
+            for at in range(0, len(stdin), MIB):
+                await self._stream.write(stdin[at : at + MIB])
+        await self._done.wait()
+
+    async def test(self, request: str) -> int:
+        """The status of a request that takes no time. A shell that hangs counts as killed."""
+        with anyio.move_on_after(_PING_SECONDS):
+            await self.ask(request, answer := _answer())
+        return answer.status
+
+    def received(self, channel: int, data: bytes) -> None:
+        if channel not in self._unfinished:
+            self._unasked += len(data)
+            if self._unasked > _BACKGROUND_BYTES:
+                self.close()
+            return
+        text, mark, status = (self._unfinished[channel] + data).partition(self._mark)
+        if len(status) >= 3:
+            del self._unfinished[channel]
+        else:
+            # What may be the start of the mark waits for the next piece.
+            sure = len(text) if mark else max(0, len(text) - len(self._mark))
+            text, self._unfinished[channel] = text[:sure], text[sure:] + mark + status
+        self._output(channel).add(text)
+        if self._on_output is not None:
+            self._on_output()
+        if not self._unfinished:
+            self._answer.status = int(status[:3]) if status[:3].isdigit() else KILLED
+            self._done.set()
+
+    def _output(self, channel: int) -> Output:
+        return self._answer.stdout if channel == STDOUT else self._answer.stderr
+
+    def ended(self) -> None:
+        self.alive = False
+        while self._unfinished:
+            channel, rest = self._unfinished.popitem()
+            self._output(channel).add(rest)
+        self._done.set()
+
+    def close(self) -> None:
+        self.ended()
+        if self._stream is not None:
+            self._stream.close()
+
+
+class Shells:
+    def __init__(self, instance: WorkspaceInstance, processes: int, warn: Warn) -> None:
+        self._instance = instance
+        self._processes = processes
+        self._warn = warn
+        self._tags = itertools.count(_FIRST_TAG_KB)
+        self._all: set[_Shell] = set()
+        self._idle: list[_Shell] = []
+        self._background: dict[str, _Shell] = {}
+        """By tag, the shells whose commands have ended and left something running."""
+        self._spare: asyncio.Task[None] | None = None
+        self._closed = False
+
+    @property
+    def has_background_jobs(self) -> bool:
+        return bool(self._background)
+
+    async def call(self, *words: str, stdin: bytes | memoryview = b"", limit: int = 16 * MIB) -> Answer:
+        """Call one of our own functions, again if a command killed it, as `pkill git` would."""
+        for _ in range(_TRIES):
+            shell, answer = await self._take(), _answer(limit)
+            await self._ask(shell, "none", words, answer, stdin, _OWN_WORK_SECONDS + len(stdin) / MIB)
+            self._give_back(shell)
+            if answer.timed_out:
+                await self._instance.destroy()
+                raise died(f"our own work in it, such as recording its files, took over {_OWN_WORK_SECONDS} s")
+            if answer.status not in (KILLED, _TERMINATED):
+                break
+        return answer
+
+    async def run(
+        self,
+        command: str,
+        folder: str,
+        env: Mapping[str, str],
+        stdin: bytes,
+        seconds: float,
+        limit: int,
+        on_output: Callable[[], None] | None,
+    ) -> Answer:
+        if self._background and (await self.call("has_processes", str(self._processes * 9 // 10))).status == 0:
+            self._warn(f"background jobs in the workspace were killed: they used up `processes` ({self._processes})")
+            await self.kill_background_jobs()
+        shell, answer, tag_kb = await self._take(), _answer(limit, limit), next(self._tags)
+        # A shell is kept ready, for the next command or for killing this one.
+        if not self._idle and (self._spare is None or self._spare.done()):
+            self._spare = asyncio.create_task(self._add_spare())
+        tag, variables = str(tag_kb * 1024), [f"{name}={value}" for name, value in env.items()]
+        words = ("run_command", str(tag_kb), str(self._processes), folder, command, *variables)
+        await self._ask(shell, tag, words, answer, stdin, seconds, on_output)
+        if shell.alive:
+            self._background[tag] = shell
+            if await shell.test(f"signal_tagged 0 {tag}") == 1 and tag in self._background:
+                self._give_back(self._background.pop(tag))
+            for older in list(self._background.values())[:-_BACKGROUND_KEPT]:
+                self._drop(older)
+        return answer
+
+    async def _ask(
+        self,
+        shell: _Shell,
+        tag: str,
+        words: Sequence[str],
+        answer: Answer,
+        stdin: bytes | memoryview,
+        seconds: float,
+        on_output: Callable[[], None] | None = None,
+    ) -> None:
+        finished = False
+        try:
+            with anyio.move_on_after(seconds) as deadline:
+                await shell.ask(_line("with_input", str(len(stdin)), *words), answer, stdin, on_output)
+                finished = shell.alive
+        finally:
+            if not finished:
+                await uninterrupted(self._kill({tag: shell}))
+        if deadline.cancelled_caught:
+            answer.status, answer.timed_out = TIMED_OUT, True
+
+    async def kill_background_jobs(self) -> None:
+        jobs, self._background = self._background, {}
+        if jobs:
+            await uninterrupted(self._kill(jobs))
+
+    async def _kill(self, commands: Mapping[str, _Shell]) -> None:
+        """If they cannot be killed, the whole instance is: no command outlives its timeout."""
+        request = _line(
+            "kill_commands", " ".join(commands), *(shell.group for shell in commands.values() if shell.alive)
+        )
+        try:
+            # A command may kill the shell that was sent to kill it.
+            for _ in range(_TRIES):
+                killer = await self._take()
+                with anyio.move_on_after(_START_SECONDS):
+                    await killer.ask(request, answer := _answer())
+                if answer.status == 0:
+                    self._give_back(killer)
+                    return
+                self._drop(killer)
+            raise died("a command in it could not be killed")
+        except WorkflowError:
+            await self._instance.destroy()
+            raise
+        finally:
+            for shell in commands.values():
+                self._drop(shell)
+
+    async def _take(self) -> _Shell:
+        return await self._idle_shell() or await self._new_shell()
+
+    async def _idle_shell(self) -> _Shell | None:
+        if not self._idle:
+            return None
+        shell, answered = self._idle.pop(), False
+        try:
+            if answered := await shell.test(":") == 0:
+                return shell
+        finally:
+            if not answered:
+                self._drop(shell)
+        # A command has killed or stopped it, and probably the others too.
+        while self._idle:
+            self._drop(self._idle.pop())
+        return None
+
+    async def _new_shell(self) -> _Shell:
+        if self._closed:
+            raise died("its run has ended")
+        self._all.add(shell := _Shell())
+        try:
+            await shell.start(self._instance)
+        except BaseException:
+            self._drop(shell)
+            raise
+        return shell
+
+    async def _add_spare(self) -> None:
+        with suppress(WorkflowError):
+            self._give_back(await self._new_shell())
+
+    def _give_back(self, shell: _Shell) -> None:
+        if shell.alive and len(self._idle) < _IDLE_KEPT:
+            self._idle.append(shell)
+        else:
+            self._drop(shell)
+
+    def _drop(self, shell: _Shell) -> None:
+        self._all.discard(shell)
+        shell.close()
+
+    def close(self) -> None:
+        """Whatever waits for a shell now fails."""
+        self._closed = True
+        while self._all:
+            self._all.pop().close()
+
+    async def aclose(self) -> None:
+        self.close()
+        if self._spare is not None:
+            self._spare.cancel()
+            await asyncio.wait([self._spare])

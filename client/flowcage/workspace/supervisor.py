@@ -1,0 +1,115 @@
+"""The first process of a bubblewrap workspace. It starts programs for the host, and stands in for cgroups.
+
+It runs there as a script, with the standard library alone. Nothing inside can signal or trace it, and when the
+host's socket closes it exits, which ends every other process.
+"""
+
+import ctypes
+import json
+import os
+import resource
+import select
+import signal
+import socket
+import struct
+import sys
+import time
+from contextlib import suppress
+
+_TICK_SECONDS = 0.05
+_INODE_BYTES = 1024
+_PR_SET_DUMPABLE, _PR_SET_SECCOMP, _SECCOMP_MODE_FILTER = 4, 22, 2
+# For each machine: its audit number, sched_setaffinity, then add_key, request_key, keyctl, bpf, perf_event_open,
+# userfaultfd and io_uring_setup. The user's keyring would otherwise come along into the workspace.
+SYSTEM_CALLS = {
+    "x86_64": (0xC000003E, 203, (248, 249, 250, 321, 298, 323, 425)),
+    "aarch64": (0xC00000B7, 122, (217, 218, 219, 280, 241, 282, 425)),
+}
+
+
+def _prctl(*arguments: int) -> None:
+    if ctypes.CDLL(None, use_errno=True).prctl(*map(ctypes.c_ulong, (*arguments, 0, 0, 0, 0)[:5])) != 0:
+        sys.exit(f"prctl({arguments[0]}): {os.strerror(ctypes.get_errno())}")
+
+
+def _filter_system_calls() -> None:
+    architecture, set_affinity, refused = SYSTEM_CALLS[os.uname().machine]
+    load, if_equal, if_at_least, give = 0x20, 0x15, 0x35, 0x06
+    allow, do_nothing, not_implemented, other_abi = 0x7FFF0000, 0x50000, 0x50000 | 38, 0x40000000
+    program = [(load, 0, 0, 4), (if_equal, 1, 0, architecture), (give, 0, 0, not_implemented), (load, 0, 0, 0)]
+    program += [(if_at_least, 0, 1, other_abi), (give, 0, 0, not_implemented)]
+    for number, verdict in ((set_affinity, do_nothing), *((number, not_implemented) for number in refused)):
+        program += [(if_equal, 0, 1, number), (give, 0, 0, verdict)]
+    program.append((give, 0, 0, allow))
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in program))
+    header = ctypes.create_string_buffer(struct.pack("HP", len(program), ctypes.addressof(code)))
+    _prctl(_PR_SET_SECCOMP, _SECCOMP_MODE_FILTER, ctypes.addressof(header))
+
+
+def _memory(pid: str, file: str, fields: tuple[bytes, ...]) -> int:
+    try:
+        with open(f"/proc/{pid}/{file}", "rb") as lines:  # noqa: PTH123
+            return 1024 * sum(int(line.split()[1]) for line in lines if line.startswith(fields))
+    except OSError:
+        return 0
+
+
+def _limit_memory(limit: int, file_systems: list[str]) -> None:
+    room = limit
+    for usage in map(os.statvfs, file_systems):
+        room -= (usage.f_blocks - usage.f_bfree) * usage.f_frsize + (usage.f_files - usage.f_ffree) * _INODE_BYTES
+    if room < 0:
+        sys.exit("its files alone passed memory_mb")
+    pids = [name for name in os.listdir("/proc") if name.isdigit() and name != "1"]  # noqa: PTH208
+    used = {pid: _memory(pid, "status", (b"RssAnon:", b"RssShmem:")) for pid in pids}
+    if sum(used.values()) > room:
+        # Slower to read, but it counts once what forked processes share.
+        used = {pid: _memory(pid, "smaps_rollup", (b"Pss_Anon:", b"Pss_Shmem:")) or used[pid] for pid in pids}
+    excess = sum(used.values()) - room
+    for pid in sorted(used, key=used.__getitem__, reverse=True):
+        if excess > 0:
+            excess -= used[pid]
+            os.kill(int(pid), signal.SIGKILL)
+
+
+def _spawn(arguments: list[str], streams: list[int]) -> None:
+    try:
+        for stream in streams:
+            os.set_inheritable(stream, False)
+        actions = [(os.POSIX_SPAWN_DUP2, stream, number) for number, stream in enumerate(streams)]
+        ignored = (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGHUP, signal.SIGQUIT)
+        os.posix_spawnp(arguments[0], arguments, os.environ, file_actions=actions, setsid=True, setsigdef=ignored)
+    except OSError as error:
+        os.write(streams[2], str(error).encode())
+    finally:
+        for stream in streams:
+            os.close(stream)
+
+
+def main(memory: int, processes: int, cpus: list[int], file_systems: list[str]) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    _prctl(_PR_SET_DUMPABLE, 0)
+    most = resource.getrlimit(resource.RLIMIT_NPROC)[1]
+    resource.setrlimit(resource.RLIMIT_NPROC, (processes if most < 0 else min(most, processes),) * 2)
+    os.sched_setaffinity(0, cpus)
+    _filter_system_calls()
+    host = socket.socket(fileno=0)
+    host.send(b"ready")
+    next_check = 0.0
+    while True:
+        if select.select([host], [], [], _TICK_SECONDS)[0]:
+            message, streams, _, _ = socket.recv_fds(host, 65536, 3)
+            if not message:
+                return
+            with suppress(BrokenPipeError):
+                _spawn(json.loads(message), streams)
+        with suppress(ChildProcessError, ProcessLookupError):
+            if time.monotonic() > next_check:
+                _limit_memory(memory, file_systems)
+                next_check = time.monotonic() + _TICK_SECONDS
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+
+
+if __name__ == "__main__":
+    main(**json.loads(sys.argv[1]))

@@ -1,0 +1,192 @@
+"""The patch as hostile input, and putting it in the user's checkout."""
+
+import os
+import subprocess
+
+import pytest
+
+from flowcage import WorkflowError
+from flowcage.workspace.apply import apply_to_branch, apply_to_folder
+from flowcage.workspace.blobs import Snapshot
+from flowcage.workspace.changes import compare, read_changes
+from flowcage.workspace.checks import is_sensitive, links_leading_out
+from tests.support.repositories import git
+from tests.support.workspaces import Stored
+
+EDITS = r"""echo more >>a.txt; rm -r src; printf '\0\377 \r\n' >src; mkdir 'new dir'; ln -s ../a.txt 'new dir/link'
+echo x >$'new dir/odd\n\xff'; printf '#!/bin/sh\n' >run; chmod +x run"""
+
+
+def contents(folder):
+    paths = (path for path in folder.rglob("*") if ".git" not in path.parts)
+    return {path: path.readlink() if path.is_symlink() else path.is_dir() or path.read_bytes() for path in paths}
+
+
+async def apply(stored, folder, branch=None):
+    async with compare(stored.base, stored.snapshots, None) as comparison:
+        if branch:
+            return await apply_to_branch(comparison, folder, branch, "The run")
+        return await apply_to_folder(comparison, folder)
+
+
+async def test_every_kind_of_change_arrives_once_beside_the_users_own(bubblewrap, project):
+    (project / "a.txt").write_text("one\nuncommitted\n")
+    stored = Stored(bubblewrap(project))
+    changes = await stored.after(EDITS)
+    assert type(changes).model_validate_json(changes.model_dump_json()) == changes
+    subprocess.run(["git", "apply", "--check"], input=changes.patch, cwd=project, check=True)
+    (project / ".gitignore").write_text("changed meanwhile\n")
+    assert await apply(stored, project)
+    assert not await apply(stored, project)
+    assert (project / "new dir/link").read_text() == "one\nuncommitted\nmore\n"
+    assert (project / "src").read_bytes() == b"\0\xff \r\n"
+    assert (project / os.fsdecode(b"new dir/odd\n\xff")).exists()
+    assert os.access(project / "run", os.X_OK)
+    assert (project / ".gitignore").read_text() == "changed meanwhile\n"
+    assert git(project, "diff", "--cached") == ""
+
+
+@pytest.mark.parametrize("path", ["a.txt", "src/b.txt", "run", "src/added.txt"])
+async def test_a_conflict_applies_nothing(bubblewrap, project, path):
+    stored = Stored(bubblewrap(project))
+    await stored.after(EDITS)
+    (project / path).write_text("the user's\n")
+    before = contents(project)
+    with pytest.raises(WorkflowError, match="nothing was applied"):
+        await apply(stored, project)
+    assert contents(project) == before
+
+
+async def test_a_branch_takes_the_changes_whatever_became_of_the_checkout(bubblewrap, project):
+    (project / "src/b.txt").write_text("uncommitted\n")
+    (project / "src/private.txt").write_text("untracked, and not touched by the run\n")
+    stored = Stored(bubblewrap(project / "src"))
+    await stored.after("echo more >>b.txt")
+    (project / "src/b.txt").write_text("moved on\n")
+    status = git(project, "status", "--porcelain", "--branch")
+    await apply(stored, project / "src", "result")
+    assert git(project, "status", "--porcelain", "--branch") == status
+    assert git(project, "show", "result:src/b.txt") == "uncommitted\nmore"
+    assert git(project, "diff", "--name-only", "main", "result") == "src/b.txt"
+    assert git(project, "log", "--format=%s", "main..result") == "The run\nUncommitted changes that the run began with"
+    for name, message in (("result", "exists"), ("-x", "not a name"), ("a..b", "not a name")):
+        with pytest.raises(WorkflowError, match=message):
+            await apply(stored, project / "src", name)
+    (project / "src/b.txt").write_text("uncommitted\n")
+    assert await apply(stored, project / "src")
+    assert (project / "src/b.txt").read_text() == "uncommitted\nmore\n"
+
+
+async def test_a_folder_that_its_repository_ignores_is_a_plain_folder(bubblewrap, project):
+    (project / "built").mkdir()
+    (project / "built/a.txt").write_text("mine\n")
+    stored = Stored(bubblewrap(project / "built"))
+    await stored.after("echo more >>a.txt")
+    assert await apply(stored, project / "built")
+    assert (project / "built/a.txt").read_text() == "mine\nmore\n"
+    with pytest.raises(WorkflowError, match="needs a repository"):
+        await apply(stored, project / "built", "result")
+
+
+async def test_links_that_lead_out_stay_out_of_the_patch(bubblewrap, project):
+    links = "ln -s /etc absolute; ln -s ../.. src/up; ln -s .git/config git; ln -s . here; ln -s here/.. via; ln -s o o"
+    changes = await Stored(bubblewrap(project)).after(links)
+    assert changes.files == ("here",)
+    assert [line.partition(":")[0] for line in changes.left_out] == ["absolute", "git", "o", "src/up", "via"]
+
+
+def test_a_new_link_cannot_turn_an_old_one_outward():
+    old = {"old": "d/../file", "users": "/opt/tool"}
+    assert links_leading_out(old, old | {"d": "."}) == {"d"}
+    assert links_leading_out(old, old | {"through": "users/x", "fine": "file"}) == {"through"}
+
+
+async def test_a_link_that_leads_out_only_in_the_real_folder_undoes_everything(bubblewrap, project, tmp_path):
+    (project / "built").mkdir()
+    (project / "built/out").symlink_to(tmp_path)
+    stored = Stored(bubblewrap(project))
+    await stored.after(f"{EDITS}; ln -s built/out/canary sly")
+    before = contents(project)
+    with pytest.raises(WorkflowError, match=r"would lead out .*: sly"):
+        await apply(stored, project)
+    assert contents(project) == before
+
+
+async def test_a_file_that_a_trusted_link_points_to_is_named(bubblewrap, project):
+    (project / "CLAUDE.md").symlink_to("a.txt")
+    assert (await Stored(bubblewrap(project)).after("echo x >>a.txt; echo x >>src/b.txt")).sensitive == ("a.txt",)
+
+
+def test_files_that_tools_trust():
+    trusted = (
+        "flowcage.toml .claude/settings.json a/.gitattributes .github/workflows/x.yml .gitlab-ci.yml AGENTS.md .Envrc"
+    )
+    assert all(map(is_sensitive, trusted.split()))
+    run_unseen = "tools/pre-commit hooks/pre-push.sh .hg/hgrc .deepseek/workflows/a.js .venv/bin/ls __pycache__/a.pyc"
+    assert all(map(is_sensitive, run_unseen.split()))
+    assert not any(map(is_sensitive, ["src/main.py", "docs/pre-commit.md", "README.md", "docs/claude.txt"]))
+
+
+async def forged(workspace, make_tree):
+    """The changes of a run whose workspace answered with a tree of its own making."""
+    base = await workspace.capture()
+
+    def store(kind, content):
+        command = ["git", "hash-object", "-w", "--literally", "--stdin", "-t", kind]
+        return subprocess.check_output(command, input=content, cwd=workspace.folder).decode().strip()
+
+    def tree(*entries):
+        return store("tree", b"".join(f"{mode} {name}\0".encode() + bytes.fromhex(oid) for mode, name, oid in entries))
+
+    root = make_tree(store, tree)
+    every = git(workspace.folder, "cat-file", "--batch-all-objects", "--batch-check=%(objectname)") + "\n"
+    pack = subprocess.check_output(
+        ["git", "pack-objects", "-q", "--stdout"], input=every.encode(), cwd=workspace.folder
+    )
+    return await read_changes(base, [Snapshot(entries={"files:.": root}, max_changes_mb=1).encode(pack)])
+
+
+async def test_a_forged_tree_gives_only_its_harmless_part(bubblewrap, project):
+    def make_tree(store, tree):
+        file = ("100644", "x", store("blob", b"x"))
+        folders = [("40000", name, tree(file)) for name in ("..", ".GIT", "link")]
+        link, bomb = ("120000", "link", store("blob", b"src")), ("100644", "bomb", store("blob", bytes(20 << 20)))
+        return tree(*folders, bomb, link, ("160000", "module", "1" * 40), file)
+
+    changes = await forged(bubblewrap(project), make_tree)
+    assert [line.partition(":")[0] for line in changes.left_out] == ["../x", ".GIT/x", "bomb", "link/x", "module"]
+    assert changes.files == (".gitignore", "a.txt", "link", "src/b.txt", "x")
+    assert len(changes.patch) < 2000
+
+
+async def test_a_forged_tree_of_a_million_paths_is_refused(bubblewrap, project):
+    def make_tree(store, tree):
+        oid = tree(("100644", "x", store("blob", b"x")))
+        for _ in range(6):
+            oid = tree(*(("40000", str(name) * 50, oid) for name in range(10)))
+        return oid
+
+    with pytest.raises(WorkflowError, match="gave more than 16 MiB"):
+        await forged(bubblewrap(project), make_tree)
+
+
+async def test_a_forged_entry_cannot_hide_where_a_link_leads(bubblewrap, project):
+    """git's words for the missing object would be read in place of the next link's target."""
+
+    def make_tree(store, tree):
+        file = ("100644", "x", store("blob", b"x"))
+        out = ("120000", "out", store("blob", b"/etc"))
+        return tree(("120000", ".gitmodules", "1" * 40), out, ("100644", "tree", tree(file)), file)
+
+    changes = await forged(bubblewrap(project), make_tree)
+    assert [line.partition(":")[0] for line in changes.left_out] == [".gitmodules", "out", "tree"]
+    assert b"/etc" not in changes.patch
+
+
+async def test_paths_and_links_that_would_take_hours_to_check_are_left_out(bubblewrap, project):
+    def make_tree(store, tree):
+        chain = [("120000", f"l{at}", store("blob", f"l{at + 1}{'/a' * 500}".encode())) for at in range(39)]
+        return tree(("100644", "d/" * 1_000_000 + "x", store("blob", b"x")), *chain)
+
+    changes = await forged(bubblewrap(project), make_tree)
+    assert (len(changes.left_out), changes.files) == (40, (".gitignore", "a.txt", "src/b.txt"))

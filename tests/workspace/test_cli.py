@@ -1,0 +1,154 @@
+"""`--shell`, `[workspace]`, `diff`, `apply`, the report and `doctor`."""
+
+import json
+import re
+import shutil
+import subprocess
+import threading
+
+import pytest
+
+from flowcage import KubernetesWorkspace
+from flowcage.testing.model_server import Call, Hang, ModelServer
+from tests.support.cli import Cli, read_until
+from tests.support.repositories import git
+
+HEADER = "export const meta = {name: 'work', description: 'Work in a copy'}\n"
+SHELL = ("--workspace", ".", "--shell")
+PLAIN = ("--sandbox", "process", "--agent-command", "sh")
+
+
+@pytest.fixture
+def cli(tmp_path, project, bubblewrap):
+    return Cli(tmp_path)
+
+
+def run(cli, command, *flags):
+    script = cli.write(cli.home / "work.js", f"{HEADER}return await agent({json.dumps(command)})")
+    return cli("run", script, *PLAIN, *flags)
+
+
+def test_changes_reach_the_checkout_only_through_apply(cli, project):
+    done = run(cli, r"printf 'caf\351 \033[2J <b>\r\n' >>a.txt; git branch side; echo done", *SHELL)
+    assert (done.value, git(project, "status", "--porcelain")) == ("done", "")
+    assert f"flowcage apply {done.run_id}" in done.stderr
+    with cli.start("diff", done.run_id, encoding=None) as diff:
+        subprocess.run(["git", "apply", "--check"], input=(patch := diff.stdout.read()), cwd=project, check=True)
+    assert b"+caf\xe9 \x1b[2J <b>\r\n" in patch
+    listed = cli("diff", done.run_id, "--json").value
+    assert listed == {"files": ["a.txt"], "branches": ["side"], "sensitive": [], "left_out": []}
+    assert all(f"flowcage apply {done.run_id}" in cli(name, done.run_id).stderr for name in ("show", "watch"))
+    last_line = json.loads(cli("watch", done.run_id, "--json").stdout.splitlines()[-1])
+    resumed, shown = (cli(name, done.run_id, "--json").value for name in ("resume", "show"))
+    assert [record["changes"] for record in (last_line, resumed, shown)] == [listed] * 3
+    assert cli("report", done.run_id, "-o", cli.home / "report.html").returncode == 0
+    assert "[2J &lt;b&gt;" in (cli.home / "report.html").read_text()
+
+    cli.write("a.txt", "the user's\n")
+    conflict = cli("apply", done.run_id)
+    assert (conflict.returncode, (project / "a.txt").read_text()) == (1, "the user's\n")
+    assert re.search("nothing was applied.*a.txt.*--branch", conflict.stderr)
+    assert cli("apply", done.run_id, "--branch", "result").stdout == "committed 1 file to the new branch result\n"
+    git(project, "checkout", "a.txt")
+    moved = shutil.move(project, project.with_name("moved"))
+    assert "name it with --to" in cli("apply", done.run_id, cwd=moved).stderr
+    assert cli("apply", done.run_id, "--to", ".", cwd=moved).returncode == 0
+    assert git(moved, "diff", "result") == ""
+    assert "already" in cli("apply", done.run_id, "--to", ".", cwd=moved).stdout
+
+
+def test_apply_names_what_it_will_not_do_unasked(cli, project):
+    run_id = run(cli, "echo x >>a.txt; echo '[limits]' >flowcage.toml; ln -s /etc out; echo ok", *SHELL).run_id
+    for flags, needed in (((), "--partial"), (("--partial",), "--yes")):
+        refused = cli("apply", run_id, *flags)
+        assert (refused.returncode, git(project, "status", "--porcelain")) == (1, "")
+        assert all(text in refused.stderr for text in ("\n  flowcage.toml", "out: a link that leads out", needed))
+    assert cli("apply", run_id, "--partial", "--yes").returncode == 0
+    assert git(project, "status", "--porcelain").split() == ["M", "a.txt", "??", "flowcage.toml"]
+
+
+def test_work_on_a_branch_that_was_never_merged_can_be_taken(cli, project):
+    run_id = run(
+        cli, "git checkout -qb side; echo x >>a.txt; git commit -qam x; git checkout -q main; echo", *SHELL
+    ).run_id
+    assert "side" in cli("diff", run_id).stderr
+    assert "it changed: side" in cli("diff", run_id, "--from", "other").stderr
+    assert cli("apply", run_id, "--from", "side").returncode == 0
+    assert (project / "a.txt").read_text() == "one\nx\n"
+
+
+def test_only_a_trusted_file_sets_up_a_workspace(cli):
+    cli.write("flowcage.toml", '[workspace]\nfolder = "src"\nsetup = "echo ready >/tmp/x"\nenv = {SET = "too"}')
+    for flags in ((), SHELL):
+        assert "may not give children a shell or set one up (workspace)" in run(cli, "true", *flags).stderr
+    assert run(cli, "echo $(ls; cat /tmp/x) $SET", "--config", "flowcage.toml").value == "b.txt ready too"
+    assert run(cli, "echo $(ls)", "--config", "flowcage.toml", "--workspace", ".").value == "a.txt flowcage.toml src"
+
+
+def test_a_store_in_the_folder_stays_out_of_the_copy(cli):
+    cli.write("new.txt", "")
+    for _ in range(2):
+        record = run(cli, "echo $(ls); touch made", *SHELL, "--store", "runs.db", "--json").value
+        assert (record["value"], record["changes"]["files"]) == ("a.txt new.txt src", ["made"])
+
+
+def test_flags_that_cannot_work_are_refused(cli):
+    assert "add --workspace DIR" in run(cli, "true", "--shell").stderr
+    assert "give only one" in run(cli, "true", *SHELL, "--shell-image", "x").stderr
+    assert "applies to a model" in run(cli, "true", "--workspace", ".").stderr
+    assert "its own tools on the host" in cli("run", cli.home / "work.js", "--acp-command", "cat", *SHELL).stderr
+    assert "used no private workspace" in cli("diff", run(cli, "echo").run_id).stderr
+
+
+def shell_flags(kind, cli):
+    workspace = kind()
+    if isinstance(workspace, KubernetesWorkspace):
+        table = f"runner_image = '{workspace.runner_image}'\nkubeconfig = '{workspace.kubeconfig}'"
+        cli.write(cli.user_config, f"[workspace.kubernetes]\n{table}")
+    image = getattr(workspace, "image", None)
+    return ("--workspace", ".", *(("--shell-image", image) if image else ("--shell",)))
+
+
+@pytest.mark.slow
+def test_doctor_tries_the_workspace(kind, cli):
+    done = cli("doctor", "--sandbox", "process", *shell_flags(kind, cli))
+    verdicts = [line.split()[0] for line in done.stdout.splitlines() if line[6:].startswith("workspace")]
+    unknown = ["?"] if isinstance(kind(), KubernetesWorkspace) else []
+    assert sorted(verdicts) == [*unknown, *["ok"] * 8], done.stdout
+
+
+KILLED = """
+await agent('echo first >>a.txt; mkdir built; echo lost >built/x')
+const branch = await agent('echo second >second.txt; git branch --show-current', {isolation: 'worktree'})
+await sh('echo third >>a.txt; git add a.txt')
+log('parked')
+await agent('last')
+return (await sh(`cat a.txt; git show ${branch}:second.txt; git status --porcelain; ls`)).stdout
+"""
+
+
+@pytest.mark.slow
+def test_a_killed_run_resumes_with_its_files_though_the_checkout_has_moved_on(kind, cli, project):
+    is_resumed = threading.Event()
+
+    def model(request):
+        if request.prompt == "last":
+            return "Done." if is_resumed.is_set() else Hang()
+        if request.tool_results:
+            return request.tool_results[0].partition("\n")[0]
+        return Call("shell", {"command": request.prompt})
+
+    script = cli.write(cli.home / "work.js", HEADER + KILLED)
+    with ModelServer(model) as server:
+        flags = ("--sandbox", "process", "--model", "m", "--base-url", server.url, *shell_flags(kind, cli))
+        with cli.start("run", script, *flags) as host:
+            run_id = re.search(r"run (\w+):", read_until(host.stderr, "parked"))[1]
+            host.kill()
+        assert cli("diff", run_id, "--json").value["files"] == ["a.txt"]
+        cli.write("a.txt", "moved on\n")
+        cli.write("later.txt", "")
+        git(project, "add", ".")
+        git(project, "commit", "-qm", "Move on")
+        is_resumed.set()
+        assert cli("resume", run_id).value == "one\nfirst\nthird\nsecond\nM  a.txt\na.txt\nsrc\n"
+    assert sum(request.prompt != "last" for request in server.requests) == 4

@@ -1,0 +1,245 @@
+"""A shell that tries the walls. It aims only at the test's own canaries, and every flood ends by itself."""
+
+import asyncio
+import os
+import select
+import socket
+from pathlib import Path
+
+import anyio
+import pytest
+
+from flowcage import BubblewrapWorkspace, DockerWorkspace, KubernetesWorkspace, WorkflowError
+from flowcage.workspace.apply import apply_to_folder
+from flowcage.workspace.changes import compare
+from tests.support.containers import containers, engine, real_daemon, run_inside, under_gvisor
+from tests.support.processes import processes, start_host
+from tests.support.repositories import git
+from tests.support.workspaces import Stored, left_by, output
+
+SMALL = {"memory_mb": 192, "disk_mb": 32, "processes": 64, "cpus": 1, "max_changes_mb": 2}
+
+
+async def test_it_sees_no_file_variable_or_listener_of_the_host(kind, project, tmp_path, monkeypatch):
+    (tmp_path / "canary").write_text("CANARY")
+    (project / ".env").write_text("CANARY")
+    (project / ".git/hooks/pre-commit").write_text("CANARY")
+    git(project, "remote", "add", "origin", "https://user:CANARY@example.invalid/x")
+    monkeypatch.setenv("FLOWCAGE_CANARY", "CANARY")
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        async with Stored(workspace := kind(project)).attempt() as copy:
+            search = f"env; cat /proc/*/environ {tmp_path}/canary {project}/.env; grep -r CANARY /workspace /journal"
+            seen = await copy.run(f"{search} /run")
+            assert "HOME=" in seen.stdout
+            assert "CANARY" not in seen.stdout
+            connect = await copy.run(f"echo >/dev/tcp/127.0.0.1/{listener.getsockname()[1]}")
+            assert "refused" in connect.stderr
+            # A pod always has an interface. test_kubernetes.py shows that it leads nowhere.
+            if not isinstance(workspace, KubernetesWorkspace):
+                assert await output(copy, "grep -c : /proc/net/dev") == "1"
+            assert await output(copy, "id -u") != "0"
+            status = await output(copy, "cat /proc/self/status")
+            assert "CapEff:\t0000000000000000" in status
+            places = f"/ /usr /etc /dev /var/tmp /run /opt {project} /tmp"
+            assert await output(copy, f"for p in {places}; do touch $p/x 2>/dev/null && echo $p; done") == "/tmp"
+            if under_gvisor(workspace):
+                assert await output(copy, "uname -r") != os.uname().release
+            else:
+                assert all(line in status for line in ("NoNewPrivs:\t1", "Seccomp:\t2"))
+        assert not select.select([listener], [], [], 0)[0]
+    assert git(project, "status", "--porcelain") == ""
+
+
+async def test_it_cannot_make_a_user_namespace_on_this_machines_kernel(kind, project, request):
+    workspace = kind(project)
+    if isinstance(workspace, DockerWorkspace) and engine() == "podman":
+        request.applymarker(pytest.mark.xfail(reason="Podman's own seccomp profile allows it", strict=True))
+    async with Stored(workspace).attempt() as copy:
+        if await output(copy, "uname -r") == os.uname().release:
+            new_user_namespace = "python3 -c 'import ctypes; print(ctypes.CDLL(None).unshare(0x10000000))'"
+            assert await output(copy, new_user_namespace) == "-1"
+        else:
+            assert under_gvisor(workspace)
+
+
+async def test_a_memory_hog_dies_alone_or_under_gvisor_ends_the_workspace(kind, project):
+    take_too_much = "python3 -c \"import time; kept = b'x' * (400 << 20); time.sleep(30)\""
+    async with Stored(workspace := kind(project, **SMALL)).attempt() as copy:
+        if under_gvisor(workspace):
+            with pytest.raises(WorkflowError, match=r"used more than memory_mb \(192\)"):
+                await copy.run(take_too_much)
+            return
+        await output(copy, "mkfifo /tmp/go")
+        sibling = asyncio.create_task(output(copy, "cat /tmp/go"))
+        hog = await copy.run(take_too_much)
+        assert (hog.exit_code, "memory_mb is 192" in hog.stderr) == (137, True)
+        await output(copy, "echo alive >/tmp/go")
+        assert await sibling == "alive"
+
+
+async def test_a_fork_flood_meets_its_limit_and_is_cleared(kind, project):
+    flood = """python3 -c "
+import os, time
+for count in range(300):
+    try:
+        if not os.fork(): os.setsid(); os.execv('/bin/sleep', ['sleep', '60'])
+    except OSError: break
+print(count)"
+"""
+    stored = Stored(kind(project, **SMALL))
+    async with stored.attempt() as copy:
+        assert 40 < int(await output(copy, f"echo kept >c.txt; {flood}")) < 64
+        assert await stored.save()
+        assert await output(copy, "ls | wc -l") == "3"
+        doubling = "f() { if [ $1 -gt 0 ]; then f $(($1 - 1)) & f $(($1 - 1)) & fi; setsid sleep 30; }"
+        assert (await copy.run(f"{doubling}; (f 7) & exec sleep 30", timeout_ms=1000)).timed_out
+        alive = "grep -h '(sleep) [RST]' /proc/[0-9]*/stat 2>/dev/null | wc -l"
+        assert await output(copy, alive) == "0"
+    assert any("used up `processes`" in warning for warning in stored.warnings)
+
+
+async def test_a_disk_flood_meets_its_limit_and_loses_nothing(kind, project):
+    stored = Stored(kind(project, **SMALL))
+    async with stored.attempt() as copy:
+        await output(copy, "echo work >>a.txt")
+        for place in ("/tmp", "/dev/shm", "."):
+            assert "No space left" in (await copy.run(f"head -c 100M /dev/urandom >{place}/flood")).stderr
+        with pytest.raises(OSError, match="No space left"):
+            await copy.write("a.txt", b"x" * 100_000)
+        await stored.save()
+    changes = await copy.changes()
+    assert changes.files == ("a.txt",)
+    assert b"+work\n" in changes.patch
+    assert changes.left_out == ("flood: over max_changes_mb (2)",)
+
+
+def quota_from_outside():
+    """For engines that do not show a container its cgroups. The container's parent sees them as the daemon does."""
+    with real_daemon() as api:
+        pid = api.inspect_container(containers()[0]["Id"])["State"]["Pid"]
+    parent = next(parent for each, _, parent, _ in processes() if each == pid)
+    groups = dict(line.split(":")[1:] for line in Path(f"/proc/{pid}/cgroup").read_text().splitlines())
+    controllers = next((names for names in groups if "cpu" in names.split(",")), "")
+    file = "cpu.cfs_quota_us" if controllers else "cpu.max"
+    return Path(f"/proc/{parent}/root/sys/fs/cgroup/{controllers}{groups[controllers]}/{file}").read_text()
+
+
+async def test_it_cannot_take_more_processors(kind, project):
+    workspace = kind(project, **SMALL)
+    async with Stored(workspace).attempt() as copy:
+        if not isinstance(workspace, BubblewrapWorkspace):
+            quota = await copy.run("cat /sys/fs/cgroup/cpu.max /sys/fs/cgroup/cpu/cpu.cfs_quota_us")
+            is_hidden = isinstance(workspace, DockerWorkspace) and engine() != "docker"
+            assert (quota_from_outside() if is_hidden else quota.stdout).split()[0] == "100000"
+        else:
+            widen = "import os; os.sched_setaffinity(0, range(os.cpu_count())); print(len(os.sched_getaffinity(0)))"
+            assert await output(copy, f"python3 -c '{widen}'") == "1"
+
+
+async def test_killing_or_flooding_our_shells_costs_only_that_command(kind, project):
+    stored = Stored(kind(project))
+    async with stored.attempt() as copy:
+        assert (await copy.run("echo kept >c.txt; kill -9 1; kill -9 -1")).exit_code == 137
+        assert (await copy.run("kill -STOP $PPID", timeout_ms=300)).timed_out
+        assert len((await copy.run("yes", timeout_ms=300)).stdout) < 300_000
+        assert await output(copy, "cat c.txt") == "kept"
+        assert await stored.save()
+
+
+async def test_a_jammed_repository_does_not_hold_up_the_end_of_its_run(bubblewrap, project, monkeypatch):
+    monkeypatch.setattr("flowcage.workspace.copy._LAST_SNAPSHOT_SECONDS", 0.2)
+    stored = Stored(bubblewrap(project))
+    async with stored.attempt() as copy:
+        await output(copy, "echo kept >c.txt")
+        await stored.save()
+        await output(copy, "mkfifo src/.gitignore")
+        await copy.finish()
+        with pytest.raises(WorkflowError, match="the workspace is gone"):
+            await stored.save()
+    assert (await copy.changes()).files == ("c.txt",)
+
+
+async def test_a_snapshot_outlives_a_sibling_that_kills_everything(bubblewrap, project):
+    stored = Stored(bubblewrap(project))
+    async with stored.attempt() as copy:
+        await output(copy, "echo kept >c.txt; mkfifo src/.gitignore")
+        saving = asyncio.create_task(stored.save())
+        # Opening the pipe waits until the snapshot's git has opened it too.
+        await copy.run("exec 3>src/.gitignore; rm src/.gitignore; kill -9 -1")
+        assert await saving
+    assert (await copy.changes()).files == ("c.txt",)
+
+
+async def test_its_hooks_and_git_settings_never_run_on_the_host(kind, project, tmp_path):
+    canary = tmp_path / "ran"
+    stored = Stored(kind(project))
+    changes = await stored.after(
+        f"""printf '#!/bin/sh\\ntouch {canary}\\ncat\\n' >run.sh; chmod +x run.sh
+        for hook in post-index-change reference-transaction post-checkout; do cp run.sh .git/hooks/$hook; done
+        for key in core.fsmonitor filter.x.clean filter.x.smudge diff.x.textconv diff.external; do
+          git config $key ./run.sh; git config --global $key ./run.sh
+        done
+        echo '* filter=x diff=x' >.gitattributes; echo more >>a.txt"""
+    )
+    async with compare(stored.base, stored.snapshots, None) as comparison:
+        await apply_to_folder(comparison, project)
+    git(project, "status")
+    git(project, "diff")
+    assert (changes.files, changes.sensitive) == ((".gitattributes", "a.txt", "run.sh"), (".gitattributes",))
+    assert not canary.exists()
+
+
+HOST = """
+import asyncio, json, sys, flowcage
+async def main():
+    workspace = getattr(flowcage, sys.argv[1])(**json.loads(sys.argv[2]))
+    copy = workspace.open(workspace.capture, [], print)
+    # It tries to hold open the stream whose end tells the workspace that its host is gone.
+    await copy.run(f"(exec 3>/proc/1/fd/0) 2>/dev/null && exec 3>/proc/1/fd/0; sleep {sys.argv[3]} &")
+    print("running", flush=True)
+    await copy.run(f"trap '' HUP TERM PIPE; sleep {sys.argv[3]}")
+asyncio.run(main())
+"""
+
+
+def sleeping(seconds, workspace, owner=None):
+    if under_gvisor(workspace):
+        return any(f"sleep\0{seconds}\0" in run_inside(each, "cat /proc/[0-9]*/cmdline") for each in containers(owner))
+
+    def command_line(pid):
+        try:
+            return Path(f"/proc/{pid}/cmdline").read_text()
+        except OSError:
+            return ""
+
+    return [pid for pid, *_ in processes() if command_line(pid) == f"sleep\0{seconds}\0"]
+
+
+async def test_a_killed_host_leaves_nothing(kind, project):
+    workspace, seconds = kind(project), f"100.{os.getpid()}"
+    if not under_gvisor(workspace):
+        workspace = kind(project, allow_hosts=["example.invalid"])
+    with start_host(HOST, type(workspace).__name__, workspace.model_dump_json(), seconds) as host:
+        try:
+            assert host.stdout.readline() == "running\n", host.stderr.read()
+            while not sleeping(seconds, workspace, host.pid):
+                await anyio.sleep(0.05)
+        finally:
+            host.kill()
+    with anyio.fail_after(60):
+        while sleeping(seconds, workspace, host.pid) or await left_by(workspace, host.pid):
+            await anyio.sleep(0.2)
+
+
+async def test_closing_leaves_nothing_even_in_the_middle_of_a_start(kind, project):
+    workspace, seconds = kind(project, setup=f"echo; sleep 101.{os.getpid()}"), f"101.{os.getpid()}"
+    for wait_for_setup in (False, True):
+        async with Stored(workspace).attempt() as copy:
+            command = asyncio.create_task(copy.run("true"))
+            await anyio.sleep(0.05)
+            while wait_for_setup and not sleeping(seconds, workspace):
+                await anyio.sleep(0.05)
+        await asyncio.wait([command])
+        assert "has ended" in str(command.exception())
+        assert not sleeping(seconds, workspace)
+        assert not await left_by(workspace)

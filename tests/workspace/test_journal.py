@@ -1,0 +1,203 @@
+"""What goes into a copy, and what its snapshots bring back."""
+
+import asyncio
+import os
+import shutil
+
+import pytest
+
+from flowcage import WorkflowError
+from flowcage.workspace.changes import read_changes
+from tests.support.repositories import git, make_repository
+from tests.support.workspaces import Stored, output
+
+EVERYTHING = (
+    "git status --porcelain --branch; git for-each-ref; git worktree list; git diff; git ls-files -s; cat *.txt"
+)
+
+
+async def test_the_copy_is_what_the_user_sees(kind, project):
+    git(project, "tag", "-a", "v1", "-m", "First")
+    git(project, "checkout", "-qb", "feature")
+    (project / "c.txt").write_text("committed\n")
+    git(project, "add", ".")
+    git(project, "commit", "-qm", "Add c")
+    (project / "a.txt").write_text("staged\n")
+    git(project, "add", ".")
+    (project / "a.txt").write_text("edited\n")
+    (project / "src/b.txt").unlink()
+    (project / "new.txt").write_text("untracked\n")
+    (project / ".env").write_text("secret")
+    before = sorted(project.rglob("*")), (project / ".git/index").read_bytes()
+    workspace = kind(project)
+    assert await workspace.capture() == await workspace.capture()
+    assert before == (sorted(project.rglob("*")), (project / ".git/index").read_bytes())
+    stored = Stored(workspace)
+    async with stored.attempt() as copy:
+        for question in (
+            "status --porcelain --branch",
+            "log --oneline --decorate",
+            "diff main...HEAD",
+            "diff --cached",
+        ):
+            assert await output(copy, f"git {question}") == git(project, *question.split())
+        assert await output(copy, "ls -A") == ".git\n.gitignore\na.txt\nc.txt\nnew.txt"
+        await output(copy, "touch a.txt; git status; git gc -q --prune=now; mkdir built; echo x >built/x")
+        assert await stored.save() is None
+    assert stored.warnings == []
+
+
+async def test_a_resume_rebuilds_files_and_branches_though_the_checkout_is_gone(kind, project):
+    stored = Stored(kind(project, setup="mkdir -p built; echo ready >>built/log; echo setup >>a.txt"))
+    async with stored.attempt() as copy:
+        await output(copy, "git checkout -qb work; git rm -q src/b.txt; git commit -qm Remove; echo x >built/lost")
+        await stored.save()
+        async with copy.worktree("first") as view:
+            await view.write("d.txt", b"in a worktree\n")
+        await stored.save()
+        await output(copy, "git branch -qD main; echo s >s.txt; git add s.txt; echo t >>s.txt; ln -s a.txt link.txt")
+        await stored.save()
+        expected = await output(copy, EVERYTHING)
+    shutil.rmtree(project)
+    async with stored.attempt() as copy:
+        assert await output(copy, EVERYTHING) == expected
+        assert await output(copy, f"cat built/* {view.folder}/d.txt") == "ready\nin a worktree"
+        assert await stored.save() is None
+    changes = await read_changes(stored.base, stored.snapshots)
+    assert changes.files == ("a.txt", "link.txt", "s.txt", "src/b.txt")
+    assert changes.branches == (view.branch, "work")
+    assert (await read_changes(stored.base, stored.snapshots, branch="work")).files == ("src/b.txt",)
+
+
+async def test_worktrees_keep_parallel_children_apart(kind, project):
+    stored = Stored(kind(project))
+
+    async def child(key, command):
+        async with copy.worktree(key) as view:
+            assert await output(view, "git branch --show-current; pwd") == f"{view.branch}\n{view.folder}"
+            await output(view, command)
+        await stored.save()
+        return view.branch
+
+    async with stored.attempt() as copy:
+        left, detached, idle = await asyncio.gather(
+            child("../left; x", "echo left >a.txt"),
+            child("detached", "echo x >x.txt; git add .; git commit -qm x; git checkout -q HEAD~; echo y >y.txt"),
+            child("idle", "cat a.txt"),
+        )
+        assert await output(copy, "git status --porcelain") == ""
+        assert idle not in await output(copy, "git branch")
+        assert await output(copy, f"git merge -q {left} {detached} >&2; cat a.txt y.txt") == "left\ny"
+        assert await output(copy, f"git log --format=%s {detached} | grep -cx x") == "1"
+        await output(copy, "echo dirty >a.txt")
+        assert not stored.warnings
+        await child("late", "true")
+        assert "uncommitted changes" in stored.warnings[0]
+
+
+async def test_a_child_that_was_cut_off_finds_its_worktree_as_last_stored(bubblewrap, project):
+    stored = Stored(bubblewrap(project))
+    async with stored.attempt() as copy, copy.worktree("key") as first:
+        await first.write("half.txt", b"half\n")
+        await stored.save()
+    async with stored.attempt() as copy, copy.worktree("key") as second:
+        assert (second.branch, await output(second, "git status --porcelain")) == (first.branch, "?? half.txt")
+
+
+async def test_the_folders_of_finished_worktrees_make_room_for_new_ones(bubblewrap, tmp_path):
+    folder = make_repository(tmp_path / "big", {"big.txt": "x" * 5_000_000})
+    async with Stored(bubblewrap(folder, disk_mb=16)).attempt() as copy:
+        for number in range(4):
+            async with copy.worktree(str(number)) as view:
+                await view.write("mine.txt", b"%d" % number)
+        show = "for b in $(git branch --format='%(refname)' -l 'flowcage/*'); do git show $b:mine.txt; done"
+        assert sorted(await output(copy, show)) == ["0", "1", "2", "3"]
+        async with copy.worktree("a"), copy.worktree("b"):
+            before = await output(copy, "git branch; ls ../worktrees")
+            with pytest.raises(WorkflowError, match="disk is full; raise its disk_mb"):
+                async with copy.worktree("c"):
+                    pass
+            assert await output(copy, "git branch; ls ../worktrees") == before
+
+
+async def test_snapshots_grow_with_the_changes(bubblewrap, tmp_path):
+    files = {f"{number}.txt": os.urandom(200).hex() for number in range(300)}
+    folder = make_repository(tmp_path / "big", files | {"log.txt": os.urandom(200_000).hex()})
+    stored = Stored(bubblewrap(folder))
+    await stored.after("echo more >>log.txt", "echo more >>log.txt", "git commit -qam More")
+    assert [len(blob) < 1500 for blob in stored.snapshots] == [True] * 3
+
+
+async def test_the_next_snapshot_makes_up_for_one_that_was_not_stored(bubblewrap, project):
+    stored = Stored(bubblewrap(project))
+    async with stored.attempt() as copy:
+        await output(copy, "echo x >x.txt; git branch kept")
+        with pytest.raises(OSError, match="the store"):
+            async with copy.snapshot():
+                raise OSError("the store")
+        await stored.save()
+    changes = await read_changes(stored.base, stored.snapshots)
+    assert (changes.files, changes.branches) == (("x.txt",), ("kept",))
+
+
+async def test_what_is_kept_follows_what_git_ignores(bubblewrap, project):
+    (project / "notes.log").write_text("the user's, untracked\n")
+    changes = await Stored(bubblewrap(project)).after(
+        "echo x >run.log; mkdir built; echo x >built/forced; echo x >built/other",
+        "echo '*.log' >>.gitignore",
+        "git add -f built/forced",
+    )
+    assert changes.files == (".gitignore", "built/forced")
+
+
+async def test_generated_files_over_the_limit_are_left_out_and_the_work_is_kept(bubblewrap, project):
+    stored = Stored(bubblewrap(project, max_changes_mb=1))
+    changes = await stored.after(
+        "mkdir deps; for n in $(seq 30); do head -c 50000 /dev/urandom >deps/$n; done; echo x >>a.txt; echo x >src/new",
+        "git init -q inner",
+    )
+    assert changes.files == ("a.txt", "src/new")
+    assert changes.left_out == ("inner/: it is a repository of its own", "deps/: over max_changes_mb (1)")
+    with pytest.raises(WorkflowError, match=r"too large to keep.*max_changes_mb"):
+        await stored.after("head -c 3M /dev/urandom >big; git add big")
+    assert (await read_changes(stored.base, stored.snapshots)).files == changes.files
+
+
+async def test_files_are_kept_when_a_command_destroys_the_repository(bubblewrap, project):
+    stored = Stored(bubblewrap(project))
+    assert (await stored.after("rm -rf .git; echo x >>a.txt")).files == ("a.txt",)
+    assert "repository is broken" in stored.warnings[0]
+
+
+async def test_a_folder_that_is_no_repository_works_too(kind, tmp_path):
+    (tmp_path / "plain").mkdir()
+    (tmp_path / "plain/a.txt").write_text("one\n")
+    stored = Stored(kind(tmp_path / "plain"))
+    async with stored.attempt() as copy:
+        async with copy.worktree("key") as view:
+            await output(view, "echo two >>a.txt")
+        await output(copy, f"git merge -q {view.branch}")
+        await stored.save()
+    assert (await copy.changes()).files == ("a.txt",)
+    assert os.listdir(tmp_path / "plain") == ["a.txt"]  # noqa: PTH208
+
+
+async def test_a_part_of_a_repository_shows_nothing_of_the_rest(bubblewrap, project):
+    (project / "src/.env").write_text("secret")
+    stored = Stored(bubblewrap(project / "src"))
+    async with stored.attempt() as copy:
+        assert await output(copy, "ls -A; git cat-file --batch-all-objects --batch-check | wc -l") == ".git\nb.txt\n3"
+    assert "only part of a repository" in stored.warnings[0]
+
+
+async def test_history_is_cut_at_its_limit_and_a_shallow_clone_works(bubblewrap, project, tmp_path):
+    git(project, "tag", "old")
+    for number in range(4):
+        git(project, "commit", "-q", "--allow-empty", "-m", str(number))
+    git(tmp_path, "clone", "-q", "--depth=2", f"file://{project}", "shallow")
+    for workspace in (bubblewrap(project, history=2), bubblewrap(tmp_path / "shallow")):
+        stored = Stored(workspace)
+        async with stored.attempt() as copy:
+            assert await output(copy, "git tag; git log --format=%s; git commit -q --allow-empty -m x") == "3\n2"
+            await stored.save()
+        assert (await copy.changes()).branches == ("main",)
