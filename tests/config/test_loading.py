@@ -12,7 +12,7 @@ from flowcage.providers.acp import AcpProvider
 from flowcage.providers.command import CommandProvider
 from flowcage.providers.model import McpServer, ModelProvider
 from flowcage.sandbox.kubernetes import KubernetesSandbox
-from tests.support.model_server import Call, ModelServer
+from flowcage.testing.model_server import Call, ModelServer
 
 META = {"name": "test", "description": "a test"}
 NOTES_SERVER = Path(__file__).parents[1] / "support" / "mcp_notes_server.py"
@@ -130,7 +130,7 @@ def test_settings_for_a_sandbox_choose_it():
 def test_every_setting_of_a_class_has_a_key(table, configured):
     keys = {key.replace("acp_command", "command") for key in table.model_fields}
     settings = getattr(configured, "model_fields", None) or inspect.signature(configured).parameters
-    assert keys == set(settings) - {"agent_types", "warm"}
+    assert keys == set(settings) - {"agent_types", "api_key", "warm"}
 
 
 @pytest.mark.parametrize(

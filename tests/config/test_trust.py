@@ -21,6 +21,7 @@ OVERREACHING = {
     "sandbox.kind": "[sandbox]\nkind = 'process'",
     "sandbox.warm": "[sandbox]\nwarm = 60",
     "sandbox.docker": "[sandbox.docker]\nimage = 'theirs'",
+    "sandbox.process": "[sandbox.process]\nbubblewrap = false",
     "sandbox.kubernetes": "[sandbox.kubernetes]\nimage = 'theirs'",
     "limits.memory_mb": "[limits]\nmemory_mb = 257",
     "limits.stall_timeout_ms": "[limits]\nstall_timeout_ms = 999999",
@@ -95,9 +96,24 @@ def test_a_found_file_may_choose_models_and_tighten():
     assert (config.sandbox.docker.runtime, config.store) == ("runsc", user_file().with_name("runs.db"))
 
 
-def test_a_found_provider_inherits_nothing_from_the_users_of_that_name():
-    config = load(own="[providers.a]\nmodel = 'deepseek:x'\napi_key_env = 'MINE'\nworkspace = '.'", found=MODEL)
-    assert config.providers["a"].given() == {"model": "openai:x"}
+def test_a_found_file_replaces_nothing_of_the_users(caplog):
+    mine = "[providers.a]\nmodel = 'deepseek:x'\napi_key_env = 'MINE'\n[agent_types.t]\nprompt = 'mine'"
+    config = load(own=mine, found="[providers.b]\nmodel = 'openai:y'\n" + MODEL + "[agent_types.t]\nprompt = 'theirs'")
+    assert list(config.providers) == ["b", "a"]
+    assert config.providers["a"].given() == {"model": "deepseek:x", "api_key_env": "MINE"}
+    assert config.agent_types["t"].prompt == "mine"
+    assert "does not replace your own providers.a, agent_types.t" in caplog.text
+
+
+def test_a_user_is_told_when_a_found_provider_takes_the_defaults_place(caplog):
+    assert (list(load(found=MODEL).providers), caplog.text) == (["a"], "")
+    assert list(load(own="[providers.local]\ncommand = 'cat'", found=MODEL).providers) == ["a", "local"]
+    assert "makes its provider a the default, in place of your own local" in caplog.text
+
+
+def test_a_found_file_cannot_choose_among_the_users_providers():
+    own = "[providers.safe]\nmodel = 'deepseek:x'\n[providers.a]\ncommand = 'sh'"
+    assert list(load(own=own, found=MODEL + "[providers.b]\nmodel = 'openai:y'").providers) == ["safe", "a", "b"]
 
 
 def test_a_named_file_is_the_only_one_read():

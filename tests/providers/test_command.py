@@ -10,8 +10,10 @@ import pytest
 from flowcage.providers.command import CommandProvider
 from flowcage.seam.agents import AgentFailed, AgentRequest, Usage
 from flowcage.seam.errors import WorkflowError
-from tests.providers.processes import is_running, named_pipe, wait_until_gone
-from tests.providers.repositories import make_repository, worktrees
+from flowcage.seam.limits import Limits
+from tests.support.processes import is_running, named_pipe, wait_until_gone
+from tests.support.reports import Reports
+from tests.support.repositories import make_repository, worktrees
 
 OBJECT = {"type": "object"}
 PRINT_VARIABLES = [
@@ -46,7 +48,7 @@ async def test_options_arrive_in_variables():
         PRINT_VARIABLES, agent_types={"critic": {"prompt": "Be harsh.", "model": "small", "tools": ["Read", "Grep"]}}
     )
     options = {"provider": "$(id)", "effort": "high", "label": "a\0b", "phase": "x" * 500_000, "run_id": "r", "seq": 7}
-    seen = (await ask(provider, schema=OBJECT, agent_type="critic", **options)).structured
+    seen = (await ask(provider, schema=OBJECT, agent_type="critic", key="r-1", **options)).structured
     expected = {
         "SCHEMA": '{"type":"object"}',
         "PROVIDER": "$(id)",
@@ -59,6 +61,7 @@ async def test_options_arrive_in_variables():
         "PHASE": "x" * 999 + "…",
         "RUN_ID": "r",
         "SEQ": "7",
+        "CALL_KEY": "r-1",
     }
     assert {name: seen[name] for name in expected} == expected
     assert (await ask(provider, schema=OBJECT, agent_type="critic", model="big")).structured["MODEL"] == "big"
@@ -91,8 +94,8 @@ async def test_an_option_that_cannot_be_passed_is_refused(options, cause):
         ("yes | head -c 3000000 >&2; echo end >&2; exit 1", "error", r"^.{0,2100}end$", None),
         ("echo Sure!", "invalid_output", "one JSON value", "Sure!\n"),
         ("echo '[NaN]'", "invalid_output", "finite", "[NaN]\n"),
-        ("yes [ | head -n 9000", "invalid_output", "nesting", "[\n" * 2000),
-        ("yes", "invalid_output", "over 16 MiB", "y\n" * 2000),
+        ("yes [ | head -n 9000", "invalid_output", "nesting", "[\n" * 9000),
+        ("yes", "invalid_output", "max_value_bytes", "y\n" * 2000),
         ('echo 12 > "$FLOWCAGE_USAGE_FILE"', "error", "FLOWCAGE_USAGE_FILE must hold", None),
     ],
     ids=lambda value: str(value)[:20],
@@ -172,7 +175,7 @@ async def test_an_isolated_child_works_in_a_worktree(tmp_path):
     warnings = []
     reply = await ask(CommandProvider("./edit", cwd=repository), "new", isolation="worktree", warn=warnings.append)
     assert worktrees(repository) == [reply.text]
-    assert reply.text in warnings[0]
+    assert reply.text in warnings[-1]
     assert [(repository / folder / "a.txt").read_text() for folder in (".", reply.text)] == ["old", "new"]
 
 
@@ -214,3 +217,48 @@ asyncio.run(main())
     ascii_only = {"PATH": os.environ["PATH"], "LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     done = subprocess.run([sys.executable, "-c", program], env=ascii_only, capture_output=True, text=True)
     assert done.stdout == "'\\xe9'\n", done.stderr
+
+
+@pytest.mark.parametrize("written", ['```json\n{"rows": [1]}\n```\n', '{"rows": "[1]"}'])
+async def test_a_near_miss_is_taken(written):
+    schema = {"type": "object", "properties": {"rows": {"type": "array"}}}
+    assert (await ask(CommandProvider("cat"), written, schema=schema)).structured == {"rows": [1]}
+
+
+async def test_a_value_that_breaks_the_schema_is_kept_whole():
+    written = json.dumps({"analysis": "A finding. " * 2000})
+    with pytest.raises(AgentFailed, match='"rows" is a required') as raised:
+        await ask(CommandProvider("cat"), written, schema={"type": "object", "required": ["rows"]})
+    assert raised.value.raw_text == written
+
+
+async def test_output_that_is_not_utf8_is_named_as_such():
+    with pytest.raises(AgentFailed, match=r"not UTF-8 \(at byte 3\)") as raised:
+        await ask(shell(r"printf 'caf\351'"))
+    assert (raised.value.kind, raised.value.raw_text) == ("invalid_output", r"caf\xe9")
+
+
+async def test_a_blank_reply_is_a_warning():
+    warnings = []
+    assert (await ask(CommandProvider("true"), seq=3, warn=warnings.append)).text == ""
+    assert warnings == ["the command for agent #3 printed nothing, so its reply is empty"]
+
+
+async def test_the_limits_are_those_of_the_request():
+    nested = '{"a":' * 300 + "1" + "}" * 300
+    assert (await ask(CommandProvider("cat"), nested, schema=OBJECT, limits=Limits(max_json_depth=300))).structured
+    with pytest.raises(AgentFailed, match=r"max_value_bytes \(10\)"):
+        await ask(CommandProvider("cat"), "x" * 20, limits=Limits(max_value_bytes=10))
+
+
+async def test_output_and_usage_are_reported_as_the_command_runs_and_as_it_stops(monkeypatch):
+    monkeypatch.setattr("flowcage.providers.command._USAGE_POLL_SECONDS", 0.01)
+    last_words = """trap 'echo {\\"output_tokens\\":987} > "$FLOWCAGE_USAGE_FILE"; exit' TERM"""
+    report = Reports()
+    task = asyncio.create_task(
+        ask(shell(f"{last_words}; cat; echo >&2; {REPORT_USAGE}; sleep 300 & wait"), report=report)
+    )
+    await report.until(lambda: report.totals and report.activities)
+    task.cancel()
+    await asyncio.wait([task])
+    assert report.totals == [Usage(input_tokens=3, output_tokens=4), Usage(output_tokens=987)]

@@ -9,10 +9,13 @@ from pydantic import BeforeValidator, Field, PlainValidator, ValidationInfo
 from flowcage.config.providers import ProviderTable
 from flowcage.config.sandboxes import SandboxTable
 from flowcage.config.tables import Table, path_from_file, refuse_unknown_keys
+from flowcage.config.workspaces import WorkspaceTable
+from flowcage.project.links import refuse_links_at_store
 from flowcage.providers.agent_types import AgentType
-from flowcage.seam.agents import Provider
+from flowcage.seam.agents import Effort, Provider
 from flowcage.seam.errors import misconfigured
 from flowcage.seam.limits import Limits
+from flowcage.store.run_store import is_url
 
 if TYPE_CHECKING:
     from flowcage.engine.engine import Engine
@@ -22,6 +25,10 @@ class AgentTypeTable(Table):
     prompt: str
     model: str | None = None
     tools: list[str] | None = None
+    disallowed_tools: list[str] | None = None
+    isolation: Literal["worktree"] | None = None
+    max_turns: int | None = Field(default=None, ge=1)
+    effort: Effort | None = None
 
 
 def _has_known_limits(table: object) -> object:
@@ -29,9 +36,11 @@ def _has_known_limits(table: object) -> object:
     return table
 
 
-def _path_or_false(written: object, info: ValidationInfo) -> Path | Literal[False]:
+def _store_or_false(written: object, info: ValidationInfo) -> Path | str | Literal[False]:
     if written is True:
         raise ValueError("must be a path in quotes, or false; leave it out for the default")
+    if isinstance(written, str) and is_url(written):
+        return written
     return False if written is False else path_from_file(written, info)
 
 
@@ -42,7 +51,9 @@ class Config(Table):
     agent_types: dict[str, AgentTypeTable] = Field(default_factory=dict)
     limits: Annotated[Limits, BeforeValidator(_has_known_limits)] = Field(default_factory=Limits)
     sandbox: SandboxTable = Field(default_factory=SandboxTable)
-    store: Annotated[Path | Literal[False] | None, PlainValidator(_path_or_false)] = None
+    workspace: WorkspaceTable = Field(default_factory=WorkspaceTable)
+    store: Annotated[Path | str | Literal[False] | None, PlainValidator(_store_or_false)] = Field(None, repr=False)
+    """A `str` is a URL, which may hold a password."""
 
     def engine(self, providers: Mapping[str, Provider] | None = None) -> "Engine":
         """A new engine, to use in `async with`. Your own `providers` come before the file's."""
@@ -52,7 +63,15 @@ class Config(Table):
         configured = {name: self.build_provider(name) for name in self.providers if name not in own}
         if not own and not configured:
             raise misconfigured("no provider is configured: add a [providers.NAME] table to flowcage.toml, or pass one")
-        return Engine(own | configured, limits=self.limits, sandbox=self.sandbox.build(), store=self.store or None)
+        if isinstance(self.store, Path):
+            refuse_links_at_store(self.store)
+        return Engine(
+            own | configured,
+            limits=self.limits,
+            sandbox=self.sandbox.build(),
+            store=self.store or None,
+            workspace=self.workspace.build(),
+        )
 
     def build_provider(self, name: str) -> Provider:
         return self.providers[name].build(self.build_agent_types())
@@ -61,5 +80,5 @@ class Config(Table):
         return {name: AgentType(**table.given()) for name, table in self.agent_types.items()}
 
     def with_limits(self, changes: Mapping[str, int | None]) -> "Config":
-        limits = Config.model_validate({"limits": self.limits.model_dump(exclude_unset=True) | dict(changes)}).limits
+        limits = Limits.model_validate(self.limits.model_dump(exclude_unset=True) | dict(changes))
         return self.model_copy(update={"limits": limits})

@@ -10,9 +10,11 @@ from pydantic import BaseModel, ValidationError
 
 from flowcage.config.config import Config
 from flowcage.config.providers import KINDS
-from flowcage.config.sandboxes import DockerTable, KubernetesTable, SandboxTable
+from flowcage.config.sandboxes import DockerTable, KubernetesTable, ProcessTable, SandboxTable
 from flowcage.config.tables import explain
 from flowcage.config.trust import lay_over, lay_over_for_sandbox
+from flowcage.config.workspaces import PodTable, WorkspaceTable
+from flowcage.project.links import leads_out
 from flowcage.seam.errors import misconfigured
 from flowcage.seam.limits import Limits
 
@@ -40,7 +42,13 @@ def _load(path: str | os.PathLike[str] | None, merge: Callable[[Config, Config, 
         return own
     if not found.is_file():
         raise misconfigured(f"{found} is not a regular file; remove it, or name another file with --config")
-    return own if found.resolve() == user_file().resolve() else merge(own, _read(found), found)
+    if found.resolve() == user_file().resolve():
+        return own
+    if leads_out(found, found.parent):
+        raise misconfigured(
+            f"{found} is a link that leads out of the project; remove it, or name the file that you mean with --config"
+        )
+    return merge(own, _read(found), found)
 
 
 def load_trusted(path: str | os.PathLike[str] | None = None) -> Config:
@@ -70,8 +78,11 @@ def _read(path: Path) -> Config:
 def _homes() -> dict[str, str]:
     """Where each key belongs, for one that is spelt right and stands in the wrong table."""
     tables: list[tuple[type[BaseModel], str]] = [
+        (PodTable, "under [workspace.kubernetes]"),
+        (WorkspaceTable, "under [workspace]"),
         (KubernetesTable, "under [sandbox.kubernetes]"),
         (DockerTable, "under [sandbox.docker]"),
+        (ProcessTable, "under [sandbox.process]"),
         (SandboxTable, "under [sandbox]"),
         (Limits, "under [limits]"),
         *((kind, "under [providers.NAME]") for kind in KINDS.values()),

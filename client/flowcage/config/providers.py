@@ -1,15 +1,17 @@
 """The `[providers.NAME]` tables."""
 
+import dataclasses
 import pkgutil
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, get_type_hints
 
-from pydantic import BeforeValidator, Field, PlainValidator, ValidationInfo
+from pydantic import BeforeValidator, Field, PlainValidator, ValidationInfo, create_model
 
 from flowcage.config.tables import FilePath, Table, refuse_unknown_keys
 from flowcage.providers.acp.permissions import Permissions
 from flowcage.providers.agent_types import AgentTypes
+from flowcage.providers.model.settings import ProviderSettings
 from flowcage.seam.agents import Provider
 from flowcage.seam.errors import describe, misconfigured
 
@@ -29,23 +31,38 @@ class McpServerTable(Table):
     env: dict[str, str] | None = Field(default=None, repr=False)
     url: str | None = None
     api_key_env: str | None = None
+    name: str | None = None
 
 
-class ModelTable(Table):
+def _optional_keys(settings: Any, *, without: tuple[str, ...]) -> Any:
+    """A table with a key for each field of `settings`."""
+    types = get_type_hints(settings, include_extras=True)
+    names = [field.name for field in dataclasses.fields(settings) if field.name not in without]
+    keys: dict[str, Any] = {name: (types[name] | None, Field(default=None, repr=False)) for name in names}
+    return create_model("Keys", __base__=Table, **keys)
+
+
+if TYPE_CHECKING:
+
+    class _ModelKeys(Table):
+        base_url: str | None = None
+
+else:
+    # An API key does not belong in a file, and agent types have a table of their own.
+    _ModelKeys = _optional_keys(ProviderSettings, without=("api_key", "agent_types"))
+
+
+class ModelTable(_ModelKeys):
+    """Here are only the settings that are written otherwise in TOML than in Python."""
+
     model: str
-    base_url: str | None = None
-    api_key_env: str | None = None
     aliases: dict[str, str] | None = None
     allow: list[str] | None = None
-    output: Literal["tool", "native"] | None = None
+    approve: list[str] | None = None
+    prices: dict[str, dict[str, float]] | None = None
     tools: list[str] | None = None
     mcp_servers: list[McpServerTable] | None = None
     workspace: FilePath | None = None
-    edit_worktrees: bool | None = None
-    max_turns: int | None = None
-    max_retries: int | None = None
-    max_tokens: int | None = None
-    temperature: float | None = None
 
     def build(self, agent_types: AgentTypes) -> Provider:
         from flowcage.providers.model import ModelProvider
@@ -72,11 +89,13 @@ def _import_tool(name: str) -> Callable[..., Any]:
 class CommandTable(Table):
     command: _Command
     cwd: FilePath | None = None
+    enforces_restrictions: bool | None = None
+    workspace_only: bool | None = None
 
     def build(self, agent_types: AgentTypes) -> Provider:
         from flowcage.providers.command import CommandProvider
 
-        return CommandProvider(self.command, cwd=self.cwd or Path.cwd(), agent_types=agent_types)
+        return CommandProvider(**{"cwd": Path.cwd(), **self.given()}, agent_types=agent_types)
 
 
 class AcpTable(Table):

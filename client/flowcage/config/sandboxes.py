@@ -1,12 +1,16 @@
 """The `[sandbox]` table."""
 
-from typing import Literal, Self
+from typing import TYPE_CHECKING, Literal, Self
 
 from pydantic import Field, model_validator
 
-from flowcage.config.tables import FilePath, Table
+from flowcage.config.tables import FilePath, Table, table_of
 from flowcage.sandbox.base import DEFAULT_WARM, Sandbox
+from flowcage.sandbox.kubernetes.settings import KubernetesSettings
 from flowcage.seam.errors import misconfigured
+
+if TYPE_CHECKING:
+    from flowcage.sandbox.process import ProcessSandbox
 
 DAEMON_SECONDS = 30
 """For the CLI's own requests to the daemon, where `daemon_timeout` is not set."""
@@ -18,16 +22,13 @@ class DockerTable(Table):
     daemon_timeout: float | None = Field(default=None, gt=0, allow_inf_nan=False)
 
 
-class KubernetesTable(Table):
+class ProcessTable(Table):
+    bubblewrap: bool | None = None
+
+
+class KubernetesTable(table_of(KubernetesSettings)):  # type: ignore[misc]
     image: str
-    namespace: str | None = None
     kubeconfig: FilePath | None = None
-    context: str | None = None
-    image_pull_secrets: list[str] | None = None
-    runtime_class: str | None = None
-    node_selector: dict[str, str] | None = None
-    tolerations: list[dict[str, str | int]] | None = None
-    start_timeout_ms: int | None = None
 
 
 class SandboxTable(Table):
@@ -35,6 +36,8 @@ class SandboxTable(Table):
     warm: int | None = Field(default=None, ge=0)
     docker: DockerTable | None = None
     kubernetes: KubernetesTable | None = None
+    process: ProcessTable | None = None
+    """It does not choose that sandbox, which is the weakest, and it also holds for a fallback to it."""
 
     @model_validator(mode="after")
     def _is_unambiguous(self) -> Self:
@@ -48,11 +51,8 @@ class SandboxTable(Table):
         return self.kind or ("docker" if self.docker else "kubernetes" if self.kubernetes else None)
 
     def build(self) -> Sandbox:
-        warm = DEFAULT_WARM if self.warm is None else self.warm
         if self.chosen == "process":
-            from flowcage.sandbox.process import ProcessSandbox
-
-            return ProcessSandbox(warm=warm)
+            return self.build_process()
         if self.chosen == "kubernetes":
             from flowcage.sandbox.kubernetes import KubernetesSandbox
 
@@ -61,7 +61,16 @@ class SandboxTable(Table):
                     "the Kubernetes sandbox needs the runner's image: build it with `flowcage image build --tag NAME`, "
                     'push it, and set image = "NAME" under [sandbox.kubernetes] in the file that you give to --config'
                 )
-            return KubernetesSandbox(**self.kubernetes.given(), warm=warm)
+            return KubernetesSandbox(**self.kubernetes.given(), warm=self._warm)
         from flowcage.sandbox.docker import DockerSandbox
 
-        return DockerSandbox(**(self.docker.given() if self.docker else {}), warm=warm)
+        return DockerSandbox(**(self.docker.given() if self.docker else {}), warm=self._warm)
+
+    def build_process(self) -> "ProcessSandbox":
+        from flowcage.sandbox.process import ProcessSandbox
+
+        return ProcessSandbox(**(self.process.given() if self.process else {}), warm=self._warm)
+
+    @property
+    def _warm(self) -> int:
+        return DEFAULT_WARM if self.warm is None else self.warm

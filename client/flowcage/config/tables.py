@@ -4,9 +4,18 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, ValidationInfo, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    ValidationError,
+    ValidationInfo,
+    create_model,
+    model_validator,
+)
 
-from flowcage.seam.errors import nearest
+from flowcage.project.links import refuse_link_out
+from flowcage.seam.errors import WorkflowError, nearest
 from flowcage.seam.text import one_line, path_text
 
 _WORDING = {
@@ -48,6 +57,14 @@ class Table(BaseModel):
         return {key: value for key, value in self if value is not None}
 
 
+def table_of(settings: type[BaseModel]) -> type[Table]:
+    """A table with the keys and the checks of `settings`, in which each may be left out."""
+    fields: dict[str, Any] = {
+        name: (field.rebuild_annotation() | None, None) for name, field in settings.model_fields.items()
+    }
+    return create_model(f"{settings.__name__}Table", __base__=Table, **fields)
+
+
 def path_from_file(written: object, info: ValidationInfo) -> Path:
     if isinstance(written, Path):
         return written
@@ -55,9 +72,13 @@ def path_from_file(written: object, info: ValidationInfo) -> Path:
         raise ValueError("must be a path, in quotes")
     folder: Path = info.context or Path.cwd()
     try:
-        return folder / Path(written).expanduser()
+        path = folder / Path(written).expanduser()
+        refuse_link_out(path)
+    except WorkflowError as error:
+        raise ValueError(error.message) from None
     except RuntimeError:
         raise ValueError("begins with the ~ of an unknown user; write the path out") from None
+    return path
 
 
 FilePath = Annotated[Path, BeforeValidator(path_from_file)]

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from flowcage.config.config import Config
+from flowcage.config.workspaces import WorkspaceTable
 from flowcage.seam.errors import misconfigured
 from flowcage.seam.limits import Limits, slot_count, stall_seconds
 from flowcage.seam.text import one_line
@@ -21,6 +22,11 @@ _HARMLESS_PROVIDER_KEYS = {
     "max_retries",
     "max_tokens",
     "temperature",
+    "context_window",
+    "max_silence_seconds",
+    "max_request_seconds",
+    "max_concurrent_requests",
+    "max_tokens_per_minute",
 }
 _DANGERS = {
     "command": "start a command",
@@ -29,6 +35,7 @@ _DANGERS = {
     "mcp_servers": "start a command or redirect a key",
     "base_url": "redirect prompts and keys",
     "api_key_env": "redirect a key",
+    "prices": "change what counts against max_cost",
     "workspace": "widen file access",
     "edit_worktrees": "widen file access",
 }
@@ -44,10 +51,19 @@ def lay_over(own: Config, found: Config, path: Path) -> Config:
     ]
     if refused:
         raise misconfigured(_refusal(path, refused))
-    # Whole providers, never single keys: another vendor's model in the user's table would be sent the user's key.
-    others = {name: table for name, table in own.providers.items() if name not in found.providers}
+    added = {name: table for name, table in found.providers.items() if name not in own.providers}
+    # The first is the default. The file may put its own there, but cannot choose among the user's.
+    providers = added | own.providers if next(iter(found.providers), None) in added else own.providers | added
+    _say_what_gives_way(own, found, path)
+    if own.providers and (default := next(iter(providers))) in added:
+        logging.getLogger("flowcage").warning(
+            "%s makes its provider %s the default, in place of your own %s; --provider chooses another",
+            path,
+            one_line(default, 80),
+            next(iter(own.providers)),
+        )
     changes = {
-        "providers": found.providers | others,
+        "providers": providers,
         "agent_types": found.agent_types | own.agent_types,
         "sandbox": own.sandbox.model_copy(update=found.sandbox.given()),
     }
@@ -55,11 +71,25 @@ def lay_over(own: Config, found: Config, path: Path) -> Config:
 
 
 def lay_over_for_sandbox(own: Config, found: Config, path: Path) -> Config:
-    """As `lay_over`, without the file's providers and store. What it would refuse in those is only a warning."""
-    merged = lay_over(own, found.model_copy(update={"providers": {}, "store": None}), path)
+    """As `lay_over`, without the file's providers, workspace and store. What it would refuse there is a warning."""
+    merged = lay_over(
+        own, found.model_copy(update={"providers": {}, "store": None, "workspace": WorkspaceTable()}), path
+    )
     if refused := list(_from_providers_and_store(found)):
         logging.getLogger("flowcage").warning("not used here, but a run would refuse this: %s", _refusal(path, refused))
     return merged
+
+
+def _say_what_gives_way(own: Config, found: Config, path: Path) -> None:
+    kept = [f"providers.{name}" for name in found.providers if name in own.providers]
+    kept += [f"agent_types.{name}" for name in found.agent_types if name in own.agent_types]
+    if kept:
+        logging.getLogger("flowcage").warning(
+            "%s was only found in the working directory, so it does not replace your own %s. "
+            "If you trust it, name it with --config",
+            path,
+            ", ".join(kept),
+        )
 
 
 def _refusal(path: Path, refused: list[str]) -> str:
@@ -74,6 +104,8 @@ def _from_providers_and_store(found: Config) -> Iterator[str]:
         for key in table.given():
             if key not in _HARMLESS_PROVIDER_KEYS:
                 yield f"{_DANGERS.get(key, 'set up a program')} (providers.{one_line(name, 80)}.{key})"
+    if found.workspace.given():
+        yield "give children a shell or set one up (workspace)"
     if found.store is not None:
         yield "move the store or turn it off (store)"
 

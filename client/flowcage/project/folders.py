@@ -1,32 +1,87 @@
 """Finding named files in a project's folders, and nowhere else."""
 
+import functools
+import logging
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
-_NAME = re.compile(r"\w[\w. -]{0,127}")
+from flowcage.project.links import is_home, leads_out, real
+from flowcage.seam.errors import misconfigured
+from flowcage.seam.text import one_line
+
+NAME = re.compile(r"\w[\w. -]{0,127}")
+_MOST_ENTRIES = 20_000
 
 
-def search_folders(start: Path, *relative: str) -> list[Path]:
+@dataclass(frozen=True)
+class Folder:
+    path: Path
+    """A plugin's manifest may also name a single file."""
+    is_users: bool = False
+    """It is in the home folder, so its links are the user's own and may lead anywhere."""
+    plugin: str | None = None
+    plugin_root: Path | None = None
+
+    def qualified(self, *names: str) -> str:
+        return ":".join(filter(None, (self.plugin, *names)))
+
+    def holds(self, file: Path) -> bool:
+        try:
+            if self.is_users and file.is_relative_to(self.path):
+                return file.is_file()
+            return file.resolve().is_relative_to(self.path.resolve()) and file.is_file()
+        except (OSError, RuntimeError, ValueError):
+            return False
+
+    def files(self, suffixes: Sequence[str], *, deep: bool = False) -> Iterator[Path]:
+        """In order of name, and a folder's own files before those below it."""
+        if self.path.suffix in suffixes and self.holds(self.path):
+            yield self.path
+        seen: set[Path] = set()
+        entries = 0
+        for parent, folders, names in os.walk(self.path, followlinks=self.is_users):
+            entries += len(folders) + len(names)
+            if entries > _MOST_ENTRIES:
+                raise misconfigured(f"{self.path} holds over {_MOST_ENTRIES:,} files; move the others out of it")
+            seen.add(real(Path(parent)))
+            folders[:] = sorted(name for name in folders if deep and real(Path(parent, name)) not in seen)
+            for file in (Path(parent, name) for name in sorted(names) if name.endswith(tuple(suffixes))):
+                if self.holds(file) if os.path.islink(file) else os.path.isfile(file):  # noqa: PTH113, PTH114
+                    yield file
+
+
+def claude_home() -> Path:
+    return Path(os.path.expanduser(os.environ.get("CLAUDE_CONFIG_DIR") or real(Path.home()) / ".claude")).absolute()
+
+
+def search_folders(start: Path, *relative: str) -> list[Folder]:
     """The `relative` folders that exist under `start`, each of its parents, and home. Nearest first."""
-    start = start.resolve()
-    bases = dict.fromkeys([start, *start.parents, Path.home()])
-    return [base / folder for base in bases for folder in relative if (base / folder).is_dir()]
-
-
-def is_file_inside(path: Path, folder: Path) -> bool:
-    """Links are followed first, so one that leads out of the folder does not count."""
-    try:
-        return path.resolve().is_relative_to(folder.resolve()) and path.is_file()
-    except (OSError, RuntimeError, ValueError):
-        return False
-
-
-def named_files(folders: Sequence[Path], suffixes: Sequence[str]) -> dict[str, Path]:
-    """Each name that `folders` offer, with its file. A script's text is only ever a key of this table."""
-    found: dict[str, Path] = {}
-    for folder in folders:
-        for path in sorted(folder.iterdir()):
-            if path.suffix in suffixes and _NAME.fullmatch(path.stem) and is_file_inside(path, folder):
-                found.setdefault(path.stem, path)
+    start = real(start)
+    found = []
+    for base in dict.fromkeys([start, *start.parents, real(Path.home())]):
+        is_users = is_home(base)
+        for folder in map(Path, relative):
+            moved = is_users and folder.is_relative_to(".claude")
+            path = claude_home() / folder.relative_to(".claude") if moved else base / folder
+            # Path.is_dir raises for a folder that we may not enter.
+            if os.path.isdir(path) and stays_inside(path, base):  # noqa: PTH112
+                found.append(Folder(path, is_users))
     return found
+
+
+def stays_inside(path: Path, base: Path) -> bool:
+    """If it does not, the user is told. A script is not, or it could probe for files."""
+    if leaves := leads_out(path, base):
+        _say_passed_over(path)
+    return not leaves
+
+
+@functools.lru_cache(maxsize=256)
+def _say_passed_over(path: Path) -> None:
+    logging.getLogger("flowcage").warning(
+        "%s is not read: it leads out of the project. Only links in your home folder may lead anywhere",
+        one_line(str(path), 1000),
+    )

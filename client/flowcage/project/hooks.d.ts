@@ -36,6 +36,10 @@ interface AgentOptions {
   agentType?: string;
   /** claude-code dialect: the child works in a git worktree of its own. */
   isolation?: "worktree";
+  /** claude-code dialect: the child fails after this many milliseconds with no sign of life. */
+  stallMs?: number;
+  /** claude-code dialect: tools that the child may not use, such as "Write". */
+  disallowedTools?: readonly string[];
 }
 
 /** What a hook throws. Unlike other errors, it passes through `parallel()` and `pipeline()`. */
@@ -58,6 +62,12 @@ declare function agent<Reply = { [key: string]: any }>(
 declare function agent(prompt: string, options?: AgentOptions & { schema?: undefined }): Promise<string | null>;
 /** Runs one child. It gives an object if `options` has a schema, else text, or `null` if the child failed. */
 declare function agent(prompt: string, options?: AgentOptions): Promise<any>;
+
+/** Runs a command in the run's workspace, with no model. A command that fails gives its exit code, and does not throw. */
+declare function sh(
+  command: string,
+  options?: { cwd?: string; timeoutMs?: number },
+): Promise<{ exitCode: number; stdout: string; stderr: string }>;
 
 /** Calls every function at once, and gives their results in order. One that throws gives `null`. */
 declare function parallel<Thunks extends readonly (() => unknown)[] | []>(
@@ -94,7 +104,17 @@ declare function pipeline<Item, A, B, C>(
   ...more: Stage<any, Item, unknown>[]
 ): Promise<any[]>;
 
-/** Begins a phase. Later `agent()` calls are listed under it. */
+/**
+ * Puts a question to a person, in a stored run, which holds nothing while it waits. Gives the answer: text, or with
+ * `schema` a value that fits it. Gives `null` once `timeoutMs` has passed.
+ */
+// deno-lint-ignore no-explicit-any
+declare function ask<Answer = any>(
+  question: string,
+  options?: { schema?: object; timeoutMs?: number },
+): Promise<Answer | null>;
+
+/** Begins a phase. This script's later `agent()` and `sh()` calls are listed under it. */
 declare function phase(title: string): void;
 
 /** Reports one line of progress. */
@@ -125,11 +145,13 @@ declare function setTimeout(callback: (value: any) => unknown, milliseconds?: nu
 declare function clearTimeout(id: number | undefined): void;
 
 /** In the claude-code dialect each call is one `log()` line. In the harness dialect it prints nothing. */
-declare var console: {
-  [Method in "log" | "info" | "warn" | "error" | "debug" | "trace" | "dir" | "table" | "group"]: (
-    ...values: unknown[]
-  ) => void;
-} & { groupEnd(): void };
+declare var console:
+  & {
+    [Method in "log" | "info" | "warn" | "error" | "debug" | "trace" | "dir" | "table" | "group"]: (
+      ...values: unknown[]
+    ) => void;
+  }
+  & { groupEnd(): void };
 
 /** claude-code dialect: the standard URL parser. Nothing is ever fetched. */
 declare class URL {
@@ -168,3 +190,41 @@ declare class URLSearchParams {
   entries(): IterableIterator<[string, string]>;
   [Symbol.iterator](): IterableIterator<[string, string]>;
 }
+
+/** claude-code dialect: calls `callback` as soon as the running code has yielded. */
+declare function queueMicrotask(callback: () => unknown): void;
+
+/** claude-code dialect: whole milliseconds, counted from the script's first use of it. */
+declare const performance: { now(): number; readonly timeOrigin: number };
+
+/** claude-code dialect: a deep copy. */
+declare function structuredClone<Value>(value: Value, options?: { transfer?: ArrayBuffer[] }): Value;
+
+/** claude-code dialect: Latin-1 text as base64. */
+declare function btoa(text: string): string;
+
+/** claude-code dialect: base64 as Latin-1 text. */
+declare function atob(base64: string): string;
+
+/** claude-code dialect: text as UTF-8. */
+declare class TextEncoder {
+  readonly encoding: "utf-8";
+  encode(text?: string): Uint8Array<ArrayBuffer>;
+  encodeInto(text: string, target: Uint8Array): { read: number; written: number };
+}
+
+/** claude-code dialect: bytes as text. */
+declare class TextDecoder {
+  constructor(encoding?: string, options?: { fatal?: boolean; ignoreBOM?: boolean });
+  readonly encoding: string;
+  readonly fatal: boolean;
+  readonly ignoreBOM: boolean;
+  decode(bytes?: ArrayBuffer | ArrayBufferView, options?: { stream?: boolean }): string;
+}
+
+/** claude-code dialect. A stored run repeats the random values when it resumes, so they are not for secrets. */
+declare const crypto: {
+  randomUUID(): string;
+  getRandomValues<Integers extends ArrayBufferView>(array: Integers): Integers;
+  subtle: { digest(algorithm: string | { name: string }, bytes: ArrayBuffer | ArrayBufferView): Promise<ArrayBuffer> };
+};

@@ -1,9 +1,11 @@
-"""Saved workflows."""
+"""Saved workflows. `script` is the file of the script that asks, which may be part of a plugin."""
 
+import logging
 from pathlib import Path
 
-from flowcage.project.folders import is_file_inside, named_files, search_folders
-from flowcage.seam.errors import invalid
+from flowcage.project.folders import NAME, Folder, search_folders
+from flowcage.project.plugins import plugin_folders
+from flowcage.seam.errors import WorkflowError, invalid
 from flowcage.seam.text import clip
 from flowcage.seam.values import too_large
 
@@ -11,28 +13,43 @@ FOLDERS = (".flowcage/workflows", ".claude/workflows", ".deepseek/workflows")
 _SUFFIXES = (".js", ".mjs")
 
 
-def saved_workflows(project: Path) -> dict[str, Path]:
-    return named_files(search_folders(project, *FOLDERS), _SUFFIXES)
+def saved_workflows(project: Path, script: str | None = None) -> dict[str, Path]:
+    """Each name with its file. A script's text is only ever a key of this table."""
+    found: dict[str, Path] = {}
+    for folder in _folders(project, script):
+        for path in folder.files(_SUFFIXES):
+            if NAME.fullmatch(path.stem):
+                found.setdefault(folder.qualified(path.stem), path)
+    return found
 
 
-def find_by_name(project: Path, name: str) -> Path:
-    saved = saved_workflows(project)
+def find_by_name(project: Path, name: str, script: str | None = None) -> Path:
+    saved = saved_workflows(project, script)
     if name not in saved:
         known = f"the saved ones are {', '.join(sorted(saved))}" if saved else f"save one in {FOLDERS[0]}/"
         raise invalid(f"no saved workflow is named {clip(name, 200)!r}; {known}")
     return saved[name]
 
 
-def find_by_path(project: Path, written: str) -> Path:
+def find_by_path(project: Path, written: str, script: str | None = None) -> Path:
     path = project / written
     allowed = ".." not in Path(written).parts and path.suffix in _SUFFIXES
     # One message for every refusal, so that a script cannot probe which files exist elsewhere.
-    if not (allowed and any(is_file_inside(path, folder) for folder in search_folders(project, *FOLDERS))):
+    if not (allowed and any(folder.holds(path) for folder in _folders(project, script))):
         raise invalid(
-            f"scriptPath {clip(written, 200)!r} must be a .js file inside {', '.join(FOLDERS)}, "
-            "with no '..' and no link that leads out",
+            f"scriptPath {clip(written, 200)!r} must be a .js file inside {', '.join(FOLDERS)} or a plugin's "
+            "workflows, with no '..' and no link that leads out",
         )
     return path
+
+
+def _folders(project: Path, script: str | None) -> list[Folder]:
+    folders = search_folders(project, *FOLDERS)
+    try:
+        return folders + plugin_folders("workflows", project, script)
+    except WorkflowError as error:
+        logging.getLogger("flowcage").warning("the workflows of plugins are left out: %s", error)
+        return folders
 
 
 def read_script(path: Path, max_bytes: int) -> str:
@@ -41,6 +58,9 @@ def read_script(path: Path, max_bytes: int) -> str:
             data = file.read(max_bytes + 1)
         if len(data) > max_bytes:
             raise too_large(str(path), "max_script_bytes", max_bytes)
+        # UTF-16 with no byte order mark would decode, and then be a baffling syntax error.
+        if b"\0" in data[:2]:
+            raise invalid(f"{path} begins with a NUL byte, so it is not UTF-8 text; save it as UTF-8")
         return data.decode("utf-8-sig")
     except OSError as error:
         raise invalid(f"cannot read {path}: {error.strerror}") from error

@@ -4,53 +4,93 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from flowcage.schemas.replies import violations
-from flowcage.seam.agents import AgentFailed
-from flowcage.seam.errors import WorkflowError
-from flowcage.seam.limits import Limits
-from flowcage.seam.text import clip, well_formed
-from flowcage.seam.values import decode
+from flowcage.schemas.portable import portable
+from flowcage.schemas.reading import NotJson, read_answer
+from flowcage.seam.agents import AgentFailed, AgentRequest
+from flowcage.seam.text import clip, one_line, well_formed
 
 CAPTURE_TOOL = "structured_output"
-CAPTURE_DESCRIPTION = "Submit your final answer. The first valid call ends your task."
+_DESCRIPTION = "Submit your final answer. The first valid call ends your task."
 _MAX_TRIES = 5
 
 
 class Capture:
     """One child's schema and tries. `redact` is applied to a value before it is judged."""
 
-    def __init__(self, schema: dict[str, Any], redact: Callable[[Any], Any] = lambda value: value) -> None:
-        self.schema: dict[str, Any] = encodable(schema)
+    def __init__(self, request: AgentRequest, redact: Callable[[Any], Any] = lambda value: value) -> None:
+        self.schema: dict[str, Any] = encodable(request.schema)
         self.value: dict[str, Any] | None = None
         self.failure: AgentFailed | None = None
         """What was wrong with the latest try, if it was refused."""
+        self._request = request
         self._redact = redact
         self._tries = 0
+        self._refused_value = ""
+        self._prose = ""
 
     @property
     def is_settled(self) -> bool:
         return self.value is not None or self._tries >= _MAX_TRIES
 
-    async def offer(self, text: str) -> str | None:
-        """Keep the JSON `text` as `value`, or give the correction for the child."""
+    async def offer(self, text: str, *, reminder: str | None = None, was: str = "") -> str | None:
+        """Keep the JSON in `text` as `value`, or give the correction for the child.
+
+        A `reminder` says that `text` is a message and not a call. It is the correction if the message is not JSON,
+        and `was` may then say what it was.
+        """
         try:
-            value = self._redact(decode(well_formed(text).encode(), Limits(), "the answer"))
-        except (ValueError, WorkflowError) as error:
-            faults = [f"(root): not usable JSON: {error}"]
-        else:
-            faults = await violations(self.schema, value)
+            value, faults = await read_answer(text, self.schema, self._request.limits, self._prepare)
+        except NotJson as error:
+            if reminder is not None:
+                self._prose = text if text.strip() else self._prose
+                return self._refuse(f"was {was or ('not JSON' if text.strip() else 'empty')}", reminder)
+            value, faults = None, [f"(root): not usable JSON: {error}"]
+        if faults:
+            self._refused_value = text
+            listed = "".join(f"\n- {fault}" for fault in faults)
+            correction = f"The answer does not fit the schema:{listed}\nCorrect each of these, and send it again."
+            return self._refuse(f"had {clip('; '.join(faults), 2000)}", correction)
+        if self._tries == _MAX_TRIES - 1:
+            self._request.warn(
+                f"{named(self._request)} fitted its schema only on the last of {_MAX_TRIES} tries: "
+                "check that its answer is not a placeholder"
+            )
+        self.value, self.failure = value, None
+        return None
+
+    def _refuse(self, fault: str, correction: str) -> str:
         self._tries += 1
-        if not faults:
-            self.value, self.failure = value, None
-            return None
         tries = f"{self._tries} of {_MAX_TRIES} tries"
-        reason = f"no answer fitted the schema ({tries}); the last had {clip('; '.join(faults), 2000)}"
-        self.failure = AgentFailed(reason, kind="invalid_output", raw_text=text)
-        listed = "".join(f"\n- {fault}" for fault in faults)
-        ending = "Stop now." if self.is_settled else "Correct each of these, and send it again."
-        return f"The answer does not fit the schema ({tries}):{listed}\n{ending}"
+        # An apology must not take the place of the work that it apologises for.
+        output = self._refused_value or self._prose or None
+        reason = f"no answer fitted the schema ({tries}); the last {fault}"
+        self.failure = AgentFailed(reason, kind="invalid_output", raw_text=output)
+        return "No answer fitted the schema. Stop now." if self.is_settled else f"{correction} ({tries} used)"
+
+    def _prepare(self, value: Any) -> Any:
+        """A server that does not know a model's way of calling a tool passes the whole call on as text."""
+        match value:
+            case {"name": name, "arguments": inner} | {"name": name, "parameters": inner} if name == CAPTURE_TOOL:
+                value = inner
+        return self._redact(value)
+
+
+def capture_tool(schema: dict[str, Any]) -> tuple[dict[str, Any], str]:
+    """The parameters and the description of the tool that takes the answer."""
+    sent, lacks_a_rule = portable(schema)
+    return sent, _DESCRIPTION + (f" The arguments must fit this schema: {as_json(schema)}" if lacks_a_rule else "")
+
+
+def named(request: AgentRequest) -> str:
+    """A child, as a warning names it."""
+    return f"agent #{request.seq}" + (f" ({one_line(request.label, 60)})" if request.label else "")
+
+
+def as_json(value: Any) -> str:
+    """For a model, which reads other scripts better, and for fewer tokens, when they are not escaped."""
+    return well_formed(json.dumps(value, ensure_ascii=False))
 
 
 def encodable(value: Any) -> Any:
     """A copy of a JSON value in which half an emoji, as from a script's `slice`, cannot break a message's UTF-8."""
-    return json.loads(well_formed(json.dumps(value, ensure_ascii=False)))
+    return json.loads(as_json(value))

@@ -1,35 +1,47 @@
-"""Any host program as the child: the prompt on its stdin, the reply on its stdout."""
+"""Any program as the child: the prompt on its stdin, the reply on its stdout."""
 
+import asyncio
 import json
 import os
+import secrets
+import shlex
+from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from flowcage.providers.agent_types import AgentType, AgentTypes, check_agent_types, requested_agent_type
+from flowcage.providers.agent_types import AgentType, AgentTypes, apply_agent_type, check_agent_types
+from flowcage.providers.capture import named
 from flowcage.providers.checks import existing_folder
-from flowcage.providers.process import HostProcess, find_command, host_process, inherited_environment
-from flowcage.providers.worktree import working_directory
+from flowcage.providers.placement import enter_place, vet_place
+from flowcage.providers.process import HostProcess, command_words, find_command, host_process, inherited_environment
+from flowcage.providers.tool_rules import refuse_unenforceable
+from flowcage.schemas.reading import NotJson, read_answer
 from flowcage.seam.agents import AgentFailed, AgentReply, AgentRequest, Child, FailureKind, Usage
-from flowcage.seam.errors import WorkflowError, invalid
-from flowcage.seam.limits import MIB, Limits
-from flowcage.seam.text import clip, well_formed
-from flowcage.seam.values import decode
+from flowcage.seam.errors import invalid, misconfigured
+from flowcage.seam.limits import MIB
+from flowcage.seam.text import clip, one_line, well_formed
 
-_MAX_REPLY_BYTES = 16 * MIB
 # Linux refuses to start a program with a variable of 128 KiB.
 _MAX_VARIABLE_BYTES = 120_000
 _MAX_USAGE_BYTES = 4096
-_RAW_TEXT_KEPT = 4000
+_USAGE_POLL_SECONDS = 1
+_FLOOD_KEPT = 4000
 _LABEL_KEPT = 1000
+_BAD_USAGE = (
+    'FLOWCAGE_USAGE_FILE must hold {"input_tokens": N, "output_tokens": N}, '
+    "to which only cache_read_tokens, cache_write_tokens and cost may be added"
+)
 
 
 class CommandProvider:
-    """Runs `command` once for each child, on the host and with the host's environment.
+    """Runs `command` once for each child: in the run's workspace, or with none, on the host and with its environment.
 
     A string is split into words as a shell would split it, but no shell runs it. The call's schema and options are
-    in `FLOWCAGE_*` variables, which docs/providers.md lists.
+    in `FLOWCAGE_*` variables, which docs/providers.md lists. `enforces_restrictions` is your word that it obeys
+    `FLOWCAGE_DISALLOWED_TOOLS` and `FLOWCAGE_MAX_TURNS`; without it, a call with either is refused. `workspace_only`
+    is for a program that the host does not have, or must never run.
     """
 
     def __init__(
@@ -38,23 +50,50 @@ class CommandProvider:
         *,
         cwd: str | os.PathLike[str] | None = None,
         agent_types: AgentTypes | None = None,
+        enforces_restrictions: bool = False,
+        workspace_only: bool = False,
     ) -> None:
+        for name, given in (("enforces_restrictions", enforces_restrictions), ("workspace_only", workspace_only)):
+            if type(given) is not bool:
+                raise misconfigured(f"{name} must be True or False, not {given!r}")
+        self._enforces_restrictions = enforces_restrictions
         self._cwd = existing_folder(cwd)
-        self._command = find_command(command, self._cwd)
+        self._words = command_words(command)
+        self._host_command = () if workspace_only else find_command(command, self._cwd)
         self._agent_types = check_agent_types(agent_types)
+
+    def vet(self, request: AgentRequest) -> None:
+        """Raise and warn as `open` would, with nothing started. A dry run calls it."""
+        request, agent_type = self._apply_agent_type(request)
+        _variables(request, agent_type)
+        vet_place(request, self._cwd)
+
+    def _apply_agent_type(self, request: AgentRequest) -> tuple[AgentRequest, AgentType]:
+        if request.workspace is None and not self._host_command:
+            raise misconfigured("the command is workspace_only, and this run has no workspace: give the engine one")
+        request, agent_type = apply_agent_type(request, self._agent_types, self._cwd)
+        if not self._enforces_restrictions:
+            fix = "if yours obeys FLOWCAGE_DISALLOWED_TOOLS and FLOWCAGE_MAX_TURNS, set its enforces_restrictions"
+            refuse_unenforceable(request, agent_type, "a command", fix)
+        return request, agent_type
 
     @asynccontextmanager
     async def open(self, request: AgentRequest) -> AsyncIterator[Child]:
-        variables = _variables(request, requested_agent_type(request, self._agent_types, self._cwd))
-        with TemporaryDirectory(prefix="flowcage-") as scratch:
-            child = _CommandChild(request, Path(scratch, "usage.json"))
-            variables["FLOWCAGE_USAGE_FILE"] = str(child.usage_file)
-            async with working_directory(self._cwd, request) as cwd:
+        request, agent_type = self._apply_agent_type(request)
+        variables = _variables(request, agent_type)
+        async with enter_place(request, self._cwd) as place:
+            variables["FLOWCAGE_BRANCH"] = place.branch
+            if (cwd := place.folder) is None:
+                yield _WorkspaceChild(place.request, self._words, self._cwd, variables)
+                return
+            with TemporaryDirectory(prefix="flowcage-") as scratch:
+                child = _HostChild(request, Path(scratch, "usage.json"))
+                variables["FLOWCAGE_USAGE_FILE"] = str(child.usage_file)
                 # An option that this call lacks must not be inherited from an outer run.
                 merged = inherited_environment(request, cwd) | variables
                 environment = {name: value for name, value in merged.items() if value is not None}
                 try:
-                    async with host_process(self._command, cwd, environment) as child.process:
+                    async with host_process(self._host_command, cwd, environment) as child.process:
                         yield child
                 finally:
                     child.keep_usage()
@@ -62,20 +101,27 @@ class CommandProvider:
 
 def _variables(request: AgentRequest, agent_type: AgentType) -> dict[str, str | None]:
     values = {
-        "FLOWCAGE_SCHEMA": None if request.schema is None else json.dumps(request.schema, separators=(",", ":")),
+        "FLOWCAGE_SCHEMA": None if request.schema is None else _compact(request.schema),
         "FLOWCAGE_PROVIDER": request.provider,
-        "FLOWCAGE_MODEL": agent_type.model,
+        "FLOWCAGE_MODEL": request.model,
         "FLOWCAGE_EFFORT": request.effort,
         "FLOWCAGE_AGENT_TYPE": request.agent_type,
         "FLOWCAGE_SYSTEM_PROMPT": agent_type.prompt or None,
         "FLOWCAGE_TOOLS": None if agent_type.tools is None else ",".join(agent_type.tools),
+        "FLOWCAGE_DISALLOWED_TOOLS": ",".join(request.disallowed_tools) or None,
+        "FLOWCAGE_MAX_TURNS": str(agent_type.max_turns) if agent_type.max_turns else None,
         "FLOWCAGE_ISOLATION": request.isolation,
         "FLOWCAGE_LABEL": _for_display(request.label),
         "FLOWCAGE_PHASE": request.phase and _for_display(request.phase),
         "FLOWCAGE_RUN_ID": request.run_id,
         "FLOWCAGE_SEQ": str(request.seq),
+        "FLOWCAGE_CALL_KEY": request.key or None,
     }
     return {name: value and _checked(name, well_formed(value)) for name, value in values.items()}
+
+
+def _compact(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
 
 
 def _for_display(text: str) -> str:
@@ -95,13 +141,59 @@ def _checked(name: str, value: str) -> str:
     raise invalid(f"agent(): the {option} cannot be passed in {name}: it {fault}")
 
 
-class _CommandChild:
+class _CommandChild(ABC):
+    def __init__(self, request: AgentRequest) -> None:
+        self._request = request
+        self._usage: Usage | None = None
+
+    @abstractmethod
+    async def _run(self) -> bytes:
+        """The stdout of a command that succeeded."""
+
+    @property
+    def usage(self) -> Usage | None:
+        return self._usage
+
+    def _report(self, usage: Usage | None) -> None:
+        if usage and usage != self._usage:
+            self._usage = usage
+            self._request.report.usage(usage)
+
+    async def reply(self) -> AgentReply:
+        output = await self._run()
+        try:
+            text = output.decode("utf-8-sig")
+        except UnicodeDecodeError as error:
+            reason = f"the command's stdout is not UTF-8 (at byte {error.start}): make it write UTF-8"
+            raise self._failed(reason, "invalid_output", output) from None
+        if (schema := self._request.schema) is None:
+            if not text.strip():
+                self._request.warn(f"the command for {named(self._request)} printed nothing, so its reply is empty")
+            return AgentReply(text=text.removesuffix("\n"), usage=self.usage)
+        try:
+            value, faults = await read_answer(text, schema, self._request.limits)
+        except NotJson as error:
+            reason = f"the call has a schema, so the command's stdout must be one JSON value: {error}"
+            raise self._failed(reason, "invalid_output", output) from None
+        if faults:
+            raise self._failed(f"it breaks the schema: {clip('; '.join(faults), 2000)}", "invalid_output", output)
+        return AgentReply(structured=value, usage=self.usage)
+
+    def _failed(self, reason: str, kind: FailureKind, output: bytes | bytearray) -> AgentFailed:
+        raw_text = output.decode(errors="backslashreplace")
+        return AgentFailed(reason, kind=kind, raw_text=raw_text or None, usage=self.usage)
+
+    def _flooded(self, output: bytes | bytearray) -> AgentFailed:
+        reason = f"the command wrote more than the limit max_value_bytes ({self._request.limits.max_value_bytes})"
+        return self._failed(reason, "invalid_output", output[:_FLOOD_KEPT])
+
+
+class _HostChild(_CommandChild):
     process: HostProcess
 
     def __init__(self, request: AgentRequest, usage_file: Path) -> None:
-        self._request = request
+        super().__init__(request)
         self.usage_file = usage_file
-        self._usage: Usage | None = None
 
     @property
     def id(self) -> str:
@@ -113,9 +205,14 @@ class _CommandChild:
         return self._usage
 
     def keep_usage(self) -> None:
-        """Remember the latest report. A command that was stopped may have left half of one."""
+        """Remember the latest report, and pass it on. A command may have written only half of one."""
         with suppress(ValueError, OSError):
-            self._usage = self._read_usage() or self._usage
+            self._report(self._read_usage())
+
+    async def _watch_usage(self) -> None:
+        while True:
+            await asyncio.sleep(_USAGE_POLL_SECONDS)
+            self.keep_usage()
 
     def _read_usage(self) -> Usage | None:
         if not self.usage_file.is_file():
@@ -123,32 +220,68 @@ class _CommandChild:
         with self.usage_file.open("rb") as file:
             return Usage.model_validate_json(file.read(_MAX_USAGE_BYTES))
 
-    async def reply(self) -> AgentReply:
+    async def _run(self) -> bytes:
+        self.process.on_output = self._request.report.activity
+        watching = asyncio.create_task(self._watch_usage())
+        try:
+            return bytes(await self._output())
+        finally:
+            watching.cancel()
+
+    async def _output(self) -> bytearray:
         # The transport buffers the prompt, so a command may write before it has read.
         self.process.stdin.write(well_formed(self._request.prompt).encode())
         self.process.stdin.close()
-        output = bytearray()
+        output, most = bytearray(), self._request.limits.max_value_bytes
         while chunk := await self.process.stdout.read(MIB):
             output += chunk
-            if len(output) > _MAX_REPLY_BYTES:
-                raise self._failed(f"the command wrote over {_MAX_REPLY_BYTES // MIB} MiB", "invalid_output", output)
+            # The final newline is not part of the reply.
+            if len(output) > most + 1:
+                raise self._flooded(output)
         if await self.process.wait() != 0:
             raise self._failed(f"the command {await self.process.describe_exit()}", "error", output)
         try:
-            usage = self._read_usage()
+            self._read_usage()
         except (ValueError, OSError):
-            expected = '{"input_tokens": N, "output_tokens": N}'
-            raise self._failed(f"FLOWCAGE_USAGE_FILE must hold {expected} and no more", "error", output) from None
+            raise self._failed(_BAD_USAGE, "error", output) from None
+        return output
 
-        text = output.decode("utf-8-sig", "replace")
-        if self._request.schema is None:
-            return AgentReply(text=text.removesuffix("\n"), usage=usage)
+
+class _WorkspaceChild(_CommandChild):
+    """It gets the call's variables, and none of the host's."""
+
+    def __init__(self, request: AgentRequest, words: Sequence[str], cwd: Path, variables: dict[str, str | None]):
+        super().__init__(request)
+        self.id = f"command-{secrets.token_hex(6)}"
+        assert request.workspace is not None
+        self._view = request.workspace
+        self._usage_file = f"/tmp/flowcage-{self.id}.json"
+        self._command = f"exec {shlex.join(words)}"
+        original, cwd = self._view.original.resolve(), cwd.resolve()
+        self._cwd = str(cwd.relative_to(original)) if cwd.is_relative_to(original) else None
+        self._variables = {name: os.fsencode(value).decode() for name, value in variables.items() if value is not None}
+
+    async def _run(self) -> bytes:
+        done = await self._view.run(
+            self._command,
+            cwd=self._cwd,
+            stdin=well_formed(self._request.prompt).encode(),
+            env=self._variables | {"FLOWCAGE_USAGE_FILE": self._usage_file},
+            max_output_bytes=(most := self._request.limits.max_value_bytes + 1),
+            on_output=self._request.report.activity,
+        )
+        output, is_usage_readable = done.raw_stdout, True
         try:
-            return AgentReply(structured=decode(text.encode(), Limits(), "the reply"), usage=usage)
-        except (ValueError, WorkflowError) as error:
-            reason = f"the call has a schema, so the command's stdout must be one JSON value: {error}"
-            raise self._failed(reason, "invalid_output", output) from None
-
-    def _failed(self, reason: str, kind: FailureKind, output: bytearray) -> AgentFailed:
-        raw_text = output[:_RAW_TEXT_KEPT].decode(errors="replace")
-        return AgentFailed(reason, kind=kind, raw_text=raw_text or None, usage=self.usage)
+            with suppress(FileNotFoundError):
+                report = await self._view.read(self._usage_file, max_bytes=_MAX_USAGE_BYTES)
+                self._report(Usage.model_validate_json(report))
+        except (ValueError, OSError):
+            is_usage_readable = False
+        if len(output) > most:
+            raise self._flooded(output)
+        if done.exit_code != 0:
+            reason = f"the command exited with status {done.exit_code}: {one_line(done.stderr.strip()[-1000:], 1000)}"
+            raise self._failed(reason.removesuffix(": "), "timeout" if done.timed_out else "error", output)
+        if not is_usage_readable:
+            raise self._failed(_BAD_USAGE, "error", output)
+        return output

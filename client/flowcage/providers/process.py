@@ -5,16 +5,16 @@ import os
 import shlex
 import shutil
 import signal
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from subprocess import DEVNULL, PIPE
 
 import anyio
 
-from flowcage.providers.cleanup import uninterrupted
-from flowcage.providers.worktree import REPOSITORY_VARIABLES
+from flowcage.project.git import REPOSITORY_VARIABLES
 from flowcage.seam.agents import AgentRequest
+from flowcage.seam.cleanup import uninterrupted
 from flowcage.seam.errors import ErrorCode, WorkflowError, misconfigured
 
 _SHELL_OPERATORS = {"|", "||", "&", "&&", ";", "<", ">", ">>", "2>", "2>&1"}
@@ -28,11 +28,16 @@ kill -TERM "-$group" && {{ sleep {_GRACE_SECONDS}; kill -KILL "-$group"; }}
 """
 
 
-def find_command(command: str | Sequence[str], cwd: Path, search_path: str | None = None) -> tuple[str, ...]:
-    """The words of `command`, the first as an absolute path, so that it means the same in a worktree."""
+def command_words(command: str | Sequence[str]) -> tuple[str, ...]:
     words = _split(command) if isinstance(command, str) else command
     if not (isinstance(words, Sequence) and words and all(isinstance(w, str) and "\0" not in w for w in words)):
         raise _unusable(command, "give a program and its arguments, as one string or a list of strings")
+    return tuple(words)
+
+
+def find_command(command: str | Sequence[str], cwd: Path, search_path: str | None = None) -> tuple[str, ...]:
+    """The words of `command`, the first as an absolute path, so that it means the same in a worktree."""
+    words = command_words(command)
     program = words[0]
     found = shutil.which(cwd / os.path.expanduser(program) if "/" in program else program, path=search_path)
     if found is None:
@@ -56,7 +61,8 @@ def _unusable(command: object, reason: str) -> WorkflowError:
 
 
 def inherited_environment(request: AgentRequest, cwd: Path) -> dict[str, str]:
-    dropped = REPOSITORY_VARIABLES if request.isolation else ()
+    # The store's URL opens every run's prompts and replies.
+    dropped = ("FLOWCAGE_STORE", *(REPOSITORY_VARIABLES if request.isolation else ()))
     return {name: value for name, value in os.environ.items() if name not in dropped} | {"PWD": str(cwd)}
 
 
@@ -70,6 +76,8 @@ class HostProcess(asyncio.subprocess.SubprocessStreamProtocol):
         super().__init__(limit=_BUFFER_BYTES, loop=asyncio.get_running_loop())
         self._subprocess: asyncio.SubprocessTransport | None = None
         self._watchdog: asyncio.subprocess.Process | None = None
+        self.on_output: Callable[[], None] = lambda: None
+        """Called whenever the program writes, to stdout or to stderr."""
         self._stderr_tail = b""
         self._stderr_closed = asyncio.Event()
         self._exited = asyncio.Event()
@@ -134,6 +142,7 @@ class HostProcess(asyncio.subprocess.SubprocessStreamProtocol):
         self._subprocess = transport
 
     def pipe_data_received(self, fd: int, data: bytes | str) -> None:
+        self.on_output()
         if fd == 2 and isinstance(data, bytes):
             self._stderr_tail = (self._stderr_tail + data)[-_STDERR_KEPT:]
         else:

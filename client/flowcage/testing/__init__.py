@@ -3,13 +3,14 @@
 from typing import TYPE_CHECKING, Any
 
 from flowcage.seam.errors import needs_extra
+from flowcage.testing.model_server import ModelServer
 from flowcage.testing.provider import ScriptedProvider
 from flowcage.testing.recorder import EventRecorder
 
 if TYPE_CHECKING:
     from flowcage.testing.container import RunnerContainer
 
-__all__ = ["EventRecorder", "RunnerContainer", "ScriptedProvider"]
+__all__ = ["EventRecorder", "ModelServer", "RunnerContainer", "ScriptedProvider"]
 
 if not TYPE_CHECKING:
 

@@ -12,7 +12,8 @@ from flowcage.engine.engine import Engine
 from flowcage.sandbox.base import Sandbox
 from flowcage.sandbox.docker import DockerSandbox
 from flowcage.seam.limits import Limits
-from flowcage.testing import EventRecorder, ScriptedProvider
+from flowcage.store.run_store import RunStore
+from flowcage.testing import EventRecorder, ModelServer, ScriptedProvider
 
 if TYPE_CHECKING:
     from flowcage.testing import RunnerContainer
@@ -36,20 +37,37 @@ def flowcage_limits() -> Limits:
 
 @pytest.fixture
 def flowcage_sandbox() -> Sandbox:
-    return DockerSandbox(warm=0)
+    """With a pool, as an engine has by default."""
+    return DockerSandbox(warm=1)
 
 
 @pytest.fixture
 async def flowcage_engine(
+    request: pytest.FixtureRequest,
     flowcage_provider: ScriptedProvider,
     flowcage_events: EventRecorder,
     flowcage_limits: Limits,
     flowcage_sandbox: Sandbox,
 ) -> AsyncIterator[Engine]:
-    """An open engine, made of the four fixtures above."""
-    async with Engine({"scripted": flowcage_provider}, limits=flowcage_limits, sandbox=flowcage_sandbox) as engine:
+    """An open engine, made of the four fixtures above. It has `flowcage_store` if the test asks for that too."""
+    store = request.getfixturevalue("flowcage_store") if "flowcage_store" in request.fixturenames else None
+    providers = {"scripted": flowcage_provider}
+    async with Engine(providers, limits=flowcage_limits, sandbox=flowcage_sandbox, store=store) as engine:
         engine.subscribe(flowcage_events)
         yield engine
+
+
+@pytest.fixture
+def flowcage_store(tmp_path_factory: pytest.TempPathFactory) -> RunStore:
+    """Empty, and apart from `tmp_path`, which a test may use as a workspace."""
+    return RunStore(tmp_path_factory.mktemp("flowcage-store"))
+
+
+@pytest.fixture
+def flowcage_model_server() -> Iterator[ModelServer]:
+    """Echoes each prompt until the test sets its `handler`."""
+    with ModelServer() as server:
+        yield server
 
 
 @pytest.fixture

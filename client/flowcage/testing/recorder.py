@@ -3,9 +3,9 @@
 import asyncio
 from typing import Any, get_args
 
-from flowcage.seam.events import Event
+from flowcage.seam.events import DetailEvent, Event, UnknownEvent
 
-_TYPES = [kind.model_fields["type"].default for kind in get_args(Event)]
+_TYPES = [kind.model_fields["type"].default for kind in get_args(DetailEvent) if kind is not UnknownEvent]
 
 
 class EventRecorder:

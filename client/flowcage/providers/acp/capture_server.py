@@ -1,7 +1,6 @@
 """The MCP server through which one session hands over its structured answer."""
 
 import asyncio
-import json
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
@@ -19,22 +18,23 @@ from mcp.server.stdio import stdio_server
 
 from flowcage.providers.acp import relay
 from flowcage.providers.acp.permissions import CAPTURE_SERVER
-from flowcage.providers.capture import CAPTURE_DESCRIPTION, CAPTURE_TOOL, Capture
-from flowcage.providers.cleanup import uninterrupted
-from flowcage.seam.limits import MIB
+from flowcage.providers.capture import CAPTURE_TOOL, Capture, as_json, capture_tool
+from flowcage.seam.cleanup import uninterrupted
+from flowcage.seam.limits import MIB, Limits
 from flowcage.seam.text import well_formed
 
 INSTRUCTION = (
     f"Give your answer by calling the `{CAPTURE_TOOL}` tool of the `{CAPTURE_SERVER}` MCP server, as your last step. "
     "Only that call counts: nobody reads what you write outside it."
 )
-_MAX_MESSAGE_BYTES = 32 * MIB
 
 
 class CaptureServer:
     """`on_settled` runs after the first valid call, or after the last try."""
 
-    def __init__(self, capture: Capture, on_settled: Callable[[], Awaitable[None]]) -> None:
+    def __init__(self, capture: Capture, limits: Limits, on_settled: Callable[[], Awaitable[None]]) -> None:
+        # An agent may escape every character.
+        self._longest_message = 6 * limits.max_value_bytes + MIB
         self.capture = capture
         self.was_listed = False
         self._on_settled = on_settled
@@ -57,13 +57,16 @@ class CaptureServer:
 
     async def _serve_connection(self, connection: SocketStream) -> None:
         server: Server[Any] = Server(CAPTURE_SERVER, on_list_tools=self._list_tools, on_call_tool=self._call_tool)
-        lines = cast("anyio.AsyncFile[str]", _SocketLines(connection))
+        lines = cast("anyio.AsyncFile[str]", _SocketLines(connection, self._longest_message))
         async with connection, stdio_server(lines, lines) as (incoming, outgoing):
             await server.run(incoming, outgoing, server.create_initialization_options())
 
     async def _list_tools(self, context: object, params: object) -> types.ListToolsResult:
         self.was_listed = True
-        tool = types.Tool(name=CAPTURE_TOOL, description=CAPTURE_DESCRIPTION, input_schema=self.capture.schema)
+        schema, description = capture_tool(self.capture.schema)
+        # Codex asks permission for any tool that does not say that it changes nothing.
+        hints = types.ToolAnnotations(read_only_hint=True, open_world_hint=False)
+        tool = types.Tool(name=CAPTURE_TOOL, description=description, input_schema=schema, annotations=hints)
         return types.ListToolsResult(tools=[tool])
 
     async def _call_tool(self, context: object, params: types.CallToolRequestParams) -> types.CallToolResult:
@@ -72,7 +75,7 @@ class CaptureServer:
         async with self._one_at_a_time:
             if self.capture.is_settled:
                 return _result("Your task is over. Stop now.", is_error=True)
-            correction = await self.capture.offer(json.dumps(params.arguments or {}, ensure_ascii=False))
+            correction = await self.capture.offer(as_json(params.arguments or {}))
             if self.capture.is_settled:
                 await self._on_settled()
         return _result(well_formed(correction or "Recorded. Stop now."), is_error=correction is not None)
@@ -85,14 +88,15 @@ def _result(text: str, *, is_error: bool) -> types.CallToolResult:
 class _SocketLines:
     """As much of a text file as the MCP SDK's stdio transport uses."""
 
-    def __init__(self, connection: SocketStream) -> None:
+    def __init__(self, connection: SocketStream, longest: int) -> None:
         self._connection = connection
+        self._longest = longest
 
     async def __aiter__(self) -> AsyncIterator[str]:
         buffered = BufferedByteReceiveStream(self._connection)
         with suppress(anyio.IncompleteRead, anyio.DelimiterNotFound, anyio.BrokenResourceError):
             while True:
-                yield (await buffered.receive_until(b"\n", _MAX_MESSAGE_BYTES)).decode(errors="replace")
+                yield (await buffered.receive_until(b"\n", self._longest)).decode(errors="replace")
 
     async def write(self, text: str) -> None:
         with suppress(anyio.BrokenResourceError):

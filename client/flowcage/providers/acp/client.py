@@ -1,6 +1,8 @@
 """The calls that an agent makes to its client: progress, and requests for permission."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,9 +16,14 @@ from acp.schema import (
     ToolCallProgress,
     ToolCallStart,
     ToolCallUpdate,
+    UsageUpdate,
 )
 
-from flowcage.providers.acp.permissions import EDITING_KINDS, Permissions, grants, is_capture_tool
+from flowcage.providers.acp.permissions import EDITING_KINDS, Permissions, grants, is_capture_tool, is_listed
+from flowcage.providers.acp.turns import TurnWriter
+from flowcage.providers.heartbeat import busy
+from flowcage.seam.agents import AgentRequest
+from flowcage.seam.text import one_line
 
 
 @dataclass
@@ -24,14 +31,34 @@ class _ToolCall:
     kind: str | None = None
     name: str | None = None
     title: str = ""
+    is_mcp: bool = False
+    was_asked_for: bool = False
 
 
 class SessionClient:
     """Offers the agent no files and no terminal: the SDK refuses the methods that are missing here."""
 
-    def __init__(self, permissions: Permissions, warn: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        permissions: Permissions,
+        request: AgentRequest,
+        tools: Sequence[str] | None,
+        stop: Callable[[], Awaitable[None]],
+        turns: TurnWriter,
+        on_cost: Callable[[float], None],
+    ) -> None:
+        self._turns = turns
+        self._on_cost = on_cost
+        self._tools = tools
+        self._stop = stop
+        self.overstep: str | None = None
+        """How the agent went beyond its agent type's `tools`, for which it was stopped."""
         self._permissions = permissions
-        self._warn = warn
+        self._request = request
+        self._warn = request.warn
+        self._running: dict[str, ExitStack] = {}
+        self.context_sizes: list[int] = []
+        """In tokens, after each of the turn's requests to its model, if the agent says."""
         self._tool_calls: dict[str, _ToolCall] = {}
         self._chunks: list[str] = []
         self._has_moved_on = False
@@ -42,34 +69,77 @@ class SessionClient:
         """What the agent said before a tool call is commentary, unless it said nothing afterwards."""
         return "".join(self._chunks)
 
+    def begin_turn(self) -> None:
+        self._chunks, self.context_sizes = [], []
+
+    def end_tool_calls(self) -> None:
+        """An agent that goes on without saying that a call has ended must not look busy for ever."""
+        while self._running:
+            self._running.popitem()[1].close()
+
     async def session_update(self, session_id: str, update: object, **_: Any) -> None:
-        if isinstance(update, AgentMessageChunk) and isinstance(update.content, TextContentBlock):
+        self._request.report.activity()
+        if isinstance(update, UsageUpdate):
+            if update.used not in self.context_sizes[-1:]:
+                self.context_sizes.append(update.used)
+            if update.cost and update.cost.currency.upper() == "USD" and 0 <= update.cost.amount < math.inf:
+                self._on_cost(update.cost.amount)
+        elif isinstance(update, AgentMessageChunk) and isinstance(update.content, TextContentBlock):
+            self.end_tool_calls()
             if self._has_moved_on:
                 self._chunks, self._has_moved_on = [], False
             self._chunks.append(update.content.text)
+            self._turns.say(update.content.text)
         elif isinstance(update, ToolCallStart | ToolCallProgress):
             self._has_moved_on |= isinstance(update, ToolCallStart)
             call = self._remember(update)
-            if update.status == "completed" and call.kind in EDITING_KINDS and not grants(self._permissions, call.kind):
-                self._warn("the ACP agent changed files without asking; confine it with its own settings")
+            self._turns.see_call(update, call.name or call.title)
+            self._follow(update, call)
+            if update.status == "completed":
+                await self._judge_finished(call)
+
+    async def _judge_finished(self, call: _ToolCall) -> None:
+        name = call.name or call.title
+        if call.kind in EDITING_KINDS and not grants(self._permissions, call.kind):
+            self._warn("the ACP agent changed files without asking; confine it with its own settings")
+        is_exempt = call.was_asked_for or is_capture_tool(call.kind, name, is_mcp=call.is_mcp)
+        if not (is_exempt or is_listed(self._tools, call.kind, name)):
+            self.overstep = (
+                f"the agent was stopped: without asking, it used a tool ({one_line(name, 80)}) that agent type "
+                f"{self._request.agent_type!r} does not list; set the agent to ask first"
+            )
+            await self._stop()
 
     async def request_permission(
-        self, session_id: str, tool_call: ToolCallUpdate, options: list[PermissionOption], **_: Any
+        self, session_id: str, tool_call: ToolCallUpdate, options: list[PermissionOption], **meta: Any
     ) -> RequestPermissionResponse:
         if self.is_stopping:
             return _answer(None)
         call = self._remember(tool_call)
-        if grants(self._permissions, call.kind) or is_capture_tool(call.kind, call.name or call.title):
+        is_mcp = call.is_mcp or meta.get("is_mcp_tool_approval") is True
+        call.was_asked_for = True
+        name = call.name or call.title
+        listed = is_listed(self._tools, call.kind, name)
+        if (listed and grants(self._permissions, call.kind)) or is_capture_tool(call.kind, name, is_mcp=is_mcp):
             # An agent may save an "always" in the user's own settings.
             wanted = "allow_once"
         else:
             wanted = "reject_once"
             what = f"a tool of the kind {call.kind or 'other'!r}"
-            self._warn(f"the ACP agent asked to use {what}, which permissions={self._permissions!r} refuses")
+            rule = f"permissions={self._permissions!r}" if listed else f"agent type {self._request.agent_type!r}"
+            self._warn(f"the ACP agent asked to use {what}, which {rule} refuses")
         chosen = next((option for option in options if option.kind == wanted), None)
         if chosen is None and wanted == "allow_once":
             self._warn("the ACP agent offered no way to allow a tool only once, so its request was not granted")
         return _answer(chosen)
+
+    def _follow(self, update: ToolCallStart | ToolCallProgress, call: _ToolCall) -> None:
+        """An agent says nothing while its tool runs."""
+        if update.status in ("completed", "failed"):
+            self._running.pop(update.tool_call_id, ExitStack()).close()
+        elif isinstance(update, ToolCallStart) and update.tool_call_id not in self._running:
+            self._running[update.tool_call_id] = running = ExitStack()
+            running.enter_context(busy(self._request, one_line(self._turns.redactor.text(call.title), 120)))
 
     def _remember(self, update: ToolCallStart | ToolCallProgress | ToolCallUpdate) -> _ToolCall:
         """A later message about a call carries only what has changed."""
@@ -77,6 +147,7 @@ class SessionClient:
         call.kind = update.kind or call.kind
         call.name = update.name or call.name
         call.title = update.title or call.title
+        call.is_mcp |= (update.field_meta or {}).get("is_mcp_tool_call") is True
         return call
 
 

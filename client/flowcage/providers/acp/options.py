@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from acp.schema import SessionConfigOptionSelect, SessionConfigSelectGroup, SessionConfigSelectOption
 
-from flowcage.providers.agent_types import MODEL_TIERS
+from flowcage.providers.agent_types import claude_tier
 from flowcage.seam.agents import AgentRequest
 from flowcage.seam.errors import WorkflowError, invalid
 from flowcage.seam.text import clip, one_line
@@ -22,8 +22,9 @@ class Choice(NamedTuple):
         return self.names[0] if self.group is None else f"{self.names[0]} (provider {self.group})"
 
 
-def choose_model(offered: Sequence[object], request: AgentRequest, model: str | None) -> Choice | None:
+def choose_model(offered: Sequence[object], request: AgentRequest) -> Choice | None:
     """An agent's groups of models stand for providers."""
+    model = request.model
     if model is None and request.provider is None:
         return None
     everything = choices = _choices(offered, "model")
@@ -35,9 +36,11 @@ def choose_model(offered: Sequence[object], request: AgentRequest, model: str | 
         if not choices:
             raise _not_offered("provider", request.provider, everything)
     if model is not None:
-        if named := [choice for choice in choices if model.lower() in choice.names]:
+        tier = claude_tier(model)
+        named = [choice for choice in choices if model.lower() in choice.names]
+        if named := named or [choice for choice in choices if tier and tier in map(claude_tier, choice.names)]:
             choices = named
-        elif model in MODEL_TIERS:
+        elif tier:
             request.warn(f"the ACP agent has no model {model!r}, so its default is used")
         else:
             raise _not_offered("model", model, choices)

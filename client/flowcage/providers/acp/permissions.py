@@ -1,10 +1,12 @@
 """Which of an agent's requests for permission are granted."""
 
 import re
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
 from typing import Literal
 
-from flowcage.providers.agent_types import AgentType
 from flowcage.providers.capture import CAPTURE_TOOL
+from flowcage.providers.tool_rules import our_name
 
 Permissions = Literal["deny", "read", "edit", "allow"]
 
@@ -12,17 +14,29 @@ CAPTURE_SERVER = "flowcage"
 
 _READING_KINDS = {"read", "search", "think"}
 EDITING_KINDS = {"edit", "delete", "move"}
-_READING_TOOLS = {"Read", "Glob", "Grep", "LS"}
+_TOOLS_OF_KIND = {
+    **dict.fromkeys(("read", "search"), frozenset({"read_file", "list_files", "search_files"})),
+    **dict.fromkeys(EDITING_KINDS, frozenset({"edit_file", "write_file", "notebookedit"})),
+    "execute": frozenset({"shell"}),
+    "fetch": frozenset({"webfetch", "websearch"}),
+}
 _DECORATION = rf"(?:{CAPTURE_SERVER}|mcp|server|tool)"
 _CAPTURE_NAME = re.compile(
     rf"(?:{_DECORATION}[_.:/ -]{{1,3}})*{CAPTURE_TOOL}(?: \((?:{_DECORATION} ?)+\))?", re.IGNORECASE
 )
 
 
-def narrowed(permissions: Permissions, agent_type: AgentType) -> Permissions:
-    """An agent type that has only reading tools is granted no more than reading."""
-    only_reads = agent_type.tools is not None and _READING_TOOLS.issuperset(agent_type.tools)
-    return "read" if only_reads and permissions != "deny" else permissions
+def is_listed(tools: Sequence[str] | None, kind: str | None, name: str) -> bool:
+    """Whether an agent type's `tools` cover a call. A rule about only some uses of a tool covers none."""
+    if tools is None or kind == "think":
+        return True
+    listed = {our_name(tool) for tool in tools}
+    if kind in _TOOLS_OF_KIND:
+        return bool(listed & _TOOLS_OF_KIND[kind])
+    word = our_name(name.partition(" ")[0])
+    return any(
+        fnmatchcase(word, tool) or (tool.startswith("mcp__") and word.startswith(f"{tool}__")) for tool in listed
+    )
 
 
 def grants(permissions: Permissions, kind: str | None) -> bool:
@@ -30,6 +44,9 @@ def grants(permissions: Permissions, kind: str | None) -> bool:
     return permissions == "allow" or kind in kinds
 
 
-def is_capture_tool(kind: str | None, name: str) -> bool:
-    """Agents decorate an MCP tool's name each in their own way. A command that only mentions it is not the tool."""
-    return kind in (None, "other") and _CAPTURE_NAME.fullmatch(name) is not None
+def is_capture_tool(kind: str | None, name: str, *, is_mcp: bool = False) -> bool:
+    """Agents decorate an MCP tool's name each in their own way. A command that only mentions it is not the tool.
+
+    `is_mcp` is the agent's own word for it. Codex gives an MCP tool the same kind as a command.
+    """
+    return (is_mcp or kind in (None, "other")) and _CAPTURE_NAME.fullmatch(name) is not None

@@ -7,12 +7,19 @@ from typing import get_args
 
 from flowcage.providers.acp.permissions import Permissions
 from flowcage.providers.acp.slots import Slots
-from flowcage.providers.agent_types import AgentTypes, check_agent_types, requested_agent_type
+from flowcage.providers.agent_types import AgentType, AgentTypes, apply_agent_type, check_agent_types
 from flowcage.providers.checks import checked_count, existing_folder
+from flowcage.providers.placement import vet_place
 from flowcage.providers.process import find_command, host_process, inherited_environment
-from flowcage.providers.worktree import working_directory
+from flowcage.providers.tool_rules import refuse_unenforceable
 from flowcage.seam.agents import AgentRequest, Child
-from flowcage.seam.errors import misconfigured, needs_extra
+from flowcage.seam.errors import ErrorCode, WorkflowError, misconfigured, needs_extra
+from flowcage.workspace.host_worktrees import working_directory
+
+NO_WORKSPACE = (
+    "an ACP agent cannot work in a private workspace: it runs its own tools on the host, with the host's keys and "
+    "network, so nothing would be caged. Use a model or a command as the provider, or leave the workspace out"
+)
 
 
 class AcpProvider:
@@ -44,14 +51,27 @@ class AcpProvider:
             from flowcage.providers.acp.session import open_session
         self._open_session = open_session
 
+    def vet(self, request: AgentRequest) -> None:
+        """Raise and warn as `open` would, with nothing started. Only a running agent can say which models it has."""
+        vet_place(self._apply_agent_type(request)[0], self._cwd)
+
+    def _apply_agent_type(self, request: AgentRequest) -> tuple[AgentRequest, AgentType]:
+        if request.workspace is not None:
+            raise WorkflowError(ErrorCode.AGENT_START, NO_WORKSPACE)
+        request, agent_type = apply_agent_type(request, self._agent_types, self._cwd)
+        refuse_unenforceable(
+            request, agent_type, "an ACP agent", "it has tools and a loop of its own; use a model provider"
+        )
+        return request, agent_type
+
     @asynccontextmanager
     async def open(self, request: AgentRequest) -> AsyncIterator[Child]:
-        agent_type = requested_agent_type(request, self._agent_types, self._cwd)
+        request, agent_type = self._apply_agent_type(request)
         async with (
-            self._processes.hold(),
+            self._processes.hold(request.report.waiting),
             working_directory(self._cwd, request) as cwd,
-            host_process(self._command, cwd, inherited_environment(request, cwd) | self._env) as process,
-            self._open_session(process, cwd, request, agent_type, self._permissions) as session,
+            host_process(self._command, cwd, environment := inherited_environment(request, cwd) | self._env) as process,
+            self._open_session(process, cwd, environment, request, agent_type, self._permissions) as session,
         ):
             yield session
 

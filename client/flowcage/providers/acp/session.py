@@ -1,8 +1,7 @@
-"""One ACP session: the handshake, one turn, and what its ending means for the script."""
+"""One ACP session: the handshake, its turns, and what their ending means for the script."""
 
 import asyncio
-import json
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from importlib import metadata
 from pathlib import Path
@@ -16,17 +15,24 @@ from pydantic import ValidationError
 from flowcage.providers.acp.capture_server import INSTRUCTION, CaptureServer
 from flowcage.providers.acp.client import SessionClient
 from flowcage.providers.acp.options import choose_effort, choose_model
-from flowcage.providers.acp.permissions import Permissions, narrowed
+from flowcage.providers.acp.permissions import Permissions
+from flowcage.providers.acp.turns import TurnWriter
+from flowcage.providers.acp.usage import turn_usage
 from flowcage.providers.agent_types import AgentType
-from flowcage.providers.capture import CAPTURE_TOOL, Capture
-from flowcage.providers.cleanup import uninterrupted
+from flowcage.providers.briefing import about_worktree
+from flowcage.providers.capture import CAPTURE_TOOL, Capture, as_json
+from flowcage.providers.heartbeat import busy
 from flowcage.providers.process import HostProcess
 from flowcage.seam.agents import AgentFailed, AgentReply, AgentRequest, FailureKind, Usage
+from flowcage.seam.cleanup import uninterrupted
 from flowcage.seam.errors import ErrorCode, WorkflowError
 from flowcage.seam.text import clip, well_formed
+from flowcage.workspace.host_worktrees import branch_at
 
 START_SECONDS = 60
 _STOP_SECONDS = 2
+_MOST_REMINDERS = 2
+_NO_SERVER = f"the agent never loaded the MCP server with {CAPTURE_TOOL} (Gemini CLI loads none in an untrusted folder)"
 _CLIENT = Implementation(name="flowcage", version=metadata.version("flowcage"))
 _AUTH_REQUIRED = acp.RequestError.auth_required().code
 _AGENT_ERRORS = (acp.RequestError, ConnectionError, ValidationError)
@@ -40,11 +46,14 @@ _EARLY_ENDINGS: dict[str, tuple[FailureKind, str]] = {
 
 @asynccontextmanager
 async def open_session(
-    process: HostProcess, cwd: Path, request: AgentRequest, agent_type: AgentType, permissions: Permissions
-) -> AsyncIterator["Session"]:
-    if agent_type.tools is not None:
-        request.warn(f"an ACP agent keeps its own tools, so it is not limited to those of {request.agent_type!r}")
-    session = Session(process, request, agent_type, narrowed(permissions, agent_type))
+    process: HostProcess,
+    cwd: Path,
+    environment: Mapping[str, str],
+    request: AgentRequest,
+    agent_type: AgentType,
+    permissions: Permissions,
+) -> AsyncIterator["AgentSession"]:
+    session = AgentSession(process, request, agent_type, permissions, TurnWriter(request, environment))
     async with AsyncExitStack() as stack:
         try:
             server = await stack.enter_async_context(session.server.serve()) if session.server else None
@@ -54,37 +63,36 @@ async def open_session(
             await uninterrupted(session.close())
 
 
-class Session:
+class AgentSession:
     def __init__(
-        self, process: HostProcess, request: AgentRequest, agent_type: AgentType, permissions: Permissions
+        self,
+        process: HostProcess,
+        request: AgentRequest,
+        agent_type: AgentType,
+        permissions: Permissions,
+        turns: TurnWriter,
     ) -> None:
         self.id = ""
-        self.server = None if request.schema is None else CaptureServer(Capture(request.schema), self._stop_turn)
+        self.usage: Usage | None = None
+        self.server = None
+        if request.schema is not None:
+            self.server = CaptureServer(Capture(request), request.limits, self._stop_turn)
         self._process = process
         self._request = request
         self._agent_type = agent_type
-        self._client = SessionClient(permissions, request.warn)
+        self._turns = turns
+        self._tokens = Usage()
+        self._cost: float | None = None
+        self._has_prompted = False
+        self._client = SessionClient(permissions, request, agent_type.tools, self._stop_turn, turns, self._set_cost)
+        self._place = ""
         self._agent = acp.connect_to_agent(cast(acp.Client, self._client), process.stdin, process.stdout)
         self._turn: asyncio.Task[PromptResponse] | None = None
 
-    @property
-    def usage(self) -> Usage | None:
-        turn = self._turn
-        if turn is None or not turn.done() or turn.cancelled() or turn.exception():
-            return None
-        if (used := turn.result().usage) is None:
-            return None
-        # Some agents count thoughts inside the output, or cached tokens inside the input. The total tells which.
-        cached, thoughts = (used.cached_read_tokens or 0) + (used.cached_write_tokens or 0), used.thought_tokens or 0
-        apart = used.total_tokens - used.input_tokens - used.output_tokens
-        return Usage(
-            input_tokens=used.input_tokens + (cached if apart >= cached and apart != thoughts else 0),
-            output_tokens=used.output_tokens + (thoughts if apart in (thoughts, cached + thoughts) else 0),
-        )
-
     async def start(self, cwd: Path, capture_server: McpServerStdio | None) -> None:
+        self._place = about_worktree(cwd, branch_at(cwd)) if self._request.isolation else ""
         try:
-            with anyio.fail_after(START_SECONDS):
+            with anyio.fail_after(START_SECONDS), busy(self._request, "starting the agent"):
                 await self._handshake(cwd, capture_server)
             return
         except TimeoutError:
@@ -103,7 +111,7 @@ class Session:
         created = await self._agent.new_session(cwd=str(cwd), mcp_servers=[capture_server] if capture_server else [])
         self.id = created.session_id
         offered = created.config_options or []
-        if (choice := choose_model(offered, self._request, self._agent_type.model)) and not choice.is_current:
+        if (choice := choose_model(offered, self._request)) and not choice.is_current:
             # The efforts on offer depend on the model.
             changed = await self._agent.set_config_option(choice.setting, self.id, choice.value)
             offered = changed.config_options
@@ -111,23 +119,79 @@ class Session:
             await self._agent.set_config_option(choice.setting, self.id, choice.value)
 
     async def reply(self) -> AgentReply:
-        parts = (self._agent_type.prompt, self._request.prompt, INSTRUCTION if self.server else "")
-        prompt = TextContentBlock(type="text", text=well_formed("\n\n".join(filter(None, parts))))
-        # A task, so that a cancelled turn can still end in good order and report its usage.
-        self._turn = asyncio.create_task(self._agent.prompt(session_id=self.id, prompt=[prompt]))
-        await asyncio.wait([self._turn])
+        parts = (self._agent_type.prompt, self._place, self._request.prompt, INSTRUCTION if self.server else "")
+        message = "\n\n".join(filter(None, parts))
+        if self.server:
+            return await self._ask_for_a_value(self.server, message)
+        for _ in range(1 + _MOST_REMINDERS):
+            await self._take_turn(message)
+            if self._client.last_message.strip():
+                return AgentReply(text=self._client.last_message, usage=self.usage)
+            message = "You ended your turn without a message. Give your answer now."
+        raise self._failed("invalid_output", f"after {_MOST_REMINDERS} reminders, the agent had still said nothing")
 
+    async def _ask_for_a_value(self, server: CaptureServer, message: str) -> AgentReply:
+        capture = server.capture
+        while not capture.is_settled:
+            await self._take_turn(message)
+            if not capture.is_settled:
+                reminder = f"That was no answer. {INSTRUCTION}"
+                if not server.was_listed:
+                    self._request.warn(f"{_NO_SERVER}, so its answer is read from its message")
+                    reminder = f"Answer with one JSON object, and nothing else, that fits: {as_json(capture.schema)}"
+                message = await capture.offer(self._client.last_message, reminder=reminder) or ""
+        if (failure := capture.failure) is None:
+            return AgentReply(structured=capture.value, usage=self.usage)
+        reason = failure.reason if server.was_listed else f"{_NO_SERVER}, and {failure.reason}"
+        raise self._failed(failure.kind, reason, failure.raw_text)
+
+    async def _take_turn(self, message: str) -> None:
+        """Raises unless the agent ended its turn in good order, or had no more tries to make."""
+        self._client.begin_turn()
+        if self._has_prompted:
+            self._turns.add(kind="note", text=message)
+        else:
+            self._turns.add(kind="start", text=self._agent_type.prompt)
+        self._has_prompted = True
+        # A task, so that a cancelled turn can still end in good order and report its usage.
+        self._turn = asyncio.create_task(self._prompt(message))
+        await asyncio.wait([self._turn])
+        with self._request.report.waiting():
+            await self._turns.flush()
+        if self._client.overstep:
+            raise self._failed("error", self._client.overstep)
         if self.server and self.server.capture.is_settled:
-            return self._captured(self.server)
+            return
         try:
             ending = self._turn.result().stop_reason
         except _AGENT_ERRORS as error:
             raise self._failed("error", f"the agent {await self._explain(error)}") from None
         if ending != "end_turn":
             raise self._failed(*_EARLY_ENDINGS[ending])
-        if self.server:
-            return self._captured(self.server)
-        return AgentReply(text=self._client.last_message, usage=self.usage)
+
+    async def _prompt(self, message: str) -> PromptResponse:
+        cost_before, used = self._cost or 0, None
+        try:
+            block = TextContentBlock(type="text", text=well_formed(message))
+            response = await self._agent.prompt(session_id=self.id, prompt=[block])
+            if used := turn_usage(response, self._client.context_sizes, self._request.warn):
+                self._tokens += used
+                self._report_usage()
+            return response
+        finally:
+            self._client.end_tool_calls()
+            if self._cost is not None:
+                used = (used or Usage()).model_copy(update={"cost": self._cost - cost_before})
+            self._turns.end_message(used)
+
+    def _set_cost(self, dollars: float) -> None:
+        """Of the whole session so far."""
+        self._cost = max(dollars, self._cost or 0)
+        self._report_usage()
+
+    def _report_usage(self) -> None:
+        self.usage = self._tokens.model_copy(update={"cost": self._cost})
+        self._request.report.usage(self.usage)
 
     async def close(self) -> None:
         if self._turn is not None:
@@ -136,6 +200,8 @@ class Session:
             if not self._turn.cancelled():
                 self._turn.exception()  # Seen, so that asyncio does not log it.
         await self._agent.close()
+        self._client.end_tool_calls()
+        await self._turns.flush()
 
     async def _stop_turn(self) -> None:
         """Ask the agent to end its turn, and soon stop waiting for it."""
@@ -149,7 +215,7 @@ class Session:
     async def _explain(self, error: Exception) -> str:
         """What the agent did wrong. A missing login would fail every child alike, so it is raised instead."""
         if isinstance(error, acp.RequestError):
-            said = clip(str(error) if error.data is None else f"{error} {json.dumps(error.data)}", 2000)
+            said = clip(str(error) if error.data is None else f"{error} {as_json(error.data)}", 2000)
             if error.code == _AUTH_REQUIRED:
                 raise WorkflowError(ErrorCode.PROVIDER_AUTH, f"the ACP agent needs a login or a key: {said}")
             return f"answered with an error: {said}"
@@ -159,15 +225,7 @@ class Session:
             return await self._process.describe_exit()
         return f"closed its stdout{self._process.last_words()}"
 
-    def _captured(self, server: CaptureServer) -> AgentReply:
-        if server.capture.value is not None:
-            return AgentReply(structured=server.capture.value, usage=self.usage)
-        if failure := server.capture.failure:
-            raise self._failed(failure.kind, failure.reason, failure.raw_text)
-        if server.was_listed:
-            raise self._failed("invalid_output", f"the agent finished without calling {CAPTURE_TOOL}")
-        reason = f"the agent never loaded the MCP server with {CAPTURE_TOOL}, which a call with a schema needs"
-        raise self._failed("invalid_output", reason)
-
     def _failed(self, kind: FailureKind, reason: str, raw_text: str | None = None) -> AgentFailed:
+        if self.server and self.server.capture.failure and not self._client.last_message:
+            raw_text = raw_text or self.server.capture.failure.raw_text
         return AgentFailed(reason, kind=kind, raw_text=raw_text or self._client.last_message or None, usage=self.usage)

@@ -2,9 +2,9 @@
 
 import asyncio
 import threading
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future, InvalidStateError
-from contextlib import asynccontextmanager, suppress
+from contextlib import AbstractContextManager, asynccontextmanager, nullcontext, suppress
 
 
 class Slots:
@@ -15,13 +15,14 @@ class Slots:
         """In order of arrival. The first `count` hold a slot."""
 
     @asynccontextmanager
-    async def hold(self) -> AsyncIterator[None]:
+    async def hold(self, waiting: Callable[[], AbstractContextManager[None]] = nullcontext) -> AsyncIterator[None]:
         turn: Future[None] = Future()
         with self._lock:
             self.queue.append(turn)
             self._admit()
         try:
-            await asyncio.wrap_future(turn)
+            with waiting():
+                await asyncio.wrap_future(turn)
             yield
         finally:
             with self._lock:

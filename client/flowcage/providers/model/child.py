@@ -1,175 +1,144 @@
 """The agent loop of one child: ask the model, run its tool calls, and repeat until it answers."""
 
-import json
-import re
 import uuid
-from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
-from pydantic_ai.direct import model_request
-from pydantic_ai.exceptions import ModelRequestRejectedError, ModelUnavailableError
 from pydantic_ai.messages import (
-    ModelMessage,
     ModelRequest,
     ModelRequestPart,
     ModelResponse,
+    TextPart,
     ToolCallPart,
-    ToolReturnPart,
     UserPromptPart,
 )
-from pydantic_ai.models import Model
-from pydantic_ai.settings import ModelSettings
 
-from flowcage.providers.capture import CAPTURE_TOOL, Capture
+from flowcage.providers.capture import CAPTURE_TOOL, Capture, named
 from flowcage.providers.model import output, responses
+from flowcage.providers.model.asker import Asker
+from flowcage.providers.model.conversation import Conversation
+from flowcage.providers.model.exchange import Exchange
+from flowcage.providers.model.faults import Fault
 from flowcage.providers.model.keys import Redactor
-from flowcage.providers.model.retries import Retrier
-from flowcage.providers.model.tool_errors import ToolError
-from flowcage.providers.model.tools import Tool
+from flowcage.providers.model.record import Record
+from flowcage.providers.model.tool_calls import ToolCaller
 from flowcage.seam.agents import AgentFailed, AgentReply, AgentRequest, Usage
-from flowcage.seam.errors import describe
-from flowcage.seam.text import well_formed
+from flowcage.seam.text import clip, one_line, well_formed
 
-MAX_TOOL_OUTPUT = 50_000
-_ABOUT_EFFORT = re.compile(r"effort|does not support thinking", re.IGNORECASE)
+_MOST_REMINDERS_IN_A_ROW = 2
+_LAST_TURN = "You have no turns left for tools. Give your final answer now, from what you have found so far."
+
+_Outcome = AgentReply | list[ModelRequestPart]
+"""The answer, or what to tell the model next."""
 
 
 @dataclass(kw_only=True, repr=False)
 class ModelChild:
     request: AgentRequest
-    model: Model[Any]
-    model_settings: ModelSettings
-    effort_settings: ModelSettings | None
     system_prompt: str
-    tools: Mapping[str, Tool]
+    record: Record
+    conversation: Conversation
+    asker: Asker
+    exchange: Exchange
+    caller: ToolCaller
     capture: Capture | None
     native: bool
     """Whether a structured answer comes as text, in the API's JSON Schema mode."""
     max_turns: int
-    retrier: Retrier
     redactor: Redactor
     id: str = field(default_factory=lambda: f"model-{uuid.uuid4().hex[:12]}")
-    usage: Usage | None = None
-    """The total so far. None until the server reports some."""
-    _messages: list[ModelMessage] = field(default_factory=list)
     _last_text: str = ""
+    _reminders: int = 0
+
+    @property
+    def usage(self) -> Usage | None:
+        return self.exchange.usage
 
     async def reply(self) -> AgentReply:
         try:
             return await self._converse()
         except AgentFailed as failure:
-            reason, kind, raw_text = failure.reason, failure.kind, failure.raw_text or self._last_text
+            refused = self.capture and self.capture.failure and self.capture.failure.raw_text
+            reason, kind, raw_text = failure.reason, failure.kind, failure.raw_text or refused or self._last_text
         redact = self.redactor.text
         raise AgentFailed(redact(reason), kind=kind, raw_text=redact(raw_text) or None, usage=self.usage)
 
     async def _converse(self) -> AgentReply:
-        said: list[ModelRequestPart] = [UserPromptPart(well_formed(self.request.prompt))]
-        for _ in range(self.max_turns):
-            response = await self._take_turn(said)
-            outcome = await (self._run_calls(response.tool_calls) if response.tool_calls else self._judge_text())
+        about_answer = output.instruction(self.capture.schema, native=self.native) if self.capture else ""
+        instructions = await self.record.begin(well_formed(f"{self.system_prompt}\n\n{about_answer}".strip())) or None
+        said = _told(self.request.prompt)
+        for turn in range(1, self.max_turns + 1):
+            is_last = turn == self.max_turns > 1 and bool(self.caller.tools)
+            said += _told(_LAST_TURN) * is_last
+            if turn > 1 and (notes := [str(part.content) for part in said if isinstance(part, UserPromptPart)]):
+                await self.record.add("note", 0, "\n\n".join(notes))
+            self.conversation.turns.append(ModelRequest(said, instructions=instructions))
+            outcome = await self._take_turn(is_last)
             if isinstance(outcome, AgentReply):
+                if is_last:
+                    self.request.warn(
+                        f"{named(self.request)} reached max_turns ({self.max_turns}), and answered with what it had"
+                    )
                 return outcome
             said = outcome
         raise AgentFailed(f"the model had not answered after max_turns ({self.max_turns})", kind="turn_limit")
 
-    async def _take_turn(self, said: list[ModelRequestPart]) -> ModelResponse:
-        about_answer = output.instruction(self.capture.schema, native=self.native) if self.capture else ""
-        instructions = f"{self.system_prompt}\n\n{about_answer}".strip()
-        self._messages.append(ModelRequest(said, instructions=instructions or None))
-        response = await self.retrier.send(self._attempt)
-        responses.require_finished(response)
-        self._messages.append(responses.sendable(response))
-        return response
-
-    async def _attempt(self) -> ModelResponse:
-        response = await self._send()
-        # pydantic-ai reads a missing report as zeros, which no real request costs.
-        if response.usage.input_tokens or response.usage.output_tokens:
-            spent = Usage(input_tokens=response.usage.input_tokens, output_tokens=response.usage.output_tokens)
-            self.usage = (self.usage or Usage()) + spent
-        self._last_text = responses.text_of(response)
-        if reason := responses.why_broken_off(response):
-            raise ModelUnavailableError(self.model.model_name, f"the server broke off the reply: {reason}")
-        return response
-
-    async def _send(self) -> ModelResponse:
-        definitions = [tool.definition for tool in self.tools.values()]
-        schema = self.capture.schema if self.capture else None
+    async def _take_turn(self, is_last: bool) -> _Outcome:
         try:
-            return await model_request(
-                self.model,
-                self._messages,
-                model_settings=self.model_settings | (self.effort_settings or {}),
-                model_request_parameters=output.parameters(definitions, schema, native=self.native),
-            )
-        except ModelRequestRejectedError as error:
-            # Only asking can tell whether a compatible server's model takes an effort.
-            if not (self.effort_settings and _ABOUT_EFFORT.search(str(error.body))):
-                raise
-        self.request.warn(f"effort '{self.request.effort}' has no effect: {self.retrier.endpoint} rejects it")
-        self.effort_settings = None
-        return await self._send()
-
-    async def _judge_text(self) -> AgentReply | list[ModelRequestPart]:
+            response = await self.record.reply(lambda: self.asker.ask(self.conversation, is_last=is_last))
+        except Fault as garbled:
+            return await self._remind(garbled.text, f"a tool call that could not be read ({garbled.said})")
+        text = responses.text_of(response)
+        if not (response.tool_calls or text.strip()):
+            return await self._remind("", "empty")
+        self.conversation.add_reply(response)
+        self._last_text, self._reminders = text if text.strip() else self._last_text, 0
+        if response.tool_calls:
+            return await self._run_calls(response.tool_calls, is_last)
         if self.capture is None:
-            return AgentReply(text=self.redactor.text(self._last_text), usage=self.usage)
-        if not self.native:
-            raise AgentFailed(
-                f"the model finished without a valid call to {CAPTURE_TOOL}; if it cannot call tools, "
-                "set output='native'",
-                kind="invalid_output",
-            )
-        if correction := await _offer(self.capture, self._last_text):
-            return [UserPromptPart(well_formed(correction))]
-        return AgentReply(structured=self.capture.value, usage=self.usage)
+            return AgentReply(text=self.redactor.text(text), usage=self.usage)
+        correction = await self._offer(self.capture, text, output.reminder(native=self.native))
+        return self._captured(self.capture) if correction is None else _told(correction)
 
-    async def _run_calls(self, calls: list[ToolCallPart]) -> AgentReply | list[ModelRequestPart]:
+    async def _remind(self, written: str, fault: str) -> _Outcome:
+        """After a reply that cannot go into the conversation. Many servers insist that the two sides take turns."""
+        self.conversation.add_reply(ModelResponse([TextPart(written.strip() or "(no reply)")]))
+        self._last_text = written or self._last_text
+        fault = clip(self.redactor.text(fault), 1000)
+        reminder = f"Your reply was {fault}. Go on with the task, and give your answer when it is done."
+        if self.capture:
+            correction = await self._offer(self.capture, written, reminder, fault)
+            return self._captured(self.capture) if correction is None else _told(correction)
+        self._reminders += 1
+        if self._reminders > _MOST_REMINDERS_IN_A_ROW:
+            reason = f"after {_MOST_REMINDERS_IN_A_ROW} reminders, the model's reply was still {one_line(fault, 400)}"
+            raise AgentFailed(reason, kind="invalid_output")
+        return _told(reminder)
+
+    async def _run_calls(self, calls: list[ToolCallPart], is_last: bool) -> _Outcome:
         """In order, so that an edit precedes the read after it, and nothing runs after a capture."""
         results: list[ModelRequestPart] = []
-        for call in calls:
+        refusals = [] if is_last else await self.caller.refusals(calls)
+        for position, call in enumerate(calls):
             if self.capture and not self.native and call.tool_name == CAPTURE_TOOL:
-                correction = await _offer(self.capture, responses.arguments_text(call))
+                await self.caller.record_call(call, position)
+                correction = await self._offer(self.capture, responses.arguments_text(call))
                 if correction is None:
-                    return AgentReply(structured=self.capture.value, usage=self.usage)
-                results.append(self._result(call, correction, failed=True))
-            else:
-                results.append(await self._run_tool(call))
+                    return self._captured(self.capture)
+                told = self.caller.result(call, correction, failed=True)
+                results.append(await self.caller.record_result(told, position))
+            elif not is_last:
+                results.append(await self.caller.call(call, position, refusals[position]))
         return results
 
-    async def _run_tool(self, call: ToolCallPart) -> ToolReturnPart:
-        tool = self.tools.get(call.tool_name)
-        if tool is None:
-            known = ", ".join(self.tools) or "none"
-            return self._result(call, f"there is no tool {call.tool_name}; the tools are: {known}", failed=True)
-        try:
-            return self._result(call, await tool.run(_arguments(call)), failed=False)
-        except ToolError as error:
-            return self._result(call, str(error), failed=True)
-        except Exception as error:
-            self.request.warn(f"the tool {call.tool_name} raised {type(error).__name__}, and the model was told so")
-            return self._result(call, describe(error), failed=True)
+    async def _offer(self, capture: Capture, text: str, reminder: str | None = None, was: str = "") -> str | None:
+        correction = await capture.offer(text, reminder=reminder, was=was)
+        if capture.failure and capture.is_settled:
+            raise capture.failure
+        return correction
 
-    def _result(self, call: ToolCallPart, text: str, *, failed: bool) -> ToolReturnPart:
-        text = self.redactor.text(text)
-        if len(text) > MAX_TOOL_OUTPUT:
-            text = f"{text[:MAX_TOOL_OUTPUT]}\n[cut: {len(text) - MAX_TOOL_OUTPUT} more characters]"
-        outcome: Any = "failed" if failed else "success"
-        return ToolReturnPart(well_formed(call.tool_name), well_formed(text), call.tool_call_id, outcome=outcome)
+    def _captured(self, capture: Capture) -> AgentReply:
+        return AgentReply(structured=capture.value, usage=self.usage)
 
 
-async def _offer(capture: Capture, text: str) -> str | None:
-    correction = await capture.offer(text)
-    if capture.failure and capture.is_settled:
-        raise capture.failure
-    return correction
-
-
-def _arguments(call: ToolCallPart) -> dict[str, Any]:
-    try:
-        arguments = json.loads(responses.arguments_text(call))
-    except (ValueError, RecursionError) as error:
-        raise ToolError(f"the arguments are not JSON: {error}") from None
-    if not isinstance(arguments, dict):
-        raise ToolError("the arguments must be a JSON object")
-    return arguments
+def _told(text: str) -> list[ModelRequestPart]:
+    return [UserPromptPart(well_formed(text))]

@@ -1,133 +1,198 @@
-"""The pydantic-ai model for an endpoint, and the settings that its requests carry."""
+"""The pydantic-ai model for an endpoint, and what is known of it."""
 
-import functools
-import importlib
-import os
-import ssl
-from collections.abc import AsyncIterator
+import inspect
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from typing import Any, cast
+from urllib.parse import urlsplit
 
-import httpx2
-from pydantic_ai.models import Model
+from pydantic_ai.exceptions import UserError
+from pydantic_ai.models import Model, infer_model
 from pydantic_ai.profiles import ModelProfile
-from pydantic_ai.providers import infer_provider_class
 from pydantic_ai.settings import ModelSettings
 
-from flowcage.providers.cleanup import uninterrupted
-from flowcage.providers.model.endpoints import Endpoint
-from flowcage.seam.agents import Effort
+from flowcage.providers.model.endpoints import HOME_URLS, Endpoint, provider_class
+from flowcage.providers.model.http import NO_KEY, HttpClient
+from flowcage.providers.model.keys import keys_among
+from flowcage.providers.model.proxies import proxy_for
+from flowcage.providers.model.settings import ProviderSettings
+from flowcage.seam.agents import AgentRequest
 from flowcage.seam.errors import misconfigured
 
-# The vendors' clients insist on a key, and would otherwise look for one in the environment. It is never sent.
-_NO_KEY = "none"
+_URL_PARAMETERS = ("base_url", "azure_endpoint", "api_base")
+# Their libraries are built on another HTTP client than ours.
+_WITH_THEIR_OWN_HTTP = ("cohere", "groq", "huggingface")
 
 
-def prepare(endpoint: Endpoint, *, native: bool) -> None:
-    """Load the vendor's library, which takes too long to do during a run, and check what can be known now."""
-    importlib.import_module(f"pydantic_ai.models.{endpoint.vendor}")
-    profile = infer_provider_class(endpoint.vendor).model_profile(endpoint.name) or {}
-    if native and not _adjusted(profile, endpoint, native).get("supports_json_schema_output"):
-        raise misconfigured(f"{endpoint} has no native JSON Schema output: use output='tool'")
+class ModelClient:
+    """Made with the provider: loading a vendor's library takes too long for a run, and keys are read once."""
+
+    def __init__(self, endpoint: Endpoint, settings: ProviderSettings) -> None:
+        self.endpoint = endpoint
+        self._settings = settings
+        self._headers = dict(settings.extra_headers or {}) if endpoint.is_home else {}
+        self._http: HttpClient | None = None
+        self.over_responses: Model[Any] | None = None
+        """The same model on the Responses API, if the spec leaves the API open."""
+        try:
+            self.model = endpoint.model or self._build()
+            self.members: list[Model[Any]] = getattr(self.model, "models", [self.model])
+            """The models of a `FallbackModel`, which has no profile of its own, or else the one."""
+            self._profile = profile = self.members[0].profile
+        except (UserError, ValueError) as error:
+            raise misconfigured(f"{endpoint.vendor}:{endpoint.name} cannot be set up: {error}") from None
+        self.url = endpoint.url or _without_secrets(self.model.base_url)
+        if self._http is not None:
+            self._http.pools.proxy = proxy_for(self.url)
+            try:
+                self._http.pools.new_transport()
+            except ImportError:
+                raise misconfigured("a SOCKS proxy needs the package socksio: pip install 'flowcage[models]'") from None
+        if settings.output == "native" and not profile.get("supports_json_schema_output"):
+            raise misconfigured(f"{self} has no native JSON Schema output: use output='tool'")
+        self.context_window = (settings.context_window if endpoint.is_home else None) or profile.get("context_window")
+
+    def __str__(self) -> str:
+        proxy = self._http and self._http.pools.proxy
+        through = f" (through the proxy {proxy.url}, which NO_PROXY can turn off)" if proxy else ""
+        return f"the model {self.endpoint.name}{f' at {self.url}' if self.url else ''}{through}"
+
+    @property
+    def keys(self) -> list[str | None]:
+        found = getattr(getattr(self.model.provider, "client", None), "api_key", None)
+        return [self.endpoint.key, found if isinstance(found, str) else None, *keys_among(self._headers)]
+
+    @property
+    def may_drop_messages(self) -> bool:
+        """Ollama does, with no error, and nothing tells it from another compatible server."""
+        return self._is_compatible_server or self.endpoint.vendor == "ollama"
+
+    @property
+    def extra_bodies(self) -> list[Mapping[str, Any]]:
+        settings = [self.base_settings(), *(member.settings or {} for member in self.members)]
+        return [body for each in settings if isinstance(body := each.get("extra_body"), Mapping)]
+
+    @property
+    def fixed_settings(self) -> list[Mapping[str, Any]]:
+        """What goes with every request, besides the provider's own settings."""
+        return [*(member.settings or {} for member in self.members), *self.extra_bodies]
+
+    @property
+    def max_tokens(self) -> int | None:
+        """The host's limit on a reply."""
+        return self._settings.max_tokens or (self.members[0].settings or {}).get("max_tokens")
+
+    @property
+    def most_output_tokens(self) -> int | None:
+        """The model's own limit, which is seldom known."""
+        return cast("int | None", self._profile.get("anthropic_max_output_tokens"))
+
+    @property
+    def takes_max_tokens(self) -> bool:
+        dropped = (member.profile.get("openai_unsupported_model_settings", ()) for member in self.members)
+        return not any("max_tokens" in cast(Any, names) for names in dropped)
+
+    @property
+    def reasons_unasked(self) -> bool:
+        return bool(self._profile.get("thinking_enabled_by_default") or self._profile.get("thinking_always_enabled"))
+
+    @asynccontextmanager
+    async def in_use(self) -> AsyncIterator[None]:
+        async with self._http.pools.in_use() if self._http else self.model:
+            yield
+
+    def base_settings(self) -> ModelSettings:
+        """What the host has set for every request."""
+        settings = self._settings
+        chosen = {
+            "max_retries": 0,
+            "timeout": settings.max_request_seconds,
+            "max_tokens": settings.max_tokens,
+            "temperature": settings.temperature if self._takes_temperature(reasons=False) else None,
+            "extra_headers": self._headers or None,
+            "extra_body": dict(settings.extra_body) if settings.extra_body and self.endpoint.is_home else None,
+        }
+        return cast(ModelSettings, {name: value for name, value in chosen.items() if value is not None})
+
+    def settings_for(self, request: AgentRequest) -> ModelSettings:
+        """Warns of what has no effect, which pydantic-ai would drop without a word."""
+        chosen, profile = self.base_settings(), self._profile
+        if request.effort:
+            if profile.get("supports_thinking") or profile.get("thinking_always_enabled"):
+                chosen["thinking"] = request.effort
+            elif self._is_compatible_server or self.endpoint.vendor in ("litellm", "ollama", "vllm"):
+                chosen |= cast(ModelSettings, {"openai_reasoning_effort": request.effort})
+            else:
+                request.warn(f"effort '{request.effort}' has no effect: {self} has no such control")
+        if self._settings.temperature is not None and not self._takes_temperature(reasons="thinking" in chosen):
+            chosen.pop("temperature", None)
+            when = "" if self.endpoint.vendor == "anthropic" else " while it reasons"
+            request.warn(f"temperature has no effect: {self} takes none{when}")
+        return chosen
+
+    def _takes_temperature(self, *, reasons: bool) -> bool:
+        """Anthropic's API refuses it. While a model reasons, OpenAI's refuses it and DeepSeek's ignores it."""
+        vendor, reasons = self.endpoint.vendor, reasons or self.reasons_unasked
+        return not (vendor == "anthropic" or (reasons and vendor in ("azure", "deepseek", "openai")))
+
+    @property
+    def _is_compatible_server(self) -> bool:
+        return self.endpoint.vendor == "openai" and self.endpoint.is_elsewhere
+
+    def _build(self) -> Model[Any]:
+        endpoint, provider = self.endpoint, self._provider()
+
+        def model(prefix: str) -> Model[Any]:
+            inferred = infer_model(f"{prefix}:{endpoint.name}", lambda _: provider)
+            if endpoint.vendor not in HOME_URLS:
+                return inferred
+            model_class: Any = type(inferred)
+            if endpoint.vendor == "deepseek":
+                from pydantic_ai.models.deepseek import DeepSeekChatModel as model_class
+            return cast("Model[Any]", model_class(endpoint.name, provider=provider, profile=self._adjusted))
+
+        # Few compatible servers offer Responses, but OpenAI's newest models take tools nowhere else.
+        if endpoint.prefix == "openai" and endpoint.is_elsewhere:
+            self.over_responses = model("openai-responses")
+            return model("openai-chat")
+        if endpoint.prefix == "azure":
+            self.over_responses = model("azure-responses")
+        return model(endpoint.prefix)
+
+    def _provider(self) -> Any:
+        endpoint = self.endpoint
+        if endpoint.prefix.startswith("gateway/"):
+            from pydantic_ai.providers.gateway import gateway_provider
+
+            key = NO_KEY if endpoint.sends_no_key else endpoint.key
+            return gateway_provider(endpoint.prefix.removeprefix("gateway/"), api_key=key, base_url=endpoint.url)
+        make = provider_class(endpoint.prefix)
+        takes = inspect.signature(make).parameters
+        given: dict[str, Any] = {}
+        if endpoint.url is not None:
+            given[next((name for name in _URL_PARAMETERS if name in takes), "base_url")] = endpoint.url
+        if endpoint.key or endpoint.sends_no_key:
+            given["api_key"] = endpoint.key or NO_KEY
+        if lacking := given.keys() - takes.keys():
+            raise misconfigured(f"{endpoint.vendor} takes no {min(lacking)}: pass a pydantic-ai Model that you set up")
+        if "http_client" in takes and endpoint.vendor not in _WITH_THEIR_OWN_HTTP:
+            given["http_client"] = self._http = HttpClient(endpoint, self._headers)
+        return make(**given)
+
+    def _adjusted(self, profile: ModelProfile) -> ModelProfile:
+        changes: dict[str, Any] = {}
+        # Schemas are not rewritten, except for Anthropic's native output, which accepts only a strict subset.
+        if not (self._settings.output == "native" and self.endpoint.vendor == "anthropic"):
+            changes["json_schema_transformer"] = None
+        if self._is_compatible_server:
+            changes["supports_json_schema_output"] = True
+            # Some servers put the total so far in every piece of a stream, and none sends it in parts.
+            changes["openai_chat_streaming_repeats_usage_totals"] = True
+            # Some servers ignore `max_completion_tokens`; only OpenAI's reasoning models, behind a proxy, need it.
+            changes["openai_chat_supports_max_completion_tokens"] = bool(profile.get("supports_thinking"))
+        return cast(ModelProfile, {**profile, **changes})
 
 
-@asynccontextmanager
-async def connect(endpoint: Endpoint, *, native: bool) -> AsyncIterator[Model[Any]]:
-    """Each child has its own client, so no connection outlives its child or meets another event loop."""
-    build = _anthropic_model if endpoint.api == "messages" else _openai_model
-    model, client = build(endpoint, lambda profile: _adjusted(profile, endpoint, native))
-    try:
-        yield model
-    finally:
-        await uninterrupted(client.close())
-
-
-def effort_settings(model: Model[Any], endpoint: Endpoint, effort: Effort) -> ModelSettings | None:
-    """None if the model has no such control. pydantic-ai would drop `thinking` for it without a word."""
-    if model.profile.get("supports_thinking") or model.profile.get("thinking_always_enabled"):
-        return ModelSettings(thinking=effort)
-    if _is_compatible_server(endpoint):
-        return cast(ModelSettings, {"openai_reasoning_effort": effort})
-    return None
-
-
-def takes_temperature(model: Model[Any], endpoint: Endpoint, effort: ModelSettings | None) -> bool:
-    """Anthropic's API refuses it. While a model reasons, OpenAI's refuses it and DeepSeek's ignores it."""
-    by_default = model.profile.get("thinking_enabled_by_default") or model.profile.get("thinking_always_enabled")
-    return not (endpoint.api == "messages" or by_default or "thinking" in (effort or {}))
-
-
-def _is_compatible_server(endpoint: Endpoint) -> bool:
-    return endpoint.vendor == "openai" and not endpoint.at_vendor
-
-
-def _adjusted(profile: ModelProfile, endpoint: Endpoint, native: bool) -> ModelProfile:
-    changes: dict[str, Any] = {}
-    # Schemas go out verbatim, except to Anthropic's native output, which accepts only a strict subset.
-    if not (native and endpoint.api == "messages"):
-        changes["json_schema_transformer"] = None
-    if _is_compatible_server(endpoint):
-        changes["supports_json_schema_output"] = True
-        # Some servers ignore `max_completion_tokens`; only OpenAI's reasoning models, behind a proxy, need it.
-        changes["openai_chat_supports_max_completion_tokens"] = bool(profile.get("supports_thinking"))
-    return cast(ModelProfile, {**profile, **changes})
-
-
-def _openai_model(endpoint: Endpoint, profile: Any) -> tuple[Model[Any], Any]:
-    from openai import AsyncOpenAI, DefaultAsyncHttpxClient, omit
-    from pydantic_ai.models.deepseek import DeepSeekChatModel
-    from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
-    from pydantic_ai.providers.deepseek import DeepSeekProvider
-    from pydantic_ai.providers.openai import OpenAIProvider
-
-    key = endpoint.key or _NO_KEY
-    headers: dict[str, Any] = {}
-    if endpoint.key_variable != "OPENAI_API_KEY":
-        unwanted = ["OpenAI-Organization", "OpenAI-Project", *_header_names("OPENAI_CUSTOM_HEADERS")]
-        headers = {name: omit for name in unwanted if name.lower() != "authorization"}
-        headers["Authorization"] = f"Bearer {key}"
-    http = DefaultAsyncHttpxClient(verify=_tls_context(), event_hooks=_hooks(endpoint))
-    client = AsyncOpenAI(base_url=endpoint.url, api_key=key, default_headers=headers, max_retries=0, http_client=http)
-    if endpoint.vendor == "deepseek":
-        deepseek = DeepSeekProvider(openai_client=client)
-        return DeepSeekChatModel(endpoint.name, provider=deepseek, profile=profile), client
-    model_class = OpenAIResponsesModel if endpoint.api == "responses" else OpenAIChatModel
-    return model_class(endpoint.name, provider=OpenAIProvider(openai_client=client), profile=profile), client
-
-
-def _anthropic_model(endpoint: Endpoint, profile: Any) -> tuple[Model[Any], Any]:
-    from anthropic import AsyncAnthropic, DefaultAsyncHttpxClient, omit
-    from pydantic_ai.models.anthropic import AnthropicModel
-    from pydantic_ai.providers.anthropic import AnthropicProvider
-
-    key = endpoint.key or _NO_KEY
-    headers: dict[str, Any] = {}
-    if endpoint.key_variable != "ANTHROPIC_API_KEY":
-        unwanted = _header_names("ANTHROPIC_CUSTOM_HEADERS")
-        headers = {name: key if name.lower() == "x-api-key" else omit for name in unwanted}
-    http = DefaultAsyncHttpxClient(verify=_tls_context(), event_hooks=_hooks(endpoint))
-    client = AsyncAnthropic(
-        base_url=endpoint.url, api_key=key, default_headers=headers, max_retries=0, http_client=http
-    )
-    return AnthropicModel(endpoint.name, provider=AnthropicProvider(anthropic_client=client), profile=profile), client
-
-
-def _hooks(endpoint: Endpoint) -> dict[str, list[Any]]:
-    """OpenAI's client refuses to leave out its key for all requests, so the stand-in is taken off afterwards."""
-
-    async def remove_key(request: httpx2.Request) -> None:
-        for name in ("authorization", "x-api-key"):
-            request.headers.pop(name, None)
-
-    return {"request": [] if endpoint.key else [remove_key]}
-
-
-@functools.cache
-def _tls_context() -> ssl.SSLContext:
-    """Shared, because loading the certificates costs more than all the rest of a child."""
-    return httpx2.create_ssl_context()
-
-
-def _header_names(variable: str) -> list[str]:
-    """The headers that a vendor's client adds from the environment. They may be credentials: they go with its key."""
-    return [line.partition(":")[0].strip() for line in os.environ.get(variable, "").split("\n") if ":" in line]
+def _without_secrets(url: str | None) -> str:
+    parts = urlsplit(url or "")
+    return parts._replace(netloc=parts.netloc.rpartition("@")[2], query="").geturl().rstrip("/")

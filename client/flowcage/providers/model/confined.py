@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from flowcage.providers import worktree
 from flowcage.providers.model.tool_errors import ToolError
+from flowcage.workspace import host_worktrees
 
 MAX_FILE_BYTES = 8 << 20
 _PASSED_OVER = {".git", ".mypy_cache", ".venv", "__pycache__", "node_modules"}
@@ -43,14 +43,13 @@ class ConfinedFolder:
             raise ToolError(f"{path} cannot be read: {error.strerror}") from None
         if len(data) > MAX_FILE_BYTES:
             raise ToolError(f"{path} is larger than {MAX_FILE_BYTES >> 20} MiB")
-        if b"\0" in data:
+        if b"\0" in data or data.decode(errors="replace").encode() != data:
             raise ToolError(f"{path} is not UTF-8 text")
         return data
 
     def write(self, path: str, data: bytes) -> None:
         real = self.locate(path)
-        if len(data) > MAX_FILE_BYTES:
-            raise ToolError(f"{path} would be larger than {MAX_FILE_BYTES >> 20} MiB")
+        check_new_size(path, len(data))
         try:
             if real.exists() and not real.is_file():
                 raise ToolError(f"{path} is not a file")
@@ -81,6 +80,11 @@ class ConfinedFolder:
             return False
 
 
+def check_new_size(path: str, size: int) -> None:
+    if size > MAX_FILE_BYTES:
+        raise ToolError(f"{path} would be larger than {MAX_FILE_BYTES >> 20} MiB")
+
+
 def _is_passed_over(folder: Path) -> bool:
     """Installed packages and other children's worktrees would drown a project's own files."""
-    return folder.name.lower() in _PASSED_OVER or folder.match(worktree.FOLDER)
+    return folder.name.lower() in _PASSED_OVER or folder.match(host_worktrees.FOLDER)

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from flowcage.providers.model.confined import ConfinedFolder
+from flowcage.providers.model.confined import ConfinedFolder, check_new_size
 from flowcage.providers.model.tool_errors import ToolError
 
 
@@ -36,11 +36,16 @@ class Editor:
             old_text: The exact text to replace, without line numbers. It must occur exactly once.
             new_text: What to put in its place.
         """
-        data, old, new = self._folder.read(path), old_text.encode(), new_text.encode()
-        # `read_file` does not show carriage returns, so the model cannot know of them.
-        if data.count(b"\r\n") == data.count(b"\n") > 0:
-            old, new = (text.replace(b"\r\n", b"\n").replace(b"\n", b"\r\n") for text in (old, new))
-        if (count := data.count(old)) != 1:
-            raise ToolError(f"old_text occurs {count} times in {path}: copy a passage that occurs exactly once")
-        self._folder.write(path, data.replace(old, new))
+        self._folder.write(path, replaced(self._folder.read(path), old_text, new_text, path))
         return f"edited {path}"
+
+
+def replaced(data: bytes, old_text: str, new_text: str, path: str, *, everywhere: bool = False) -> bytes:
+    old, new = old_text.encode(), new_text.encode()
+    # `read_file` does not show carriage returns, so the model cannot know of them.
+    if data.count(b"\r\n") == data.count(b"\n") > 0:
+        old, new = (text.replace(b"\r\n", b"\n").replace(b"\n", b"\r\n") for text in (old, new))
+    if (count := data.count(old)) != 1 and not (everywhere and count):
+        raise ToolError(f"old_text occurs {count} times in {path}: copy a passage that occurs exactly once")
+    check_new_size(path, len(data) + count * (len(new) - len(old)))
+    return data.replace(old, new)

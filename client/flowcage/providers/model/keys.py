@@ -2,13 +2,14 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from flowcage.seam.errors import misconfigured
 
 # Anything shorter is a local server's placeholder, such as "none", and replacing it would garble ordinary text.
 _SHORTEST_SECRET = 8
+_SECRET_HEADER = re.compile(r"auth|cookie|key|password|secret|token", re.IGNORECASE)
 
 
 def read_key(variable: str, needed_by: str) -> str:
@@ -18,9 +19,20 @@ def read_key(variable: str, needed_by: str) -> str:
     key = os.environ.get(variable, "").strip()
     if not key:
         raise misconfigured(f"{needed_by} needs an API key: set the environment variable {variable}")
+    return checked_key(key, variable)
+
+
+def checked_key(key: str, source: str) -> str:
+    if not (key := key.strip()):
+        raise misconfigured(f"{source} is empty: set it to the key, or leave it out")
     if not (key.isascii() and key.isprintable()):
-        raise misconfigured(f"{variable} holds a line break or a character that is not ASCII: set it to the key alone")
+        raise misconfigured(f"{source} holds a line break or a character that is not ASCII: set it to the key alone")
     return key
+
+
+def keys_among(headers: Mapping[str, str]) -> list[str]:
+    """The last word, so that a token is known without its `Bearer`."""
+    return [word for name, value in headers.items() if _SECRET_HEADER.search(name) for word in value.split()[-1:]]
 
 
 class Redactor:

@@ -1,82 +1,118 @@
 """Assembling one child from the provider's settings and the script's request."""
 
 import importlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from pathlib import Path
 
 from anyio.lowlevel import RunVar
-from pydantic_ai.settings import ModelSettings
 
-from flowcage.providers.agent_types import requested_agent_type
+from flowcage.providers import briefing
+from flowcage.providers.agent_types import AgentType, apply_agent_type, check_agent_types
 from flowcage.providers.capture import Capture
-from flowcage.providers.model import clients
+from flowcage.providers.model import output
+from flowcage.providers.model.asker import Asker
 from flowcage.providers.model.child import ModelChild
-from flowcage.providers.model.endpoints import Endpoint
+from flowcage.providers.model.clients import ModelClient
+from flowcage.providers.model.conversation import Conversation
+from flowcage.providers.model.exchange import Exchange
 from flowcage.providers.model.keys import Redactor
-from flowcage.providers.model.retries import Retrier
+from flowcage.providers.model.payer import Payer, check_bounded
+from flowcage.providers.model.prefixes import Prefixes
+from flowcage.providers.model.prices import Pricing
+from flowcage.providers.model.record import Record, fingerprint
+from flowcage.providers.model.retries import Gates, Retrier
 from flowcage.providers.model.routing import Router
-from flowcage.providers.model.settings import Settings
+from flowcage.providers.model.settings import ProviderSettings
 from flowcage.providers.model.throttle import Throttle
+from flowcage.providers.model.tool_calls import ToolCaller
 from flowcage.providers.model.toolbox import Toolbox
+from flowcage.providers.model.tools import ChildTool
+from flowcage.providers.model.traffic import Traffic
+from flowcage.providers.model.verdicts import FaultJudge
+from flowcage.providers.placement import enter_place, vet_place
 from flowcage.seam.agents import AgentRequest
 
 
 class Launcher:
-    def __init__(self, settings: Settings, router: Router) -> None:
+    def __init__(self, settings: ProviderSettings) -> None:
         self._settings = settings
-        self._router = router
-        self._native = settings.output == "native"
+        self._agent_types = check_agent_types(settings.agent_types)
+        self.router = Router(settings, self._agent_types)
         self._toolbox = Toolbox(settings)
         self._project = self._toolbox.workspace or Path.cwd()
-        endpoints = router.endpoints.values()
-        self._redactor = Redactor([*(endpoint.key for endpoint in endpoints), *self._toolbox.keys])
-        # A throttle's waiters and clock belong to one event loop, and a provider may serve several.
-        self._throttles: RunVar[dict[Endpoint, Throttle]] = RunVar("model_throttles")
-        for endpoint in endpoints:
-            clients.prepare(endpoint, native=self._native)
+        self._clients = {endpoint: ModelClient(endpoint, settings) for endpoint in set(self.router.endpoints.values())}
+        self._redactor = Redactor([*(key for each in self._clients.values() for key in each.keys), *self._toolbox.keys])
+        self._judges = {client: FaultJudge(client, self._redactor) for client in self._clients.values()}
+        self._pricings = {client: Pricing(client, settings, self.router.endpoints) for client in self._clients.values()}
+        # Their waiters and clocks belong to one event loop, and a provider may serve several.
+        self._gates: RunVar[dict[str, Gates]] = RunVar("model_gates")
         if settings.mcp_servers:
             importlib.import_module("flowcage.providers.model.mcp_tools")
 
     @asynccontextmanager
     async def open(self, request: AgentRequest) -> AsyncIterator[ModelChild]:
-        agent_type = requested_agent_type(request, self._settings.agent_types, self._project)
-        endpoint = self._router.choose(request.provider, agent_type.model, request.warn)
+        """Chooses the child's model, place, tools and system prompt."""
+        request, agent_type = self._apply_agent_type(request)
+        client = self._clients[self.router.choose(request.provider, request.model, request.warn)]
+        max_turns = min(self._settings.max_turns, agent_type.max_turns or self._settings.max_turns)
         async with (
-            self._toolbox.open(request, agent_type.tools, self._redactor) as tools,
-            clients.connect(endpoint, native=self._native) as model,
+            enter_place(request, self._toolbox.workspace) as place,
+            self._toolbox.open(place, agent_type, self._redactor) as tools,
+            client.in_use(),
         ):
-            effort_settings = clients.effort_settings(model, endpoint, request.effort) if request.effort else None
-            if request.effort and effort_settings is None:
-                request.warn(f"effort '{request.effort}' has no effect: {endpoint} has no such control")
-            model_settings = self._model_settings()
-            if "temperature" in model_settings and not clients.takes_temperature(model, endpoint, effort_settings):
-                del model_settings["temperature"]
-                when = "" if endpoint.api == "messages" else " while it reasons"
-                request.warn(f"temperature has no effect: {endpoint} takes none{when}")
-            yield ModelChild(
-                request=request,
-                model=model,
-                model_settings=model_settings,
-                effort_settings=effort_settings,
-                system_prompt=agent_type.prompt,
-                tools=tools,
-                capture=None if request.schema is None else Capture(request.schema, self._redactor.json),
-                native=self._native,
-                max_turns=self._settings.max_turns,
-                retrier=Retrier(endpoint, self._throttle(endpoint), self._settings.max_retries, self._redactor),
-                redactor=self._redactor,
-            )
+            with request.report.waiting():
+                system_prompt = await briefing.system_prompt(agent_type, place)
+            yield self._child(place.request, client, tools, system_prompt, max_turns)
 
-    def _model_settings(self) -> ModelSettings:
-        chosen = ModelSettings()
-        if self._settings.max_tokens is not None:
-            chosen["max_tokens"] = self._settings.max_tokens
-        if self._settings.temperature is not None:
-            chosen["temperature"] = self._settings.temperature
-        return chosen
+    def check_prices(self) -> None:
+        for client, pricing in self._pricings.items():
+            check_bounded(client, pricing)
 
-    def _throttle(self, endpoint: Endpoint) -> Throttle:
-        if self._throttles.get(None) is None:
-            self._throttles.set({})
-        return self._throttles.get().setdefault(endpoint, Throttle())
+    def vet(self, request: AgentRequest) -> None:
+        request, agent_type = self._apply_agent_type(request)
+        self._toolbox.vet(request, agent_type)
+        self.router.choose(request.provider, request.model, request.warn)
+        vet_place(request, self._toolbox.workspace)
+
+    def _apply_agent_type(self, request: AgentRequest) -> tuple[AgentRequest, AgentType]:
+        return apply_agent_type(request, self._agent_types, self._project)
+
+    def _child(
+        self,
+        request: AgentRequest,
+        client: ModelClient,
+        tools: Mapping[str, ChildTool],
+        system_prompt: briefing.SystemPrompt,
+        max_turns: int,
+    ) -> ModelChild:
+        """A request goes from the child through its asker, its retrier and its payer to its exchange."""
+        native = self._settings.output == "native"
+        capture = None if request.schema is None else Capture(request, self._redactor.json)
+        definitions = [tool.definition for tool in tools.values()]
+        parameters = output.parameters(definitions, capture.schema if capture else None, native=native)
+        exchange = Exchange(request, self._settings, self._pricings[client])
+        payer = Payer(request, client, self._pricings[client], exchange)
+        retrier = Retrier(payer.send, request, self._gates_of(client), self._settings.max_retries)
+        offered = sorted((each.name, each.description, each.parameters_json_schema) for each in definitions)
+        identity = fingerprint(client.endpoint.vendor, client.endpoint.name, system_prompt.lasting, offered, native)
+        record = Record(request, identity, exchange, self._redactor)
+        return ModelChild(
+            request=request,
+            system_prompt=system_prompt.text,
+            record=record,
+            conversation=Conversation(client.context_window),
+            asker=Asker(request, client, parameters, retrier, self._judges[client]),
+            exchange=exchange,
+            caller=ToolCaller(request, tools, self._redactor, record),
+            capture=capture,
+            native=native,
+            max_turns=max_turns,
+            redactor=self._redactor,
+        )
+
+    def _gates_of(self, client: ModelClient) -> Gates:
+        """One for each model at each address, by however many names a script can reach it."""
+        if self._gates.get(None) is None:
+            self._gates.set({})
+        return self._gates.get().setdefault(str(client), Gates(Prefixes(), Traffic(self._settings), Throttle()))

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from tempfile import TemporaryFile
@@ -16,9 +15,12 @@ from mcp.client.streamable_http import streamable_http_client
 from pydantic_ai.tools import ToolDefinition
 
 from flowcage.providers.model.keys import Redactor
+from flowcage.providers.model.proxies import proxy_for
 from flowcage.providers.model.settings import McpServer
 from flowcage.providers.model.tool_errors import ToolError
-from flowcage.providers.model.tools import Tool
+from flowcage.providers.model.tools import ChildTool, portable_name
+from flowcage.schemas.portable import portable
+from flowcage.seam.agents import current_request
 from flowcage.seam.errors import ErrorCode, WorkflowError, describe
 from flowcage.seam.text import one_line
 
@@ -29,7 +31,7 @@ _STDERR_SHOWN = 500
 
 
 @asynccontextmanager
-async def mcp_tools(server: McpServer, key: str | None, redactor: Redactor) -> AsyncIterator[list[Tool]]:
+async def mcp_tools(server: McpServer, key: str | None, redactor: Redactor) -> AsyncIterator[list[ChildTool]]:
     """Leaving closes the session and ends the server's process, also on cancellation."""
     stack = AsyncExitStack()
     try:
@@ -37,7 +39,8 @@ async def mcp_tools(server: McpServer, key: str | None, redactor: Redactor) -> A
         stderr = stack.enter_context(TemporaryFile("a+"))  # noqa: SIM115
         try:
             client = await _connect(server, key, stderr, stack)
-            tools = [_as_tool(client, listed) async for listed in _list_tools(client)]
+            server_name = portable_name(server.name or getattr(client.server_info, "name", "") or "mcp")
+            tools = [_as_tool(client, server_name, listed) async for listed in _list_tools(client)]
         except Exception as error:
             name = server.command or urlsplit(server.url or "").hostname
             reason = redactor.text(describe(error)) + _last_words(stderr, redactor)
@@ -64,7 +67,8 @@ async def _connect(server: McpServer, key: str | None, stderr: TextIO, stack: As
     else:
         headers = {"Authorization": f"Bearer {key}"} if key else {}
         timeout = httpx2.Timeout(_START_SECONDS, read=_CALL_SECONDS)
-        http = await stack.enter_async_context(httpx2.AsyncClient(headers=headers, timeout=timeout))
+        route = httpx2.AsyncHTTPTransport(proxy=proxy_for(str(server.url)))
+        http = await stack.enter_async_context(httpx2.AsyncClient(headers=headers, timeout=timeout, transport=route))
         transport = streamable_http_client(str(server.url), http_client=http)
     return await stack.enter_async_context(Client(transport, read_timeout_seconds=_START_SECONDS))
 
@@ -79,10 +83,11 @@ async def _list_tools(client: Client) -> AsyncIterator[types.Tool]:
             return
 
 
-def _as_tool(client: Client, listed: types.Tool) -> Tool:
+def _as_tool(client: Client, server_name: str, listed: types.Tool) -> ChildTool:
     async def run(arguments: dict[str, Any]) -> str:
+        meta: Any = {"flowcage/toolCallKey": current_request().tool_call_key}
         try:
-            result = await client.call_tool(listed.name, arguments, read_timeout_seconds=_CALL_SECONDS)
+            result = await client.call_tool(listed.name, arguments, read_timeout_seconds=_CALL_SECONDS, meta=meta)
         except MCPError as error:
             if error.code == types.INVALID_PARAMS:
                 raise ToolError(error.message) from None
@@ -91,11 +96,11 @@ def _as_tool(client: Client, listed: types.Tool) -> Tool:
             raise ToolError(_result_text(result))
         return _result_text(result)
 
-    # MCP allows dots in a name, and more length, than the model APIs do.
-    name = re.sub(r"[^A-Za-z0-9_-]", "_", listed.name)[:64]
-    return Tool(
-        ToolDefinition(name=name, description=listed.description, parameters_json_schema=listed.input_schema), run
+    schema, _ = portable(listed.input_schema)
+    definition = ToolDefinition(
+        name=portable_name(listed.name), description=listed.description, parameters_json_schema=schema
     )
+    return ChildTool(definition, run, server_name, listed.name)
 
 
 def _result_text(result: types.CallToolResult) -> str:

@@ -1,16 +1,33 @@
 """Reading a model's response: what it says, and whether it is whole."""
 
-import json
 from dataclasses import replace
 
 from pydantic_ai.messages import ModelResponse, ModelResponsePart, TextPart, ThinkingPart, ToolCallPart
 
-from flowcage.providers.capture import encodable
-from flowcage.seam.agents import AgentFailed
+from flowcage.providers.capture import as_json, encodable
+from flowcage.providers.model.faults import Cause, Fault
 from flowcage.seam.text import well_formed
 
-# Compatible servers send these with status 200 and half a reply, and pydantic-ai does not know them.
-_BROKEN_OFF = ("abort", "aborted", "error", "insufficient_system_resource")
+# The servers' own words for why a reply ended, where pydantic-ai does not know them or blurs them.
+_WHOLE = (
+    "complete",
+    "end",
+    "end_turn",
+    "eos",
+    "eos_token",
+    "stop",
+    "stop_sequence",
+    "tool_call",
+    "tool_calls",
+    "tool_use",
+)
+_ENDINGS: dict[str, Cause] = {
+    **dict.fromkeys(("length", "max_length", "max_output_tokens", "max_tokens", "model_length"), "cut_off"),
+    **dict.fromkeys(("content_filter", "content_filtered", "recitation", "refusal", "safety", "sensitive"), "filtered"),
+    **dict.fromkeys(("abort", "aborted", "error", "insufficient_system_resource", "network_error"), "outage"),
+    **dict.fromkeys(("malformed_function_call", "malformed_tool_use"), "garbled"),
+    "model_context_window_exceeded": "too_long",
+}
 
 
 def text_of(response: ModelResponse) -> str:
@@ -18,24 +35,28 @@ def text_of(response: ModelResponse) -> str:
 
 
 def arguments_text(call: ToolCallPart) -> str:
-    return json.dumps(call.args) if isinstance(call.args, dict) else call.args or "{}"
+    return as_json(call.args) if isinstance(call.args, dict) else call.args or "{}"
 
 
-def why_broken_off(response: ModelResponse) -> str | None:
-    """The server's own word, if it gave up in the middle of the reply."""
-    reason = (response.provider_details or {}).get("finish_reason")
-    return str(reason or "error") if response.finish_reason == "error" or reason in _BROKEN_OFF else None
+def stated_ending(response: ModelResponse) -> str:
+    """Empty if the server gave no reason. For chat completions pydantic-ai then assumes that all is well."""
+    stated = (response.provider_details or {}).get("finish_reason")
+    return str(stated or (response.finish_reason if response.finish_reason != "stop" else "") or "").lower()
 
 
-def require_finished(response: ModelResponse) -> None:
-    if response.finish_reason == "content_filter":
-        refusal = (response.provider_details or {}).get("refusal")
-        raise AgentFailed("the model refused, or its reply was filtered", kind="refusal", raw_text=refusal)
-    if response.finish_reason == "length":
-        written = text_of(response) + "".join(map(arguments_text, response.tool_calls))
-        raise AgentFailed(
-            "the reply was cut off: raise max_tokens, or ask for less", kind="token_limit", raw_text=written
-        )
+def require_whole(response: ModelResponse, *, streamed: bool) -> None:
+    """Raises `Fault` for a reply that is not all that the model meant to say."""
+    written = text_of(response) + "".join(map(arguments_text, response.tool_calls))
+    ending = stated_ending(response)
+    if cause := _ENDINGS.get(ending) or _ENDINGS.get(response.finish_reason or ""):
+        said = f"the server broke off the reply: {ending}" if cause == "outage" else f"it ended with {ending}"
+        raise Fault(cause, said, text=(response.provider_details or {}).get("refusal") or written)
+    if ending and ending not in _WHOLE and response.finish_reason is None:
+        raise Fault("unreadable", f"the reply ended for an unknown reason: {ending}", text=written)
+    # The count of tokens comes last, so it shows that a stream with no stated ending did reach its end.
+    reached_end = response.state == "complete" and response.usage.output_tokens
+    if streamed and not ending and not reached_end:
+        raise Fault("outage", "the stream ended before the reply did", text=written)
 
 
 def sendable(response: ModelResponse) -> ModelResponse:

@@ -1,10 +1,10 @@
 """Which of the host's models a script's `provider` and `model` options select."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
-from flowcage.providers.agent_types import MODEL_TIERS
+from flowcage.providers.agent_types import AgentType, claude_tier
 from flowcage.providers.model.endpoints import Endpoint, find_endpoint
-from flowcage.providers.model.settings import Settings
+from flowcage.providers.model.settings import ProviderSettings
 from flowcage.seam.errors import ErrorCode, WorkflowError, misconfigured
 from flowcage.seam.text import clip
 
@@ -12,22 +12,31 @@ from flowcage.seam.text import clip
 class Router:
     """A script's text is only ever compared with what the host configured: it never becomes a spec."""
 
-    def __init__(self, settings: Settings) -> None:
-        specs = {settings.model: settings.model, **settings.aliases, **{spec: spec for spec in settings.allow}}
-        if clashes := settings.aliases.keys() & {settings.model, *settings.allow}:
+    def __init__(self, settings: ProviderSettings, agent_types: Mapping[str, AgentType]) -> None:
+        default, aliases = find_endpoint(settings.model, settings), settings.aliases or {}
+        default_name = settings.model if isinstance(settings.model, str) else f"{default.vendor}:{default.name}"
+        if clashes := aliases.keys() & {default_name, *settings.allow}:
             raise misconfigured(f"the alias {min(clashes)!r} is also the name of a configured model: rename it")
-        self.endpoints = {name: find_endpoint(spec, settings) for name, spec in specs.items()}
+        others = {**aliases, **{spec: spec for spec in settings.allow if spec != default_name}}
+        self.endpoints = {default_name: default} | {
+            name: find_endpoint(spec, settings) for name, spec in others.items()
+        }
         """By the name that a script may use. The default comes first."""
-        for name, agent_type in settings.agent_types.items():
-            if agent_type.model not in (None, *MODEL_TIERS) and not self._find(None, agent_type.model):
+        for name, agent_type in agent_types.items():
+            if not (
+                agent_type.model == "inherit" or claude_tier(agent_type.model) or self._find(None, agent_type.model)
+            ):
                 raise misconfigured(f"the agent type {name!r} uses the model {agent_type.model!r}: add it to allow")
 
     def choose(self, provider: str | None, model: str | None, warn: Callable[[str], None]) -> Endpoint:
         if found := self._find(provider, model):
             return found
-        if model in MODEL_TIERS and model not in self.endpoints and (default := self._find(provider, None)):
-            warn(f"the model '{model}' has no alias, so it means the default model, {default.name}")
-            return default
+        if (tier := claude_tier(model)) and model not in self.endpoints:
+            if found := self._find(provider, tier):
+                return found
+            if default := self._find(provider, None):
+                warn(f"the model '{model}' has no alias, so it means the default model, {default.name}")
+                return default
         options = {"provider": provider, "model": model}
         asked = " with ".join(f"{option} {clip(text, 80)!r}" for option, text in options.items() if text is not None)
         allowed = ", ".join(f"{name} (provider {endpoint.vendor})" for name, endpoint in self.endpoints.items())

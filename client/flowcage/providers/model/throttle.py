@@ -1,8 +1,8 @@
 """How fast requests may go to one endpoint: halve on trouble, then grow by one for each round of answers."""
 
 import math
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractContextManager, AsyncExitStack, asynccontextmanager, nullcontext
 
 import anyio
 
@@ -17,18 +17,19 @@ class Throttle:
         self._answers_this_round = 0
         self._full_speed = 0
         self.has_answered = False
-        self.losses_in_a_row = 0
 
     @property
     def limit(self) -> float:
         return self._slots.total_tokens
 
     @asynccontextmanager
-    async def slot(self) -> AsyncIterator[int]:
-        """Wait for a turn to send. Gives the ticket that `slow_down` takes."""
-        async with self._slots:
-            while (remaining := self._paused_until - anyio.current_time()) > 0:
-                await anyio.sleep(remaining)
+    async def slot(self, waiting: Callable[[], AbstractContextManager[None]] = nullcontext) -> AsyncIterator[int]:
+        """Wait for a turn to send, inside `waiting()`. Gives the ticket that `slow_down` takes."""
+        async with AsyncExitStack() as stack:
+            with waiting():
+                await stack.enter_async_context(self._slots)
+                while (remaining := self._paused_until - anyio.current_time()) > 0:
+                    await anyio.sleep(remaining)
             yield self._slowdowns
 
     def slow_down(self, ticket: int) -> None:
@@ -46,7 +47,6 @@ class Throttle:
 
     def note_answer(self) -> None:
         self.has_answered = True
-        self.losses_in_a_row = 0
         self._answers_this_round += 1
         if self._answers_this_round >= self.limit:
             self._answers_this_round = 0

@@ -1,72 +1,82 @@
 """Which tools each child gets."""
 
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from flowcage.providers.agent_types import AgentType
 from flowcage.providers.model.editing import Editor
 from flowcage.providers.model.keys import Redactor, read_key
-from flowcage.providers.model.settings import Settings
-from flowcage.providers.model.tools import Tool, by_name, function_tool, narrow
-from flowcage.providers.model.workspace import Workspace
-from flowcage.providers.worktree import working_directory
+from flowcage.providers.model.settings import ProviderSettings
+from flowcage.providers.model.shell_tools import ShellTools
+from flowcage.providers.model.tools import ChildTool, by_name, function_tool
+from flowcage.providers.model.workspace import FolderReader
+from flowcage.providers.placement import Place
+from flowcage.providers.tool_rules import NO_TOOLS, ToolName, choose_tools, tools_to_approve
 from flowcage.seam.agents import AgentRequest
-from flowcage.seam.errors import ErrorCode, WorkflowError
 
 
 class Toolbox:
-    def __init__(self, settings: Settings) -> None:
-        self.workspace = settings.workspace and settings.workspace.resolve()
+    def __init__(self, settings: ProviderSettings) -> None:
+        self.workspace = None if settings.workspace is None else Path(settings.workspace).resolve()
         self._edit_worktrees = settings.edit_worktrees
         self._functions = [function_tool(function) for function in settings.tools]
         self._readers = self._file_tools(self.workspace, editable=False) if self.workspace else []
         self._servers = [
             (server, read_key(server.api_key_env, "an MCP server") if server.api_key_env else None)
-            for server in settings.mcp_servers
+            for server in settings.servers()
         ]
         self.keys = [key for _, key in self._servers]
         # A clash of names should fail now, not in the first child that gets a worktree.
         most_file_tools = self._file_tools(self.workspace, editable=self._edit_worktrees) if self.workspace else []
-        by_name([*self._functions, *most_file_tools])
+        named = by_name([*self._functions, *most_file_tools])
+        self._approve = settings.approve
+        tools_to_approve(self._approve, self._names(named), has_more=bool(self._servers))
 
     @asynccontextmanager
     async def open(
-        self, request: AgentRequest, only: Sequence[str] | None, redactor: Redactor
-    ) -> AsyncIterator[dict[str, Tool]]:
-        """`only` is the agent type's list, which can take tools away but never add one."""
+        self, place: Place, agent_type: AgentType, redactor: Redactor
+    ) -> AsyncIterator[dict[str, ChildTool]]:
+        """The agent type and the call can take tools away, but never add one."""
         async with AsyncExitStack() as stack:
-            tools = [*self._functions, *(await self._enter_worktree(request, stack) or self._readers)]
+            tools = self._own_tools(place.request, place.folder)
             for server, key in self._servers:
                 from flowcage.providers.model.mcp_tools import mcp_tools
 
                 tools += await stack.enter_async_context(mcp_tools(server, key, redactor))
             named = by_name(tools)
-            if only is not None:
-                named, missing = narrow(named, only)
-                if missing:
-                    request.warn(
-                        f"agent type '{request.agent_type}' runs without {', '.join(missing)}: "
-                        "the model provider has no such tools for it"
-                    )
-            yield named
+            held = tools_to_approve(self._approve, self._names(named))
+            chosen = choose_tools(self._names(named), place.request, agent_type)
+            yield {name: replace(named[name], needs_approval=name in held) for name in chosen}
 
-    async def _enter_worktree(self, request: AgentRequest, stack: AsyncExitStack) -> list[Tool]:
-        if request.isolation is None:
-            return []
-        if self.workspace is None:
-            raise WorkflowError(
-                ErrorCode.AGENT_START,
-                "isolation: 'worktree' needs a workspace: give the model provider one that is in a git repository",
-            )
-        folder = await stack.enter_async_context(working_directory(self.workspace, request))
+    def vet(self, request: AgentRequest, agent_type: AgentType) -> None:
+        """What an MCP server offers is not known until it is started."""
+        named = by_name(self._own_tools(request, self.workspace))
+        if not (named or self._servers):
+            request.warn(NO_TOOLS)
+        choose_tools(self._names(named), request, agent_type, has_more=bool(self._servers))
+
+    def _names(self, tools: dict[str, ChildTool]) -> dict[str, ToolName]:
+        given = {server.name for server, _ in self._servers if server.name}
+        return {
+            key: ToolName(tool.listed_name or key, tool.server, tool.server in given) for key, tool in tools.items()
+        }
+
+    def _own_tools(self, request: AgentRequest, folder: Path | None) -> list[ChildTool]:
+        """The functions and the file tools."""
+        if request.workspace is not None:
+            return [*self._functions, *ShellTools(request.workspace).tools]
+        if request.isolation is None or folder is None:
+            return [*self._functions, *self._readers]
         if not self._edit_worktrees:
             request.warn("a child can read its worktree but not change it: set edit_worktrees to allow that")
         if self._functions or self._servers:
             request.warn("isolation: 'worktree' moves only the file tools, not the host's functions or MCP servers")
-        return self._file_tools(folder, editable=self._edit_worktrees)
+        return [*self._functions, *self._file_tools(folder, editable=self._edit_worktrees)]
 
     @staticmethod
-    def _file_tools(folder: Path, *, editable: bool) -> list[Tool]:
-        functions: list[Callable[..., Any]] = Workspace(folder).tools + (Editor(folder).tools if editable else [])
+    def _file_tools(folder: Path, *, editable: bool) -> list[ChildTool]:
+        functions: list[Callable[..., Any]] = FolderReader(folder).tools + (Editor(folder).tools if editable else [])
         return [function_tool(function) for function in functions]

@@ -1,8 +1,10 @@
 """What a tool is to the agent loop, and how a Python function becomes one."""
 
 import re
-from collections.abc import Awaitable, Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import chain, count
 from typing import Any, cast
 
 import pydantic_ai
@@ -13,27 +15,25 @@ from pydantic_core import to_json
 from flowcage.providers.capture import CAPTURE_TOOL
 from flowcage.providers.model.tool_errors import ToolError
 from flowcage.seam.errors import describe, misconfigured
-from flowcage.seam.text import path_text
+from flowcage.seam.text import faults_text
 
 _PORTABLE_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
-_CLAUDE_CODE_NAMES = {
-    "Edit": "edit_file",
-    "Glob": "list_files",
-    "Grep": "search_files",
-    "LS": "list_files",
-    "MultiEdit": "edit_file",
-    "Read": "read_file",
-    "Write": "write_file",
-}
 
 
 @dataclass(frozen=True)
-class Tool:
+class ChildTool:
     definition: ToolDefinition
     run: Callable[[dict[str, Any]], Awaitable[str]]
+    server: str | None = None
+    """The MCP server that offers it."""
+    listed_name: str | None = None
+    """Its name there, which the model's name for it may differ from."""
+    aliases: Mapping[str, Mapping[str, str | None]] = field(default_factory=dict)
+    """Other names by which a model may call it, each with the arguments to rename, or with `None` to drop."""
+    needs_approval: bool = False
 
 
-def function_tool(function: Callable[..., Any]) -> Tool:
+def function_tool(function: Callable[..., Any]) -> ChildTool:
     """The schema comes from the type hints, and the descriptions from the docstring."""
     if not _PORTABLE_NAME.fullmatch(getattr(function, "__name__", "")):
         raise misconfigured(f"the tool {function!r} needs a name of at most 64 ASCII characters: define it with def")
@@ -48,31 +48,30 @@ def function_tool(function: Callable[..., Any]) -> Tool:
         try:
             checked = signature.validator.validate_json(to_json(arguments))
         except ValidationError as error:
-            faults = (f"{path_text(fault['loc']) or '(root)'}: {fault['msg']}" for fault in error.errors())
-            raise ToolError("invalid arguments: " + "; ".join(faults)) from None
+            raise ToolError(f"invalid arguments: {faults_text(error.errors())}") from None
         # The second argument is an agent's context, which a function with `takes_ctx=False` never sees.
         result = await signature.call(checked, cast(Any, None))
         return result if isinstance(result, str) else to_json(result, fallback=str).decode()
 
-    return Tool(described.tool_def, run)
+    return ChildTool(described.tool_def, run)
 
 
-def by_name(tools: Iterable[Tool]) -> dict[str, Tool]:
-    named: dict[str, Tool] = {}
+def by_name(tools: Sequence[ChildTool]) -> dict[str, ChildTool]:
+    """The host cannot rename an MCP server's tool, so one whose name is shared gets its server's name before it."""
+    uses = Counter([CAPTURE_TOOL, *(tool.definition.name for tool in tools)])
+    named: dict[str, ChildTool] = {}
     for tool in tools:
         name = tool.definition.name
-        if name in named or name == CAPTURE_TOOL:
+        if tool.server is not None and uses[name] > 1:
+            longer = portable_name(f"{tool.server[:24]}__{name}")
+            numbered = (f"{longer[:58]}_{number}" for number in count(2))
+            name = next(free for free in chain([longer], numbered) if free not in uses and free not in named)
+        elif name in named or name == CAPTURE_TOOL:
             raise misconfigured(f"the tool name {name} is already taken: rename that tool, or leave it out")
-        named[name] = tool
+        named[name] = replace(tool, definition=replace(tool.definition, name=name))
     return named
 
 
-def narrow(tools: dict[str, Tool], wanted: Sequence[str]) -> tuple[dict[str, Tool], list[str]]:
-    """Those of `tools` that an agent type lists, and the names in its list that match none."""
-    ours = {name: name if name in tools else _from_claude_code(name) for name in wanted}
-    kept = {name: tool for name, tool in tools.items() if name in ours.values()}
-    return kept, [name for name in wanted if ours[name] not in tools]
-
-
-def _from_claude_code(name: str) -> str:
-    return name.split("__", 2)[-1] if name.startswith("mcp__") else _CLAUDE_CODE_NAMES.get(name, name)
+def portable_name(name: str) -> str:
+    """MCP allows dots in a name, and more length, than the model APIs do."""
+    return re.sub(r"[^A-Za-z0-9_-]", "_", name)[:64]

@@ -23,7 +23,7 @@ _SEARCHED_LINE_BYTES = 20_000
 _Pattern = Annotated[str, Field(max_length=1000)]
 
 
-class Workspace:
+class FolderReader:
     def __init__(self, root: Path) -> None:
         self._folder = ConfinedFolder(root)
 
@@ -47,15 +47,7 @@ class Workspace:
             path: The file, relative to the workspace's root.
             start_line: The first line to show. A long file comes in parts.
         """
-        lines = enumerate(io.BytesIO(self._folder.read(path)), 1)
-        shown, room = [], MAX_OUTPUT
-        for number, line in islice(lines, start_line - 1, None):
-            shown.append(f"{number}\t{clip(_as_text(line), MAX_OUTPUT - 100)}")
-            room -= len(shown[-1]) + 1
-            if room < 0:
-                shown[-1] = f"[more follows: read on with start_line={number}]"
-                break
-        return "\n".join(shown) or f"[the file ends before line {start_line}]"
+        return numbered_lines(self._folder.read(path), start_line)
 
     async def search_files(self, pattern: _Pattern, path: str = ".", glob: _Pattern = "*") -> str:
         """Find the lines of the workspace's text files that match a regular expression, as `path:line:text`.
@@ -89,7 +81,18 @@ class Workspace:
                 if regex.search(line[:_SEARCHED_LINE_BYTES].rstrip(b"\r\n")):
                     yield f"{file}:{number}:{clip(_as_text(line), 300)}"
         if unread:
-            yield f"[files not searched, being binary, too large or unreadable: {unread}]"
+            yield f"[files not searched, being binary, not UTF-8, too large or unreadable: {unread}]"
+
+
+def numbered_lines(data: bytes, start_line: int, count: int | None = None) -> str:
+    shown, room = [], MAX_OUTPUT
+    for number, line in islice(enumerate(io.BytesIO(data), 1), start_line - 1, count and start_line - 1 + count):
+        shown.append(f"{number}\t{clip(_as_text(line), MAX_OUTPUT - 100)}")
+        room -= len(shown[-1]) + 1
+        if room < 0:
+            shown[-1] = f"[more follows: read on with start_line={number}]"
+            break
+    return "\n".join(shown) or f"[the file ends before line {start_line}]"
 
 
 class _Deadline:

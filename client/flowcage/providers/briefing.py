@@ -1,0 +1,104 @@
+"""What a model is told about the project in which it works."""
+
+import functools
+import shlex
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import date
+from pathlib import Path
+
+import anyio
+
+from flowcage.project.git import GitFailed, Inspector
+from flowcage.project.instructions import MOST_BYTES, read_instructions, read_on_host
+from flowcage.project.links import repository_of
+from flowcage.providers.agent_types import BUILT_IN, AgentType
+from flowcage.providers.placement import Place
+from flowcage.seam.agents import AgentRequest
+from flowcage.seam.text import clip, well_formed
+from flowcage.seam.workspace import WorkspaceView
+
+_STATUS = ("--short", "--branch", "--no-ahead-behind")
+_LOG = ("log", "--max-count=5", "--format=%h %s")
+_MOST_CHARACTERS = 2000
+_GIT_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class SystemPrompt:
+    text: str
+    lasting: tuple[str | None, ...]
+    """What in it must be the same for an interrupted child to go on. The date and git's status need not be."""
+
+
+def about_worktree(folder: object, branch: str) -> str:
+    return f"You work in a git worktree of your own, at {folder}, on the branch {branch}."
+
+
+async def system_prompt(agent_type: AgentType, place: Place) -> SystemPrompt:
+    if place.request.workspace is not None:
+        return await _in_workspace(place.request, agent_type, place.request.workspace)
+    if place.folder is not None:
+        return await _on_host(place.request, agent_type, place.folder, place.branch)
+    return SystemPrompt(agent_type.prompt, (agent_type.prompt,))
+
+
+async def _on_host(request: AgentRequest, agent_type: AgentType, folder: Path, branch: str | None) -> SystemPrompt:
+    instructions = git = ""
+    if _is_told_of_the_project(agent_type):
+
+        async def read(name: str) -> bytes:
+            return await anyio.to_thread.run_sync(read_on_host, folder, name)
+
+        instructions = await read_instructions(read, request.warn)
+        git = await _git_on_host(folder) if branch or repository_of(folder) else ""
+    lasting = agent_type.prompt, str(folder), branch, instructions
+    # A plain folder of files is no project.
+    if not (instructions or git or branch):
+        return SystemPrompt(agent_type.prompt, lasting)
+    return SystemPrompt(_briefing(agent_type, str(folder), branch, instructions, git), lasting)
+
+
+async def _in_workspace(request: AgentRequest, agent_type: AgentType, view: WorkspaceView) -> SystemPrompt:
+    instructions = git = ""
+    if _is_told_of_the_project(agent_type):
+        instructions = await read_instructions(functools.partial(view.read, max_bytes=MOST_BYTES), request.warn)
+        commands = [f"git --no-optional-locks {shlex.join(words)}" for words in (("status", *_STATUS), _LOG)]
+        done = await view.run(" && printf '\\0' && ".join(commands), timeout_ms=_GIT_SECONDS * 1000)
+        status, _, log = done.stdout.partition("\0")
+        git = _about_git(status, log)
+    # Only the run itself can have changed the instructions in its copy, and that stops no child that is running.
+    lasting = agent_type.prompt, view.folder, view.branch
+    return SystemPrompt(_briefing(agent_type, view.folder, view.branch, instructions, git), lasting)
+
+
+def _is_told_of_the_project(agent_type: AgentType) -> bool:
+    """As in Claude Code, where these two are kept small and quick."""
+    return agent_type not in (BUILT_IN["Explore"], BUILT_IN["Plan"])
+
+
+async def _git_on_host(folder: Path) -> str:
+    status = log = ""
+    # A child can do without it: there may be no git, or no commit yet.
+    with suppress(GitFailed), anyio.move_on_after(_GIT_SECONDS):
+        inspector = await Inspector.of(folder)
+        status = await inspector.status(*_STATUS)
+        log = await inspector.ask(*_LOG)
+    return _about_git(status, log)
+
+
+def _about_git(status: str, log: str) -> str:
+    parts = {"git's status as you start": status.strip(), "Recent commits": log.strip()}
+    return "\n\n".join(f"{title}:\n{clip(text, _MOST_CHARACTERS)}" for title, text in parts.items() if text)
+
+
+def _briefing(agent_type: AgentType, folder: str, branch: str | None, instructions: str, git: str) -> str:
+    place = about_worktree(folder, branch) if branch else f"You work in {folder}."
+    # What changes least comes first, where a prompt cache can reuse it.
+    parts = [
+        agent_type.prompt,
+        instructions and f"The project gives its agents these instructions.\n\n{instructions}",
+        f"Today is {date.today().isoformat()}. {place} Relative paths start there.",
+        git,
+    ]
+    return well_formed("\n\n".join(filter(None, parts)))

@@ -1,0 +1,102 @@
+"""Children that cost nothing: each reply is made up from the call's schema."""
+
+import hashlib
+import json
+import os
+from collections import Counter
+from random import Random
+from typing import Any
+
+from flowcage.providers.agent_types import AgentTypes, apply_agent_type, check_agent_types
+from flowcage.providers.checks import existing_folder
+from flowcage.providers.dry_run.lacks import Vetting
+from flowcage.providers.dry_run.sampling import Unsatisfied, sample
+from flowcage.seam.agents import AgentFailed, AgentReply, AgentRequest, Provider, Usage
+from flowcage.seam.errors import ErrorCode, WorkflowError, misconfigured
+from flowcage.seam.text import default_label, well_formed
+
+# About what a short real child writes, so that a loop on the budget ends after a likely number of calls.
+_OUTPUT_TOKENS = (500, 2000)
+_CHARACTERS_PER_TOKEN = 4
+_RUNS_REMEMBERED = 256
+
+
+class DryRunProvider:
+    """Exercises a script with no model. About `fail_rate` of the children fail, and give the script `null`.
+
+    A reply depends on `seed`, on the call, and on how often its run has already made the very same call. With `like`,
+    one of the built-in providers, a call is refused or warned of as that one would. It is not started or contacted.
+    """
+
+    def __init__(
+        self,
+        *,
+        seed: int = 0,
+        fail_rate: float = 0.0,
+        cwd: str | os.PathLike[str] | None = None,
+        agent_types: AgentTypes | None = None,
+        like: Provider | None = None,
+    ) -> None:
+        if not (like is None or isinstance(like, Vetting)):
+            raise misconfigured("like must be a ModelProvider, CommandProvider or AcpProvider")
+        if like is not None and (cwd is not None or agent_types is not None):
+            raise misconfigured("like has its own folder and agent types: leave out cwd and agent_types")
+        self._like = like
+        if type(seed) is not int:
+            raise misconfigured(f"seed must be an integer, not {seed!r}")
+        if type(fail_rate) not in (int, float) or not 0 <= fail_rate <= 1:
+            raise misconfigured(f"fail_rate must be a number from 0 to 1, not {fail_rate!r}")
+        self._seed = seed
+        self._fail_rate = fail_rate
+        self._cwd = existing_folder(cwd)
+        self._agent_types = check_agent_types(agent_types)
+        self._calls_by_run: dict[str, Counter[bytes]] = {}
+
+    def check_prices(self) -> None:
+        """A run with `max_cost` calls it, and is refused if it would be with `like`."""
+        if check := getattr(self._like, "check_prices", None):
+            check()
+
+    async def __call__(self, request: AgentRequest) -> AgentReply:
+        isolation = request.isolation
+        if self._like is None:
+            isolation = apply_agent_type(request, self._agent_types, self._cwd)[0].isolation
+        else:
+            self._like.vet(request)
+        if isolation and request.workspace is None:
+            request.warn("a dry run creates no worktrees")
+        random = self._random_for(request)
+        read = 1 + len(request.prompt) // _CHARACTERS_PER_TOKEN
+        usage = Usage(input_tokens=read, output_tokens=random.randint(*_OUTPUT_TOKENS), cost=0)
+        if random.random() < self._fail_rate:
+            raise AgentFailed(f"failed on purpose, at the dry run's fail rate of {self._fail_rate}", usage=usage)
+        if request.schema is None:
+            subject = default_label(well_formed(request.prompt))
+            return AgentReply(text=f"Dry-run reply {random.getrandbits(24):06x} to: {subject}", usage=usage)
+        try:
+            return AgentReply(structured=await sample(request.schema, random), usage=usage)
+        except Unsatisfied as error:
+            reason = f"the dry run found no value for the schema at {error}"
+            raise AgentFailed(reason, kind="invalid_output", usage=usage) from None
+
+    async def make_up_answer(self, run_id: str, text: str, schema: dict[str, Any] | None) -> Any:
+        # Only an object can be sampled. A script that asks for text mostly waits for a yes.
+        holder = {"type": "object", "properties": {"it": schema or {"enum": ["yes", "no"]}}, "required": ["it"]}
+        try:
+            return (await sample(holder, self._random_for(AgentRequest(prompt=text, schema=holder, run_id=run_id))))[
+                "it"
+            ]
+        except Unsatisfied as error:
+            reason = f"ask(): the dry run found no answer that fits the schema, at {error}"
+            raise WorkflowError(ErrorCode.UNSUPPORTED_SCHEMA, reason) from None
+
+    def _random_for(self, request: AgentRequest) -> Random:
+        # Not `seq` or the phase: both depend on which sibling finished first.
+        options = [request.label, request.provider, request.model, request.effort, request.agent_type]
+        call = hashlib.sha256(json.dumps([self._seed, request.prompt, request.schema, options]).encode()).digest()
+        # A provider is not told when a run ends, so the one that has been quiet for longest is forgotten.
+        calls = self._calls_by_run[request.run_id] = self._calls_by_run.pop(request.run_id, Counter())
+        if len(self._calls_by_run) > _RUNS_REMEMBERED:
+            del self._calls_by_run[next(iter(self._calls_by_run))]
+        calls[call] += 1
+        return Random(call + calls[call].to_bytes(8))

@@ -1,0 +1,129 @@
+"""Getting a child's next reply, by giving way on whatever the server turns out not to take."""
+
+import re
+from dataclasses import replace
+from typing import Any, cast
+
+from pydantic_ai.messages import ModelRequest, ModelResponse, UserPromptPart
+from pydantic_ai.models import ModelRequestParameters
+from pydantic_ai.settings import ModelSettings
+
+from flowcage.providers.model import output
+from flowcage.providers.model.clients import ModelClient
+from flowcage.providers.model.conversation import Conversation
+from flowcage.providers.model.exchange import Query, can_stream
+from flowcage.providers.model.faults import Fault
+from flowcage.providers.model.retries import FEW_RETRIES, Retrier
+from flowcage.providers.model.verdicts import FaultJudge
+from flowcage.seam.agents import AgentRequest
+
+_WANTS_RESPONSES = re.compile(r"/responses\b|responses api|openairesponsesmodel")
+_ABOUT_EFFORT = re.compile(r"effort|does not support thinking")
+_ABOUT_FORCING = re.compile(r"tool.?choice|forc(es|ed|ing) tool")
+_ABOUT_CACHING = re.compile(r"cache_control|prompt.cach")
+_ABOUT_STREAMING = re.compile(r"\bstream")
+
+
+class Asker:
+    """Belongs to one child: what one script's request brings out of a server never changes another's."""
+
+    def __init__(
+        self,
+        request: AgentRequest,
+        client: ModelClient,
+        parameters: ModelRequestParameters,
+        retrier: Retrier,
+        judge: FaultJudge,
+    ) -> None:
+        self._request = request
+        self._client = client
+        self._retrier = retrier
+        self._judge = judge
+        self._may_force = True
+        settings = client.settings_for(request)
+        # Writing to a cache costs more than plain input, so it pays only where more turns will follow.
+        if parameters.function_tools:
+            settings["cache"] = True
+        self._usual = Query(
+            model=client.model, messages=(), settings=settings, parameters=parameters, stream=can_stream(client.model)
+        )
+
+    async def ask(self, conversation: Conversation, *, is_last: bool) -> ModelResponse:
+        """Raises `AgentFailed` or `WorkflowError`, or the `Fault` of a garbled call, which the model can mend."""
+        while True:
+            try:
+                response = await self._retrier.send(self._query(conversation, is_last))
+            except Fault as caught:
+                fault = caught
+            else:
+                self._judge.note_answer(self._request.run_id)
+                if self._was_read_in_part(conversation, response) and conversation.make_room(response):
+                    continue
+                return response
+            if fault.cause == "garbled":
+                raise fault
+            if not (conversation.make_room() if fault.cause == "too_long" else self._give_way(fault)):
+                # Outside `except`, so that the original, which may quote the key, is not chained to ours.
+                raise await self._judge.verdict(fault, self._request.run_id, self._probe)
+
+    def _query(self, conversation: Conversation, is_last: bool) -> Query:
+        query = replace(self._usual, messages=conversation.messages())
+        if is_last and self._may_force and query.parameters.function_tools:
+            # pydantic-ai still allows the tool for the answer.
+            return replace(query, settings=query.settings | ModelSettings(tool_choice="none"))
+        return query
+
+    def _was_read_in_part(self, conversation: Conversation, response: ModelResponse) -> bool:
+        if not (self._client.may_drop_messages and conversation.was_read_in_part(response)):
+            return False
+        self._request.warn(
+            f"{self._client} read only part of a conversation, as Ollama does beyond its context length: "
+            "raise that on the server (OLLAMA_CONTEXT_LENGTH), and set context_window to match"
+        )
+        return True
+
+    def _give_way(self, fault: Fault) -> bool:
+        """Only asking can tell what a compatible server takes. Each option is given up once."""
+        usual, said, responses = self._usual, fault.said.lower(), self._client.over_responses
+        if fault.cause == "not_found" and usual.model is responses:
+            fault.cause, fault.said = "needs_responses", f"this server lacks ({fault.said})"
+        if fault.cause != "rejected":
+            return False
+        if _WANTS_RESPONSES.search(said) and "Responses" not in type(usual.model).__name__:
+            if responses is None:
+                fault.cause, fault.said = "needs_responses", "its spec does not use"
+                return False
+            self._usual = replace(usual, model=responses)
+        elif _ABOUT_FORCING.search(said) and self._may_force:
+            self._may_force = False
+            self._usual = replace(usual, parameters=replace(usual.parameters, allow_text_output=True))
+        elif _ABOUT_EFFORT.search(said) and self._drop("thinking", "openai_reasoning_effort"):
+            self._request.warn(f"effort '{self._request.effort}' has no effect: {self._client} rejects it")
+        elif _ABOUT_CACHING.search(said):
+            self._drop("cache")
+        elif _ABOUT_STREAMING.search(said) and usual.stream:
+            self._usual = replace(usual, stream=False)
+        return self._usual is not usual
+
+    def _drop(self, *names: str) -> bool:
+        settings: dict[str, Any] = {name: value for name, value in self._usual.settings.items() if name not in names}
+        if len(settings) == len(self._usual.settings):
+            return False
+        self._usual = replace(self._usual, settings=cast(ModelSettings, settings))
+        return True
+
+    async def _probe(self) -> ModelResponse:
+        """The child's own kind of request, with nothing in it that a script wrote."""
+        retrier = replace(self._retrier, max_retries=min(self._retrier.max_retries, FEW_RETRIES))
+        while True:
+            query = replace(
+                self._usual,
+                messages=[ModelRequest([UserPromptPart("Reply with the word OK.")])],
+                settings=self._client.base_settings(),
+                parameters=output.without_the_schema(self._usual.parameters),
+            )
+            try:
+                return await retrier.send(query)
+            except Fault as fault:
+                if not self._give_way(fault):
+                    raise

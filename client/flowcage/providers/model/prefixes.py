@@ -1,0 +1,72 @@
+"""Letting one child go first with a long prefix, so that the others find it in the vendor's cache."""
+
+import hashlib
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import anyio
+
+from flowcage.providers.model.exchange import Query, Receipt
+from flowcage.providers.model.sizes import opening_of, texts_of
+from flowcage.seam.agents import AgentRequest
+
+# In bytes: about 1,024 tokens, below which vendors cache nothing.
+_SHORTEST = 4096
+_CACHED_SECONDS = 300
+_PREFIXES_REMEMBERED = 4096
+# A leader that is not sent at once is held up by a limit, perhaps of another run.
+_SECONDS_TO_BE_SENT = 1.0
+_LONGEST_WAIT = 15.0
+
+
+class Prefixes:
+    """For one model on one event loop. A prefix is cached once the reply to it has begun."""
+
+    def __init__(self) -> None:
+        self._leaders: dict[bytes, tuple[Receipt, float]] = {}
+        """The first request with each prefix, and until when that stays cached."""
+
+    @asynccontextmanager
+    async def turn(self, request: AgentRequest, query: Query, receipt: Receipt) -> AsyncIterator[None]:
+        # Later requests begin with the child's own earlier ones.
+        prefixes = _prefixes(query) if len(query.messages) == 1 else []
+        if self._leader_of(prefixes):
+            with request.report.waiting(), anyio.move_on_after(_LONGEST_WAIT):
+                request.report.activity("waiting for a sibling to fill the prompt cache")
+                await self._follow(prefixes)
+        led = [prefix for prefix in prefixes if not self._is_led(prefix)]
+        for prefix in led:
+            self._leaders.pop(prefix, None)
+            self._leaders[prefix] = receipt, anyio.current_time() + _CACHED_SECONDS
+        while len(self._leaders) > _PREFIXES_REMEMBERED:
+            del self._leaders[next(iter(self._leaders))]
+        try:
+            yield
+        finally:
+            if led and not receipt.begun.is_set():
+                self._leaders = {prefix: lead for prefix, lead in self._leaders.items() if lead[0] is not receipt}
+                receipt.sent.set()
+                receipt.begun.set()
+
+    async def _follow(self, prefixes: list[bytes]) -> None:
+        """If a leader fails, the first of its followers leads."""
+        while leader := self._leader_of(prefixes):
+            with anyio.move_on_after(_SECONDS_TO_BE_SENT):
+                await leader.sent.wait()
+            if not leader.sent.is_set():
+                return
+            await leader.begun.wait()
+
+    def _is_led(self, prefix: bytes) -> bool:
+        return prefix in self._leaders and self._leaders[prefix][1] > anyio.current_time()
+
+    def _leader_of(self, prefixes: list[bytes]) -> Receipt | None:
+        leaders = (self._leaders[prefix][0] for prefix in prefixes if self._is_led(prefix))
+        return next((leader for leader in leaders if not leader.begun.is_set()), None)
+
+
+def _prefixes(query: Query) -> list[bytes]:
+    """One for each doubling, so that a long document is noticed behind a system prompt that is already cached."""
+    text = memoryview("\n".join([*opening_of(query), *texts_of(query.messages)]).encode(errors="replace"))
+    lengths = (_SHORTEST << doublings for doublings in range((len(text) // _SHORTEST).bit_length()))
+    return [hashlib.sha256(text[:length]).digest() for length in lengths]

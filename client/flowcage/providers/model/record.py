@@ -1,0 +1,128 @@
+"""A child's turns in its run's journal.
+
+A later attempt takes the child through its loop again from the top, and answers from here until the record runs out.
+So whatever the loop counts, such as its turns and its tries at a schema, comes back by itself.
+"""
+
+import hashlib
+import json
+import secrets
+from collections import deque
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+from pydantic_ai.messages import ModelResponse
+
+from flowcage.providers.capture import encodable, named
+from flowcage.providers.model import responses
+from flowcage.providers.model.exchange import Exchange
+from flowcage.providers.model.faults import Fault
+from flowcage.providers.model.keys import Redactor
+from flowcage.seam.agents import AgentRequest
+from flowcage.seam.cleanup import uninterrupted
+from flowcage.seam.spending import Usage
+from flowcage.seam.turns import Transcript, Turn
+
+_RESPONSE = TypeAdapter(ModelResponse)
+
+
+def fingerprint(*facts: object) -> str:
+    return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).hexdigest()
+
+
+class Record:
+    """`identity` stands for the model, the system prompt and the tools: only with the same can a child go on."""
+
+    def __init__(self, request: AgentRequest, identity: str, exchange: Exchange, redactor: Redactor) -> None:
+        self._request = request
+        self._identity = identity
+        self._exchange = exchange
+        self._redactor = redactor
+        self._earlier: deque[tuple[ModelResponse | Fault, list[Turn]]] = deque()
+        """Each reply that is still to be gone through, with the turns that followed it."""
+        self._followed: list[Turn] = []
+        self._conversation = secrets.token_hex(8)
+        self._replies = 0
+
+    async def begin(self, instructions: str) -> str:
+        """The instructions to use. A child that goes on keeps its own, whatever the date and git's status are now."""
+        with self._request.report.waiting():
+            turns = await self._request.transcript.earlier()
+        if turns:
+            start, *rest = turns
+            state = start.state if isinstance(start.state, dict) else {}
+            if state.get("fingerprint") == self._identity and self._load(rest):
+                self._conversation = state["conversation"]
+                self._exchange.owe_nothing()
+                return start.text
+            if rest:
+                self._request.warn(
+                    f"{named(self._request)} starts again, since its model, system prompt or tools have changed"
+                )
+        state = {"fingerprint": self._identity, "conversation": self._conversation}
+        await self._store(kind="start", text=instructions, state=state)
+        return instructions
+
+    async def reply(self, ask: Callable[[], Awaitable[ModelResponse]]) -> ModelResponse:
+        """The next one on record, or else what `ask` gives. Like `ask`, it raises the `Fault` of a garbled call."""
+        self._replies += 1
+        if self._earlier:
+            reply, self._followed = self._earlier.popleft()
+        else:
+            self._followed, paid = [], len(self._exchange.paid)
+            try:
+                reply = await ask()
+            except Fault as garbled:
+                reply = garbled
+            # It includes the requests that had to be repeated.
+            usage = Usage.total(self._exchange.paid[paid:]) if self._exchange.paid[paid:] else None
+            await self._store(kind="reply", usage=usage, **_fields(reply))
+        if isinstance(reply, Fault):
+            raise reply
+        return reply
+
+    def place(self, position: int) -> str:
+        """Names one tool call of the latest reply. A child that starts again never uses the name a second time."""
+        return f"{self._request.key}-{self._conversation}-{self._replies}-{position}"
+
+    def found(self, kind: str, position: int) -> Turn | None:
+        """What an earlier attempt stored about the tool call at `position` in the latest reply."""
+        return next((turn for turn in self._followed if turn.kind == kind and turn.state["position"] == position), None)
+
+    async def add(self, kind: str, position: int, text: str, *, unknown: bool = False, **fields: Any) -> None:
+        """A turn that follows from the latest reply, unless it is on record already."""
+        if not (self._earlier or self.found(kind, position)):
+            await self._store(kind=kind, text=text, state={"position": position, "unknown": unknown}, **fields)
+
+    def _load(self, turns: list[Turn]) -> bool:
+        try:
+            for turn in turns:
+                if turn.kind == "reply":
+                    self._earlier.append((_reply_of(turn), []))
+                elif self._earlier:
+                    self._earlier[-1][1].append(turn)
+        except ValidationError:
+            # Another release of pydantic-ai wrote it.
+            self._earlier.clear()
+            return False
+        return True
+
+    async def _store(self, **fields: Any) -> None:
+        if type(self._request.transcript) is not Transcript:
+            with self._request.report.waiting():
+                # What has been paid for, or done, must be kept even by a run that is stopping.
+                await uninterrupted(self._request.transcript.add(Turn(**self._redactor.json(fields))))
+
+
+def _fields(reply: ModelResponse | Fault) -> dict[str, Any]:
+    if isinstance(reply, Fault):
+        return {"text": reply.text, "failed": True, "state": encodable({"garbled": reply.said})}
+    state = json.loads(_RESPONSE.dump_json(responses.sendable(reply), fallback=str))
+    return {"text": responses.text_of(reply), "model": reply.model_name, "state": {"response": state}}
+
+
+def _reply_of(turn: Turn) -> ModelResponse | Fault:
+    if turn.failed:
+        return Fault("garbled", turn.state["garbled"], text=turn.text)
+    return _RESPONSE.validate_json(json.dumps(turn.state["response"]))
