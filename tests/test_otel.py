@@ -36,7 +36,7 @@ async def engine(tracing, tmp_path):
             return "reply"
 
     replies = {
-        "good": AgentReply(text="a secret reply", usage=Usage(input_tokens=3, output_tokens=5)),
+        "good": AgentReply(text="a secret reply", usage=Usage(input_tokens=3, output_tokens=5, cost=0.5)),
         "bad": AgentFailed("it said secret", kind="refusal", raw_text="secret"),
         "hang": lambda request: asyncio.Event().wait(),
         "traced": traced,
@@ -58,6 +58,7 @@ async def test_a_run_and_its_children_are_spans(engine, tracing, exporter):
         "gen_ai.request.model": "small",
         "gen_ai.usage.input_tokens": 3,
         "gen_ai.usage.output_tokens": 5,
+        "flowcage.agent.cost": 0.5,
         "flowcage.agent.seq": 1,
         "flowcage.agent.phase": "Scan",
         "flowcage.agent.reused": False,

@@ -4,7 +4,7 @@ SLOW = {"anyio", "asyncio", "docker", "google", "grpc", "markdown_it", "mcp", "p
 
 
 def test_help_imports_nothing_slow(cli):
-    done = cli("--help", env={"PYTHONPROFILEIMPORTTIME": "1"})
+    done = cli.spawn("--help", env={"PYTHONPROFILEIMPORTTIME": "1"})
     assert "resume" in done.stdout
     imported = {line.rpartition("|")[2].strip().partition(".")[0] for line in done.stderr.splitlines()}
     assert "typer" in imported

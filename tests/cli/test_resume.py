@@ -6,7 +6,7 @@ import pytest
 
 from flowcage import AgentReply, Engine, ProcessSandbox
 from flowcage.store.run_store import RunStore
-from tests.support.model_server import ModelServer
+from flowcage.testing.model_server import ModelServer
 
 THREE = "return [await agent('a'), await agent('b'), await agent('c')]"
 LOGGED = ("--agent-command", "tee -a asked", "--sandbox", "process")
@@ -73,6 +73,14 @@ def test_a_throw_after_a_failed_agent_is_not_blamed_on_the_script(cli):
     assert cli("resume", done.run_id, "--agent-command", "cat").value == 1
 
 
+def test_keep_failures_pays_for_no_failed_call_again(cli):
+    first = cli("run", cli.write("a.js", THREE), "--agent-command", "grep -v b", "--sandbox", "process")
+    again = cli("resume", first.run_id, "--keep-failures", *LOGGED)
+    assert (again.value, again.value[1], (cli.cwd / "asked").exists()) == (first.value, None, False)
+    assert "#2 failed earlier: b" in again.stderr
+    assert cli("resume", first.run_id).value[1] == "b"
+
+
 def test_a_file_that_differs_from_the_stored_script_is_pointed_out(cli, tmp_path):
     cli.write("a.js", "\ufeffreturn 1\r\n")
     run_id = cli("run", "a.js", *LOGGED).run_id
@@ -103,7 +111,7 @@ async def test_a_run_of_the_sdk_takes_the_commands_flags(cli):
     async with Engine({"upper": upper}, sandbox=ProcessSandbox(warm=0), store=store) as engine:
         await engine.run(THREE, filename="a.js", subagent_provider="upper", max_total_agents=1)
     [run] = store.runs()
-    assert cli("resume", run.id, "--store", "sdk.db", *LOGGED, "--max-total-agents", "3").value == ["A", "b", "c"]
+    assert cli.spawn("resume", run.id, "--store", "sdk.db", *LOGGED, "--max-total-agents", "3").value == ["A", "b", "c"]
     assert store.get(run.id).origin["scope"] == "theirs"
 
 
@@ -120,12 +128,12 @@ def test_an_unknown_run_and_one_whose_directory_is_gone(cli, tmp_path):
 def test_detach_prints_the_id_of_a_run_that_goes_on(cli):
     cli.write("a.js", "return await agent('wait')")
     os.mkfifo(cli.cwd / "gate")
-    done = cli("run", "a.js", "--agent-command", "cat gate", "--sandbox", "process", "--detach")
+    done = cli.spawn("run", "a.js", "--agent-command", "cat gate", "--sandbox", "process", "--detach")
     assert (done.returncode, done.stderr) == (0, "")
     store, run_id = RunStore(cli.store), done.stdout.removesuffix("\n")
     try:
         assert store.get(run_id).status == "running"
-        again = cli("resume", run_id, "--detach")
+        again = cli.spawn("resume", run_id, "--detach")
         assert (again.returncode, again.stdout) == (2, "")
         assert "still running" in again.stderr
     finally:
@@ -137,6 +145,6 @@ def test_detach_prints_the_id_of_a_run_that_goes_on(cli):
 
 def test_detach_refuses_a_run_whose_result_would_be_lost(cli):
     cli.write("a.js", "return 1")
-    done = cli("run", "a.js", *LOGGED, "--detach", "--no-store")
+    done = cli.spawn("run", "a.js", *LOGGED, "--detach", "--no-store")
     assert (done.returncode, done.stdout) == (2, "")
     assert "--detach needs the store" in done.stderr

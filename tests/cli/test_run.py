@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from flowcage.testing.model_server import Call, Error, ModelServer, Reply
 from tests.support.daemon_proxy import DaemonProxy
-from tests.support.model_server import Call, Error, ModelServer, Reply
 
 PROCESS = ("--sandbox", "process")
 CAT = ("--agent-command", "cat", *PROCESS)
@@ -36,14 +36,41 @@ def test_files_from_windows_and_a_cut_emoji_on_an_ascii_stdout(cli):
     cli.write("args.json", '\ufeff{\r\n"日本": 1}\r\n')
     cli.write("meta.json", '{"name": "é", "description": "d"}'.encode("utf-16"))
     ascii_only = {"PYTHONIOENCODING": "ascii"}
-    done = cli("run", "my script.js", "--args", "@args.json", "--meta", "@meta.json", *CAT, env=ascii_only)
+    done = cli.spawn("run", "my script.js", "--args", "@args.json", "--meta", "@meta.json", *CAT, env=ascii_only)
     assert done.value == [{"日本": 1}, "a\ufffd", "\ud83d"]
+
+
+@pytest.mark.parametrize(
+    ("written", "seen"), [("what's new in {x}?", "what's new in {x}?"), ("3 ideas", "3 ideas"), ("3", 3), ('"3"', "3")]
+)
+def test_args_that_do_not_begin_like_json_are_text(cli, written, seen):
+    assert cli("run", cli.write("a.js", "return args"), "--args", written, *CAT).value == seen
+
+
+def test_a_json_file_without_its_at_sign_is_pointed_out(cli):
+    cli.write("args.json", "{}")
+    done = cli("run", cli.write("a.js", "return args"), "--args", "args.json", *CAT)
+    assert (done.value, "put @ before it" in done.stderr) == ("args.json", True)
 
 
 def test_a_saved_workflow_runs_by_name_in_the_dialect_asked_for(cli):
     cli.write(".claude/workflows/probe.js", "return typeof budget")
     assert cli("run", "probe", "--dialect", "claude-code", "--no-store", *CAT).value == "object"
     assert not cli.store.exists()
+
+
+@pytest.mark.parametrize(("ending", "code", "value"), [("return 7", 0, 7), ("throw 1", 1, None)])
+def test_json_gives_the_whole_record_however_the_run_ends(cli, ending, code, value):
+    cli.write("a.js", f"phase('Ask'); log('hello'); await agent('hi'); {ending}")
+    done, unstored = cli("run", "a.js", "--json", *CAT), cli("run", "a.js", "--json", "--no-store", *CAT)
+    record, shown = json.loads(done.stdout), cli("show", done.run_id, "--json").value
+    assert (done.returncode, record["value"], record["log"]) == (code, value, ["hello"])
+    assert [(agent["label"], agent["status"]) for agent in record["agents"]] == [("hi", "completed")]
+    times = {"started_at": None, "ended_at": None}
+    assert record | times == shown | times
+    assert json.loads(unstored.stdout)["summary"] == record["summary"]
+    again = json.loads(cli("resume", done.run_id, "--json").stdout)
+    assert (again["attempt"], again["agents"][0]["status"]) == (2, "reused")
 
 
 def test_a_failure_exits_with_1_and_says_how_to_go_on(cli):
@@ -93,7 +120,7 @@ def test_an_endless_loop_is_not_called_a_throw(cli):
 def test_one_token(cli):
     with ModelServer(lambda request: Reply("yes", usage=(1, 1))) as server:
         done = cli("run", cli.write("a.js", "await agent('a')"), "--model", "any", "--base-url", server.url, *PROCESS)
-    assert done.stderr.endswith("1 agent, 1 token in and 1 out\n")
+    assert done.stderr.endswith("1 agent, 1 token in and 1 out, cost unknown\n")
     cli("report", done.run_id, "-o", "page.html")
     assert "1 tokens" not in (cli.cwd / "page.html").read_text()
 
@@ -114,7 +141,7 @@ def test_a_model_reads_the_workspace_and_its_key_is_kept_nowhere(cli):
 
 
 def test_an_acp_agent_as_the_child(cli):
-    agent = Path(__file__).parents[1] / "providers" / "acp_agent.py"
+    agent = Path(__file__).parents[1] / "support" / "acp_agent.py"
     cli.write("a.js", """return await agent('["say", "over ACP"]')""")
     assert cli("run", "a.js", "--acp-command", f"{sys.executable} {agent}", *PROCESS).value == "over ACP"
 
@@ -140,7 +167,7 @@ def test_readers_that_have_left_do_not_spoil_the_run(cli):
     cli.write("a.js", "log('hello'); return await agent('hi')")
     gone, pipe = os.pipe()
     os.close(gone)
-    no_stdout, no_stderr = cli("run", "a.js", *CAT, stdout=pipe), cli("run", "a.js", *CAT, stderr=pipe)
+    no_stdout, no_stderr = cli.spawn("run", "a.js", *CAT, stdout=pipe), cli.spawn("run", "a.js", *CAT, stderr=pipe)
     os.close(pipe)
     assert no_stdout.returncode == 0
     assert "BrokenPipe" not in no_stdout.stderr
@@ -151,7 +178,7 @@ def test_readers_that_have_left_do_not_spoil_the_run(cli):
 def test_a_value_that_cannot_be_written_is_a_failure(cli):
     cli.write("a.js", "return 1")
     with Path("/dev/full").open("w") as full:
-        done = cli("run", "a.js", *CAT, stdout=full, stderr=subprocess.PIPE)
+        done = cli.spawn("run", "a.js", *CAT, stdout=full, stderr=subprocess.PIPE)
     assert done.returncode == 1
     assert "cannot write to stdout: No space left on device" in done.stderr
 

@@ -6,8 +6,8 @@ CHILD = ("--agent-command", "touch started")
 READY = (*CHILD, "--sandbox", "process")
 
 
-def refusal(cli, *arguments, **options):
-    done = cli("run", *arguments, **options)
+def refusal(cli, *arguments, spawn=False, **options):
+    done = (cli.spawn if spawn else cli)("run", *arguments, **options)
     assert (done.returncode, done.stdout) == (2, "")
     assert [line[:5] for line in done.stderr.splitlines() if not line.startswith(" ")] == ["error"]
     assert not (cli.cwd / "started").exists()
@@ -25,9 +25,15 @@ def script(cli):
         (("a.js", "--meta", '{"name": ""}', *READY), "name: must not be empty; description: is required"),
         (("a.js", "--meta", "null", *READY), "meta: must be an object"),
         (("a.js", "--args", "{name: 1}", *READY), "--args is not JSON (line 1, column 2"),
+        (("a.js", "--args", "'{\"a\": 1}'", *READY), "--args is not JSON"),
+        (("a.js", "--args", '"cut off', *READY), "--args is not JSON"),
+        (("a.js", "--args", " [draft] hi", *READY), "goes in JSON's quotes"),
+        (("a.js", "--args", "", *READY), "--args is empty"),
+        (("a.js", "--args", "caf\udce9", *READY), "--args is not UTF-8"),
         (("a.js", "--args", "[NaN]", *READY), "args is not JSON"),
         (("a.js", "--args", "[" * 120_000, *READY), "nested too deeply"),
         (("a.js", "--args", "@missing.json", *READY), "cannot read the file 'missing.json'"),
+        (("a.js", "--json", "--detach", *READY), "--detach does not wait"),
         (("/dev/null", *READY), "/dev/null is empty"),
         (("missing.js", *READY), "cannot read missing.js: No such file"),
         (("return await agent('hi');" * 20, *READY), "there is no file"),
@@ -42,6 +48,21 @@ def script(cli):
 )
 def test_bad_input(cli, arguments, message):
     assert message in refusal(cli, *arguments)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "encoding", "arguments"),
+    [
+        ("b.js", "return 'café'", "cp1252", ("b.js",)),
+        ("b.js", "return 1", "utf-16", ("b.js",)),
+        ("a.json", '"发票"', "gbk", ("a.js", "--args", "@a.json")),
+        ("flowcage.toml", "# café", "cp1252", ("a.js",)),
+        ("flowcage.toml", "[limits]", "utf-16", ("a.js",)),
+    ],
+)
+def test_a_file_that_is_not_utf_8_is_named(cli, name, text, encoding, arguments):
+    cli.write(name, text.encode(encoding))
+    assert f"{name} is not UTF-8 text" in refusal(cli, *arguments, *READY)
 
 
 def test_a_script_that_does_not_parse(cli):
@@ -62,7 +83,7 @@ def test_a_missing_extra(cli):
     # An entry of None makes the import fail as that of a package that is not installed does.
     cli.write("site/sitecustomize.py", "import sys; sys.modules['pydantic_ai'] = None")
     model = ("--model", "any", "--base-url", "http://127.0.0.1:1")
-    assert "pip install 'flowcage[models]'" in refusal(cli, "a.js", *model, env={"PYTHONPATH": "site"})
+    assert "pip install 'flowcage[models]'" in refusal(cli, "a.js", *model, spawn=True, env={"PYTHONPATH": "site"})
 
 
 def test_a_found_file_starts_no_command_until_it_is_named(cli):
@@ -75,5 +96,5 @@ def test_a_found_file_starts_no_command_until_it_is_named(cli):
 def test_a_working_directory_that_was_removed(cli, tmp_path):
     gone = tmp_path / "gone"
     gone.mkdir()
-    said = refusal(cli, cli.cwd / "a.js", *READY, cwd=gone, preexec_fn=gone.rmdir)
+    said = refusal(cli, cli.cwd / "a.js", *READY, spawn=True, cwd=gone, preexec_fn=gone.rmdir)
     assert "the working directory no longer exists" in said

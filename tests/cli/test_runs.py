@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import os
+import re
 import signal
 import stat
 from contextlib import contextmanager
@@ -34,7 +36,7 @@ def store_runs(cli, *scripts, name="quick"):
 @contextmanager
 def live_run(cli):
     """The process and the id of a run whose one call is committed."""
-    with cli.start("run", cli.write("waits.js", WAITS), *FLAGS) as host:
+    with cli.start("run", cli.write("waits.js", WAITS), *FLAGS, "--limit", "suspend_after_ms=90000") as host:
         run_id = read_until(host.stderr, "log: waiting").split("run ")[1][:16]
         yield host, run_id
 
@@ -45,8 +47,9 @@ def test_an_empty_store_lists_nothing_and_is_not_created(cli):
     assert not cli.store.exists()
 
 
-def test_runs_lists_the_latest_first(cli):
-    ids = store_runs(cli, *["return 1"] * 20, "await agent('a'); throw 1")
+def test_runs_lists_the_latest_first(cli, monkeypatch):
+    monkeypatch.setattr("flowcage.cli.commands.runs._LISTED", 3)
+    ids = store_runs(cli, *["return 1"] * 3, "await agent('a'); throw 1")
     listed = cli("runs")
     assert [line.split()[0] for line in listed.stdout.splitlines()] == ["ID", *ids[:0:-1]]
     assert listed.stdout.splitlines()[1].split()[1::5] == ["error", "1"]
@@ -93,7 +96,8 @@ def test_watching_an_ended_run_is_like_running_it(cli):
 
 
 def test_a_background_run_is_watched_cancelled_and_removed(cli):
-    run_id = cli("run", cli.write("waits.js", WAITS), *FLAGS, "--detach").stdout.strip()
+    stays_awake = ("--limit", "suspend_after_ms=90000")
+    run_id = cli.spawn("run", cli.write("waits.js", WAITS), *FLAGS, *stays_awake, "--detach").stdout.strip()
     try:
         with cli.start("watch", run_id) as watcher:
             read_until(watcher.stderr, "log: waiting")
@@ -117,11 +121,41 @@ def test_a_killed_run_is_interrupted_and_can_be_resumed(cli):
         assert f"flowcage resume {run_id}" in watcher.stderr.read().partition("interrupted")[2]
         assert watcher.wait() == 1
     assert "interrupted" in cli("runs").stdout
-    assert cli("cancel", run_id, "--json").value == {"id": run_id, "status": "interrupted", "cancelled": False}
     assert cli("resume", run_id, "--script", cli.write("short.js", HEADER + "return await agent('a')")).value == "a"
     watched = cli("watch", run_id)
     assert "#1 reused: a" in watched.stderr
     assert "waiting" not in watched.stderr
+
+
+def test_a_killed_run_keeps_its_warnings_losses_and_queue_and_can_be_cancelled(cli):
+    script = (
+        HEADER.replace("{", "{colour: 1, ") + "await agent('bad'); await parallel([1, 2].map(n => () => agent('hold')))"
+    )
+    child = """sh -c '[ "$(cat)" != bad ] && read -r line < gate'"""
+    os.mkfifo(cli.cwd / "gate")
+    flags = ("--agent-command", child, "--sandbox", "process", "--limit", "max_concurrent_agents=1")
+    with cli.start("run", cli.write("a.js", script), *flags) as host:
+        run_id = re.search(r"run (\w{16}):", read_until(host.stderr, "#3 queued"))[1]
+        with cli.start("watch", run_id) as watcher, (cli.cwd / "gate").open("w"):
+            seen = read_until(watcher.stderr, "#3 queued")
+            seen += "" if "#2 started" in seen else read_until(watcher.stderr, "#2 started")
+            assert "1 failed, 1 unfinished, 1 queued" in cli("show", run_id).stderr
+            host.kill()
+            host.wait()
+            assert (seen + watcher.stderr.read()).count("does not use: colour") == 1
+    shown = cli("show", run_id).stderr
+    for told in ("does not use: colour", "1 of 3 agents failed", "1 unfinished, 1 never started", "interrupted"):
+        assert told in shown
+    record = cli("show", run_id, "--json").value
+    assert [agent["status"] for agent in record["agents"]] == ["failed", "interrupted", "unstarted"]
+    assert "colour" in record["warnings"][0]
+    cli("report", run_id, "-o", "page.html")
+    assert "does not use: colour" in (cli.cwd / "page.html").read_text()
+
+    assert cli("cancel", run_id, "--json").value == {"id": run_id, "status": "cancelled", "cancelled": True}
+    shown = cli("show", run_id).stderr
+    for told in ("does not use: colour", "1 of 3 agents failed", "cancelled: by `flowcage cancel`"):
+        assert told in shown
 
 
 def test_ctrl_c_stops_only_the_watching(cli):
@@ -135,7 +169,8 @@ def test_ctrl_c_stops_only_the_watching(cli):
         assert cli("cancel", run_id).stdout == f"cancelled {run_id}\n"
 
 
-def test_cancel_admits_that_a_stopped_process_has_not_obeyed(cli):
+def test_cancel_admits_that_a_stopped_process_has_not_obeyed(cli, monkeypatch):
+    monkeypatch.setattr("flowcage.cli.commands.runs._CANCEL_PATIENCE_SECONDS", 0.2)
     with live_run(cli) as (host, run_id):
         # Once this is stored the host has nothing left to write, so it is not stopped with the store locked.
         with cli.start("watch", run_id) as watcher:

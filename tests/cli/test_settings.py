@@ -3,16 +3,17 @@
 import pytest
 
 from flowcage import WorkflowError
-from flowcage.cli.engines import build_engine
-from flowcage.cli.flags import Flags
-from flowcage.cli.relaunch import overridden
-from flowcage.cli.settings import choose_provider, configure
+from flowcage.cli.setup.engines import build_engine
+from flowcage.cli.setup.flags import Flags
+from flowcage.cli.setup.resume import overridden
+from flowcage.cli.setup.settings import choose_provider, configure
 
 FILE = """
 [providers.main]
 model = "deepseek:big"
 base_url = "http://127.0.0.1:1"
 api_key_env = "MY_KEY"
+extra_headers = { X-Key = "secret" }
 max_turns = 3
 [providers.local]
 command = "cat"
@@ -31,13 +32,14 @@ def file(cli):
     ("given", "message"),
     [
         ({"model": "x", "agent_command": "cat"}, "give only one"),
-        ({"dry_run": True, "provider": "main"}, "give only one"),
+        ({"dry_run": True, "provider": "main", "acp_command": "cat"}, "give only one"),
         ({"seed": 0}, "--seed has an effect only with --dry-run"),
         ({"fail_rate": 0.0}, "--fail-rate has an effect only with --dry-run"),
         ({"dry_run": True, "workspace": "."}, "--workspace has no effect on a dry run"),
         ({"dry_run": True, "store": "x.db"}, "--store has no effect on a dry run"),
         ({"dry_run": True, "fail_rate": 2.0}, "from 0 to 1"),
         ({"agent_command": "cat", "base_url": "http://127.0.0.1:1"}, "--base-url applies to a model"),
+        ({"agent_command": "cat", "workspace": "."}, "add --shell to run them in a private copy"),
         ({"provider": "local", "model": "x"}, "--model applies to a model"),
         ({"provider": "other"}, "no provider is named 'other'; there are: main, local"),
         ({"store": "x.db", "no_store": True}, "contradict"),
@@ -75,6 +77,7 @@ def test_a_key_never_follows_a_flag_to_another_server(file, given, expected):
     flags = Flags(config=file, **given)
     _, table = choose_provider(flags, configure(flags))
     assert (table.model, table.base_url, table.api_key_env, table.max_turns) == (*expected, 3)
+    assert bool(table.extra_headers) == (table.api_key_env == "MY_KEY")
 
     resumed = overridden(Flags(model="deepseek:big", base_url="http://127.0.0.1:1", api_key_env="MY_KEY"), flags)
     assert (resumed.model, resumed.base_url, resumed.api_key_env) == expected

@@ -6,8 +6,8 @@ import pytest
 
 from flowcage.sandbox.ownership import PID_LABEL
 from flowcage.store.run_store import RunStore
-from tests.providers.processes import is_running
 from tests.support.daemon_proxy import DaemonProxy
+from tests.support.processes import is_running
 
 
 def containers_of(process):

@@ -1,20 +1,8 @@
-import os
-import shutil
-
 import pytest
-from playwright.async_api import async_playwright
 
 from flowcage.report.files import write_report
-from tests.store.support import Bench
-
-
-@pytest.fixture(scope="module")
-async def browser():
-    found = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
-    if found is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("no browser: install chromium")
-    async with async_playwright() as playwright:
-        yield await playwright.chromium.launch(executable_path=found)
+from tests.support.bench import Bench
+from tests.support.served import browser  # noqa: F401
 
 
 @pytest.fixture
@@ -24,7 +12,7 @@ async def bench(tmp_path):
 
 
 @pytest.fixture
-async def visit(browser, tmp_path):
+async def visit(browser, tmp_path):  # noqa: F811
     """Opens the report of a store's latest run. The page must load nothing else, and log no complaint."""
     page = await browser.new_page(viewport={"width": 1200, "height": 800})
     path, noise = tmp_path / "report.html", []

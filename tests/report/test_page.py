@@ -2,11 +2,13 @@
 
 import json
 
+import pytest
 from playwright.async_api import expect
 
 from flowcage import AgentFailed, Limits
-from flowcage.report import story
-from tests.store.support import Bench, never, sql
+from flowcage.report import contents
+from tests.support.bench import Bench, sql
+from tests.support.engines import never
 
 TWO_PHASES = """
     phase('Find'); const found = await parallel(['a', 'b', 'bad'].map(name => () => agent('find ' + name)))
@@ -88,7 +90,8 @@ async def test_a_live_run_and_an_interrupted_one(bench, visit):
         await expect(page.locator(".child .pill").first).to_have_text("running")
     # What a killed host would not have written.
     sql(bench.store.path, "UPDATE attempts SET summary = NULL, ended_at = NULL, value = NULL")
-    sql(bench.store.path, "DELETE FROM events WHERE data LIKE '%cancelled%'")
+    sql(bench.store.path, "UPDATE runs SET status = 'running'")
+    sql(bench.store.path, "DELETE FROM events WHERE CAST(data AS TEXT) LIKE '%cancelled%'")
     page = await visit(bench.store)
     await expect(page.locator(".pill")).to_have_text(["interrupted", "interrupted", "completed"])
 
@@ -142,6 +145,7 @@ THOUSAND = """
         (_, n) => agent(`${phase} ${n} ` + 'wide'.repeat(args) + ' the end', {phase})))"""
 
 
+@pytest.mark.slow
 async def test_a_thousand_children_with_long_prompts_stay_readable(bench, visit):
     await bench.run(THOUSAND, {"Test 77 ": AgentFailed("no"), " the end": "long " * 4000}, args=10_000)
     page = await visit(bench.store)
@@ -157,8 +161,9 @@ async def test_a_thousand_children_with_long_prompts_stay_readable(bench, visit)
     assert await fits_its_window(page)
 
 
+@pytest.mark.slow
 async def test_huge_texts_and_endless_logs_are_bounded(tmp_path, visit, monkeypatch):
-    monkeypatch.setattr(story, "MOST_CHILDREN", 3)
+    monkeypatch.setattr(contents, "MOST_CHILDREN", 3)
     script = """const huge = '<'.repeat(3e6); for (let n = 0; n < 3000; n++) log('line ' + n); log(huge)
         for (const prompt of [huge, 'b', 'c', 'd', 'fail']) await agent(prompt)
         return huge"""

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.tool.support import Children, engine_for
+from tests.support.tools import Children, engine_for
 
 
 @pytest.fixture

@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 from flowcage import WorkflowError
+from flowcage.testing.model_server import Call, ModelServer
 from flowcage.tool import RalphTool, WorkflowTool
 from flowcage.tool.mcp import as_server
-from tests.support.model_server import Call, ModelServer
-from tests.tool.support import call, clean_environment, engine_for
+from tests.support.tools import call, clean_environment, engine_for
 
 EXAMPLES = Path(__file__).parents[2] / "examples/adapters"
 # Two mistakes, since frameworks that count retries allow one.
@@ -29,6 +29,7 @@ def model(request):
     return Call("workflow", PARENT_CALLS[len(results)]) if len(results) < len(PARENT_CALLS) else results[-1]
 
 
+@pytest.mark.slow
 @pytest.mark.docker
 @pytest.mark.parametrize("framework", ["pydantic_ai", "openai_agents", "langchain"])
 def test_a_parent_corrects_its_mistakes_and_completes_a_run(framework, tmp_path):

@@ -11,8 +11,8 @@ from pydantic_ai.mcp import MCPToolset
 from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
-from tests.support.model_server import Call, Error, ModelServer, Reply
-from tests.tool.support import call, stdio_server
+from flowcage.testing.model_server import Call, Error, ModelServer, Reply
+from tests.support.tools import call, stdio_server
 
 # Only a child that reads its file can know the number in it.
 PORTS = {f"service{number:03}.conf": 1024 + number * 7919 % 50_000 for number in range(200)}
@@ -66,6 +66,7 @@ class ChildModel:
 
 
 @pytest.mark.docker
+@pytest.mark.slow
 async def test_a_parent_audits_200_files_over_mcp(tmp_path):
     workspace = tmp_path / "services"
     workspace.mkdir()

@@ -13,9 +13,10 @@ from mcp import Client
 from mcp.client.streamable_http import streamable_http_client
 
 from flowcage.store.run_store import RunStore
-from tests.support.model_server import Hang, ModelServer
-from tests.tool.support import FLOWCAGE, call, clean_environment, stdio_server
+from flowcage.testing.model_server import Hang, ModelServer
+from tests.support.tools import FLOWCAGE, call, clean_environment, stdio_server
 
+pytestmark = pytest.mark.slow
 PROCESS = ("--sandbox", "process")
 HELLO = {"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": {"name": "test", "version": "1"}}
 
@@ -82,10 +83,13 @@ async def test_the_run_of_a_killed_server_is_resumed_by_the_next_one_in_its_fold
         hidden = await client.call_tool("workflow_result", {"runId": run_id})
     async with Client(stdio_server(tmp_path, *flags)) as client:
         found = await client.call_tool("workflow_result", {"runId": run_id})
+        stopped = await client.call_tool("workflow_cancel", {"runId": run_id})
         resumed = await client.call_tool("workflow", {"resumeFromRunId": run_id})
     assert hidden.structured_content["errorCode"] == "RUN_NOT_FOUND"
     assert (found.is_error, found.structured_content["status"]) == (True, "interrupted")
     assert "resumeFromRunId" in found.content[0].text
+    assert "has no alias" in found.content[0].text
+    assert stopped.structured_content["status"] == "cancelled"
     assert resumed.structured_content["result"] == ["first", "hold"]
 
 

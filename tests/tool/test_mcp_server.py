@@ -13,7 +13,8 @@ from flowcage import WorkflowError
 from flowcage.tool import RalphTool, WorkflowTool
 from flowcage.tool.mcp import as_server
 from flowcage.tool.mcp_transports import HttpListener
-from tests.tool.support import call
+from tests.support.engines import until
+from tests.support.tools import call
 
 TOKEN = "dummy-token-0123456789"
 HELLO = {
@@ -48,6 +49,7 @@ async def test_the_tools_and_their_policies_are_listed(stored_engine):
     async with serving(workflow, ralph) as url, Client(url) as client:
         listed = (await client.list_tools()).tools
         assert client.instructions == f"{workflow.usage_policy}\n\n{ralph.usage_policy}"
+        assert len(client.instructions.encode()) <= 2048
         with pytest.raises(MCPError, match="there is no tool 'flow'; there are: workflow, "):
             await client.call_tool("flow", {})
     assert url.startswith("http://127.0.0.1:")
@@ -136,3 +138,21 @@ async def test_a_port_in_use_is_named(engine):
         port = str(httpx2.URL(url).port)
         with pytest.raises(WorkflowError, match=f"cannot listen on {port}: Address already in use"):
             HttpListener(port, None)
+
+
+async def test_a_client_that_vanishes_takes_its_foreground_run_with_it(stored_engine, children):
+    async with serving(WorkflowTool(stored_engine)) as url, httpx2.AsyncClient(trust_env=False) as http:
+        http.headers["accept"] = "application/json, text/event-stream"
+        http.headers["mcp-session-id"] = (await http.post(url, json=HELLO)).headers["mcp-session-id"]
+        await http.post(url, json={"jsonrpc": "2.0", "method": "notifications/initialized"})
+
+        def calling(number, arguments):
+            params = {"name": "workflow", "arguments": arguments}
+            return {"jsonrpc": "2.0", "id": number, "method": "tools/call", "params": params}
+
+        await http.post(url, json=calling(2, call("await new Promise(() => {})", run_in_background=True)))
+        async with http.stream("POST", url, json=calling(3, call("return agent('hold')"))):
+            await children.holding.wait()
+        await children.stopped.wait()
+        await until(lambda: [run.status for run in stored_engine.store.runs()] == ["cancelled", "running"])
+        assert '"result":1' in (await http.post(url, json=calling(4, call("return 1")))).text

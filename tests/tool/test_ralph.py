@@ -2,7 +2,7 @@ import pytest
 
 from flowcage import AgentFailed, AgentReply, Limits, WorkflowError
 from flowcage.tool import RalphTool
-from tests.tool.support import engine_for
+from tests.support.tools import engine_for
 
 
 def report(status, summary="did some", evidence=(), steps=(), blocker=""):

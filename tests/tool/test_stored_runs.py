@@ -5,7 +5,7 @@ import pytest
 from flowcage import Limits
 from flowcage.store.run_store import RunStore
 from flowcage.tool import WorkflowTool
-from tests.tool.support import META, call, engine_for
+from tests.support.tools import META, call, engine_for
 
 HELD = call("phase('Scan'); return [await agent('a'), await agent('hold')]", run_in_background=True)
 

@@ -3,9 +3,9 @@ import json
 
 import pytest
 
-from flowcage import AgentFailed, AgentReply, Engine, Limits, WorkflowError
+from flowcage import AgentFailed, AgentReply, DockerWorkspace, Engine, Limits, WorkflowError
 from flowcage.tool import WorkflowTool
-from tests.tool.support import META, call, engine_for
+from tests.support.tools import META, call, engine_for
 
 HEADER = "export const meta = { description: 'a test', name: 'from-header' }\n"
 
@@ -16,7 +16,7 @@ async def test_a_completed_run_gives_its_name_agent_count_value_and_usage(engine
     run_id = children.requests[0].run_id
     assert not result.is_error
     assert result.text == (
-        f'Workflow "audit" (run {run_id}) completed with 1 agent.\nTokens: 7 in, 3 out.\n'
+        f'Workflow "audit" (run {run_id}) completed with 1 agent.\nTokens: 7 in, 3 out.\nCost: unknown.\n'
         'Result:\n{\n  "said": "echo:hé"\n}'
     )
     assert result.data == {
@@ -24,7 +24,7 @@ async def test_a_completed_run_gives_its_name_agent_count_value_and_usage(engine
         "status": "completed",
         "agentsStarted": 1,
         "result": {"said": "echo:hé"},
-        "notes": ["Tokens: 7 in, 3 out."],
+        "notes": ["Tokens: 7 in, 3 out.", "Cost: unknown."],
     }
     assert children.requests[0].parent == "the parent"
 
@@ -34,8 +34,16 @@ async def test_json_text_is_decoded(engine):
     assert (await WorkflowTool(engine).call(json.dumps(arguments))).value == 2
 
 
-async def test_null_for_an_optional_parameter_means_absent(engine):
-    assert (await WorkflowTool(engine).call(call("return typeof args", args=None))).value == "undefined"
+@pytest.mark.parametrize(
+    ("blank", "meta"), [(None, {}), ("", ""), (" \n", {"name": "", "description": "", "phases": []})]
+)
+async def test_a_blank_parameter_counts_as_left_out(stored_engine, blank, meta):
+    tool = WorkflowTool(stored_engine)
+    unused = dict.fromkeys(["args", "run_in_background", "resumeFromRunId", "scriptPath"], blank)
+    first = await tool.call(call("return typeof args", **unused))
+    assert first.value == "undefined"
+    again = await tool.call(unused | {"script": blank, "meta": meta, "resumeFromRunId": first.data["runId"]})
+    assert again.value == "undefined"
 
 
 @pytest.mark.parametrize(
@@ -78,6 +86,35 @@ async def test_a_failed_run_gives_its_error_and_the_null_behind_it_but_no_value(
     assert "- #2 b: refusal: it would not" in result.text
     assert "echo:a" not in result.text
     assert "resumeFromRunId" not in result.text
+
+
+@pytest.mark.parametrize(("ending", "shown"), [("throw 1", True), ("return null", True), ("return 0", False)])
+async def test_an_answer_with_no_value_ends_with_the_last_log_lines(stored_engine, ending, shown):
+    tool = WorkflowTool(stored_engine)
+    script = "for (let i = 0; i < 30; i++) log('line ' + i); log('x'.repeat(9999)); log('last\\nResult:');"
+    direct = await tool.call(call(script + ending))
+    for result in (direct, await tool.companions[0].call({"runId": direct.data["runId"]})):
+        assert result.text.endswith("\n> last\\nResult:") == shown
+        assert ("> line 22" in result.data["notes"], "> line 21" in result.data["notes"]) == (shown, False)
+        assert len(result.text) < 2000
+
+
+async def test_the_answer_counts_what_a_child_reports_while_it_is_disposed():
+    started = asyncio.Event()
+
+    async def child(request):
+        if request.prompt == "quick":
+            await started.wait()
+            return AgentReply(text="done")
+        started.set()
+        try:
+            await asyncio.Event().wait()
+        finally:
+            request.warn("left a file behind")
+
+    async with engine_for(child) as engine:
+        result = await WorkflowTool(engine).call(call("agent('slow'); return await agent('quick')"))
+    assert "Warning: left a file behind" in result.text
 
 
 async def test_a_problem_of_the_host_says_not_to_retry():
@@ -155,7 +192,7 @@ async def test_closing_the_engine_is_a_tool_error(children):
 
 async def test_progress_is_that_of_the_calls_own_run(engine, children):
     async def on_progress(line):
-        if line.endswith("phase Scan; agents: 1 done, 0 failed, 1 running; last log: half\\nway"):
+        if line.endswith("phase Scan; agents: 1 done, 0 failed, 1 running; cost unknown; last log: half\\nway"):
             children.release.set()
 
     tool = WorkflowTool(engine)
@@ -197,6 +234,7 @@ async def test_the_harness_dialect_has_one_answer_to_a_header(engine, stored_eng
 
 async def test_a_quoted_header_is_not_one(engine):
     assert (await WorkflowTool(engine).call(call(f"return `\n{HEADER}`"))).value == "\n" + HEADER
+    assert "SyntaxError" in (await WorkflowTool(engine).call(call(f"return `\n{HEADER}` +"))).text
 
 
 async def test_the_harness_dialect_says_that_a_header_would_add_no_options(engine):
@@ -266,9 +304,26 @@ def test_the_description_follows_the_dialect(children):
         assert word in claude.description
         assert word not in harness.description
     assert (harness.input_schema["required"], claude.input_schema["required"]) == (["script", "meta"], ["script"])
-    # Claude Code shows no more than this of it.
-    assert "is refused." in harness.description[:2048]
-    assert "and lookaround." in claude.description[:2048]
+
+
+@pytest.mark.parametrize("dialect", ["harness", "claude-code"])
+@pytest.mark.parametrize("about", ["They read docs/.", "Они читают документы. " * 100], ids=["short", "long"])
+def test_the_description_fits_in_2_kb_and_no_fact_is_lost(children, tmp_path, dialect, about):
+    children.model_names = [f"vendor:model-{number}" for number in range(40)]
+    engine = engine_for(children, store=tmp_path, limits=Limits(agent_timeout_ms=1500, run_timeout_ms=9000))
+    tool = WorkflowTool(engine, name="n" * 57, dialect=dialect, about_agents=about, budget=900)
+    assert len(tool.description.encode()) <= 2048
+    for essential in ("agent(prompt", "pipeline(items", "Schemas ", "Example:"):
+        assert essential in tool.description
+    told = tool.description + tool.input_schema["properties"]["script"]["description"]
+    for fact in (about, "vendor:model-39", "9 s in all", "900 output tokens", "first 50000 characters", "fatal error"):
+        assert told.count(fact) == 1
+
+
+def test_sh_is_taught_only_with_a_workspace(children, tmp_path):
+    with_one = engine_for(children, workspace=DockerWorkspace(tmp_path, image="any"))
+    assert "- sh(command" in WorkflowTool(with_one).description
+    assert "sh(" not in WorkflowTool(engine_for(children)).description
 
 
 def test_without_a_store_nothing_that_needs_one_is_offered(children):

@@ -10,8 +10,22 @@ from typing import Annotated
 
 import typer
 
-from flowcage.cli import output, report, run, runs, scripts, stopping, upkeep, watch
-from flowcage.cli.mcp import mcp
+from flowcage.cli.commands import (
+    changes,
+    copying,
+    dsh,
+    mcp,
+    report,
+    run,
+    runs,
+    sandbox,
+    scripts,
+    serve,
+    steering,
+    watch,
+    worker,
+)
+from flowcage.cli.display import output
 
 app = typer.Typer(
     name="flowcage",
@@ -26,19 +40,34 @@ app.command()(run.resume)
 app.command()(runs.runs)
 app.command()(runs.show)
 app.command()(watch.watch)
-app.command()(stopping.cancel)
-app.command()(stopping.rm)
+app.command()(steering.answer)
+app.command()(steering.pause)
+app.command()(steering.unpause)
+app.command()(steering.stop_child)
+app.command()(steering.restart_child)
+app.command()(runs.cancel)
+app.command()(runs.rm)
+app.command("copy-store")(copying.copy_store)
 app.command()(report.report)
-app.command()(mcp)
+app.command()(changes.diff)
+app.command()(changes.apply)
+app.command()(worker.worker)
+app.command()(serve.serve)
+app.command()(mcp.mcp)
 app.command()(scripts.check)
 app.command("list")(scripts.list_saved)
 app.command()(scripts.types)
-app.command()(upkeep.doctor)
-app.command()(upkeep.prune)
+app.command()(sandbox.doctor)
+app.command()(sandbox.prune)
 
 image = typer.Typer(help="Build the runner's image.", no_args_is_help=True, rich_markup_mode=None)
-image.command("build")(upkeep.build_image)
+image.command("build")(sandbox.build_image)
 app.add_typer(image, name="image")
+
+harness = typer.Typer(help="Be DeepSeek Harness's workflow engine.", no_args_is_help=True, rich_markup_mode=None)
+harness.command()(dsh.patch)
+harness.command(hidden=True)(dsh.engine)
+app.add_typer(harness, name="dsh")
 
 
 def _print_version(asked: bool) -> None:

@@ -4,8 +4,9 @@ import os
 import tempfile
 from pathlib import Path
 
+from flowcage.project.links import refuse_link_out
+from flowcage.report.contents import read_contents
 from flowcage.report.page import BEGINNING, render
-from flowcage.report.story import read_story
 from flowcage.seam.errors import WorkflowError, invalid
 from flowcage.store.records import StoredRun
 from flowcage.store.run_store import RunStore
@@ -13,11 +14,12 @@ from flowcage.store.run_store import RunStore
 
 def write_report(store: RunStore, run: StoredRun, path: Path) -> None:
     """An earlier report or an empty file is replaced, whole or not at all. No other file is."""
-    page = render(read_story(store, run))
+    refuse_link_out(path.parent)
+    page = render(read_contents(store, run))
     try:
         if path.is_symlink() or (path.exists() and not path.is_file()):
             raise _unwritable(path, "it is not a regular file")
-        if os.path.realpath(path) in (f"{store.path}{suffix}" for suffix in ("", "-wal", "-shm")):
+        if store.path and os.path.realpath(path) in (f"{store.path}{suffix}" for suffix in ("", "-wal", "-shm")):
             raise _unwritable(path, "it is the run store")
         if path.exists() and not _is_replaceable(path):
             raise _unwritable(path, "it exists, and is not a flowcage report")

@@ -30,6 +30,11 @@ def _append(parent: Element, content: Content) -> None:
             _append(parent, part)
 
 
+def opened(is_open: bool) -> dict[str, str]:
+    """The attributes of a `details`."""
+    return {"open": ""} if is_open else {}
+
+
 def duration(seconds: float) -> str:
     if seconds < 0.9995:
         return f"{seconds * 1000:.0f} ms"

@@ -1,15 +1,25 @@
 """When each child ran. The attempts lie side by side, so a reused child shows where it was paid for."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
+from heapq import heappop, heappush
+from itertools import groupby, islice, starmap
 from xml.etree.ElementTree import Element
 
-from flowcage.report.markup import duration, tag
-from flowcage.report.story import Attempt, Child, Story, most_telling
+from flowcage.report.contents import Contents, most_telling
+from flowcage.report.markup import Content, duration, tag
+from flowcage.runs.summary import phase_name
+from flowcage.runs.view import AttemptView, CallView
 from flowcage.seam.text import one_line
+from flowcage.store.records import StoredRun
 
 _MOST_ATTEMPTS = 6
+_MOST_PHASES = 50
 _MOST_LANES = 64
+_MOST_DENSE_LANES = 16
+_COLUMNS = 160
 # In percent of the width.
 _GAP = 1.5
 _THINNEST_BAR = 0.15
@@ -19,115 +29,157 @@ _THINNEST_BAR = 0.15
 class _Stretch:
     """An attempt's part of the width."""
 
-    attempt: Attempt
+    attempt: AttemptView
+    length: float
     left: float
     width: float
 
     def place(self, moment: float) -> float:
-        share = (moment - self.attempt.began) / _length(self.attempt)
+        share = (moment - self.attempt.began) / self.length
         return self.left + (self.width - _THINNEST_BAR) * min(1, max(0, share))
 
 
-def timeline(story: Story) -> Element:
-    stretches = _lay_out(story.attempts[-_MOST_ATTEMPTS:])
-    drawn = most_telling([child for child in story.paid if child.attempt.number in stretches])
-    listed = {child.key: child for child in most_telling(story.children)}
-    reused = {child.original for child in story.children}
-    looks = {child: _look(child, child in reused, story.run.attempt) for child in drawn}
-    rows = [
-        tag(
-            "div.track",
-            tag("div.name", phase_name(title)),
-            _lanes(children, stretches, looks, listed),
-        )
-        for title, children in by_phase(story, drawn).items()
-    ]
+_Stretches = dict[int, _Stretch]
+_Draw = Callable[[list[CallView], _Stretches, dict[CallView, str]], tuple[Content, int]]
+"""Gives a phase's bars, and their height."""
+
+
+def timeline(contents: Contents) -> Element:
+    """With a bar for each child."""
+    stretches = _lay_out(contents)
+    drawn = most_telling([child for child in contents.paid if child.attempt in stretches])
+    links = {child.key: contents.link(child.seq) for child in contents.children}
+    return _section(contents, stretches, drawn, partial(_bars, links=links))
+
+
+def dense_timeline(contents: Contents) -> Element:
+    """As large for any number of children: a bar stands for those that followed one another and ended alike."""
+    stretches = _lay_out(contents)
+    return _section(contents, stretches, [child for child in contents.paid if child.attempt in stretches], _cells)
+
+
+def _section(contents: Contents, stretches: _Stretches, children: list[CallView], draw: _Draw) -> Element:
+    def track(title: str | None, group: list[CallView]) -> Element:
+        bars, height = draw(group, stretches, looks)
+        grounds = (tag("rect.ground", height="100%", **_span(each.left, each.width)) for each in stretches.values())
+        picture = tag("svg", grounds, bars, width="100%", height=height + 8)
+        return tag("div.track", tag("div.name", phase_name(title)), picture)
+
+    reused = {child.original for child in contents.children}
+    looks = {child: _look(child, child in reused, contents.run.attempt) for child in children}
+    groups = dict(islice(by_phase(contents, children).items(), _MOST_PHASES))
     legend = tag("span.legend", (tag(f"span.{look}", tag("i"), look) for look in sorted(set(looks.values()))))
-    hidden = len(story.paid) - len(drawn)
+    axis = tag("div.track", tag("div"), _axis(stretches, contents.run))
+    hidden = len(contents.paid) - sum(map(len, groups.values()))
     return tag(
-        "section",
+        "section.when",
         tag("h2", "Timeline", legend),
-        tag("div.card.timeline", tag("div.track", tag("div"), _axis(stretches)), rows),
+        tag("div.card.timeline", axis, starmap(track, groups.items())),
         tag("p.quiet", f"Not drawn: {hidden:,} more.") if hidden else None,
     )
 
 
-def by_phase(story: Story, children: list[Child]) -> dict[str | None, list[Child]]:
+def by_phase(contents: Contents, children: list[CallView]) -> dict[str | None, list[CallView]]:
     """The declared phases in their order, then the others as they appear."""
-    groups: dict[str | None, list[Child]] = {phase.title: [] for phase in story.run.meta.phases}
+    groups: dict[str | None, list[CallView]] = {phase.title: [] for phase in contents.run.meta.phases}
     for child in children:
-        groups.setdefault(child.event.phase, []).append(child)
+        groups.setdefault(child.phase, []).append(child)
     return {title: group for title, group in groups.items() if group}
 
 
-def phase_name(title: str | None) -> str:
-    return "(no phase)" if title is None else one_line(title, 120)
-
-
-def _look(child: Child, reused: bool, latest_attempt: int) -> str:
+def _look(child: CallView, reused: bool, latest_attempt: int) -> str:
     if reused:
         return "reused"
-    return "unused" if child.status == "completed" and child.attempt.number < latest_attempt else child.status
+    return "unused" if child.status == "completed" and child.attempt < latest_attempt else child.status
 
 
-def _length(attempt: Attempt) -> float:
-    return max(attempt.ended - attempt.began, 0.001)
-
-
-def _lay_out(attempts: list[Attempt]) -> dict[int, _Stretch]:
+def _lay_out(contents: Contents) -> _Stretches:
+    attempts = list(contents.view.attempts.values())[-_MOST_ATTEMPTS:]
+    lengths = [max(contents.length(attempt), 0.001) for attempt in attempts]
     # By duration, but even the shortest has room for its caption.
-    longest = max(map(_length, attempts))
-    weights = [max(_length(attempt), longest / 3) for attempt in attempts]
+    weights = [max(length, max(lengths) / 3) for length in lengths]
     scale = (100 - _GAP * (len(attempts) - 1)) / sum(weights)
     stretches, left = {}, 0.0
-    for attempt, weight in zip(attempts, weights, strict=True):
-        stretches[attempt.number] = _Stretch(attempt, left, weight * scale)
+    for attempt, length, weight in zip(attempts, lengths, weights, strict=True):
+        stretches[attempt.number] = _Stretch(attempt, length, left, weight * scale)
         left += weight * scale + _GAP
     return stretches
 
 
-def _axis(stretches: dict[int, _Stretch]) -> Element:
+def _axis(stretches: _Stretches, run: StoredRun) -> Element:
     def caption(stretch: _Stretch) -> Element:
         attempt = stretch.attempt
-        text = f"Attempt {attempt.number} · {duration(attempt.ended - attempt.began)} · {attempt.status}"
+        text = f"Attempt {attempt.number} · {duration(stretch.length)} · {_ending(attempt, run)}"
         # A nested picture cuts off what does not fit.
         return tag("svg", tag("text", text, tag("title", text), y=14), **_span(stretch.left, stretch.width))
 
     return tag("svg.axis", map(caption, stretches.values()), width="100%", height=20)
 
 
-def _lanes(
-    children: list[Child], stretches: dict[int, _Stretch], looks: dict[Child, str], listed: dict[str | None, Child]
-) -> Element:
-    lanes = dict(_pack(children))
-    count = max(lanes.values()) + 1
-    pitch = max(3, min(14, 96 // count))
+def _ending(attempt: AttemptView, run: StoredRun) -> str:
+    if (summary := attempt.summary) is None:
+        return run.status if attempt.number == run.attempt else "interrupted"
+    return (summary.stop_reason == "error" and summary.error_code) or summary.stop_reason
 
-    def bar(child: Child) -> Element:
-        stretch, ended = stretches[child.attempt.number], child.ended or child.attempt.ended
-        left = stretch.place(child.began)
-        hint = f"{one_line(child.event.label, 80)} · {looks[child]} · {duration(ended - child.began)}"
+
+def _bars(
+    children: list[CallView], stretches: _Stretches, looks: dict[CallView, str], links: dict[str | None, str | None]
+) -> tuple[Content, int]:
+    lanes = dict(_pack(children, stretches))
+    count = max(lanes.values()) + 1
+    pitch = _pitch(count)
+
+    def bar(child: CallView) -> Element:
+        stretch, began, ended = stretches[child.attempt], *_interval(child, stretches)
+        left = stretch.place(began)
+        hint = f"{one_line(child.label, 80)} · {looks[child]} · {duration(ended - began)}"
         if child.failure is not None:
             hint += f" · {one_line(child.failure.reason)}"
         span = _span(left, max(stretch.place(ended) - left, _THINNEST_BAR))
         shape = tag(f"rect.bar.{looks[child]}", tag("title", hint), y=4 + lanes[child] * pitch, height=pitch, **span)
-        row = listed.get(child.key)
         # The list below is the way in by keyboard.
-        return tag("a", shape, href=f"#child-{row.event.seq}", tabindex=-1) if row else shape
+        return tag("a", shape, href=target, tabindex=-1) if (target := links.get(child.key)) else shape
 
-    grounds = (tag("rect.ground", height="100%", **_span(each.left, each.width)) for each in stretches.values())
-    return tag("svg", grounds, map(bar, children), width="100%", height=count * pitch + 8)
+    return map(bar, children), count * pitch
 
 
-def _pack(children: list[Child]) -> Iterator[tuple[Child, int]]:
+def _cells(children: list[CallView], stretches: _Stretches, looks: dict[CallView, str]) -> tuple[Content, int]:
+    grid: defaultdict[int, list[str | None]] = defaultdict(lambda: [None] * _COLUMNS)
+    # What went wrong is painted last, so that no success hides it.
+    for child, lane in sorted(_pack(children, stretches), key=lambda each: each[0].status != "completed"):
+        stretch, (began, ended) = stretches[child.attempt], _interval(child, stretches)
+        first, last = int(stretch.place(began) * _COLUMNS / 100), int(stretch.place(ended) * _COLUMNS / 100)
+        grid[lane % _MOST_DENSE_LANES][first : last + 1] = [looks[child]] * (last + 1 - first)
+    bars, pitch = [], _pitch(len(grid))
+    for lane, row in grid.items():
+        left = 0.0
+        for look, cells in groupby(row):
+            width = len(list(cells)) * 100 / _COLUMNS
+            if look is not None:
+                bars.append(tag(f"rect.bar.{look}", y=4 + lane * pitch, height=pitch, **_span(left, width)))
+            left += width
+    return bars, len(grid) * pitch
+
+
+def _pitch(lanes: int) -> int:
+    return max(3, min(14, 96 // lanes))
+
+
+def _pack(children: list[CallView], stretches: _Stretches) -> Iterator[tuple[CallView, int]]:
     """Each child in the first lane that is free when it starts."""
-    free_at: list[float] = []
+    busy: list[tuple[float, int]] = []
+    free = list(range(_MOST_LANES))
     for child in children:
-        lane = next((lane for lane, moment in enumerate(free_at) if moment <= child.began), len(free_at))
-        if lane == _MOST_LANES:
-            lane = free_at.index(min(free_at))
-        free_at[lane : lane + 1] = [child.ended or child.attempt.ended]
+        began, ended = _interval(child, stretches)
+        while busy and (busy[0][0] <= began or not free):
+            heappush(free, heappop(busy)[1])
+        heappush(busy, (ended, lane := heappop(free)))
         yield child, lane
+
+
+def _interval(child: CallView, stretches: _Stretches) -> tuple[float, float]:
+    stretch = stretches[child.attempt]
+    return child.began or stretch.attempt.began, child.ended or stretch.attempt.began + stretch.length
 
 
 def _span(left: float, width: float) -> dict[str, str]:

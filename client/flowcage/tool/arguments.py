@@ -34,19 +34,28 @@ def decoded(value: Any) -> Any:
 
 
 def checked_arguments(arguments: Mapping[str, Any] | str, schema: dict[str, Any]) -> dict[str, Any]:
-    """`arguments` with JSON text decoded and nulls left out, as models send both. Reports all faults at once."""
+    """`arguments` with JSON text decoded and blanks left out, as models send both. Reports all faults at once."""
     given = decoded(arguments)
     if not isinstance(given, Mapping):
         raise invalid(f"the arguments must be one JSON object, not {_kind(given)}")
     properties = schema["properties"]
-    checked = {key: _typed(value, properties[key]) for key, value in given.items() if key in properties}
-    checked = {key: value for key, value in checked.items() if value is not None}
-    faults = [f"{key} is required" for key in schema["required"] if key not in checked]
+    typed = {key: _typed(value, properties.get(key, {})) for key, value in given.items()}
+    filled = {key: value for key, value in typed.items() if not _is_blank(value, properties.get(key, {}))}
+    checked = {key: value for key, value in filled.items() if key in properties}
+    missing = [key for key in schema["required"] if key not in checked]
+    faults = [f"{key} is required" if typed.get(key) is None else f"{key} must not be empty" for key in missing]
     faults += [fault for key, value in checked.items() for fault in _faults(key, value, properties[key])]
-    faults += [_unknown(one_line(str(key), 60), list(properties)) for key in given if key not in properties]
+    faults += [_unknown(one_line(str(key), 60), list(properties)) for key in filled if key not in properties]
     if faults:
         raise invalid("; ".join(faults[:_FAULTS_SHOWN]))
     return checked
+
+
+def _is_blank(value: Any, rules: dict[str, Any]) -> bool:
+    """Some models fill in every parameter, and say "none" with an empty value."""
+    if isinstance(value, dict) and "required" in rules:
+        return not value or (value.keys() >= set(rules["required"]) and not any(value.values()))
+    return value is None or (isinstance(value, str) and not value.strip())
 
 
 def _typed(value: Any, rules: dict[str, Any]) -> Any:
@@ -68,8 +77,6 @@ def _faults(key: str, value: Any, rules: dict[str, Any]) -> Iterator[str]:
         yield f"{key} must be at least {rules['minimum']}"
     elif "maximum" in rules and value > rules["maximum"]:
         yield f"{key} must be at most {rules['maximum']}"
-    elif "minLength" in rules and not value.strip():
-        yield f"{key} must not be empty"
 
 
 def _kind(value: Any) -> str:

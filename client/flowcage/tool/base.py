@@ -8,7 +8,7 @@ from typing import Any
 
 from flowcage.seam.errors import ErrorCode, WorkflowError, misconfigured
 from flowcage.seam.text import clip, well_formed
-from flowcage.tool.arguments import checked_arguments, decoded
+from flowcage.tool.arguments import checked_arguments
 
 OnProgress = Callable[[str], Awaitable[object]]
 ERROR_LENGTH = 4000
@@ -50,19 +50,17 @@ class Tool(ABC):
         the call waits for, unless that runs in the background. `parent` reaches providers as `AgentRequest.parent`.
         """
         try:
-            return await self._answer(checked_arguments(arguments, self.input_schema), parent, on_progress)
-        except WorkflowError as caught:
-            error = self._reworded(caught, decoded(arguments))
+            return await self._answer(self._checked(arguments), parent, on_progress)
+        except WorkflowError as error:
             text = f"{error.code}: {well_formed(clip(error.message, ERROR_LENGTH))}\n{advice(error.code)}".rstrip()
             return ToolResult(text, {"errorCode": error.code.value, "notes": [text]}, is_error=True)
+
+    def _checked(self, arguments: Mapping[str, Any] | str) -> dict[str, Any]:
+        return checked_arguments(arguments, self.input_schema)
 
     @abstractmethod
     async def _answer(self, arguments: dict[str, Any], parent: Any, on_progress: OnProgress | None) -> ToolResult:
         """`arguments` fit `input_schema`. A `WorkflowError` becomes a tool error."""
-
-    def _reworded(self, error: WorkflowError, arguments: Any) -> WorkflowError:
-        """The error that the model is shown. `arguments` are unchecked."""
-        return error
 
 
 def advice(code: ErrorCode | None) -> str:
@@ -80,7 +78,7 @@ def advice(code: ErrorCode | None) -> str:
             | ErrorCode.STORE_FAILED
         ):
             return "This is a problem of the host, and no change to the call will help. Tell the user."
-        case ErrorCode.AGENT_CAP | ErrorCode.BUDGET_EXCEEDED:
+        case ErrorCode.AGENT_CAP | ErrorCode.BUDGET_EXCEEDED | ErrorCode.COST_LIMIT:
             return "Only the user can raise this limit. Do not start more runs to get around it without asking."
         case _:
             return ""

@@ -2,9 +2,11 @@
 
 from typing import Any
 
+from flowcage.runs.waiting import WAITING, is_due, is_stranded, waits_for
 from flowcage.tool.arguments import parameters
 from flowcage.tool.base import OnProgress, Tool, ToolResult
 from flowcage.tool.presenter import Presenter
+from flowcage.tool.progress import progress_line
 from flowcage.tool.stored import ReachableRuns
 
 # MCP clients commonly give up on a call after 60 s.
@@ -34,12 +36,15 @@ class ResultTool(Tool):
 
     async def _answer(self, arguments: dict[str, Any], parent: Any, on_progress: OnProgress | None) -> ToolResult:
         run = await self._runs.wait(arguments["runId"], arguments.get("waitSeconds", _LONGEST_WAIT_SECONDS))
-        if run.status == "running":
-            return self._presenter.running(run.id, run.meta.name, f"is still running: {await self._runs.progress(run)}")
+        if run.status in WAITING and (is_stranded(run) or not is_due(run)):
+            return self._presenter.waiting(run.id, run.meta.name, run.status, waits_for(run), run.questions)
+        view = await self._runs.view(run)
+        if run.status in ("running", *WAITING):
+            return self._presenter.running(run.id, run.meta.name, f"is still running: {progress_line(view)}")
         if run.summary is None:
-            return self._presenter.interrupted(run.id, run.meta.name)
-        value = await self._runs.value(run)
-        return await self._presenter.settled(run.id, run.meta.name, run.summary, value, arguments.get("offset", 0))
+            return self._presenter.interrupted(run.id, run.meta.name, view)
+        value, offset = await self._runs.value(run), arguments.get("offset", 0)
+        return await self._presenter.settled(run.id, run.meta.name, run.summary, value, view, offset)
 
 
 class CancelTool(Tool):
@@ -53,8 +58,5 @@ class CancelTool(Tool):
         self.input_schema = parameters({"runId": _RUN_ID}, ["runId"])
 
     async def _answer(self, arguments: dict[str, Any], parent: Any, on_progress: OnProgress | None) -> ToolResult:
-        run = await self._runs.find(arguments["runId"])
-        if run.status == "running":
-            await self._runs.request_cancel(run, f"the model called {self.name}")
-            run = await self._runs.wait(run.id, _CANCEL_WAIT_SECONDS)
+        run = await self._runs.cancel(arguments["runId"], f"the model called {self.name}", _CANCEL_WAIT_SECONDS)
         return self._presenter.after_cancel(run.id, run.meta.name, run.status)

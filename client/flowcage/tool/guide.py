@@ -1,44 +1,65 @@
 """All that a model is told about writing and running a workflow."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from flowcage.seam.dialects import Dialect
 from flowcage.seam.limits import Limits, slot_count
+from flowcage.seam.text import clip, well_formed
 from flowcage.tool.arguments import parameters
 
-_EXAMPLE = """\
-const bugs = { type: 'array', items: { type: 'string' } }
-const schema = { type: 'object', properties: { bugs }, required: ['bugs'] }
-phase('Review')
-const rows = await pipeline(
-  args.files,
-  (file) => agent(`List the bugs in ${file}.`, { label: file, schema }),
-  (found, file) => ({ file, bugs: found.bugs }),
-)
-return { reviewed: rows.filter(Boolean), lost: args.files.filter((_, i) => rows[i] === null) }"""
+# Claude Code cuts a tool's description here. It leaves those of the parameters whole.
+_DESCRIPTION_BYTES = 2048
+_SAVED_LISTED = 100
 
-_HEADER = "export const meta = { name: 'review', description: 'Find bugs in files' }"
+_EXAMPLE = """\
+const schema = { type: 'object', properties: { bugs: { type: 'array' } }, required: ['bugs'] }
+const rows = await pipeline(args.files,
+  (file) => agent(`List the bugs in ${file}.`, { label: file, schema }),
+  (found, file) => ({ file, bugs: found.bugs }))
+return { reviewed: rows.filter(Boolean), lost: args.files.filter((_, i) => !rows[i]) }"""
+
+_HEADER = "export const meta = { name: 'review', description: 'Find bugs' }"
 
 _HOOKS = """\
-- agent(prompt, options?): runs one subagent. Resolves to its text, or with options.schema (JSON Schema, object \
-root) to a validated object, or to null if the agent failed: always handle null. An agent sees only its prompt.
-- pipeline(items, ...stages): takes each item through every stage(previous, item, index), without waiting for other \
-items. A stage that throws or gives null ends its item as null. Prefer it for work in several steps.
-- parallel([() => ..., ...]): calls the functions at once and waits for all. One that throws gives null.
-- phase(title), log(message): progress, for the user."""
+- agent(prompt, options?): a subagent that sees only its prompt. Gives text, an object if options.schema is set, or \
+null if it failed: handle null. Options: {options}.
+- pipeline(items, ...stages): takes each item through every stage(previous, item, index), not waiting for other \
+items. A throw or null ends the item as null.
+- parallel([() => ...]): runs all at once; a throw gives null.
+- phase(title), log(message): progress."""
+
+_SH = "\n- sh(command, { cwd, timeoutMs }?): runs in the agents' workspace. Gives { exitCode, stdout, stderr }."
+
+_ASK = (
+    "ask(text, { schema, timeoutMs }?) puts a question to the user, and gives the answer, or null after the timeout. "
+    "The run waits for them, so ask only what you cannot ask before it starts."
+)
 
 _SUBSET = (
-    "Schemas may use only: type (one name, never a list), properties, required (declared names), "
-    "additionalProperties (a boolean), items, enum and const (beside a scalar type), oneOf (on its own), title, "
-    "description, default, examples. Anything else, such as pattern, minimum, anyOf or $ref, is refused."
+    "Schemas have an object root and only: type (one name), properties, required (declared names), "
+    "additionalProperties (boolean), items, enum and const (beside a scalar type), oneOf (alone), title, "
+    "description, default, examples. Anything else is refused."
 )
-_FULL_SCHEMAS = "Schemas are full JSON Schema, except for recursion, a $ref to anything outside, and lookaround."
+_FULL_SCHEMAS = "Schemas are full JSON Schema with an object root, except recursion, outside $ref and lookaround."
 
-_FATAL = (
+_FINE_PRINT = (
+    "Use no require and no Markdown fence. Prefer pipeline for work in several steps. "
     "Misusing a hook (a wrong argument, an unknown option, a refused schema) or passing a limit throws a fatal error. "
-    "pipeline and parallel never turn that into null: unless you catch it, the run fails."
+    "pipeline and parallel never turn that into null: unless you catch it, the run fails. "
+    "A run that fails gives its error and its last log lines, and no partial value. "
+    "You are told why each null came about, by the agent's label."
+)
+_HARNESS_FINE_PRINT = "undefined is an error, as an option or inside the returned value."
+_CLAUDE_CODE_FINE_PRINT = (
+    "The header is a literal: export const meta = { name, description, whenToUse?, phases?: [{ title }] }. "
+    "effort is low, medium, high, xhigh or max. agentType is general-purpose, Explore, Plan, or one that the project "
+    "defines. isolation: 'worktree' gives an agent its own git worktree. stallMs fails an agent that is silent for so "
+    "long, and disallowedTools lists tools to withhold from it. workflow() runs a saved workflow, by name or "
+    "{ scriptPath }, one level deep. budget.total is null if unset. Also there: console.log, setTimeout, clearTimeout, "
+    "URL, structuredClone, TextEncoder, TextDecoder, atob, btoa and crypto.randomUUID."
 )
 
 _META = {
@@ -69,8 +90,12 @@ class Guide:
     models: Sequence[str]
     about_agents: str
     budget: int | None
+    max_cost: float | None
     max_result_chars: int
     result_tool: str | None
+    has_workspace: bool
+    saved: Sequence[str]
+    """The names of the project's saved workflows."""
 
     @property
     def has_header(self) -> bool:
@@ -84,25 +109,27 @@ class Guide:
         )
 
     def description(self) -> str:
-        # Claude Code shows a model only the first 2,048 characters, so those hold all that a valid script needs.
-        essentials = [self._opening(), _HOOKS, self._options(), _FULL_SCHEMAS if self.dialect.full_schemas else _SUBSET]
-        example = f"Example:\n{_HEADER}\n{_EXAMPLE}" if self.has_header else f"Example:\n{_EXAMPLE}"
-        details = [self.about_agents, self._models(), _FATAL, self._extras(), self._limits(), self._results(), example]
-        return "\n\n".join(part for part in (*essentials, *details) if part)
+        return self._laid_out()[0]
 
     def input_schema(self) -> dict[str, Any]:
         unless_resuming = " Required, unless resuming." if self.result_tool else ""
         script = "JavaScript that begins with its meta header." if self.has_header else "The JavaScript body."
+        script += " Give this or name." if self._takes_name else unless_resuming
+        fine_print = [_FINE_PRINT, _CLAUDE_CODE_FINE_PRINT if self.has_header else _HARNESS_FINE_PRINT]
+        fine_print += [_ASK] if self.result_tool else []
+        about_script = "\n".join([script, *self._laid_out()[1], *fine_print])
         properties: dict[str, dict[str, Any]] = {
-            "script": {"type": "string", "minLength": 1, "description": script + unless_resuming}
+            "script": {"type": "string", "minLength": 1, "description": about_script}
         }
+        if self._takes_name:
+            properties["name"] = {"type": "string", "description": self._about_saved()}
         if self.has_header:
             properties["args"] = {"description": "The script's global `args`: any JSON value."}
         else:
             properties["meta"] = _META | {"description": f"{_META['description']}{unless_resuming}"}
             properties["args"] = {"type": "object", "description": "The script's global `args`. Wrap a list in it."}
         if not self.result_tool:
-            return parameters(properties, self.required_to_start())
+            return parameters(properties, [] if self._takes_name else self.required_to_start())
         properties["run_in_background"] = {
             "type": "boolean",
             "description": f"Return the run's id at once, then use {self.result_tool}. "
@@ -118,31 +145,42 @@ class Guide:
     def required_to_start(self) -> list[str]:
         return ["script"] if self.has_header else ["script", "meta"]
 
+    @property
+    def _takes_name(self) -> bool:
+        """Also with none saved yet, since one may be saved later, unless `script` could then no longer be required."""
+        return self.has_header and bool(self.saved or self.result_tool)
+
+    def _laid_out(self) -> tuple[str, list[str]]:
+        """The description, and the facts that it has no room for. It always holds what a valid script needs."""
+        options = ", ".join(sorted(self.dialect.options))
+        schemas = _FULL_SCHEMAS if self.dialect.full_schemas else _SUBSET
+        lines = [self._opening(), _HOOKS.format(options=options) + (_SH if self.has_workspace else ""), schemas]
+        example = f"Example:\n{_HEADER}\n{_EXAMPLE}" if self.has_header else f"Example:\n{_EXAMPLE}"
+        left_over = []
+        for fact in filter(None, [self.about_agents, self._limits(), self._models(), self._extras(), self._results()]):
+            if len("\n".join([*lines, fact, example]).encode(errors="replace")) <= _DESCRIPTION_BYTES:
+                lines.append(fact)
+            else:
+                left_over.append(fact)
+        return "\n".join([*lines, example]), left_over
+
     def _opening(self) -> str:
-        meta = (
-            "Begin with a literal header: export const meta = { name, description, whenToUse?, phases?: [{ title }] }."
-            if self.has_header
-            else "Give meta as a parameter, not in the script."
-        )
         return (
-            "Run a JavaScript script that coordinates many subagents, and get back only what it returns. "
-            "Use it only when the user asks for a workflow or for work at that scale.\n\n"
-            f"The script is the body of an async function: use await, and return plain JSON. {meta} "
-            "Input is in the global `args`. No TypeScript, import, require or Markdown fence. The script has no files, "
-            f"network or {'commands' if self.dialect.extra_globals else 'timers'}: agents do the work."
+            "Run a JavaScript script that coordinates many subagents; you get only what it returns. "
+            "Use it only if the user asks for a workflow or work at that scale.\n"
+            "The script is an async function's body: input is in `args`; return plain JSON. "
+            f"{'Begin with a meta header' if self.has_header else 'Give meta as a parameter'}. "
+            f"No TypeScript, import, files{' or network' if self.dialect.extra_globals else ', network or timers'}. "
+            "More rules: see the script parameter."
         )
 
-    def _options(self) -> str:
-        if self.has_header:
-            return (
-                "The options of agent() are label, phase, schema, model, provider, effort (low, medium, high, xhigh, "
-                "max), agentType (general-purpose, Explore, Plan, or one that the project defines) and "
-                "isolation: 'worktree' (its own git worktree). Others are errors."
-            )
-        return (
-            "The options of agent() are label, phase, schema, model and provider. Others are errors, and so is "
-            "undefined as an option or inside the returned value."
+    def _about_saved(self) -> str:
+        names = json.dumps([clip(name, 200) for name in self.saved[:_SAVED_LISTED]], ensure_ascii=False)
+        more = f" and {len(self.saved) - _SAVED_LISTED} more" if len(self.saved) > _SAVED_LISTED else ""
+        listed = (
+            f"There are: {well_formed(names)}{more}." if self.saved else "None had been saved when this tool began."
         )
+        return f"Run the saved workflow of this name, instead of a script. {listed}"
 
     def _models(self) -> str:
         if len(self.models) < 2:
@@ -153,19 +191,15 @@ class Guide:
     def _extras(self) -> str:
         if not self.dialect.extra_globals:
             return ""
-        return (
-            "Also there: workflow(name or { scriptPath }, args?), which runs a saved workflow, one level deep; "
-            "budget.total (null if unset), budget.spent() and budget.remaining(), in output tokens; "
-            "console.log, setTimeout, clearTimeout and URL."
-        )
+        return "Also: workflow(name, args?); budget.total, budget.spent() and budget.remaining(), in output tokens."
 
     def _limits(self) -> str:
         limits = self.limits
         parts = [
-            f"{slot_count(limits)} agents at once (the rest queue)",
+            f"{slot_count(limits)} agents at once (more queue)",
             f"{limits.max_total_agents} agent() calls",
-            f"{limits.max_items_per_call} items in one pipeline or parallel",
-            f"{limits.memory_mb} MB and {limits.cpu_seconds} s of CPU for the script itself",
+            f"{limits.max_items_per_call} items a pipeline or parallel",
+            f"{limits.memory_mb} MB and {limits.cpu_seconds} s of CPU for the script",
             f"{limits.sync_timeout_ms / 1000:g} s before its first await",
         ]
         if limits.agent_timeout_ms:
@@ -173,13 +207,11 @@ class Guide:
         if limits.run_timeout_ms:
             parts.append(f"{limits.run_timeout_ms / 1000:g} s in all")
         if self.budget:
-            parts.append(f"{self.budget} output tokens for all agents together")
-        return f"Limits of one run: {'; '.join(parts)}."
+            parts.append(f"{self.budget} output tokens in all")
+        if self.max_cost:
+            parts.append(f"${self.max_cost:g} in all")
+        return f"Limits: {'; '.join(parts)}."
 
     def _results(self) -> str:
         rest = f" ({self.result_tool} has the rest)" if self.result_tool else ""
-        return (
-            f"You are shown the first {self.max_result_chars} characters of the returned value{rest}, so return "
-            "conclusions, not transcripts. You are also told why each null came about, by the agent's label. "
-            "A run that fails gives its error and no partial value."
-        )
+        return f"You see the first {self.max_result_chars} characters of the value{rest}, so return conclusions."

@@ -1,16 +1,21 @@
 """The tools, as an MCP server."""
 
+import asyncio
 import itertools
+from collections.abc import Coroutine
 from importlib.metadata import version
 from typing import Any
 
+import anyio
+
 from flowcage.seam.errors import needs_extra
 from flowcage.seam.text import one_line
-from flowcage.tool.base import Tool, with_companions
+from flowcage.tool.base import Tool, ToolResult, with_companions
 
 with needs_extra("mcp", "the MCP server"):
     from mcp import MCPError, types
     from mcp.server import Server, ServerRequestContext
+    from starlette.requests import Request
 
 
 def as_server(*tools: Tool) -> Server[Any]:
@@ -28,9 +33,10 @@ def as_server(*tools: Tool) -> Server[Any]:
             raise MCPError(types.INVALID_PARAMS, message)
         # The protocol wants a number that rises with every report, and a script's total is not known in advance.
         reports = itertools.count(1)
-        result = await offered[params.name].call(
+        answering = offered[params.name].call(
             params.arguments or {}, on_progress=lambda line: context.session.report_progress(next(reports), None, line)
         )
+        result = await _while_connected(context, answering)
         return types.CallToolResult(
             content=[types.TextContent(text=result.text)], structured_content=result.data, is_error=result.is_error
         )
@@ -42,6 +48,29 @@ def as_server(*tools: Tool) -> Server[Any]:
         on_list_tools=list_tools,
         on_call_tool=call_tool,
     )
+
+
+async def _while_connected(
+    context: ServerRequestContext[Any], answering: Coroutine[Any, Any, ToolResult]
+) -> ToolResult:
+    """Protocols before 2026 keep a call going when its HTTP client has gone, though nobody can get the answer."""
+    request = context.request
+    # Only a server with an event store can close a stream, and there the client may come back for the answer.
+    if not isinstance(request, Request) or context.close_sse_stream is not None:
+        return await answering
+    with anyio.CancelScope() as scope:
+        watching = asyncio.create_task(_cancel_on_disconnect(request, scope))
+        try:
+            return await answering
+        finally:
+            watching.cancel()
+    raise MCPError(types.CONNECTION_CLOSED, "the client has gone")
+
+
+async def _cancel_on_disconnect(request: Request, scope: anyio.CancelScope) -> None:
+    while (await request.receive())["type"] != "http.disconnect":
+        pass
+    scope.cancel()
 
 
 def _listing(tool: Tool) -> types.Tool:

@@ -1,11 +1,6 @@
 """Serving MCP over stdio, or over streamable HTTP."""
 
-import hmac
-import ipaddress
-import socket
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from flowcage.seam.errors import misconfigured, needs_extra
@@ -19,9 +14,9 @@ with needs_extra("mcp", "the MCP server"):
     from starlette.responses import PlainTextResponse
     from starlette.types import ASGIApp, Receive, Scope, Send
 
+    from flowcage.listening import LOOPBACK, Address, Uvicorn, bears, check_token
+
 TOKEN_VARIABLE = "FLOWCAGE_MCP_TOKEN"
-_SHORTEST_TOKEN = 16
-_LOOPBACK = ("127.0.0.1", "localhost", "[::1]")
 
 
 async def serve_stdio(server: Server[Any]) -> None:
@@ -44,70 +39,42 @@ class HttpListener:
     """Checks `address`, which is `[HOST:]PORT`, and binds it. Any address but loopback needs a `token`."""
 
     def __init__(self, address: str, token: str | None) -> None:
-        if token is not None and not (len(token) >= _SHORTEST_TOKEN and all("!" <= letter <= "~" for letter in token)):
+        if token is not None:
+            check_token(token, TOKEN_VARIABLE)
+        place = Address(address)
+        if token is None and not place.ip.is_loopback:
             raise misconfigured(
-                f"{TOKEN_VARIABLE} must be {_SHORTEST_TOKEN} or more ASCII characters with no spaces; "
-                "make one with `openssl rand -hex 32`"
-            )
-        ip, port = _parse(address)
-        if token is None and not ip.is_loopback:
-            raise misconfigured(
-                f"anyone who can reach {ip} could run agents at your cost: "
+                f"anyone who can reach {place.ip} could run agents at your cost: "
                 f"set {TOKEN_VARIABLE} to a secret for clients to send, or listen on 127.0.0.1"
             )
-        try:
-            family = socket.AF_INET6 if ip.version == 6 else socket.AF_INET
-            self._socket = socket.create_server((str(ip), port), family=family)
-        except OSError as error:
-            raise misconfigured(f"cannot listen on {address}: {error.strerror}; choose another address") from error
+        self._socket = place.listen()
         self._token = token
-        self._host = f"[{ip}]" if ip.version == 6 else str(ip)
+        self._host = place.host
         self.url = f"http://{self._host}:{self._socket.getsockname()[1]}/mcp"
 
     async def serve(self, server: Server[Any]) -> None:
         """Until cancelled."""
-        hosts = [host + port for host in (*_LOOPBACK, self._host) for port in ("", ":*")]
+        hosts = [host + port for host in (*LOOPBACK, self._host) for port in ("", ":*")]
         security = TransportSecuritySettings(
             # A page that rebinds its name to this address has no token, and a proxy passes on a name of its own.
             validate_host=self._token is None,
             allowed_hosts=hosts,
-            allowed_origins=[f"http://{host}{port}" for host in _LOOPBACK for port in ("", ":*")],
+            allowed_origins=[f"http://{host}{port}" for host in LOOPBACK for port in ("", ":*")],
         )
         app: ASGIApp = server.streamable_http_app(transport_security=security)
         if self._token is not None:
             app = _behind_token(app, self._token)
-        await _Uvicorn(uvicorn.Config(app, log_config=None, access_log=False, ws="none")).serve([self._socket])
-
-
-class _Uvicorn(uvicorn.Server):
-    @contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        """Signals are left to the owner of the engine: uvicorn would wait for every run to finish."""
-        yield
-
-
-def _parse(address: str) -> tuple[ipaddress.IPv4Address | ipaddress.IPv6Address, int]:
-    host, _, port = address.rpartition(":")
-    try:
-        if 0 <= int(port) <= 65535:
-            return ipaddress.ip_address("127.0.0.1" if host in ("", "localhost") else host.strip("[]")), int(port)
-    except ValueError:
-        pass
-    raise misconfigured(f"--http takes PORT or IP:PORT, such as 8765, 0.0.0.0:8765 or [::1]:8765, not {address!r}")
+        await Uvicorn(uvicorn.Config(app, log_config=None, access_log=False, ws="none")).serve([self._socket])
 
 
 def _behind_token(app: ASGIApp, token: str) -> ASGIApp:
     """The SDK's own check needs an OAuth issuer to point clients to, and a shared secret has none."""
 
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http":
-            scheme, _, sent = Headers(scope=scope).get("authorization", "").partition(" ")
-            if not (scheme.lower() == "bearer" and hmac.compare_digest(sent.encode(), token.encode())):
-                reason = f"send the server's {TOKEN_VARIABLE} in the header Authorization: Bearer TOKEN"
-                await PlainTextResponse(reason, 401, {"www-authenticate": 'Bearer realm="flowcage"'})(
-                    scope, receive, send
-                )
-                return
+        if scope["type"] == "http" and not bears(Headers(scope=scope).get("authorization", ""), token):
+            reason = f"send the server's {TOKEN_VARIABLE} in the header Authorization: Bearer TOKEN"
+            await PlainTextResponse(reason, 401, {"www-authenticate": 'Bearer realm="flowcage"'})(scope, receive, send)
+            return
         await app(scope, receive, send)
 
     return guarded

@@ -1,22 +1,28 @@
 """The state of a run, as the result of a tool call."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import anyio.to_thread
 
+from flowcage.runs.summary import account, count, worktree_lines
+from flowcage.runs.view import RunView
+from flowcage.runs.waiting import SUSPENDED_FOR
 from flowcage.seam.errors import ErrorCode, invalid
-from flowcage.seam.results import RunSummary
+from flowcage.seam.questions import Question
+from flowcage.seam.results import RunResult, RunSummary
 from flowcage.seam.text import clip, one_line, well_formed
 from flowcage.seam.values import measure
 from flowcage.tool.base import ERROR_LENGTH, ToolResult, advice
-from flowcage.tool.losses import account, count
 
 # MCP's libraries refuse JSON nested about as deep as a script may return it.
 _DEEPEST_DATA = 64
 # Values times depth. Indenting could otherwise turn 1 MB of nested lists into 200 MB of spaces.
 _MOST_INDENTS = 4_000_000
+_LOG_LINE_LENGTH = 1000
+_QUESTIONS_SHOWN = 10
 
 
 @dataclass(frozen=True)
@@ -25,9 +31,11 @@ class Presenter:
     result_tool: str | None
     """The name of the tool that fetches stored results. `None` when there is no store."""
 
-    async def settled(self, run_id: str, name: str, summary: RunSummary, value: Any, offset: int = 0) -> ToolResult:
+    async def settled(
+        self, run_id: str, name: str, summary: RunSummary, value: Any, view: RunView, offset: int = 0
+    ) -> ToolResult:
         if summary.stop_reason != "completed":
-            return self._stopped(run_id, name, summary)
+            return self._stopped(run_id, name, summary, view)
         whole, fits_data = await anyio.to_thread.run_sync(_spell, value)
         if offset >= len(whole):
             raise invalid(f"offset {offset} is past the end of the result, which has {len(whole)} characters")
@@ -35,13 +43,17 @@ class Presenter:
         page = whole[offset:end]
         heading = f"{_subject(run_id, name)} completed with {count(summary.agents_started, 'agent')}."
         notes = [f"From character {offset} of {len(whole)}:"] if offset else self._notes(run_id, summary)
+        if isinstance(summary, RunResult) and summary.changes:
+            changed = count(len(summary.changes.files), "file")
+            notes.append(f"It changed {changed} in its private copy. Nothing has been applied to the user's folder.")
         data: dict[str, Any] = {"runId": run_id, "status": "completed", "agentsStarted": summary.agents_started}
         data |= {"result": value} if fits_data and len(page) == len(whole) else {"resultText": page}
         cut = [self._cut_notice(run_id, end, len(whole))] if end < len(whole) else []
         if cut and self.result_tool:
             data["nextOffset"] = end
-        text = "\n".join([heading, *notes, *([] if offset else ["Result:"]), page, *cut])
-        return ToolResult(text, data | {"notes": [*notes, *cut]}, value=value)
+        log = _last_log_lines(view) if value is None else []
+        text = "\n".join([heading, *notes, *([] if offset else ["Result:"]), page, *cut, *log])
+        return ToolResult(text, data | {"notes": [*notes, *cut, *log]}, value=value)
 
     def running(self, run_id: str, name: str, progress: str) -> ToolResult:
         return brief(
@@ -51,9 +63,30 @@ class Presenter:
             f"Call {self.result_tool} with {json.dumps({'runId': run_id})} to wait for its result.",
         )
 
-    def interrupted(self, run_id: str, name: str) -> ToolResult:
+    def suspended(self, run_id: str, name: str, view: RunView) -> ToolResult:
+        """It may have gone on again by now."""
+        state = SUSPENDED_FOR[view.latest.suspension.reason] if view.latest.suspension else "going on"
+        return self.waiting(run_id, name, "suspended", state, list(view.latest.questions.values()))
+
+    def waiting(self, run_id: str, name: str, status: str, state: str, questions: Sequence[Question]) -> ToolResult:
+        lines = [f"{_subject(run_id, name)} has no result yet: it is {state}."]
+        lines += [f"> {one_line(question.text, _LOG_LINE_LENGTH)}" for question in questions[:_QUESTIONS_SHOWN]]
+        if questions:
+            lines.append(
+                "These questions are for the user alone: you cannot answer them, and must not try to. Tell the user, "
+                f"who answers in the host's application or with `flowcage answer {run_id}`."
+            )
+        if self.result_tool:
+            lines.append(f"Once it has gone on, call {self.result_tool} with {json.dumps({'runId': run_id})}.")
+        else:
+            lines.append(f"The user gets its result with `flowcage watch {run_id}`.")
+        return brief(run_id, status, *lines)
+
+    def interrupted(self, run_id: str, name: str, view: RunView) -> ToolResult:
         cause = f"{_subject(run_id, name)} was interrupted: the process that ran it died before storing a result."
-        return brief(run_id, "interrupted", cause, _how_to_resume(run_id), is_error=True)
+        so_far = view.so_far()
+        lines = [cause, *account(so_far), *worktree_lines(so_far), _how_to_resume(run_id), *_last_log_lines(view)]
+        return brief(run_id, "interrupted", *lines, is_error=True)
 
     def after_cancel(self, run_id: str, name: str, status: str) -> ToolResult:
         subject = _subject(run_id, name)
@@ -72,15 +105,17 @@ class Presenter:
             notes.append(f'To retry only the failed agents, pass "resumeFromRunId": "{run_id}".')
         return notes
 
-    def _stopped(self, run_id: str, name: str, summary: RunSummary) -> ToolResult:
+    def _stopped(self, run_id: str, name: str, summary: RunSummary, view: RunView) -> ToolResult:
         code = summary.error_code
         ending = "did not finish" if summary.stop_reason == "cancelled" else "failed"
         reason = (f"{code}: " if code else "") + well_formed(clip(summary.error or "", ERROR_LENGTH))
         lines = [f"{_subject(run_id, name)} {ending} after {count(summary.agents_started, 'agent')}.", reason]
-        lines += [*account(summary), advice(code)]
-        if self.result_tool and summary.agents_started and code != ErrorCode.STORE_FAILED:
+        lines += [*account(summary), *worktree_lines(summary), advice(code)]
+        if self.result_tool and code in (ErrorCode.BUDGET_EXCEEDED, ErrorCode.COST_LIMIT):
+            lines.append(f'It covers resumes too. Once the user has raised it, pass "resumeFromRunId": "{run_id}".')
+        elif self.result_tool and summary.agents_started and code != ErrorCode.STORE_FAILED:
             lines.append(_how_to_resume(run_id))
-        result = brief(run_id, summary.stop_reason, *filter(None, lines), is_error=True)
+        result = brief(run_id, summary.stop_reason, *filter(None, lines), *_last_log_lines(view), is_error=True)
         result.data.update(agentsStarted=summary.agents_started, errorCode=code and code.value)
         return result
 
@@ -98,6 +133,11 @@ def brief(run_id: str, status: str, *lines: str, is_error: bool = False) -> Tool
 
 def _subject(run_id: str, name: str) -> str:
     return f'Workflow "{one_line(name, 80)}" (run {run_id})'
+
+
+def _last_log_lines(view: RunView) -> list[str]:
+    lines = [f"> {one_line(event.message, _LOG_LINE_LENGTH)}" for event in view.latest.log]
+    return ["The script's last log lines:", *lines] if lines else []
 
 
 def _how_to_resume(run_id: str) -> str:

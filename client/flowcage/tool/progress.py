@@ -1,85 +1,96 @@
-"""How far a run has got, as one line."""
+"""Waiting for a live run, and saying in one line how far it has got."""
 
 import asyncio
 import logging
 from collections.abc import Awaitable
-from contextlib import suppress
+from contextlib import AsyncExitStack, ExitStack, suppress
 
+from flowcage.runs.summary import cost_of
+from flowcage.runs.view import RunView
 from flowcage.seam.engine import Run, WorkflowEngine
-from flowcage.seam.events import AgentEndEvent, AgentStartEvent, Event, LogEvent, PhaseEvent
+from flowcage.seam.events import DetailEvent, SuspendedEvent
 from flowcage.seam.results import RunResult
 from flowcage.seam.text import one_line
 from flowcage.tool.base import OnProgress
 
+LOG_LINES = 10
+"""How many of a script's last log lines a model may be shown."""
 _PAUSE_SECONDS = 0.25
 # Some clients restart their timeout at each report, so one slow child must not mean silence.
 _HEARTBEAT_SECONDS = 10.0
+_background: set[asyncio.Task[None]] = set()
 
 
-class Tally:
-    def __init__(self) -> None:
-        self._running = self._done = self._failed = 0
-        self._phase = self._log = ""
-
-    def see(self, event: Event) -> None:
-        match event:
-            case AgentStartEvent():
-                self._running += 1
-            case AgentEndEvent():
-                self._running -= 1
-                self._done += event.outcome == "completed"
-                self._failed += event.outcome == "failed"
-            case PhaseEvent():
-                self._phase = event.title
-            case LogEvent():
-                self._log = event.message
-
-    def __str__(self) -> str:
-        phase = f"phase {one_line(self._phase, 80)}; " if self._phase else ""
-        log = f"; last log: {one_line(self._log)}" if self._log else ""
-        return f"{phase}agents: {self._done} done, {self._failed} failed, {self._running} running{log}"
+def progress_line(view: RunView) -> str:
+    attempt, statuses = view.latest, view.latest.statuses
+    phase = f"phase {one_line(attempt.phase, 80)}; " if attempt.phase else ""
+    done = statuses["completed"] + statuses["reused"]
+    queued = f", {statuses['queued']} queued" if statuses["queued"] else ""
+    log = f"; last log: {one_line(attempt.log[-1].message)}" if attempt.log else ""
+    cost = f"; {spent}" if (spent := cost_of(attempt.usage)) else ""
+    return f"{phase}agents: {done} done, {statuses['failed']} failed, {statuses['running']} running{queued}{cost}{log}"
 
 
 async def see_through(
     engine: WorkflowEngine, starting: Awaitable[Run], on_progress: OnProgress | None
-) -> tuple[Run, RunResult]:
-    """Wait for a run to start and settle. It is disposed however this ends."""
-    async with await starting as run:
-        if on_progress is None:
-            return run, await _result(run)
-        tally, changed = Tally(), asyncio.Event()
+) -> tuple[Run, RunResult | None, RunView]:
+    """Wait for a run to start and settle. It is disposed however this ends.
 
-        def listen(event: Event) -> None:
-            if event.run.id == run.id:
-                tally.see(event)
-                changed.set()
+    A run that is suspended for something other than its own timer has no result yet, and goes to the background.
+    """
+    view, changed, waiting = RunView(log_lines=LOG_LINES), asyncio.Event(), asyncio.Event()
 
-        # Nothing is missed: the script begins only once this task has yielded.
-        unsubscribe = engine.subscribe(listen)
-        reporting = asyncio.create_task(
-            _report(f"{one_line(run.meta.name, 80)} ({run.id})", tally, changed, on_progress)
-        )
-        try:
-            return run, await _result(run)
-        finally:
-            unsubscribe()
-            reporting.cancel()
+    def listen(event: DetailEvent) -> None:
+        if event.run.id == run.id:
+            view.apply(event)
+            changed.set()
+            if isinstance(event, SuspendedEvent) and event.reason != "timer":
+                waiting.set()
+
+    async with AsyncExitStack() as owning:
+        run = await owning.enter_async_context(await starting)
+        with ExitStack() as undo:
+            # Only the start is missed: the script begins once this task has yielded.
+            undo.callback(engine.subscribe(listen, detail=True))
+            if on_progress is not None:
+                heading = f"{one_line(run.meta.name, 80)} ({run.id})"
+                undo.callback(asyncio.create_task(_report(heading, view, changed, on_progress)).cancel)
+            if not await _settles(run, waiting):
+                owning.pop_all()
+                keep_in_background(run)
+                return run, None, view
+    # Asked again, for what children reported while they were disposed.
+    return run, await run.result(), view
 
 
-async def _result(run: Run) -> RunResult:
+def keep_in_background(run: Run) -> None:
+    async def dispose_when_settled() -> None:
+        async with run:
+            await run.result()
+
+    _background.add(task := asyncio.create_task(dispose_when_settled()))
+    task.add_done_callback(_background.discard)
+
+
+async def _settles(run: Run, waiting: asyncio.Event) -> bool:
+    settled, suspended = asyncio.create_task(run.result()), asyncio.create_task(waiting.wait())
     try:
-        return await run.result()
+        await asyncio.wait([settled, suspended], return_when=asyncio.FIRST_COMPLETED)
+        return settled.done()
     except asyncio.CancelledError:
         run.cancel("the tool call was aborted, or timed out")
         raise
+    finally:
+        settled.cancel()
+        suspended.cancel()
 
 
-async def _report(heading: str, tally: Tally, changed: asyncio.Event, on_progress: OnProgress) -> None:
+async def _report(heading: str, view: RunView, changed: asyncio.Event, on_progress: OnProgress) -> None:
     """A slow receiver gets fewer reports, and never holds up the run."""
     try:
         while True:
             changed.clear()
-            await on_progress(f"{heading}: {tally}")
+            await on_progress(f"{heading}: {progress_line(view)}")
             await asyncio.sleep(_PAUSE_SECONDS)
             with suppress(TimeoutError):
                 async with asyncio.timeout(_HEARTBEAT_SECONDS):

@@ -6,13 +6,15 @@ from typing import Any
 
 from flowcage.providers.capture import encodable
 from flowcage.providers.checks import checked_count
+from flowcage.runs.summary import account, count
 from flowcage.seam.engine import WorkflowEngine
 from flowcage.seam.errors import misconfigured
 from flowcage.seam.results import RunResult
+from flowcage.seam.spending import check_dollars
 from flowcage.seam.text import well_formed
 from flowcage.tool.arguments import parameters
 from flowcage.tool.base import OnProgress, Tool, ToolResult, advice, checked_name
-from flowcage.tool.losses import account, count
+from flowcage.tool.presenter import Presenter
 from flowcage.tool.progress import see_through
 
 _MOST_ROUNDS = 256
@@ -27,7 +29,8 @@ _ENDINGS = {
 class RalphTool(Tool):
     """Repeats one objective until an agent reports it complete or blocked. Agents must be able to change files.
 
-    `max_rounds` is both the default and the most that a model may ask for. `budget` is in output tokens, for each run.
+    `max_rounds` is both the default and the most that a model may ask for. `budget`, in output tokens, and
+    `max_cost`, in US dollars, are for each run.
     """
 
     script = (files("flowcage.tool") / "ralph.js").read_text(encoding="utf-8")
@@ -40,13 +43,16 @@ class RalphTool(Tool):
         name: str = "ralph",
         subagent_provider: str | None = None,
         budget: int | None = None,
+        max_cost: float | None = None,
         max_rounds: int = _MOST_ROUNDS,
     ) -> None:
+        check_dollars(max_cost)
         if checked_count("max_rounds", max_rounds) > _MOST_ROUNDS:
             raise misconfigured(f"max_rounds must be at most {_MOST_ROUNDS}, not {max_rounds}")
         self._engine = engine
         self._provider = subagent_provider
         self._budget = None if budget is None else checked_count("budget", budget)
+        self._max_cost = max_cost
         self._max_rounds = most = min(max_rounds, engine.limits.max_total_agents)
         self.name = checked_name(name)
         self.description = (
@@ -72,8 +78,11 @@ class RalphTool(Tool):
             subagent_provider=self._provider,
             max_total_agents=rounds,
             budget=self._budget,
+            max_cost=self._max_cost,
         )
-        run, result = await see_through(self._engine, starting, on_progress)
+        run, result, view = await see_through(self._engine, starting, on_progress)
+        if result is None:
+            return Presenter(_MOST_CHARS, None).suspended(run.id, run.meta.name, view)
         return _present(run.id, result)
 
 

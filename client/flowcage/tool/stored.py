@@ -3,16 +3,17 @@
 import re
 from typing import Any
 
-import anyio
 from anyio.to_thread import run_sync
 
+from flowcage.runs.client import Runs
+from flowcage.runs.stored import cancel, follow, read_view
+from flowcage.runs.view import RunView
 from flowcage.seam.errors import ErrorCode, WorkflowError
 from flowcage.seam.text import one_line
 from flowcage.store.records import StoredRun
 from flowcage.store.run_store import RunStore
-from flowcage.tool.progress import Tally
+from flowcage.tool.progress import LOG_LINES
 
-_POLL_SECONDS = 0.1
 _WHOLE_ID = re.compile(r"[0-9a-f]{16}")
 
 
@@ -29,7 +30,7 @@ class ReachableRuns:
     async def find(self, run_id: str) -> StoredRun:
         try:
             if _WHOLE_ID.fullmatch(run_id):
-                run = await run_sync(self._store.get, run_id)
+                run = await Runs(self._store).get(run_id)
                 if run.origin.get("scope") == self._store.origin.get("scope"):
                     return run
         except WorkflowError as error:
@@ -41,24 +42,13 @@ class ReachableRuns:
         )
 
     async def wait(self, run_id: str, seconds: float) -> StoredRun:
-        """The run once it has ended, or as it is after `seconds`. It may belong to another process, hence polling."""
-        deadline = anyio.current_time() + seconds
-        while (run := await self.find(run_id)).status == "running" and anyio.current_time() < deadline:
-            await anyio.sleep(_POLL_SECONDS)
-        return run
+        return await follow(self._store, await self.find(run_id), seconds=seconds)
 
     async def value(self, run: StoredRun) -> Any:
         return await run_sync(self._store.value, run)
 
-    async def progress(self, run: StoredRun) -> str:
-        def read() -> str:
-            tally = Tally()
-            for stored in self._store.events(run.id):
-                if stored.attempt == run.attempt:
-                    tally.see(stored.event)
-            return str(tally)
+    async def view(self, run: StoredRun) -> RunView:
+        return await run_sync(lambda: read_view(self._store, run, log_lines=LOG_LINES))
 
-        return await run_sync(read)
-
-    async def request_cancel(self, run: StoredRun, reason: str) -> None:
-        await run_sync(self._store.request_cancel, run.id, reason)
+    async def cancel(self, run_id: str, reason: str, seconds: float) -> StoredRun:
+        return await cancel(self._store, await self.find(run_id), reason, seconds=seconds)

@@ -1,30 +1,32 @@
 """The `workflow` tool."""
 
-import asyncio
 import re
 from collections.abc import Mapping
 from typing import Any
 
+from anyio.to_thread import run_sync
+
 from flowcage.engine.engine import Engine
+from flowcage.project.workflows import find_by_name, read_script, saved_workflows
 from flowcage.providers.checks import checked_count
 from flowcage.seam.agents import Provider
 from flowcage.seam.dialects import DialectName, select_dialect
 from flowcage.seam.engine import Run
 from flowcage.seam.errors import ErrorCode, WorkflowError, invalid, misconfigured
+from flowcage.seam.spending import check_dollars
 from flowcage.seam.text import one_line
 from flowcage.tool.arguments import decoded
 from flowcage.tool.base import OnProgress, Tool, ToolResult, checked_name
 from flowcage.tool.companions import CancelTool, ResultTool
 from flowcage.tool.guide import Guide
 from flowcage.tool.presenter import Presenter
-from flowcage.tool.progress import see_through
+from flowcage.tool.progress import keep_in_background, see_through
 from flowcage.tool.stored import ReachableRuns
 
 # Guesses, for a title or a message only. The header is really found and read in the sandbox.
 _HEADER = re.compile(r"export\s+const\s+meta\b")
 _HEADER_NAME = re.compile(_HEADER.pattern + r""".{0,2000}?\bname["']?\s*:\s*(["'`])(.{1,200}?)\1""", re.DOTALL)
 _HEADER_SEARCH_CHARS = 20_000
-_META_MISSING_OR_TWICE = ("meta is required", "meta was given as data")
 
 
 class WorkflowTool(Tool):
@@ -38,7 +40,8 @@ class WorkflowTool(Tool):
         dialect: The one that the description teaches and that scripts run in.
         about_agents: For the description: what this host's agents can do, such as which files they can read.
         subagent_provider: By default the engine's first. Its `model_names`, if it has any, are in the description.
-        budget: The most output tokens for each run.
+        budget: The most output tokens for each run, with all its resumes.
+        max_cost: The same in US dollars.
         max_result_chars: How much of a value the model is shown at a time.
 
     Raises:
@@ -54,13 +57,18 @@ class WorkflowTool(Tool):
         about_agents: str = "",
         subagent_provider: str | None = None,
         budget: int | None = None,
+        max_cost: float | None = None,
         max_result_chars: int = 50_000,
     ) -> None:
+        check_dollars(max_cost)
         self.name = checked_name(name)
         self._engine = engine
         self._runs = None if engine.store is None else ReachableRuns(engine.store)
-        self._host_options = {"subagent_provider": subagent_provider, "budget": budget}
-        self._background: set[asyncio.Task[None]] = set()
+        self._host_options: dict[str, Any] = {"subagent_provider": subagent_provider, "budget": budget}
+        if max_cost is not None:
+            # Otherwise a resumed run keeps its own: a model must not lift a ceiling by finding a tool without one.
+            self._host_options["max_cost"] = max_cost
+            getattr(_provider(engine, subagent_provider), "check_prices", lambda: None)()
         result_tool = f"{name}_result" if self._runs else None
         self._presenter = Presenter(checked_count("max_result_chars", max_result_chars), result_tool)
         self._guide = Guide(
@@ -70,8 +78,11 @@ class WorkflowTool(Tool):
             models=getattr(_provider(engine, subagent_provider), "model_names", ()),
             about_agents=about_agents,
             budget=None if budget is None else checked_count("budget", budget),
+            max_cost=max_cost,
             max_result_chars=max_result_chars,
             result_tool=result_tool,
+            has_workspace=engine.workspace is not None,
+            saved=sorted(saved_workflows(engine.project)) if dialect == "claude-code" else (),
         )
         self.description = self._guide.description()
         self.input_schema = self._guide.input_schema()
@@ -88,45 +99,79 @@ class WorkflowTool(Tool):
                 subject = meta["name"]
             case {"script": str(script)} if header := _HEADER_NAME.search(script[:_HEADER_SEARCH_CHARS]):
                 subject = header[2]
-            case {"resumeFromRunId": str(run_id)}:
+            case {"name": str(saved)} if saved.strip():
+                subject = saved
+            case {"resumeFromRunId": str(run_id)} if run_id.strip():
                 subject = f"resume {run_id}"
             case _:
                 return self.name
         return f"{self.name}: {one_line(subject, 80)}"
 
+    def _checked(self, arguments: Mapping[str, Any] | str) -> dict[str, Any]:
+        # Asking for `meta` first would only lead the model on to the refusal of the header.
+        match decoded(arguments):
+            case {"script": str(script), **rest} if not (rest.get("meta") or rest.get("resumeFromRunId")):
+                if self._is_stray_header(script):
+                    raise _no_header()
+        return super()._checked(arguments)
+
     async def _answer(self, arguments: dict[str, Any], parent: Any, on_progress: OnProgress | None) -> ToolResult:
         if arguments.get("run_in_background"):
-            run = await self._start(arguments, parent)
-            task = asyncio.create_task(_dispose_when_settled(run))
-            self._background.add(task)
-            task.add_done_callback(self._background.discard)
+            keep_in_background(run := await self._start(arguments, parent))
             return self._presenter.running(run.id, run.meta.name, "has started in the background")
-        run, result = await see_through(self._engine, self._start(arguments, parent), on_progress)
-        return await self._presenter.settled(run.id, run.meta.name, result, result.value)
-
-    def _reworded(self, error: WorkflowError, arguments: Any) -> WorkflowError:
-        """A header is refused both without `meta` and with it, and the two messages would send a model in a circle."""
-        script = arguments.get("script") if isinstance(arguments, Mapping) else None
-        if error.message.startswith(_META_MISSING_OR_TWICE) and isinstance(script, str) and _HEADER.search(script):
-            fix = "delete the `export const meta` header from the script, and give its object as the parameter meta"
-            return WorkflowError(ErrorCode.META_INVALID, f"this tool takes no header: {fix}")
-        return error
+        run, result, view = await see_through(self._engine, self._start(arguments, parent), on_progress)
+        if result is None:
+            return self._presenter.suspended(run.id, run.meta.name, view)
+        return await self._presenter.settled(run.id, run.meta.name, result, result.value, view)
 
     async def _start(self, arguments: dict[str, Any], parent: Any) -> Run:
-        # The host's settings are always given, so that a resumed run does not keep those of an earlier host.
-        options: dict[str, Any] = {"parent": parent, **self._host_options}
-        options |= {key: arguments[key] for key in ("script", "meta", "args") if key in arguments}
-        if "script" in arguments:
+        options = {"parent": parent, **self._host_options, **await self._script_options(arguments)}
+        try:
+            if self._runs and "resumeFromRunId" in arguments:
+                earlier = await self._runs.find(arguments["resumeFromRunId"])
+                # The host's settings are given again, so that the run does not keep those of an earlier host.
+                return await self._engine.resume(earlier.id, keep_spent=True, **options)
+            if missing := [key for key in self._guide.required_to_start() if key not in options]:
+                others = " or ".join(
+                    key for key in ("name", "resumeFromRunId") if key in self.input_schema["properties"]
+                )
+                raise invalid("; ".join(f"{key} is required, unless {others} is given" for key in missing))
+            return await self._engine.start(**options)
+        except WorkflowError as error:
+            # A real syntax error has a place in the script, even if the script quotes a header.
+            placeless = error.code == ErrorCode.SCRIPT_PARSE and error.filename is None
+            if placeless and self._is_stray_header(options.get("script", "")):
+                raise _no_header() from error
+            raise
+
+    async def _script_options(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        options: dict[str, Any] = {key: arguments[key] for key in ("script", "meta", "args") if key in arguments}
+        if "name" in arguments:
+            if "script" in arguments:
+                raise invalid("give either name, to run a saved workflow, or script; not both")
+            options["filename"], options["script"] = await run_sync(self._read_saved, arguments["name"].strip())
+        elif "script" in arguments and self._guide.has_header:
+            _require_header(arguments["script"])
+            # A resumed run may have begun as a saved workflow, which this script is not.
+            options["filename"] = None
+        if "script" in options:
             options["dialect"] = self._guide.dialect.name
             if self._guide.has_header:
-                _require_header(arguments["script"])
                 options["meta"] = None
-        if self._runs and arguments.get("resumeFromRunId"):
-            earlier = await self._runs.find(arguments["resumeFromRunId"])
-            return await self._engine.resume(earlier.id, **options)
-        if missing := [key for key in self._guide.required_to_start() if key not in arguments]:
-            raise invalid("; ".join(f"{key} is required, unless resumeFromRunId is given" for key in missing))
-        return await self._engine.start(**options)
+        return options
+
+    def _read_saved(self, name: str) -> tuple[str, str]:
+        path = find_by_name(self._engine.project, name)
+        # The whole path, by which the script of a plugin finds its own agents.
+        return str(path), read_script(path, self._engine.limits.max_script_bytes)
+
+    def _is_stray_header(self, script: str) -> bool:
+        return not self._guide.has_header and bool(_HEADER.search(script))
+
+
+def _no_header() -> WorkflowError:
+    fix = "delete the `export const meta` header from the script, and give its object as the parameter meta"
+    return WorkflowError(ErrorCode.META_INVALID, f"this tool takes no header: {fix}")
 
 
 def _require_header(script: str) -> None:
@@ -135,11 +180,6 @@ def _require_header(script: str) -> None:
         raise WorkflowError(
             ErrorCode.META_INVALID, "begin the script with export const meta = { name: '...', description: '...' }"
         )
-
-
-async def _dispose_when_settled(run: Run) -> None:
-    async with run:
-        await run.result()
 
 
 def _provider(engine: Engine, name: str | None) -> Provider:

@@ -1,0 +1,129 @@
+"""Seeing one attempt of a run through, from its start to the command's exit code."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import ExitStack, nullcontext
+
+from flowcage.cli.display import output
+from flowcage.cli.display.advice import how_to_resume, how_to_take
+from flowcage.cli.display.progress import progress
+from flowcage.cli.display.questions import print_waiting
+from flowcage.cli.display.records import stored_record, whole_record
+from flowcage.cli.display.summary import exit_code, print_dry_run, print_summary
+from flowcage.cli.setup.answers import Attendant
+from flowcage.cli.setup.flags import Flags
+from flowcage.cli.setup.signals import run_interruptibly
+from flowcage.engine.engine import Engine
+from flowcage.runs.results import read_result
+from flowcage.runs.stored import read_view
+from flowcage.runs.view import RunView
+from flowcage.seam.engine import Run
+from flowcage.seam.results import RunResult, RunSummary
+from flowcage.store.records import StoredRun
+from flowcage.store.run_store import RunStore
+
+
+def attempt(
+    engine: Engine,
+    flags: Flags,
+    begin: Callable[[], Awaitable[Run]],
+    let_go: Callable[[str], None] | None,
+    *,
+    as_json: bool,
+    adopted: StoredRun | None = None,
+) -> int:
+    """`let_go` is given for a background run, and is told its id once it has started.
+
+    `adopted` is the run, if its attempt began in another process.
+    """
+    store, log_lines = engine.store, None if as_json else 0
+    view = (
+        read_view(store, adopted, log_lines=log_lines, goes_on=True)
+        if store and adopted
+        else RunView(log_lines=log_lines)
+    )
+    with ExitStack() as display:
+        shown = None if let_go else display.enter_context(progress(view, store, warnings=False))
+        attendant = Attendant(shown.quiet if shown else nullcontext, stays_awake=let_go is not None)
+        for listener in [*([shown.see] if shown else []), attendant.see]:
+            engine.subscribe(listener, detail=True)
+
+        async def attend(run: Run) -> None:
+            await attendant.until_nobody_can_answer(engine.runs(), run.id, adopted=adopted is not None)
+            await run.leave()
+
+        run, result, seconds = run_interruptibly(_see_through(engine, begin, let_go, attend if store else None))
+    if store is not None and attendant.gave_up:
+        if (record := store.get(run.id)).summary is None:
+            return _report_waiting(store, record, as_json=as_json)
+        result = asyncio.run(read_result(store, record))
+    if as_json:
+        record = _as_stored(run, result, view)
+        view.catch_up(record)
+        output.out_json(whole_record(record, view, result.value, result.changes))
+    elif result.stop_reason == "completed":
+        output.out_json(result.value)
+    if flags.dry_run:
+        print_dry_run(view)
+    print_summary(result, seconds)
+    if result.changes:
+        output.note(how_to_take(result.changes, engine.store, run.id))
+    if engine.store is not None and (advice := how_to_resume(engine.store, run.id, result)):
+        output.note(advice)
+    return exit_code(result, fail_on_loss=flags.fail_on_loss)
+
+
+def _report_waiting(store: RunStore, run: StoredRun, *, as_json: bool) -> int:
+    if as_json:
+        output.out_json(stored_record(store, run, read_view(store, run)))
+    print_waiting(store, run)
+    return output.WAITING
+
+
+async def _see_through(
+    engine: Engine,
+    begin: Callable[[], Awaitable[Run]],
+    let_go: Callable[[str], None] | None,
+    attend: Callable[[Run], Coroutine[None, None, None]] | None,
+) -> tuple[Run, RunResult, float]:
+    began = time.monotonic()
+    result = None
+    try:
+        async with engine, await begin() as run:
+            if let_go is not None:
+                let_go(run.id)
+            attending = asyncio.create_task(attend(run)) if attend else None
+            result = await _result_of(run)
+            if attending is not None:
+                attending.cancel()
+    except asyncio.CancelledError:
+        # A signal during the clean-up must not cost a result that has been paid for.
+        if result is None:
+            raise
+    # Asked again, for what children reported while they were disposed.
+    return run, await run.result(), time.monotonic() - began
+
+
+def _as_stored(run: Run, result: RunResult, view: RunView) -> StoredRun:
+    """There may be no store to ask."""
+    attempt = view.latest
+    return StoredRun(
+        id=run.id,
+        meta=run.meta,
+        status=result.stop_reason,
+        attempt=attempt.number,
+        created_at=attempt.began,
+        started_at=attempt.began,
+        ended_at=attempt.last_heard,
+        summary=RunSummary(**{name: getattr(result, name) for name in RunSummary.model_fields}),
+        origin={},
+    )
+
+
+async def _result_of(run: Run) -> RunResult:
+    try:
+        return await run.result()
+    except asyncio.CancelledError as interruption:
+        run.cancel(str(interruption))
+        return await run.result()

@@ -1,0 +1,122 @@
+"""`flowcage diff` and `apply`: what a run changed in its workspace."""
+
+import sys
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Exit, Option, confirm
+
+from flowcage.cli.display import output
+from flowcage.cli.setup.flags import STORE, AsJson, Flags, RunId, takes_flags
+from flowcage.seam.errors import ErrorCode, WorkflowError, invalid
+from flowcage.seam.text import one_line
+
+if TYPE_CHECKING:
+    from flowcage.seam.workspace import Changes
+    from flowcage.store.records import StoredRun
+
+Source = Annotated[
+    str | None, Option("--from", metavar="BRANCH", help="Take the changes on this branch of the run's workspace.")
+]
+
+
+def _stored(flags: Flags, run_id: str) -> tuple["StoredRun", bytes, list[bytes]]:
+    from flowcage.cli.setup.stores import open_store
+
+    store = open_store(flags)
+    run = store.get(run_id)
+    base, snapshots = store.workspace(run.id)
+    if base is None:
+        raise invalid(f"run {run.id} used no private workspace, so it has no changes; --shell gives a run one")
+    if run.status != "completed":
+        output.note(f"note: run {run.id} has the status {run.status}, so its work may be half done", "yellow")
+    return run, base, snapshots
+
+
+@takes_flags(*STORE)
+def diff(flags: Flags, run_id: RunId, source: Source = None, as_json: AsJson = False) -> None:
+    """Print what a run changed in its workspace, as a patch for `git apply`."""
+    from flowcage.cli.setup.signals import run_interruptibly
+    from flowcage.workspace.changes import read_changes
+
+    _, base, snapshots = _stored(flags, run_id)
+    changes = run_interruptibly(read_changes(base, snapshots, branch=source))
+    if as_json:
+        output.out_json(changes.model_dump(mode="json", exclude={"patch"}))
+        return
+    output.out_bytes(changes.patch)
+    _name_what_matters(changes, source)
+
+
+def _name_what_matters(changes: "Changes", source: str | None) -> None:
+    if not changes.files:
+        output.note("no file was changed")
+    if changes.branches and source is None:
+        _list("branches that the run made or moved, which --from BRANCH takes", changes.branches, "")
+    _list("left out of the patch", changes.left_out, "yellow")
+    _list("changed files that tools run or trust by themselves", changes.sensitive, "yellow")
+
+
+def _list(title: str, lines: tuple[str, ...], style: str) -> None:
+    if lines:
+        output.note("\n  ".join([f"{title}:", *(one_line(line, 4096) for line in lines)]), style)
+
+
+@takes_flags(*STORE)
+def apply(
+    flags: Flags,
+    run_id: RunId,
+    branch: Annotated[
+        str | None, Option("--branch", metavar="NAME", help="Commit them to this new branch, and leave the checkout.")
+    ] = None,
+    source: Source = None,
+    to: Annotated[
+        str | None, Option("--to", metavar="DIR", help="The checkout. Default: the folder that the run copied.")
+    ] = None,
+    yes: Annotated[bool, Option("--yes", help="Also change files that tools run or trust, without asking.")] = False,
+    partial: Annotated[bool, Option("--partial", help="Go ahead though the patch leaves something out.")] = False,
+) -> None:
+    """Put a run's changes in the checkout, or on a new branch.
+
+    All of them arrive or none does, and nothing that you changed meanwhile is overwritten. Exits with 1 if none does.
+    """
+    from pathlib import Path
+
+    from flowcage.cli.setup.signals import run_interruptibly
+    from flowcage.project.links import refuse_link_out
+    from flowcage.runs.summary import count
+    from flowcage.workspace.apply import NotApplied, apply_to_branch, apply_to_folder
+    from flowcage.workspace.changes import compare, read_changes
+
+    if "" in (branch, to):
+        raise invalid(f"{'--branch' if branch == '' else '--to'} is empty; give it a value, or leave it out")
+    run, base, snapshots = _stored(flags, run_id)
+    if run.status == "running":
+        raise WorkflowError(ErrorCode.RUN_ACTIVE, f"run {run.id} is still running; wait for it, or cancel it")
+    changes = run_interruptibly(read_changes(base, snapshots, branch=source))
+    _name_what_matters(changes, source)
+    files = count(len(changes.files), "file")
+
+    async def put() -> str:
+        async with compare(base, snapshots, source) as comparison:
+            refuse_link_out(folder := Path(to or comparison.base.folder))
+            if branch is not None:
+                await apply_to_branch(comparison, folder, branch, f"{one_line(run.meta.name, 50)} (run {run.id})")
+                return f"committed {files} to the new branch {branch}"
+            is_new = await apply_to_folder(comparison, folder)
+            return f"changed {files} in {folder}" if is_new else f"{folder} has these changes already"
+
+    try:
+        if changes.left_out and not partial:
+            raise NotApplied("the patch leaves out what is listed above; --partial applies the rest")
+        # On a branch nothing acts on them until the user checks it out.
+        if changes.sensitive and branch is None and not yes and not _user_agrees():
+            raise NotApplied("read the changes to the files listed above with `flowcage diff`, then add --yes")
+        if changes.files:
+            output.out(run_interruptibly(put()))
+    except NotApplied as error:
+        output.error(error.message)
+        raise Exit(output.FAILED) from None
+
+
+def _user_agrees() -> bool:
+    return output.is_terminal(sys.stdin) and confirm("Apply these too?", err=True)

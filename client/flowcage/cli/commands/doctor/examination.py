@@ -1,0 +1,124 @@
+"""The order of the checks. One that fails ends those that depend on it."""
+
+from collections.abc import AsyncIterator, Iterator
+
+from flowcage.cli.commands.doctor.trials import trial_findings
+from flowcage.cli.setup.engines import is_auto
+from flowcage.cli.setup.flags import Flags
+from flowcage.cli.setup.settings import configure
+from flowcage.cli.setup.stores import named_store, store_address
+from flowcage.config import Config
+from flowcage.config.sandboxes import DAEMON_SECONDS, DockerTable, SandboxTable
+from flowcage.sandbox.docker.daemon import NoDaemon, connect, explained
+from flowcage.sandbox.docker.doctor import container_findings, engine_name
+from flowcage.sandbox.docker.hardening import verify_daemon
+from flowcage.sandbox.docker.image import build_on, has_image, image_tag
+from flowcage.sandbox.findings import Finding
+from flowcage.sandbox.kubernetes import KubernetesSandbox, checks
+from flowcage.sandbox.lanes import in_thread
+from flowcage.seam.errors import WorkflowError, invalid
+from flowcage.store.run_store import RunStore
+from flowcage.workspace.doctor import workspace_findings
+
+
+async def examine(flags: Flags) -> AsyncIterator[Finding]:
+    try:
+        config = configure(flags)
+        if (workspace := config.workspace.build()) is None and flags.workspace:
+            raise invalid("--workspace has an effect here only with --shell or --shell-image")
+    except WorkflowError as error:
+        yield Finding("configuration", False, error.message)
+        return
+    for finding in (*_providers(config), _store(config)):
+        yield finding
+    settings = config.sandbox.model_copy(update={"warm": 0})
+    try:
+        if settings.chosen == "kubernetes":
+            findings = _kubernetes(settings)
+        elif settings.chosen == "process":
+            findings = _process(settings, "as configured")
+        else:
+            findings = _docker(settings, may_fall_back=is_auto(flags, config))
+        async for finding in findings:
+            yield finding
+    except WorkflowError as error:
+        yield Finding("sandbox", False, error.message)
+    if workspace is not None:
+        async for finding in workspace_findings(workspace):
+            yield finding
+
+
+def _providers(config: Config) -> Iterator[Finding]:
+    for name in config.providers:
+        try:
+            config.build_provider(name)
+        except WorkflowError as error:
+            yield Finding("provider", False, f"{name}: {error}")
+        else:
+            yield Finding("provider", True, f"{name} has what it needs; it was not called")
+
+
+def _store(config: Config) -> Finding:
+    if (chosen := named_store(Flags()) or config.store) is False:
+        return Finding("store", True, "turned off, so runs cannot be resumed")
+    try:
+        store = RunStore(store_address(chosen))
+        store.runs(limit=1)
+    except WorkflowError as error:
+        return Finding("store", False, error.message)
+    return Finding("store", True, store.name)
+
+
+async def _process(settings: SandboxTable, why: str) -> AsyncIterator[Finding]:
+    sandbox = settings.build_process()
+    protection = await in_thread("prepare", sandbox.protection, abandon=True)
+    yield Finding("sandbox", None, f"a process with no container around it, {why}; it has {protection}")
+    async for finding in trial_findings(sandbox):
+        yield finding
+
+
+async def _kubernetes(settings: SandboxTable) -> AsyncIterator[Finding]:
+    sandbox = settings.build()
+    assert isinstance(sandbox, KubernetesSandbox)
+    findings = await checks(sandbox)
+    for finding in findings:
+        yield finding
+    if any(finding.name == "runner" and finding.ok for finding in findings):
+        async for finding in trial_findings(sandbox):
+            yield finding
+
+
+async def _docker(settings: SandboxTable, *, may_fall_back: bool) -> AsyncIterator[Finding]:
+    docker = settings.docker or DockerTable()
+    try:
+        yield await in_thread("prepare", lambda: _daemon(docker), abandon=True)
+    except WorkflowError as error:
+        yield Finding("daemon", False, error.message)
+        if may_fall_back and isinstance(error, NoDaemon):
+            async for finding in _process(settings, "which is what `flowcage run` falls back to"):
+                yield finding
+        return
+    image = await in_thread("prepare", lambda: _image(docker), abandon=True)
+    yield image
+    if image.ok:
+        for finding in await container_findings(docker.image, docker.runtime, docker.daemon_timeout or DAEMON_SECONDS):
+            yield finding
+        async for finding in trial_findings(settings.build()):
+            yield finding
+
+
+def _daemon(docker: DockerTable) -> Finding:
+    with connect(docker.daemon_timeout or DAEMON_SECONDS) as api, explained("describe itself"):
+        info = api.info()
+    verify_daemon(info)
+    return Finding("daemon", True, engine_name(info, docker.runtime))
+
+
+def _image(docker: DockerTable) -> Finding:
+    name = docker.image or image_tag()
+    with connect(docker.daemon_timeout or DAEMON_SECONDS) as api:
+        if has_image(api, name):
+            return Finding("image", True, name)
+        if docker.image:
+            return Finding("image", False, f"there is no {name}", f"pull it, or run: flowcage image build --tag {name}")
+        return Finding("image", True, f"{build_on(api)}, built just now")

@@ -1,0 +1,128 @@
+"""`flowcage mcp`."""
+
+import os
+import signal
+from collections.abc import Callable, Coroutine
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from typer import Option
+
+from flowcage.cli.display import output
+from flowcage.cli.setup.flags import Flags, all_but, takes_flags
+
+if TYPE_CHECKING:
+    from flowcage.config import Config
+    from flowcage.engine.engine import Engine
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+@takes_flags(*all_but("fail_on_loss"))
+def mcp(
+    flags: Flags,
+    http: Annotated[
+        str | None,
+        Option(metavar="[IP:]PORT", help="Serve HTTP, not stdio. Any IP but loopback needs FLOWCAGE_MCP_TOKEN."),
+    ] = None,
+    dialect: Annotated[
+        Literal["harness", "claude-code"], Option(metavar="NAME", help="What the model writes: harness or claude-code.")
+    ] = "harness",
+    budget: Annotated[int | None, Option(metavar="N", min=1, help="The most output tokens for each run.")] = None,
+    max_cost: Annotated[
+        float | None, Option(metavar="DOLLARS", help="The most that each run may cost, with all its resumes.")
+    ] = None,
+    max_result_chars: Annotated[
+        int, Option(metavar="N", min=1, help="How much of a result the model is shown at a time.")
+    ] = 50_000,
+    ralph: Annotated[bool, Option("--ralph", help="Also offer the ralph tool.")] = False,
+) -> None:
+    """Offer the workflow tool to a parent model, over MCP.
+
+    The sandbox is docker unless you choose another. There is no auto: a server never falls back to less isolation.
+    """
+    import asyncio
+
+    from flowcage.cli.setup.engines import build_engine
+    from flowcage.cli.setup.settings import configure, refuse_auto
+    from flowcage.project.links import holds_home
+    from flowcage.seam.errors import invalid
+    from flowcage.tool import RalphTool, Tool, WorkflowTool
+    from flowcage.tool.mcp import as_server
+    from flowcage.tool.mcp_transports import TOKEN_VARIABLE, HttpListener, serve_stdio
+
+    refuse_auto(flags, "a server")
+    if flags.workspace and not Path(flags.workspace).is_absolute() and holds_home(Path(flags.workspace)):
+        whole = Path(flags.workspace).resolve()
+        raise invalid(
+            f"--workspace {flags.workspace} would offer all of {whole}, since the client started this server in "
+            f"{Path.cwd()}; write out the project's path, or --workspace {whole} if you mean that"
+        )
+    # Taken out, since children that are commands inherit the environment, and could then start runs of their own.
+    token = os.environ.pop(TOKEN_VARIABLE, None)
+    config = configure(flags)
+    engine = build_engine(flags, config=config, server=True, origin={"scope": f"mcp:{Path.cwd()}"})
+    about_agents = _about_agents(flags, config)
+    tools: list[Tool] = [
+        WorkflowTool(
+            engine,
+            dialect=dialect,
+            about_agents=about_agents,
+            budget=budget,
+            max_cost=max_cost,
+            max_result_chars=max_result_chars,
+        )
+    ]
+    if ralph:
+        tools.append(RalphTool(engine, budget=budget, max_cost=max_cost))
+    server = as_server(*tools)
+    if http is None:
+        asyncio.run(_serve_until_stopped(engine, lambda: serve_stdio(server), "stdio"))
+    else:
+        listener = HttpListener(http, token)
+        asyncio.run(_serve_until_stopped(engine, lambda: listener.serve(server), listener.url))
+
+
+def _about_agents(flags: Flags, config: "Config") -> str:
+    from flowcage.cli.setup.settings import choose_provider
+    from flowcage.config.providers import ModelTable
+
+    if flags.dry_run:
+        return "This is a dry run: no model is called, and agents make up their replies."
+    _, table = choose_provider(flags, config)
+    if config.workspace.folder:
+        return (
+            f"Agents share a private copy of {config.workspace.folder}, in which they, and the script with sh(), can "
+            "run commands and change files. The user takes the changes over with `flowcage apply RUN`."
+        )
+    if not isinstance(table, ModelTable):
+        return f"Each agent is a program that the user chose, started in {table.cwd or Path.cwd()}."
+    abilities = []
+    if table.workspace:
+        abilities.append(f"list, read and search the files under {table.workspace}, by paths relative to it")
+    if table.tools or table.mcp_servers:
+        abilities.append("call the tools that the user configured")
+    if not abilities:
+        return "Agents have no tools and cannot read files: put all that they need in the prompt."
+    return f"Agents can {'; and '.join(abilities)}."
+
+
+async def _serve_until_stopped(engine: "Engine", serve: Callable[[], Coroutine[Any, Any, None]], place: str) -> None:
+    """However it stops, the engine closes first: runs are stored as cancelled, and no sandbox or child is left."""
+    import asyncio
+
+    loop = asyncio.get_running_loop()
+    signals: asyncio.Queue[signal.Signals] = asyncio.Queue()
+    for number in _STOP_SIGNALS:
+        # Under nohup it is ignored, and should stay so.
+        if signal.getsignal(number) != signal.SIG_IGN:
+            loop.add_signal_handler(number, signals.put_nowait, number)
+    async with engine:
+        output.note(f"serving MCP on {place}")
+        serving, signalled = asyncio.create_task(serve()), asyncio.create_task(signals.get())
+        await asyncio.wait([serving, signalled], return_when=asyncio.FIRST_COMPLETED)
+    if signalled.done():
+        # Returning would hang: the thread that reads stdin cannot be cancelled.
+        signal.signal(signalled.result(), signal.SIG_DFL)
+        signal.raise_signal(signalled.result())
+    await serving

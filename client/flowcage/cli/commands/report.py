@@ -1,0 +1,32 @@
+"""`flowcage report`."""
+
+from typing import Annotated
+
+from typer import Option
+
+from flowcage.cli.display import output
+from flowcage.cli.setup.flags import STORE, Flags, RunId, takes_flags
+
+
+@takes_flags(*STORE)
+def report(
+    flags: Flags,
+    run_id: RunId,
+    file: Annotated[
+        str | None, Option("--output", "-o", metavar="FILE", help="Where to write it. Default: flowcage-RUN.html.")
+    ] = None,
+) -> None:
+    """Write a run as one HTML page, and print the page's path.
+
+    The page holds prompts and replies, so only you may read the file.
+    """
+    from pathlib import Path
+
+    from flowcage.cli.setup.stores import open_store
+    from flowcage.report.files import write_report
+
+    store = open_store(flags)
+    run = store.get(run_id)
+    path = Path(f"flowcage-{run.id}.html" if file is None else file)
+    write_report(store, run, path)
+    output.out(str(path))

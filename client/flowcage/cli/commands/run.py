@@ -1,0 +1,147 @@
+"""`flowcage run` and `flowcage resume`."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
+
+from typer import Argument, BadParameter, Exit, Option
+
+from flowcage.cli.setup.detach import detach as fork_to_background
+from flowcage.cli.setup.flags import ALL, DRY_RUN_DETAILS, Flags, RunId, all_but, takes_flags
+from flowcage.seam.errors import invalid
+
+_Args = Annotated[str | None, Option("--args", metavar="JSON|TEXT|@FILE", help="The script's `args`.")]
+_Detach = Annotated[
+    bool, Option("--detach", help="Print the run's id once it has started, and go on in the background.")
+]
+_AsJson = Annotated[bool, Option("--json", help="Print the whole record as JSON, however the run ends.")]
+
+
+@takes_flags(*ALL)
+def run(
+    flags: Flags,
+    script: Annotated[str, Argument(metavar="FILE|NAME", help="A script, or the name of a saved workflow.")],
+    args: _Args = None,
+    meta: Annotated[
+        str | None, Option("--meta", metavar="JSON|@FILE", help="The name and description of a script with no header.")
+    ] = None,
+    dialect: Annotated[
+        Literal["harness", "claude-code"] | None,
+        Option("--dialect", metavar="NAME", help="harness or claude-code. Default: the latter if there is a header."),
+    ] = None,
+    budget: Annotated[
+        int | None, Option("--budget", metavar="TOKENS", help="Start no more children after this many output tokens.")
+    ] = None,
+    max_cost: Annotated[
+        float | None, Option("--max-cost", metavar="DOLLARS", help="Stop before the run can cost more than this.")
+    ] = None,
+    detach: _Detach = False,
+    as_json: _AsJson = False,
+) -> None:
+    """Run a workflow.
+
+    Its value goes to stdout as JSON, and its progress to stderr.
+    Exits with 0 if it completed, 1 if it failed, 2 if it could not start, 4 if it waits for `flowcage answer`, and 130
+    if it was cancelled.
+    """
+    let_go = detached(as_json) if detach else None
+    from flowcage.cli.commands.attempt import attempt
+    from flowcage.cli.setup.engines import build_engine
+    from flowcage.cli.setup.inputs import RALPH, load_args, load_json, load_script
+    from flowcage.cli.setup.settings import configure
+    from flowcage.seam.meta import parse_meta
+
+    config = configure(flags)
+    text, filename = load_script(script, config.limits)
+    if flags.dry_run and filename == str(RALPH):
+        raise invalid(
+            "ralph has no dry run: it refuses a report that contradicts itself, as made-up ones do. "
+            """To try it cheaply, give a real child and --args '{"objective": "...", "maxRounds": 1}'"""
+        )
+    options: dict[str, Any] = {"filename": filename, "dialect": dialect, "budget": budget, "max_cost": max_cost}
+    if args is not None:
+        options["args"] = load_args(args)
+    if meta is not None:
+        options["meta"] = parse_meta(load_json("--meta", meta))
+    engine = build_engine(flags, config=config)
+    if detach and engine.store is None:
+        raise invalid(
+            "--detach needs the store, or the result would be lost; leave out --no-store, --dry-run and store = false"
+        )
+    raise Exit(attempt(engine, flags, lambda: engine.start(text, **options), let_go, as_json=as_json))
+
+
+@takes_flags(*all_but("dry_run", "no_store", *DRY_RUN_DETAILS))
+def resume(
+    flags: Flags,
+    run: RunId,
+    script: Annotated[str | None, Option("--script", metavar="FILE|NAME", help="Use this edited script.")] = None,
+    args: _Args = None,
+    budget: Annotated[
+        str | None, Option("--budget", metavar="TOKENS|none", help="Output tokens for the calls that are not reused.")
+    ] = None,
+    max_cost: Annotated[
+        str | None, Option("--max-cost", metavar="DOLLARS|none", help="A new ceiling, for all attempts together.")
+    ] = None,
+    rerun_dependents: Annotated[
+        bool, Option("--rerun-dependents", help="Reuse nothing that is called after a rerun call has finished.")
+    ] = False,
+    keep_failures: Annotated[
+        bool, Option("--keep-failures", help="Rerun no call that failed: each gives null again, for free.")
+    ] = False,
+    detach: _Detach = False,
+    as_json: _AsJson = False,
+) -> None:
+    """Run a stored run again, reusing its finished calls.
+
+    It runs in its first directory and with its earlier flags. Flags given here override those.
+    """
+    let_go = detached(as_json) if detach else None
+    from flowcage.cli.commands.attempt import attempt
+    from flowcage.cli.setup.engines import build_engine
+    from flowcage.cli.setup.inputs import load_args, load_script
+    from flowcage.cli.setup.resume import ResumeSetup
+    from flowcage.cli.setup.settings import configure
+
+    setup = ResumeSetup(run, flags)
+    options = setup.options()
+    options |= {"rerun_dependents": rerun_dependents, "keep_failures": keep_failures}
+    if budget is not None:
+        options["budget"] = _tokens_or_none(budget)
+    if max_cost is not None:
+        options["max_cost"] = _dollars_or_none(max_cost)
+    if args is not None:
+        options["args"] = load_args(args)
+    with setup.in_its_directory():
+        config = configure(setup.flags)
+    if script is not None:
+        options["script"], filename = load_script(script, config.limits)
+        options["filename"] = setup.seen_from_its_directory(filename)
+    else:
+        setup.warn_if_edited(config.limits)
+    with setup.in_its_directory():
+        engine = build_engine(setup.flags, config=config, origin=setup.run.origin)
+        raise Exit(
+            attempt(engine, setup.flags, lambda: engine.resume(setup.run.id, **options), let_go, as_json=as_json)
+        )
+
+
+def detached(as_json: bool) -> Callable[[str], None]:
+    if as_json:
+        raise invalid(
+            "--json prints an ended run, which --detach does not wait for; use `flowcage show RUN --json` later"
+        )
+    return fork_to_background()
+
+
+def _dollars_or_none(written: str) -> float | None:
+    try:
+        return None if written == "none" else float(written)
+    except ValueError:
+        raise BadParameter(f"{written!r} is neither a number, as in 2.50, nor none", param_hint="--max-cost") from None
+
+
+def _tokens_or_none(written: str) -> int | None:
+    try:
+        return None if written == "none" else int(written)
+    except ValueError:
+        raise BadParameter(f"{written!r} is neither a whole number nor none", param_hint="--budget") from None

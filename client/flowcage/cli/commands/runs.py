@@ -1,0 +1,142 @@
+"""`flowcage runs`, `show`, `cancel` and `rm`: managing stored runs."""
+
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from flowcage.cli.display import output
+from flowcage.cli.setup.flags import STORE, AsJson, Flags, RunId, takes_flags
+from flowcage.seam.errors import ErrorCode, WorkflowError
+from flowcage.seam.text import one_line
+
+_LISTED = 20
+_CANCEL_PATIENCE_SECONDS = 10
+
+
+@takes_flags(*STORE)
+def runs(
+    flags: Flags,
+    every: Annotated[bool, Option("--all", help=f"List every run, not just the latest {_LISTED}.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """List the stored runs, newest first."""
+    from flowcage.cli.display.records import run_record
+    from flowcage.cli.display.stored import local_time
+    from flowcage.cli.setup.stores import open_store
+    from flowcage.runs.summary import count
+
+    store = open_store(flags)
+    found = store.runs(-1 if every else _LISTED + 1)
+    listed = found if every else found[:_LISTED]
+    if as_json:
+        output.out_json([run_record(run) for run in listed])
+    elif listed:
+        output.out(f"{'ID':16}  {'STATUS':11}  {'STARTED':19}  {'TOOK':>9}  {'AGENTS':>6}  NAME")
+        for run in listed:
+            took = "-" if run.ended_at is None else f"{run.ended_at - run.started_at:.1f} s"
+            agents = f"{run.summary.agents_started:,}" if run.summary else "-"
+            marks = [
+                *(["paused"] if run.paused else []),
+                *([count(len(run.questions), "question")] if run.questions else []),
+            ]
+            name = one_line(run.meta.name, 60) + (f" ({', '.join(marks)})" if marks else "")
+            output.out(f"{run.id:16}  {run.status:11}  {local_time(run.started_at)}  {took:>9}  {agents:>6}  {name}")
+    else:
+        output.note(f"there are no runs in {store.name}")
+    if len(listed) < len(found):
+        output.note("there are older runs too; --all lists them")
+
+
+@takes_flags(*STORE)
+def show(
+    flags: Flags,
+    run_id: RunId,
+    child: Annotated[
+        int | None, Option("--child", metavar="N", help="Print this child's turns, tool calls and cost, on stdout.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Say how a run stands.
+
+    Its value, if it has one, goes to stdout as JSON, and the rest to stderr.
+    """
+    from flowcage.cli.display.child import print_child
+    from flowcage.cli.display.records import stored_record
+    from flowcage.cli.display.stored import local_time, phase_line, print_ending
+    from flowcage.cli.setup.stores import open_store
+    from flowcage.runs.stored import read_view
+
+    store = open_store(flags)
+    run = store.get(run_id)
+    view = read_view(store, run)
+    if child is not None:
+        print_child(store, run, view, child, as_json=as_json)
+        return
+    if as_json:
+        output.out_json(stored_record(store, run, view))
+        return
+    output.note(f"run {run.id}: {one_line(run.meta.name, 80)}", "bold")
+    output.note(f"{f'attempt {run.attempt}, started' if run.attempt else 'submitted'} {local_time(run.started_at)}")
+    for title, phase in view.latest.phases.items():
+        output.note(phase_line(title, phase))
+    print_ending(store, run, view)
+
+
+@takes_flags(*STORE)
+def cancel(flags: Flags, run_id: RunId, as_json: AsJson = False) -> None:
+    """Cancel a run, and wait until it has stopped.
+
+    Exits with 1 if it is still running after 10 seconds.
+    """
+    import asyncio
+
+    from flowcage.cli.setup.stores import open_store
+    from flowcage.runs import stored
+
+    store = open_store(flags)
+    asked = store.get(run_id)
+    run = asyncio.run(stored.cancel(store, asked, "by `flowcage cancel`", seconds=_CANCEL_PATIENCE_SECONDS))
+    cancelled = asked.status in stored.UNFINISHED and run.status == "cancelled"
+    if as_json:
+        output.out_json({"id": run.id, "status": run.status, "cancelled": cancelled})
+    elif cancelled:
+        output.out(f"cancelled {run.id}")
+    elif run.status != "running":
+        output.out(f"run {run.id} had already ended: {run.status}")
+    elif run.attempt != asked.attempt:
+        output.error(f"run {run.id} stopped, but somebody has resumed it; cancel it again")
+    else:
+        output.error(f"run {run.id} is still running: its process does not answer. It will stop once it does")
+    raise Exit(output.FAILED if run.status == "running" else output.COMPLETED)
+
+
+@takes_flags(*STORE)
+def rm(
+    flags: Flags,
+    run_ids: Annotated[list[str], Argument(metavar="RUN...", help="Ids, or the beginnings of ids.")],
+    as_json: AsJson = False,
+) -> None:
+    """Remove runs, with their prompts and replies.
+
+    If one of them is unknown, running, queued or suspended, none is removed.
+    """
+    import asyncio
+
+    from flowcage.cli.display.advice import command
+    from flowcage.cli.setup.stores import open_store
+    from flowcage.runs.client import Runs
+    from flowcage.runs.waiting import WAITING
+
+    store = open_store(flags)
+    found = {run.id: run for run in map(store.get, run_ids)}
+    for run in found.values():
+        if run.status in ("running", *WAITING):
+            raise WorkflowError(
+                ErrorCode.RUN_ACTIVE, f"run {run.id} is still {run.status}; first: {command('cancel', store, run.id)}"
+            )
+    for run_id in found:
+        asyncio.run(Runs(store).remove(run_id))
+        if not as_json:
+            output.out(f"removed {run_id}")
+    if as_json:
+        output.out_json({"removed": list(found)})

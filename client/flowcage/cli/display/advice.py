@@ -1,0 +1,70 @@
+"""The command to type next."""
+
+import shlex
+
+from flowcage.cli.setup.stores import is_found_unasked
+from flowcage.runs.summary import count
+from flowcage.seam.errors import ErrorCode
+from flowcage.seam.results import RunSummary
+from flowcage.seam.workspace import Changes
+from flowcage.store.run_store import RunStore
+
+_EDIT = "--script FILE"
+_CHANGES = {
+    None: _EDIT,
+    ErrorCode.INVALID_ARGUMENT: _EDIT,
+    ErrorCode.RESULT_UNSERIALIZABLE: _EDIT,
+    ErrorCode.SCRIPT_PARSE: _EDIT,
+    ErrorCode.SIZE_LIMIT: _EDIT,
+    ErrorCode.UNSUPPORTED_OPTION: _EDIT,
+    ErrorCode.UNSUPPORTED_SCHEMA: _EDIT,
+    ErrorCode.AGENT_CAP: "--max-total-agents N",
+    ErrorCode.BUDGET_EXCEEDED: "--budget TOKENS",
+    ErrorCode.COST_LIMIT: "--max-cost DOLLARS",
+    ErrorCode.CPU_LIMIT: "--limit cpu_seconds=N",
+    ErrorCode.ITEM_CAP: "--limit max_items_per_call=N",
+    ErrorCode.MEMORY_LIMIT: "--limit memory_mb=N",
+}
+
+
+def command(name: str, store: RunStore, run_id: str) -> str:
+    return f"flowcage {name} {run_id}" + ("" if is_found_unasked(store) else f" --store {shlex.quote(store.name)}")
+
+
+def how_to_take(changes: Changes, store: RunStore | None, run_id: str) -> str:
+    branches = "1 branch" if len(changes.branches) == 1 else f"{len(changes.branches):,} branches"
+    changed = f"the workspace has changes to {count(len(changes.files), 'file')}"
+    if changes.branches:
+        changed += f" and {branches}"
+    if store is None:
+        return f"{changed}, which are lost, since the run is not stored"
+    return f"{changed}; to read them: {command('diff', store, run_id)}; to take them: {command('apply', store, run_id)}"
+
+
+def how_to_resume(store: RunStore, run_id: str, summary: RunSummary | None) -> str | None:
+    """An interrupted run has no `summary`."""
+    resume = command("resume", store, run_id)
+    if summary is None or summary.stop_reason == "cancelled":
+        return f"to go on, reusing the finished calls: {resume}"
+    if summary.stop_reason == "completed":
+        return f"to run only the failed agents again: {resume}" if summary.failures else None
+    if summary.error_code is None and summary.failures:
+        # The script may only have tripped over a failed agent's null.
+        return f"to run the failed agents again (add {_EDIT} if the script is at fault): {resume}"
+    change = _change(summary.error_code, summary.error_limit)
+    if change is None:
+        return f"once that is fixed, to go on, reusing the finished calls: {resume}"
+    how = " with an edited script (or other --args)" if change == _EDIT else ""
+    return f"to go on{how}, reusing the finished calls: {resume} {change}"
+
+
+def _change(code: ErrorCode | None, limit: str | None) -> str | None:
+    """The flag without which a resume would fail in the same way. `None` if the cause lies outside the run."""
+    if limit == "budget" and code != ErrorCode.BUDGET_EXCEEDED:
+        # The provider reports no usage, so no budget would do.
+        return "--budget none"
+    if limit == "max_cost" and code != ErrorCode.COST_LIMIT:
+        return "--max-cost none"
+    if limit not in (None, "budget", "max_cost", "max_total_agents"):
+        return f"--limit {limit}=N"
+    return _CHANGES.get(code)

@@ -1,0 +1,104 @@
+"""Showing a run's events on stderr: a live table on a terminal, and plain lines anywhere else."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+
+from flowcage.cli.display import output
+from flowcage.runs.summary import cost_of, dollars
+from flowcage.runs.view import CallView, RunView
+from flowcage.runs.waiting import SUSPENDED_FOR
+from flowcage.seam.events import (
+    AgentEndEvent,
+    AgentQueuedEvent,
+    AgentStartEvent,
+    AnswerEvent,
+    ContinuedEvent,
+    DetailEvent,
+    LogEvent,
+    PhaseEvent,
+    QuestionEvent,
+    StartEvent,
+    SuspendedEvent,
+    WarningEvent,
+)
+from flowcage.seam.text import clip, one_line
+from flowcage.store.store import Store
+
+_LOG_LENGTH = 4000
+
+
+@dataclass(frozen=True)
+class EventDisplay:
+    see: Callable[[DetailEvent], None]
+    """Applies an event to the view, and shows it."""
+    quiet: Callable[[], AbstractContextManager[object]] = nullcontext
+    """Inside it nothing is redrawn, so that a person can type."""
+
+
+@contextmanager
+def progress(view: RunView, store: Store | None, *, warnings: bool) -> Iterator[EventDisplay]:
+    """`summary.print_summary` tells how the run ended. On a terminal, keys steer a run that is in a `store`.
+
+    The process that owns a run needs no `warnings`, since its log shows them.
+    """
+
+    def line_for(event: DetailEvent) -> str | None:
+        return _event_line(event) if warnings or not isinstance(event, WarningEvent) else None
+
+    def print_line(event: DetailEvent) -> None:
+        view.apply(event)
+        if line := line_for(event):
+            output.note(line)
+
+    if output.is_terminal(sys.stderr) and output.console().is_interactive:
+        from flowcage.cli.display.live import LiveTable
+        from flowcage.cli.display.steering import Steering
+
+        steering = Steering(store) if store and output.is_terminal(sys.stdin) else None
+        with LiveTable(view, line_for, steering) as table:
+            yield EventDisplay(table.see, table.quiet)
+    else:
+        yield EventDisplay(print_line)
+
+
+def doing(call: CallView) -> str:
+    parts = (one_line(call.activity, 120), cost_of(call.usage) if call.usage else None)
+    now = "; ".join(filter(None, parts))
+    return f"#{call.seq} {one_line(call.label, 48)}" + (f" ({now})" if now else "")
+
+
+def warning_line(warning: str) -> str:
+    return f"warning: {one_line(warning, 2000)}"
+
+
+def _event_line(event: DetailEvent) -> str | None:
+    match event:
+        case StartEvent():
+            return f"run {event.run.id}: {one_line(event.run.meta.name, 80)}"
+        case ContinuedEvent():
+            return f"run {event.run.id}: going on with {one_line(event.run.meta.name, 80)}"
+        case SuspendedEvent():
+            return f"suspended: it is {SUSPENDED_FOR[event.reason]}"
+        case QuestionEvent():
+            return f"asked {event.question.id}: {one_line(event.question.text)}"
+        case AnswerEvent():
+            return f"{'unanswered' if event.expired else 'answered'} {event.question_id}"
+        case PhaseEvent():
+            return f"phase: {one_line(event.title)}"
+        case LogEvent():
+            # Indented, so that no line of a script's can pass for one of ours.
+            return "log: " + clip(event.message, _LOG_LENGTH).replace("\n", "\n     ")
+        case WarningEvent():
+            return warning_line(event.message)
+        case AgentQueuedEvent():
+            return f"#{event.seq} queued: {one_line(event.label, 80)}"
+        case AgentStartEvent() if not event.reused:
+            return f"#{event.seq} started: {one_line(event.label, 80)}"
+        case AgentEndEvent():
+            why = f" ({event.failure.kind}: {one_line(event.failure.reason, 300)})" if event.failure else ""
+            how = event.outcome if not event.reused else "failed earlier" if event.failure else "reused"
+            cost = f" ({dollars(event.usage.cost)})" if event.usage and event.usage.cost and not event.reused else ""
+            return f"#{event.seq} {how}{cost}: {one_line(event.label, 80)}{why}"
+    return None

@@ -1,0 +1,55 @@
+"""A run's questions, for the person who is to answer them. A script or a model wrote every word."""
+
+import time
+
+from flowcage.cli.display import output
+from flowcage.cli.display.advice import command
+from flowcage.runs.waiting import is_due, waits_for
+from flowcage.seam.questions import Question
+from flowcage.seam.text import exact_json, one_line
+from flowcage.store.records import StoredRun
+from flowcage.store.run_store import RunStore
+
+
+def question_text(question: Question) -> str:
+    """Nothing is cut, since a person must see all that they agree to."""
+    if question.tool is not None:
+        tool = exact_json(question.tool)
+        lines = [f"question {question.id}: may child #{question.seq} call the tool {tool} with these arguments?"]
+        lines.append(_quoted(exact_json(question.arguments, indent=2)))
+    else:
+        lines = [f"question {question.id}:", _quoted(question.text)]
+    if question.answer_schema is not None and question.tool is None:
+        lines.append(f"  its schema: {exact_json(question.answer_schema)}")
+    if question.expires_at is not None:
+        lines.append(f"  it expires in {max(0, question.expires_at - time.time()):,.0f} s")
+    return "\n".join(lines)
+
+
+def kind_of_answer(question: Question) -> str:
+    return "yes|no" if question.tool is not None else "TEXT" if question.answer_schema is None else "JSON"
+
+
+def how_to_answer(store: RunStore, run_id: str, question: Question) -> str:
+    return f"to answer: {command('answer', store, f'{run_id} {question.id} {kind_of_answer(question)}')}"
+
+
+def print_questions(store: RunStore, run: StoredRun) -> None:
+    for question in run.questions:
+        output.note(question_text(question), "bold")
+        output.note(how_to_answer(store, run.id, question))
+
+
+def print_waiting(store: RunStore, run: StoredRun) -> None:
+    """For a run that is queued or suspended."""
+    output.note(f"{run.status}: {one_line(run.meta.name, 80)} is {waits_for(run)}", "yellow")
+    print_questions(store, run)
+    if run.paused:
+        output.note(f"to let it go on: {command('unpause', store, run.id)}")
+    elif is_due(run) and "flags" in run.origin:
+        output.note(f"to go on with it here: {command('unpause', store, run.id)}")
+
+
+def _quoted(text: str) -> str:
+    """So that no line of theirs can pass for one of ours."""
+    return "\n".join(f"  | {line}" for line in text.split("\n"))

@@ -1,0 +1,123 @@
+"""What the keys do under the live table, and the lines that say so."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+from flowcage.runs.children import headed
+from flowcage.runs.client import Runs
+from flowcage.runs.view import AttemptView, CallView
+from flowcage.seam.errors import WorkflowError
+from flowcage.seam.text import one_line
+from flowcage.store.store import Store
+
+Act = Callable[[], Awaitable[str]]
+"""Gives a line that says what it did."""
+_LINES_OF_A_TURN = 4
+
+
+@dataclass
+class _Doubt:
+    question: str
+    act: Act
+
+
+class Steering:
+    """`press` only decides, since the view is locked meanwhile. `carry_out` and `refresh` go to the store."""
+
+    def __init__(self, store: Store) -> None:
+        self.run_id = ""
+        self.chosen: CallView | None = None
+        self.transcript: list[str] | None = None
+        """The chosen child's, while it is open."""
+        self._runs = Runs(store)
+        self._doubt: _Doubt | None = None
+        self._news = ""
+        self._is_paused = False
+
+    def press(self, key: str, attempt: AttemptView) -> Act | None:
+        doubt, self._doubt, self._news = self._doubt, None, ""
+        if doubt is not None:
+            return doubt.act if key == "y" else None
+        match key, self.chosen:
+            case "p", _:
+                return self._toggle_pause
+            case "c", _:
+                self._doubt = _Doubt("cancel the run?", self._cancel)
+            case "up" | "down", _:
+                self._move(attempt, forward=key == "down")
+            case "escape", _:
+                self.chosen, self.transcript = None if self.transcript is None else self.chosen, None
+            case "enter", CallView():
+                self.transcript = [] if self.transcript is None else None
+            case "x", CallView(seq=seq) as child:
+                self._doubt = _Doubt(f"stop {_name(child)}, so that it gives null?", lambda: self._stop(seq))
+            case "r", CallView(seq=seq) as child:
+                self._doubt = _Doubt(f"restart {_name(child)} from its prompt?", lambda: self._restart(seq))
+            case "enter" | "x" | "r", None:
+                self._news = "first choose a child, with the arrow keys"
+        return None
+
+    def carry_out(self, act: Act) -> None:
+        async def tried() -> str:
+            try:
+                return await act()
+            except WorkflowError as error:
+                return one_line(error.message)
+
+        self._news = asyncio.run(tried())
+
+    def refresh(self) -> None:
+        """Somebody else may have paused it, and an open child's transcript grows."""
+        store = self._runs.store
+        try:
+            self._is_paused = store.get(self.run_id).paused
+            if self.chosen and self.transcript is not None:
+                self.transcript = []
+                for title, turn in headed(store.transcript(self.run_id, self.chosen.seq)):
+                    lines = turn.text.split("\n", _LINES_OF_A_TURN)[:_LINES_OF_A_TURN]
+                    self.transcript += [title, *(f"  | {one_line(line, 400)}" for line in lines if line)]
+        except WorkflowError as error:
+            self._news = one_line(error.message)
+
+    def prompt(self) -> tuple[str, str]:
+        """The last line, and its style."""
+        if self._doubt is not None:
+            return f"{self._doubt.question} y/n", "bold yellow"
+        child = f"enter {'open' if self.transcript is None else 'close'}, x stop, r restart, " if self.chosen else ""
+        keys = f"up/down choose a child, {child}{'p go on (paused)' if self._is_paused else 'p pause'}, c cancel"
+        return (self._news, "yellow") if self._news else (keys, "dim")
+
+    def _move(self, attempt: AttemptView, *, forward: bool) -> None:
+        """The choice stays on a child that ends, so that no key meant for it reaches another."""
+        at, seqs = self.chosen.seq if self.chosen else 0, [call.seq for call in unfinished(attempt)]
+        before, after = [seq for seq in seqs if seq < at], [seq for seq in seqs if seq > at]
+        if nearest := after[:1] if forward or not self.chosen else before[-1:]:
+            self.chosen = attempt.calls[nearest[0]]
+            self.transcript = None if self.transcript is None else []
+
+    async def _toggle_pause(self) -> str:
+        await (self._runs.unpause if self._is_paused else self._runs.pause)(self.run_id)
+        self._is_paused = not self._is_paused
+        return ""
+
+    async def _cancel(self) -> str:
+        await self._runs.cancel(self.run_id, "from the terminal")
+        return "cancelling"
+
+    async def _stop(self, seq: int) -> str:
+        await self._runs.stop_child(self.run_id, seq)
+        return f"asked #{seq} to stop"
+
+    async def _restart(self, seq: int) -> str:
+        await self._runs.restart_child(self.run_id, seq)
+        return f"asked #{seq} to begin again"
+
+
+def unfinished(attempt: AttemptView) -> list[CallView]:
+    calls = (call for call in attempt.calls.values() if call.status in ("running", "queued"))
+    return sorted(calls, key=lambda call: call.seq)
+
+
+def _name(child: CallView) -> str:
+    return f"#{child.seq} {one_line(child.label, 48)}"

@@ -1,0 +1,89 @@
+"""From flags to an `Engine`."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from flowcage.cli.display import output
+from flowcage.cli.setup.flags import Flags
+from flowcage.cli.setup.settings import choose_provider, configure, names_provider
+from flowcage.cli.setup.stores import store_for_new_runs
+from flowcage.config import Config
+from flowcage.config.providers import ModelTable
+from flowcage.config.sandboxes import DAEMON_SECONDS
+from flowcage.engine.engine import Engine
+from flowcage.providers.tool_rules import NO_TOOLS
+from flowcage.sandbox.base import Sandbox
+from flowcage.seam.agents import Provider
+from flowcage.store.run_store import RunStore
+
+
+def build_engine(
+    flags: Flags, *, config: Config | None = None, server: bool = False, origin: Mapping[str, Any] | None = None
+) -> Engine:
+    """Each stored run keeps `origin`, and what `flowcage resume` needs to build this engine again.
+
+    A `server` keeps sandboxes warm and never falls back to the process sandbox, and neither do resumes of its runs.
+    `config` is `configure(flags)`, for a caller that already has it.
+    """
+    config = config or configure(flags)
+    providers = _providers(flags, config, server=server)
+    if server:
+        flags = dataclasses.replace(flags, sandbox=config.sandbox.chosen or "docker")
+    sandbox = config.sandbox.build() if server else cold_sandbox(flags, config)
+    workspace, store = config.workspace.build(), _store(flags, config, origin or {})
+    return Engine(providers, limits=config.limits, sandbox=sandbox, store=store, workspace=workspace)
+
+
+def _providers(flags: Flags, config: Config, *, server: bool) -> dict[str, Provider]:
+    if flags.dry_run:
+        from flowcage.providers.dry_run import DryRunProvider
+
+        real: dict[str, Any] = {"agent_types": config.build_agent_types()}
+        if names_provider(flags):
+            real = {"like": chosen_provider(flags, config)}
+        return {"dry-run": DryRunProvider(seed=flags.seed or 0, fail_rate=flags.fail_rate or 0, **real)}
+    name, table = choose_provider(flags, config)
+    provider = table.build(config.build_agent_types())
+    has_files = config.workspace.folder or (isinstance(table, ModelTable) and table.workspace)
+    if isinstance(table, ModelTable) and not (server or has_files or table.tools or table.mcp_servers):
+        output.note(f"note: {NO_TOOLS}")
+    return {name: provider}
+
+
+def chosen_provider(flags: Flags, config: Config) -> Provider:
+    return choose_provider(flags, config)[1].build(config.build_agent_types())
+
+
+def cold_sandbox(flags: Flags, config: Config) -> Sandbox:
+    """The sandbox of a command that ends with its work, so that nothing is worth starting ahead of need."""
+    settings = config.sandbox.model_copy(update={"warm": 0})
+    if not (is_auto(flags, config) and (reason := _missing_daemon())):
+        return settings.build()
+    sandbox = settings.build_process()
+    output.note(f"warning: {reason}; using the process sandbox, which has {sandbox.protection()}", "yellow")
+    return sandbox
+
+
+def is_auto(flags: Flags, config: Config) -> bool:
+    return flags.sandbox == "auto" or config.sandbox.chosen is None
+
+
+def _missing_daemon() -> str | None:
+    """Why no daemon answers. One that answers and then refuses is not missing, and is never worked around."""
+    from flowcage.sandbox.docker.daemon import NoDaemon, connect
+
+    try:
+        connect(DAEMON_SECONDS).close()
+    except NoDaemon as error:
+        return error.reason
+    return None
+
+
+def _store(flags: Flags, config: Config, origin: Mapping[str, Any]) -> RunStore | None:
+    if (address := store_for_new_runs(flags, config)) is None:
+        return None
+    kept = {name: value for name, value in flags.given().items() if name != "store"}
+    launch = {"directory": str(Path.cwd()), "flags": kept}
+    return RunStore(address, origin={**origin, **launch})

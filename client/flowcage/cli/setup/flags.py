@@ -1,0 +1,124 @@
+"""The flags that several commands share, each declared once."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from typer import Argument, Option
+
+RunId = Annotated[str, Argument(metavar="RUN", help="A run's id, or the beginning of one.")]
+AsJson = Annotated[bool, Option("--json", help="Answer in JSON.")]
+
+
+def _flag(name: str, metavar: str | None, text: str) -> Any:
+    return Option(name, metavar=metavar, help=text, show_default=False)
+
+
+@dataclass(frozen=True)
+class Flags:
+    """As typed, and all plain JSON, so that a run can keep them for its resume. None of them holds a key."""
+
+    model: Annotated[
+        str | None, _flag("--model", "SPEC", "Children are this model, as in deepseek:NAME or openrouter:NAME.")
+    ] = None
+    base_url: Annotated[
+        str | None, _flag("--base-url", "URL", "Reach the model at this OpenAI-compatible server or proxy.")
+    ] = None
+    api_key_env: Annotated[
+        str | None, _flag("--api-key-env", "NAME", "The variable with the model's key. --base-url gets no other.")
+    ] = None
+    workspace: Annotated[
+        str | None, _flag("--workspace", "DIR", "Let the model list, read and search this folder, or see --shell.")
+    ] = None
+    shell: Annotated[
+        bool, _flag("--shell", None, "Children work with a shell in a private copy of --workspace, under bubblewrap.")
+    ] = False
+    shell_image: Annotated[
+        str | None, _flag("--shell-image", "IMAGE", "As --shell, but in a container of this image.")
+    ] = None
+    agent_command: Annotated[
+        str | None, _flag("--agent-command", "CMD", "Children are this command: prompt on stdin, reply on stdout.")
+    ] = None
+    acp_command: Annotated[
+        str | None, _flag("--acp-command", "CMD", "Children are this Agent Client Protocol agent.")
+    ] = None
+    provider: Annotated[
+        str | None, _flag("--provider", "NAME", "Children are this provider of flowcage.toml. Default: its first.")
+    ] = None
+    dry_run: Annotated[
+        bool, _flag("--dry-run", None, "Children make up their replies. Nothing is paid for or stored.")
+    ] = False
+    fail_rate: Annotated[
+        float | None, _flag("--fail-rate", "P", "With --dry-run: the chance that a child fails, from 0 to 1.")
+    ] = None
+    seed: Annotated[int | None, _flag("--seed", "N", "With --dry-run: picks other made-up replies.")] = None
+    sandbox: Annotated[
+        Literal["auto", "docker", "process", "kubernetes"] | None,
+        _flag(
+            "--sandbox",
+            "KIND",
+            "auto, docker, process or kubernetes. Default: flowcage.toml's, else auto (docker for servers).",
+        ),
+    ] = None
+    max_total_agents: Annotated[
+        int | None, _flag("--max-total-agents", "N", "The most agent() calls in a run. Default: 1000.")
+    ] = None
+    limit: Annotated[
+        list[str] | None, _flag("--limit", "NAME=N", "Set any limit, as in memory_mb=128. May be repeated.")
+    ] = None
+    config: Annotated[
+        str | None, _flag("--config", "FILE", "Trust this file's settings, and read no other flowcage.toml.")
+    ] = None
+    store: Annotated[
+        str | None,
+        _flag("--store", "PATH", "A file or postgresql:// URL. Default: $FLOWCAGE_STORE, or in your state folder."),
+    ] = None
+    no_store: Annotated[bool, _flag("--no-store", None, "Keep nothing. The run cannot be resumed.")] = False
+    fail_on_loss: Annotated[
+        bool, _flag("--fail-on-loss", None, "Exit with 3 if the run completes with a failed child or a dropped item.")
+    ] = False
+
+    def given(self) -> dict[str, Any]:
+        values = dataclasses.asdict(self)
+        return {name: value for name, value in values.items() if value is not None and value is not False}
+
+
+ALL = tuple(field.name for field in dataclasses.fields(Flags))
+STORE = ("config", "store")
+SANDBOX = ("sandbox", "limit", "config")
+REAL_PROVIDERS = ("model", "agent_command", "acp_command", "provider")
+PROVIDER_CHOICES = (*REAL_PROVIDERS, "dry_run")
+MODEL_DETAILS = ("base_url", "api_key_env", "workspace")
+SHELL = ("shell", "shell_image")
+DRY_RUN_DETAILS = ("fail_rate", "seed")
+
+
+def all_but(*names: str) -> list[str]:
+    return [name for name in ALL if name not in names]
+
+
+def spelt(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def takes_flags(*names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Give a command the shared flags `names`, as in `@takes_flags(*STORE)`. It gets them as `flags: Flags`."""
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(command)
+        def with_flags(**values: Any) -> None:
+            shared = {name: values.pop(name) for name in names}
+            command(flags=Flags(**shared), **values)
+
+        own = [each for each in inspect.signature(command).parameters.values() if each.name != "flags"]
+        shared = [inspect.signature(Flags).parameters[name] for name in names]
+        parameters = [each.replace(kind=inspect.Parameter.KEYWORD_ONLY) for each in (*own, *shared)]
+        # Typer reads a command's flags from these two.
+        vars(with_flags)["__signature__"] = inspect.Signature(parameters)
+        with_flags.__annotations__ = {each.name: each.annotation for each in parameters}
+        return with_flags
+
+    return decorate

@@ -1,0 +1,94 @@
+"""Scripts and JSON, as a command line names them."""
+
+import json
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from flowcage.cli.display import output
+from flowcage.project.links import refuse_link_out
+from flowcage.project.workflows import read_script, saved_workflows
+from flowcage.seam.errors import invalid
+from flowcage.seam.limits import Limits
+from flowcage.seam.text import one_line, well_formed
+
+RALPH = Path(__file__).parents[2] / "tool" / "ralph.js"
+# Also inside the quotes that cmd.exe leaves in place, or that a word processor has curled.
+_MEANT_AS_JSON = re.compile(r"""[\s\ufeff]*(\\?"|['‘“`\\]*[{\[])""")
+
+
+def load_script(written: str, limits: Limits) -> tuple[str, str]:
+    """The text of a file or else of a saved workflow, and the file's name for messages."""
+    refuse_link_out(written)
+    path = _find_script(written)
+    text = read_script(path, limits.max_script_bytes)
+    # It would run, and return null. But it is far more likely what a failed download or redirect left.
+    if not text.strip():
+        raise invalid(f"{path} is empty; write the script into it")
+    return text, str(path)
+
+
+def named_workflows() -> dict[str, Path]:
+    """A saved workflow hides a bundled one of its name."""
+    return {"ralph": RALPH} | {name: shortened(path, Path.cwd()) for name, path in saved_workflows(Path.cwd()).items()}
+
+
+def _find_script(written: str) -> Path:
+    # Not pathlib's tests, which raise for a name that is too long, such as a script pasted in place of its file.
+    if os.path.lexists(written) and not os.path.isdir(written):  # noqa: PTH112
+        return Path(written)
+    named = named_workflows()
+    if written in named:
+        return named[written]
+    if "/" in written or written.endswith((".js", ".mjs", ".ts")):
+        return Path(written)
+    raise invalid(
+        f"there is no file or saved workflow named {one_line(written)!r}; the saved ones are {', '.join(sorted(named))}"
+    )
+
+
+def shortened(path: Path, directory: Path) -> Path:
+    return path.relative_to(directory) if path.is_relative_to(directory) else path
+
+
+def load_args(written: str) -> Any:
+    """The value of `--args`: as `load_json`, but what does not even begin like JSON is text."""
+    if not written.strip():
+        raise invalid("--args is empty; give it a value, or leave it out")
+    if written.startswith("@") or _MEANT_AS_JSON.match(written):
+        return load_json("--args", written, """; text that begins like this goes in JSON's quotes: --args '"..."'""")
+    if well_formed(written) != written:
+        raise invalid("--args is not UTF-8 text; set the terminal to UTF-8, or name a UTF-8 file: --args @FILE")
+    with suppress(ValueError):
+        return json.loads(written)
+    if written.endswith(".json") and os.path.isfile(written):  # noqa: PTH113
+        output.note(f"warning: --args is the text {written!r}; for that file's content, put @ before it", "yellow")
+    return written
+
+
+def load_json(flag: str, written: str, advice: str = "") -> Any:
+    """The value of a flag that takes `JSON` or `@FILE`."""
+    if not written.startswith("@"):
+        fix = f"""quote it for the shell, as in {flag} '{{"name": "value"}}', or name a file: {flag} @FILE"""
+        return _parse(os.fsencode(written), flag, fix + advice)
+    path = Path(os.path.expanduser(written[1:]))
+    refuse_link_out(path)
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise invalid(f"{flag}: cannot read the file {written[1:]!r}: {error.strerror}{advice}") from error
+    return _parse(data, f"{flag} {written}", "it takes one value, with double quotes, no comment and no trailing comma")
+
+
+def _parse(data: bytes, source: str, fix: str) -> Any:
+    try:
+        return json.loads(data)
+    except json.JSONDecodeError as error:
+        where = f"line {error.lineno}, column {error.colno}"
+        raise invalid(f"{source} is not JSON ({where}: {error.msg}); {fix}") from None
+    except UnicodeDecodeError:
+        raise invalid(f"{source} is not UTF-8 text; save it as UTF-8") from None
+    except (ValueError, RecursionError):
+        raise invalid(f"{source} is nested too deeply, or holds a number of thousands of digits") from None

@@ -1,0 +1,92 @@
+"""The directory and the flags with which a stored run is resumed."""
+
+import contextlib
+import dataclasses
+import os
+import shlex
+from pathlib import Path
+from typing import Any
+
+from flowcage.cli.display import output
+from flowcage.cli.setup.flags import ALL, MODEL_DETAILS, PROVIDER_CHOICES, SHELL, Flags
+from flowcage.cli.setup.inputs import shortened
+from flowcage.cli.setup.settings import limit_changes
+from flowcage.cli.setup.stores import chosen_store
+from flowcage.project.workflows import read_script
+from flowcage.providers.model.endpoints import vendor_of
+from flowcage.seam.errors import WorkflowError, invalid
+from flowcage.seam.limits import Limits
+from flowcage.seam.text import one_line
+from flowcage.store.run_store import RunStore
+
+
+class ResumeSetup:
+    """A run that the SDK started has stored neither, and takes those of this command."""
+
+    def __init__(self, run: str, given: Flags) -> None:
+        store = RunStore(address := chosen_store(given))
+        self.run = store.get(run)
+        self._given = given
+        self._plan = store.plan(self.run.id)
+        self._directory = Path(self.run.origin.get("directory") or Path.cwd())
+        earlier = self.run.origin.get("flags") or {"provider": self._plan.subagent_provider}
+        if unknown := earlier.keys() - set(ALL):
+            raise invalid(f"run {self.run.id} uses {min(unknown)}, a setting of a newer flowcage; upgrade flowcage")
+        self.flags = dataclasses.replace(overridden(Flags(**earlier), given), store=str(store.path or address))
+
+    def in_its_directory(self) -> contextlib.AbstractContextManager[None]:
+        if not os.access(self._directory, os.X_OK):
+            raise invalid(f"run {self.run.id} was started in {self._directory}, which is gone; create it again")
+        return contextlib.chdir(self._directory)
+
+    def seen_from_its_directory(self, filename: str) -> str:
+        return str(shortened(Path(filename).absolute(), self._directory))
+
+    def warn_if_edited(self, limits: Limits) -> None:
+        """Whoever has mended the file expects the mended script to run."""
+        path = self._directory / (self._plan.filename or "")
+        with contextlib.suppress(OSError, WorkflowError):
+            # A pipe would be waited for.
+            if path.is_file() and read_script(path, limits.max_script_bytes) != self._plan.script:
+                name = one_line(shlex.quote(str(shortened(path, Path.cwd()))), 4096)
+                output.note(
+                    f"warning: {name} differs from the stored script, which is what runs; to run it: --script {name}",
+                    "yellow",
+                )
+
+    def options(self) -> dict[str, Any]:
+        """Overrides of what the SDK or the tool may have stored with the run."""
+        # The engine has one provider, the one that the flags choose.
+        options: dict[str, Any] = {"subagent_provider": None}
+        if "max_total_agents" in limit_changes(self._given):
+            options["max_total_agents"] = None
+        return options
+
+
+def overridden(earlier: Flags, given: Flags) -> Flags:
+    changes = given.given()
+    for name in changes.keys() & {"config", "workspace"}:
+        changes[name] = str(Path(changes[name]).absolute())
+    limits = limit_changes(earlier) | limit_changes(given)
+    changes["limit"] = [f"{name}={'none' if value is None else value}" for name, value in limits.items()]
+    changes["max_total_agents"] = None
+    outdated = _outdated(earlier, given)
+    if given.shell or given.shell_image:
+        outdated |= {*SHELL}
+    if earlier.shell or earlier.shell_image:
+        outdated -= {"workspace"}
+    kept = {name: value for name, value in earlier.given().items() if name not in outdated}
+    return Flags(**kept | changes)
+
+
+def _outdated(earlier: Flags, given: Flags) -> set[str]:
+    """The earlier flags that make no sense beside the given ones."""
+    if given.agent_command or given.acp_command or given.provider:
+        return {*PROVIDER_CHOICES, *MODEL_DETAILS}
+    outdated = {"agent_command", "acp_command"} if given.model else set()
+    # A key is never sent to another server than the one that it was named for.
+    if given.base_url not in (None, earlier.base_url):
+        outdated |= {"api_key_env"}
+    if given.model and vendor_of(given.model) not in (None, vendor_of(earlier.model or "")):
+        outdated |= {"base_url", "api_key_env"}
+    return outdated

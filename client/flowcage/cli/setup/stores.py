@@ -1,0 +1,61 @@
+"""Which run store a command uses."""
+
+import os
+from pathlib import Path
+from typing import Literal
+
+import platformdirs
+
+from flowcage.cli.setup.flags import Flags
+from flowcage.cli.setup.settings import refuse_idle_flags
+from flowcage.config import Config
+from flowcage.config.loading import load_trusted
+from flowcage.project.links import refuse_links_at_store
+from flowcage.seam.errors import WorkflowError, invalid
+from flowcage.store.run_store import RunStore, is_url
+
+STORE_VARIABLE = "FLOWCAGE_STORE"
+
+
+def default_store_path() -> Path:
+    return platformdirs.user_state_path("flowcage") / "runs.db"
+
+
+def named_store(flags: Flags) -> str | None:
+    """Either of these comes before a config file's."""
+    if not flags.store and os.environ.get(STORE_VARIABLE) == "":
+        raise invalid(f"{STORE_VARIABLE} is empty; give it a path or a postgresql:// URL, or unset it")
+    return flags.store or os.environ.get(STORE_VARIABLE)
+
+
+def store_address(chosen: str | Path | Literal[False] | None) -> str | Path:
+    if chosen and not is_url(chosen):
+        refuse_links_at_store(chosen)
+    return chosen or default_store_path()
+
+
+def chosen_store(flags: Flags) -> str | Path:
+    """Where to look for runs: the store that was named, else the trusted config file's, else the default."""
+    refuse_idle_flags(flags)
+    configured = load_trusted(flags.config).store if flags.config or not named_store(flags) else None
+    return store_address(named_store(flags) or configured)
+
+
+def store_for_new_runs(flags: Flags, config: Config) -> str | Path | None:
+    """`None` if they are not to be kept."""
+    # A dry run is never stored, or a resume would take its made-up replies for real ones.
+    if flags.dry_run or flags.no_store or (chosen := named_store(flags) or config.store) is False:
+        return None
+    return store_address(chosen)
+
+
+def open_store(flags: Flags) -> RunStore:
+    return RunStore(chosen_store(flags))
+
+
+def is_found_unasked(store: RunStore) -> bool:
+    """Whether a command with no --store and no --config would look in `store`."""
+    try:
+        return open_store(Flags()).name == store.name
+    except WorkflowError:
+        return False

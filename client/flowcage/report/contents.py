@@ -1,0 +1,135 @@
+"""A run's view and its stored texts, cut to a size that a page can hold."""
+
+import json
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from operator import attrgetter
+
+from flowcage.runs.children import child_usage, headed
+from flowcage.runs.results import stored_changes
+from flowcage.runs.stored import read_view
+from flowcage.runs.view import AttemptView, CallView, RunView
+from flowcage.seam.plan import Plan
+from flowcage.seam.results import RunSummary
+from flowcage.seam.spending import Usage
+from flowcage.seam.turns import Turn
+from flowcage.seam.workspace import Changes
+from flowcage.store.records import StoredCall, StoredRun
+from flowcage.store.store import Store
+
+MOST_CHILDREN = 5000
+LONGEST_TEXT = 30_000
+# In characters, shared equally among the prompts, replies and schemas.
+_ALL_TEXTS = 6_000_000
+_LONGEST_INDENTED = 200_000
+# Likewise among the children's turns.
+_ALL_TURNS = 4_000_000
+_SHORTEST_TURN = 200
+
+
+@dataclass
+class Contents:
+    run: StoredRun
+    view: RunView
+    plan: Plan
+    summary: RunSummary
+    paid: list[CallView]
+    """The children of every attempt that were not replayed, by their start."""
+    children: list[CallView]
+    """The calls of the latest attempt, by `seq`."""
+    now: float
+    link: Callable[[int], str | None] = lambda seq: None
+    """From a child's number to the place that shows it."""
+    call_texts: dict[CallView, dict[str, str]] = field(default_factory=dict)
+    turns: dict[CallView, list[tuple[str, str]]] = field(default_factory=dict)
+    """Each with its heading."""
+    usages: dict[CallView, Usage] = field(default_factory=dict)
+    """Over all attempts."""
+    texts: dict[str, str] = field(default_factory=dict)
+    changes: Changes | None = None
+
+    def length(self, attempt: AttemptView) -> float:
+        """In seconds, so far."""
+        goes_on = attempt is self.view.latest and self.run.status == "running" and attempt.summary is None
+        return max(attempt.last_heard, self.now if goes_on else 0) - attempt.began
+
+
+def outline(run: StoredRun, view: RunView, plan: Plan) -> Contents:
+    """All that needs no further reading."""
+    calls = [call for attempt in view.attempts.values() for call in attempt.calls.values()]
+    paid = sorted((call for call in calls if call.began and not call.replayed), key=attrgetter("attempt", "began"))
+    children = [view.latest.calls[seq] for seq in sorted(view.latest.calls)]
+    return Contents(run, view, plan, run.summary or view.so_far(), paid, children, time.time())
+
+
+def read_contents(store: Store, run: StoredRun) -> Contents:
+    contents = outline(run, read_view(store, run), store.plan(run.id))
+    shown = most_telling(contents.children)
+    listed = {child.key: child for child in shown}
+    contents.link = {child.seq: f"#child-{child.seq}" for child in shown}.get
+    room = min(LONGEST_TEXT, _ALL_TEXTS // (3 * len(listed) + 1))
+    for key, call in store.calls(run.id):
+        if child := listed.get(key):
+            contents.call_texts[child] = call_texts(run, child, call, room)
+    for child in listed.values():
+        turns = store.transcript(run.id, child.seq) if child.began else []
+        contents.usages[child] = child_usage(child, turns)
+        contents.turns[child] = _fitted(turns, _ALL_TURNS // len(listed))
+    contents.texts = run_texts(store, run, contents.plan)
+    contents.changes = stored_changes(store, run.id)
+    return contents
+
+
+def call_texts(run: StoredRun, child: CallView, call: StoredCall, room: int) -> dict[str, str]:
+    options = dict(call.options)
+    schema = options.pop("schema", None)
+    # A child that is still running has only an earlier attempt's record, of which the reply is not its own.
+    answered = call.reply_json and (child.status == "reused" or call.attempt == run.attempt)
+    texts = {
+        "Prompt": call.prompt,
+        "Reply": _readable(call.reply_json) if answered else None,
+        "Rejected reply": child.failure and child.failure.raw_text,
+        "Options": "\n".join(f"{name}: {value}" for name, value in options.items()),
+        "Schema": schema,
+    }
+    return {title: excerpt(text, room) for title, text in texts.items() if text}
+
+
+def run_texts(store: Store, run: StoredRun, plan: Plan) -> dict[str, str]:
+    value = store.value_json(run.id) if run.status == "completed" else None
+    whole = {"Result": _readable(value), "Arguments": _readable(plan.args_json), "Script": plan.script}
+    return {title: excerpt(text, 4 * LONGEST_TEXT) for title, text in whole.items() if text}
+
+
+def most_telling(children: list[CallView]) -> list[CallView]:
+    """At most `MOST_CHILDREN`, in their order. Those that gave no reply are the last to be left out."""
+    kept = set(sorted(children, key=lambda child: child.status in ("completed", "reused"))[:MOST_CHILDREN])
+    return [child for child in children if child in kept]
+
+
+def excerpt(text: str, length: int) -> str:
+    """Both ends of a long text, since a prompt's question is as often at its end."""
+    if len(text) <= length:
+        return text
+    half = length // 2
+    return f"{text[:half]}\n[… {len(text) - 2 * half:,} characters left out …]\n{text[-half:]}"
+
+
+def _fitted(turns: list[Turn], room: int) -> list[tuple[str, str]]:
+    lines = [(heading, turn.text) for heading, turn in headed(turns)]
+    half = max(1, room // _SHORTEST_TURN // 2)
+    if (hidden := len(lines) - 2 * half) > 0:
+        lines[half:-half] = [(f"Left out here: {hidden:,} more. `flowcage show RUN --child N` has them all", "")]
+    each = min(LONGEST_TEXT, max(_SHORTEST_TURN, room // (len(lines) + 1)))
+    return [(heading, excerpt(text, each)) for heading, text in lines]
+
+
+def _readable(json_text: str | None) -> str | None:
+    if not json_text or (len(json_text) > _LONGEST_INDENTED and not json_text.startswith('"')):
+        return json_text
+    try:
+        value = json.loads(json_text)
+    except ValueError:
+        return json_text
+    return (value or '""') if isinstance(value, str) else json.dumps(value, ensure_ascii=False, indent=2)

@@ -1,0 +1,137 @@
+"""The parts that the report and the live page both have: the heading, the figures, the losses and the log."""
+
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
+from xml.etree.ElementTree import Element
+
+from flowcage.report.contents import Contents, excerpt
+from flowcage.report.markup import Content, duration, opened, tag
+from flowcage.runs.summary import count, dollars, is_used, spend_lines, worktree_lines
+from flowcage.runs.view import CallView
+from flowcage.runs.waiting import is_over
+from flowcage.seam.results import ChildFailure, DroppedItem
+from flowcage.seam.spending import Usage
+from flowcage.seam.text import clip, one_line
+
+T = TypeVar("T")
+LINE_LENGTH = 1000
+_MOST_LINES = 500
+# Longer lists start folded.
+_OPEN_LINES = 12
+
+
+def heading(contents: Contents, *beside: Content) -> Element:
+    run = contents.run
+    started = time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(run.started_at))
+    when = f"attempt {run.attempt} · started {started}" if run.attempt else f"submitted {started}"
+    error = run.summary and run.summary.error
+    code = run.summary and run.summary.error_code
+    return tag(
+        "header",
+        tag("h1", tag("bdi", one_line(run.meta.name, 120)), tag(f"span.pill.{run.status}", run.status)),
+        beside,
+        tag("p", clip(run.meta.description, LINE_LENGTH)),
+        tag("p.quiet", f"Run {run.id} · {when}"),
+        tag("div.text.alarm", f"{code}: " if code else None, excerpt(error, 4 * LINE_LENGTH)) if error else None,
+    )
+
+
+def figure(name: str, value: str, *note: Content) -> Element:
+    return tag("div.card", tag("dt", name), tag("dd", value), tag("dd.quiet", note))
+
+
+def figures(contents: Contents) -> Content:
+    summary, statuses = contents.summary, contents.view.latest.statuses
+    lengths = [contents.length(attempt) for attempt in contents.view.attempts.values()]
+    resumed = len(lengths) > 1
+    used = contents.view.latest.usage
+    ever = paid_usage(contents.paid) if resumed else used
+    saved = paid_usage(child.original for child in contents.children if child.original)
+    called, dropped = summary.agents_started, summary.dropped_count
+    counts = {
+        "ran": summary.agents_ran - statuses["running"],
+        "running": statuses["running"],
+        "never started" if is_over(contents.run) else "queued": called - summary.agents_ran - summary.agents_reused,
+    }
+    progress = ", ".join(f"{number:,} {word}" for word, number in counts.items() if number or word == "ran")
+    budget = contents.plan.budget
+    output = f"{used.output_tokens:,}" + (f" of {budget:,}" if budget else "")
+    cards = tag(
+        "dl.figures",
+        figure("Children", f"{called:,}", progress),
+        figure("Reused", f"{statuses['reused']:,}", f"{count(tokens(saved), 'token')} saved") if resumed else None,
+        figure("Failed", f"{len(summary.failures):,}", f"and {dropped:,} dropped" if dropped else ""),
+        figure("Tokens", f"{tokens(used):,}", f"{used.input_tokens:,} in, {output} out"),
+        # A release that kept no total knew no prices.
+        _cost(contents, summary.total_usage if is_used(summary.total_usage) else ever, resumed=resumed),
+        figure("Time", duration(lengths[-1]), ""),
+        figure("All attempts", f"{tokens(ever):,}", f"tokens, in {duration(sum(lengths))}") if resumed else None,
+    )
+    return cards, [tag("p.quiet.spend", line) for line in spend_lines(summary)]
+
+
+def _cost(contents: Contents, spent: Usage, *, resumed: bool) -> Element | None:
+    if (ceiling := contents.plan.max_cost) is None:
+        return figure("Cost", dollars(spent.cost), "in all attempts" if resumed else "") if is_used(spent) else None
+    counted = (spent.cost or 0) + contents.summary.lost_cost
+    meter = tag("progress", value=f"{min(1, counted / ceiling):.3f}", aria_label="Share of the ceiling")
+    return figure("Cost", dollars(spent.cost if is_used(spent) else 0), f"of {dollars(ceiling)}", meter)
+
+
+def losses(contents: Contents) -> Element | None:
+    def failure_line(failure: ChildFailure) -> Content:
+        name, target = f"#{failure.seq} {one_line(failure.label, 80)}", contents.link(failure.seq)
+        link = tag("a", name, href=target) if target else tag("span", name)
+        return link, tag("span", tag("b", f"{failure.kind}: "), clip(failure.reason, LINE_LENGTH))
+
+    def dropped_line(item: DroppedItem) -> Content:
+        stage = f", stage {item.stage}" if item.hook == "pipeline" else ""
+        return tag("span", f"{item.hook} item {item.index}{stage}"), tag("span", clip(item.error, LINE_LENGTH))
+
+    summary = contents.summary
+    lists = [
+        _lines("Failed children", summary.failures, failure_line),
+        _lines("Dropped items", summary.dropped, dropped_line),
+        _lines("Warnings", summary.warnings, lambda text: tag("span", clip(text, LINE_LENGTH))),
+        _lines("Kept worktrees", list(worktree_lines(summary)), lambda text: tag("span", text)),
+    ]
+    return tag("section.losses", tag("h2", "What went wrong"), lists) if lists != [None] * len(lists) else None
+
+
+def log(contents: Contents, *, is_open: bool) -> Element | None:
+    def line(entry: tuple[int, float, str]) -> Content:
+        _, moment, text = entry
+        return tag("time.quiet", duration(moment - attempt.began)), tag("span", clip(text, LINE_LENGTH))
+
+    attempt = contents.view.latest
+    entries = [(event.number, event.time, event.message) for event in attempt.log]
+    entries += [(event.number, event.time, f"phase: {event.title}") for event in attempt.phase_changes]
+    title = "Log" if len(entries) == attempt.lines_heard else f"Log, the last of {attempt.lines_heard:,} lines"
+    return _lines(title, sorted(entries), line, is_open=is_open)
+
+
+def text_card(title: str, text: str, *, is_open: bool = False) -> Element:
+    return tag("details.card", tag("summary", title), tag("div.text", text), data_key=title, **opened(is_open))
+
+
+def _lines(
+    title: str, items: Sequence[T], line: Callable[[T], Content], *, is_open: bool | None = None
+) -> Element | None:
+    if not items:
+        return None
+    half, hidden = _MOST_LINES // 2, len(items) - _MOST_LINES
+    rows = [tag("li", line(item)) for item in (items if hidden <= 0 else [*items[:half], *items[-half:]])]
+    if hidden > 0:
+        rows.insert(half, tag("li.quiet", f"Left out here: {hidden:,} more."))
+    summary = tag("summary", title, tag("span.quiet", f"{len(items):,}"))
+    state = opened(len(items) <= _OPEN_LINES if is_open is None else is_open)
+    return tag("details.card", summary, tag("ul.lines", rows), data_key=title.partition(",")[0], **state)
+
+
+def paid_usage(children: Iterable[CallView]) -> Usage:
+    return Usage.total(child.usage for child in children if child.usage and not child.replayed)
+
+
+def tokens(usage: Usage) -> int:
+    return usage.input_tokens + usage.output_tokens

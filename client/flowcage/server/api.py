@@ -1,0 +1,254 @@
+"""The JSON API: `Runs`, over HTTP. Each docstring is its route's description in OpenAPI."""
+
+import math
+from collections.abc import AsyncIterator
+from itertools import islice
+from typing import Annotated, Any
+
+import anyio
+from anyio.to_thread import run_sync
+from fastapi import APIRouter, Depends, Header, HTTPException, Path, Query, Response
+from fastapi.responses import StreamingResponse
+from fastapi.security import HTTPBearer
+
+from flowcage.report.contents import Contents
+from flowcage.runs.client import get_settled
+from flowcage.runs.view import CallStatus
+from flowcage.runs.waiting import is_over
+from flowcage.seam.engine import ResumeOptions
+from flowcage.seam.errors import ErrorCode, WorkflowError, invalid
+from flowcage.seam.events import DetailEvent
+from flowcage.seam.spending import Spend
+from flowcage.seam.turns import Turn
+from flowcage.seam.workspace import Changes
+from flowcage.server import discretion, shapes
+from flowcage.server.replies import encode, fields_of, reply
+from flowcage.server.service import ANSWERING, BRIEF, LASTING, Visiting, Visitor
+from flowcage.store.records import Status, StoredRun
+
+STREAM_SECONDS = 300.0
+_POLL_SECONDS = 0.25
+_SILENT_SECONDS = 15
+_EVENTS_AT_ONCE = 1000
+_REFUSALS: dict[int | str, dict[str, Any]] = {
+    "4XX": {"model": shapes.Refusal, "description": "Refused, and nothing has changed"},
+    503: {"model": shapes.Refusal, "description": "The store, a sandbox or a provider cannot be used"},
+}
+# Only for the description. The guard has checked it by now.
+_BEARER = Depends(HTTPBearer(auto_error=False))
+brief = APIRouter(prefix="/api", dependencies=[_BEARER, BRIEF], responses=_REFUSALS)
+lasting = APIRouter(prefix="/api", dependencies=[_BEARER, LASTING], responses=_REFUSALS)
+answering = APIRouter(prefix="/api", dependencies=[_BEARER, ANSWERING], responses=_REFUSALS)
+
+Seq = Annotated[int, Path(ge=1, lt=2**31)]
+After = Annotated[int, Query(ge=0, lt=2**31)]
+Limit = Annotated[int, Query(ge=1, le=1000)]
+Moment = Annotated[float | None, Query(allow_inf_nan=False, description="In seconds since the epoch")]
+
+
+@brief.post("/runs", status_code=202, response_model=shapes.Run)
+async def submit(visitor: Visiting, body: shapes.Submission) -> Response:
+    """Queue a run for a worker."""
+    if not visitor.service.may_submit:
+        raise HTTPException(403, "this server only shows and steers runs; to submit one, start it with a provider")
+    options = {name: getattr(body, name) for name in body.model_fields_set - {"script"}}
+    if (ceiling := visitor.service.max_cost) is not None:
+        if (body.max_cost or 0) > ceiling:
+            raise invalid(f"max_cost must be at most this server's own ceiling of {ceiling:g}")
+        options["max_cost"] = body.max_cost or ceiling
+    run = await visitor.runs.submit(body.script, filename="workflow.js", **options)
+    return reply(shapes.Run.of(visitor.shown(run), await visitor.spent(run)), 202)
+
+
+@brief.get("/runs", response_model=shapes.RunList)
+async def list_runs(
+    visitor: Visiting, status: Status | None = None, waiting: bool = False, limit: Limit = 50, cursor: str | None = None
+) -> Response:
+    """Newest first. `waiting` keeps those that are paused or have a question. `cursor` gives the next page."""
+    page = await visitor.runs.list(status=status, waiting=waiting, limit=limit, cursor=cursor)
+    return reply({"runs": [shapes.Run.of(*each) for each in await visitor.costs(page)], "cursor": page.cursor})
+
+
+@brief.get("/runs/{run_id}", response_model=shapes.Run)
+async def get_run(visitor: Visiting, run_id: str) -> Response:
+    run = await visitor.get(run_id)
+    return reply(shapes.Run.of(run, await visitor.spent(run)))
+
+
+@brief.delete("/runs/{run_id}", status_code=204)
+async def remove(visitor: Visiting, run_id: str) -> None:
+    """Erase a run that is not running."""
+    await visitor.runs.remove(run_id)
+
+
+@lasting.get("/runs/{run_id}/result", response_model=shapes.Result)
+async def result(visitor: Visiting, run_id: str, wait: Annotated[float, Query(ge=0, le=60)] = 0) -> Response:
+    """409 if the run has not ended after `wait` seconds."""
+    deadline = anyio.current_time() + wait
+    while (run := await _in_turn(visitor, run_id)).summary is None:
+        if anyio.current_time() >= deadline or visitor.service.closing:
+            raise WorkflowError(ErrorCode.RUN_ACTIVE, f"run {run.id} is still {run.status}; ask again, with ?wait=60")
+        await anyio.sleep(_POLL_SECONDS)
+    return reply(fields_of(run.summary) | {"value": await run_sync(visitor.runs.store.value, run)})
+
+
+async def _in_turn(visitor: Visitor, run_id: str) -> StoredRun:
+    async with visitor.service.turns:
+        return await visitor.get(run_id)
+
+
+@brief.get("/runs/{run_id}/events", response_model=list[shapes.Event])
+async def events(visitor: Visiting, run_id: str, after: After = 0, limit: Limit = 1000) -> Response:
+    """Those whose `number` is above `after`."""
+    found = []
+    async for event in visitor.runs.events(run_id, after=after):
+        if record := _event_record(visitor, event):
+            found.append(record)
+        if len(found) == limit:
+            break
+    return reply(found)
+
+
+@lasting.get(
+    "/runs/{run_id}/stream", response_class=StreamingResponse, responses={200: {"content": {"text/event-stream": {}}}}
+)
+async def stream(
+    visitor: Visiting, run_id: str, after: After = 0, last_event_id: Annotated[int, Header(ge=0, lt=2**31)] = 0
+) -> Response:
+    """The events as they come, as server-sent events. It ends with the run, or after five minutes: connect again."""
+    run = await visitor.get(run_id)
+    return StreamingResponse(_follow(visitor, run.id, max(after, last_event_id)), media_type="text/event-stream")
+
+
+async def _follow(visitor: Visitor, run_id: str, after: int) -> AsyncIterator[str]:
+    """It reads the store only as fast as its client reads the stream, so nothing piles up for a slow one."""
+    service, began, last_sent = visitor.service, anyio.current_time(), -math.inf
+    while anyio.current_time() < began + STREAM_SECONDS and not service.closing:
+        try:
+            async with service.turns:
+                # The status first: whatever an ended run has said is in the store by then.
+                run = await run_sync(get_settled, visitor.runs.store, run_id)
+                found = await run_sync(visitor.runs.store.events, run_id, after, _EVENTS_AT_ONCE)
+        except WorkflowError:
+            # Such as its removal. The client hears why when it connects again.
+            return
+        records = filter(None, (_event_record(visitor, stored.event) for stored in found))
+        text = "".join(f"id: {record['number']}\ndata: {encode(record)}\n\n" for record in records)
+        if text or anyio.current_time() > last_sent + _SILENT_SECONDS:
+            yield text or ":\n\n"
+            last_sent = anyio.current_time()
+        after = found[-1].id if found else after
+        if len(found) < _EVENTS_AT_ONCE:
+            if run.ended_at is not None:
+                return
+            await anyio.sleep(_POLL_SECONDS)
+
+
+def _event_record(visitor: Visitor, event: DetailEvent) -> dict[str, Any] | None:
+    shown = discretion.event(event) if visitor.service.discreet else event
+    return None if shown is None else {name: value for name, value in fields_of(shown).items() if name != "run"}
+
+
+@answering.post("/runs/{run_id}/questions/{question_id}/answer", status_code=204)
+async def answer(visitor: Visiting, run_id: str, question_id: str, body: shapes.Answer) -> None:
+    """Answer a question, or approve or refuse a tool call. 400 if that is late, repeated or does not fit."""
+    await visitor.runs.answer(run_id, question_id, body.answer)
+
+
+@brief.post("/runs/{run_id}/cancel", status_code=204)
+async def cancel(visitor: Visiting, run_id: str, body: shapes.Cancellation | None = None) -> None:
+    await visitor.runs.cancel(run_id, body.reason if body else None)
+
+
+@brief.post("/runs/{run_id}/pause", status_code=204)
+async def pause(visitor: Visiting, run_id: str) -> None:
+    """No further child starts."""
+    await visitor.runs.pause(run_id)
+
+
+@brief.post("/runs/{run_id}/unpause", status_code=204)
+async def unpause(visitor: Visiting, run_id: str) -> None:
+    await visitor.runs.unpause(run_id)
+
+
+@lasting.post("/runs/{run_id}/resume", status_code=204)
+async def resume(visitor: Visiting, run_id: str, body: shapes.Resumption | None = None) -> None:
+    """Queue another attempt of a run that has ended. It reuses the finished calls, and keeps the run's limits."""
+    run, engine = await visitor.get(run_id), visitor.service.engine
+    if engine is None or not visitor.may_resume:
+        raise HTTPException(403, f"this server runs no children; resume it with `flowcage resume {run.id}`")
+    if not is_over(run):
+        raise WorkflowError(ErrorCode.RUN_ACTIVE, f"run {run.id} is still {run.status}; unpause, answer or cancel it")
+    ceilings = [(await run_sync(visitor.runs.store.plan, run.id)).max_cost, visitor.service.max_cost]
+    options = ResumeOptions(
+        keep_failures=bool(body and body.keep_failures), max_cost=min(filter(None, ceilings), default=None)
+    )
+    if "dsh" in run.origin:
+        options["subagent_provider"] = None
+    with anyio.CancelScope(shield=True):
+        attempt = await engine.resume(run.id, **options)
+        # From here on it is a worker's, like any other run, and outlives this process.
+        await attempt.leave()
+
+
+@brief.get("/runs/{run_id}/children", response_model=list[shapes.Child])
+async def children(
+    visitor: Visiting, run_id: str, status: CallStatus | None = None, after: After = 0, limit: Limit = 100
+) -> Response:
+    """The latest attempt's calls whose `seq` is above `after`."""
+
+    def chosen(contents: Contents) -> Response:
+        calls = (call for call in contents.children if call.seq > after and status in (None, call.status))
+        return reply([shapes.Child.of(call) for call in islice(calls, limit)])
+
+    return await visitor.look(run_id, chosen)
+
+
+@brief.get("/runs/{run_id}/children/{seq}/transcript", response_model=list[Turn])
+async def transcript(visitor: Visiting, run_id: str, seq: Seq, after: After = 0, limit: Limit = 1000) -> Response:
+    """A child's turns, but for the first `after`."""
+    turns = (await visitor.runs.transcript(run_id, seq))[after : after + limit]
+    return reply(list(map(discretion.turn, turns)) if visitor.service.discreet else turns)
+
+
+@brief.post("/runs/{run_id}/children/{seq}/stop", status_code=204)
+async def stop_child(visitor: Visiting, run_id: str, seq: Seq) -> None:
+    """Its call gives null."""
+    await visitor.runs.stop_child(run_id, seq)
+
+
+@brief.post("/runs/{run_id}/children/{seq}/restart", status_code=204)
+async def restart_child(visitor: Visiting, run_id: str, seq: Seq) -> None:
+    """It begins again from its prompt."""
+    await visitor.runs.restart_child(run_id, seq)
+
+
+@brief.get("/runs/{run_id}/changes", response_model=shapes.ChangedFiles)
+async def changes(visitor: Visiting, run_id: str) -> Response:
+    """What the run has changed in its workspace so far."""
+    return reply(shapes.ChangedFiles.of(await _changes(visitor, run_id)))
+
+
+@brief.get(
+    "/runs/{run_id}/patch", response_class=Response, responses={200: {"content": {"application/octet-stream": {}}}}
+)
+async def patch(visitor: Visiting, run_id: str) -> Response:
+    """The changes, for `git apply`."""
+    return Response((await _changes(visitor, run_id)).patch, media_type="application/octet-stream")
+
+
+async def _changes(visitor: Visitor, run_id: str) -> Changes:
+    if (found := await visitor.changes(run_id)) is None:
+        raise invalid(f"run {run_id} has used no private workspace, so it has no changes")
+    return found
+
+
+@brief.get("/runs/{run_id}/usage", response_model=Spend)
+async def run_usage(visitor: Visiting, run_id: str) -> Response:
+    return reply(await visitor.runs.usage(run_id))
+
+
+@brief.get("/usage", response_model=Spend)
+async def usage(visitor: Visiting, since: Moment = None, until: Moment = None) -> Response:
+    """Of all runs, by the times of their requests."""
+    return reply(await visitor.runs.usage(since=since or 0, until=math.inf if until is None else until))

@@ -1,0 +1,78 @@
+"""Where the page's script gets each view. These are no part of the API."""
+
+import hashlib
+from functools import partial
+from typing import Annotated
+from xml.etree.ElementTree import Element
+
+from anyio.to_thread import run_sync
+from fastapi import APIRouter, Query, Request, Response
+
+from flowcage.runs.view import CallStatus
+from flowcage.server.pages.child import child_page
+from flowcage.server.pages.listing import listing
+from flowcage.server.pages.parts import Page
+from flowcage.server.pages.run import changes_page, opening_page, run_page
+from flowcage.server.replies import reply
+from flowcage.server.service import BRIEF, Visiting
+from flowcage.store.records import Status
+
+router = APIRouter(prefix="/view", dependencies=[BRIEF], include_in_schema=False)
+_WAITING_SHOWN = 20
+_RUNS_SHOWN = 40
+
+
+@router.get("/")
+async def runs(
+    request: Request, visitor: Visiting, status: Status | None = None, waiting: bool = False, cursor: str | None = None
+) -> Response:
+    first = None if status or waiting or cursor else await visitor.runs.list(waiting=True, limit=_WAITING_SHOWN)
+    rest = await visitor.runs.list(status=status, waiting=waiting, limit=_RUNS_SHOWN, cursor=cursor)
+    rows, has_more = (await visitor.costs(first), first.cursor is not None) if first else ([], False)
+    page = listing(rows, has_more, await visitor.costs(rest), rest.cursor, status=status, waiting=waiting)
+    return await run_sync(_send, request, page)
+
+
+@router.get("/runs/{run_id}")
+async def run(
+    request: Request,
+    visitor: Visiting,
+    run_id: str,
+    status: CallStatus | None = None,
+    page: Annotated[int, Query(ge=0)] = 0,
+) -> Response:
+    draw = partial(run_page, status=status, page=page, may_resume=visitor.may_resume)
+    meanwhile = partial(opening_page, may_resume=visitor.may_resume)
+    return await run_sync(_send, request, await visitor.look(run_id, draw, meanwhile))
+
+
+@router.get("/runs/{run_id}/children/{seq}")
+async def child(
+    request: Request, visitor: Visiting, run_id: str, seq: int, before: Annotated[int | None, Query(ge=1)] = None
+) -> Response:
+    draw = partial(child_page, visitor.runs.store, seq, before, discreet=visitor.service.discreet)
+    page = await visitor.look(run_id, draw)
+    return await run_sync(_send, request, page)
+
+
+@router.get("/runs/{run_id}/changes")
+async def changes(request: Request, visitor: Visiting, run_id: str) -> Response:
+    page = await run_sync(changes_page, await visitor.get(run_id), await visitor.changes(run_id))
+    return await run_sync(_send, request, page)
+
+
+def _send(request: Request, page: Page) -> Response:
+    response = reply({"title": page.title, "seconds": page.seconds, "tree": _tree(page.content)})
+    etag = f'"{hashlib.sha256(response.body).hexdigest()[:32]}"'
+    if request.headers.get("if-none-match") == etag:
+        response = Response(status_code=304)
+    response.headers["etag"] = etag
+    return response
+
+
+def _tree(element: Element) -> list[object]:
+    """`[name, attributes, children]`, where a child is a text or another tree."""
+    children: list[object] = [element.text]
+    for child in element:
+        children += [_tree(child), child.tail]
+    return [element.tag, element.attrib, list(filter(None, children))]

@@ -1,0 +1,167 @@
+"""One run, and its changes."""
+
+from itertools import islice
+from xml.etree.ElementTree import Element
+
+from flowcage.report.changes import changes_section
+from flowcage.report.children import measures
+from flowcage.report.contents import Contents
+from flowcage.report.markup import Content, tag
+from flowcage.report.overview import figures, heading, log, losses, text_card
+from flowcage.report.timeline import dense_timeline, timeline
+from flowcage.runs.summary import count, phase_name
+from flowcage.runs.view import CallStatus, CallView
+from flowcage.runs.waiting import WAITING, is_due, waits_for
+from flowcage.seam.spending import Usage
+from flowcage.seam.text import one_line
+from flowcage.seam.workspace import Changes
+from flowcage.server.pages.parts import Page, action, activity, child_actions, choices, link, pace, trail
+from flowcage.server.pages.questions import questions
+from flowcage.store.records import StoredRun
+
+_MOST_BARS = 400
+_ROWS = 20
+_FIRST = {"running": 0, "failed": 1}
+_OPEN_FILES = 20
+
+
+def run_page(contents: Contents, *, status: CallStatus | None, page: int, may_resume: bool) -> Page:
+    draw = timeline if len(contents.paid) <= _MOST_BARS else dense_timeline
+    return _page(
+        contents,
+        pace(contents.run),
+        figures(contents),
+        [
+            draw(contents) if contents.paid else None,
+            losses(contents),
+            _children(contents, status, page) if contents.children else None,
+        ],
+        may_resume=may_resume,
+    )
+
+
+def opening_page(contents: Contents, share_read: float, *, may_resume: bool) -> Page:
+    """A long run, until its events have been read. It can be answered and steered already."""
+    reading = tag("label.card.reading", "Reading its children and its log", tag("progress", value=f"{share_read:.2f}"))
+    return _page(contents, 0, reading, losses(contents), may_resume=may_resume)
+
+
+def _page(contents: Contents, seconds: float, first: Content, middle: Content, *, may_resume: bool) -> Page:
+    run, texts = contents.run, dict(contents.texts)
+    result = texts.pop("Result", None)
+    content = tag(
+        "main",
+        trail(),
+        heading(contents, _controls(contents, may_resume=may_resume)),
+        _standing(run, has_worker=may_resume),
+        questions(run, run.questions),
+        first,
+        tag("section.result", text_card("Result", result, is_open=True)) if result else None,
+        middle,
+        tag(
+            "section.rest",
+            tag("h2", "The run"),
+            log(contents, is_open=True),
+            (text_card(title, text) for title, text in texts.items()),
+        ),
+    )
+    asking = f"({len(run.questions)}) " if run.questions else ""
+    return Page(f"{asking}{one_line(run.meta.name, 80)} · {run.status}", content, seconds)
+
+
+def changes_page(run: StoredRun, changes: Changes | None) -> Page:
+    take = ("To take them: ", tag("code", f"flowcage apply {run.id}")) if changes and changes.files else None
+    content = tag(
+        "main",
+        trail(run),
+        tag(
+            "header",
+            tag("h1", tag("bdi", one_line(run.meta.name, 120)), tag(f"span.pill.{run.status}", run.status)),
+            tag("p.quiet", None if run.status == "completed" else "Its work may be half done. ", take),
+        ),
+        tag("p.card.empty", "It has not used a workspace.")
+        if changes is None
+        else changes_section(changes, open_files=_OPEN_FILES),
+    )
+    # Each look runs git.
+    return Page(f"Changes · {one_line(run.meta.name, 80)}", content, 5 if run.summary is None else 60)
+
+
+def _controls(contents: Contents, *, may_resume: bool) -> Element:
+    run, summary = contents.run, contents.run.summary
+    buttons = [tag("a.button", "Changes", href=link(f"/runs/{run.id}/changes"))] if contents.plan.folder else []
+    if summary is None:
+        verb, path = ("Resume", "unpause") if run.paused else ("Pause", "pause")
+        buttons.append(action(".main" if run.paused else "", verb, f"{run.id}/{path}", data_key="pause"))
+        sure = "Cancel this run?\nIts children are stopped. Finished calls are kept for a resume."
+        buttons.append(action(".risky", "Cancel", f"{run.id}/cancel", confirm=sure))
+    elif summary.stop_reason != "completed" or summary.failures:
+        sure = (
+            "Resume this run?\nFinished calls are reused. The others run on this server's provider, and are paid for."
+        )
+        resume = action(".main", "Resume", f"{run.id}/resume", confirm=sure)
+        buttons.append(resume if may_resume else tag("code", f"flowcage resume {run.id}"))
+    return tag("div.controls", buttons)
+
+
+def _standing(run: StoredRun, *, has_worker: bool) -> Element | None:
+    """Why nothing is happening, where no question says so."""
+    # A command's run is seldom in a store that has a worker.
+    is_left = "flags" in run.origin and not has_worker
+    here = (" To go on with it: ", tag("code", f"flowcage unpause {run.id}")) if is_left else None
+    text: Content
+    if run.paused:
+        text = "Paused: no further child starts."
+    elif run.status == "interrupted":
+        text = "Its process has died, and it is waiting for a worker.", here
+    elif run.status in WAITING and (is_due(run) or not run.questions):
+        text = f"It is {waits_for(run)}.", here if is_due(run) else None
+    else:
+        return None
+    return tag("p.standing.waiting", text)
+
+
+def _children(contents: Contents, status: CallStatus | None, page: int) -> Element:
+    path, statuses = f"/runs/{contents.run.id}", contents.view.latest.statuses
+    options = [(f"all {len(contents.children):,}", link(path), status is None)]
+    options += [
+        (f"{each} {number:,}", link(path, status=each), each == status)
+        for each, number in sorted(statuses.items())
+        if number or each == status
+    ]
+    chosen = [child for child in contents.children if status in (None, child.status)]
+    chosen.sort(key=lambda child: _FIRST.get(child.status, len(_FIRST)))
+    # Under a filter the last page may empty while somebody looks at it.
+    last = max(0, len(chosen) - 1) // _ROWS
+    page = min(page, last)
+    rows = [_row(contents, child) for child in islice(chosen, page * _ROWS, (page + 1) * _ROWS)]
+    steps = {"First": 0, "Previous": max(0, page - 1), "Next": min(last, page + 1), "Last": last}
+    pager = tag(
+        "nav.pager",
+        tag("span.quiet", f"{page * _ROWS + 1:,} to {page * _ROWS + len(rows):,} of {count(len(chosen), 'call')}"),
+        [
+            tag("a", name, href=link(path, status=status, page=to), aria_disabled=str(to == page).lower())
+            for name, to in steps.items()
+        ],
+        aria_label="Pages",
+    )
+    return tag(
+        "section.calls",
+        tag("h2", "Children", choices("Status", options)),
+        tag("ul.card.rows", rows) if rows else tag("p.card.empty", f"None is {status}."),
+        pager if last else None,
+    )
+
+
+def _row(contents: Contents, child: CallView) -> Element:
+    name = tag("a", tag("bdi", one_line(child.label, 200)), href=contents.link(child.seq))
+    doing = activity(contents.run, child)
+    note = " · ".join(filter(None, [child.phase and phase_name(child.phase), doing]))
+    return tag(
+        "li.row.call",
+        tag("span.quiet", f"#{child.seq}"),
+        tag("span.what", name, tag("span.quiet", note)),
+        tag("span.actions", child_actions(contents.run, child)),
+        measures(contents, child, (child.original or child).usage or Usage()),
+        data_key=child.seq,
+    )

@@ -1,0 +1,119 @@
+"""What the app has, and what one request may see and take of it."""
+
+import asyncio
+from collections import Counter
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass, field, replace
+from typing import Annotated, TypeVar
+from weakref import WeakValueDictionary
+
+from anyio.to_thread import run_sync
+from fastapi import Depends, HTTPException, Request
+
+from flowcage.engine.engine import Engine
+from flowcage.report.contents import Contents
+from flowcage.runs.client import RunPage, Runs
+from flowcage.runs.results import changes_of
+from flowcage.runs.summary import is_used
+from flowcage.seam.spending import Usage
+from flowcage.seam.workspace import Changes
+from flowcage.server import discretion
+from flowcage.server.guard import SCOPE_KEY
+from flowcage.server.views import Views
+from flowcage.store.records import StoredRun
+
+T = TypeVar("T")
+# A worker in this process draws on the same 40 threads, and must always find one.
+_TURNS = 8
+MOST_STREAMS_OF_A_SCOPE = 32
+_MOST_STREAMS = 256
+
+
+@dataclass
+class Service:
+    runs: Runs
+    engine: Engine | None
+    max_cost: float | None
+    may_submit: bool
+    discreet: bool
+    closing: bool = False
+    """Set it, and the streams end."""
+    turns: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_TURNS))
+    streams: Counter[str | None] = field(default_factory=Counter)
+    answering: WeakValueDictionary[str | None, asyncio.Lock] = field(default_factory=WeakValueDictionary)
+
+    def __post_init__(self) -> None:
+        self.views = Views(discreet=self.discreet)
+
+
+class Visitor:
+    """A request that has passed the guard. All that it reads comes through its own `runs`."""
+
+    def __init__(self, request: Request) -> None:
+        self.service: Service = request.app.state.service
+        self.scope: str | None = request.scope[SCOPE_KEY]
+        engine, store = self.service.engine, self.service.runs.store
+        self.runs = engine.runs(self.scope) if engine else Runs(store, scope=self.scope)
+
+    @property
+    def may_resume(self) -> bool:
+        return self.service.may_submit and self.service.engine is not None
+
+    async def get(self, run_id: str) -> StoredRun:
+        return self.shown(await self.runs.get(run_id))
+
+    def shown(self, run: StoredRun) -> StoredRun:
+        return replace(run, summary=discretion.summary(run.summary)) if self.service.discreet and run.summary else run
+
+    async def costs(self, page: RunPage) -> list[tuple[StoredRun, Usage]]:
+        return [(self.shown(run), await self.spent(run)) for run in page]
+
+    async def spent(self, run: StoredRun) -> Usage:
+        """In all attempts. A release that kept no total has only its last attempt's."""
+        if run.summary is None:
+            return (await self.runs.usage(run.id)).total
+        return run.summary.total_usage if is_used(run.summary.total_usage) else run.summary.usage
+
+    async def changes(self, run_id: str) -> Changes | None:
+        return await changes_of(self.runs.store, run_id)
+
+    async def look(
+        self, run_id: str, see: Callable[[Contents], T], meanwhile: Callable[[Contents, float], T] | None = None
+    ) -> T:
+        """The functions run in a thread, and must keep nothing of the view."""
+        return await run_sync(self.service.views.look, self.runs.store, await self.get(run_id), see, meanwhile)
+
+
+async def _visitor(request: Request) -> Visitor:
+    return Visitor(request)
+
+
+Visiting = Annotated[Visitor, Depends(_visitor)]
+
+
+async def _take_a_turn(visitor: Visiting) -> AsyncIterator[None]:
+    async with visitor.service.turns:
+        yield
+
+
+async def _answer_in_turn(visitor: Visiting) -> AsyncIterator[None]:
+    """The check against a schema may take long, so an answer keeps only its own scope's waiting."""
+    async with visitor.service.answering.setdefault(visitor.scope, asyncio.Lock()):
+        yield
+
+
+async def _hold_a_stream(visitor: Visiting) -> AsyncIterator[None]:
+    streams = visitor.service.streams
+    if streams[visitor.scope] >= MOST_STREAMS_OF_A_SCOPE or streams.total() >= _MOST_STREAMS:
+        raise HTTPException(429, "too many streams and waits are open; close one", {"retry-after": "1"})
+    streams += Counter([visitor.scope])
+    try:
+        yield
+    finally:
+        streams -= Counter([visitor.scope])
+
+
+# A turn ends before the reply is sent, so that a client which reads slowly holds none.
+BRIEF = Depends(_take_a_turn, scope="function")
+ANSWERING = Depends(_answer_in_turn, scope="function")
+LASTING = Depends(_hold_a_stream)
