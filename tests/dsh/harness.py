@@ -49,6 +49,7 @@ class Dsh:
         models = [{"id": name, "contextWindow": 128_000} for name in ("m", "m2")]
         local = {"api": "openai-completions", "baseURL": model_url, "apiKeyEnv": "MOCK_KEY", "models": models}
         patch = [{"id": "llm-pi-ai", "config": {"providers": {"local": local}}}]
+        patch += [{"id": "agent-default-model", "config": {"provider": "local", "model": "m"}}]
         patch += [{"id": name, "disabled": True} for name in _OFFLINE]
         path = self.home / "patch.yaml"
         path.write_text(json.dumps([*patch, *entries]))

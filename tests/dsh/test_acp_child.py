@@ -5,8 +5,8 @@ import pytest
 
 from flowcage import DockerSandbox, Engine
 from flowcage.providers.acp import AcpProvider
-from tests.providers.repositories import make_repository, worktrees
-from tests.support.model_server import Call, Hang, ModelServer
+from flowcage.testing.model_server import Call, Hang, ModelServer
+from tests.support.repositories import make_repository, worktrees
 
 pytestmark = [pytest.mark.opt_in("dsh"), pytest.mark.docker, pytest.mark.timeout(600)]
 
@@ -56,7 +56,7 @@ async def test_text_schema_model_and_worktree(dsh, repository):
     assert CAPTURE not in turns(server, "Write a note")[0].tools
     (failure,) = result.failures
     assert (failure.kind, failure.raw_text) == ("invalid_output", "done by m")
-    assert "without calling structured_output" in failure.reason
+    assert "(5 of 5 tries); the last was not JSON" in failure.reason
     (worktree,) = worktrees(repository)
     assert [(repository / folder / "note.txt").exists() for folder in (".", worktree)] == [False, True]
 

@@ -5,8 +5,8 @@ import subprocess
 
 import pytest
 
-from tests.support.model_server import Call, ModelServer
-from tests.tool.support import META, stdio_server
+from flowcage.testing.model_server import Call, ModelServer
+from tests.support.tools import META, stdio_server
 
 pytestmark = [pytest.mark.opt_in("dsh"), pytest.mark.docker, pytest.mark.timeout(600)]
 
@@ -16,7 +16,7 @@ RUN_DSH = """
 import sys
 from deepseek_harness import DeepSeekHarness
 
-with DeepSeekHarness(provider="local", model="m", patches=(sys.argv[1],)) as harness:
+with DeepSeekHarness(provider="local", model="m", patches=(sys.argv[1],), initialize_timeout_seconds=300) as harness:
     print(harness.run("Use a workflow").final_response)
 """
 

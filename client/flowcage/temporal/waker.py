@@ -1,0 +1,64 @@
+"""Signals the workflow of a waiting run that was answered, unpaused or ended in the store, by whatever process."""
+
+import asyncio
+import logging
+import math
+import time
+from datetime import timedelta
+
+from anyio.to_thread import run_sync
+from temporalio.client import Client
+from temporalio.service import RPCError, RPCStatusCode
+
+from flowcage.seam.errors import describe
+from flowcage.store.queue import Queue
+from flowcage.temporal.workflow import WAKE, workflow_id
+
+_POLL_SECONDS = 1.0
+_SIGNAL_TIMEOUT = timedelta(seconds=10)
+_AWAKE = -math.inf
+
+
+class Waker:
+    """Every worker has one, and each signals: none can know that another has."""
+
+    def __init__(self, client: Client, queue: Queue) -> None:
+        self._client = client
+        self._queue = queue
+        self._asleep: dict[str, float | None] = {}
+        """When each run is due, as far as its workflow knows."""
+        self._unsent: set[str] = set()
+
+    def fell_asleep(self, run_id: str, until: float | None) -> None:
+        """It may be over before the next look, which would then see no change."""
+        self._asleep[run_id] = until
+
+    async def watch(self) -> None:
+        while True:
+            try:
+                await self._look()
+                await self._signal()
+            except Exception as error:
+                logging.getLogger("flowcage").warning("the worker cannot wake its waiting runs: %s", describe(error))
+            await asyncio.sleep(_POLL_SECONDS)
+
+    async def _look(self) -> None:
+        before = dict(self._asleep)
+        found, now = await run_sync(self._queue.asleep), time.time()
+        for run_id in before.keys() | found.keys():
+            old, new = before.get(run_id, _AWAKE), found.get(run_id, _AWAKE)
+            # A run that wakes at the time which its workflow knows needs no signal.
+            was_waiting, is_due = old is None or old > now, new is not None and _AWAKE < new <= now
+            if old != new and (was_waiting or is_due):
+                self._unsent.add(run_id)
+        self._asleep = found | dict(self._asleep.items() - before.items())
+
+    async def _signal(self) -> None:
+        for run_id in list(self._unsent):
+            try:
+                await self._client.get_workflow_handle(workflow_id(run_id)).signal(WAKE, rpc_timeout=_SIGNAL_TIMEOUT)
+            except RPCError as error:
+                # Its workflow has ended, or it never had one.
+                if error.status != RPCStatusCode.NOT_FOUND:
+                    raise
+            self._unsent.remove(run_id)
