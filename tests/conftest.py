@@ -1,9 +1,12 @@
+import collections
 import functools
 import os
 import signal
 
 import docker
 import pytest
+
+from tests.support import postgres as databases
 
 
 def pytest_addoption(parser):
@@ -22,14 +25,32 @@ def daemon_problem():
     return None
 
 
+def not_asked_for(item):
+    return [marker.args[0] for marker in item.iter_markers("opt_in") if marker.args[0] not in item.config.option.opt_in]
+
+
 def pytest_runtest_setup(item):
-    for marker in item.iter_markers("opt_in"):
-        if marker.args[0] not in item.config.option.opt_in:
-            pytest.skip(f"opt-in: pass --with {marker.args[0]}")
+    if suites := not_asked_for(item):
+        pytest.skip(f"opt-in: pass --with {suites[0]}")
     if item.get_closest_marker("docker") and (problem := daemon_problem()):
-        if os.environ.get("FLOWCAGE_REQUIRE_DOCKER"):
-            pytest.fail(f"container tests may not be skipped here: {problem}")
         pytest.skip(f"container test: {problem}")
+    if item.get_closest_marker("postgres") and not (databases.program("initdb") and databases.program("pgbouncer")):
+        pytest.skip("database test: install postgresql and pgbouncer")
+
+
+def pytest_itemcollected(item):
+    if "postgres" in item.fixturenames:
+        item.add_marker("postgres")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    for part in ("docker", "postgres"):
+        required = os.environ.get(f"FLOWCAGE_REQUIRE_{part.upper()}") and item.get_closest_marker(part)
+        if report.skipped and not hasattr(report, "wasxfail") and required and not not_asked_for(item):
+            report.outcome, report.longrepr = "failed", f"{part} tests may not be skipped here: {report.longrepr}"
+    return report
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -46,10 +67,33 @@ def anyio_backend():
 
 
 @pytest.fixture(scope="session")
+def postgres():
+    """A server that tests share. One that stops it starts it again."""
+    with databases.running_postgres(fsync="off") as server:
+        yield server
+
+
+@pytest.fixture
+def postgres_url(postgres):
+    return postgres.new_url()
+
+
+@pytest.fixture(params=["sqlite", pytest.param("postgres", marks=[pytest.mark.postgres, pytest.mark.slow])])
+def each_backend(request, monkeypatch):
+    """Runs a test that names its stores by their paths a second time, with a schema standing for each path."""
+    if request.param == "postgres":
+        from flowcage.store.postgres.database import Postgres
+
+        urls = collections.defaultdict(request.getfixturevalue("postgres").new_url)
+        monkeypatch.setattr("flowcage.store.run_store.Sqlite", lambda path: Postgres(urls[path]))
+    return request.param
+
+
+@pytest.fixture(scope="session")
 def cluster():
     """A real one-node Kubernetes cluster, up from its first use to the end of the session."""
     from flowcage.sandbox.docker import build_image
-    from tests.kubernetes.cluster.control import running_cluster
+    from tests.support.cluster.control import running_cluster
 
     with running_cluster(build_image()) as cluster:
         yield cluster
@@ -58,7 +102,7 @@ def cluster():
 @pytest.fixture(
     params=[
         "process",
-        pytest.param("docker", marks=pytest.mark.docker),
+        pytest.param("docker", marks=[pytest.mark.docker, pytest.mark.slow]),
         # Only the test itself is timed: the first one to need the cluster may have to download it.
         pytest.param("kubernetes", marks=[pytest.mark.opt_in("kubernetes"), pytest.mark.timeout(func_only=True)]),
     ]

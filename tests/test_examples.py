@@ -10,8 +10,8 @@ from flowcage.providers.command import CommandProvider
 from flowcage.providers.dry_run import DryRunProvider
 from flowcage.providers.model import ModelProvider
 from flowcage.seam.agents import Usage
-from tests.providers.repositories import git, make_repository, worktrees
-from tests.support.model_server import Call, ModelServer
+from flowcage.testing.model_server import Call, ModelServer
+from tests.support.repositories import git, make_repository, worktrees
 
 ROOT = Path(__file__).parent.parent
 EXAMPLES = ROOT / "examples"
@@ -36,6 +36,7 @@ def scripted(answer, requests):
     return provider
 
 
+@pytest.mark.slow
 async def test_the_audit_covers_this_repository(sandbox):
     result = await run_example("audit.js", CommandProvider(AUDIT_AGENT, cwd=ROOT), sandbox)
     assert (result.error, result.failures) == (None, ())
@@ -74,6 +75,7 @@ async def test_the_audit_stays_inside_the_repository(tmp_path, path):
     assert f"{path} is not a file or folder inside" in result.failures[0].reason
 
 
+@pytest.mark.slow
 async def test_the_same_audit_runs_on_a_model(tmp_path):
     (tmp_path / "notes.md").write_text("[gone](gone.md)\n")
     finding = {"file": "notes.md", "line": 1, "rule": "broken-link", "detail": "gone.md is missing"}

@@ -1,4 +1,4 @@
-"""The real `flowcage` command as a subprocess, with a home, a state folder and a working directory of its own.
+"""The `flowcage` command, with a home, a state folder and a working directory of its own.
 
 cli = Cli(tmp_path)
 cli.write("hello.js", "return await agent('hi')")
@@ -6,16 +6,25 @@ done = cli("run", "hello.js", "--agent-command", "cat", "--sandbox", "process")
 assert (done.returncode, done.value) == (0, "hi")
 """
 
+import io
 import json
+import logging
 import os
 import re
+import signal
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import ExitStack, chdir, contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
+from unittest.mock import patch
+
+import pytest
+
+from flowcage.cli import main
 
 FLOWCAGE = str(Path(sys.executable).with_name("flowcage"))
+CACHE_HOME = os.environ.get("XDG_CACHE_HOME", str(Path.home() / ".cache"))
 _INHERITED = ("PATH", "TMPDIR", "DOCKER_HOST", "DOCKER_TLS_VERIFY", "DOCKER_CERT_PATH", "DOCKER_CONTEXT")
 
 
@@ -47,6 +56,8 @@ class Cli:
             "HOME": str(self.home),
             "XDG_STATE_HOME": str(self.home / "state"),
             "XDG_CONFIG_HOME": str(self.home / "config"),
+            # Shared, or every test would compile the runner anew.
+            "XDG_CACHE_HOME": CACHE_HOME,
             "DOCKER_CONFIG": os.environ.get("DOCKER_CONFIG", str(Path.home() / ".docker")),
             "LANG": "C.UTF-8",
         }
@@ -58,8 +69,24 @@ class Cli:
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
         return path
 
-    def __call__(self, *arguments, input=None, **options):
-        """Run to the end. No command may ever end in a traceback."""
+    def __call__(self, *arguments, env=None, cwd=None):
+        """Run to the end in this process, which saves the seconds that Python takes to import everything."""
+        stdout, stderr = io.StringIO(), io.StringIO()
+        with (
+            patch.dict(os.environ, self.env | (env or {}), clear=True),
+            patch.object(sys, "argv", ["flowcage", *map(str, arguments)]),
+            chdir(cwd or self.cwd),
+            redirect_stdout(stdout),
+            redirect_stderr(stderr),
+            _logging_and_signals_restored(),
+            pytest.raises(SystemExit) as ended,
+        ):
+            main()
+        assert "Traceback (most recent call last)" not in stderr.getvalue(), stderr.getvalue()
+        return Done(ended.value.code or 0, stdout.getvalue(), stderr.getvalue())
+
+    def spawn(self, *arguments, input=None, **options):
+        """Run to the end as a real process: for `--detach`, real streams, Python's start-up, and async tests."""
         with self.start(*arguments, stdin=subprocess.PIPE, **options) as process:
             stdout, stderr = process.communicate(input, timeout=100)
         assert "Traceback (most recent call last)" not in (stderr or ""), stderr
@@ -79,6 +106,16 @@ class Cli:
                     process.wait(20)
                 except subprocess.TimeoutExpired:
                     process.kill()
+
+
+@contextmanager
+def _logging_and_signals_restored():
+    log, image_log = logging.getLogger("flowcage"), logging.getLogger("flowcage.image")
+    with patch.multiple(log, handlers=[], propagate=True), ExitStack() as undo:
+        undo.callback(image_log.setLevel, image_log.level)
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            undo.callback(signal.signal, number, signal.getsignal(number))
+        yield
 
 
 def read_until(stream, text):

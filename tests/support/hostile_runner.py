@@ -33,5 +33,5 @@ class HostileDocker(Hostile, DockerSandbox):
 
 
 class HostileProcess(Hostile, ProcessSandbox):
-    def _command(self, limits):
-        return self._swap_program(super()._command(limits))
+    def _command(self, *arguments):
+        return self._swap_program(super()._command(*arguments))

@@ -1,13 +1,15 @@
 """Driving a model provider's children directly, against a scripted server and with none of the machine's settings."""
 
+import asyncio
 import os
 from contextlib import ExitStack
 
+import anyio
 import pytest
 
 from flowcage.providers.model import ModelProvider
 from flowcage.seam.agents import AgentRequest
-from tests.support.model_server import ModelServer, in_turn
+from flowcage.testing.model_server import ModelServer, in_turn
 
 KEY = "sk-dummy-0123456789"
 COUNT = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
@@ -16,7 +18,9 @@ APIS = ["openai-chat:m", "openai-responses:gpt-5.4", "deepseek:deepseek-v4-pro",
 
 def clear_model_environment(monkeypatch):
     for name in list(os.environ):
-        if name.startswith(("OPENAI_", "ANTHROPIC_", "DEEPSEEK_")):
+        if name.startswith(
+            ("OPENAI_", "ANTHROPIC_", "DEEPSEEK_", "OPENROUTER_", "OLLAMA_", "VLLM_", "AZURE_")
+        ) or name.lower().endswith("_proxy"):
             monkeypatch.delenv(name)
 
 
@@ -36,6 +40,21 @@ def scripted(monkeypatch, tmp_path_factory):
 
     with ExitStack() as stack:
         yield start
+
+
+@pytest.fixture
+async def skipped_seconds(monkeypatch):
+    """Moves the event loop's clock past each wait, and lists the waits."""
+    loop, waits = asyncio.get_running_loop(), []
+    real_time = loop.time
+
+    async def skip(seconds):
+        waits.append(seconds)
+        await asyncio.sleep(0)
+
+    monkeypatch.setattr(loop, "time", lambda: real_time() + sum(waits))
+    monkeypatch.setattr(anyio, "sleep", skip)
+    return waits
 
 
 async def ask(provider, prompt="hello", /, **options):

@@ -1,7 +1,7 @@
 """Running one script from start to end, for tests of what a script can do."""
 
 from flowcage import AgentReply, Engine, Limits
-from tests.engine.support import until
+from tests.support.engines import until
 
 
 async def echo(request):
