@@ -4,39 +4,43 @@ import asyncio
 import json
 import sys
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from asyncio.subprocess import PIPE
+from contextlib import aclosing
 from pathlib import Path
 from typing import Any
 
 
-class WorkerEngine:
-    """W. Node itself is already running, as Python is for flowcage; each run starts a worker thread."""
+class Peer:
+    """A program that times the work that it is sent. It starts on first use, and its start is not counted."""
 
-    def __init__(self, requests: asyncio.StreamWriter, answers: asyncio.StreamReader) -> None:
-        self._requests = requests
-        self._answers = answers
+    def __init__(self, *command: str | Path) -> None:
+        self._command = command
+        self._process: asyncio.subprocess.Process | None = None
 
-    async def time(self, script: str, expected: Any) -> float:
-        self._requests.write(json.dumps(script).encode() + b"\n")
-        answer = json.loads(await self._answers.readline())
+    async def time(self, work: Any, expected: Any) -> float:
+        if self._process is None:
+            self._process = await asyncio.create_subprocess_exec(*self._command, stdin=PIPE, stdout=PIPE)
+        assert self._process.stdin
+        assert self._process.stdout
+        self._process.stdin.write(json.dumps(work).encode() + b"\n")
+        answer = json.loads(await self._process.stdout.readline())
         assert answer["value"] == expected, answer
         return float(answer["ms"])
 
+    async def aclose(self) -> None:
+        if self._process is not None and self._process.stdin:
+            self._process.stdin.close()
+            await self._process.wait()
 
-@asynccontextmanager
-async def worker_engine() -> AsyncIterator[WorkerEngine]:
-    pipe = asyncio.subprocess.PIPE
-    node = await asyncio.create_subprocess_exec(
-        "node", Path(__file__).with_name("worker_engine.mjs"), stdin=pipe, stdout=pipe
-    )
-    assert node.stdin
-    assert node.stdout
-    try:
-        yield WorkerEngine(node.stdin, node.stdout)
-    finally:
-        node.stdin.close()
-        await node.wait()
+
+def worker_engine() -> aclosing[Peer]:
+    """W. Node itself is already running, as Python is for flowcage; each run starts a worker thread."""
+    return aclosing(Peer("node", Path(__file__).with_name("worker_engine.mjs")))
+
+
+def rivals(*database_url: str) -> aclosing[Peer]:
+    script = Path(__file__).with_name("rivals.py")
+    return aclosing(Peer(sys.executable, "-m", "uv", "run", "--quiet", script, *database_url))
 
 
 async def time_command(*command: str) -> float:

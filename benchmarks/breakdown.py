@@ -11,29 +11,29 @@ import workloads as work
 from deno import find_deno_bin
 
 from flowcage import DockerSandbox, Engine, ProcessSandbox
-from flowcage.sandbox.base import Box, Sandbox
+from flowcage.sandbox.base import Sandbox, SandboxInstance
 from flowcage.sandbox.docker import build_image
-from flowcage.sandbox.docker.box import DockerBox
 from flowcage.sandbox.docker.daemon import connect
 from flowcage.sandbox.docker.hardening import container_config
-from flowcage.sandbox.process import ProcessBox
+from flowcage.sandbox.docker.instance import DockerInstance
+from flowcage.sandbox.process import ProcessInstance
 
 TRIPS = 1000
 ECHO = "const b = new Uint8Array(1); do Deno.stdout.writeSync(b); while (await Deno.stdin.read(b))"
 ECHO_ARGUMENTS = ["eval", "--ext=js", ECHO]
 
 
-async def echo_process() -> Box:
-    box = ProcessBox(["/bin/sh", "-c", '"$@"; exit', "sh", find_deno_bin(), *ECHO_ARGUMENTS], work.LIMITS)
-    await box.connect()
-    return box
+async def echo_process() -> SandboxInstance:
+    instance = ProcessInstance(["/bin/sh", "-c", '"$@"; exit', "sh", find_deno_bin(), *ECHO_ARGUMENTS], work.LIMITS)
+    await instance.connect()
+    return instance
 
 
-async def echo_container(api: docker.APIClient, image: str) -> Box:
-    box = DockerBox(api, work.LIMITS)
+async def echo_container(api: docker.APIClient, image: str) -> SandboxInstance:
+    instance = DockerInstance(api, work.LIMITS)
     config = container_config(image, work.LIMITS, None)
-    await box.start(config | {"Entrypoint": ["/usr/bin/deno", *ECHO_ARGUMENTS]})
-    return box
+    await instance.start(config | {"Entrypoint": ["/usr/bin/deno", *ECHO_ARGUMENTS]})
+    return instance
 
 
 async def milliseconds(step: Callable[[], Awaitable[object]], times: int = 1) -> float:
@@ -43,25 +43,25 @@ async def milliseconds(step: Callable[[], Awaitable[object]], times: int = 1) ->
     return (time.perf_counter() - started) * 1000 / times
 
 
-async def sample(sandbox: Sandbox, start_echo: Callable[[], Awaitable[Box]]) -> dict[str, float]:
+async def sample(sandbox: Sandbox, start_echo: Callable[[], Awaitable[SandboxInstance]]) -> dict[str, float]:
     started = time.perf_counter()
-    box = await start_echo()
+    instance = await start_echo()
     seen = {"Start: create, attach and start": (time.perf_counter() - started) * 1000}
-    await box.read()
+    await instance.read()
     seen["Start: and a one-line Deno program's first byte"] = (time.perf_counter() - started) * 1000
 
     async def echo_a_byte() -> None:
-        await box.write(b"x")
-        await box.read()
+        await instance.write(b"x")
+        await instance.read()
 
     echo = await milliseconds(echo_a_byte, TRIPS)
-    await box.destroy()
+    await instance.destroy()
     async with Engine({"instant": work.instant}, sandbox=sandbox) as engine:
         await work.time_run(engine, work.RETURN_ONE, 1, warm=0)
         seen["Start: the runner instead, to the result"] = await work.time_run(engine, work.RETURN_ONE, 1, warm=0)
         seen["Round trip: one byte through Deno"] = echo
         assert engine._pool is not None
-        session = await engine._pool.take()
+        session = await engine._pool.take(engine.limits)
         seen["Round trip: a ping over gRPC"] = await milliseconds(session.ping, TRIPS)
         session.close()
         run = await engine.start(work.IN_A_ROW, meta=work.META)

@@ -1,4 +1,4 @@
-"""Run a seeded mix of good, hostile and cancelled workflows on one engine, and exit with 1 if anything leaks.
+"""Run a seeded mix of good, hostile and cancelled workflows on one journalled engine, and fail if anything leaks.
 
     python benchmarks/soak.py [--runs 1000] [--at-once 32] [--seed 1] [--sandbox docker|process]
 
@@ -13,6 +13,7 @@ import os
 import random
 import statistics
 import sys
+import tempfile
 import threading
 import time
 from collections import Counter
@@ -26,8 +27,7 @@ from flowcage.sandbox.base import Sandbox
 from flowcage.sandbox.ownership import owner_labels
 from flowcage.seam.errors import WorkflowError
 
-# Many runs share few cores here, and the synchronous timeout counts time on the clock.
-LIMITS = Limits(memory_mb=64, cpu_seconds=2, max_total_agents=100, max_log_bytes=100_000, sync_timeout_ms=60_000)
+LIMITS = Limits(memory_mb=64, cpu_seconds=2, max_total_agents=100, max_log_bytes=100_000)
 MEMORY_SLACK_MIB = 16
 SETTLE_SECONDS = 600
 SCHEMA = "{type: 'object', properties: {n: {type: 'integer'}}, required: ['n']}"
@@ -113,14 +113,14 @@ class Soak:
         self.faults: list[str] = []
         self.memory_mib: list[float] = []
 
-    async def run(self, sandbox: Sandbox, jobs: list[Job]) -> None:
+    async def run(self, sandbox: Sandbox, store: str, jobs: list[Job]) -> None:
         waiting = iter(jobs)
 
         async def work(engine: Engine) -> None:
             for job in waiting:
                 self._judge(job, await asyncio.wait_for(perform(engine, job), SETTLE_SECONDS))
 
-        async with Engine({"soak": provider}, limits=LIMITS, sandbox=sandbox) as engine:
+        async with Engine({"soak": provider}, limits=LIMITS, sandbox=sandbox, store=store) as engine:
             engine.subscribe(self._pair)
             await asyncio.gather(*(work(engine) for _ in range(self._at_once)))
         self.faults += [f"run {run_id} has an unpaired event (seq {seq})" for run_id, seq in self._unpaired]
@@ -164,7 +164,8 @@ def soak_once(kind: type[Sandbox], jobs: list[Job], at_once: int) -> tuple[Soak,
 
     async def work() -> tuple[Soak, int]:
         soak = Soak(at_once)
-        await soak.run(kind(), jobs)
+        with tempfile.TemporaryDirectory() as store:
+            await soak.run(kind(), store, jobs)
         # gRPC ends its own tasks a moment after its server has stopped.
         others = asyncio.all_tasks() - {asyncio.current_task()}
         return soak, len((await asyncio.wait(others, timeout=5))[1]) if others else 0

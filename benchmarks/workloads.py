@@ -1,25 +1,42 @@
 """The flowcage side of each measurement. Times are in milliseconds, and every result is checked."""
 
 import asyncio
+import json
 import os
 import select
+import threading
 import time
+from collections.abc import Awaitable, Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import docker
 
-from flowcage import AgentReply, AgentRequest, DockerSandbox, Engine, Event, Limits, Run
+from flowcage import AgentReply, AgentRequest, DockerSandbox, Engine, Event, Limits, ModelProvider, Run, RunResult
 from flowcage.sandbox.ownership import PID_LABEL
+from flowcage.schemas.replies import violations
+from flowcage.testing.model_server import ModelServer
 
 MIB = 1 << 20
 META = {"name": "benchmark", "description": "benchmark"}
-LIMITS = Limits(max_total_agents=10_000, max_items_per_call=10_000, max_concurrent_runs=256)
+LIMITS = Limits(max_total_agents=100_000, max_items_per_call=100_000, max_concurrent_runs=256)
 RETURN_ONE = "return 1"
 IN_A_ROW = "let n = 0; for (; n < 1000; n++) await agent('call ' + n); return n"
 SPIN = "await agent('go'); for (;;) {}"
 SWALLOW = "for (;;) try { await agent('x') } catch {}"
-_REST_SECONDS = 0.3
+FINDING = {
+    "type": "object",
+    "required": ["id", "place", "severity", "detail"],
+    "additionalProperties": False,
+    "properties": {
+        "id": {"type": "string", "pattern": "^[A-Z]+-[0-9]{4}$"},
+        "place": {"type": "string", "pattern": r"^[\w./-]+:\d+$"},
+        "severity": {"enum": ["low", "medium", "high"]},
+        "detail": {"type": "string", "pattern": r"^\S.*\.$"},
+    },
+}
+_REST_SECONDS = 0.1
 
 
 def fan_out(calls: int) -> str:
@@ -43,15 +60,81 @@ async def at_rest(engine: Engine, warm: int) -> None:
     await asyncio.sleep(_REST_SECONDS)
 
 
-async def time_run(engine: Engine, script: str, expected: Any, *, warm: int) -> float:
+async def _measure(
+    engine: Engine, start: Callable[[], Awaitable[Run]], clock: Callable[[], float], *, warm: int
+) -> tuple[float, RunResult]:
     await at_rest(engine, warm)
-    started = time.perf_counter()
-    async with await engine.start(script, meta=META) as run:
+    started = clock()
+    async with await start() as run:
         result = await run.result()
-        elapsed = (time.perf_counter() - started) * 1000
-    assert result.value == expected, result
+        elapsed = (clock() - started) * 1000
     await at_rest(engine, warm)
+    return elapsed, result
+
+
+async def time_run(engine: Engine, script: str, expected: Any, *, warm: int) -> float:
+    elapsed, result = await _measure(engine, partial(engine.start, script, meta=META), time.perf_counter, warm=warm)
+    assert result.value == expected, result
     return elapsed
+
+
+async def time_with_listener(engine: Engine, script: str, expected: Any) -> float:
+    unsubscribe = engine.subscribe(lambda _: None)
+    try:
+        return await time_run(engine, script, expected, warm=1)
+    finally:
+        unsubscribe()
+
+
+async def time_replay(engine: Engine, calls: int) -> float:
+    """Of the engine's latest run."""
+    [latest] = await engine.runs().list(limit=1)
+    elapsed, result = await _measure(engine, partial(engine.resume, latest.id), time.perf_counter, warm=1)
+    assert result.value == result.agents_reused == calls, result
+    return elapsed
+
+
+async def cpu_of_resumes(engine: Engine, calls: int) -> tuple[float, float, float]:
+    """The CPU time of all this process's threads: for a fan-out, its resume, and a resume with every other call new."""
+    script = fan_out(calls).replace("'call ' + n", "(n % 2 ? args : 'call ') + n")
+    start = partial(engine.start, script, meta=META, args="call ")
+    first, _ = await _measure(engine, start, time.process_time, warm=1)
+    [run] = await engine.runs().list(limit=1)
+    same, whole = await _measure(engine, partial(engine.resume, run.id), time.process_time, warm=1)
+    edited, half = await _measure(engine, partial(engine.resume, run.id, args="new "), time.process_time, warm=1)
+    assert (whole.agents_reused, half.agents_reused, half.value) == (calls, calls // 2, calls), (whole, half)
+    return first, same, edited
+
+
+async def time_validation() -> float:
+    finding = {
+        "id": "BUG-0001",
+        "place": "src/app/main.py:120",
+        "severity": "low",
+        "detail": "It is so. " * 42 + "End.",
+    }
+    reply = {"findings": [finding] * 60}
+    assert len(json.dumps(reply)) > 30_000
+    schema = {"type": "object", "properties": {"findings": {"type": "array", "items": FINDING}}}
+    started = time.perf_counter()
+    assert await violations(schema, reply) == []
+    return (time.perf_counter() - started) * 1000
+
+
+async def count_connections(children: int) -> int:
+    """To a model server on loopback, which streams its replies and has a thread for each connection."""
+    threads: set[threading.Thread] = set()
+
+    def answer(_: object) -> str:
+        threads.add(threading.current_thread())
+        return "Hi"
+
+    with ModelServer(answer) as server:
+        model = ModelProvider("openai-chat:instant", base_url=server.url, api_key="none")
+        async with Engine({"model": model}, limits=LIMITS, sandbox=DockerSandbox(warm=0)) as engine:
+            result = await engine.run(fan_out(children), meta=META)
+    assert (len(server.requests), result.failures) == (children, ()), result
+    return len(threads)
 
 
 def _own_containers(api: docker.APIClient) -> list[str]:
