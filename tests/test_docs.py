@@ -24,7 +24,8 @@ NOT_CODE = {"", "text", "json", "yaml"}
 
 
 def blocks():
-    for page in PAGES:
+    # The tutorial's blocks build on one another, so it has a test of its own.
+    for page in (page for page in PAGES if page.name != "tutorial.md"):
         text = page.read_text(encoding="utf-8")
         for found in BLOCK.finditer(text):
             if not found["excuse"] and found["language"] not in NOT_CODE:
@@ -32,6 +33,7 @@ def blocks():
                 yield pytest.param(found["language"], found["code"], id=f"{page.name}:{line}")
 
 
+@pytest.mark.slow
 @pytest.mark.docker
 @pytest.mark.parametrize(("language", "code"), list(blocks()))
 def test_block_runs(language, code, tmp_path):
@@ -46,8 +48,20 @@ def test_block_runs(language, code, tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
+def prose(page):
+    return BLOCK.sub("", page.read_text(encoding="utf-8"))
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.+)", prose(page), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    prose = BLOCK.sub("", page.read_text(encoding="utf-8"))
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", prose)
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    def leads_somewhere(link):
+        name, _, anchor = link.partition("#")
+        target = page.parent / name if name else page
+        return target.exists() and (not anchor or anchor in anchors(target))
+
+    assert [link for link in re.findall(r"\]\((?!https?:)([^)]+)", prose(page)) if not leads_somewhere(link)] == []
