@@ -38,9 +38,10 @@ def transaction(connection: sqlite3.Connection, kind: str = "IMMEDIATE") -> Iter
 
 def connect(path: Path, options: str = "mode=rw", *, exclusive: bool = False) -> tuple[SqliteConnection, int]:
     """A connection and the file's format. Raises for a file that we must not touch."""
+    uri = f"{path.as_uri()}?{options}"
     with _creating:
         connection = sqlite3.connect(
-            f"{path.as_uri()}?{options}", _BUSY_SECONDS, uri=True, isolation_level=None, factory=SqliteConnection
+            uri, timeout=_BUSY_SECONDS, uri=True, isolation_level=None, factory=SqliteConnection
         )
     try:
         if exclusive:
