@@ -12,6 +12,7 @@ import select
 import signal
 import socket
 import struct
+import subprocess
 import sys
 import time
 from contextlib import suppress
@@ -74,11 +75,8 @@ def _limit_memory(limit: int, file_systems: list[str]) -> None:
 
 def _spawn(arguments: list[str], streams: list[int]) -> None:
     try:
-        for stream in streams:
-            os.set_inheritable(stream, False)
-        actions = [(os.POSIX_SPAWN_DUP2, stream, number) for number, stream in enumerate(streams)]
-        ignored = (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGHUP, signal.SIGQUIT)
-        os.posix_spawnp(arguments[0], arguments, os.environ, file_actions=actions, setsid=True, setsigdef=ignored)
+        # Not posix_spawn, which cannot start a session in a Python that was built for old systems, such as conda's.
+        subprocess.Popen(arguments, stdin=streams[0], stdout=streams[1], stderr=streams[2], start_new_session=True)
     except OSError as error:
         os.write(streams[2], str(error).encode())
     finally:
@@ -87,7 +85,9 @@ def _spawn(arguments: list[str], streams: list[int]) -> None:
 
 
 def main(memory: int, processes: int, cpus: list[int], file_systems: list[str]) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    # The first process gets no signal that it has no handler for, and commands must not inherit one that is ignored.
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+        signal.signal(number, signal.SIG_DFL)
     _prctl(_PR_SET_DUMPABLE, 0)
     most = resource.getrlimit(resource.RLIMIT_NPROC)[1]
     resource.setrlimit(resource.RLIMIT_NPROC, (processes if most < 0 else min(most, processes),) * 2)
