@@ -15,6 +15,7 @@ from pathlib import Path
 from subprocess import DEVNULL, PIPE
 from typing import TYPE_CHECKING, Any
 
+import anyio
 from deno import find_deno_bin
 
 from flowcage.seam.errors import misconfigured, unavailable
@@ -148,8 +149,8 @@ class _Namespaces(WorkspaceInstance):
                 cwd="/",
                 start_new_session=True,
             )
-        with suppress(OSError):
-            if await asyncio.wait_for(asyncio.get_running_loop().sock_recv(self._socket, 16), _SECONDS):
+        with suppress(OSError), anyio.move_on_after(_SECONDS):
+            if await asyncio.get_running_loop().sock_recv(self._socket, 16):
                 return
         raise unavailable(
             f"bubblewrap could not start the workspace ({await self._why_it_ended()}). It must be version 0.8 or "

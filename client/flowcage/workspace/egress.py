@@ -251,5 +251,6 @@ class _Connection:
 async def _connect(addresses: list[str], port: int) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
     for address in addresses[:-1]:
         with suppress(OSError):
-            return await asyncio.wait_for(asyncio.open_connection(address, port), 10)
+            async with asyncio.timeout(10):
+                return await asyncio.open_connection(address, port)
     return await asyncio.open_connection(addresses[-1], port)

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from typing import Any
 
+import anyio
+
 from flowcage.cli.display import output
 from flowcage.cli.display.keyboard import is_in_the_foreground
 from flowcage.cli.display.questions import kind_of_answer, question_text
@@ -101,8 +103,8 @@ class Attendant:
                 if question.id not in [each.id for each in (await runs.get(run_id)).questions]:
                     output.note(f"question {question.id} is no longer open")
                     return None
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(typed.wait(), _POLL_SECONDS)
+                with anyio.move_on_after(_POLL_SECONDS):
+                    await typed.wait()
         finally:
             loop.remove_reader(terminal)
         with suppress(OSError):

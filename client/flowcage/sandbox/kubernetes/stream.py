@@ -1,9 +1,10 @@
 """A process's stdio and exit status, carried by one exec WebSocket. Each message starts with its channel."""
 
-import asyncio
 import json
 from contextlib import suppress
 from typing import TYPE_CHECKING
+
+import anyio
 
 from flowcage.sandbox.runner import StderrTail
 
@@ -57,8 +58,8 @@ class ExecStream:
                 return (await self._socket.receive(_KEEP_ALIVE_SECONDS)).data
             # Nothing else passes while a script is busy or at rest, and a load balancer would cut the idle line.
             # No pong is awaited, unlike with aiohttp's own heartbeat: the server sends none while stdin is full.
-            with suppress(OSError):
-                await asyncio.wait_for(self._socket.ping(), 1)
+            with suppress(OSError), anyio.move_on_after(1):
+                await self._socket.ping()
 
     def _record_status(self, data: bytes) -> None:
         status = json.loads(data)
