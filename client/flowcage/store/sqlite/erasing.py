@@ -43,7 +43,6 @@ def erase(path: Path, run_id: str) -> None:
 def _at_once(path: Path, run_id: str) -> None:
     connection, version = connect(path)
     with closing(connection):
-        connection.execute("PRAGMA secure_delete = ON")
         with transaction(connection):
             _delete(connection, version, run_id)
         shrink(connection)
@@ -76,7 +75,6 @@ def _without_a_log(path: Path, run_id: str) -> None:
     with closing(connection):
         connection.execute("PRAGMA journal_mode = MEMORY")
         try:
-            connection.execute("PRAGMA secure_delete = ON")
             with transaction(connection):
                 _delete(connection, version, run_id)
             shrink(connection)

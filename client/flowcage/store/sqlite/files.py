@@ -50,6 +50,8 @@ def connect(path: Path, options: str = "mode=rw", *, exclusive: bool = False) ->
         version = format_of(connection, path)
         # A commit then survives any crash of this process; only a power cut can take back the last few.
         connection.execute("PRAGMA synchronous = NORMAL")
+        # Only some builds have this on. Without it, rows that move leave copies that removing their run would miss.
+        connection.execute("PRAGMA secure_delete = ON")
     except BaseException:
         connection.close()
         raise
