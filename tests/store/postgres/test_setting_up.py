@@ -28,13 +28,13 @@ def tables_in(postgres, schema):
 
 
 def test_many_who_begin_at_once_make_one_store_in_its_own_schema(postgres, postgres_url):
-    schema = postgres_url.rpartition("=")[2]
+    schema, public = postgres_url.rpartition("=")[2], tables_in(postgres, "public")
     assert (RunStore(postgres_url).runs(), tables_in(postgres, schema)) == ([], set())
     with ThreadPoolExecutor(6) as pool:
         submitted = pool.map(lambda _: RunStore(postgres_url).submit(Plan(), META, "key").id, range(6))
         assert len(set(submitted)) == 1
     assert tables_in(postgres, schema) > set(TABLES)
-    assert tables_in(postgres, "public") == set()
+    assert tables_in(postgres, "public") == public
 
 
 def test_a_schema_that_is_not_ours_or_is_newer_is_left_alone(postgres, postgres_url):
