@@ -177,12 +177,17 @@ def create_container(api: docker.APIClient, name: str, config: dict[str, Any]) -
 
 def remove_container(api: docker.APIClient, name: str) -> None:
     with explained(f"remove the container {name}"):
-        try:
-            api.remove_container(name, force=True, v=True)
-        except docker.errors.APIError as error:
-            # Somebody else may be removing it.
-            if not _is_gone(error) and "already in progress" not in str(error.explanation):
-                raise
+        for tries_left in (1, 0):
+            try:
+                api.remove_container(name, force=True, v=True)
+                return
+            except docker.errors.APIError as error:
+                # Somebody else may be removing it.
+                if _is_gone(error) or "already in progress" in str(error.explanation):
+                    return
+                # Under gVisor, one that is paused dies just as the daemon gives up on it.
+                if not tries_left or "could not kill" not in str(error.explanation):
+                    raise
 
 
 def _is_gone(error: docker.errors.APIError) -> bool:
