@@ -10,6 +10,7 @@ import pytest
 
 from flowcage import AgentReply, ProcessSandbox, WorkflowError
 from flowcage.testing import ScriptedProvider
+from tests.support.containers import least_cpu_seconds
 from tests.support.processes import runner_groups
 from tests.support.script_runs import echo, run_script, value_of
 
@@ -73,8 +74,9 @@ async def test_prompts_that_the_script_keeps_go_on_sharing_their_context(sandbox
 
 @pytest.mark.parametrize("spin", ["for (;;);", "for (;;) await 0"])
 async def test_a_spin_meets_the_cpu_limit(spin, sandbox):
-    result = await run_script(sandbox, f"await agent('a'); {spin}", limits={"cpu_seconds": 1})
-    assert_stopped(result, "CPU_LIMIT", "cpu_seconds (1)")
+    seconds = least_cpu_seconds(sandbox)
+    result = await run_script(sandbox, f"await agent('a'); {spin}", limits={"cpu_seconds": seconds})
+    assert_stopped(result, "CPU_LIMIT", f"cpu_seconds ({seconds})")
 
 
 async def test_the_synchronous_timeout_cannot_be_caught(sandbox):
@@ -135,7 +137,8 @@ async def test_the_run_timeout_stops_a_busy_script(script, sandbox):
 
 
 async def test_a_parked_script_burns_no_cpu(sandbox):
-    result = await run_script(sandbox, "await new Promise(() => {})", limits={"cpu_seconds": 1, "run_timeout_ms": 2500})
+    limits = {"cpu_seconds": least_cpu_seconds(sandbox), "run_timeout_ms": 2500}
+    result = await run_script(sandbox, "await new Promise(() => {})", limits=limits)
     assert_stopped(result, "TIMEOUT", "run_timeout_ms")
 
 

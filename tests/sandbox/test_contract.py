@@ -13,7 +13,7 @@ import docker
 import pytest
 
 from flowcage import AgentReply, Engine, Limits
-from tests.support.containers import containers, real_daemon, run_inside, under_gvisor
+from tests.support.containers import containers, least_cpu_seconds, real_daemon, run_inside, under_gvisor
 
 META = {"name": "contract", "description": "What every sandbox does"}
 HTTP2_PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
@@ -174,7 +174,7 @@ async def test_too_much_memory_is_a_memory_limit(sandbox):
 
 
 async def test_too_much_cpu_is_a_cpu_limit(sandbox):
-    async with Engine({"echo": echo}, limits=Limits(cpu_seconds=1), sandbox=sandbox) as engine:
+    async with Engine({"echo": echo}, limits=Limits(cpu_seconds=least_cpu_seconds(sandbox)), sandbox=sandbox) as engine:
         result = await engine.run("await agent('go'); for (;;);", meta=META)
     assert result.error_code == "CPU_LIMIT", result.error
 

@@ -36,6 +36,11 @@ def under_gvisor(subject):
     return isinstance(subject, DockerSandbox | DockerWorkspace) and engine() == "gvisor"
 
 
+def least_cpu_seconds(sandbox):
+    """The limit that leaves a script about a second. Under gVisor, the runner's start takes the first."""
+    return 2 if under_gvisor(sandbox) else 1
+
+
 def run_inside(container, script):
     """The output of a shell, or nothing if the container has ended."""
     with real_daemon() as api, suppress(docker.errors.APIError):
