@@ -37,10 +37,11 @@ ${`${run.stdout}${run.stderr}`.slice(-4000)}`,
   )
 
 // The script runs the test itself, on a clean checkout of the branch, and takes no child's word for it.
+// It is a clone, because `git worktree add` can fail while another is under way.
 const verify = async ({ branch, summary }, { module }, at) => {
   const trial = `"$HOME/trial-${at}"`
-  const passed = await passes(`git worktree add -q --detach ${trial} ${branch} && cd ${trial} && ${testOf(module)}`)
-  await sh(`git worktree remove --force ${trial}`)
+  const passed = await passes(`git clone -q --shared -b ${branch} . ${trial} && cd ${trial} && ${testOf(module)}`)
+  await sh(`rm -rf ${trial}`)
   return { module, branch, summary, status: passed ? 'fixed' : 'still fails' }
 }
 
