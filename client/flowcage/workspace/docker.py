@@ -170,11 +170,15 @@ class _Container(WorkspaceInstance):
             with explained("run a command"), anyio.fail_after(api.timeout):
                 return _Attached(*await start_exec(api, created["Id"]), receiver)
         except WorkflowError as error:
-            if self._memory_watch is not None:
-                # The daemon may tell of the kill only after it has refused.
-                await asyncio.wait([self._memory_watch], timeout=_KILL_NEWS_SECONDS)
-            too_much = f"its commands used more than memory_mb ({self._settings.memory_mb}); raise that setting"
-            raise died(too_much if self._out_of_memory else error.message) from None
+            raise died(await self.diagnose() or error.message) from None
+
+    async def diagnose(self) -> str | None:
+        if self._memory_watch is not None:
+            # The daemon may tell of the kill only after it has refused.
+            await asyncio.wait([self._memory_watch], timeout=_KILL_NEWS_SECONDS)
+        if self._out_of_memory:
+            return f"its commands used more than memory_mb ({self._settings.memory_mb}); raise that setting"
+        return None
 
     async def spawn_deno(self, arguments: Sequence[str], receiver: Receiver) -> Stream:
         """The user's image may have nothing that can listen, so the runner's image joins its network."""

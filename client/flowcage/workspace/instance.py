@@ -60,6 +60,10 @@ class WorkspaceInstance(ABC):
     async def spawn_deno(self, arguments: Sequence[str], receiver: Receiver) -> Stream:
         """Start our own Deno where it shares the instance's loopback. Only `allow_hosts` needs it."""
 
+    async def diagnose(self) -> str | None:
+        """Why no program starts, if the instance knows better than the program's own output."""
+        return None
+
     @abstractmethod
     async def destroy(self) -> None:
         """Kill everything and leave no trace. Bounded, safe to repeat, and never raises."""

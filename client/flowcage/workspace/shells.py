@@ -108,7 +108,8 @@ class _Shell:
             await self.ask("echo $$", answer := _answer(), first=greeting)
         self.group = str(answer.stdout).strip()
         if answer.status != 0 or not self.group.isdecimal():
-            raise died(f"no shell starts in it ({one_line(self.group) or answer.complaint})")
+            said = one_line(self.group) or answer.complaint
+            raise died(await instance.diagnose() or f"no shell starts in it ({said})")
 
     async def ask(
         self,
