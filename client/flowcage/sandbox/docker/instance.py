@@ -185,8 +185,8 @@ def remove_container(api: docker.APIClient, name: str) -> None:
                 # Somebody else may be removing it.
                 if _is_gone(error) or "already in progress" in str(error.explanation):
                     return
-                # Under gVisor, one that is paused dies just as the daemon gives up on it.
-                if not tries_left or "could not kill" not in str(error.explanation):
+                # Podman and gVisor may report a failure to kill a paused one, which has died all the same.
+                if not tries_left:
                     raise
 
 
