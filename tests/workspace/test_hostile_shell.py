@@ -77,6 +77,12 @@ async def test_a_memory_hog_dies_alone_or_under_gvisor_ends_the_workspace(kind, 
         assert await sibling == "alive"
 
 
+async def test_a_flood_of_empty_files_ends_the_workspace_and_names_the_limit(bubblewrap, project):
+    flood = "i=0; while ((++i < 140000)); do : >/tmp/$i; done; sleep 30"
+    with pytest.raises(WorkflowError, match="its files alone used up memory_mb"):
+        await Stored(bubblewrap(project, **{**SMALL, "memory_mb": 128})).after(flood)
+
+
 async def test_a_fork_flood_meets_its_limit_and_is_cleared(kind, project):
     flood = """python3 -c "
 import os, time

@@ -50,6 +50,7 @@ _STANDARD_PATH = ("/usr/local/bin", "/usr/bin", "/bin")
 _DENO = "/opt/flowcage/deno"
 _NOBODY = "65534"
 _SECONDS = 60
+_EXIT_SECONDS = 1
 
 
 class BubblewrapWorkspace(Backend):
@@ -131,7 +132,7 @@ class _Namespaces(WorkspaceInstance):
         self._settings = settings
         self._process: asyncio.subprocess.Process | None = None
         self._socket: socket.socket | None = None
-        self._last_words: str | None = None
+        self._last_words = b""
 
     async def start(self) -> None:
         with ExitStack() as stack:
@@ -152,19 +153,20 @@ class _Namespaces(WorkspaceInstance):
         with suppress(OSError), anyio.move_on_after(_SECONDS):
             if await asyncio.get_running_loop().sock_recv(self._socket, 16):
                 return
+        cause = await self.diagnose() or "it was killed"
         raise unavailable(
-            f"bubblewrap could not start the workspace ({await self._why_it_ended()}). It must be version 0.8 or "
+            f"bubblewrap could not start the workspace ({cause}). It must be version 0.8 or "
             "later, and needs user namespaces, which Ubuntu 24.04 and most containers restrict: allow them for bwrap, "
             "or use DockerWorkspace (--shell-image IMAGE)"
         )
 
-    async def _why_it_ended(self) -> str:
-        if self._last_words is None and self._process is not None and self._process.stderr is not None:
-            self._last_words = ""
-            with suppress(TimeoutError):
-                said = await asyncio.wait_for(self._process.stderr.read(4096), 1)
-                self._last_words = one_line(said.decode(errors="replace").strip()[-500:], 500)
-        return self._last_words or "it was killed"
+    async def diagnose(self) -> str | None:
+        """The last words of bubblewrap or the supervisor, once they have ended."""
+        if self._process is not None and self._process.stderr is not None:
+            with anyio.move_on_after(_EXIT_SECONDS):
+                await self._process.wait()
+                self._last_words += await self._process.stderr.read(4096)
+        return one_line(self._last_words.decode(errors="replace").strip()[-500:], 500) or None
 
     async def spawn(self, arguments: Sequence[str], receiver: Receiver) -> Stream:
         assert self._socket is not None
@@ -177,7 +179,7 @@ class _Namespaces(WorkspaceInstance):
             socket.send_fds(self._socket, [json.dumps(arguments).encode()], [stdin, stdout, stderr])
         except OSError:
             stream.close()
-            raise died(await self._why_it_ended()) from None
+            raise died(await self.diagnose() or "it was killed") from None
         finally:
             for end in (stdin, stdout, stderr):
                 os.close(end)

@@ -19,6 +19,8 @@ from contextlib import suppress
 
 _TICK_SECONDS = 0.05
 _INODE_BYTES = 1024
+# With less, each new shell would be killed in turn, and nothing would say why.
+_ROOM_FOR_SHELLS = 8 << 20
 _PR_SET_DUMPABLE, _PR_SET_SECCOMP, _SECCOMP_MODE_FILTER = 4, 22, 2
 # For each machine: its audit number, sched_setaffinity, then add_key, request_key, keyctl, bpf, perf_event_open,
 # userfaultfd and io_uring_setup. The user's keyring would otherwise come along into the workspace.
@@ -59,8 +61,8 @@ def _limit_memory(limit: int, file_systems: list[str]) -> None:
     room = limit
     for usage in map(os.statvfs, file_systems):
         room -= (usage.f_blocks - usage.f_bfree) * usage.f_frsize + (usage.f_files - usage.f_ffree) * _INODE_BYTES
-    if room < 0:
-        sys.exit("its files alone passed memory_mb")
+    if room < _ROOM_FOR_SHELLS:
+        sys.exit("its files alone used up memory_mb; raise that setting")
     pids = [name for name in os.listdir("/proc") if name.isdigit() and name != "1"]  # noqa: PTH208
     used = {pid: _memory(pid, "status", (b"RssAnon:", b"RssShmem:")) for pid in pids}
     if sum(used.values()) > room:
