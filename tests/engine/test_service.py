@@ -179,6 +179,8 @@ async def test_a_run_may_be_left_and_adopted(tmp_path):
         engine.subscribe(heard := EventRecorder(), detail=True)
         run = await engine.start(script(lambda js: js.all([js.agent("a"), js.ask("Well?")])), meta=META)
         question = (await heard.wait_for("question")).question
+        with refused("RUN_ACTIVE", run.id):
+            await engine.adopt(run.id)
         await run.leave()
     async with Engine({"m": echo}, sandbox=MemorySandbox(), store=tmp_path) as engine:
         assert (await engine.runs().get(run.id)).status in ("queued", "suspended")
@@ -246,6 +248,43 @@ async def test_a_tool_call_waits_for_approval_with_nothing_held(tmp_path, answer
         assert (await runs.wait(run_id)).value == [told]
         assert len((await story(runs, run_id)).of("agent-start")) == 1
         assert len(await runs.transcript(run_id, 1)) == 1
+
+
+@pytest.mark.parametrize("is_continued", [False, True])
+async def test_a_restarted_child_may_ask_for_the_same_approval(tmp_path, is_continued):
+    asking = []
+
+    async def careful(request):
+        asking.append(request)
+        return str((await request.approve("delete_rows", {}, "call-1")).granted)
+
+    replies, runs = {"a": careful}, Runs(tmp_path)
+    run_id = await submit(runs, script(lambda js: js.all([js.agent("a"), js.agent("busy")])))
+    if is_continued:
+        async with service(tmp_path, {**replies, "busy": never}, drain_seconds=0) as engine:
+            await engine.heard.wait_for("question")
+    finish = asyncio.Event()
+
+    async def busy(request):
+        await finish.wait()
+        return "done"
+
+    async with service(tmp_path, {**replies, "busy": busy}):
+        await until(lambda: len(asking) == 1 + is_continued)
+        await runs.restart_child(run_id, 1)
+        await until(lambda: len(asking) == 2 + is_continued)
+        finish.set()
+        [question] = (await when(runs, run_id, "suspended")).questions
+        await runs.answer(run_id, question.id, True)
+        assert (await runs.wait(run_id)).value == ["True", "done"]
+
+
+async def test_a_questions_schema_may_mention_a_ref_but_not_hold_one(tmp_path):
+    text = "return await ask('How much?', {schema: args, timeoutMs: 1})"
+    async with service(tmp_path, sandbox=ProcessSandbox(warm=0)) as engine:
+        mentions = await engine.run(text, meta=META, args={"type": "integer", "description": "The $refund"})
+        holds = await engine.run(text, meta=META, args={"$ref": "#/properties"})
+    assert (mentions.stop_reason, holds.error_code) == ("completed", "UNSUPPORTED_SCHEMA")
 
 
 async def test_without_a_store_nobody_can_be_asked():

@@ -182,7 +182,7 @@ class Engine(WorkflowEngine):
         """
         self._open()
         record = await (runs := self.runs()).get(run_id)
-        if record.id in self._sleepers.handles:
+        if any(handle.id == record.id and not handle.done for handle in self._handles):
             raise run_active(record.id)
         handle = self._new_handle(record.id, record.meta, parent)
         handle.last_heard = await anyio.to_thread.run_sync(runs.store.last_event, record.id)

@@ -247,10 +247,11 @@ class Journal:
 
     def add_question(self, question: Question) -> None:
         row = self.run_id, question.id, self.attempt, time.time(), question.expires_at, 0, plain_json(question), None
-        self._entries().questions.append(row)
+        self._entries().questions[question.id] = row
 
     def withdraw_question(self, question_id: str) -> None:
-        self._entries().withdrawn.append(question_id)
+        self._entries().questions[question_id] = None
+        self.history.questions.pop(question_id, None)
 
     def add_snapshot(self, data: bytes) -> None:
         self._snapshots += 1

@@ -50,9 +50,8 @@ class Entries:
     """New or changed rows of `spend`, by position."""
     cost_added: float = 0
     """What those add to the cost of the run's scope."""
-    questions: list[Row] = field(default_factory=list)
-    withdrawn: list[str] = field(default_factory=list)
-    """The ids of questions."""
+    questions: dict[str, Row | None] = field(default_factory=dict)
+    """By id, and `None` for one that is withdrawn. A restarted child may ask again within one batch."""
     obeyed: list[str] = field(default_factory=list)
     """The ids of commands."""
     ending: EndRecord | SuspensionRecord | None = None
@@ -75,7 +74,7 @@ STANDING = "attempt, started_at, status, epoch, due_at, paused, scope"
 
 
 def is_due(status: str, due_at: float | None, paused: int, now: float) -> bool:
-    """For a run that nobody holds. One that the first release left running has no `due_at`."""
+    """For a run that nobody holds. A running one of format 1, or with borrowed children, has no `due_at`."""
     return not paused and (status == "running" if due_at is None else due_at <= now)
 
 
@@ -168,8 +167,9 @@ class Lease:
             connection.execute(update, (int(flag), run_id, attempt, position))
         self._write_money(connection, entries)
         again = "ON CONFLICT (run_id, id) DO UPDATE SET attempt = excluded.attempt, expires_at = excluded.expires_at"
-        insert(connection, "questions", entries.questions, f"{again}, data = excluded.data")
-        for question in entries.withdrawn:
+        asked = [row for row in entries.questions.values() if row]
+        insert(connection, "questions", asked, f"{again}, data = excluded.data")
+        for question in (name for name, row in entries.questions.items() if row is None):
             connection.execute("DELETE FROM questions WHERE run_id = ? AND id = ?", (run_id, question))
         for command in entries.obeyed:
             connection.execute("DELETE FROM commands WHERE run_id = ? AND id = ?", (run_id, command))

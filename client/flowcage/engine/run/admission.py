@@ -80,7 +80,7 @@ class Admission:
         if ask.schema is not None:
             # Only a child's answer must be an object, so a question's schema is vetted as the one member of one.
             self._vet(b'{"type":"object","properties":{"answer":%s}}' % ask.schema.encode())
-            if not ask.schema.startswith("{") or "$ref" in ask.schema:
+            if not ask.schema.startswith("{") or '"$ref"' in ask.schema:
                 raise WorkflowError(ErrorCode.UNSUPPORTED_SCHEMA, "ask(): the schema must be an object, with no $ref")
 
     def _check_agent(self, call: m.Call) -> None:
