@@ -22,6 +22,7 @@ from tests.support.engines import META, boxes, echo, local_sandboxes, never, wat
         (lambda: ProcessSandbox(warm=-1), "warm"),
         (lambda: DockerSandbox(warm="2"), "warm"),
         (lambda: DockerSandbox(daemon_timeout=0), "daemon_timeout"),
+        (lambda: DockerSandbox(daemon_timeout=float("inf")), "daemon_timeout"),
     ],
 )
 def test_a_bad_argument_is_refused_at_once(build, cause):

@@ -43,6 +43,11 @@ def test_settings_are_checked_at_once(settings, message):
         BubblewrapWorkspace(".", **settings)
 
 
+def test_a_daemon_is_not_waited_for_without_end():
+    with pytest.raises(WorkflowError, match="daemon_timeout"):
+        DockerWorkspace(".", image="x", daemon_timeout=float("inf"))
+
+
 @pytest.mark.docker
 async def test_an_image_that_is_missing_or_lacks_git_or_a_shell(project):
     assert "has no image 'flowcage-test-absent'" in await refusal(

@@ -55,7 +55,7 @@ class DockerWorkspace(Backend):
 
     image: str = Field(min_length=1)
     runtime: str | None = None
-    daemon_timeout: float = Field(default=60, gt=0)
+    daemon_timeout: float = Field(default=60, gt=0, allow_inf_nan=False)
 
     if TYPE_CHECKING:
         # Or type checkers make one up from the fields, in which `folder` cannot come first.

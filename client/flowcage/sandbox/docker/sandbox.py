@@ -1,5 +1,6 @@
 """`DockerSandbox`: finds the daemon and the image, and starts a container per run."""
 
+import math
 import threading
 import time
 from contextlib import suppress
@@ -43,7 +44,7 @@ class DockerSandbox(Sandbox):
         daemon_timeout: float = 30,
     ) -> None:
         super().__init__(warm=warm)
-        if not isinstance(daemon_timeout, int | float) or not daemon_timeout > 0:
+        if not isinstance(daemon_timeout, int | float) or not 0 < daemon_timeout < math.inf:
             raise invalid(f"daemon_timeout must be a number of seconds over 0, not {daemon_timeout!r}")
         self._image = image
         self._runtime = runtime
