@@ -1,1 +1,1 @@
-"""The container engine: a pool of sandboxes, and a dispatcher for each run."""
+"""The engine: a pool of sandboxes, and a dispatcher for each run."""

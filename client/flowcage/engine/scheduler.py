@@ -1,4 +1,4 @@
-"""Decides, for a whole engine, which waiting run, and which waiting call, starts next."""
+"""Decides which scope's run starts next, and within a run, which call."""
 
 import asyncio
 from collections import deque

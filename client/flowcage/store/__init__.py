@@ -1,1 +1,1 @@
-"""The run store: a SQLite journal of runs, which several processes may share."""
+"""The run store: a journal of runs in SQLite or PostgreSQL, which several processes may share."""

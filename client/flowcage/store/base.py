@@ -1,4 +1,4 @@
-"""What a backend supplies. The queries are written once, in `store.py` and `lease.py`, in SQL that all speak."""
+"""What a backend supplies. The queries are written once, beside this file, in SQL that all speak."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence

@@ -12,7 +12,7 @@ from flowcage.store.base import Hold
 from flowcage.store.lease import Lease, is_due
 from flowcage.store.schema import UNFINISHED
 from flowcage.store.store import Store
-from flowcage.store.unowned import end_unowned
+from flowcage.store.unowned import LATEST, end_unowned
 
 MOST_CRASHES = 4
 _DUE = "due_at <= ? AND paused = 0 AND status != 'running'"
@@ -77,10 +77,7 @@ class Queue:
             WHERE status IN (?, ?, ?) {self._mine} GROUP BY status, scope"""
         with self._database.reading() as connection:
             rows = connection.execute(query, (now := time.time(), *UNFINISHED, *self._values))
-            return [
-                (str(json.loads(scope)) if scope else "", status, count, now - (due_at or now))
-                for scope, status, count, due_at in rows
-            ]
+            return [(_name(scope) or "", status, count, now - (due_at or now)) for scope, status, count, due_at in rows]
 
     def stirring(self, run_ids: Collection[str]) -> dict[str, bool]:
         """Of runs that were asleep, those that are due (true) or have ended or gone (false)."""
@@ -155,7 +152,7 @@ class Queue:
 
     def remove_older_than(self, seconds: float, most: int) -> int:
         """Only runs that have ended. Returns how many it found."""
-        query = f"""SELECT id FROM runs JOIN attempts ON run_id = id AND attempts.attempt = runs.attempt
+        query = f"""SELECT id {LATEST}
             WHERE created_at < ? AND ended_at < ? {self._mine} ORDER BY created_at LIMIT ?"""
         cutoff = time.time() - seconds
         with self._database.reading() as connection:

@@ -73,7 +73,6 @@ class _Backup:
 
     def __init__(self, folder: Path, paths: list[str], place: Path) -> None:
         place.mkdir()
-        self._folder = folder
         self._paths = [folder / path for path in paths]
         self._copies = {path: place / str(at) for at, path in enumerate(self._paths) if self._is_file(path)}
         self._new_folders = {parent for path in self._paths for parent in path.parents if not self._is_folder(parent)}
