@@ -86,6 +86,9 @@ async def test_a_folder_that_its_repository_ignores_is_a_plain_folder(bubblewrap
     assert (project / "built/a.txt").read_text() == "mine\nmore\n"
     with pytest.raises(WorkflowError, match="needs a repository"):
         await apply(stored, project / "built", "result")
+    (project / "built/a.txt").write_text("changed meanwhile\n")
+    with pytest.raises(WorkflowError, match=r"conflict.*by hand$"):
+        await apply(stored, project / "built")
 
 
 async def test_links_that_lead_out_stay_out_of_the_patch(bubblewrap, project):

@@ -15,6 +15,8 @@ from flowcage.workspace.changes import LINK, Comparison, index_entries
 from flowcage.workspace.checks import is_ordinary_path
 from flowcage.workspace.git import IDENTITY, Git, some
 
+_MERGE_BY_HAND = "Undo your own changes to those files, or merge the patch of `flowcage diff` by hand"
+
 
 class NotApplied(WorkflowError):
     def __init__(self, reason: str) -> None:
@@ -46,10 +48,9 @@ async def _apply(comparison: Comparison, folder: Path, scratch: Path) -> bool:
         with suppress(GitFailed):
             await git(*command, "--check", "--reverse", stdin=patch)
             return False
-        raise NotApplied(
-            f"the changes conflict with what is in {folder} now ({conflict}). "
-            "Put them on a branch with --branch NAME, and merge that"
-        ) from None
+        can_branch = prefix is not None and comparison.base.commit is not None
+        fix = "Put them on a branch with --branch NAME, and merge that" if can_branch else _MERGE_BY_HAND
+        raise NotApplied(f"the changes conflict with what is in {folder} now ({conflict}). {fix}") from None
     backup = _Backup(folder, comparison.paths, scratch / "backup")
     try:
         await git(*command, stdin=patch)
@@ -114,7 +115,7 @@ async def apply_to_branch(comparison: Comparison, folder: Path, branch: str, mes
 async def _commit(comparison: Comparison, folder: Path, branch: str, message: str, scratch: Path) -> None:
     parent = comparison.base.commit
     if not folder.is_dir() or (prefix := await repository_prefix(folder)) is None or parent is None:
-        raise NotApplied(f"--branch needs a repository that had a commit when the run began, and {folder} is none")
+        raise NotApplied(f"--branch needs a repository that had a commit when the run began, which {folder} is not")
     git = (await Git.at_top(folder)).with_env(GIT_INDEX_FILE=scratch / "index")
     ref = f"refs/heads/{branch}"
     if await git.optional("check-ref-format", "--branch", branch) != branch:
