@@ -28,6 +28,22 @@ def run(cli, command, *flags):
     return cli("run", script, *PLAIN, *flags)
 
 
+@pytest.mark.parametrize(
+    ("second_try", "flags", "exit_code", "is_stale"),
+    [
+        ("echo broken >a.txt; echo done", (), 0, True),
+        ("echo broken >a.txt; echo done", ("--rerun-dependents",), 1, False),
+        ("echo done", (), 0, False),
+    ],
+)
+def test_a_check_from_before_a_rerun_childs_edit_is_not_reused_in_silence(cli, second_try, flags, exit_code, is_stale):
+    script = cli.write(cli.home / "work.js", f"{HEADER}await agent('exit 1'); return await sh('! grep broken a.txt')")
+    first = cli("run", script, *PLAIN, *SHELL)
+    assert "--rerun-dependents" in first.stderr.splitlines()[-1]
+    second = cli("resume", first.run_id, "--agent-command", f"sh -c '{second_try}'", *flags)
+    assert (second.value["exitCode"], "may be out of date" in second.stderr) == (exit_code, is_stale)
+
+
 def test_changes_reach_the_checkout_only_through_apply(cli, project):
     done = run(cli, r"printf 'caf\351 \033[2J <b>\r\n' >>a.txt; git branch side; echo done", *SHELL)
     assert (done.value, git(project, "status", "--porcelain")) == ("done", "")

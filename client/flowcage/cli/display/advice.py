@@ -47,7 +47,8 @@ def how_to_resume(store: RunStore, run_id: str, summary: RunSummary | None) -> s
     if summary is None or summary.stop_reason == "cancelled":
         return f"to go on, reusing the finished calls: {resume}"
     if summary.stop_reason == "completed":
-        return f"to run only the failed agents again: {resume}" if summary.failures else None
+        dependents = "add --rerun-dependents if later calls read their files"
+        return f"to run only the failed agents again ({dependents}): {resume}" if summary.failures else None
     if summary.error_code is None and summary.failures:
         # The script may only have tripped over a failed agent's null.
         return f"to run the failed agents again (add {_EDIT} if the script is at fault): {resume}"

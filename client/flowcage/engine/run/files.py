@@ -17,6 +17,8 @@ class Files:
         self._workspace = workspace
         self._journal = journal
         self._warn = warn
+        self.have_changed = False
+        """Since the run was started, resumed or continued."""
         self.copy: WorkspaceCopy = workspace.open(self._base, snapshots, warn)
 
     async def _base(self) -> bytes:
@@ -38,6 +40,7 @@ class Files:
         async with self.copy.snapshot() as snapshot:
             if snapshot is not None and self._journal is not None:
                 self._journal.add_snapshot(snapshot)
+                self.have_changed = True
             yield
             if snapshot is not None and self._journal is not None:
                 await self._journal.flush()

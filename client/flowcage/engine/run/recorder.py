@@ -8,6 +8,7 @@ from flowcage.engine.run.resumption import Retries
 from flowcage.engine.run.setup import Setup
 from flowcage.engine.run.totals import Totals
 from flowcage.engine.run.verdicts import Loss
+from flowcage.engine.run.warnings import STALE_COMMAND
 from flowcage.seam.events import AgentEndEvent, AgentQueuedEvent, AgentStartEvent, Outcome
 from flowcage.seam.spending import Usage
 from flowcage.seam.text import LONG_TEXT, well_formed
@@ -47,6 +48,8 @@ class CallRecorder:
             self._retries.note_failure(call)
         # What this attempt ran before it was suspended is its own work, of which a kill may have lost the events.
         reused = old.attempt < self._setup.attempt
+        if reused and call.is_command and self._files and self._files.have_changed:
+            self._totals.warn(STALE_COMMAND)
         self._totals.reused += reused
         self._totals.ran += not reused
         call.child_id = f"{self._setup.id}-{call.seq}"

@@ -19,6 +19,11 @@ _SIGNATURES = {
 _USES_A_HOOK = re.compile(r"\b(agent|sh|workflow)\s*[(),]")
 _STRINGIFIED = {"[object Promise]": "is an await missing?", "[object Object]": "use JSON.stringify() on the value"}
 
+STALE_COMMAND = (
+    "an sh() result was reused although this attempt had changed the workspace's files, so a check may be out of "
+    "date: change the command's text to run it again, and next time resume with rerun_dependents (--rerun-dependents)"
+)
+
 
 def surplus_arguments(hook: str, reports: int) -> str:
     if hook not in _SIGNATURES or reports > len(_SIGNATURES):
