@@ -65,6 +65,11 @@ async def test_listing(workspace):
     assert await workspace.list_files("src", "b.*") == "src/deep/b.py"
     assert await workspace.list_files("node_modules") == "node_modules/m.js"
     assert await workspace.list_files(glob="*.rs") == "[no files]"
+    assert await workspace.list_files("src", "deep/*.py") == await workspace.list_files(glob="./src/deep/*.py")
+    assert await workspace.list_files("src", "deep/*.py") == "src/deep/b.py"
+    assert await workspace.list_files(glob="**/ME.md") == "[no files]"
+    with pytest.raises(ToolError, match="one call for each"):
+        await workspace.list_files(glob="*.{py,md}")
 
 
 def test_reading(workspace, root):

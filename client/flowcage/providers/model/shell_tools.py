@@ -14,7 +14,7 @@ from flowcage.providers.model.confined import MAX_FILE_BYTES
 from flowcage.providers.model.editing import replaced
 from flowcage.providers.model.tool_errors import ToolError
 from flowcage.providers.model.tools import ChildTool, function_tool
-from flowcage.providers.model.workspace import MAX_OUTPUT, numbered_lines
+from flowcage.providers.model.workspace import MAX_OUTPUT, numbered_lines, plain_glob
 from flowcage.seam.errors import ErrorCode, WorkflowError
 from flowcage.seam.text import clip
 from flowcage.seam.workspace import CommandResult, WorkspaceView
@@ -100,8 +100,7 @@ class ShellTools:
         return "\n".join(clip(line, 400) for line in done.stdout.splitlines()) or "[no matches]"
 
     async def _scan(self, git: str, path: str, glob: str, pattern: str = "") -> CommandResult:
-        # In a pathspec `*` crosses folders already, and `**/` would demand at least one.
-        variables = {"place": path or ".", "glob": glob.replace("**/", "*") or "*", "pattern": pattern}
+        variables = {"place": path or ".", "glob": plain_glob(glob), "pattern": pattern}
         with _told_to_the_model():
             done = await self._view.run(_SCAN % git, env=variables, timeout_ms=_SCAN_MS, max_output_bytes=MAX_OUTPUT)
         if done.exit_code > 1:

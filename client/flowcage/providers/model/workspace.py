@@ -1,6 +1,7 @@
 """The tools that read a workspace. The methods' docstrings are what the model is told."""
 
 import io
+import re
 import time
 from collections.abc import Callable, Iterator
 from fnmatch import fnmatchcase
@@ -60,11 +61,10 @@ class FolderReader:
         return await _gather(self._matches(pattern, path, glob, _Deadline()), "no matches")
 
     def _files(self, path: str, glob: str, deadline: "_Deadline") -> Iterator[str]:
-        # In fnmatch `*` crosses folders already, and `**/` would demand at least one.
-        glob = glob.replace("**/", "*")
+        glob = plain_glob(glob)
         for file in self._folder.walk(path):
             deadline.check()
-            if fnmatchcase(file, glob) or fnmatchcase(file.rpartition("/")[2], glob):
+            if fnmatchcase(file, glob) or fnmatchcase(file, f"*/{glob}"):
                 yield file
 
     def _matches(self, pattern: str, path: str, glob: str, deadline: "_Deadline") -> Iterator[str]:
@@ -82,6 +82,13 @@ class FolderReader:
                     yield f"{file}:{number}:{clip(_as_text(line), 300)}"
         if unread:
             yield f"[files not searched, being binary, not UTF-8, too large or unreadable: {unread}]"
+
+
+def plain_glob(glob: str) -> str:
+    """For fnmatch and for git, where `*` crosses folders already, and `**/` would demand at least one."""
+    if re.search(r"\{[^{},]*,[^{}]*\}", glob):
+        raise ToolError("a glob cannot list choices in braces: make one call for each")
+    return glob.removeprefix("./").removeprefix("**/").replace("**/", "*") or "*"
 
 
 def numbered_lines(data: bytes, start_line: int, count: int | None = None) -> str:
