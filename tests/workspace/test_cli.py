@@ -44,6 +44,13 @@ def test_a_check_from_before_a_rerun_childs_edit_is_not_reused_in_silence(cli, s
     assert (second.value["exitCode"], "may be out of date" in second.stderr) == (exit_code, is_stale)
 
 
+def test_the_report_spells_out_a_files_name(cli):
+    done = run(cli, r"echo x >café.txt; echo x >$(printf 'a\342\200\256b'); echo done", *SHELL)
+    cli("report", done.run_id, "-o", report := cli.home / "report.html")
+    assert ">café.txt<" in report.read_text()
+    assert "\u202e" not in report.read_text()
+
+
 def test_changes_reach_the_checkout_only_through_apply(cli, project):
     done = run(cli, r"printf 'caf\351 \033[2J <b>\r\n' >>a.txt; git branch side; echo done", *SHELL)
     assert (done.value, git(project, "status", "--porcelain")) == ("done", "")

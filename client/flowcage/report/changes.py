@@ -39,6 +39,9 @@ def _file(patch: bytes, *, is_open: bool) -> Element:
     names, _, text = patch.decode(errors="replace").partition("\n")
     # The header names the same path twice.
     name = names[: len(names) // 2].replace("a/", "", 1)
+    if name.startswith('"'):
+        # git writes a name that is not plain ASCII as a C string.
+        name = name[1:-1].encode().decode("unicode_escape").encode("latin-1").decode(errors="replace")
     text, is_binary, _ = text.partition("\nGIT binary patch\n")
     hunks = text.partition("\n@@")[2]
     added, removed = hunks.count("\n+"), hunks.count("\n-")
