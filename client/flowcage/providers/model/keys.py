@@ -9,7 +9,7 @@ from flowcage.seam.errors import misconfigured
 
 # Anything shorter is a local server's placeholder, such as "none", and replacing it would garble ordinary text.
 _SHORTEST_SECRET = 8
-_SECRET_HEADER = re.compile(r"auth|cookie|key|password|secret|token", re.IGNORECASE)
+_SECRET_HEADER = re.compile(r"auth(?!or_)|cookie|key|password|secret|token", re.IGNORECASE)
 
 
 def read_key(variable: str, needed_by: str) -> str:
