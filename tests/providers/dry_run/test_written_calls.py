@@ -14,6 +14,7 @@ from flowcage.providers.dry_run.written_calls import written_calls
         ("let m = 'a'; m = 'b'; const n = 'c' + d; agent(p, {model: m, provider: n, agentType: x ? 'y' : 'z'})", [{}]),
         ("// agent(p, {model: 'no'})\nconst car = {model: 'no'}; log(`{agentType: 'no'} ${f({model: 'no'})}`)", []),
         ("agent(`a ${f(/[}]/)} )`, {model: 'm'})", [{"model": "m"}]),
+        ("agent(\n  'p',\n)", [{}]),
     ],
 )
 def test_only_what_is_written_out_for_a_call_is_found(script, options):

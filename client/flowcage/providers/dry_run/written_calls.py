@@ -48,7 +48,7 @@ def written_calls(script: str) -> list[tuple[int, dict[str, Any]]]:
             stack.append(_Brackets(token, before.text))
         elif symbol in (")", "]", "}") and len(stack) > 1:
             closed = stack.pop()
-            if closed.callee == "agent" and closed.opener.text == "(" and len(closed.items) == 1:
+            if closed.callee == "agent" and closed.opener.text == "(" and not any(closed.items[1:]):
                 calls.append((closed.opener.line, {}))
             if closed.opener.text == "[":
                 lists[id(closed.opener)] = closed.items
