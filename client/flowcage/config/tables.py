@@ -89,7 +89,7 @@ def explain(error: ValidationError, homes: dict[str, str] | None = None) -> str:
     faults = []
     for fault in error.errors(include_url=False, include_input=False):
         cause = fault.get("ctx", {}).get("error")
-        if isinstance(cause, UnknownKey) and homes and cause.key in homes:
+        if isinstance(cause, UnknownKey) and homes and cause.key in homes and "mcp_servers" not in fault["loc"]:
             reason = f"unknown key {cause.key!r} here; it belongs {homes[cause.key]}"
         else:
             reason = str(cause or _WORDING.get(fault["type"], fault["msg"].replace("Input should", "must")))
