@@ -17,6 +17,7 @@ from flowcage.seam.agents import AgentRequest
 from flowcage.seam.cleanup import uninterrupted
 from flowcage.seam.errors import ErrorCode, WorkflowError
 from flowcage.seam.text import one_line
+from flowcage.workspace.git import some
 
 FOLDER = ".flowcage/worktrees"
 _LOCK_RETRY_SECONDS = 0.02
@@ -59,11 +60,9 @@ async def _warn_of_uncommitted_work(repository: Path, warn: Callable[[str], None
         warn(f"a worktree lacks whatever is not committed in {repository}, and git cannot say what that is: {error}")
         return
     if paths:
-        named = ", ".join(one_line(path, 80) for path in paths[:_FILES_NAMED])
-        more = f" and {len(paths) - _FILES_NAMED} more" if len(paths) > _FILES_NAMED else ""
         warn(
             f"a worktree starts from the last commit, so its child does not see the uncommitted changes in "
-            f"{repository} ({named}{more}); commit them if it should"
+            f"{repository} ({some(paths, _FILES_NAMED)}); commit them if it should"
         )
 
 
