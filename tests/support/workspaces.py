@@ -17,8 +17,11 @@ from tests.support.containers import containers, real_daemon
 from tests.support.pods import on_the_cluster
 from tests.support.repositories import make_repository
 
-IMAGE = "flowcage-test-workspace:1"
-_PACKAGES = "bash,dash,coreutils,grep,git,python3-minimal,libpython3-stdlib"
+IMAGE = "flowcage-test-workspace:2"
+_PACKAGES = "bash,dash,coreutils,util-linux,grep,git,python3-minimal,libpython3-stdlib"
+# Counts them. One that was killed reads as R until it gets a processor to die on; one that was missed is S or T.
+SLEEPERS = """while grep -qs '(sleep) R' /proc/[0-9]*/stat; do :; done
+grep -hs '(sleep) [RST]' /proc/[0-9]*/stat | wc -l"""
 KINDS = [
     "bubblewrap",
     pytest.param("docker", marks=[pytest.mark.docker, pytest.mark.slow, pytest.mark.timeout(func_only=True)]),

@@ -8,9 +8,7 @@ import pytest
 from flowcage import WorkflowError
 from tests.support.containers import containers
 from tests.support.daemon_proxy import DaemonProxy
-from tests.support.workspaces import Stored, output, workspace_kind
-
-SLEEPERS = "grep -l '^sleep' /proc/[0-9]*/cmdline 2>/dev/null | wc -l"
+from tests.support.workspaces import SLEEPERS, Stored, output, workspace_kind
 
 
 async def test_a_command_has_its_folder_input_variables_and_status(kind, project):

@@ -15,7 +15,7 @@ from flowcage.workspace.changes import compare
 from tests.support.containers import containers, engine, real_daemon, run_inside, under_gvisor
 from tests.support.processes import processes, start_host
 from tests.support.repositories import git
-from tests.support.workspaces import Stored, left_by, output
+from tests.support.workspaces import SLEEPERS, Stored, left_by, output
 
 SMALL = {"memory_mb": 192, "disk_mb": 32, "processes": 64, "cpus": 1, "max_changes_mb": 2}
 
@@ -98,9 +98,9 @@ print(count)"
         assert await stored.save()
         assert await output(copy, "ls | wc -l") == "3"
         doubling = "f() { if [ $1 -gt 0 ]; then f $(($1 - 1)) & f $(($1 - 1)) & fi; setsid sleep 30; }"
+        assert await output(copy, "command -v setsid")
         assert (await copy.run(f"{doubling}; (f 7) & exec sleep 30", timeout_ms=1000)).timed_out
-        alive = "grep -h '(sleep) [RST]' /proc/[0-9]*/stat 2>/dev/null | wc -l"
-        assert await output(copy, alive) == "0"
+        assert await output(copy, SLEEPERS) == "0"
     assert any("used up `processes`" in warning for warning in stored.warnings)
 
 

@@ -15,6 +15,7 @@ from tests.support.engines import echo
 from tests.support.model_children import scripted  # noqa: F401
 from tests.support.processes import ROOT
 from tests.support.repositories import git, make_repository
+from tests.support.workspaces import SLEEPERS
 
 HEADER = "export const meta = {name: 'work', description: 'Work in a copy'}\n"
 
@@ -160,9 +161,9 @@ async def test_a_childs_timeout_kills_its_command_and_spares_its_sibling(bubblew
     script = """await sh('mkfifo /tmp/go')
     const sibling = sh('cat /tmp/go')
     const late = await agent('setsid sleep 77 & wait')
-    const left = await sh('echo alive >/tmp/go; grep -l ^sleep /proc/[0-9]*/cmdline | wc -l')
+    const left = await sh('echo alive >/tmp/go; ' + args)
     return [late, left.stdout, (await sibling).stdout]"""
-    result = await run(script, child, bubblewrap(project), limits=Limits(agent_timeout_ms=1000))
+    result = await run(script, child, bubblewrap(project), args=SLEEPERS, limits=Limits(agent_timeout_ms=1000))
     assert result.value == [None, "0\n", "alive\n"]
 
 

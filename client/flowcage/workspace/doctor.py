@@ -56,7 +56,8 @@ async def _trials(workspace: Workspace, copy: WorkspaceCopy) -> list[Finding]:
     blocks = (await output("stat -f -c '%b %S' .")).split()
     size = int(blocks[0]) * int(blocks[1]) if len(blocks) == 2 and all(map(str.isdecimal, blocks)) else 0
     timed_out = await copy.run("set -m; sleep 60 & echo $! >left; wait", timeout_ms=1000)
-    survivor = await output('read -r pid <left && read -r _ _ state _ </proc/$pid/stat && echo "${state#Z}"')
+    # A `sleep` that was missed sleeps or is stopped. One that was killed reads as running until it has died.
+    survivor = await output('read -r pid <left && read -r _ _ state _ </proc/$pid/stat && echo "${state#[RDZX]}"')
     async with copy.snapshot():
         pass
     returned = (await copy.changes()).files
