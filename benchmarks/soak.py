@@ -30,6 +30,8 @@ from flowcage.seam.errors import WorkflowError
 LIMITS = Limits(memory_mb=64, cpu_seconds=2, max_total_agents=100, max_log_bytes=100_000)
 MEMORY_SLACK_MIB = 16
 SETTLE_SECONDS = 600
+# anyio keeps an idle thread for 10 s, also after its loop has closed.
+IDLE_THREAD_SECONDS = 15
 SCHEMA = "{type: 'object', properties: {n: {type: 'integer'}}, required: ['n']}"
 
 
@@ -173,7 +175,7 @@ def soak_once(kind: type[Sandbox], jobs: list[Job], at_once: int) -> tuple[Soak,
     soak, tasks = asyncio.run(work())
     gc.collect()
     for thread in set(threading.enumerate()) - {threading.current_thread()}:
-        thread.join(1)
+        thread.join(IDLE_THREAD_SECONDS)
     return soak, holdings(kind()) | {"tasks": tasks}
 
 
