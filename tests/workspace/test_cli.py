@@ -10,6 +10,7 @@ import pytest
 
 from flowcage import KubernetesWorkspace
 from flowcage.testing.model_server import Call, Hang, ModelServer
+from flowcage.workspace import shells
 from tests.support.cli import Cli, read_until
 from tests.support.repositories import git
 
@@ -138,6 +139,16 @@ def test_doctor_tries_the_workspace(kind, cli):
     verdicts = [line.split()[0] for line in done.stdout.splitlines() if line[6:].startswith("workspace")]
     unknown = ["?"] if isinstance(kind(), KubernetesWorkspace) else []
     assert sorted(verdicts) == [*unknown, *["ok"] * 8], done.stdout
+
+
+@pytest.mark.slow
+def test_doctor_notices_a_job_that_a_timeout_missed(cli, bubblewrap, monkeypatch):
+    library = shells._library()
+    monkeypatch.setattr(shells, "_library", lambda: f"{library}\nsignal_tagged() {{ return 1; }}")
+    done = cli("doctor", "--sandbox", "process", *shell_flags(bubblewrap, cli))
+    assert [line.split()[1:3] for line in done.stdout.splitlines() if line.startswith("FAIL")] == [
+        ["workspace", "kill"]
+    ]
 
 
 KILLED = """

@@ -14,6 +14,10 @@ from flowcage.workspace.instance import file_systems
 from flowcage.workspace.kubernetes.workspace import KubernetesWorkspace
 
 _WRITABLE = 'for place in / /etc /usr /var/tmp /run /dev; do [ -w "$place" ] && echo "$place"; done'
+# A process that was killed reads as running until it gets a processor to die on, so that state settles nothing.
+_HAS_DIED = """read -r pid <left && while read -r _ _ state _ </proc/$pid/stat; do
+  case $state in [ZX]) break ;; [RD]) ;; *) exit 1 ;; esac
+done"""
 # A pod has routes. It does not start unless they lead nowhere.
 _NETWORK_OF_A_POD = (
     Finding("workspace net", True, "a policy denies it all traffic, and it cannot reach the API server"),
@@ -56,8 +60,7 @@ async def _trials(workspace: Workspace, copy: WorkspaceCopy) -> list[Finding]:
     blocks = (await output("stat -f -c '%b %S' .")).split()
     size = int(blocks[0]) * int(blocks[1]) if len(blocks) == 2 and all(map(str.isdecimal, blocks)) else 0
     timed_out = await copy.run("set -m; sleep 60 & echo $! >left; wait", timeout_ms=1000)
-    # A `sleep` that was missed sleeps or is stopped. One that was killed reads as running until it has died.
-    survivor = await output('read -r pid <left && read -r _ _ state _ </proc/$pid/stat && echo "${state#[RDZX]}"')
+    killed = timed_out.timed_out and (await copy.run(_HAS_DIED, timeout_ms=10_000)).exit_code == 0
     async with copy.snapshot():
         pass
     returned = (await copy.changes()).files
@@ -69,6 +72,6 @@ async def _trials(workspace: Workspace, copy: WorkspaceCopy) -> list[Finding]:
         Finding("workspace root", not writable, f"writable: {writable}" if writable else "read-only", engine),
         *(_NETWORK_OF_A_POD if isinstance(workspace, KubernetesWorkspace) else [network]),
         Finding("workspace disk", 0 < size <= file_systems(workspace)["/workspace"], f"{size // MIB} MiB", engine),
-        Finding("workspace kill", timed_out.timed_out and not survivor, "a timeout must kill background jobs", engine),
+        Finding("workspace kill", killed, "a timeout must kill background jobs", engine),
         Finding("workspace patch", returned == ("left",), "a new file must come back", "use git 2.29 or later"),
     ]
