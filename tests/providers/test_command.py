@@ -43,6 +43,11 @@ async def test_a_command_need_not_read_its_prompt():
     assert (await ask(CommandProvider("echo 'two  words'"), "x" * 5_000_000)).text == "two  words"
 
 
+@pytest.mark.parametrize("delimiter", ["'|'", '"|"', r"\|"])
+async def test_a_quoted_operator_is_an_argument(delimiter):
+    assert (await ask(CommandProvider(f"cut -d {delimiter} -f 2"), "a|b")).text == "b"
+
+
 async def test_options_arrive_in_variables():
     provider = CommandProvider(
         PRINT_VARIABLES, agent_types={"critic": {"prompt": "Be harsh.", "model": "small", "tools": ["Read", "Grep"]}}

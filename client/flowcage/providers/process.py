@@ -51,7 +51,8 @@ def _split(command: str) -> list[str]:
         words = shlex.split(command)
     except ValueError as error:
         raise _unusable(command, f"its quoting is broken ({error})") from None
-    if operators := _SHELL_OPERATORS.intersection(words):
+    # One in quotes, as in cut -d '|', is meant as an argument.
+    if operators := _SHELL_OPERATORS.intersection(words, command.split()):
         raise _unusable(command, f"no shell runs it, so {min(operators)} would be an argument; wrap it in sh -c '...'")
     return words
 
