@@ -284,8 +284,9 @@ async def test_a_questions_schema_may_mention_a_ref_but_not_hold_one(tmp_path):
     async with service(tmp_path, sandbox=ProcessSandbox(warm=0)) as engine:
         mentions = await engine.run(text, meta=META, args={"type": "integer", "description": "The $refund"})
         holds = await engine.run(text, meta=META, args={"$ref": "#/$defs/a", "$defs": {"a": {}}})
+        draft = await engine.run(text, meta=META, args={"$schema": "http://json-schema.org/draft-07/schema#"})
     assert (mentions.stop_reason, holds.error_code) == ("completed", "UNSUPPORTED_SCHEMA")
-    assert "with no $ref" in holds.error
+    assert ["with no $ref or $schema" in result.error for result in (holds, draft)] == [True, True]
 
 
 async def test_without_a_store_nobody_can_be_asked():

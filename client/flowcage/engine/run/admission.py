@@ -78,8 +78,10 @@ class Admission:
         if self._setup.journal is None and not isinstance(self._setup.provider, StandIn):
             raise invalid("ask() needs a stored run to wait in: drop --no-store, or give Engine(..., store=PATH)")
         if ask.schema is not None:
-            if not ask.schema.startswith("{") or '"$ref"' in ask.schema:
-                raise WorkflowError(ErrorCode.UNSUPPORTED_SCHEMA, "ask(): the schema must be an object, with no $ref")
+            if not ask.schema.startswith("{") or '"$ref"' in ask.schema or '"$schema":' in ask.schema:
+                raise WorkflowError(
+                    ErrorCode.UNSUPPORTED_SCHEMA, "ask(): the schema must be an object, with no $ref or $schema"
+                )
             # Only a child's answer must be an object, so a question's schema is vetted as the one member of one.
             self._vet(b'{"type":"object","properties":{"answer":%s}}' % ask.schema.encode())
 
