@@ -323,9 +323,10 @@ async def test_pause_and_the_stop_and_restart_of_one_child(tmp_path):
         runs = Runs(tmp_path)
         run_id = await submit(runs, text)
         await until(lambda: len(runs.store.events(run_id)) == 5)
+        # First, or the restarted child could finish and let the queued ones start.
+        await runs.pause(run_id)
         await runs.restart_child(run_id, 2)
         await runs.stop_child(run_id, 3)
-        await runs.pause(run_id)
         await runs.stop_child(run_id, 1)
         assert (await when(runs, run_id, "suspended")).paused
         assert asked(engine) == ["stop", "restart"]
