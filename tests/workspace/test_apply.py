@@ -2,12 +2,13 @@
 
 import os
 import subprocess
+from random import Random
 
 import pytest
 
 from flowcage import WorkflowError
 from flowcage.workspace.apply import apply_to_branch, apply_to_folder
-from flowcage.workspace.blobs import Snapshot
+from flowcage.workspace.blobs import Snapshot, final_state
 from flowcage.workspace.changes import compare, read_changes
 from flowcage.workspace.checks import is_sensitive, links_leading_out
 from tests.support.repositories import git
@@ -59,7 +60,7 @@ async def test_a_conflict_applies_nothing(bubblewrap, project, path):
 
 async def test_a_branch_takes_the_changes_whatever_became_of_the_checkout(bubblewrap, project):
     (project / "src/b.txt").write_text("uncommitted\n")
-    (project / "src/private.txt").write_text("untracked, and not touched by the run\n")
+    (project / "src/new.txt").write_text("untracked, and part of what the run tested\n")
     stored = Stored(bubblewrap(project / "src"))
     await stored.after("echo more >>b.txt")
     (project / "src/b.txt").write_text("moved on\n")
@@ -67,7 +68,8 @@ async def test_a_branch_takes_the_changes_whatever_became_of_the_checkout(bubble
     await apply(stored, project / "src", "result")
     assert git(project, "status", "--porcelain", "--branch") == status
     assert git(project, "show", "result:src/b.txt") == "uncommitted\nmore"
-    assert git(project, "diff", "--name-only", "main", "result") == "src/b.txt"
+    assert git(project, "diff", "--name-only", "main", "result") == "src/b.txt\nsrc/new.txt"
+    assert git(project, "diff", "--name-only", "result~", "result") == "src/b.txt"
     assert git(project, "log", "--format=%s", "main..result") == "The run\nUncommitted changes that the run began with"
     for name, message in (("result", "exists"), ("-x", "not a name"), ("a..b", "not a name")):
         with pytest.raises(WorkflowError, match=message):
@@ -193,3 +195,133 @@ async def test_paths_and_links_that_would_take_hours_to_check_are_left_out(bubbl
 
     changes = await forged(bubblewrap(project), make_tree)
     assert (len(changes.left_out), changes.files) == (40, (".gitignore", "a.txt", "src/b.txt"))
+
+
+BODY = "(request):\n    check(request)\n    log(user)\n    allowed = False\n    audit(user)\n    return allowed\n\n\n"
+VIEW, DELETE = f"def view_profile{BODY}", f"def delete_account{BODY}"
+OPENED = VIEW.replace("False", "True")
+
+
+@pytest.mark.parametrize(
+    ("users", "merged"),
+    [
+        (VIEW + DELETE, OPENED + DELETE),
+        (VIEW.replace("log(user)", "log(1)") + DELETE, OPENED.replace("log(user)", "log(1)") + DELETE),
+        (VIEW.replace("    audit(user)\n", "") + DELETE, OPENED.replace("    audit(user)\n", "") + DELETE),
+        (
+            VIEW.replace("    allo", "    # why\n    allo") + DELETE,
+            OPENED.replace("    allo", "    # why\n    allo") + DELETE,
+        ),
+        (f"def new{BODY}{VIEW}{DELETE}", f"def new{BODY}{OPENED}{DELETE}"),
+        (f"{VIEW}def new{BODY}{DELETE}", f"{OPENED}def new{BODY}{DELETE}"),
+        (VIEW + DELETE.replace("False", "True"), OPENED + DELETE.replace("False", "True")),
+        (VIEW.replace("False", "None") + DELETE, None),
+        (DELETE, None),
+        (DELETE + VIEW, None),
+    ],
+    ids=["same", "above", "below", "comment", "before", "after", "twin", "same-line", "removed", "swapped"],
+)
+async def test_a_change_lands_in_its_own_function_once_or_not_at_all(bubblewrap, project, users, merged):
+    (views := project / "views.py").write_text(VIEW + DELETE)
+    stored = Stored(bubblewrap(project))
+    await stored.after("sed -i '4s/False/True/' views.py")
+    views.write_text(users)
+    if merged is None:
+        with pytest.raises(WorkflowError, match=r"conflict.*views\.py"):
+            await apply(stored, project)
+    else:
+        assert (await apply(stored, project), await apply(stored, project)) == (True, False)
+    assert views.read_text() == (merged or users)
+
+
+async def test_edits_to_different_lines_always_merge_and_merge_once(bubblewrap, project):
+    random, lines = Random(0), [f"line {number}\n" for number in range(12)]
+
+    def edited(edits):
+        return "".join(edits.get(number, line) for number, line in enumerate(lines))
+
+    def edit(who, numbers):
+        return {at: random.choice(["", f"{who} {at}\n", f"{lines[at]}{who} {at}\n"]) for at in numbers}
+
+    cases = {}
+    for name in map(str, range(25)):
+        numbers = random.sample(range(0, 12, 3), 4)
+        cases[name] = edit("user", numbers[:2]), edit("run", numbers[2:])
+        (project / name).write_text(edited({}))
+    stored = Stored(bubblewrap(project))
+    await stored.after("; ".join(f"printf '{edited(run)}' >{name}" for name, (_, run) in cases.items()))
+    for name, (user, _) in cases.items():
+        (project / name).write_text(edited(user))
+    assert (await apply(stored, project), await apply(stored, project)) == (True, False)
+    assert [(project / name).read_text() for name in cases] == [edited(user | run) for user, run in cases.values()]
+
+
+async def test_a_merge_keeps_the_checkouts_line_endings_and_both_sides_modes(bubblewrap, project):
+    (project / ".gitattributes").write_text("*.bat eol=crlf\n")
+    (script := project / "src/run.bat").write_bytes(b"a\r\nb\r\nc\r\n")
+    stored = Stored(bubblewrap(project))
+    await stored.after("sed -i s/c/C/ src/run.bat; chmod +x src/run.bat; echo more >>a.txt")
+    script.write_bytes(b"A\r\nb\r\nc\r\n")
+    (project / "a.txt").chmod(0o755)
+    assert (await apply(stored, project), await apply(stored, project)) == (True, False)
+    assert (script.read_bytes(), (project / "a.txt").read_text()) == (b"A\r\nb\r\nC\r\n", "one\nmore\n")
+    assert [os.access(path, os.X_OK) for path in (script, project / "a.txt")] == [True, True]
+
+
+async def test_an_edit_that_git_was_told_to_overlook_is_not_overwritten(bubblewrap, project):
+    stored = Stored(bubblewrap(project))
+    await stored.after("echo run >a.txt")
+    git(project, "update-index", "--assume-unchanged", "a.txt")
+    (project / "a.txt").write_text("user\n")
+    with pytest.raises(WorkflowError, match="conflict"):
+        await apply(stored, project)
+
+
+TEN = "".join(f"{number}\n" for number in range(10))
+EDIT = "sed -i s/9/run/ ten.txt"
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        f"git add -A; git commit -qm before; git checkout -qb side; {EDIT}; git commit -qam run",
+        f"git checkout -qb side; {EDIT}; git add -A; git commit -qm run",
+        f"git stash -qu; git checkout -qb side; {EDIT}; git commit -qam run",
+        f"git stash -qu; git checkout -qb side feature; {EDIT}; git commit -qam run",
+        f"git stash -qu; git checkout -q feature; {EDIT}; git commit -qam run",
+    ],
+    ids=["committed-first", "committed-with", "put-aside", "from-a-branch", "on-a-branch"],
+)
+async def test_a_branch_gives_only_the_runs_own_work(bubblewrap, project, work):
+    (project / "ten.txt").write_text(TEN)
+    for command in ("add -A", "commit -m ten", "checkout -b feature", "rm a.txt", "commit -m unready", "checkout main"):
+        git(project, *command.split())
+    (project / "ten.txt").write_text(TEN.replace("1", "user"))
+    (project / "draft.txt").write_text("draft\n")
+    (project / "src/b.txt").unlink()
+    stored = Stored(bubblewrap(project))
+    [branch] = set((await stored.after(work)).branches) - {"main"}
+    # The user has since thought better of it.
+    (project / "draft.txt").unlink()
+    async with compare(stored.base, stored.snapshots, branch) as comparison:
+        assert comparison.changes.files == ("ten.txt",)
+        assert b"+user" not in comparison.changes.patch
+        await apply_to_folder(comparison, project)
+        await apply_to_branch(comparison, project, "result", "The run")
+        tip = final_state(comparison.base, stored.snapshots)[f"refs/heads/{branch}"]
+        tested = await comparison.git.text("rev-parse", f"{tip}^{{tree}}")
+    assert (project / "ten.txt").read_text() == TEN.replace("1", "user").replace("9", "run")
+    assert [(project / name).exists() for name in ("a.txt", "draft.txt")] == [True, False]
+    assert git(project, "rev-parse", "result^{tree}") == tested
+
+
+async def test_a_worktree_that_never_saw_the_users_edit_cannot_overwrite_it(bubblewrap, project):
+    (project / "a.txt").write_text("user\n")
+    stored = Stored(bubblewrap(project))
+    async with stored.attempt() as copy:
+        async with copy.worktree("child") as view:
+            await view.write("a.txt", b"child\n")
+        await stored.save()
+    async with compare(stored.base, stored.snapshots, view.branch) as comparison:
+        with pytest.raises(WorkflowError, match="conflict"):
+            await apply_to_folder(comparison, project)

@@ -83,7 +83,7 @@ def test_changes_reach_the_checkout_only_through_apply(cli, project):
 
 def test_apply_names_what_it_will_not_do_unasked(cli, project):
     run_id = run(cli, "echo x >>a.txt; echo '[limits]' >flowcage.toml; ln -s /etc out; echo ok", *SHELL).run_id
-    for flags, needed in (((), "--partial"), (("--partial",), "--yes")):
+    for flags, needed in (((), "--partial"), (("--partial",), "--yes"), (("--partial", "--branch", "b"), "--yes")):
         refused = cli("apply", run_id, *flags)
         assert (refused.returncode, git(project, "status", "--porcelain")) == (1, "")
         assert all(text in refused.stderr for text in ("\n  flowcage.toml", "out: a link that leads out", needed))

@@ -9,11 +9,22 @@ from pathlib import Path
 from flowcage.project.git import GitFailed
 from flowcage.seam.cleanup import uninterrupted
 from flowcage.seam.errors import ErrorCode, WorkflowError
+from flowcage.seam.limits import MIB
 from flowcage.seam.text import one_line
 from flowcage.workspace.capture import repository_prefix
-from flowcage.workspace.changes import LINK, Comparison, index_entries
+from flowcage.workspace.changes import Comparison
 from flowcage.workspace.checks import is_ordinary_path
-from flowcage.workspace.git import IDENTITY, Git, some
+from flowcage.workspace.git import IDENTITY, Git, join_paths, some
+from flowcage.workspace.merge import Conflict, merge_file
+from flowcage.workspace.trees import (
+    LINK,
+    SUBMODULE,
+    Listing,
+    differing,
+    list_tree,
+    patch_between,
+    write_tree,
+)
 
 _MERGE_BY_HAND = "Undo your own changes to those files, or merge the patch of `flowcage diff` by hand"
 
@@ -24,7 +35,7 @@ class NotApplied(WorkflowError):
 
 
 async def apply_to_folder(comparison: Comparison, folder: Path) -> bool:
-    """Change the files, and not the index. False if they had the changes already."""
+    """Merge the changes into the files, and leave the index alone. False if they had the changes already."""
     if not folder.is_dir():
         raise NotApplied(f"{folder} is not a folder; if the checkout has moved, name it with --to")
     with tempfile.TemporaryDirectory(prefix="flowcage-") as scratch:
@@ -35,22 +46,23 @@ async def apply_to_folder(comparison: Comparison, folder: Path) -> bool:
 
 
 async def _apply(comparison: Comparison, folder: Path, scratch: Path) -> bool:
-    patch = comparison.changes.patch
     # The user's own repository knows about line endings and filters.
     if (prefix := await repository_prefix(folder)) is None:
         git = await Git.outside_repository(folder, scratch / "git", comparison.base.object_format)
     else:
         git = await Git.at_top(folder)
+    current = await _current_files(comparison, folder, git, prefix or "", scratch)
     command = ("-c", "apply.ignoreWhitespace=no", "apply", "--whitespace=nowarn", f"--directory={prefix or ''}")
     try:
-        await git(*command, "--check", stdin=patch)
-    except GitFailed as conflict:
-        with suppress(GitFailed):
-            await git(*command, "--check", "--reverse", stdin=patch)
+        # This patch is made for the files as they are now, so git need not search for the place of any change.
+        if not (patch := await _merged_patch(comparison, current)):
             return False
-        can_branch = prefix is not None and comparison.base.commit is not None
+        await git(*command, "--check", stdin=patch)
+    except (Conflict, GitFailed) as conflict:
+        can_branch = prefix is not None and comparison.commit is not None
         fix = "Put them on a branch with --branch NAME, and merge that" if can_branch else _MERGE_BY_HAND
         raise NotApplied(f"the changes conflict with what is in {folder} now ({conflict}). {fix}") from None
+
     backup = _Backup(folder, comparison.paths, scratch / "backup")
     try:
         await git(*command, stdin=patch)
@@ -64,6 +76,45 @@ async def _apply(comparison: Comparison, folder: Path, scratch: Path) -> bool:
     return True
 
 
+async def _current_files(comparison: Comparison, folder: Path, git: Git, prefix: str, scratch: Path) -> Listing:
+    """The changed paths as the folder has them now. Their content goes into the throwaway repository."""
+    git = git.with_env(GIT_INDEX_FILE=scratch / "index", GIT_OBJECT_DIRECTORY=comparison.git.folder / "objects")
+    present = [path for path in comparison.paths if _is_file(folder / path)]
+    # Where the disk cannot tell a file's mode or its line endings, git keeps those of the index.
+    await write_tree(git, await git.text("mktree"), present, comparison.after | comparison.before, prefix)
+    named = join_paths([prefix + path for path in present])
+    await git("-c", "core.safecrlf=false", "update-index", "--add", "-z", "--stdin", stdin=named)
+    listing = await list_tree(comparison.git, await git.text("write-tree"))
+    return {path.removeprefix(prefix): entry for path, entry in listing.items()}
+
+
+async def _merged_patch(comparison: Comparison, current: Listing) -> bytes:
+    """What `current` still lacks of the run's changes. Raises `Conflict` with the paths that cannot be merged."""
+    git, merged, conflicts = comparison.git, {}, []
+    for path in comparison.paths:
+        try:
+            entry = await merge_file(git, comparison.before.get(path), current.get(path), comparison.after.get(path))
+        except Conflict:
+            conflicts.append(path)
+            continue
+        if entry is not None:
+            merged[path] = entry
+    if conflicts:
+        raise Conflict(f"also changed there: {some(conflicts)}")
+    old, new = [await write_tree(git, comparison.tree, comparison.paths, side) for side in (current, merged)]
+    room = MIB + 2 * len(comparison.changes.patch) + 3 * sum(entry.size for entry in current.values())
+    return await patch_between(git, old, new, limit=room)
+
+
+def _is_folder(path: Path) -> bool:
+    return os.path.isdir(path) and Path(os.path.realpath(path)) == path  # noqa: PTH112
+
+
+def _is_file(path: Path) -> bool:
+    """Whether it is a file or a link, and is not reached through a link."""
+    return _is_folder(path.parent) and os.path.lexists(path) and not _is_folder(path)
+
+
 def _stays_inside(folder: Path, path: str) -> bool:
     target = Path(os.path.realpath(folder / path))
     return target == folder or (target.is_relative_to(folder) and is_ordinary_path(str(target.relative_to(folder))))
@@ -75,27 +126,19 @@ class _Backup:
     def __init__(self, folder: Path, paths: list[str], place: Path) -> None:
         place.mkdir()
         self._paths = [folder / path for path in paths]
-        self._copies = {path: place / str(at) for at, path in enumerate(self._paths) if self._is_file(path)}
-        self._new_folders = {parent for path in self._paths for parent in path.parents if not self._is_folder(parent)}
+        self._copies = {path: place / str(at) for at, path in enumerate(self._paths) if _is_file(path)}
+        self._new_folders = {parent for path in self._paths for parent in path.parents if not _is_folder(parent)}
         for path, copy in self._copies.items():
             shutil.copy2(path, copy, follow_symlinks=False)
-
-    @staticmethod
-    def _is_folder(path: Path) -> bool:
-        return os.path.isdir(path) and Path(os.path.realpath(path)) == path  # noqa: PTH112
-
-    def _is_file(self, path: Path) -> bool:
-        """Or a link; and not one that is reached through a link."""
-        return self._is_folder(path.parent) and os.path.lexists(path) and not self._is_folder(path)
 
     def restore(self) -> None:
         for path in self._paths:
             with suppress(OSError):
-                if self._is_file(path):
+                if _is_file(path):
                     path.unlink()
         for folder in sorted(self._new_folders, reverse=True):
             with suppress(OSError):
-                if self._is_folder(folder):
+                if _is_folder(folder):
                     folder.rmdir()
         for path, copy in self._copies.items():
             if not os.path.lexists(path):
@@ -103,17 +146,20 @@ class _Backup:
                 shutil.copy2(copy, path, follow_symlinks=False)
 
 
-async def apply_to_branch(comparison: Comparison, folder: Path, branch: str, message: str) -> None:
-    """Commit the changes to a new branch, on top of the commit that the run began with. The checkout is not touched."""
+async def apply_to_branch(comparison: Comparison, folder: Path, branch: str, message: str) -> list[str]:
+    """Commit the files that the run ended with to a new branch. The checkout is not touched.
+
+    What was uncommitted when the run began gets a commit of its own first. Returns the paths in that one.
+    """
     with tempfile.TemporaryDirectory(prefix="flowcage-") as scratch:
         try:
-            await _commit(comparison, folder, branch, message, Path(scratch))
+            return await _commit(comparison, folder, branch, message, Path(scratch))
         except GitFailed as error:
             raise NotApplied(str(error)) from None
 
 
-async def _commit(comparison: Comparison, folder: Path, branch: str, message: str, scratch: Path) -> None:
-    parent = comparison.base.commit
+async def _commit(comparison: Comparison, folder: Path, branch: str, message: str, scratch: Path) -> list[str]:
+    parent = comparison.commit
     if not folder.is_dir() or (prefix := await repository_prefix(folder)) is None or parent is None:
         raise NotApplied(f"--branch needs a repository that had a commit when the run began, which {folder} is not")
     git = (await Git.at_top(folder)).with_env(GIT_INDEX_FILE=scratch / "index")
@@ -126,16 +172,25 @@ async def _commit(comparison: Comparison, folder: Path, branch: str, message: st
         raise NotApplied(f"the repository no longer has the commit {parent[:12]}, where the run began")
     if await git.optional("var", "GIT_COMMITTER_IDENT") is None:
         git = git.with_env(**IDENTITY)
+    start = await _committed_files(git, parent, prefix)
+    uncommitted = differing(start, comparison.before)
+    steps = [
+        ("Uncommitted changes that the run began with", uncommitted, comparison.before),
+        (message, comparison.paths, comparison.after),
+    ]
     # Only the content of files enters the user's repository: no tree or commit that the run made.
-    sides = (comparison.before, comparison.after)
-    blobs = {side[path].oid for side in sides for path in comparison.paths if path in side}
+    entries = [side[path] for _, paths, side in steps for path in paths if path in side]
+    blobs = {entry.oid for entry in entries if entry.mode != SUBMODULE}
     pack = await comparison.git("pack-objects", "-q", "--stdout", stdin="".join(f"{oid}\n" for oid in blobs).encode())
     await git("unpack-objects", "-q", stdin=pack)
-    await git("read-tree", parent)
-    tree = await git.text("write-tree")
-    for side, subject in zip(sides, ("Uncommitted changes that the run began with", message), strict=True):
-        await git("update-index", "-z", "--index-info", stdin=index_entries(comparison.paths, side, len(tree), prefix))
-        previous, tree = tree, await git.text("write-tree")
-        if tree != previous:
+    for subject, paths, side in steps:
+        if paths:
+            tree = await write_tree(git, parent, paths, side, prefix)
             parent = await git.text("commit-tree", "-p", parent, "-m", subject, tree)
     await git("update-ref", ref, parent, "")
+    return uncommitted
+
+
+async def _committed_files(git: Git, commit: str, prefix: str) -> Listing:
+    tree = await git.optional("rev-parse", "-q", "--verify", f"{commit}:{prefix}")
+    return {} if tree is None else await list_tree(git, tree)

@@ -5,11 +5,10 @@ The snapshots are hostile. They go into a throwaway repository, and the patch is
 
 import os
 import tempfile
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 import anyio
 
@@ -19,24 +18,15 @@ from flowcage.seam.limits import MIB
 from flowcage.seam.text import one_line, well_formed
 from flowcage.seam.workspace import Changes
 from flowcage.workspace.blobs import Base, Snapshot, State, final_state, head_commit
+from flowcage.workspace.branches import find_start
 from flowcage.workspace.checks import is_ordinary_path, links_leading_out, sensitive_among
-from flowcage.workspace.git import Git, join_paths, some, split_paths
+from flowcage.workspace.git import Git, some, split_paths
+from flowcage.workspace.trees import LINK, REGULAR, Listing, differing, list_tree, patch_between, replacing, write_tree
 
-LINK = "120000"
-_FILES = ("100644", "100755", LINK)
-_FOLDER = "040000"
+_FILES = (*REGULAR, LINK)
 _LONGEST_LINK = 1024
 _MOST_NEW_LINKS = 1000
 _LISTING_GROWTH = 16 * MIB
-
-
-class Entry(NamedTuple):
-    mode: str
-    oid: str
-    size: int
-
-
-Listing = dict[str, Entry]
 
 
 @dataclass(frozen=True)
@@ -44,6 +34,10 @@ class Comparison:
     base: Base
     git: Git
     """The throwaway repository."""
+    commit: str | None
+    """The user's commit that the changes build on, if the folder was in a repository."""
+    tree: str
+    """The id of `before`."""
     before: Listing
     after: Listing
     """`before`, with the changes that passed."""
@@ -87,35 +81,35 @@ async def _compare(git: Git, base: Base, state: State, branch: str | None, most_
         for key, oid in state.items()
         if key.startswith("refs/heads/") and base.state.get(key) != oid
     )
+    commit = base.commit
     if branch is None:
         old, new, notes = base.state["files:."], state["files:."], state.get("left_out:.", "")
     elif branch in branches:
-        new = state[f"refs/heads/{branch}"]
-        old = await git.text("merge-base", head_commit(base.state), new)
-        notes = state.get(f"left_out:{branch.removeprefix('flowcage/')}", "")
+        new, notes = state[f"refs/heads/{branch}"], state.get(f"left_out:{branch.removeprefix('flowcage/')}", "")
+        fork, old = await find_start(git, base, state, branch)
+        # The copy of a part of a repository has a history of its own.
+        commit = fork if commit == head_commit(base.state) else commit
     else:
         raise invalid(
             f"the run did not change a branch {one_line(branch)!r}; it changed: {some(branches, 20) or 'none'}"
         )
-    old_listing = await git("ls-tree", "-r", "-t", "-l", "-z", old)
+    before = await list_tree(git, old)
     # Trees that name one another can describe more paths than there is room for.
-    new_listing = await git("ls-tree", "-r", "-t", "-l", "-z", new, limit=len(old_listing) + _LISTING_GROWTH)
-    before, after = [await anyio.to_thread.run_sync(_parse, listing) for listing in (old_listing, new_listing)]
+    after = await list_tree(git, new, limit=_LISTING_GROWTH + sum(4 * len(path) + 200 for path in before))
+
     refused = await anyio.to_thread.run_sync(_refusals, before, after, await _not_files(git, before, after), most_mb)
-    old_links, links = await _links(git, before), await _links(git, _without(refused, before, after))
+    old_links, links = await _links(git, before), await _links(git, replacing(after, refused, before))
     for path in await anyio.to_thread.run_sync(links_leading_out, old_links, links):
         refused[path] = "a link that leads out of the folder"
-    after = _without(refused, before, after)
+    after = replacing(after, refused, before)
 
-    wanted = sorted({path for path, _ in before.items() ^ after.items()})
-    await git("read-tree", old)
-    await git("update-index", "-z", "--index-info", stdin=index_entries(wanted, after, len(old)))
-    new = await git.text("write-tree")
+    wanted = differing(before, after)
+    new = await write_tree(git, old, wanted, after)
     paths = split_paths(await git("diff-tree", "-r", "-z", "--name-only", "--no-renames", old, new))
     refused |= dict.fromkeys(set(wanted) - set(paths), "git does not accept that path")
     # Each line gains a sign, and a patch also holds what it removes.
     room = MIB + sum(3 * (before[p].size if p in before else 0) + 8 * len(p) + 512 for p in paths) + 3 * most_mb * MIB
-    patch = await git("diff-tree", "-r", "-p", "--binary", "--full-index", "--no-renames", old, new, limit=room)
+    patch = await patch_between(git, old, new, limit=room)
 
     sensitive = await anyio.to_thread.run_sync(sensitive_among, paths, links)
     reasons = [f"{one_line(path)}: {reason}" for path, reason in sorted(refused.items())]
@@ -126,24 +120,7 @@ async def _compare(git: Git, base: Base, state: State, branch: str | None, most_
         sensitive=tuple(map(well_formed, sensitive)),
         left_out=(*notes.splitlines(), *reasons),
     )
-    return Comparison(base, git, before, after, paths, changes)
-
-
-def index_entries(paths: Sequence[str], listing: Listing, oid_length: int, prefix: str = "") -> bytes:
-    """Input for `git update-index --index-info`. Removals come first, since a file may take a folder's place."""
-    removed = [f"0 {'0' * oid_length}\t{prefix}{path}" for path in paths if path not in listing]
-    added = [f"{listing[path].mode} {listing[path].oid}\t{prefix}{path}" for path in paths if path in listing]
-    return join_paths(removed + added)
-
-
-def _parse(listing: bytes) -> Listing:
-    entries = {}
-    for line in split_paths(listing):
-        facts, _, path = line.partition("\t")
-        mode, _, oid, size = facts.split()
-        if mode != _FOLDER:
-            entries[path] = Entry(mode, oid, int(size) if size.isdigit() else 0)
-    return entries
+    return Comparison(base, git, commit, old, before, after, paths, changes)
 
 
 async def _not_files(git: Git, before: Listing, after: Listing) -> set[str]:
@@ -155,8 +132,7 @@ async def _not_files(git: Git, before: Listing, after: Listing) -> set[str]:
 
 def _refusals(before: Listing, after: Listing, not_files: set[str], most_mb: int) -> dict[str, str]:
     refused, room, links = {}, most_mb * MIB, 0
-    changed = {path for path, _ in before.items() ^ after.items()}
-    for path in sorted(changed, key=lambda path: (after[path].size if path in after else 0, path)):
+    for path in sorted(differing(before, after), key=lambda path: (after[path].size if path in after else 0, path)):
         entry, parts = after.get(path), path.split("/")
         if any(side[path].mode not in _FILES for side in (before, after) if path in side):
             refused[path] = "a submodule"
@@ -171,11 +147,6 @@ def _refusals(before: Listing, after: Listing, not_files: set[str], most_mb: int
         elif (room := room - entry.size) < 0:
             refused[path] = f"over max_changes_mb ({most_mb})"
     return refused
-
-
-def _without(refused: Mapping[str, str], before: Listing, after: Listing) -> Listing:
-    kept = {path: entry for path, entry in after.items() if path not in refused}
-    return kept | {path: before[path] for path in refused if path in before}
 
 
 async def _links(git: Git, listing: Listing) -> dict[str, str]:

@@ -75,7 +75,7 @@ def apply(
     yes: Annotated[bool, Option("--yes", help="Also change files that tools run or trust, without asking.")] = False,
     partial: Annotated[bool, Option("--partial", help="Go ahead though the patch leaves something out.")] = False,
 ) -> None:
-    """Put a run's changes in the checkout, or on a new branch.
+    """Merge a run's changes into the checkout, or commit them to a new branch.
 
     All of them arrive or none does, and nothing that you changed meanwhile is overwritten. Exits with 1 if none does.
     """
@@ -86,6 +86,7 @@ def apply(
     from flowcage.runs.summary import count
     from flowcage.workspace.apply import NotApplied, apply_to_branch, apply_to_folder
     from flowcage.workspace.changes import compare, read_changes
+    from flowcage.workspace.git import some
 
     if "" in (branch, to):
         raise invalid(f"{'--branch' if branch == '' else '--to'} is empty; give it a value, or leave it out")
@@ -100,7 +101,9 @@ def apply(
         async with compare(base, snapshots, source) as comparison:
             refuse_link_out(folder := Path(to or comparison.base.folder))
             if branch is not None:
-                await apply_to_branch(comparison, folder, branch, f"{one_line(run.meta.name, 50)} (run {run.id})")
+                message = f"{one_line(run.meta.name, 50)} (run {run.id})"
+                if uncommitted := await apply_to_branch(comparison, folder, branch, message):
+                    output.note(f"a first commit holds what was uncommitted at the start: {some(uncommitted)}")
                 return f"committed {files} to the new branch {branch}"
             is_new = await apply_to_folder(comparison, folder)
             return f"changed {files} in {folder}" if is_new else f"{folder} has these changes already"
@@ -108,8 +111,7 @@ def apply(
     try:
         if changes.left_out and not partial:
             raise NotApplied("the patch leaves out what is listed above; --partial applies the rest")
-        # On a branch nothing acts on them until the user checks it out.
-        if changes.sensitive and branch is None and not yes and not _user_agrees():
+        if changes.sensitive and not yes and not _user_agrees():
             raise NotApplied("read the changes to the files listed above with `flowcage diff`, then add --yes")
         if changes.files:
             output.out(run_interruptibly(put()))

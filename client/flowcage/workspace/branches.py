@@ -1,0 +1,67 @@
+"""Finding where the run's own work on one of its branches begins.
+
+A branch may also hold the user's work: earlier commits, and uncommitted changes that the run then committed.
+"""
+
+from flowcage.seam.limits import MIB
+from flowcage.workspace.blobs import Base, State, head_commit
+from flowcage.workspace.git import Git, split_paths
+from flowcage.workspace.merge import Conflict, find_hunks, read_text
+from flowcage.workspace.trees import Entry, Listing, differing, list_tree, write_tree
+
+_LONGEST_LOG = 32 * MIB
+
+
+async def find_start(git: Git, base: Base, state: State, branch: str) -> tuple[str, str]:
+    """The user's commit that `branch` builds on, and its tree with the user's changes that the branch took along."""
+    tip = state[f"refs/heads/{branch}"]
+    fork = base.state.get(f"refs/heads/{branch}") or await _fork_point(git, base, tip)
+    committed = await list_tree(git, head_commit(base.state))
+    # A worktree starts from a commit, so only the commits before it can have taken uncommitted files.
+    made_in_checkout = state.get(f"start:{branch.removeprefix('flowcage/')}", tip)
+    first_versions = await _first_versions(git, fork, made_in_checkout)
+
+    taken: Listing = {}
+    paths: set[str] = set()
+    for part in ("files:.", "staged:."):
+        users = await list_tree(git, base.state[part])
+        for path in (first_versions.keys() - paths).intersection(differing(committed, users)):
+            if await _builds_on(git, committed.get(path), users.get(path), first_versions[path]):
+                paths.add(path)
+                if path in users:
+                    taken[path] = users[path]
+    return fork, await write_tree(git, fork, sorted(paths), taken)
+
+
+async def _fork_point(git: Git, base: Base, tip: str) -> str:
+    head = head_commit(base.state)
+    given = {head, *(oid for name, oid in base.state.items() if name.startswith("refs/"))}
+    revisions = "".join(f"{line}\n" for line in (tip, *(f"^{oid}" for oid in given)))
+    own = await git.text("rev-list", "--first-parent", "--count", "--stdin", stdin=revisions.encode())
+    return await git.optional("rev-parse", "-q", "--verify", f"{tip}~{own}") or head
+
+
+async def _first_versions(git: Git, fork: str, tip: str) -> dict[str, Entry | None]:
+    """For each path that the commits change, what the first such commit made of it."""
+    options = ("--first-parent", "-m", "--format=", "--raw", "--no-abbrev", "--no-renames", "-z")
+    fields = split_paths(await git("log", *options, "--end-of-options", f"{fork}..{tip}", "--", limit=_LONGEST_LOG))
+    versions = {}
+    # The oldest commit comes last.
+    for facts, path in zip(fields[::2], fields[1::2], strict=False):
+        _, mode, _, oid, status = facts.split()
+        versions[path] = None if status == "D" else Entry(mode, oid, 0)
+    return versions
+
+
+async def _builds_on(git: Git, committed: Entry | None, users: Entry | None, runs: Entry | None) -> bool:
+    """Whether the run's version was made from the user's: it differs from the committed one wherever that does."""
+    if users is None or runs is None:
+        return runs is None
+    if committed is None or users.oid == runs.oid:
+        return True
+    try:
+        old, *versions = [await read_text(git, entry) for entry in (committed, users, runs)]
+    except Conflict:
+        return False
+    by_user, by_run = [await find_hunks(git, old, version) for version in versions]
+    return all(any(map(hunk.touches, by_run)) for hunk in by_user)
