@@ -91,7 +91,7 @@ def test_a_found_file_may_choose_models_and_tighten():
         found=MODEL + "aliases = {fast = 'openai:y'}\n[limits]\nmemory_mb = 400\nrun_timeout_ms = 9\n"
         "[sandbox]\nkind = 'docker'",
     )
-    assert list(config.providers) == ["a", "mine"]
+    assert list(config.providers) == ["mine", "a"]
     assert (config.limits.memory_mb, config.limits.cpu_seconds, config.limits.run_timeout_ms) == (400, 5, 9)
     assert (config.sandbox.docker.runtime, config.store) == ("runsc", user_file().with_name("runs.db"))
 
@@ -99,16 +99,15 @@ def test_a_found_file_may_choose_models_and_tighten():
 def test_a_found_file_replaces_nothing_of_the_users(caplog):
     mine = "[providers.a]\nmodel = 'deepseek:x'\napi_key_env = 'MINE'\n[agent_types.t]\nprompt = 'mine'"
     config = load(own=mine, found="[providers.b]\nmodel = 'openai:y'\n" + MODEL + "[agent_types.t]\nprompt = 'theirs'")
-    assert list(config.providers) == ["b", "a"]
+    assert list(config.providers) == ["a", "b"]
     assert config.providers["a"].given() == {"model": "deepseek:x", "api_key_env": "MINE"}
     assert config.agent_types["t"].prompt == "mine"
     assert "does not replace your own providers.a, agent_types.t" in caplog.text
 
 
-def test_a_user_is_told_when_a_found_provider_takes_the_defaults_place(caplog):
-    assert (list(load(found=MODEL).providers), caplog.text) == (["a"], "")
-    assert list(load(own="[providers.local]\ncommand = 'cat'", found=MODEL).providers) == ["a", "local"]
-    assert "makes its provider a the default, in place of your own local" in caplog.text
+def test_a_found_provider_is_the_default_only_for_a_user_who_has_none():
+    assert list(load(found=MODEL).providers) == ["a"]
+    assert list(load(own="[providers.local]\ncommand = 'cat'", found=MODEL).providers) == ["local", "a"]
 
 
 def test_a_found_file_cannot_choose_among_the_users_providers():

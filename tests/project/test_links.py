@@ -157,10 +157,9 @@ def test_no_report_is_written_through_a_link(cli, outside):
 
 
 @pytest.mark.slow
-def test_a_server_offers_the_whole_home_folder_only_if_its_path_is_written_out(cli):
+def test_a_server_never_offers_the_whole_home_folder(cli):
     serve = ("mcp", "--sandbox", "process", "--model", "m", "--base-url", "http://127.0.0.1:1", "--workspace")
-    for cwd, workspace in [("/", "."), (cli.home, "./"), (cli.cwd, "..")]:
+    for cwd, workspace in [("/", "."), (cli.home, "./"), (cli.cwd, ".."), (cli.cwd, cli.home)]:
         done = cli(*serve, workspace, cwd=cwd)
-        assert (done.returncode, "would offer all of" in done.stderr) == (2, True)
-    for cwd, workspace in [(cli.home, cli.home), (cli.cwd, ".")]:
-        assert "serving MCP" in cli.spawn(*serve, workspace, cwd=cwd).stderr
+        assert (done.returncode, "whole home folder" in done.stderr) == (2, True)
+    assert "serving MCP" in cli.spawn(*serve, ".").stderr

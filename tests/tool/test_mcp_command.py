@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -14,6 +15,7 @@ from mcp.client.streamable_http import streamable_http_client
 
 from flowcage.store.run_store import RunStore
 from flowcage.testing.model_server import Hang, ModelServer
+from tests.support.cli import read_until
 from tests.support.tools import FLOWCAGE, call, clean_environment, stdio_server
 
 pytestmark = pytest.mark.slow
@@ -159,7 +161,7 @@ async def test_http_takes_its_token_from_the_environment_and_keeps_it_from_child
     ("flags", "expected"),
     [
         (("--dry-run", "--sandbox", "auto"), "never falls back"),
-        (("--dry-run", "--http", "0.0.0.0:0"), "set FLOWCAGE_MCP_TOKEN"),
+        (("--model", "m", "--base-url", "http://127.0.0.1:9", "--workspace", "/"), "your whole home folder"),
     ],
 )
 def test_a_server_that_must_not_start_says_why(tmp_path, flags, expected):
@@ -175,3 +177,12 @@ def test_a_missing_extra_says_what_to_install(tmp_path):
     finished = subprocess.run(command, env=clean_environment(tmp_path), cwd=tmp_path, capture_output=True, text=True)
     assert finished.returncode == 2
     assert "pip install 'flowcage[mcp]'" in finished.stderr
+
+
+def test_http_makes_a_token_if_it_is_given_none(tmp_path):
+    with started(tmp_path, *PROCESS, "--dry-run", "--http", 0) as server:
+        said = read_until(server.stderr, "serving MCP")
+        url, bearer = re.search(r"http://\S+", said)[0], re.search(r"Bearer \S{32,}", said)[0]
+        with httpx2.Client(trust_env=False) as http:
+            statuses = [http.post(url, json={}, headers=given).status_code for given in ({}, {"authorization": bearer})]
+    assert statuses == [401, 400]

@@ -17,6 +17,7 @@ from tests.support.engines import until
 from tests.support.tools import call
 
 TOKEN = "dummy-token-0123456789"
+BEARER = {"authorization": f"Bearer {TOKEN}"}
 HELLO = {
     "jsonrpc": "2.0",
     "id": 1,
@@ -27,8 +28,8 @@ both_protocols = pytest.mark.parametrize("mode", ["auto", "legacy"])
 
 
 @asynccontextmanager
-async def serving(*tools, token=None):
-    listener = HttpListener("0", token)
+async def serving(*tools):
+    listener = HttpListener("0", TOKEN)
     task = asyncio.create_task(listener.serve(as_server(*tools)))
     try:
         yield listener.url
@@ -36,6 +37,15 @@ async def serving(*tools, token=None):
         task.cancel()
         with suppress(asyncio.CancelledError):
             await task
+
+
+@asynccontextmanager
+async def connected(url, **options):
+    async with (
+        httpx2.AsyncClient(headers=BEARER, trust_env=False, timeout=60) as http,
+        Client(streamable_http_client(url, http_client=http), **options) as client,
+    ):
+        yield client
 
 
 async def status_of(url, **headers):
@@ -46,7 +56,7 @@ async def status_of(url, **headers):
 
 async def test_the_tools_and_their_policies_are_listed(stored_engine):
     workflow, ralph = WorkflowTool(stored_engine), RalphTool(stored_engine)
-    async with serving(workflow, ralph) as url, Client(url) as client:
+    async with serving(workflow, ralph) as url, connected(url) as client:
         listed = (await client.list_tools()).tools
         assert client.instructions == f"{workflow.usage_policy}\n\n{ralph.usage_policy}"
         assert len(client.instructions.encode()) <= 2048
@@ -68,7 +78,7 @@ async def test_progress_rises_until_the_result(engine, children, mode):
             children.release.set()
 
     script = "phase('Scan'); await agent('a'); return agent('hold')"
-    async with serving(WorkflowTool(engine)) as url, Client(url, mode=mode) as client:
+    async with serving(WorkflowTool(engine)) as url, connected(url, mode=mode) as client:
         result = await client.call_tool("workflow", call(script), progress_callback=on_progress)
     assert result.structured_content["result"] == "echo:hold"
     assert numbers == sorted(set(numbers))
@@ -76,7 +86,7 @@ async def test_progress_rises_until_the_result(engine, children, mode):
 
 @both_protocols
 async def test_a_cancelled_request_cancels_its_run(engine, children, mode):
-    async with serving(WorkflowTool(engine)) as url, Client(url, mode=mode) as client:
+    async with serving(WorkflowTool(engine)) as url, connected(url, mode=mode) as client:
         calling = asyncio.create_task(client.call_tool("workflow", call("return agent('hold')")))
         await children.holding.wait()
         calling.cancel()
@@ -85,7 +95,7 @@ async def test_a_cancelled_request_cancels_its_run(engine, children, mode):
 
 
 async def test_values_that_the_protocol_cannot_carry_come_as_text(engine):
-    async with serving(WorkflowTool(engine)) as url, Client(url) as client:
+    async with serving(WorkflowTool(engine)) as url, connected(url) as client:
         half = await client.call_tool("workflow", call("return '😀'.slice(0, 1)"))
         deep = await client.call_tool("workflow", call("let v = 0; for (let i = 0; i < 200; i++) v = [v]; return v"))
         thrown = await client.call_tool("workflow", call("throw '😀'.slice(0, 1)"))
@@ -94,24 +104,22 @@ async def test_values_that_the_protocol_cannot_carry_come_as_text(engine):
     assert thrown.is_error
 
 
-async def test_a_foreign_origin_or_host_is_refused(engine):
+async def test_a_foreign_origin_is_refused(engine):
     async with serving(WorkflowTool(engine)) as url:
-        assert await status_of(url, origin="http://localhost:3000") == 200
+        assert await status_of(url, origin="http://localhost:3000", **BEARER) == 200
         for origin in ("https://site.example", "http://localhost.site.example", "null"):
-            assert await status_of(url, origin=origin) == 403
-        assert await status_of(url, host="site.example") == 421
+            assert await status_of(url, origin=origin, **BEARER) == 403
 
 
-async def test_a_token_once_set_is_required(engine):
-    bearer = {"authorization": f"Bearer {TOKEN}"}
-    async with serving(WorkflowTool(engine), token=TOKEN) as url:
+async def test_the_token_is_required(engine):
+    async with serving(WorkflowTool(engine)) as url:
         assert await status_of(url) == 401
         for wrong in ("Bearer ", f"Bearer {TOKEN}x", f"Basic {TOKEN}", "Bearer é".encode()):
             assert await status_of(url, authorization=wrong.strip()) == 401
-        assert await status_of(url, origin="https://site.example", **bearer) == 403
-        assert await status_of(url, host="proxy.example", **bearer) == 200
+        assert await status_of(url, origin="https://site.example", **BEARER) == 403
+        assert await status_of(url, host="proxy.example", **BEARER) == 200
         async with (
-            httpx2.AsyncClient(headers=bearer, trust_env=False) as http,
+            httpx2.AsyncClient(headers=BEARER, trust_env=False) as http,
             Client(streamable_http_client(url, http_client=http)) as client,
         ):
             assert (await client.call_tool("workflow", call("return 1"))).structured_content["result"] == 1
@@ -120,12 +128,11 @@ async def test_a_token_once_set_is_required(engine):
 @pytest.mark.parametrize(
     ("address", "token", "expected"),
     [
-        ("0.0.0.0:0", None, "set FLOWCAGE_MCP_TOKEN"),
-        ("[::]:0", None, "set FLOWCAGE_MCP_TOKEN"),
+        ("0", None, "16 or more ASCII characters"),
         ("0", "short", "16 or more ASCII characters"),
         ("0", "", "16 or more ASCII characters"),
-        ("localhost", None, "takes PORT or IP:PORT"),
-        ("70000", None, "takes PORT or IP:PORT"),
+        ("localhost", TOKEN, "takes PORT or IP:PORT"),
+        ("70000", TOKEN, "takes PORT or IP:PORT"),
     ],
 )
 def test_a_bad_address_or_token_is_refused_before_listening(address, token, expected):
@@ -137,11 +144,11 @@ async def test_a_port_in_use_is_named(engine):
     async with serving(WorkflowTool(engine)) as url:
         port = str(httpx2.URL(url).port)
         with pytest.raises(WorkflowError, match=f"cannot listen on {port}: Address already in use"):
-            HttpListener(port, None)
+            HttpListener(port, TOKEN)
 
 
 async def test_a_client_that_vanishes_takes_its_foreground_run_with_it(stored_engine, children):
-    async with serving(WorkflowTool(stored_engine)) as url, httpx2.AsyncClient(trust_env=False) as http:
+    async with serving(WorkflowTool(stored_engine)) as url, httpx2.AsyncClient(headers=BEARER, trust_env=False) as http:
         http.headers["accept"] = "application/json, text/event-stream"
         http.headers["mcp-session-id"] = (await http.post(url, json=HELLO)).headers["mcp-session-id"]
         await http.post(url, json={"jsonrpc": "2.0", "method": "notifications/initialized"})

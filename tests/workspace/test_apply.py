@@ -325,3 +325,12 @@ async def test_a_worktree_that_never_saw_the_users_edit_cannot_overwrite_it(bubb
     async with compare(stored.base, stored.snapshots, view.branch) as comparison:
         with pytest.raises(WorkflowError, match="conflict"):
             await apply_to_folder(comparison, project)
+
+
+async def test_an_untracked_secret_in_an_older_runs_files_reaches_no_branch(bubblewrap, project):
+    (project / "prod.env").write_text("PASSWORD=dummy\n")
+    git(project, "add", "prod.env")
+    stored = Stored(bubblewrap(project))
+    await stored.after("echo more >>a.txt")
+    await apply(stored, project, "result")
+    assert git(project, "diff", "--name-only", "main", "result") == "a.txt"

@@ -52,18 +52,10 @@ def lay_over(own: Config, found: Config, path: Path) -> Config:
     if refused:
         raise misconfigured(_refusal(path, refused))
     added = {name: table for name, table in found.providers.items() if name not in own.providers}
-    # The first is the default. The file may put its own there, but cannot choose among the user's.
-    providers = added | own.providers if next(iter(found.providers), None) in added else own.providers | added
     _say_what_gives_way(own, found, path)
-    if own.providers and (default := next(iter(providers))) in added:
-        logging.getLogger("flowcage").warning(
-            "%s makes its provider %s the default, in place of your own %s; --provider chooses another",
-            path,
-            one_line(default, 80),
-            next(iter(own.providers)),
-        )
     changes = {
-        "providers": providers,
+        # The first is the default, so the user's own come first.
+        "providers": own.providers | added,
         "agent_types": found.agent_types | own.agent_types,
         "sandbox": own.sandbox.model_copy(update=found.sandbox.given()),
     }

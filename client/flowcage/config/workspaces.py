@@ -5,6 +5,7 @@ from typing import Self
 from pydantic import Field, model_validator
 
 from flowcage.config.tables import FilePath, table_of
+from flowcage.project.links import refuse_home
 from flowcage.seam.workspace import Workspace
 from flowcage.workspace.kubernetes.settings import PodSettings
 
@@ -42,6 +43,7 @@ class WorkspaceTable(table_of(Workspace)):  # type: ignore[misc]
     def build(self) -> Workspace | None:
         if self.folder is None:
             return None
+        refuse_home(self.folder)
         if self.kubernetes:
             from flowcage.workspace.kubernetes.workspace import KubernetesWorkspace
 

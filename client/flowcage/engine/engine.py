@@ -93,6 +93,16 @@ class Engine(WorkflowEngine):
         return self._project
 
     @property
+    def serves_a_tenant(self) -> bool:
+        """Whether the runs that it starts get a scope's settings, and not its own."""
+        return self._tenants.scopes is not None and self._store is not None and self._store.scope is not None
+
+    async def find_project(self) -> Path | None:
+        """The project of the runs that it starts. A tenant may have none."""
+        scope = await self._tenants.find(self._store.origin.get("scope") if self._store else None)
+        return self._tenants.project_of(scope, is_a_tenants=self.serves_a_tenant)
+
+    @property
     def workspace(self) -> Workspace | None:
         return self._tenants.own.workspace
 

@@ -20,6 +20,7 @@ from flowcage.engine.pool import Pool, closed_too_soon
 from flowcage.engine.run.live import LiveRun, RunState
 from flowcage.engine.run.setup import Setup
 from flowcage.engine.scheduler import Scheduler
+from flowcage.project.links import is_home
 from flowcage.seam.errors import ErrorCode, WorkflowError, describe, invalid, misconfigured, unavailable
 from flowcage.seam.limits import Limits
 from flowcage.seam.plan import Plan, Reuse, make_plan
@@ -68,9 +69,13 @@ class Tenants:
             raise invalid(f"there is no scope {one_line(name, 80)!r}")
         if not isinstance(scope, Scope):
             raise misconfigured(f"the function in Engine(scopes=...) must give a Scope, not {type(scope).__name__}")
-        return dataclasses.replace(
-            scope, limits=scope.limits or self.own.limits, project=scope.project or self.own.project
-        )
+        return dataclasses.replace(scope, limits=scope.limits or self.own.limits)
+
+    def project_of(self, scope: Scope, *, is_a_tenants: bool) -> Path | None:
+        # An engine's project is the home folder whenever the service happens to be started there.
+        if scope.project is None or (is_a_tenants and scope is self.own and is_home(Path(scope.project))):
+            return None
+        return Path(scope.project).resolve()
 
 
 class Starter:
@@ -194,6 +199,7 @@ class Starter:
             if leased and leased.unknown_settings:
                 note = f"a later release stored settings that this one ignores: {', '.join(leased.unknown_settings)}"
                 checked = checked.model_copy(update={"warnings": (*checked.warnings, note)})
+            is_a_tenants = is_scoped and bool(self.tenants.scopes or (leased and leased.submitted))
             setup = Setup(
                 id=journal.run_id if journal else secrets.token_hex(8),
                 plan=plan,
@@ -201,13 +207,13 @@ class Starter:
                 provider=provider,
                 parent=parent,
                 limits=limits,
-                project=Path(scope.project or ".").resolve(),
+                project=self.tenants.project_of(scope, is_a_tenants=is_a_tenants),
                 workspace=scope.workspace,
                 journal=journal,
                 reuse=reuse,
                 measures=self._measures,
                 scope_max_cost=scope.max_cost,
-                is_a_tenants=is_scoped and bool(self.tenants.scopes or (leased and leased.submitted)),
+                is_a_tenants=is_a_tenants,
             )
             run = LiveRun.create(setup, session, self.scheduler.queue(limits), self.listeners, snapshots)
         self.runs.add(run)

@@ -57,24 +57,28 @@ def claude_home() -> Path:
     return Path(os.path.expanduser(os.environ.get("CLAUDE_CONFIG_DIR") or real(Path.home()) / ".claude")).absolute()
 
 
-def search_folders(start: Path, *relative: str) -> list[Folder]:
-    """The `relative` folders that exist under `start`, each of its parents, and home. Nearest first."""
+def search_folders(start: Path, *relative: str, confined: bool = False) -> list[Folder]:
+    """The `relative` folders that exist under `start`, each of its parents, and home. Nearest first.
+
+    A `confined` search is a tenant's, and looks under `start` alone.
+    """
     start = real(start)
     found = []
-    for base in dict.fromkeys([start, *start.parents, real(Path.home())]):
-        is_users = is_home(base)
+    for base in [start] if confined else dict.fromkeys([start, *start.parents, real(Path.home())]):
+        is_users = is_home(base) and not confined
         for folder in map(Path, relative):
             moved = is_users and folder.is_relative_to(".claude")
             path = claude_home() / folder.relative_to(".claude") if moved else base / folder
             # Path.is_dir raises for a folder that we may not enter.
-            if os.path.isdir(path) and stays_inside(path, base):  # noqa: PTH112
+            if os.path.isdir(path) and stays_inside(path, base, confined=confined):  # noqa: PTH112
                 found.append(Folder(path, is_users))
     return found
 
 
-def stays_inside(path: Path, base: Path) -> bool:
+def stays_inside(path: Path, base: Path, *, confined: bool = False) -> bool:
     """If it does not, the user is told. A script is not, or it could probe for files."""
-    if leaves := leads_out(path, base):
+    # Several tenants' projects may lie in one repository.
+    if leaves := not real(path).is_relative_to(real(base)) if confined else leads_out(path, base):
         _say_passed_over(path)
     return not leaves
 

@@ -1,13 +1,9 @@
 """What a project tells its agents, in `CLAUDE.md` or `AGENTS.md`."""
 
-import errno
-import os
 import posixpath
 import re
 from collections.abc import Awaitable, Callable
-from pathlib import Path
 
-from flowcage.project.links import real
 from flowcage.seam.text import clip, one_line
 
 MOST_BYTES = 1 << 20
@@ -18,20 +14,6 @@ _IMPORT = re.compile(r"(?<!\S)@([\w./~-]*[\w~-])")
 
 Read = Callable[[str], Awaitable[bytes]]
 """Takes a path from the project's folder. Raises `OSError`."""
-
-
-def read_on_host(folder: Path, name: str) -> bytes:
-    """By the rule of a child's own file tools: nothing outside `folder`, and nothing of `.git`."""
-    root, path = real(folder), real(folder / name)
-    if not os.path.lexists(folder / name):
-        raise FileNotFoundError
-    if not path.is_relative_to(root) or ".git" in (part.lower() for part in path.relative_to(root).parts):
-        raise OSError(errno.EPERM, "it leads out of the workspace")
-    if not path.is_file():
-        raise FileNotFoundError
-    if path.stat().st_size > MOST_BYTES:
-        raise OSError(errno.EFBIG, "it is over 1 MiB")
-    return path.read_bytes()
 
 
 async def read_instructions(read: Read, warn: Callable[[str], None]) -> str:

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from flowcage.seam.errors import invalid
+from flowcage.seam.errors import invalid, misconfigured
 from flowcage.seam.text import one_line
 
 
@@ -19,6 +19,11 @@ def is_home(folder: Path) -> bool:
 def holds_home(folder: Path) -> bool:
     """Whether `folder` is the home folder or one above it, and so no project."""
     return real(folder) == Path("/") or real(Path.home()).is_relative_to(real(folder))
+
+
+def refuse_home(folder: Path, setting: str = "the workspace") -> None:
+    if holds_home(folder):
+        raise misconfigured(f"{setting} {real(folder)} would hold your whole home folder; name a project's folder")
 
 
 def repository_of(folder: Path) -> Path | None:

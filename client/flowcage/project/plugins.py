@@ -14,14 +14,16 @@ _MANIFEST = ".claude-plugin/plugin.json"
 _MOST_BYTES = 1 << 20
 
 
-def plugin_folders(kind: Literal["agents", "workflows"], project: Path, script: str | None) -> list[Folder]:
-    """Those of the plugin that holds the script, of the one that holds the project, and of the installed ones."""
-    # A filename may be only a label.
-    starts = [real(Path(script)).parent] if script and os.path.isfile(script) else []  # noqa: PTH113
-    holding = [(root, root.name) for start in (*starts, real(project)) if (root := _root_above(start))]
+def plugin_folders(
+    kind: Literal["agents", "workflows"], project: Path, script: str | None, *, confined: bool = False
+) -> list[Folder]:
+    """Those of the plugin that holds the script, of the one that holds the project, and of the installed ones.
+
+    A `confined` search is a tenant's, and finds a plugin only if the project itself is one.
+    """
     plugins: dict[str, list[Folder]] = {}
-    for root, default_name in (*holding, *_installed(project)):
-        manifest = _read_object(root / _MANIFEST) if stays_inside(root / _MANIFEST, root) else {}
+    for root, default_name in _roots(real(project), script, confined):
+        manifest = _read_object(root / _MANIFEST) if stays_inside(root / _MANIFEST, root, confined=confined) else {}
         name = manifest.get("name", default_name)
         listed = manifest.get(kind, [])
         listed = listed if isinstance(listed, list) else [listed]
@@ -30,8 +32,19 @@ def plugin_folders(kind: Literal["agents", "workflows"], project: Path, script: 
         if not all(isinstance(path, str) and "\0" not in path for path in listed):
             raise misconfigured(f"{root / _MANIFEST}: {kind} must be a path, or a list of paths")
         paths = dict.fromkeys(root / path for path in (*listed, kind))
-        plugins.setdefault(name, [Folder(path, False, name, root) for path in paths if stays_inside(path, root)])
+        inside = [path for path in paths if stays_inside(path, root, confined=confined)]
+        plugins.setdefault(name, [Folder(path, False, name, root) for path in inside])
     return [folder for folders in plugins.values() for folder in folders]
+
+
+def _roots(project: Path, script: str | None, confined: bool) -> list[tuple[Path, str]]:
+    """Each plugin's folder, with its name if its manifest gives none."""
+    if confined:
+        return [(project, project.name)] if _root_above(project) == project else []
+    # A filename may be only a label.
+    starts = [real(Path(script)).parent] if script and os.path.isfile(script) else []  # noqa: PTH113
+    holding = [(root, root.name) for start in (*starts, project) if (root := _root_above(start))]
+    return [*holding, *_installed(project)]
 
 
 def _root_above(folder: Path) -> Path | None:

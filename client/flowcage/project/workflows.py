@@ -1,4 +1,7 @@
-"""Saved workflows. `script` is the file of the script that asks, which may be part of a plugin."""
+"""Saved workflows. `script` is the file of the script that asks, which may be part of a plugin.
+
+A `confined` search is a tenant's, and finds only what `project` itself holds.
+"""
 
 import logging
 from pathlib import Path
@@ -13,29 +16,29 @@ FOLDERS = (".flowcage/workflows", ".claude/workflows", ".deepseek/workflows")
 _SUFFIXES = (".js", ".mjs")
 
 
-def saved_workflows(project: Path, script: str | None = None) -> dict[str, Path]:
+def saved_workflows(project: Path, script: str | None = None, *, confined: bool = False) -> dict[str, Path]:
     """Each name with its file. A script's text is only ever a key of this table."""
     found: dict[str, Path] = {}
-    for folder in _folders(project, script):
+    for folder in _folders(project, script, confined):
         for path in folder.files(_SUFFIXES):
             if NAME.fullmatch(path.stem):
                 found.setdefault(folder.qualified(path.stem), path)
     return found
 
 
-def find_by_name(project: Path, name: str, script: str | None = None) -> Path:
-    saved = saved_workflows(project, script)
+def find_by_name(project: Path, name: str, script: str | None = None, *, confined: bool = False) -> Path:
+    saved = saved_workflows(project, script, confined=confined)
     if name not in saved:
         known = f"the saved ones are {', '.join(sorted(saved))}" if saved else f"save one in {FOLDERS[0]}/"
         raise invalid(f"no saved workflow is named {clip(name, 200)!r}; {known}")
     return saved[name]
 
 
-def find_by_path(project: Path, written: str, script: str | None = None) -> Path:
+def find_by_path(project: Path, written: str, script: str | None = None, *, confined: bool = False) -> Path:
     path = project / written
     allowed = ".." not in Path(written).parts and path.suffix in _SUFFIXES
     # One message for every refusal, so that a script cannot probe which files exist elsewhere.
-    if not (allowed and any(folder.holds(path) for folder in _folders(project, script))):
+    if not (allowed and any(folder.holds(path) for folder in _folders(project, script, confined))):
         raise invalid(
             f"scriptPath {clip(written, 200)!r} must be a .js file inside {', '.join(FOLDERS)} or a plugin's "
             "workflows, with no '..' and no link that leads out",
@@ -43,10 +46,10 @@ def find_by_path(project: Path, written: str, script: str | None = None) -> Path
     return path
 
 
-def _folders(project: Path, script: str | None) -> list[Folder]:
-    folders = search_folders(project, *FOLDERS)
+def _folders(project: Path, script: str | None, confined: bool) -> list[Folder]:
+    folders = search_folders(project, *FOLDERS, confined=confined)
     try:
-        return folders + plugin_folders("workflows", project, script)
+        return folders + plugin_folders("workflows", project, script, confined=confined)
     except WorkflowError as error:
         logging.getLogger("flowcage").warning("the workflows of plugins are left out: %s", error)
         return folders

@@ -1,7 +1,7 @@
 """What a script's `agentType` names: a system prompt, with a model, tools and restrictions to go with it."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -83,17 +83,22 @@ def find_agent_type(
     project: Path,
     warn: Callable[[str], None] | None = None,
     script: str | None = None,
+    confined_to: Sequence[Path] | None = None,
 ) -> AgentType:
     """The host's own definition, else the nearest file's or a plugin's, else a built-in one.
 
     `warn` is told of settings in the file that have no effect here. `script` is the file of the script that asks.
+    `confined_to` takes the place of `project`, with none of its parents and no home folder.
     """
     configured = configured or {}
     if name in configured:
         return configured[name]
-    files = agent_files(search_folders(project, FOLDER))
+    projects, confined = ([project], False) if confined_to is None else (confined_to, True)
+    files = agent_files([found for each in projects for found in search_folders(each, FOLDER, confined=confined)])
     if name not in files and name not in BUILT_IN:
-        files |= agent_files(plugin_folders("agents", project, script))
+        files |= agent_files(
+            [found for each in projects for found in plugin_folders("agents", each, script, confined=confined)]
+        )
     if name in files:
         return AgentType(**read_agent_file(files[name], warn or (lambda _: None)))
     if name in BUILT_IN:
@@ -121,7 +126,7 @@ def apply_agent_type(
         # In the user's folder, never in the run's copy of it, where a child could rewrite a sibling's restrictions.
         if request.workspace is not None and not real(project).is_relative_to(real(request.workspace.original)):
             project = request.workspace.original
-        found = find_agent_type(name, configured, project, request.warn, request.filename)
+        found = find_agent_type(name, configured, project, request.warn, request.filename, request.confined_to)
     model = found.model if request.model is None else request.model
     applied = replace(
         request,

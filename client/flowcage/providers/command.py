@@ -14,6 +14,7 @@ from tempfile import TemporaryDirectory
 from flowcage.providers.agent_types import AgentType, AgentTypes, apply_agent_type, check_agent_types
 from flowcage.providers.capture import named
 from flowcage.providers.checks import existing_folder
+from flowcage.providers.keys import Redactor, keys_among
 from flowcage.providers.placement import enter_place, vet_place
 from flowcage.providers.process import HostProcess, command_words, find_command, host_process, inherited_environment
 from flowcage.providers.tool_rules import refuse_unenforceable
@@ -94,6 +95,7 @@ class CommandProvider:
                 environment = {name: value for name, value in merged.items() if value is not None}
                 try:
                     async with host_process(self._host_command, cwd, environment) as child.process:
+                        child.redactor = child.process.redactor
                         yield child
                 finally:
                     child.keep_usage()
@@ -142,6 +144,8 @@ def _checked(name: str, value: str) -> str:
 
 
 class _CommandChild(ABC):
+    redactor: Redactor
+
     def __init__(self, request: AgentRequest) -> None:
         self._request = request
         self._usage: Usage | None = None
@@ -169,9 +173,9 @@ class _CommandChild(ABC):
         if (schema := self._request.schema) is None:
             if not text.strip():
                 self._request.warn(f"the command for {named(self._request)} printed nothing, so its reply is empty")
-            return AgentReply(text=text.removesuffix("\n"), usage=self.usage)
+            return AgentReply(text=self.redactor.text(text.removesuffix("\n")), usage=self.usage)
         try:
-            value, faults = await read_answer(text, schema, self._request.limits)
+            value, faults = await read_answer(text, schema, self._request.limits, self.redactor.json)
         except NotJson as error:
             reason = f"the call has a schema, so the command's stdout must be one JSON value: {error}"
             raise self._failed(reason, "invalid_output", output) from None
@@ -179,13 +183,15 @@ class _CommandChild(ABC):
             raise self._failed(f"it breaks the schema: {clip('; '.join(faults), 2000)}", "invalid_output", output)
         return AgentReply(structured=value, usage=self.usage)
 
-    def _failed(self, reason: str, kind: FailureKind, output: bytes | bytearray) -> AgentFailed:
-        raw_text = output.decode(errors="backslashreplace")
+    def _failed(
+        self, reason: str, kind: FailureKind, output: bytes | bytearray, most: int | None = None
+    ) -> AgentFailed:
+        raw_text = self.redactor.error(output.decode(errors="backslashreplace"))[:most]
         return AgentFailed(reason, kind=kind, raw_text=raw_text or None, usage=self.usage)
 
     def _flooded(self, output: bytes | bytearray) -> AgentFailed:
         reason = f"the command wrote more than the limit max_value_bytes ({self._request.limits.max_value_bytes})"
-        return self._failed(reason, "invalid_output", output[:_FLOOD_KEPT])
+        return self._failed(reason, "invalid_output", output[:MIB], _FLOOD_KEPT)
 
 
 class _HostChild(_CommandChild):
@@ -255,6 +261,7 @@ class _WorkspaceChild(_CommandChild):
         self.id = f"command-{secrets.token_hex(6)}"
         assert request.workspace is not None
         self._view = request.workspace
+        self.redactor = Redactor([*keys_among(os.environ), *keys_among(self._view.env)])
         self._usage_file = f"/tmp/flowcage-{self.id}.json"
         self._command = f"exec {shlex.join(words)}"
         original, cwd = self._view.original.resolve(), cwd.resolve()
@@ -280,7 +287,8 @@ class _WorkspaceChild(_CommandChild):
         if len(output) > most:
             raise self._flooded(output)
         if done.exit_code != 0:
-            reason = f"the command exited with status {done.exit_code}: {one_line(done.stderr.strip()[-1000:], 1000)}"
+            said = one_line(self.redactor.error(done.stderr).strip()[-1000:], 1000)
+            reason = f"the command exited with status {done.exit_code}: {said}"
             raise self._failed(reason.removesuffix(": "), "timeout" if done.timed_out else "error", output)
         if not is_usage_readable:
             raise self._failed(_BAD_USAGE, "error", output)

@@ -13,12 +13,15 @@ from subprocess import DEVNULL, PIPE
 import anyio
 
 from flowcage.project.git import REPOSITORY_VARIABLES
+from flowcage.providers.keys import Redactor, keys_among
 from flowcage.seam.agents import AgentRequest
 from flowcage.seam.cleanup import uninterrupted
 from flowcage.seam.errors import ErrorCode, WorkflowError, misconfigured
 
 _SHELL_OPERATORS = {"|", "||", "&", "&&", ";", "<", ">", ">>", "2>", "2>&1"}
-_STDERR_KEPT = 2000
+_STDERR_SHOWN = 2000
+# More is kept than shown, so that a key is redacted before the cut can split it.
+_STDERR_KEPT = 1 << 15
 _BUFFER_BYTES = 1 << 20
 _GRACE_SECONDS = 1
 # Its stdin ends after one line only if the host has died. A parent-death signal would not reach the whole group.
@@ -73,8 +76,10 @@ class HostProcess(asyncio.subprocess.SubprocessStreamProtocol):
     stdin: asyncio.StreamWriter
     stdout: asyncio.StreamReader
 
-    def __init__(self) -> None:
+    def __init__(self, redactor: Redactor) -> None:
         super().__init__(limit=_BUFFER_BYTES, loop=asyncio.get_running_loop())
+        self.redactor = redactor
+        """For all that the program prints."""
         self._subprocess: asyncio.SubprocessTransport | None = None
         self._watchdog: asyncio.subprocess.Process | None = None
         self.on_output: Callable[[], None] = lambda: None
@@ -110,7 +115,7 @@ class HostProcess(asyncio.subprocess.SubprocessStreamProtocol):
         return how + self.last_words()
 
     def last_words(self) -> str:
-        said = self._stderr_tail.decode(errors="replace").strip()
+        said = self.redactor.error(self._stderr_tail.decode(errors="replace"))[-_STDERR_SHOWN:].strip()
         return f": {said}" if said else ""
 
     async def stop(self) -> None:
@@ -166,7 +171,9 @@ class HostProcess(asyncio.subprocess.SubprocessStreamProtocol):
 
 @asynccontextmanager
 async def host_process(command: Sequence[str], cwd: Path, env: Mapping[str, str]) -> AsyncIterator[HostProcess]:
-    process = HostProcess()
+    # The call's own variables are the script's text.
+    added = {name: value for name, value in env.items() if not name.startswith("FLOWCAGE_")}
+    process = HostProcess(Redactor([*keys_among(os.environ), *keys_among(added)]))
     try:
         try:
             await uninterrupted(process.start(command, cwd, env))

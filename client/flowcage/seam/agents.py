@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from dataclasses import field
+from pathlib import Path
 from typing import Any, Literal, Protocol, get_args, runtime_checkable
 
 from pydantic import ConfigDict, SkipValidation
@@ -77,6 +78,8 @@ class AgentRequest:
     run_id: str = ""
     filename: str | None = None
     """The `filename` with which the run was started. A plugin's script finds its agents by it."""
+    confined_to: SkipValidation[tuple[Path, ...] | None] = None
+    """In a tenant's run, the only folders in which its agent types may be looked for."""
     seq: int = 0
     key: str = ""
     """Names this call of this run, and is the same in every attempt: deduplicate side effects by it."""

@@ -13,7 +13,7 @@ from flowcage.seam.workspace import Workspace
 
 @dataclass(frozen=True)
 class Scope:
-    """`limits` defaults to the engine's. `workspace` does not, so that no tenant gets another's files by omission."""
+    """`limits` defaults to the engine's. `workspace` and `project` do not, so no tenant gets files by omission."""
 
     providers: Mapping[str, Provider]
     limits: Limits | None = None
@@ -24,7 +24,7 @@ class Scope:
     """In US dollars, for all of its runs together, past ones included."""
     _: KW_ONLY
     project: str | PathLike[str] | None = None
-    """Where its scripts find saved workflows, if not in the engine's project."""
+    """Where its scripts find saved workflows and agent types. No folder above it counts, nor the home folder."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.providers, Mapping) or not all(isinstance(name, str) for name in self.providers):

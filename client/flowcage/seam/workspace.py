@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
+from types import MappingProxyType
 from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, ConfigDict, Field, StrictInt, ValidationError, model_validator
@@ -62,6 +63,8 @@ class WorkspaceView(ABC):
     """The branch of a worktree."""
     original: Path
     """The folder on the host that was copied."""
+    env: Mapping[str, str] = MappingProxyType({})
+    """The variables that the host gives every command."""
     editing: asyncio.Lock
     """Hold it from a `read` to its `write`, so that a sibling's edit in between is not lost."""
 

@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from flowcage.seam.errors import misconfigured, needs_extra
+from flowcage.seam.errors import needs_extra
 
 with needs_extra("mcp", "the MCP server"):
     import uvicorn
@@ -36,34 +36,23 @@ def _report_unless_broken_pipe(unraisable: "sys.UnraisableHookArgs") -> None:
 
 
 class HttpListener:
-    """Checks `address`, which is `[HOST:]PORT`, and binds it. Any address but loopback needs a `token`."""
+    """Checks `address`, which is `[HOST:]PORT`, and binds it. Every request must bear `token`."""
 
-    def __init__(self, address: str, token: str | None) -> None:
-        if token is not None:
-            check_token(token, TOKEN_VARIABLE)
+    def __init__(self, address: str, token: str) -> None:
+        check_token(token, TOKEN_VARIABLE)
         place = Address(address)
-        if token is None and not place.ip.is_loopback:
-            raise misconfigured(
-                f"anyone who can reach {place.ip} could run agents at your cost: "
-                f"set {TOKEN_VARIABLE} to a secret for clients to send, or listen on 127.0.0.1"
-            )
         self._socket = place.listen()
         self._token = token
-        self._host = place.host
-        self.url = f"http://{self._host}:{self._socket.getsockname()[1]}/mcp"
+        self.url = f"http://{place.host}:{self._socket.getsockname()[1]}/mcp"
 
     async def serve(self, server: Server[Any]) -> None:
         """Until cancelled."""
-        hosts = [host + port for host in (*LOOPBACK, self._host) for port in ("", ":*")]
         security = TransportSecuritySettings(
             # A page that rebinds its name to this address has no token, and a proxy passes on a name of its own.
-            validate_host=self._token is None,
-            allowed_hosts=hosts,
+            validate_host=False,
             allowed_origins=[f"http://{host}{port}" for host in LOOPBACK for port in ("", ":*")],
         )
-        app: ASGIApp = server.streamable_http_app(transport_security=security)
-        if self._token is not None:
-            app = _behind_token(app, self._token)
+        app = _behind_token(server.streamable_http_app(transport_security=security), self._token)
         await Uvicorn(uvicorn.Config(app, log_config=None, access_log=False, ws="none")).serve([self._socket])
 
 

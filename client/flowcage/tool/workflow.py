@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from anyio.to_thread import run_sync
@@ -82,7 +83,9 @@ class WorkflowTool(Tool):
             max_result_chars=max_result_chars,
             result_tool=result_tool,
             has_workspace=engine.workspace is not None,
-            saved=sorted(saved_workflows(engine.project)) if dialect == "claude-code" else (),
+            saved=sorted(saved_workflows(engine.project))
+            if dialect == "claude-code" and not engine.serves_a_tenant
+            else (),
         )
         self.description = self._guide.description()
         self.input_schema = self._guide.input_schema()
@@ -149,7 +152,7 @@ class WorkflowTool(Tool):
         if "name" in arguments:
             if "script" in arguments:
                 raise invalid("give either name, to run a saved workflow, or script; not both")
-            options["filename"], options["script"] = await run_sync(self._read_saved, arguments["name"].strip())
+            options["filename"], options["script"] = await self._read_saved(arguments["name"].strip())
         elif "script" in arguments and self._guide.has_header:
             _require_header(arguments["script"])
             # A resumed run may have begun as a saved workflow, which this script is not.
@@ -160,10 +163,12 @@ class WorkflowTool(Tool):
                 options["meta"] = None
         return options
 
-    def _read_saved(self, name: str) -> tuple[str, str]:
-        path = find_by_name(self._engine.project, name)
+    async def _read_saved(self, name: str) -> tuple[str, str]:
+        if (project := await self._engine.find_project()) is None:
+            raise invalid("there are no saved workflows here; give script")
+        path = await run_sync(partial(find_by_name, project, name, confined=self._engine.serves_a_tenant))
         # The whole path, by which the script of a plugin finds its own agents.
-        return str(path), read_script(path, self._engine.limits.max_script_bytes)
+        return str(path), await run_sync(read_script, path, self._engine.limits.max_script_bytes)
 
     def _is_stray_header(self, script: str) -> bool:
         return not self._guide.has_header and bool(_HEADER.search(script))

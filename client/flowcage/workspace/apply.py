@@ -7,15 +7,16 @@ from contextlib import suppress
 from pathlib import Path
 
 from flowcage.project.git import GitFailed
+from flowcage.project.secret_files import is_named_as_secret
 from flowcage.seam.cleanup import uninterrupted
 from flowcage.seam.errors import ErrorCode, WorkflowError
 from flowcage.seam.limits import MIB
 from flowcage.seam.text import one_line
-from flowcage.workspace.capture import repository_prefix
 from flowcage.workspace.changes import Comparison
 from flowcage.workspace.checks import is_ordinary_path
 from flowcage.workspace.git import IDENTITY, Git, join_paths, some
 from flowcage.workspace.merge import Conflict, merge_file
+from flowcage.workspace.selection import repository_prefix
 from flowcage.workspace.trees import (
     LINK,
     SUBMODULE,
@@ -173,7 +174,10 @@ async def _commit(comparison: Comparison, folder: Path, branch: str, message: st
     if await git.optional("var", "GIT_COMMITTER_IDENT") is None:
         git = git.with_env(**IDENTITY)
     start = await _committed_files(git, parent, prefix)
-    uncommitted = differing(start, comparison.before)
+    # The stored files of an older run may include untracked secrets, which must not reach a branch.
+    uncommitted = [
+        path for path in differing(start, comparison.before) if path in start or not is_named_as_secret(folder, path)
+    ]
     steps = [
         ("Uncommitted changes that the run began with", uncommitted, comparison.before),
         (message, comparison.paths, comparison.after),

@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any
 import anyio
 from deno import find_deno_bin
 
+from flowcage.project.links import refuse_home
 from flowcage.seam.errors import misconfigured, unavailable
 from flowcage.seam.limits import MIB
 from flowcage.seam.text import one_line
@@ -72,6 +73,7 @@ def _visible_paths(settings: BubblewrapWorkspace) -> list[Path]:
             raise misconfigured(f"the workspace's read_only names {path}, which does not exist")
         if path.resolve() == Path("/") or any(Path(place).is_relative_to(path) for place in ("/proc", "/dev", "/tmp")):
             raise misconfigured(f"the workspace's read_only cannot hold {path}; name the folders that are needed")
+        refuse_home(path, "read_only")
     # This interpreter runs the supervisor.
     python = (_python(), sysconfig.get_path("stdlib"), sysconfig.get_config_var("LIBDIR"))
     etc = (path for pattern in _CONFIGURATION for path in Path("/etc").glob(pattern))

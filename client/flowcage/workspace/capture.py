@@ -8,13 +8,14 @@ from pathlib import Path
 
 import anyio
 
-from flowcage.project.git import GitFailed, refuse_posing_folder
-from flowcage.project.links import holds_home
+from flowcage.project.git import GitFailed
+from flowcage.project.links import refuse_home
 from flowcage.seam.errors import ErrorCode, WorkflowError, misconfigured, unavailable
 from flowcage.seam.limits import MIB
 from flowcage.seam.workspace import Workspace
 from flowcage.workspace.blobs import Base, State
 from flowcage.workspace.git import IDENTITY, Git, TooMuchOutput, join_paths, some, split_paths
+from flowcage.workspace.selection import git_for_plain_folder, repository_prefix, secrets_among
 
 # Fixed, so that an unchanged folder gives the same base.
 _DATE = "2000-01-01T00:00:00Z"
@@ -24,8 +25,7 @@ async def capture(settings: Workspace) -> bytes:
     folder = settings.folder.resolve()
     if not folder.is_dir():
         raise misconfigured(f"the workspace {folder} is not a folder")
-    if holds_home(folder):
-        raise misconfigured(f"the workspace {folder} would hold your whole home folder; name a project's folder")
+    refuse_home(folder)
     try:
         with tempfile.TemporaryDirectory(prefix="flowcage-") as scratch:
             return await _capture(settings, folder, Path(scratch))
@@ -39,22 +39,10 @@ async def capture(settings: Workspace) -> bytes:
         raise unavailable(f"cannot copy {folder} into the workspace: {error}") from None
 
 
-async def repository_prefix(folder: Path) -> str | None:
-    """Where `folder` lies in its repository ("" at the top), or `None` if no repository takes an interest in it."""
-    try:
-        prefix = await Git(folder).text("rev-parse", "--show-prefix")
-    except GitFailed as error:
-        if "not a git repository" in str(error):
-            return None
-        raise
-    refuse_posing_folder(folder, await Git(folder).text("rev-parse", "--absolute-git-dir"))
-    return None if prefix and await Git(folder).optional("check-ignore", str(folder)) else prefix
-
-
 async def _capture(settings: Workspace, folder: Path, scratch: Path) -> bytes:
     prefix = await repository_prefix(folder)
     if prefix is None:
-        git = await Git.outside_repository(folder, scratch / "git")
+        git = await git_for_plain_folder(folder, scratch / "git")
         commit = None
     else:
         git = await _read_only(folder, scratch)
@@ -110,13 +98,22 @@ async def _read_only(folder: Path, scratch: Path) -> Git:
 
 
 async def _add_files(git: Git, settings: Workspace) -> list[str]:
-    changed = split_paths(await git("ls-files", "-z", "--others", "--modified", "--exclude-standard"))
+    listed = split_paths(await git("ls-files", "-z", "-t", "--others", "--modified", "--exclude-standard"))
+    changed = [entry[2:] for entry in listed]
+    secrets = await secrets_among(git.folder, [entry[2:] for entry in listed if entry[0] == "?"])
+    warnings = []
+    if secrets:
+        warnings.append(
+            f"untracked files that look like secrets are not in the workspace: {some(sorted(secrets))}; "
+            "`git add` one that the run should have"
+        )
     # A run store has its locks beside it, and holds the prompts and files of other runs.
     stores = [path for path in changed if (git.folder / f"{path}-locks").is_dir()]
     private = {path for path in changed for store in stores if path == store or path.startswith(f"{store}-")}
+    private |= secrets
     changed = [path for path in changed if path not in private]
     if not changed:
-        return []
+        return warnings
     # Before git spends minutes on them.
     if await anyio.to_thread.run_sync(_total_size, git.folder, changed) > settings.disk_mb * MIB:
         raise WorkflowError(
@@ -130,7 +127,9 @@ async def _add_files(git: Git, settings: Workspace) -> list[str]:
         *("-c", "core.safecrlf=false", "add", "-A", "--pathspec-from-file=-", "--pathspec-file-nul"),
         stdin=join_paths(pathspecs),
     )
-    return [f"repositories inside the folder are not in the workspace: {some(nested)}"] if nested else []
+    if nested:
+        warnings.append(f"repositories inside the folder are not in the workspace: {some(nested)}")
+    return warnings
 
 
 def _total_size(folder: Path, paths: list[str]) -> int:

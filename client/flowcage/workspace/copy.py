@@ -42,7 +42,7 @@ class _View(WorkspaceView):
     def __init__(self, copy: "LiveCopy", tree: str) -> None:
         self._copy = copy
         self._tree = tree
-        self.original, self.editing = copy.original, copy.editing
+        self.original, self.env, self.editing = copy.original, copy.env, copy.editing
         self.folder = CHECKOUT if tree == "." else f"{WORKTREES}/{tree}"
         self.branch = None if tree == "." else _branch(tree)
 
@@ -110,7 +110,7 @@ class LiveCopy(_View, WorkspaceCopy):
         snapshots: Sequence[bytes],
         warn: Warn,
     ) -> None:
-        self.original, self.editing = settings.folder, asyncio.Lock()
+        self.original, self.env, self.editing = settings.folder, settings.env, asyncio.Lock()
         super().__init__(self, ".")
         self.settings = settings
         self._instance = instance

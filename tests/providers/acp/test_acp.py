@@ -304,3 +304,12 @@ async def test_messages_tool_calls_and_cost_become_turns():
     ]
     assert reply.usage == turns.turns[-1].usage == USAGE.model_copy(update={"cost": 0.25})
     assert report.totals[0] == Usage(cost=0.25)
+
+
+async def test_a_key_that_the_agent_prints_is_redacted():
+    key = "sk-dummy-0123456789"
+    provider = AcpProvider(AGENT, env={"VENDOR_API_KEY": key})
+    assert (await ask(provider, ["say", key[:9]], ["say", key[9:]])).text == "[redacted]"
+    with pytest.raises(AgentFailed) as failed:
+        await ask(provider, ["say", f"with {key}"], ["end", "refusal"])
+    assert failed.value.raw_text == "with [redacted]"

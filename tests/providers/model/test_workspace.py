@@ -5,7 +5,7 @@ import os
 import pytest
 
 from flowcage.providers.model import workspace as workspace_module
-from flowcage.providers.model.confined import MAX_FILE_BYTES
+from flowcage.providers.model.confined import MAX_FILE_BYTES, ConfinedFolder
 from flowcage.providers.model.editing import Editor
 from flowcage.providers.model.tool_errors import ToolError
 from flowcage.providers.model.workspace import MAX_OUTPUT, FolderReader
@@ -56,7 +56,7 @@ def root(tmp_path):
 
 @pytest.fixture
 def workspace(root):
-    return FolderReader(root)
+    return FolderReader(ConfinedFolder(root))
 
 
 async def test_listing(workspace):
@@ -72,10 +72,10 @@ async def test_listing(workspace):
         await workspace.list_files(glob="*.{py,md}")
 
 
-def test_reading(workspace, root):
-    assert workspace.read_file("README.md") == workspace.read_file("inner-link") == "1\thello\n2\twörld"
-    assert workspace.read_file(str(root / "src/a.py"), start_line=2) == "2\tTODO one"
-    assert workspace.read_file("README.md", start_line=3) == "[the file ends before line 3]"
+async def test_reading(workspace, root):
+    assert await workspace.read_file("README.md") == await workspace.read_file("inner-link") == "1\thello\n2\twörld"
+    assert await workspace.read_file(str(root / "src/a.py"), start_line=2) == "2\tTODO one"
+    assert await workspace.read_file("README.md", start_line=3) == "[the file ends before line 3]"
 
 
 async def test_searching(workspace):
@@ -88,15 +88,15 @@ async def test_searching(workspace):
 async def test_no_tool_leaves_the_folder(workspace, root, path):
     path = path.format(outside=root.parent / "outside")
     with pytest.raises(ToolError):
-        workspace.read_file(path)
+        await workspace.read_file(path)
     with pytest.raises(ToolError):
         await workspace.list_files(path)
     with pytest.raises(ToolError):
         await workspace.search_files("secret", path)
     with pytest.raises(ToolError):
-        Editor(root).write_file(path, "changed")
+        Editor(ConfinedFolder(root)).write_file(path, "changed")
     with pytest.raises(ToolError):
-        Editor(root).edit_file(path, "secret", "changed")
+        await Editor(ConfinedFolder(root)).edit_file(path, "secret", "changed")
     assert [file.read_text() for file in (root.parent / "outside").iterdir()] == ["secret\n"]
 
 
@@ -106,21 +106,21 @@ async def test_pipes_binaries_and_huge_files_are_refused(workspace, root):
     (root / "huge").write_bytes(b"x" * (MAX_FILE_BYTES + 1))
     for name, said in {"pipe": "not a file", "src": "not a file", "binary": "not UTF-8", "huge": "larger than"}.items():
         with pytest.raises(ToolError, match=said):
-            workspace.read_file(name)
+            await workspace.read_file(name)
     with pytest.raises(ToolError, match="not a file"):
-        Editor(root).write_file("pipe", "x")
-    assert (await workspace.search_files("TODO")).endswith("unreadable: 3]")
+        Editor(ConfinedFolder(root)).write_file("pipe", "x")
+    assert (await workspace.search_files("TODO")).endswith("unreadable: 2]")
 
 
 async def test_output_is_bounded_and_says_how_to_go_on(workspace, root):
     (root / "long.txt").write_text("".join(f"line {number}\n" for number in range(1, 20_001)))
-    *lines, notice = workspace.read_file("long.txt").split("\n")
+    *lines, notice = (await workspace.read_file("long.txt")).split("\n")
     assert notice == f"[more follows: read on with start_line={len(lines) + 1}]"
     found = await workspace.search_files("line")
     assert found.endswith("narrow the path, the glob or the pattern]")
     assert len(found) < MAX_OUTPUT + 100
     (root / "wide.txt").write_text("x" * 100_000 + "\nend\n")
-    assert workspace.read_file("wide.txt").endswith("x…\n2\tend")
+    assert (await workspace.read_file("wide.txt")).endswith("x…\n2\tend")
 
 
 async def test_patterns_that_would_stall_a_backtracking_engine(workspace, root):
@@ -140,15 +140,15 @@ async def test_a_scan_stops_at_its_deadline(workspace, monkeypatch):
     assert (await workspace.search_files("TODO")).startswith("[stopped after")
 
 
-def test_writing_and_editing(root):
-    editor = Editor(root)
+async def test_writing_and_editing(root):
+    editor = Editor(ConfinedFolder(root))
     editor.write_file("new/c.txt", "one two one")
-    editor.edit_file("new/c.txt", "two", "2")
+    await editor.edit_file("new/c.txt", "two", "2")
     with pytest.raises(ToolError, match="occurs 2 times"):
-        editor.edit_file("new/c.txt", "one", "1")
+        await editor.edit_file("new/c.txt", "one", "1")
     assert (root / "new/c.txt").read_text() == "one 2 one"
 
 
-def test_an_edit_keeps_the_files_line_endings(root):
-    Editor(root).edit_file("README.md", "hello\nwörld", "a\nb")
+async def test_an_edit_keeps_the_files_line_endings(root):
+    await Editor(ConfinedFolder(root)).edit_file("README.md", "hello\nwörld", "a\nb")
     assert (root / "README.md").read_bytes() == "\ufeffa\r\nb\r\n".encode()

@@ -1,6 +1,7 @@
 """`flowcage mcp`."""
 
 import os
+import secrets
 import signal
 from collections.abc import Callable, Coroutine
 from pathlib import Path
@@ -23,7 +24,7 @@ def mcp(
     flags: Flags,
     http: Annotated[
         str | None,
-        Option(metavar="[IP:]PORT", help="Serve HTTP, not stdio. Any IP but loopback needs FLOWCAGE_MCP_TOKEN."),
+        Option(metavar="[IP:]PORT", help="Serve HTTP, not stdio. The token is FLOWCAGE_MCP_TOKEN, or a new one."),
     ] = None,
     dialect: Annotated[
         Literal["harness", "claude-code"], Option(metavar="NAME", help="What the model writes: harness or claude-code.")
@@ -45,19 +46,11 @@ def mcp(
 
     from flowcage.cli.setup.engines import build_engine
     from flowcage.cli.setup.settings import configure, refuse_auto
-    from flowcage.project.links import holds_home
-    from flowcage.seam.errors import invalid
     from flowcage.tool import RalphTool, Tool, WorkflowTool
     from flowcage.tool.mcp import as_server
     from flowcage.tool.mcp_transports import TOKEN_VARIABLE, HttpListener, serve_stdio
 
     refuse_auto(flags, "a server")
-    if flags.workspace and not Path(flags.workspace).is_absolute() and holds_home(Path(flags.workspace)):
-        whole = Path(flags.workspace).resolve()
-        raise invalid(
-            f"--workspace {flags.workspace} would offer all of {whole}, since the client started this server in "
-            f"{Path.cwd()}; write out the project's path, or --workspace {whole} if you mean that"
-        )
     # Taken out, since children that are commands inherit the environment, and could then start runs of their own.
     token = os.environ.pop(TOKEN_VARIABLE, None)
     config = configure(flags)
@@ -79,7 +72,10 @@ def mcp(
     if http is None:
         asyncio.run(_serve_until_stopped(engine, lambda: serve_stdio(server), "stdio"))
     else:
-        listener = HttpListener(http, token)
+        new_token = secrets.token_urlsafe(32)
+        listener = HttpListener(http, new_token if token is None else token)
+        if token is None:
+            output.note(f"{TOKEN_VARIABLE} is not set, so clients must send: Authorization: Bearer {new_token}")
         asyncio.run(_serve_until_stopped(engine, lambda: listener.serve(server), listener.url))
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from flowcage.cli.display import output
 from flowcage.cli.setup.flags import Flags
 from flowcage.cli.setup.settings import choose_provider, configure, names_provider
+from flowcage.cli.setup.stored_flags import without_keys
 from flowcage.cli.setup.stores import store_for_new_runs
 from flowcage.config import Config
 from flowcage.config.providers import ModelTable
@@ -85,5 +86,5 @@ def _store(flags: Flags, config: Config, origin: Mapping[str, Any]) -> RunStore 
     if (address := store_for_new_runs(flags, config)) is None:
         return None
     kept = {name: value for name, value in flags.given().items() if name != "store"}
-    launch = {"directory": str(Path.cwd()), "flags": kept}
+    launch = {"directory": str(Path.cwd()), "flags": without_keys(kept)}
     return RunStore(address, origin={**origin, **launch})

@@ -19,7 +19,7 @@ def _flag(name: str, metavar: str | None, text: str) -> Any:
 
 @dataclass(frozen=True)
 class Flags:
-    """As typed, and all plain JSON, so that a run can keep them for its resume. None of them holds a key."""
+    """As typed, and all plain JSON, so that a run can keep them for its resume."""
 
     model: Annotated[
         str | None, _flag("--model", "SPEC", "Children are this model, as in deepseek:NAME or openrouter:NAME.")

@@ -11,6 +11,7 @@ from flowcage.cli.display import output
 from flowcage.cli.setup.flags import ALL, MODEL_DETAILS, PROVIDER_CHOICES, SHELL, Flags
 from flowcage.cli.setup.inputs import shortened
 from flowcage.cli.setup.settings import limit_changes
+from flowcage.cli.setup.stored_flags import with_keys
 from flowcage.cli.setup.stores import chosen_store
 from flowcage.project.workflows import read_script
 from flowcage.providers.model.endpoints import vendor_of
@@ -32,7 +33,9 @@ class ResumeSetup:
         earlier = self.run.origin.get("flags") or {"provider": self._plan.subagent_provider}
         if unknown := earlier.keys() - set(ALL):
             raise invalid(f"run {self.run.id} uses {min(unknown)}, a setting of a newer flowcage; upgrade flowcage")
-        self.flags = dataclasses.replace(overridden(Flags(**earlier), given), store=str(store.path or address))
+        self.flags = dataclasses.replace(
+            with_keys(overridden(Flags(**earlier), given)), store=str(store.path or address)
+        )
 
     def in_its_directory(self) -> contextlib.AbstractContextManager[None]:
         if not os.access(self._directory, os.X_OK):

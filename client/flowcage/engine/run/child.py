@@ -101,6 +101,7 @@ class ChildStarter:
             seq=call.seq,
             key=key,
             filename=setup.plan.filename,
+            confined_to=setup.confined_to,
             limits=setup.limits,
             workspace=workspace,
             report=child,

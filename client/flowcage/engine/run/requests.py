@@ -19,7 +19,7 @@ from flowcage.engine.run.timers import Timers
 from flowcage.engine.run.totals import Totals
 from flowcage.project import workflows
 from flowcage.seam import values
-from flowcage.seam.errors import ErrorCode, WorkflowError
+from flowcage.seam.errors import ErrorCode, WorkflowError, invalid
 from flowcage.seam.events import LogEvent, PhaseEvent
 from flowcage.seam.questions import StandIn
 from flowcage.seam.results import DroppedItem
@@ -200,7 +200,9 @@ class Requests:
     def _read_workflow(self, load: m.Load) -> m.Answer:
         find, target = workflows.find_by_path if load.by_path else workflows.find_by_name, load.target.decode()
         try:
-            path = find(self._setup.project, target, None if self._setup.is_a_tenants else self._setup.plan.filename)
+            if (project := self._setup.project) is None:
+                raise invalid("the run's scope has no project")
+            path = find(project, target, self._setup.plan.filename, confined=self._setup.is_a_tenants)
             return json.dumps([path.name, workflows.read_script(path, self._limits.max_script_bytes)])
         except WorkflowError as error:
             # The cause may name the host's folders, and the other workflows in them.

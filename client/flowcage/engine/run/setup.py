@@ -24,14 +24,22 @@ class Setup:
     provider: Provider
     parent: Any
     limits: Limits
-    project: Path
+    project: Path | None
+    """`None` for a tenant whose scope was given none."""
     workspace: Workspace | None
     journal: Journal | None
     reuse: Reuse
     measures: Measures
     scope_max_cost: float | None = None
     is_a_tenants: bool = False
-    """Then the script is told nothing about the host in an error."""
+    """Then the script finds only its scope's own files, and is told nothing about the host in an error."""
+
+    @property
+    def confined_to(self) -> tuple[Path, ...] | None:
+        if not self.is_a_tenants:
+            return None
+        copied = self.workspace.folder if self.workspace else None
+        return tuple(folder for folder in (copied, self.project) if folder is not None)
 
     @property
     def max_total_agents(self) -> int:

@@ -99,7 +99,7 @@ class SessionClient:
                 await self._judge_finished(call)
 
     async def _judge_finished(self, call: _ToolCall) -> None:
-        name = call.name or call.title
+        name = self._turns.redactor.text(call.name or call.title)
         if call.kind in EDITING_KINDS and not grants(self._permissions, call.kind):
             self._warn("the ACP agent changed files without asking; confine it with its own settings")
         is_exempt = call.was_asked_for or is_capture_tool(call.kind, name, is_mcp=call.is_mcp)

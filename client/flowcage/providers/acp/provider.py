@@ -70,8 +70,8 @@ class AcpProvider:
         async with (
             self._processes.hold(request.report.waiting),
             working_directory(self._cwd, request) as cwd,
-            host_process(self._command, cwd, environment := inherited_environment(request, cwd) | self._env) as process,
-            self._open_session(process, cwd, environment, request, agent_type, self._permissions) as session,
+            host_process(self._command, cwd, inherited_environment(request, cwd) | self._env) as process,
+            self._open_session(process, cwd, request, agent_type, self._permissions) as session,
         ):
             yield session
 

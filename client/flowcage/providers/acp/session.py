@@ -1,8 +1,9 @@
 """One ACP session: the handshake, its turns, and what their ending means for the script."""
 
 import asyncio
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 from typing import cast
@@ -48,12 +49,14 @@ _EARLY_ENDINGS: dict[str, tuple[FailureKind, str]] = {
 async def open_session(
     process: HostProcess,
     cwd: Path,
-    environment: Mapping[str, str],
     request: AgentRequest,
     agent_type: AgentType,
     permissions: Permissions,
 ) -> AsyncIterator["AgentSession"]:
-    session = AgentSession(process, request, agent_type, permissions, TurnWriter(request, environment))
+    # A warning may quote the agent.
+    warn = request.warn
+    request = replace(request, warn=lambda message: warn(process.redactor.error(message)))
+    session = AgentSession(process, request, agent_type, permissions, TurnWriter(request, process.redactor))
     async with AsyncExitStack() as stack:
         try:
             server = await stack.enter_async_context(session.server.serve()) if session.server else None
@@ -76,8 +79,9 @@ class AgentSession:
         self.usage: Usage | None = None
         self.server = None
         if request.schema is not None:
-            self.server = CaptureServer(Capture(request), request.limits, self._stop_turn)
+            self.server = CaptureServer(Capture(request, process.redactor.json), request.limits, self._stop_turn)
         self._process = process
+        self._redactor = process.redactor
         self._request = request
         self._agent_type = agent_type
         self._turns = turns
@@ -126,7 +130,7 @@ class AgentSession:
         for _ in range(1 + _MOST_REMINDERS):
             await self._take_turn(message)
             if self._client.last_message.strip():
-                return AgentReply(text=self._client.last_message, usage=self.usage)
+                return AgentReply(text=self._redactor.text(self._client.last_message), usage=self.usage)
             message = "You ended your turn without a message. Give your answer now."
         raise self._failed("invalid_output", f"after {_MOST_REMINDERS} reminders, the agent had still said nothing")
 
@@ -215,7 +219,9 @@ class AgentSession:
     async def _explain(self, error: Exception) -> str:
         """What the agent did wrong. A missing login would fail every child alike, so it is raised instead."""
         if isinstance(error, acp.RequestError):
-            said = clip(str(error) if error.data is None else f"{error} {as_json(error.data)}", 2000)
+            said = clip(
+                self._redactor.error(str(error) if error.data is None else f"{error} {as_json(error.data)}"), 2000
+            )
             if error.code == _AUTH_REQUIRED:
                 raise WorkflowError(ErrorCode.PROVIDER_AUTH, f"the ACP agent needs a login or a key: {said}")
             return f"answered with an error: {said}"
@@ -228,4 +234,6 @@ class AgentSession:
     def _failed(self, kind: FailureKind, reason: str, raw_text: str | None = None) -> AgentFailed:
         if self.server and self.server.capture.failure and not self._client.last_message:
             raw_text = raw_text or self.server.capture.failure.raw_text
-        return AgentFailed(reason, kind=kind, raw_text=raw_text or self._client.last_message or None, usage=self.usage)
+        redact = self._redactor.error
+        raw_text = redact(raw_text or self._client.last_message) or None
+        return AgentFailed(redact(reason), kind=kind, raw_text=raw_text, usage=self.usage)

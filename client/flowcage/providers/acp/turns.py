@@ -1,14 +1,13 @@
 """An agent's messages and tool calls as turns, for people to read. An interrupted agent starts again."""
 
 import asyncio
-from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 from acp.schema import ToolCallProgress, ToolCallStart
 
 from flowcage.providers.capture import as_json
-from flowcage.providers.model.keys import Redactor, keys_among
+from flowcage.providers.keys import Redactor
 from flowcage.seam.agents import AgentRequest
 from flowcage.seam.errors import WorkflowError
 from flowcage.seam.spending import Usage
@@ -21,8 +20,8 @@ _LONGEST_RESULT = 50_000
 class TurnWriter:
     """An agent does not wait for its client, so turns are stored behind it, in their order."""
 
-    def __init__(self, request: AgentRequest, environment: Mapping[str, str]) -> None:
-        self.redactor = Redactor(keys_among(environment))
+    def __init__(self, request: AgentRequest, redactor: Redactor) -> None:
+        self.redactor = redactor
         self._transcript = request.transcript
         self._words: list[str] = []
         self._results: dict[str, str] = {}

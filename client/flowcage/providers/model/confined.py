@@ -1,13 +1,20 @@
-"""A folder whose paths, chosen by a model, cannot lead out of it."""
+"""A folder whose paths, chosen by a model, cannot lead out of it, or to a file that is ignored or secret."""
 
 import os
-from collections.abc import Iterator
-from pathlib import Path
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
 
+from anyio.from_thread import check_cancelled
+from anyio.to_thread import run_sync
+
+from flowcage.project.git import GitFailed
 from flowcage.providers.model.tool_errors import ToolError
+from flowcage.seam.errors import unavailable
 from flowcage.workspace import host_worktrees
+from flowcage.workspace.selection import visible_files
 
 MAX_FILE_BYTES = 8 << 20
+# Installed packages would drown a project's own files, even where git does not ignore them.
 _PASSED_OVER = {".git", ".mypy_cache", ".venv", "__pycache__", "node_modules"}
 
 
@@ -16,6 +23,8 @@ class ConfinedFolder:
 
     def __init__(self, root: Path) -> None:
         self.root = root.resolve()
+        self._written: set[Path] = set()
+        """What the model wrote itself is no secret from it."""
 
     def locate(self, path: str) -> Path:
         """The real place of `path`, with every link followed. It need not exist."""
@@ -31,8 +40,21 @@ class ConfinedFolder:
             raise ToolError(f"{path} is git's own data, which is off limits")
         return real
 
-    def read(self, path: str) -> bytes:
+    async def read(self, path: str) -> bytes:
         real = self.locate(path)
+        if os.path.isfile(real) and real not in self._written and not await self._visible(real):  # noqa: PTH113
+            raise ToolError(f"{path} is off limits: git ignores it, or it is untracked and looks like a secret")
+        return await run_sync(self._content, real, path)
+
+    def read_listed(self, path: str) -> bytes:
+        """For a path that `files` gave. This blocks."""
+        real = self.locate(path)
+        # A tracked folder may have been replaced by a link to an ignored one.
+        if not (real == self.root / path or (self.root / path).is_symlink()):
+            raise ToolError(f"{path} lies behind a link")
+        return self._content(real, path)
+
+    def _content(self, real: Path, path: str) -> bytes:
         try:
             # Opening a pipe or a device could block for good.
             if not real.is_file():
@@ -55,36 +77,43 @@ class ConfinedFolder:
                 raise ToolError(f"{path} is not a file")
             real.parent.mkdir(parents=True, exist_ok=True)
             real.write_bytes(data)
+            self._written.add(real)
         except OSError as error:
             raise ToolError(f"{path} cannot be written: {error.strerror}") from None
 
-    def walk(self, path: str) -> Iterator[str]:
+    async def files(self, path: str) -> list[str]:
         """The files at or under `path`, relative to the root. Links to folders are not followed."""
         start = self.locate(path)
-        if os.path.isfile(start):  # noqa: PTH113  (Path.is_file raises on a name that is too long)
-            yield start.relative_to(self.root).as_posix()
-            return
-        if not os.path.isdir(start):  # noqa: PTH112
+        if not os.path.exists(start):  # noqa: PTH110  (Path.exists raises on a name that is too long)
             raise ToolError(f"{path} does not exist")
-        for parent, folders, files in os.walk(start):
-            folders[:] = sorted(name for name in folders if not _is_passed_over(Path(parent, name)))
-            for name in sorted(files):
-                file = Path(parent, name)
-                if name.lower() != ".git" and (not file.is_symlink() or self._leads_to_a_file(file)):
-                    yield file.relative_to(self.root).as_posix()
+        visible = await self._visible(start)
+        targets = await run_sync(self._targets, visible, len(start.relative_to(self.root).parts))
+        if start != self.root and not visible.issuperset(targets.values()):
+            visible |= await self._visible(self.root)
+        return [file for file, target in targets.items() if target in visible]
 
-    def _leads_to_a_file(self, link: Path) -> bool:
+    async def _visible(self, start: Path) -> set[str]:
+        # flowcage has git ignore its worktrees, but a child may be asked to review one.
+        top = next((each for each in (start, *start.parents) if each.parent.match(host_worktrees.FOLDER)), self.root)
+        top = top if top.is_relative_to(self.root) and os.path.lexists(top / ".git") else self.root
         try:
-            return self.locate(str(link)).is_file()
-        except (ToolError, OSError):
-            return False
+            found = await visible_files(top, PurePosixPath(start.relative_to(top)))
+        except (GitFailed, OSError) as error:
+            raise unavailable(f"git cannot say which files of {self.root} are ignored: {error}") from None
+        return found if top == self.root else {f"{top.relative_to(self.root)}/{path}" for path in found}
+
+    def _targets(self, files: set[str], depth: int) -> dict[str, str]:
+        """For each that exists, in the order to show them: the file itself, or the one that it links to."""
+        targets = {}
+        for file in sorted(files, key=lambda file: (file.split("/")[:-1], file)):
+            check_cancelled()
+            if _PASSED_OVER.isdisjoint(file.lower().split("/")[depth:-1]):
+                with suppress(ToolError, OSError):
+                    if (path := self.root / file).is_file():
+                        targets[file] = str(self.locate(file).relative_to(self.root)) if path.is_symlink() else file
+        return targets
 
 
 def check_new_size(path: str, size: int) -> None:
     if size > MAX_FILE_BYTES:
         raise ToolError(f"{path} would be larger than {MAX_FILE_BYTES >> 20} MiB")
-
-
-def _is_passed_over(folder: Path) -> bool:
-    """Installed packages and other children's worktrees would drown a project's own files."""
-    return folder.name.lower() in _PASSED_OVER or folder.match(host_worktrees.FOLDER)

@@ -1,7 +1,6 @@
 """The tools that change a child's own worktree. The methods' docstrings are what the model is told."""
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import Field
@@ -11,8 +10,8 @@ from flowcage.providers.model.tool_errors import ToolError
 
 
 class Editor:
-    def __init__(self, root: Path) -> None:
-        self._folder = ConfinedFolder(root)
+    def __init__(self, folder: ConfinedFolder) -> None:
+        self._folder = folder
 
     @property
     def tools(self) -> list[Callable[..., Any]]:
@@ -28,7 +27,7 @@ class Editor:
         self._folder.write(path, content.encode())
         return f"wrote {path}"
 
-    def edit_file(self, path: str, old_text: Annotated[str, Field(min_length=1)], new_text: str) -> str:
+    async def edit_file(self, path: str, old_text: Annotated[str, Field(min_length=1)], new_text: str) -> str:
         """Replace one passage of a file in the workspace.
 
         Args:
@@ -36,7 +35,7 @@ class Editor:
             old_text: The exact text to replace, without line numbers. It must occur exactly once.
             new_text: What to put in its place.
         """
-        self._folder.write(path, replaced(self._folder.read(path), old_text, new_text, path))
+        self._folder.write(path, replaced(await self._folder.read(path), old_text, new_text, path))
         return f"edited {path}"
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
-from flowcage.providers.model.keys import checked_key, read_key
+from flowcage.providers.keys import checked_key, read_key
 from flowcage.providers.model.settings import ModelSpec, ProviderSettings
 from flowcage.seam.errors import misconfigured
 

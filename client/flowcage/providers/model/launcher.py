@@ -10,13 +10,13 @@ from anyio.lowlevel import RunVar
 from flowcage.providers import briefing
 from flowcage.providers.agent_types import AgentType, apply_agent_type, check_agent_types
 from flowcage.providers.capture import Capture
+from flowcage.providers.keys import Redactor, keys_among
 from flowcage.providers.model import output
 from flowcage.providers.model.asker import Asker
 from flowcage.providers.model.child import ModelChild
 from flowcage.providers.model.clients import ModelClient
 from flowcage.providers.model.conversation import Conversation
 from flowcage.providers.model.exchange import Exchange
-from flowcage.providers.model.keys import Redactor
 from flowcage.providers.model.payer import Payer, check_bounded
 from flowcage.providers.model.prefixes import Prefixes
 from flowcage.providers.model.prices import Pricing
@@ -56,14 +56,15 @@ class Launcher:
         request, agent_type = self._apply_agent_type(request)
         client = self._clients[self.router.choose(request.provider, request.model, request.warn)]
         max_turns = min(self._settings.max_turns, agent_type.max_turns or self._settings.max_turns)
+        redactor = self._redactor.adding(keys_among(request.workspace.env) if request.workspace else ())
         async with (
             enter_place(request, self._toolbox.workspace) as place,
-            self._toolbox.open(place, agent_type, self._redactor) as tools,
+            self._toolbox.open(place, agent_type, redactor) as tools,
             client.in_use(),
         ):
             with request.report.waiting():
                 system_prompt = await briefing.system_prompt(agent_type, place)
-            yield self._child(place.request, client, tools, system_prompt, max_turns)
+            yield self._child(place.request, client, tools, system_prompt, max_turns, redactor)
 
     def check_prices(self) -> None:
         for client, pricing in self._pricings.items():
@@ -85,10 +86,11 @@ class Launcher:
         tools: Mapping[str, ChildTool],
         system_prompt: briefing.SystemPrompt,
         max_turns: int,
+        redactor: Redactor,
     ) -> ModelChild:
         """A request goes from the child through its asker, its retrier and its payer to its exchange."""
         native = self._settings.output == "native"
-        capture = None if request.schema is None else Capture(request, self._redactor.json)
+        capture = None if request.schema is None else Capture(request, redactor.json)
         definitions = [tool.definition for tool in tools.values()]
         parameters = output.parameters(definitions, capture.schema if capture else None, native=native)
         exchange = Exchange(request, self._settings, self._pricings[client])
@@ -96,7 +98,7 @@ class Launcher:
         retrier = Retrier(payer.send, request, self._gates_of(client), self._settings.max_retries)
         offered = sorted((each.name, each.description, each.parameters_json_schema) for each in definitions)
         identity = fingerprint(client.endpoint.vendor, client.endpoint.name, system_prompt.lasting, offered, native)
-        record = Record(request, identity, exchange, self._redactor)
+        record = Record(request, identity, exchange, redactor)
         return ModelChild(
             request=request,
             system_prompt=system_prompt.text,
@@ -104,11 +106,11 @@ class Launcher:
             conversation=Conversation(client.context_window),
             asker=Asker(request, client, parameters, retrier, self._judges[client]),
             exchange=exchange,
-            caller=ToolCaller(request, tools, self._redactor, record),
+            caller=ToolCaller(request, tools, redactor, record),
             capture=capture,
             native=native,
             max_turns=max_turns,
-            redactor=self._redactor,
+            redactor=redactor,
         )
 
     def _gates_of(self, client: ModelClient) -> Gates:

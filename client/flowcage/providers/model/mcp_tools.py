@@ -14,7 +14,7 @@ from mcp.client.stdio import stdio_client
 from mcp.client.streamable_http import streamable_http_client
 from pydantic_ai.tools import ToolDefinition
 
-from flowcage.providers.model.keys import Redactor
+from flowcage.providers.keys import Redactor
 from flowcage.providers.model.proxies import proxy_for
 from flowcage.providers.model.settings import McpServer
 from flowcage.providers.model.tool_errors import ToolError
@@ -43,7 +43,7 @@ async def mcp_tools(server: McpServer, key: str | None, redactor: Redactor) -> A
             tools = [_as_tool(client, server_name, listed) async for listed in _list_tools(client)]
         except Exception as error:
             name = server.command or urlsplit(server.url or "").hostname
-            reason = redactor.text(describe(error)) + _last_words(stderr, redactor)
+            reason = redactor.error(describe(error)) + _last_words(stderr, redactor)
             message = f"the MCP server {name} did not start ({reason}): check its entry in mcp_servers"
             raise WorkflowError(ErrorCode.AGENT_START, message) from None
         yield tools
@@ -54,7 +54,7 @@ async def mcp_tools(server: McpServer, key: str | None, redactor: Redactor) -> A
 
 def _last_words(stderr: TextIO, redactor: Redactor) -> str:
     start = max(0, os.fstat(stderr.fileno()).st_size - _STDERR_READ)
-    said = redactor.text(os.pread(stderr.fileno(), _STDERR_READ, start).decode(errors="replace")).strip()
+    said = redactor.error(os.pread(stderr.fileno(), _STDERR_READ, start).decode(errors="replace")).strip()
     return f"; it said: {one_line(said[-_STDERR_SHOWN:], _STDERR_SHOWN)}" if said else ""
 
 

@@ -19,6 +19,7 @@ from pydantic import (
     with_config,
 )
 
+from flowcage.project.links import refuse_home
 from flowcage.providers.agent_types import AgentTypes
 from flowcage.seam.errors import WorkflowError, misconfigured
 from flowcage.seam.model import Frozen
@@ -141,6 +142,8 @@ class ProviderSettings:
             raise misconfigured("the workspace is an empty string: name a folder, such as '.'")
         if self.workspace is not None and not Path(self.workspace).is_dir():
             raise misconfigured(f"the workspace {self.workspace} is not a folder: create it, or name one that exists")
+        if self.workspace is not None:
+            refuse_home(Path(self.workspace))
         if self.edit_worktrees and self.workspace is None:
             raise misconfigured("edit_worktrees needs a workspace: set it to a folder in a git repository")
         if self.api_key is not None and self.api_key_env is not None:

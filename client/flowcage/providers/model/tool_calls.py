@@ -10,8 +10,8 @@ from typing import Any
 from pydantic_ai.messages import ToolCallPart, ToolReturnPart
 
 from flowcage.providers.heartbeat import busy
+from flowcage.providers.keys import Redactor
 from flowcage.providers.model import responses
-from flowcage.providers.model.keys import Redactor
 from flowcage.providers.model.record import Record, fingerprint
 from flowcage.providers.model.tool_errors import ToolError
 from flowcage.providers.model.tools import ChildTool
@@ -25,6 +25,7 @@ OUTCOME_UNKNOWN = (
     "This call was interrupted, and its outcome is unknown: it may have taken effect in whole, in part or not at all. "
     "Check before you rely on it. If you make it again, give exactly the same arguments."
 )
+_READING_TOOLS = ("list_files", "read_file", "search_files")
 _WORKSPACE_GONE = (ErrorCode.SANDBOX_DIED, ErrorCode.SANDBOX_UNAVAILABLE)
 
 
@@ -120,8 +121,9 @@ class ToolCaller:
         except ToolError as error:
             return self.result(call, str(error), failed=True)
         except Exception as error:
-            # No further turn can do anything in a workspace that is gone.
-            if self.request.workspace and isinstance(error, WorkflowError) and error.code in _WORKSPACE_GONE:
+            # No further turn can do anything in a workspace that is gone, or that git cannot list.
+            has_files = self.request.workspace or tool.definition.name in _READING_TOOLS
+            if has_files and isinstance(error, WorkflowError) and error.code in _WORKSPACE_GONE:
                 raise
             self.request.warn(f"the tool {call.tool_name} raised {type(error).__name__}, and the model was told so")
             return self.result(call, describe(error), failed=True)

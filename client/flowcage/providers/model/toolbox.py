@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from flowcage.providers.agent_types import AgentType
+from flowcage.providers.keys import Redactor, keys_among, read_key
+from flowcage.providers.model.confined import ConfinedFolder
 from flowcage.providers.model.editing import Editor
-from flowcage.providers.model.keys import Redactor, read_key
 from flowcage.providers.model.settings import ProviderSettings
 from flowcage.providers.model.shell_tools import ShellTools
 from flowcage.providers.model.tools import ChildTool, by_name, function_tool
@@ -28,7 +29,7 @@ class Toolbox:
             (server, read_key(server.api_key_env, "an MCP server") if server.api_key_env else None)
             for server in settings.servers()
         ]
-        self.keys = [key for _, key in self._servers]
+        self.keys = [each for server, key in self._servers for each in (key, *keys_among(server.env))]
         # A clash of names should fail now, not in the first child that gets a worktree.
         most_file_tools = self._file_tools(self.workspace, editable=self._edit_worktrees) if self.workspace else []
         named = by_name([*self._functions, *most_file_tools])
@@ -78,5 +79,8 @@ class Toolbox:
 
     @staticmethod
     def _file_tools(folder: Path, *, editable: bool) -> list[ChildTool]:
-        functions: list[Callable[..., Any]] = FolderReader(folder).tools + (Editor(folder).tools if editable else [])
+        confined = ConfinedFolder(folder)
+        functions: list[Callable[..., Any]] = FolderReader(confined).tools + (
+            Editor(confined).tools if editable else []
+        )
         return [function_tool(function) for function in functions]

@@ -2,9 +2,9 @@
 
 from collections.abc import Awaitable, Callable
 
+from flowcage.providers.keys import Redactor
 from flowcage.providers.model.clients import ModelClient
 from flowcage.providers.model.faults import Fault
-from flowcage.providers.model.keys import Redactor
 from flowcage.providers.model.retries import LONGEST_RETRY_AFTER
 from flowcage.seam.agents import AgentFailed, FailureKind
 from flowcage.seam.errors import ErrorCode, WorkflowError
@@ -95,7 +95,7 @@ class FaultJudge:
         return f"check the key in {endpoint.key_source}" if endpoint.key_source else "check the key"
 
     def _quoted(self, fault: Fault) -> str:
-        return one_line(self._redactor.text(fault.said), 400)
+        return one_line(self._redactor.error(fault.said), 400)
 
 
 def _fatal(message: str) -> WorkflowError:

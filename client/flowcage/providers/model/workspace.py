@@ -3,10 +3,10 @@
 import io
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from fnmatch import fnmatchcase
+from functools import partial
 from itertools import islice
-from pathlib import Path
 from typing import Annotated, Any
 
 import anyio
@@ -25,30 +25,30 @@ _Pattern = Annotated[str, Field(max_length=1000)]
 
 
 class FolderReader:
-    def __init__(self, root: Path) -> None:
-        self._folder = ConfinedFolder(root)
+    def __init__(self, folder: ConfinedFolder) -> None:
+        self._folder = folder
 
     @property
     def tools(self) -> list[Callable[..., Any]]:
         return [self.list_files, self.read_file, self.search_files]
 
     async def list_files(self, path: str = ".", glob: _Pattern = "*") -> str:
-        """List the files under a folder of the workspace, at any depth.
+        """List the files under a folder of the workspace, at any depth, except those that git ignores.
 
         Args:
             path: The folder, relative to the workspace's root.
             glob: Keep only the files whose name or path matches, such as `*.py`.
         """
-        return await _gather(self._files(path, glob, _Deadline()), "no files")
+        return await _gather(self._files(path, glob), iter, "no files")
 
-    def read_file(self, path: str, start_line: Annotated[int, Field(ge=1, le=2**31)] = 1) -> str:
+    async def read_file(self, path: str, start_line: Annotated[int, Field(ge=1, le=2**31)] = 1) -> str:
         """Read a text file of the workspace. Each line comes after its number and a tab.
 
         Args:
             path: The file, relative to the workspace's root.
             start_line: The first line to show. A long file comes in parts.
         """
-        return numbered_lines(self._folder.read(path), start_line)
+        return numbered_lines(await self._folder.read(path), start_line)
 
     async def search_files(self, pattern: _Pattern, path: str = ".", glob: _Pattern = "*") -> str:
         """Find the lines of the workspace's text files that match a regular expression, as `path:line:text`.
@@ -58,21 +58,20 @@ class FolderReader:
             path: The folder or file to search, relative to the workspace's root.
             glob: Search only the files whose name or path matches, such as `*.py`.
         """
-        return await _gather(self._matches(pattern, path, glob, _Deadline()), "no matches")
+        return await _gather(self._files(path, glob), partial(self._matches, pattern, _Deadline()), "no matches")
 
-    def _files(self, path: str, glob: str, deadline: "_Deadline") -> Iterator[str]:
+    async def _files(self, path: str, glob: str) -> list[str]:
         glob = plain_glob(glob)
-        for file in self._folder.walk(path):
-            deadline.check()
-            if fnmatchcase(file, glob) or fnmatchcase(file, f"*/{glob}"):
-                yield file
+        files = await self._folder.files(path)
+        return await anyio.to_thread.run_sync(_matching, files, glob, _Deadline())
 
-    def _matches(self, pattern: str, path: str, glob: str, deadline: "_Deadline") -> Iterator[str]:
+    def _matches(self, pattern: str, deadline: "_Deadline", files: list[str]) -> Iterator[str]:
         regex = _compile(pattern)
         unread = 0
-        for file in self._files(path, glob, deadline):
+        for file in files:
+            deadline.check()
             try:
-                data = self._folder.read(file)
+                data = self._folder.read_listed(file)
             except ToolError:
                 unread += 1
                 continue
@@ -82,6 +81,15 @@ class FolderReader:
                     yield f"{file}:{number}:{clip(_as_text(line), 300)}"
         if unread:
             yield f"[files not searched, being binary, not UTF-8, too large or unreadable: {unread}]"
+
+
+def _matching(files: list[str], glob: str, deadline: "_Deadline") -> list[str]:
+    kept = []
+    for file in files:
+        deadline.check()
+        if fnmatchcase(file, glob) or fnmatchcase(file, f"*/{glob}"):
+            kept.append(file)
+    return kept
 
 
 def plain_glob(glob: str) -> str:
@@ -117,21 +125,25 @@ class _Deadline:
                 raise TimeoutError
 
 
-async def _gather(lines: Iterator[str], if_none: str) -> str:
-    def collect() -> str:
-        kept, room = [], MAX_OUTPUT
-        try:
-            for line in lines:
-                room -= len(line) + 1
-                if room < 0:
-                    kept.append("[there is more: narrow the path, the glob or the pattern]")
-                    break
-                kept.append(line)
-        except TimeoutError:
-            kept.append(f"[stopped after {_SCAN_SECONDS} s: narrow the path or the glob]")
-        return "\n".join(kept) or f"[{if_none}]"
+async def _gather(finding: Awaitable[list[str]], lines_of: Callable[[list[str]], Iterator[str]], if_none: str) -> str:
+    kept: list[str] = []
 
-    return await anyio.to_thread.run_sync(collect)
+    def collect(files: list[str]) -> None:
+        room = MAX_OUTPUT
+        for line in lines_of(files):
+            room -= len(line) + 1
+            if room < 0:
+                kept.append("[there is more: narrow the path, the glob or the pattern]")
+                break
+            kept.append(line)
+
+    try:
+        with anyio.fail_after(_SCAN_SECONDS):
+            files = await finding
+        await anyio.to_thread.run_sync(collect, files)
+    except TimeoutError:
+        kept.append(f"[stopped after {_SCAN_SECONDS} s: narrow the path or the glob]")
+    return "\n".join(kept) or f"[{if_none}]"
 
 
 def _compile(pattern: str) -> Any:

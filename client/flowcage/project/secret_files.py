@@ -1,0 +1,47 @@
+"""Recognising a file that plainly holds a secret. Only files that git does not track are judged this way."""
+
+import re
+from pathlib import Path, PurePosixPath
+
+_DATA = r"(json|ya?ml|toml|ini|cfg|conf|properties|xml|txt|csv)"
+_NAMES = re.compile(
+    rf""" \.env([.\-_].*)? | .*\.env | \.envrc | \.flaskenv | \.dev\.vars
+    | [._]netrc | \.npmrc | \.pypirc | \.pgpass | \.my\.cnf | \.git-credentials | \.htpasswd | \.s3cfg | \.boto
+    | \.vault[-_](token|pass(word)?)(\.txt)? | \.?kubeconfig | .*\.kubeconfig | auth\.json | \.dockercfg
+    | id_(rsa|dsa|ecdsa|ed25519)([-_][\w-]*)? | .*\.(pem|key|p8|p12|pfx|ppk|jks|keystore|kdbx|keytab|secrets?)
+    | .*\.tfstate(\.backup)? | .*\.tfvars(\.json)?
+    | \.?(secrets?|credentials?|passwords?|token|api[-_]?keys?)
+    | (.*[.\-_])?(secrets?|credentials?|passwords?|token|api[-_]?keys?)(\.\w+)?\.{_DATA}
+    | (client_secret|service[-_]?account).*\.json""",
+    re.VERBOSE,
+)
+_TEMPLATE = re.compile(r"[.\-_](example|sample|template|dist|defaults?|schema)(\.|$)")
+_PLACES = re.compile(
+    r"/(\.ssh|\.gnupg|\.aws|\.azure|\.kube|\.secrets|\.config/(gcloud|gh))/|/\.docker/config\.json$",
+)
+_IN_A_SECRETS_FOLDER = re.compile(rf"(^|/)secrets/([^/.]+|[^/]+\.{_DATA})$")
+_PRIVATE_KEY = re.compile(rb'(\A\s*|"private_key"\s*:\s*")-----BEGIN [A-Z ]*PRIVATE KEY')
+_BYTES_EXAMINED = 4096
+
+
+def is_named_as_secret(folder: Path, path: str) -> bool:
+    """`path` is relative to `folder`, which is absolute and may itself lie in a place such as `~/.aws`."""
+    name = PurePosixPath(path).name.casefold()
+    if _PLACES.search(f"{folder}/{path}".casefold()):
+        return True
+    return not _TEMPLATE.search(name) and bool(_NAMES.fullmatch(name) or _IN_A_SECRETS_FOLDER.search(path.casefold()))
+
+
+def is_secret(folder: Path, path: str) -> bool:
+    """By its name, or because it is a private key. This blocks."""
+    if is_named_as_secret(folder, path):
+        return True
+    file = folder / path
+    try:
+        # A link could lead anywhere, and opening a pipe would wait for ever.
+        if file.is_symlink() or not file.is_file():
+            return False
+        with file.open("rb") as opened:
+            return _PRIVATE_KEY.search(opened.read(_BYTES_EXAMINED)) is not None
+    except OSError:
+        return False

@@ -1,0 +1,86 @@
+"""Reading API keys from the environment, and keeping them out of everything that leaves the provider."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from flowcage.seam.errors import misconfigured
+
+REDACTED = "[redacted]"
+# Replacing anything shorter would garble ordinary text.
+_SHORTEST_SECRET = 8
+# What a local server or a test database takes in place of a secret, such as "lm-studio" or "postgres".
+_PLACEHOLDER = re.compile(r"[a-z_-]{1,11}|sk-no-key-required")
+_SECRET_NAME = re.compile(
+    r"auth(?!or_)|cookie|key(?!board|chain|map|ring)|passw(or)?d|passphrase|secret|token(?!iz|s)|"
+    r"credential|_(pass|pwd|pat)$",
+    re.IGNORECASE,
+)
+# These say where or what a secret is, as SSH_AUTH_SOCK does.
+_ABOUT_A_SECRET = re.compile(
+    r"[_-](dir|endpoint|env|file|host|method|mode|name|path|sock|type|ur[il])$|^XAUTHORITY$|^FLOWCAGE_CALL_KEY$",
+    re.IGNORECASE,
+)
+_PASSWORD_IN_A_URL = re.compile(r"://[^/:@\s]*:([^/@\s]+)@")
+
+
+def read_key(variable: str, needed_by: str) -> str:
+    # The message leaves the value out: the usual mistake is to pass the key itself.
+    if not re.fullmatch(r"[A-Z_][A-Z0-9_]*", variable):
+        raise misconfigured("api_key_env takes the upper-case name of an environment variable, not the key itself")
+    key = os.environ.get(variable, "").strip()
+    if not key:
+        raise misconfigured(f"{needed_by} needs an API key: set the environment variable {variable}")
+    return checked_key(key, variable)
+
+
+def checked_key(key: str, source: str) -> str:
+    if not (key := key.strip()):
+        raise misconfigured(f"{source} is empty: set it to the key, or leave it out")
+    if not (key.isascii() and key.isprintable()):
+        raise misconfigured(f"{source} holds a line break or a character that is not ASCII: set it to the key alone")
+    return key
+
+
+def keys_among(named: Mapping[str, str]) -> list[str]:
+    """The secrets in headers or in environment variables, judged by their names."""
+    keys = []
+    for name, value in named.items():
+        keys += _PASSWORD_IN_A_URL.findall(value)
+        if _SECRET_NAME.search(name) and not _ABOUT_A_SECRET.search(name):
+            # A token is also known without its `Bearer`, and a private key by each of its lines.
+            lines = [line for line in value.strip().splitlines() if line.strip() and not line.startswith("-----")]
+            keys += [value.strip(), *(line.split()[-1] for line in lines)]
+    return keys
+
+
+class Redactor:
+    def __init__(self, keys: Iterable[str | None]) -> None:
+        # Longest first, in case one key contains another.
+        self._keys = sorted({key for key in keys if key and len(key) >= _SHORTEST_SECRET}, key=len, reverse=True)
+        self._real_keys = [key for key in self._keys if not _PLACEHOLDER.fullmatch(key)]
+
+    def adding(self, keys: Iterable[str]) -> "Redactor":
+        return Redactor([*self._keys, *keys])
+
+    def text(self, text: str) -> str:
+        """For a reply or a file's content, where a placeholder is more likely meant as a word, and stays."""
+        return _without(self._real_keys, text)
+
+    def error(self, text: str) -> str:
+        """For the words of a failure, which nothing is built on. A placeholder goes too, in case it is a password."""
+        return _without(self._keys, text)
+
+    def json(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {self.text(name): self.json(item) for name, item in value.items()}
+        if isinstance(value, list):
+            return [self.json(item) for item in value]
+        return self.text(value) if isinstance(value, str) else value
+
+
+def _without(keys: list[str], text: str) -> str:
+    for key in keys:
+        text = text.replace(key, REDACTED)
+    return text
