@@ -60,13 +60,17 @@ class Redactor:
         # Longest first, in case one key contains another.
         self._keys = sorted({key for key in keys if key and len(key) >= _SHORTEST_SECRET}, key=len, reverse=True)
         self._real_keys = [key for key in self._keys if not _PLACEHOLDER.fullmatch(key)]
+        self.has_redacted = False
+        """Whether it has taken a key out of some content."""
 
     def adding(self, keys: Iterable[str]) -> "Redactor":
         return Redactor([*self._keys, *keys])
 
     def text(self, text: str) -> str:
         """For a reply or a file's content, where a placeholder is more likely meant as a word, and stays."""
-        return _without(self._real_keys, text)
+        redacted = _without(self._real_keys, text)
+        self.has_redacted |= redacted != text
+        return redacted
 
     def error(self, text: str) -> str:
         """For the words of a failure, which nothing is built on. A placeholder goes too, in case it is a password."""

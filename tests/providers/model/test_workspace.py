@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from flowcage.providers.keys import Redactor
 from flowcage.providers.model import workspace as workspace_module
 from flowcage.providers.model.confined import MAX_FILE_BYTES, ConfinedFolder
 from flowcage.providers.model.editing import Editor
@@ -94,9 +95,9 @@ async def test_no_tool_leaves_the_folder(workspace, root, path):
     with pytest.raises(ToolError):
         await workspace.search_files("secret", path)
     with pytest.raises(ToolError):
-        Editor(ConfinedFolder(root)).write_file(path, "changed")
+        await Editor(ConfinedFolder(root), Redactor([])).write_file(path, "changed")
     with pytest.raises(ToolError):
-        await Editor(ConfinedFolder(root)).edit_file(path, "secret", "changed")
+        await Editor(ConfinedFolder(root), Redactor([])).edit_file(path, "secret", "changed")
     assert [file.read_text() for file in (root.parent / "outside").iterdir()] == ["secret\n"]
 
 
@@ -108,7 +109,7 @@ async def test_pipes_binaries_and_huge_files_are_refused(workspace, root):
         with pytest.raises(ToolError, match=said):
             await workspace.read_file(name)
     with pytest.raises(ToolError, match="not a file"):
-        Editor(ConfinedFolder(root)).write_file("pipe", "x")
+        await Editor(ConfinedFolder(root), Redactor([])).write_file("pipe", "x")
     assert (await workspace.search_files("TODO")).endswith("unreadable: 2]")
 
 
@@ -141,8 +142,8 @@ async def test_a_scan_stops_at_its_deadline(workspace, monkeypatch):
 
 
 async def test_writing_and_editing(root):
-    editor = Editor(ConfinedFolder(root))
-    editor.write_file("new/c.txt", "one two one")
+    editor = Editor(ConfinedFolder(root), Redactor([]))
+    await editor.write_file("new/c.txt", "one two one")
     await editor.edit_file("new/c.txt", "two", "2")
     with pytest.raises(ToolError, match="occurs 2 times"):
         await editor.edit_file("new/c.txt", "one", "1")
@@ -150,5 +151,5 @@ async def test_writing_and_editing(root):
 
 
 async def test_an_edit_keeps_the_files_line_endings(root):
-    await Editor(ConfinedFolder(root)).edit_file("README.md", "hello\nwörld", "a\nb")
+    await Editor(ConfinedFolder(root), Redactor([])).edit_file("README.md", "hello\nwörld", "a\nb")
     assert (root / "README.md").read_bytes() == "\ufeffa\r\nb\r\n".encode()

@@ -15,7 +15,7 @@ from pydantic import TypeAdapter, ValidationError
 from pydantic_ai.messages import ModelResponse
 
 from flowcage.providers.capture import encodable, named
-from flowcage.providers.keys import Redactor
+from flowcage.providers.keys import REDACTED, Redactor
 from flowcage.providers.model import responses
 from flowcage.providers.model.exchange import Exchange
 from flowcage.providers.model.faults import Fault
@@ -55,6 +55,8 @@ class Record:
             if state.get("fingerprint") == self._identity and self._load(rest):
                 self._conversation = state["conversation"]
                 self._exchange.owe_nothing()
+                # The record does not say whether a key stood there, so the child must not write the mark anywhere.
+                self._redactor.has_redacted |= any(REDACTED in turn.text for turn in rest if turn.kind == "tool_result")
                 return start.text
             if rest:
                 self._request.warn(

@@ -4,17 +4,20 @@ All of them act inside the workspace, so none has a path to check.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Annotated
 
+from anyio.to_thread import run_sync
 from pydantic import Field
 
+from flowcage.providers.keys import Redactor
 from flowcage.providers.model.confined import MAX_FILE_BYTES
-from flowcage.providers.model.editing import replaced
+from flowcage.providers.model.file_text import MAX_OUTPUT, numbered_lines, refuse_redacted, replaced, rewritten
 from flowcage.providers.model.tool_errors import ToolError
 from flowcage.providers.model.tools import ChildTool, function_tool
-from flowcage.providers.model.workspace import MAX_OUTPUT, numbered_lines, plain_glob
+from flowcage.providers.model.workspace import plain_glob
 from flowcage.seam.errors import ErrorCode, WorkflowError
 from flowcage.seam.text import clip
 from flowcage.seam.workspace import CommandResult, WorkspaceView
@@ -53,8 +56,9 @@ def _told_to_the_model() -> Iterator[None]:
 
 
 class ShellTools:
-    def __init__(self, view: WorkspaceView) -> None:
+    def __init__(self, view: WorkspaceView, redactor: Redactor) -> None:
         self._view = view
+        self._redactor = redactor
 
     @property
     def tools(self) -> list[ChildTool]:
@@ -70,6 +74,7 @@ class ShellTools:
             command: For bash, or sh where there is none. It has no terminal and no input.
             timeout_ms: Kill it, and all that it started, after this long.
         """
+        refuse_redacted(command, self._redactor)
         with _told_to_the_model():
             done = await self._view.run(command, timeout_ms=timeout_ms, max_output_bytes=MAX_OUTPUT // 2)
         parts = (done.stdout, done.stderr and f"[stderr]\n{done.stderr}", f"[exit code {done.exit_code}]")
@@ -117,8 +122,9 @@ class ShellTools:
         """
         return numbered_lines(await self._read(path), start_line, line_count)
 
-    async def _read(self, path: str) -> bytes:
-        with _told_to_the_model():
+    async def _read(self, path: str, *, may_be_new: bool = False) -> bytes:
+        data = b""
+        with _told_to_the_model(), suppress(FileNotFoundError) if may_be_new else nullcontext():
             data = await self._view.read(path, max_bytes=MAX_FILE_BYTES)
         if b"\0" in data:
             raise ToolError(f"{path} is not text")
@@ -131,8 +137,10 @@ class ShellTools:
             path: The file. Missing folders are created.
             content: The whole text.
         """
-        with _told_to_the_model():
-            await self._view.write(path, content.encode())
+        async with self._view.editing:
+            data = await run_sync(rewritten, await self._read(path, may_be_new=True), content, path, self._redactor)
+            with _told_to_the_model():
+                await self._view.write(path, data)
         return f"wrote {path}"
 
     async def edit_file(
@@ -148,7 +156,8 @@ class ShellTools:
         """
         # Children share the checkout, and two edits of one file must both arrive.
         async with self._view.editing:
-            content = replaced(await self._read(path), old_text, new_text, path, everywhere=replace_all)
+            edit = partial(replaced, everywhere=replace_all)
+            content = await run_sync(edit, await self._read(path), old_text, new_text, path, self._redactor)
             with _told_to_the_model():
                 await self._view.write(path, content)
         return f"edited {path}"

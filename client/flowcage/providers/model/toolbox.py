@@ -18,20 +18,25 @@ from flowcage.providers.placement import Place
 from flowcage.providers.tool_rules import NO_TOOLS, ToolName, choose_tools, tools_to_approve
 from flowcage.seam.agents import AgentRequest
 
+_NO_KEYS = Redactor([])
+"""For tools that only read, or are only looked at."""
+
 
 class Toolbox:
     def __init__(self, settings: ProviderSettings) -> None:
         self.workspace = None if settings.workspace is None else Path(settings.workspace).resolve()
         self._edit_worktrees = settings.edit_worktrees
         self._functions = [function_tool(function) for function in settings.tools]
-        self._readers = self._file_tools(self.workspace, editable=False) if self.workspace else []
+        self._readers = self._file_tools(self.workspace, _NO_KEYS, editable=False) if self.workspace else []
         self._servers = [
             (server, read_key(server.api_key_env, "an MCP server") if server.api_key_env else None)
             for server in settings.servers()
         ]
         self.keys = [each for server, key in self._servers for each in (key, *keys_among(server.env))]
         # A clash of names should fail now, not in the first child that gets a worktree.
-        most_file_tools = self._file_tools(self.workspace, editable=self._edit_worktrees) if self.workspace else []
+        most_file_tools = (
+            self._file_tools(self.workspace, _NO_KEYS, editable=self._edit_worktrees) if self.workspace else []
+        )
         named = by_name([*self._functions, *most_file_tools])
         self._approve = settings.approve
         tools_to_approve(self._approve, self._names(named), has_more=bool(self._servers))
@@ -42,7 +47,7 @@ class Toolbox:
     ) -> AsyncIterator[dict[str, ChildTool]]:
         """The agent type and the call can take tools away, but never add one."""
         async with AsyncExitStack() as stack:
-            tools = self._own_tools(place.request, place.folder)
+            tools = self._own_tools(place.request, place.folder, redactor)
             for server, key in self._servers:
                 from flowcage.providers.model.mcp_tools import mcp_tools
 
@@ -54,7 +59,7 @@ class Toolbox:
 
     def vet(self, request: AgentRequest, agent_type: AgentType) -> None:
         """What an MCP server offers is not known until it is started."""
-        named = by_name(self._own_tools(request, self.workspace))
+        named = by_name(self._own_tools(request, self.workspace, _NO_KEYS))
         if not (named or self._servers):
             request.warn(NO_TOOLS)
         choose_tools(self._names(named), request, agent_type, has_more=bool(self._servers))
@@ -65,22 +70,22 @@ class Toolbox:
             key: ToolName(tool.listed_name or key, tool.server, tool.server in given) for key, tool in tools.items()
         }
 
-    def _own_tools(self, request: AgentRequest, folder: Path | None) -> list[ChildTool]:
+    def _own_tools(self, request: AgentRequest, folder: Path | None, redactor: Redactor) -> list[ChildTool]:
         """The functions and the file tools."""
         if request.workspace is not None:
-            return [*self._functions, *ShellTools(request.workspace).tools]
+            return [*self._functions, *ShellTools(request.workspace, redactor).tools]
         if request.isolation is None or folder is None:
             return [*self._functions, *self._readers]
         if not self._edit_worktrees:
             request.warn("a child can read its worktree but not change it: set edit_worktrees to allow that")
         if self._functions or self._servers:
             request.warn("isolation: 'worktree' moves only the file tools, not the host's functions or MCP servers")
-        return [*self._functions, *self._file_tools(folder, editable=self._edit_worktrees)]
+        return [*self._functions, *self._file_tools(folder, redactor, editable=self._edit_worktrees)]
 
     @staticmethod
-    def _file_tools(folder: Path, *, editable: bool) -> list[ChildTool]:
+    def _file_tools(folder: Path, redactor: Redactor, *, editable: bool) -> list[ChildTool]:
         confined = ConfinedFolder(folder)
         functions: list[Callable[..., Any]] = FolderReader(confined).tools + (
-            Editor(confined).tools if editable else []
+            Editor(confined, redactor).tools if editable else []
         )
         return [function_tool(function) for function in functions]

@@ -6,7 +6,6 @@ import time
 from collections.abc import Awaitable, Callable, Iterator
 from fnmatch import fnmatchcase
 from functools import partial
-from itertools import islice
 from typing import Annotated, Any
 
 import anyio
@@ -14,10 +13,10 @@ import re2  # type: ignore[import-untyped]
 from pydantic import Field
 
 from flowcage.providers.model.confined import ConfinedFolder
+from flowcage.providers.model.file_text import MAX_OUTPUT, as_text, numbered_lines
 from flowcage.providers.model.tool_errors import ToolError
 from flowcage.seam.text import clip, well_formed
 
-MAX_OUTPUT = 40_000
 _SCAN_SECONDS = 10
 _SEARCHED_LINE_BYTES = 20_000
 
@@ -78,7 +77,7 @@ class FolderReader:
             for number, line in enumerate(io.BytesIO(data), 1):
                 deadline.check()
                 if regex.search(line[:_SEARCHED_LINE_BYTES].rstrip(b"\r\n")):
-                    yield f"{file}:{number}:{clip(_as_text(line), 300)}"
+                    yield f"{file}:{number}:{clip(as_text(line), 300)}"
         if unread:
             yield f"[files not searched, being binary, not UTF-8, too large or unreadable: {unread}]"
 
@@ -97,17 +96,6 @@ def plain_glob(glob: str) -> str:
     if re.search(r"\{[^{},]*,[^{}]*\}", glob):
         raise ToolError("a glob cannot list choices in braces: make one call for each")
     return glob.removeprefix("./").removeprefix("**/").replace("**/", "*") or "*"
-
-
-def numbered_lines(data: bytes, start_line: int, count: int | None = None) -> str:
-    shown, room = [], MAX_OUTPUT
-    for number, line in islice(enumerate(io.BytesIO(data), 1), start_line - 1, count and start_line - 1 + count):
-        shown.append(f"{number}\t{clip(_as_text(line), MAX_OUTPUT - 100)}")
-        room -= len(shown[-1]) + 1
-        if room < 0:
-            shown[-1] = f"[more follows: read on with start_line={number}]"
-            break
-    return "\n".join(shown) or f"[the file ends before line {start_line}]"
 
 
 class _Deadline:
@@ -155,8 +143,4 @@ def _compile(pattern: str) -> Any:
     try:
         return re2.compile(well_formed(pattern).encode(), options)
     except re2.error as error:
-        raise ToolError(f"the pattern is not valid RE2: {_as_text(error.args[0])}") from None
-
-
-def _as_text(line: bytes) -> str:
-    return line.decode("utf-8-sig", "replace").rstrip("\r\n")
+        raise ToolError(f"the pattern is not valid RE2: {as_text(error.args[0])}") from None
