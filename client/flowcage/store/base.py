@@ -90,7 +90,13 @@ class Database(ABC):
 
     @abstractmethod
     def writing(self) -> AbstractContextManager[Connection]:
-        """One transaction. Creates the store, or brings it to the current format, if need be."""
+        """One transaction. Creates the store, or brings it to the current format, if need be.
+
+        Its commit is on the disk when the block ends, or within a second in a thread that called `keep_open`.
+        """
+
+    def flush(self) -> None:  # noqa: B027
+        """Returns once every commit so far is on the disk."""
 
     @abstractmethod
     def hold(self, run_id: str, *, at_once: bool = False) -> Hold:

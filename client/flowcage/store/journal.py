@@ -228,6 +228,8 @@ class Journal:
 
     def add_turn(self, key: str, turn: Turn) -> None:
         self._add("turns", self.next_position(), key, time.time(), plain_json(turn, "attempt", "time"))
+        # If a power cut took this back, a resume would repeat what the tool has done.
+        self._entries().must_flush |= turn.kind in ("tool_call", "tool_result")
 
     def add_delivery(self, key: str, spent: float) -> None:
         if key not in self.history.progress.delivered:

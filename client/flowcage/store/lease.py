@@ -55,6 +55,8 @@ class Entries:
     obeyed: list[str] = field(default_factory=list)
     """The ids of commands."""
     ending: EndRecord | SuspensionRecord | None = None
+    must_flush: bool = False
+    """Whoever waits for this commit needs it on the disk."""
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,9 @@ from flowcage.store.sqlite.files import empty_store
 # The rest of the lease is for noticing that a hold has expired, and for starting its run again.
 _HOLD_SHARE = 0.8
 _LOCK_WAIT_SECONDS = 30
+# A server may be set to acknowledge a commit before it is on the disk. Any stricter setting stays.
+_FLUSH_COMMITS = """SELECT set_config('synchronous_commit', 'on', true)
+    WHERE current_setting('synchronous_commit') = 'off'"""
 
 
 class Postgres(Database):
@@ -83,5 +86,5 @@ class Postgres(Database):
         """Settings last for one transaction only, as they must behind a pooler."""
         begin = f"""BEGIN ISOLATION LEVEL READ COMMITTED; {self._use_schema};
             SET LOCAL application_name = '{self._holder}'; SET LOCAL lock_timeout = '{_LOCK_WAIT_SECONDS}s';
-            SET LOCAL idle_in_transaction_session_timeout = {self._hold_seconds * 1000:.0f}"""
+            SET LOCAL idle_in_transaction_session_timeout = {self._hold_seconds * 1000:.0f}; {_FLUSH_COMMITS}"""
         return transaction(pool, begin, self.lease_seconds, kind)

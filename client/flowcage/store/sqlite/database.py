@@ -12,6 +12,7 @@ from flowcage.store.base import Connection, Database, Hold, run_active
 from flowcage.store.sqlite import erasing, files, format1
 from flowcage.store.sqlite.faults import explained, store_failed
 from flowcage.store.sqlite.files import SqliteConnection, transaction
+from flowcage.store.sqlite.flushing import Flusher
 from flowcage.store.sqlite.locks import RunLock, is_locked
 
 
@@ -30,6 +31,7 @@ class Sqlite(Database):
         self.locks = path.with_name(f"{path.name}-locks")
         self._path = path
         self._kept = _Kept()
+        self._flusher = Flusher(path)
 
     @contextmanager
     def reading(self) -> Iterator[SqliteConnection]:
@@ -62,9 +64,16 @@ class Sqlite(Database):
                     self._kept.connection, self._kept.file = kept, self._path.stat()
                 with transaction(kept):
                     yield kept
+                self._flusher.soon()
             else:
-                with closing(self._open_to_write()) as connection, transaction(connection):
-                    yield connection
+                with closing(self._open_to_write()) as connection:
+                    with transaction(connection):
+                        yield connection
+                    self._flusher.now()
+
+    def flush(self) -> None:
+        with explained(self._path):
+            self._flusher.now()
 
     def hold(self, run_id: str, *, at_once: bool = False) -> RunLock:
         with explained(self._path):
@@ -81,6 +90,7 @@ class Sqlite(Database):
     def erase(self, run_id: str, hold: Hold) -> None:
         with explained(self._path):
             erasing.erase(self._path, run_id)
+            self._flusher.now()
 
     def cancel_in_old_format(self, run_id: str, reason: str) -> bool:
         with explained(self._path):
@@ -96,6 +106,7 @@ class Sqlite(Database):
     def close(self) -> None:
         self._kept.wanted = False
         self._disconnect()
+        self.flush()
 
     def _disconnect(self) -> None:
         if self._kept.connection is not None:

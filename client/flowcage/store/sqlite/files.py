@@ -48,7 +48,7 @@ def connect(path: Path, options: str = "mode=rw", *, exclusive: bool = False) ->
             # Then the index of the write-ahead log stays in memory, and needs no file.
             connection.execute("PRAGMA locking_mode = EXCLUSIVE")
         version = format_of(connection, path)
-        # A commit then survives any crash of this process; only a power cut can take back the last few.
+        # A commit then survives any crash of this process; `Flusher` makes it survive a power cut.
         connection.execute("PRAGMA synchronous = NORMAL")
         # Only some builds have this on. Without it, rows that move leave copies that removing their run would miss.
         connection.execute("PRAGMA secure_delete = ON")
