@@ -50,20 +50,17 @@ def _at_once(path: Path, run_id: str) -> None:
 
 def _in_steps(path: Path, run_id: str) -> None:
     """The run's own row goes last, so a removal that is cut short can be repeated."""
-    log_fits = _size(Path(f"{path}-wal")) <= _size(_reserve(path))
     _reserve(path).unlink(missing_ok=True)
     connection, version = connect(path)
     with closing(connection):
-        if log_fits:
-            _empty_log(connection)
+        _empty_log_if_it_fits(connection, path)
         # Overwriting whole pages would take as much room as the run has.
         connection.execute("PRAGMA secure_delete = FAST")
         for table in _parts(version):
             key = ", ".join(row[1] for row in connection.execute(f"PRAGMA table_info({table})").fetchall() if row[5])
             some = f"DELETE FROM {table} WHERE ({key}) IN (SELECT {key} FROM {table} WHERE run_id = ? LIMIT ?)"
             while connection.execute(some, (run_id, _AT_ONCE * _AT_ONCE)).rowcount:
-                if log_fits:
-                    _empty_log(connection)
+                _empty_log_if_it_fits(connection, path)
         with transaction(connection):
             _delete(connection, version, run_id)
         shrink(connection)
@@ -104,6 +101,13 @@ def shrink(connection: sqlite3.Connection) -> None:
                 _empty_log(connection)
             break
     _empty_log(connection)
+
+
+def _empty_log_if_it_fits(connection: sqlite3.Connection, path: Path) -> None:
+    """The file must grow by the pages that only the log has. A try that fails would use up the room that is left."""
+    [pages] = connection.execute("PRAGMA page_count").fetchone()
+    if pages * _PAGE_BYTES - _size(path) <= shutil.disk_usage(path).free:
+        _empty_log(connection)
 
 
 def _empty_log(connection: sqlite3.Connection) -> None:
