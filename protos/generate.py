@@ -16,7 +16,8 @@ from google.protobuf.descriptor_pb2 import FileDescriptorProto, FileDescriptorSe
 ROOT = Path(__file__).resolve().parents[1]
 PYTHON_DIR = Path("flowcage/wire/generated")
 SCALARS = {Field.TYPE_STRING: "string", Field.TYPE_BOOL: "boolean", Field.TYPE_UINT32: "number"}
-SCALARS[Field.TYPE_DOUBLE] = "number"
+# The runner only sends these, and a parser takes a uint64 as a number too.
+SCALARS |= {Field.TYPE_DOUBLE: "number", Field.TYPE_UINT64: "number"}
 
 
 def typescript(proto: FileDescriptorProto) -> Iterator[str]:

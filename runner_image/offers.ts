@@ -1,6 +1,7 @@
 // Matches the answers that the host sends ahead in a replay with the requests that the script then makes.
 // To decline an offer is always safe: the host finds out, and answers in the ordinary way.
 import process from "node:process";
+import { LONGEST_KEYED_MS } from "./options.ts";
 import { lengthOf } from "./outbox.ts";
 import type { Reply, RunnerItem } from "./protocol.ts";
 
@@ -58,7 +59,7 @@ export class Offers {
 
 /** How the request's key begins. This is the host's recipe, down to Python's way of writing JSON. */
 function contentOf({ call, shell, sleep, text }: RunnerItem): string {
-  if (sleep) return `sleep-${sleep.ms}`;
+  if (sleep) return `sleep-${Math.min(sleep.ms!, LONGEST_KEYED_MS)}`;
   const options = shell ? { sh: { cwd: shell.cwd ?? null, timeout_ms: shell.timeoutMs ?? null } } : {
     agent_type: call!.agentType,
     disallowed_tools: call!.disallowedTools,

@@ -1,13 +1,23 @@
 // Checks the options of `agent()`, `sh()` and `ask()`, which arrive as JSON.
 import { Buffer } from "node:buffer";
 import { clip, Fault } from "./fault.ts";
-import { type Ask, type Call, type Dialect, NAME_LENGTH, SCHEMA_BYTES, type Shell } from "./protocol.ts";
+import {
+  type Ask,
+  type Call,
+  type Dialect,
+  LONGEST_WAIT_DAYS,
+  NAME_LENGTH,
+  SCHEMA_BYTES,
+  type Shell,
+} from "./protocol.ts";
 import { KEYWORDS, subsetFaults } from "./schema_subset.ts";
 
 const CLAUDE_CODE_ONLY = ["effort", "isolation", "agentType", "stallMs", "disallowedTools"];
 const SHELL_OPTIONS = ["cwd", "timeoutMs"];
 const ASK_OPTIONS = ["schema", "timeoutMs"];
-export const LONGEST_MS = 2 ** 31 - 1;
+export const LONGEST_MS = LONGEST_WAIT_DAYS * 86_400_000;
+/** The keys of stored runs hold no longer time than this. A workspace ends a command far sooner anyway. */
+export const LONGEST_KEYED_MS = 2 ** 31 - 1;
 
 export function checkOptions(json: string, { options: known = [], fullSchemas }: Dialect): Call {
   const { schema, ...others } = JSON.parse(json);
@@ -17,7 +27,9 @@ export function checkOptions(json: string, { options: known = [], fullSchemas }:
 }
 
 export function checkShellOptions(json: string): Shell {
-  return checkEach("sh", JSON.parse(json), SHELL_OPTIONS);
+  const shell: Shell = checkEach("sh", JSON.parse(json), SHELL_OPTIONS);
+  if (shell.timeoutMs) shell.timeoutMs = Math.min(shell.timeoutMs, LONGEST_KEYED_MS);
+  return shell;
 }
 
 /** A person may be asked for any JSON, so the schema need not be an object's, in either dialect. */

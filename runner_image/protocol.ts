@@ -1,12 +1,13 @@
 // Generated from protos/runner.proto by protos/generate.py. Do not edit.
 
 export const METHOD = "/flowcage.Dispatcher/Run";
-export const VERSION = 3;
+export const VERSION = 4;
 export const FRAME_ITEMS = 512;
 export const CLOCK_NUMBERS = 32;
 export const LOG_OVERHEAD = 64;
 export const NAME_LENGTH = 4096;
 export const ERROR_LENGTH = 16384;
+export const LONGEST_WAIT_DAYS = 36500;
 export const WAITS = 100000;
 export const SCHEMA_BYTES = 262144;
 export const FRAME_BYTES = 2097152;

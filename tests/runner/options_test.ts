@@ -35,7 +35,7 @@ Deno.test("names and schemas are bounded", () => {
 
 Deno.test("stallMs is a duration, and disallowedTools a list of names", () => {
   const call = check({ stallMs: 1e12, disallowedTools: ["Write", "\ud83d"] }, CLAUDE_CODE);
-  assert.deepEqual(call, { stallMs: 2 ** 31 - 1, disallowedTools: '["Write","\ufffd"]' });
+  assert.deepEqual(call, { stallMs: 1e12, disallowedTools: '["Write","\ufffd"]' });
   for (const stallMs of [0, -1, "5", null]) {
     assertFault(() => check({ stallMs }, CLAUDE_CODE), "INVALID_ARGUMENT", /milliseconds/);
   }

@@ -21,6 +21,7 @@ SCALARS = {
     Field.TYPE_STRING: texts,
     Field.TYPE_BOOL: st.booleans(),
     Field.TYPE_UINT32: st.integers(0, 2**32 - 1),
+    Field.TYPE_UINT64: st.integers(0, 2**64 - 1),
     Field.TYPE_DOUBLE: st.floats(allow_nan=False, allow_infinity=False),
 }
 

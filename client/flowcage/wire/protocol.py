@@ -59,12 +59,16 @@ class Protocol:
         self.state = State.IDLE
         self._go: m.Go | None = None
         self._pings: set[int] = set()
+        self.open_requests: set[int] = set()
+        """The ids of those that the script may still be waiting for."""
         self._last_id = 0
         self._waits = 0
         self._unsleeps = 0
 
     def send(self, message: m.HostMessage) -> None:
-        if isinstance(message, m.Ping):
+        if type(message) is m.Reply:
+            self.open_requests.discard(message.id)
+        elif isinstance(message, m.Ping):
             self._pings.add(message.nonce)
         elif isinstance(message, m.Go):
             self._go = message
@@ -109,12 +113,17 @@ class Protocol:
                 _check_lengths({"schema": message.schema})
                 if not message.text or message.timeout_ms == 0:
                     raise violation("it sent an empty question, or a timeout of 0")
+                _check_wait(message.timeout_ms)
             case m.Sleep():
+                _check_wait(message.ms)
                 self._take_wait(message.id, go)
             case m.Load():
                 self._take_wait(message.id, go)
                 _check_name(message.target)
+            case m.Taken():
+                self.open_requests.discard(message.id)
             case m.Unsleep():
+                self.open_requests.discard(message.id)
                 self._unsleeps += 1
                 if message.id > self._last_id or self._unsleeps > self._waits:
                     raise violation(f"it cleared the timer {message.id}, which it does not have")
@@ -127,6 +136,7 @@ class Protocol:
         if request_id != self._last_id + 1:
             raise violation(f"it used the id {request_id} where {self._last_id + 1} was due")
         self._last_id = request_id
+        self.open_requests.add(request_id)
 
     def _take_wait(self, request_id: int, go: m.Go) -> None:
         self._take_id(request_id)
@@ -143,6 +153,12 @@ def _check_call(call: m.Call, go: m.Go) -> None:
         _check_lengths({"label": call.label, "phase": call.phase, **call.options})
     if not call.prompt or call.stall_ms == 0:
         raise violation("it sent an empty prompt, or a stallMs of 0")
+    _check_wait(call.stall_ms)
+
+
+def _check_wait(milliseconds: int | None) -> None:
+    if milliseconds and milliseconds > pb.LONGEST_WAIT_DAYS * 86_400_000:
+        raise violation(f"it asked for a wait of over {pb.LONGEST_WAIT_DAYS} days")
 
 
 def _check_lengths(options: dict[str, str | None]) -> None:

@@ -70,6 +70,10 @@ class Session:
         self._handled.set()
 
     @property
+    def has_open_requests(self) -> bool:
+        return bool(self._protocol.open_requests)
+
+    @property
     def congested(self) -> bool:
         return self._writer.backlog > _BACKLOG_BYTES
 

@@ -13,6 +13,8 @@ from flowcage.wire import messages as m
 _STORED_FROM_MS = 1000
 # A script's own timeout must end a rerun call that hangs, though the replay is waiting for that call.
 _PATIENCE_SECONDS = 30
+# The keys of stored runs hold no longer time than this. offers.ts repeats it.
+_LONGEST_KEYED_MS = 2**31 - 1
 
 
 class Timers:
@@ -35,7 +37,7 @@ class Timers:
         return self._heap[0][0] - self._loop.time() + time.time() if self._heap else None
 
     def start(self, sleep: m.Sleep) -> None:
-        ticket, seconds = self._replayer.open(sleep.id, f"sleep-{sleep.ms}"), sleep.ms / 1000
+        ticket, seconds = self._replayer.open(sleep.id, f"sleep-{min(sleep.ms, _LONGEST_KEYED_MS)}"), sleep.ms / 1000
         if ticket.place is not None:
             self._fire(ticket, seconds)
             return

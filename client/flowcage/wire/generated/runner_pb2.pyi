@@ -16,6 +16,7 @@ class Protocol(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     LOG_OVERHEAD: _ClassVar[Protocol]
     NAME_LENGTH: _ClassVar[Protocol]
     ERROR_LENGTH: _ClassVar[Protocol]
+    LONGEST_WAIT_DAYS: _ClassVar[Protocol]
     WAITS: _ClassVar[Protocol]
     SCHEMA_BYTES: _ClassVar[Protocol]
     FRAME_BYTES: _ClassVar[Protocol]
@@ -26,6 +27,7 @@ CLOCK_NUMBERS: Protocol
 LOG_OVERHEAD: Protocol
 NAME_LENGTH: Protocol
 ERROR_LENGTH: Protocol
+LONGEST_WAIT_DAYS: Protocol
 WAITS: Protocol
 SCHEMA_BYTES: Protocol
 FRAME_BYTES: Protocol
