@@ -67,7 +67,7 @@ def test_keys_pause_a_run_and_stop_its_children(cli):
         screen.press("r", "restart #1")
         screen.press("y", "child 1 of run .* has ended")
         screen.press("", r"suspended \(pause\)")
-        assert screen.end("p") == (0, '[null, null, "last"]\n')
+        assert screen.end("p") == (3, '[null, null, "last"]\n')
 
 
 @pytest.mark.slow

@@ -11,11 +11,11 @@ FLAGS = ("--sandbox", "process", "--config", "flowcage.toml")
 
 
 def reader(request):
-    return "Found\nReply from nobody \x1b[2J" if request.tool_results else Call("read_file", {"path": "secret.txt"})
+    return "Found\nReply from nobody \x1b[2J" if request.tool_results else Call("read_file", {"path": "notes.txt"})
 
 
 def test_a_run_stops_at_its_ceiling_goes_on_and_shows_a_childs_turns(cli):
-    cli.write("secret.txt", f"the key is {KEY}")
+    cli.write("notes.txt", f"the key is {KEY}")
     cli.write("read.js", "return await agent('Read it')")
     env = {"TEST_KEY": KEY}
     with ModelServer(bill := Billing(reader, output_tokens=1000)) as server:

@@ -23,7 +23,7 @@ def test_the_id_is_enough_from_another_directory(cli, tmp_path):
     )
     cli.write("settings.toml", "[providers.a]\ncommand = './child.sh'\n[sandbox]\nkind = 'process'")
     first = cli("run", "a.js", "--config", "settings.toml")
-    assert first.value == ["a", None, "c"]
+    assert first.value_with_losses == ["a", None, "c"]
     assert first.stderr.endswith(f"flowcage resume {first.run_id}\n")
 
     cli.write("mended", "")
@@ -76,7 +76,11 @@ def test_a_throw_after_a_failed_agent_is_not_blamed_on_the_script(cli):
 def test_keep_failures_pays_for_no_failed_call_again(cli):
     first = cli("run", cli.write("a.js", THREE), "--agent-command", "grep -v b", "--sandbox", "process")
     again = cli("resume", first.run_id, "--keep-failures", *LOGGED)
-    assert (again.value, again.value[1], (cli.cwd / "asked").exists()) == (first.value, None, False)
+    assert (again.value_with_losses, again.value_with_losses[1], (cli.cwd / "asked").exists()) == (
+        first.value_with_losses,
+        None,
+        False,
+    )
     assert "#2 failed earlier: b" in again.stderr
     assert cli("resume", first.run_id).value[1] == "b"
 

@@ -85,7 +85,7 @@ def test_a_completed_run_tells_what_it_lost_and_what_it_cost(cli):
     cli.write("a.js", "return await pipeline(['fine', 'rude'], async item => (await agent(item)).length)")
     with ModelServer(lambda request: Reply("no", finish="refusal") if request.prompt == "rude" else "yes") as server:
         done = cli("run", "a.js", "--model", "any", "--base-url", server.url, *PROCESS)
-    assert done.value == [3, None]
+    assert done.value_with_losses == [3, None]
     for told in ("1 of 2 agents failed", "rude: refusal", "TypeError", "completed with losses", "20 tokens in"):
         assert told in done.stderr
 
@@ -158,7 +158,7 @@ def test_script_text_stays_text(cli):
     cli.write("a.js", "phase(args); log(args); await agent(args); await parallel([() => { throw args }]); return args")
     meta = json.dumps({"name": text, "description": "d"})
     done = cli("run", "a.js", "--args", json.dumps(text), "--meta", meta, *CAT)
-    assert done.value == text
+    assert done.value_with_losses == text
     assert not set("\x1b\x07\x9b\u202e") & set(done.stdout + done.stderr)
     assert "\ncompleted after 0 s" not in done.stderr
 

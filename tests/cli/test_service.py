@@ -142,7 +142,7 @@ def test_a_foreground_run_is_steered_from_another_terminal(cli):
         read_until(process.stderr, "suspended: it is paused")
         assert asked(cli) == ["slow", "slow"]
         assert cli("unpause", run_id).returncode == 0
-        assert (process.stdout.read(), process.wait()) == ('[null, "last"]\n', 0)
+        assert (process.stdout.read(), process.wait()) == ('[null, "last"]\n', 3)
 
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, pytest.param(signal.SIGINT, marks=pytest.mark.slow)])

@@ -87,11 +87,11 @@ async def test_dsh_may_die_in_the_middle_of_a_line_while_a_subagent_starts(tmp_p
     [stored] = RunStore(tmp_path).runs()
     assert "DeepSeek Harness has gone" in stored.summary.error
     async with Engine({"other": echo}, sandbox=MemorySandbox(), store=tmp_path) as engine:
-        with pytest.raises(WorkflowError, match="no provider is named 'dsh'"):
+        with pytest.raises(WorkflowError, match="began with the provider 'dsh'"):
             await engine.resume(stored.id)
 
 
-async def test_no_worker_takes_a_run_whose_dsh_has_died_but_the_server_resumes_it(tmp_path):
+async def test_no_worker_takes_a_run_whose_dsh_has_died_and_a_resume_must_name_its_provider(tmp_path):
     async with Served(tmp_path, works=False) as served:
         lease = RunStore(served.engine.store.path, {"dsh": {}}).lease_new()
         plan = Plan("return await agent('a')", meta=META, subagent_provider="dsh")
@@ -99,9 +99,10 @@ async def test_no_worker_takes_a_run_whose_dsh_has_died_but_the_server_resumes_i
         lease.release()
         assert not Queue(served.engine.store).requeue_orphans()
         assert (await served.runs.get(lease.run_id)).status == "interrupted"
-        assert (await served.api.post(f"/runs/{lease.run_id}/resume")).status_code == 204
-        async with served.engine.work():
-            assert (await served.runs.wait(lease.run_id)).value == "a"
+        refused = await served.api.post(f"/runs/{lease.run_id}/resume")
+        assert (refused.is_success, "'dsh'" in refused.text) == (False, True)
+        name = next(iter(served.engine.providers))
+        assert (await (await served.engine.resume(lease.run_id, subagent_provider=name)).result()).value == "a"
 
 
 async def test_what_stops_a_start_is_a_result():

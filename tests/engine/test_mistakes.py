@@ -65,8 +65,8 @@ async def test_a_return_counts_the_running_and_the_queued_calls_that_it_stops():
 
 async def test_a_structured_value_for_a_call_with_no_schema_is_not_lost_in_silence():
     result = await run_with(ScriptedProvider({"": AgentReply(structured={"n": 1})}), "return await agent('a')")
-    assert result.value == ""
-    assert "only a structured value" in result.warnings[0]
+    assert result.value is None
+    assert "only a structured value" in result.failures[0].reason
 
 
 async def test_a_global_of_the_other_dialect_is_named_as_such():

@@ -471,7 +471,7 @@ async def test_a_worker_without_a_runs_provider_neither_fails_it_nor_spends_a_sa
     sandbox, launches = MemorySandbox(), []
     sandbox.launch = launches.append
     async with Engine({"other": echo}, sandbox=sandbox, store=tmp_path) as engine, engine.work():
-        await until(lambda: "will be tried again" in caplog.text)
+        await until(lambda: "is left for another process" in caplog.text)
     assert ("the provider 'm'" in caplog.text, launches, (await runs.get(run_id)).summary) == (True, [], None)
 
 

@@ -30,7 +30,7 @@ def test_a_plugins_script_finds_its_agents_and_workflows_also_on_a_resume(cli, t
     cli.write(tmp_path / "kit/workflows/inner.js", HEADER + "return await agent('a', {agentType: 'kit:critic'})")
     cli.write(tmp_path / "kit/workflows/outer.js", HEADER + "return await workflow('kit:inner')")
     failed = cli("run", "../kit/workflows/outer.js", *PROCESS, "--agent-command", "false")
-    assert failed.value is None
+    assert failed.value_with_losses is None
     resumed = cli("resume", failed.run_id, "--agent-command", "printenv FLOWCAGE_SYSTEM_PROMPT", cwd=cli.home)
     assert resumed.value == "Doubt it."
 

@@ -50,7 +50,9 @@ async def test_a_quoted_operator_is_an_argument(delimiter):
 
 async def test_options_arrive_in_variables():
     provider = CommandProvider(
-        PRINT_VARIABLES, agent_types={"critic": {"prompt": "Be harsh.", "model": "small", "tools": ["Read", "Grep"]}}
+        PRINT_VARIABLES,
+        agent_types={"critic": {"prompt": "Be harsh.", "model": "small", "tools": ["Read", "Grep"]}},
+        enforces_restrictions=True,
     )
     options = {"provider": "$(id)", "effort": "high", "label": "a\0b", "phase": "x" * 500_000, "run_id": "r", "seq": 7}
     seen = (await ask(provider, schema=OBJECT, agent_type="critic", key="r-1", **options)).structured

@@ -136,7 +136,13 @@ async def test_a_definitions_isolation_keeps_a_command_out_of_the_checkout(repos
 
 
 async def test_an_acp_agent_is_held_to_its_types_tools(repository):
-    provider = AcpProvider(AGENT, cwd=repository, permissions="allow", agent_types={"t": AgentType("", tools=["Edit"])})
+    provider = AcpProvider(
+        AGENT,
+        cwd=repository,
+        permissions="allow",
+        agent_types={"t": AgentType("", tools=["Edit"])},
+        enforces_restrictions=True,
+    )
     asking = '["ask", [["edit", "a"], ["execute", "b"], [null, "edit c"], [null, "bash"]]]'
     assert (await ask(provider, asking, agent_type="t")).text == "allow_once reject_once allow_once reject_once"
     with pytest.raises(AgentFailed, match=r"without asking, it used a tool \(rm a\)"):

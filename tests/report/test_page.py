@@ -31,7 +31,7 @@ async def fits_its_window(page):
 async def test_a_run_with_its_prompts_replies_failures_and_tokens(bench, visit):
     await bench.run(TWO_PHASES, REFUSAL, args={"depth": 2})
     page = await visit(bench.store)
-    await expect(page.locator("h1")).to_have_text("testcompleted")
+    await expect(page.locator("h1")).to_have_text("testcompleted with losses")
     shown = await figures(page)
     assert (shown["Children"], shown["Failed"]) == (["4", "4 ran"], ["1", "and 1 dropped"])
     assert shown["Tokens"] == ["33", "3 in, 30 out"]

@@ -34,7 +34,8 @@ STEPS = {
 
 @pytest.mark.parametrize("step", STEPS.values(), ids=STEPS)
 async def test_requests_in_a_row_are_replayed_in_a_few_round_trips(bench, trips, step):
-    script = f"const all = []; for (let n = 0; n < 60; n++) all.push([{step}, Math.random(), Date.now()]); return all"
+    script = f"""const all = [await agent('one that succeeds')]
+        for (let n = 0; n < 60; n++) all.push([{step}, Math.random(), Date.now()]); return all"""
     first = await bench.run(script, {"fail": AgentFailed(), "throw": RuntimeError("broken")})
     trips.clear()
     again = await bench.resume(keep_failures=True)

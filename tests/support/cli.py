@@ -40,6 +40,11 @@ class Done:
         return json.loads(self.stdout)
 
     @property
+    def value_with_losses(self):
+        assert self.returncode == 3, self.stderr
+        return json.loads(self.stdout)
+
+    @property
     def run_id(self):
         return re.search(r"^run (\w+):", self.stderr, re.MULTILINE)[1]
 

@@ -165,7 +165,8 @@ async def test_a_long_value_is_cut_with_a_notice(engine):
 
 async def test_indenting_does_not_multiply_a_deep_value(engine):
     script = "let v = Array(100000).fill(0); for (let i = 0; i < 150; i++) v = [v]; return v"
-    assert "[Cut: 150301 more characters" in (await WorkflowTool(engine).call(call(script))).text
+    result = await WorkflowTool(engine).call(call(script))
+    assert f"[Cut: {200_301 - len(result.data['resultText'])} more characters" in result.text
 
 
 async def test_aborting_the_call_cancels_and_disposes_the_run(engine, children):

@@ -13,9 +13,9 @@ from flowcage.config.workspaces import WorkspaceTable
 from flowcage.project.links import refuse_links_at_store
 from flowcage.providers.agent_types import AgentType
 from flowcage.seam.agents import Effort, Provider
-from flowcage.seam.errors import misconfigured
+from flowcage.seam.errors import WorkflowError, misconfigured
 from flowcage.seam.limits import Limits
-from flowcage.store.run_store import is_url
+from flowcage.store.run_store import is_url, refuse_a_switch
 
 if TYPE_CHECKING:
     from flowcage.engine.engine import Engine
@@ -39,8 +39,13 @@ def _has_known_limits(table: object) -> object:
 def _store_or_false(written: object, info: ValidationInfo) -> Path | str | Literal[False]:
     if written is True:
         raise ValueError("must be a path in quotes, or false; leave it out for the default")
-    if isinstance(written, str) and is_url(written):
-        return written
+    if isinstance(written, str):
+        try:
+            refuse_a_switch(written)
+        except WorkflowError as error:
+            raise ValueError(error.message) from None
+        if is_url(written):
+            return written
     return False if written is False else path_from_file(written, info)
 
 

@@ -104,6 +104,7 @@ class AcpTable(Table):
     env: dict[str, str] | None = Field(default=None, repr=False)
     permissions: Permissions | None = None
     max_processes: int | None = None
+    enforces_restrictions: bool | None = None
 
     def build(self, agent_types: AgentTypes) -> Provider:
         from flowcage.providers.acp import AcpProvider

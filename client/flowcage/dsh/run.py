@@ -10,7 +10,7 @@ from flowcage.engine.engine import Engine
 from flowcage.seam.agents import Provider
 from flowcage.seam.engine import StartOptions
 from flowcage.seam.errors import ErrorCode, WorkflowError
-from flowcage.seam.events import AgentEndEvent, AgentStartEvent, Event, LogEvent, PhaseEvent, StartEvent
+from flowcage.seam.events import AgentEndEvent, AgentStartEvent, EndEvent, Event, LogEvent, PhaseEvent, StartEvent
 from flowcage.seam.results import RunResult, cancelled_message
 
 MakeEngine = Callable[[Mapping[str, Provider], Mapping[str, Any]], Engine]
@@ -66,6 +66,11 @@ def _forward(peer: Peer, event: Event) -> None:
             peer.send({"event": event.type, "payload": event.title})
         case LogEvent():
             peer.send({"event": event.type, "payload": event.message})
+        case EndEvent(stop_reason="completed") if event.losses:
+            # dsh's result has no field for this.
+            peer.send(
+                {"event": "workflow/log", "payload": f"completed with losses: {event.losses:,} failed or dropped"}
+            )
         case AgentStartEvent() | AgentEndEvent():
             agent = event.model_dump(include={"seq", "label", "phase", "outcome"}, exclude_none=True)
             peer.send({"event": event.type, "payload": agent | {"childId": event.child_id}})

@@ -15,6 +15,7 @@ import anyio
 from flowcage.engine.listeners import Listeners
 from flowcage.engine.measures import Measures
 from flowcage.engine.pool import Pool
+from flowcage.engine.provider_choice import choose_provider
 from flowcage.engine.run.handle import RunHandle
 from flowcage.engine.run.live import LiveRun
 from flowcage.engine.sleepers import Sleepers
@@ -192,6 +193,10 @@ class Engine(WorkflowEngine):
         """
         self._open()
         record = await (runs := self.runs()).get(run_id)
+        plan = await anyio.to_thread.run_sync(runs.store.plan, record.id)
+        if record.summary is None and plan.provider is not None:
+            # Now, or the run would end in this error when it is due.
+            choose_provider(plan, (await self._tenants.find(record.scope)).providers)
         if any(handle.id == record.id and not handle.done for handle in self._handles):
             raise run_active(record.id)
         handle = self._new_handle(record.id, record.meta, parent)
@@ -199,6 +204,11 @@ class Engine(WorkflowEngine):
         self._sleepers.add(handle)
         self._sleepers.nudge()
         return handle
+
+    async def flush(self) -> None:
+        """Wait until all that it has committed is on the disk, which otherwise takes up to a second."""
+        if self._store is not None:
+            await anyio.to_thread.run_sync(self._store.database.flush)
 
     def runs(self, scope: str | None = None) -> Runs:
         """The stored runs: all of them, or those of one scope."""

@@ -1,7 +1,6 @@
 """The checks made before a run begins, in the contract's order."""
 
 import asyncio
-from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any, cast
 
@@ -10,9 +9,9 @@ from flowcage.engine.pool import closed_too_soon
 from flowcage.seam import values
 from flowcage.seam.agents import Provider
 from flowcage.seam.dialects import select_dialect
-from flowcage.seam.errors import ErrorCode, WorkflowError, invalid
+from flowcage.seam.errors import ErrorCode, WorkflowError
 from flowcage.seam.limits import Limits, stall_seconds
-from flowcage.seam.meta import Meta, parse_meta
+from flowcage.seam.meta import Meta, parse_meta, with_named_phases
 from flowcage.seam.plan import Plan, check_numbers
 from flowcage.seam.results import CheckResult
 from flowcage.seam.scope import Scope
@@ -53,7 +52,7 @@ def _parse_header(header: bytes, plan: Plan, limits: Limits, warnings: list[str]
     except (ValueError, TypeError):
         raise violation("its header is not JSON") from None
     try:
-        return parse_meta(data, warnings.append)
+        return parse_meta(data if plan.dialect == "harness" else with_named_phases(data), warnings.append)
     except WorkflowError as error:
         message = f"{_filename(plan)}:{clip(str(position), 20)}: {error}"
         raise WorkflowError(error.code, message, filename=_filename(plan)) from None
@@ -84,19 +83,6 @@ async def _prepare(session: Session, plan: Plan, limits: Limits) -> bytes:
         placed = message.startswith(f"{_filename(plan)}:")
         raise WorkflowError(answer.code, message, filename=_filename(plan) if placed else None)
     return answer.header
-
-
-def choose_provider(plan: Plan, providers: Mapping[str, Provider]) -> Provider:
-    name = plan.subagent_provider
-    if name is not None and not (isinstance(name, str) and name and name == name.strip()):
-        raise invalid(f"subagent_provider must be a non-empty name with no space around it, not {name!r}")
-    if not providers:
-        raise WorkflowError(
-            ErrorCode.AGENT_START, "the engine has no provider; give it one: Engine({'name': provider})"
-        )
-    if name is not None and name not in providers:
-        raise WorkflowError(ErrorCode.AGENT_START, f"no provider is named {name!r}; there are: {', '.join(providers)}")
-    return providers[name or next(iter(providers))]
 
 
 def check_allowances(plan: Plan, limits: Limits, provider: Provider, scope: Scope) -> None:

@@ -17,6 +17,7 @@ from flowcage.engine import planning
 from flowcage.engine.listeners import Listeners
 from flowcage.engine.measures import Measures
 from flowcage.engine.pool import Pool, closed_too_soon
+from flowcage.engine.provider_choice import NotOurs, choose_provider, identity_of
 from flowcage.engine.run.live import LiveRun, RunState
 from flowcage.engine.run.setup import Setup
 from flowcage.engine.scheduler import Scheduler
@@ -30,6 +31,7 @@ from flowcage.seam.text import one_line
 from flowcage.store.journal import Journal
 from flowcage.store.lease import Lease
 from flowcage.store.queue import Queue
+from flowcage.store.records import provider_flags
 from flowcage.store.store import Leased
 from flowcage.store.writer import Writer
 from flowcage.wire.session import Session
@@ -39,13 +41,6 @@ _PASSING = (ErrorCode.SANDBOX_UNAVAILABLE, ErrorCode.SANDBOX_DIED, ErrorCode.STO
 _RETRY_SECONDS = 5
 _LOOKUP_SECONDS = 30
 _log = logging.getLogger("flowcage")
-
-
-class NotOurs(WorkflowError):
-    """The run needs settings that this engine lacks, and another may have."""
-
-    def __init__(self, message: str) -> None:
-        super().__init__(ErrorCode.INVALID_ARGUMENT, message)
 
 
 class Tenants:
@@ -121,10 +116,15 @@ class Starter:
             # Under keep_spent the same budget is no new one: it goes on from where it stood.
             same = choices["keep_spent"] and plan.budget == leased.plan.budget
             reuse = Reuse(**choices, new_budget="budget" in changes and not same)
-            return await self._begin(plan, reuse, scope, options.get("parent"), journal, leased)
+            _refuse_another_folder(journal, plan, scope)
+            named = changes.get("subagent_provider") is not None
+            return await self._begin(plan, reuse, scope, options.get("parent"), journal, leased, may_change=named)
 
     async def take_up(self, run_id: str, parent: Any = None, *, served: bool) -> LiveRun | None:
-        """Begin a queued run, or continue one. `None` if it is not to be had now, or can never go on."""
+        """Begin a queued run, or continue one. `None` if it is not to be had now, or can never go on.
+
+        For a worker, which is `served`, it raises `NotOurs` if the run needs another engine's settings.
+        """
         assert self.writer is not None
         journal, leased = Journal(self.writer), None
         try:
@@ -134,8 +134,12 @@ class Starter:
             plan = make_plan(leased.plan, leased.plan.script, {}, _limits(scope))
             return await self._begin(plan, leased.reuse, scope, parent, journal, leased, taken_up=True)
         except WorkflowError as error:
+            if served and isinstance(error, NotOurs):
+                # It stays due, so that the process which has those settings takes it at once.
+                await journal.withdraw()
+                raise
             # One that somebody started with settings of their own is theirs to go on with, if we cannot.
-            may_fail = not served or (leased is not None and leased.submitted and not isinstance(error, NotOurs))
+            may_fail = not served or (leased is not None and leased.submitted)
             await journal.withdraw(_what_then(Queue(self.writer.store), run_id, error, served, may_fail=may_fail))
             return None
         except Exception as error:
@@ -168,6 +172,7 @@ class Starter:
         leased: Leased | None = None,
         *,
         taken_up: bool = False,
+        may_change: bool = False,
     ) -> LiveRun:
         limits, snapshots = _limits(scope), []
         folder = str(scope.workspace.folder) if scope.workspace else None
@@ -180,8 +185,10 @@ class Starter:
             # Or its children might get the host's own shell, or somebody else's files.
             began = f"a workspace of {plan.folder}" if plan.folder else "no workspace"
             raise NotOurs(f"run {journal.run_id} began with {began}, and can go on only with the same")
-        elif plan.subagent_provider not in (None, *scope.providers):
+        elif plan.provider is None and plan.subagent_provider not in (None, *scope.providers):
             raise NotOurs(f"run {journal.run_id} began with the provider {plan.subagent_provider!r}, and needs it")
+        if journal is not None and leased is not None and not may_change:
+            _require_the_same_provider(plan, scope, leased, journal.store.origin)
         if journal is not None and journal.history.base is not None:
             if scope.workspace is None:
                 raise NotOurs(
@@ -190,7 +197,8 @@ class Starter:
                 )
             snapshots = await journal.call(journal.store.snapshots, journal.run_id)
         async with self._prepared(plan, limits, journal) as (session, checked):
-            provider = planning.choose_provider(plan, scope.providers)
+            provider = scope.providers[name := choose_provider(plan, scope.providers, may_change=may_change)]
+            plan = dataclasses.replace(plan, provider=identity_of(name, provider))
             planning.check_allowances(plan, limits, provider, scope)
             if journal is not None:
                 await journal.begin(plan, reuse, checked.meta, scope.max_concurrent_runs, own_origin=not taken_up)
@@ -278,6 +286,28 @@ def _what_then(
     _log.warning("run %s cannot start, and will be tried again: %s", run_id, error, extra={"run_id": run_id})
     # A script can kill its sandbox while it is parsed, so that counts against the run.
     return partial(queue.postpone, _RETRY_SECONDS, error.message if error.code == ErrorCode.SANDBOX_DIED else None)
+
+
+def _require_the_same_provider(plan: Plan, scope: Scope, leased: Leased, origin: Mapping[str, Any]) -> None:
+    """Raises `NotOurs` before a sandbox is spent on the run."""
+    if plan.provider is not None:
+        choose_provider(plan, scope.providers)
+    elif (
+        not leased.submitted and "flags" in origin and provider_flags(leased.origin) not in ("", provider_flags(origin))
+    ):
+        # An earlier release stored no identity, but its command's flags tell as much.
+        raise NotOurs(f"the run began with {provider_flags(leased.origin)}, and goes on only with the same")
+
+
+def _refuse_another_folder(journal: Journal, plan: Plan, scope: Scope) -> None:
+    """A resume works on the stored files. Only a folder that has moved may be named anew."""
+    if journal.history.base is None or plan.folder is None or scope.workspace is None:
+        return
+    if (began := Path(plan.folder)).is_dir() and began.resolve() != scope.workspace.folder.resolve():
+        raise invalid(
+            f"run {journal.run_id} works on its stored copy of {began}, so a resume cannot move it to "
+            f"{scope.workspace.folder}: give the same workspace, or start a new run"
+        )
 
 
 def _limits(scope: Scope) -> Limits:

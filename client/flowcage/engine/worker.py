@@ -12,6 +12,7 @@ from typing import Self
 import anyio
 from anyio.to_thread import run_sync
 
+from flowcage.engine.provider_choice import NotOurs
 from flowcage.engine.run.live import LiveRun
 from flowcage.engine.starter import Starter
 from flowcage.seam.errors import WorkflowError, describe
@@ -21,6 +22,8 @@ _POLL_SECONDS = 0.25
 _ORPHAN_SECONDS = 1.0
 _TIDY_SECONDS = 600.0
 _REMOVED_AT_ONCE = 100
+# A scope's settings may change, so a run that needed others is looked at again after this long.
+_FOREIGN_SECONDS = 60.0
 # Reading a long queue may take at most this share of the time.
 _READING_SHARE = 0.1
 # From this many crashes on a run may be the cause. Such runs go one at a time, so that the innocent get through.
@@ -51,6 +54,8 @@ class Worker:
         self._starting: dict[Due, asyncio.Task[None]] = {}
         self._serving: dict[LiveRun, Due] = {}
         self._waiting: dict[str | None, deque[Due]] = {}
+        self._foreign: dict[str, float] = {}
+        """The runs that need another engine's settings, each with the time until which it is passed over."""
         self._fresh_until = 0.0
         self._shares: dict[str | None, float] = {}
         self._nudged = asyncio.Event()
@@ -148,13 +153,15 @@ class Worker:
         began = anyio.current_time()
         if began < self._fresh_until and all(self._waiting.values()):
             return
-        due = await run_sync(self._queue.due, 2 * self._capacity)
+        due = await run_sync(self._queue.due, 2 * self._capacity + len(self._foreign))
+        self._foreign = {run_id: until for run_id, until in self._foreign.items() if until + _FOREIGN_SECONDS > began}
         self._fresh_until = began + min(_POLL_SECONDS, (anyio.current_time() - began) / _READING_SHARE) * (
             len(due) > self._capacity
         )
         self._waiting = {}
         for one in due:
-            self._waiting.setdefault(one.scope, deque()).append(one)
+            if self._foreign.get(one.run_id, 0) <= began:
+                self._waiting.setdefault(one.scope, deque()).append(one)
         self._shares = {name: share for name, share in self._shares.items() if name in self._waiting}
         self._starter.scheduler.forget_all_but(self._waiting)
 
@@ -180,6 +187,11 @@ class Worker:
                     self.nudge()
             if others < share:
                 run = await self._starter.take_up(due.run_id, served=True)
+        except NotOurs as error:
+            if due.run_id not in self._foreign:
+                _log.warning("run %s is left for another process: %s", due.run_id, error, extra={"run_id": due.run_id})
+            self._foreign[due.run_id] = anyio.current_time() + _FOREIGN_SECONDS
+            self.nudge()
         finally:
             del self._starting[due]
         if run is not None:

@@ -105,6 +105,7 @@ class Spans:
         del self._began[event.run.id]
         # The totals are not under `gen_ai.usage`, or a sum over a trace would count them twice.
         counts = event.model_dump(include={"stop_reason", "agents_started", "agents_ran", "agents_reused"})
+        counts["losses"] = event.losses
         _set(span, {f"flowcage.run.{name}": value for name, value in (counts | event.usage.model_dump()).items()})
         _set(
             span, {"flowcage.run.total_cost": event.total_usage.cost, "flowcage.run.lost_cost": event.lost_cost or None}

@@ -1,5 +1,6 @@
 """Agent definitions as Claude Code keeps them: Markdown files, with settings in their front matter."""
 
+import difflib
 import functools
 import re
 import textwrap
@@ -11,6 +12,7 @@ from typing import Any, get_args
 from flowcage.project.folders import NAME, Folder
 from flowcage.seam.agents import Effort
 from flowcage.seam.errors import WorkflowError, misconfigured
+from flowcage.seam.text import one_line
 
 READING_TOOLS = ("Read", "Glob", "Grep")
 
@@ -21,12 +23,20 @@ _FRONT_MATTER = re.compile(r"\s*---+[^\S\n]*\n(.*?)^---+[^\S\n]*$", re.DOTALL | 
 _ENTRY = re.compile(r"""^["']?([A-Za-z][\w-]*)["']?[^\S\n]*:""", re.MULTILINE)
 # What was meant as a restriction, however it is indented or punctuated.
 _RESTRICTION = re.compile(
-    r"""^[^\w\n#]*((?:(?:dis)?allowed[-_ ]?)?tools|isolation|max[-_ ]?turns|permission[-_ ]?mode)["']?[ \t]*[:=：]""",
+    r"""^[^\w\n#]*((?:(?:dis)?allowed[-_ ]?)?tools|isolation|max[-_ ]?turns|permission[-_ ]?mode)[^\w\n]{0,4}?[:=：]""",
     re.MULTILINE | re.IGNORECASE,
 )
+# A line of dashes, also as an editor joins or replaces them.
+_DASHES = re.compile(r"^[^\S\n]*[-‐-―−+=]+[^\S\n]*$", re.MULTILINE)
+# The lines at the top that are not prose: blank, indented, bare punctuation, a list's items, or `key: value`.
+_HEADER_LIKE = re.compile(r"(?:(?:[^\w\n]*|```\w+|[ \t-][^\n]*|[^\w\n#]*[\w-]+(?: \w+)?[^\w\n]{0,4}?[:=：][^\n]*)\n)*")
 # A rule such as `Bash(git add, git commit)` is one tool.
 _TOOL = re.compile(r"""[^\s,;，、("']+(?:[ \t]*\([^)]*\))?""")
+_TOOL_NAME = re.compile(r"[\w*]([\w*./:-]*[\w*])?", re.ASCII)
 _KEYS_THAT_ACT = {"model", "effort", "tools", "disallowedtools", "isolation", "maxturns"}
+_RESTRICTING_KEYS = ("tools", "disallowedtools", "isolation", "maxturns", "permissionmode")
+# Those of Claude Code that take no tool away.
+_OTHER_PERMISSION_MODES = ("", "default", "acceptedits", "auto", "bypasspermissions", "delegate", "dontask", "manual")
 _KEYS_THAT_DESCRIBE = {"name", "description", "color"}
 
 
@@ -76,12 +86,11 @@ def _name_in(path: Path, version: object) -> str | None:
     """A file with a fault still holds its name, so that the fault is reported and no other agent stands in."""
     with path.open(encoding="utf-8-sig", errors="replace") as file:
         text = file.read(_MOST_BYTES).lstrip()
-    if not text.startswith("---"):
-        return None
     header = _FRONT_MATTER.match(text)
-    _, entries = _entries(header[1] if header else text)
+    damaged = text if text.startswith("---") else _top_lines(text) if _DASHES.match(text) else ""
+    _, entries = _entries(header[1] if header and header[1].strip() else damaged)
     written = next((value for key, value in entries if key.lower() == "name"), "")
-    name = written.partition("\n")[0].partition(" #")[0].strip().strip("\"'")
+    name = written.partition("\n")[0].partition(" #")[0].strip().strip("\"'“”‘’„")
     return name if NAME.fullmatch(name) else None
 
 
@@ -98,17 +107,32 @@ def undecodable(files: dict[str, AgentFile]) -> list[Path]:
 
 def read_agent_file(file: AgentFile, warn: Callable[[str], None]) -> dict[str, Any]:
     """The fields of its `AgentType`. A restriction that is unclear, or that nothing here applies, is an error."""
+    fields, unused = _read(file.path)
     if file.rival:
+        if _restrictions(fields) != _restrictions(_read(file.rival)[0]):
+            raise _unusable(file.path, f"{file.rival} has the same name and other restrictions; rename one")
         warn(f"{file.path} and {file.rival} give the same name, and the first is used")
-    try:
-        fields, unused = _parse(_text(file.path))
-    except _Unusable as error:
-        raise _unusable(file.path, str(error)) from None
     if unused:
         warn(f"{file.path} has settings that flowcage does not apply: {', '.join(sorted(unused))}")
     if file.plugin_root:
         fields["prompt"] = fields["prompt"].replace("${CLAUDE_PLUGIN_ROOT}", str(file.plugin_root))
     return fields
+
+
+def _read(path: Path) -> tuple[dict[str, Any], list[str]]:
+    try:
+        return _parse(_text(path))
+    except _Unusable as error:
+        raise _unusable(path, str(error)) from None
+
+
+def _restrictions(fields: dict[str, Any]) -> tuple[object, ...]:
+    return fields.get("tools"), fields.get("disallowed_tools", ()), fields.get("isolation"), fields.get("max_turns")
+
+
+def _top_lines(text: str) -> str:
+    found = _HEADER_LIKE.match(text[:_LONGEST_SETTING] + "\n")
+    return found[0] if found else ""
 
 
 def _unusable(path: Path, reason: str) -> WorkflowError:
@@ -137,14 +161,18 @@ def _entries(front_matter: str) -> tuple[str, list[tuple[str, str]]]:
 
 
 def _parse(text: str) -> tuple[dict[str, Any], list[str]]:
+    if not re.search(r"\w", text):
+        raise _Unusable("it is empty, so it would give every tool; write its definition, or remove it")
     header = _FRONT_MATTER.match(text)
     if header is None:
         if text.lstrip().startswith("---"):
             raise _Unusable("its front matter never ends; close it with a line of ---")
-        if "---" in text and (stray := _RESTRICTION.search(text)):
+        if stray := _RESTRICTION.search(text if "---" in text or _DASHES.search(text) else _top_lines(text)):
             raise _Unusable(f"{stray[1]} would have no effect; begin the file with its front matter's line of ---")
         return {"prompt": text.strip()}, []
 
+    if stray := _RESTRICTION.search(_top_lines(text[header.end() :])):
+        raise _Unusable(f"{stray[1]} would have no effect below the front matter; put it between the two lines of ---")
     values, unused = _settings(header[1])
     tools = _tool_names("tools", values.get("tools", ""))
     if tools is not None and "*" in tools:
@@ -188,12 +216,16 @@ def _settings(front_matter: str) -> tuple[dict[str, object], list[str]]:
             raise _Unusable(f"it sets {spelt} twice; keep one")
         if key in _KEYS_THAT_ACT:
             values[key] = _value(spelt, written)
-        elif key == "permissionmode" and str(_value(spelt, written)).lower() == "plan":
-            values[key] = "plan"
+        elif key == "permissionmode" and (mode := str(_value(spelt, written)).lower()) not in _OTHER_PERMISSION_MODES:
+            if mode != "plan":
+                raise _Unusable(f"its {spelt} is not known; for a child that only reads, write `{spelt}: plan`")
+            values[key] = mode
         elif key == "hooks" and re.search("PreToolUse|PermissionRequest", written):
             raise _Unusable("its hooks guard its tools, and flowcage runs no hooks; use tools or disallowedTools")
         elif re.search("tool|^permissions?$|^readonly$|^deny$|^disallow", key):
             raise _Unusable(f"{spelt} looks like a restriction, and is not known; write tools or disallowedTools")
+        elif key != "permissionmode" and difflib.get_close_matches(key, _RESTRICTING_KEYS, cutoff=0.8):
+            raise _Unusable(f"{spelt} looks like a misspelt restriction; correct it, or remove it")
         elif key not in _KEYS_THAT_DESCRIBE:
             unused.append(spelt)
     return values, unused
@@ -228,7 +260,19 @@ def _tool_names(key: str, tools: object) -> tuple[str, ...] | None:
     # What is left of `Bash(git diff` would be the whole of Bash.
     if "(" in _TOOL.sub("", text):
         raise _Unusable(f"{key} has a bracket that is not closed, or follows no name; write `Bash(git diff:*)`")
-    return split_rules([text])
+    if (unclear := unclear_rule(rules := split_rules([text]))) is not None:
+        raise _Unusable(f"{key} has {unclear}")
+    return rules
+
+
+def unclear_rule(rules: Iterable[str]) -> str | None:
+    """The first whose name could be no tool's, with the fix. Such a rule would forbid nothing."""
+    for rule in rules:
+        if not _TOOL_NAME.fullmatch(rule.partition("(")[0].strip()):
+            return (
+                f"{one_line(rule, 80)!r}, which is no tool's name; write plain names with commas, as in `Bash, Write`"
+            )
+    return None
 
 
 def split_rules(written: Iterable[str]) -> tuple[str, ...]:

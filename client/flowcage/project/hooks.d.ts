@@ -7,7 +7,7 @@ interface WorkflowMeta {
   description: string;
   whenToUse?: string;
   /** For display only: they affect neither `phase()` nor the choice of a model. */
-  phases?: { title: string; detail?: string; provider?: string; model?: string }[];
+  phases?: (string | { title: string; detail?: string; provider?: string; model?: string })[];
 }
 
 /** A JSON Schema whose root is an object. The harness dialect accepts only a subset of the keywords. */

@@ -1,6 +1,8 @@
 """Recognising a file that plainly holds a secret. Only files that git does not track are judged this way."""
 
 import re
+import stat
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 _DATA = r"(json|ya?ml|toml|ini|cfg|conf|properties|xml|txt|csv)"
@@ -21,7 +23,9 @@ _PLACES = re.compile(
 )
 _IN_A_SECRETS_FOLDER = re.compile(rf"(^|/)secrets/([^/.]+|[^/]+\.{_DATA})$")
 _PRIVATE_KEY = re.compile(rb'(\A\s*|"private_key"\s*:\s*")-----BEGIN [A-Z ]*PRIVATE KEY')
+_PUBLIC_PEM = re.compile(rb"-----BEGIN (CERTIFICATE|PUBLIC KEY)")
 _BYTES_EXAMINED = 4096
+_LONGEST_PEM = 1 << 20
 
 
 def is_named_as_secret(folder: Path, path: str) -> bool:
@@ -34,14 +38,17 @@ def is_named_as_secret(folder: Path, path: str) -> bool:
 
 def is_secret(folder: Path, path: str) -> bool:
     """By its name, or because it is a private key. This blocks."""
-    if is_named_as_secret(folder, path):
-        return True
-    file = folder / path
-    try:
+    if not is_named_as_secret(folder, path):
+        return _PRIVATE_KEY.search(_beginning(folder / path, _BYTES_EXAMINED)) is not None
+    # Certificates and public keys come in such files too.
+    pem = _beginning(folder / path, _LONGEST_PEM) if path.endswith(".pem") else b""
+    return b"PRIVATE KEY" in pem or len(pem) == _LONGEST_PEM or not _PUBLIC_PEM.search(pem)
+
+
+def _beginning(file: Path, size: int) -> bytes:
+    with suppress(OSError):
         # A link could lead anywhere, and opening a pipe would wait for ever.
-        if file.is_symlink() or not file.is_file():
-            return False
-        with file.open("rb") as opened:
-            return _PRIVATE_KEY.search(opened.read(_BYTES_EXAMINED)) is not None
-    except OSError:
-        return False
+        if stat.S_ISREG(file.lstat().st_mode):
+            with file.open("rb") as opened:
+                return opened.read(size)
+    return b""

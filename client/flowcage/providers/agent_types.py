@@ -9,7 +9,14 @@ from typing import Annotated, Any, Literal
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 from pydantic.dataclasses import dataclass
 
-from flowcage.project.agent_files import READING_TOOLS, agent_files, read_agent_file, split_rules, undecodable
+from flowcage.project.agent_files import (
+    READING_TOOLS,
+    agent_files,
+    read_agent_file,
+    split_rules,
+    unclear_rule,
+    undecodable,
+)
 from flowcage.project.folders import search_folders
 from flowcage.project.links import real
 from flowcage.project.plugins import plugin_folders
@@ -135,4 +142,6 @@ def apply_agent_type(
         isolation=request.isolation or found.isolation,
         disallowed_tools=tuple(dict.fromkeys(split_rules((*found.disallowed_tools, *request.disallowed_tools)))),
     )
+    if unclear := unclear_rule(applied.disallowed_tools):
+        raise invalid(f"agent(): disallowedTools has {unclear}")
     return applied, found

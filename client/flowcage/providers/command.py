@@ -13,10 +13,17 @@ from tempfile import TemporaryDirectory
 
 from flowcage.providers.agent_types import AgentType, AgentTypes, apply_agent_type, check_agent_types
 from flowcage.providers.capture import named
-from flowcage.providers.checks import existing_folder
+from flowcage.providers.checks import checked_switch, existing_folder
 from flowcage.providers.keys import Redactor, keys_among
 from flowcage.providers.placement import enter_place, vet_place
-from flowcage.providers.process import HostProcess, command_words, find_command, host_process, inherited_environment
+from flowcage.providers.process import (
+    HostProcess,
+    command_identity,
+    command_words,
+    find_command,
+    host_process,
+    inherited_environment,
+)
 from flowcage.providers.tool_rules import refuse_unenforceable
 from flowcage.schemas.reading import NotJson, read_answer
 from flowcage.seam.agents import AgentFailed, AgentReply, AgentRequest, Child, FailureKind, Usage
@@ -41,8 +48,8 @@ class CommandProvider:
 
     A string is split into words as a shell would split it, but no shell runs it. The call's schema and options are
     in `FLOWCAGE_*` variables, which docs/providers.md lists. `enforces_restrictions` is your word that it obeys
-    `FLOWCAGE_DISALLOWED_TOOLS` and `FLOWCAGE_MAX_TURNS`; without it, a call with either is refused. `workspace_only`
-    is for a program that the host does not have, or must never run.
+    `FLOWCAGE_TOOLS`, `FLOWCAGE_DISALLOWED_TOOLS` and `FLOWCAGE_MAX_TURNS`; without it, a call with any is refused.
+    `workspace_only` is for a program that the host does not have, or must never run.
     """
 
     def __init__(
@@ -54,13 +61,13 @@ class CommandProvider:
         enforces_restrictions: bool = False,
         workspace_only: bool = False,
     ) -> None:
-        for name, given in (("enforces_restrictions", enforces_restrictions), ("workspace_only", workspace_only)):
-            if type(given) is not bool:
-                raise misconfigured(f"{name} must be True or False, not {given!r}")
-        self._enforces_restrictions = enforces_restrictions
+        self._enforces_restrictions = checked_switch("enforces_restrictions", enforces_restrictions)
         self._cwd = existing_folder(cwd)
         self._words = command_words(command)
-        self._host_command = () if workspace_only else find_command(command, self._cwd)
+        self.identity = command_identity("command", command)
+        self._host_command = (
+            () if checked_switch("workspace_only", workspace_only) else find_command(command, self._cwd)
+        )
         self._agent_types = check_agent_types(agent_types)
 
     def vet(self, request: AgentRequest) -> None:
@@ -74,7 +81,10 @@ class CommandProvider:
             raise misconfigured("the command is workspace_only, and this run has no workspace: give the engine one")
         request, agent_type = apply_agent_type(request, self._agent_types, self._cwd)
         if not self._enforces_restrictions:
-            fix = "if yours obeys FLOWCAGE_DISALLOWED_TOOLS and FLOWCAGE_MAX_TURNS, set its enforces_restrictions"
+            fix = (
+                "if yours obeys FLOWCAGE_TOOLS, FLOWCAGE_DISALLOWED_TOOLS and FLOWCAGE_MAX_TURNS, set its "
+                "enforces_restrictions"
+            )
             refuse_unenforceable(request, agent_type, "a command", fix)
         return request, agent_type
 
@@ -246,6 +256,7 @@ class _HostChild(_CommandChild):
                 raise self._flooded(output)
         if await self.process.wait() != 0:
             raise self._failed(f"the command {await self.process.describe_exit()}", "error", output)
+        self.process.has_finished = True
         try:
             self._read_usage()
         except (ValueError, OSError):

@@ -1,18 +1,24 @@
 """Host programs that work as children: finding one, and running it so that nothing of it is left behind."""
 
 import asyncio
+import hashlib
 import os
+import secrets
 import shlex
 import shutil
 import signal
+import sys
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from subprocess import DEVNULL, PIPE
 
 import anyio
+from anyio.to_thread import run_sync
 
 from flowcage.project.git import REPOSITORY_VARIABLES
+from flowcage.providers import descendants
+from flowcage.providers.descendants import GRACE_SECONDS
 from flowcage.providers.keys import Redactor, keys_among
 from flowcage.seam.agents import AgentRequest
 from flowcage.seam.cleanup import uninterrupted
@@ -23,11 +29,11 @@ _STDERR_SHOWN = 2000
 # More is kept than shown, so that a key is redacted before the cut can split it.
 _STDERR_KEPT = 1 << 15
 _BUFFER_BYTES = 1 << 20
-_GRACE_SECONDS = 1
+_POLL_SECONDS = 0.02
 # Its stdin ends after one line only if the host has died. A parent-death signal would not reach the whole group.
-_WATCHDOG = f"""
-read -r group && [ "$group" ] && ! read -r dismissed || exit 0
-kill -TERM "-$group" && {{ sleep {_GRACE_SECONDS}; kill -KILL "-$group"; }}
+_WATCHDOG = """
+read -r leader && [ "$leader" ] && ! read -r dismissed || exit 0
+exec "$1" -I -S "$2" "$leader" "$3"
 """
 
 
@@ -47,6 +53,13 @@ def find_command(command: str | Sequence[str], cwd: Path, search_path: str | Non
         where = f"an executable file (looking from {cwd})" if "/" in program else "on PATH"
         raise _unusable(command, f"{program!r} is not {where}; install it, or give its full path")
     return (str(Path(found).absolute()), *words[1:])
+
+
+def command_identity(kind: str, command: str | Sequence[str]) -> str:
+    """Its arguments may hold a key, so only a digest of them is shown, and a new key does not change that."""
+    words = command_words(command)
+    digest = hashlib.sha256(os.fsencode(Redactor(keys_among(os.environ)).text(shlex.join(words))))
+    return f"the {kind} {Path(words[0]).name} (#{digest.hexdigest()[:8]})"
 
 
 def _split(command: str) -> list[str]:
@@ -71,7 +84,7 @@ def inherited_environment(request: AgentRequest, cwd: Path) -> dict[str, str]:
 
 
 class HostProcess(asyncio.subprocess.SubprocessStreamProtocol):
-    """The leader of a process group, which ends with it or with the host. Of its stderr only the end is kept."""
+    """A program whose descendants end when it is stopped, or the host dies. Of its stderr only the end is kept."""
 
     stdin: asyncio.StreamWriter
     stdout: asyncio.StreamReader
@@ -84,6 +97,9 @@ class HostProcess(asyncio.subprocess.SubprocessStreamProtocol):
         self._watchdog: asyncio.subprocess.Process | None = None
         self.on_output: Callable[[], None] = lambda: None
         """Called whenever the program writes, to stdout or to stderr."""
+        self.has_finished = False
+        """Set it if the program has done its work and exited. A daemon that it left on purpose then stays."""
+        self._tag = f"_FLOWCAGE_{secrets.token_hex(8).upper()}"
         self._stderr_tail = b""
         self._stderr_closed = asyncio.Event()
         self._exited = asyncio.Event()
@@ -94,13 +110,14 @@ class HostProcess(asyncio.subprocess.SubprocessStreamProtocol):
         return self._subprocess.get_pid()
 
     async def start(self, command: Sequence[str], cwd: Path, env: Mapping[str, str]) -> None:
+        watchdog = ("/bin/sh", "-c", _WATCHDOG, "sh", sys.executable, descendants.__file__, self._tag)
         # In a session of its own, to outlive a signal to the host's group.
         self._watchdog = await asyncio.create_subprocess_exec(
-            "/bin/sh", "-c", _WATCHDOG, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL, start_new_session=True
+            *watchdog, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL, start_new_session=True
         )
         assert self._watchdog.stdin is not None
         loop = asyncio.get_running_loop()
-        await loop.subprocess_exec(lambda: self, *command, cwd=cwd, env=env, start_new_session=True)
+        await loop.subprocess_exec(lambda: self, *command, cwd=cwd, env={**env, self._tag: "1"}, start_new_session=True)
         self._watchdog.stdin.write(b"%d\n" % self.pid)
 
     async def wait(self) -> int:
@@ -119,28 +136,28 @@ class HostProcess(asyncio.subprocess.SubprocessStreamProtocol):
         return f": {said}" if said else ""
 
     async def stop(self) -> None:
-        await self._end_group()
+        await self._end()
         if self._watchdog is not None:
             await self._watchdog.communicate(b"\n")
 
-    async def _end_group(self) -> None:
+    async def _end(self) -> None:
         if self._subprocess is None:
             return
-        # SIGTERM first, so that an agent can stop what it started outside the group.
-        for number in (signal.SIGTERM, signal.SIGKILL):
-            if not self._exited.is_set():
-                self._signal_group(number)
-                with anyio.move_on_after(_GRACE_SECONDS):
-                    await self._exited.wait()
+        if not self.has_finished:
+            family = descendants.Descendants(self.pid, self._tag)
+            # SIGTERM first, so that each can clean up.
+            await run_sync(family.terminate)
+            with anyio.move_on_after(GRACE_SECONDS):
+                await self._exited.wait()
+                while await run_sync(family.find):
+                    await anyio.sleep(_POLL_SECONDS)
+            await run_sync(family.kill)
+            with anyio.move_on_after(GRACE_SECONDS):
+                await self._exited.wait()
         # Closing alone would wait for the unread part of a prompt to be taken.
         if self.stdin.transport.get_write_buffer_size():
             self.stdin.transport.abort()
         self._subprocess.close()
-
-    def _signal_group(self, number: signal.Signals) -> None:
-        # macOS answers EPERM when only zombies are left.
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.pid, number)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
@@ -163,10 +180,12 @@ class HostProcess(asyncio.subprocess.SubprocessStreamProtocol):
     def process_exited(self) -> None:
         super().process_exited()
         assert self._subprocess is not None
-        self._signal_group(signal.SIGKILL)
+        # macOS answers EPERM when only zombies are left.
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.pid, signal.SIGKILL)
         self._exited.set()
         # A daemon that left the group could hold the pipes open for ever.
-        asyncio.get_running_loop().call_later(_GRACE_SECONDS, self._subprocess.close)
+        asyncio.get_running_loop().call_later(GRACE_SECONDS, self._subprocess.close)
 
 
 @asynccontextmanager

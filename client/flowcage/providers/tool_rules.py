@@ -4,13 +4,15 @@ A rule is written as in Claude Code: `Read`, `Bash(git diff:*)`, `mcp__server`, 
 text. Where a rule is finer than we can enforce, or unclear, the child gets less, never more.
 """
 
+import difflib
+import re
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from flowcage.providers.agent_types import AgentType
 from flowcage.seam.agents import AgentRequest
-from flowcage.seam.errors import ErrorCode, WorkflowError, misconfigured
+from flowcage.seam.errors import ErrorCode, WorkflowError, invalid, misconfigured
 from flowcage.seam.text import one_line
 
 NO_TOOLS = "the model has no tools and no workspace, so a child knows only its prompt; --workspace DIR gives it files"
@@ -25,6 +27,7 @@ _OUR_NAMES = {
     "read": "read_file",
     "write": "write_file",
 }
+_OTHERS_OF_CLAUDE_CODE = {"bashoutput", "killbash", "killshell", "lsp", "powershell", "skill", "task", "todowrite"}
 # A rule about certain paths covers every tool that could reach them in the same way.
 _SAME_REACH = ({"read_file", "search_files", "list_files"}, {"edit_file", "write_file"})
 
@@ -55,6 +58,8 @@ def choose_tools(tools: Tools, request: AgentRequest, agent_type: AgentType, *, 
         )
     for rule in request.disallowed_tools:
         certain = _matching(_split(rule)[0], tools)
+        if not certain:
+            _refuse_a_slip(rule, tools, kept)
         in_doubt = _in_doubt(rule, tools, certain) & kept
         kept -= certain | in_doubt
         if in_doubt:
@@ -63,6 +68,17 @@ def choose_tools(tools: Tools, request: AgentRequest, agent_type: AgentType, *, 
                 f"so the child gets no {', '.join(sorted(in_doubt))} at all"
             )
     return [key for key in tools if key in kept]
+
+
+def _refuse_a_slip(rule: str, tools: Tools, kept: set[str]) -> None:
+    """A rule may name a tool that this provider lacks. One that nearly names a tool which it has was meant for that."""
+    name = _split(rule)[0]
+    if name in _OUR_NAMES or name in _OUR_NAMES.values() or name in _OTHERS_OF_CLAUDE_CODE or name.startswith("mcp__"):
+        return
+    known = sorted({spelling for key in kept for spelling in _names(key, tools[key])})
+    for part in re.split(r"[./:]", name):
+        if meant := difflib.get_close_matches(part, known, n=1, cutoff=0.75):
+            raise invalid(f"disallowedTools has {one_line(rule, 80)!r}, which names no tool; did you mean {meant[0]}?")
 
 
 def tools_to_approve(rules: Sequence[str], tools: Tools, *, has_more: bool = False) -> set[str]:
@@ -84,6 +100,8 @@ def tools_to_approve(rules: Sequence[str], tools: Tools, *, has_more: bool = Fal
 def refuse_unenforceable(request: AgentRequest, agent_type: AgentType, child: str, fix: str) -> None:
     """For a `child` that has tools and a loop of its own."""
     restrictions = []
+    if agent_type.tools is not None:
+        restrictions.append(f"the list of tools of agent type {request.agent_type!r}")
     if request.disallowed_tools:
         restrictions.append(f"disallowedTools ({one_line(', '.join(request.disallowed_tools))})")
     if agent_type.max_turns:

@@ -7,12 +7,13 @@ from xml.etree.ElementTree import Element
 
 from flowcage.report.contents import Contents, excerpt
 from flowcage.report.markup import Content, duration, opened, tag
-from flowcage.runs.summary import count, dollars, is_used, spend_lines, worktree_lines
+from flowcage.runs.summary import count, dollars, ending_of, is_used, spend_lines, worktree_lines
 from flowcage.runs.view import CallView
 from flowcage.runs.waiting import is_over
 from flowcage.seam.results import ChildFailure, DroppedItem
 from flowcage.seam.spending import Usage
 from flowcage.seam.text import clip, one_line
+from flowcage.store.records import StoredRun
 
 T = TypeVar("T")
 LINE_LENGTH = 1000
@@ -29,12 +30,18 @@ def heading(contents: Contents, *beside: Content) -> Element:
     code = run.summary and run.summary.error_code
     return tag(
         "header",
-        tag("h1", tag("bdi", one_line(run.meta.name, 120)), tag(f"span.pill.{run.status}", run.status)),
+        tag("h1", tag("bdi", one_line(run.meta.name, 120)), status_pill(run)),
         beside,
         tag("p", clip(run.meta.description, LINE_LENGTH)),
         tag("p.quiet", f"Run {run.id} · {when}"),
         tag("div.text.alarm", f"{code}: " if code else None, excerpt(error, 4 * LINE_LENGTH)) if error else None,
     )
+
+
+def status_pill(run: StoredRun) -> Element:
+    if run.status == "completed" and run.summary and run.summary.losses:
+        return tag("span.pill.lossy", ending_of(run.summary))
+    return tag(f"span.pill.{run.status}", run.status)
 
 
 def figure(name: str, value: str, *note: Content) -> Element:

@@ -10,7 +10,7 @@ from xml.etree.ElementTree import Element
 
 from flowcage.report.contents import Contents, most_telling
 from flowcage.report.markup import Content, duration, tag
-from flowcage.runs.summary import phase_name
+from flowcage.runs.summary import ending_of, phase_name
 from flowcage.runs.view import AttemptView, CallView
 from flowcage.seam.text import one_line
 from flowcage.store.records import StoredRun
@@ -119,7 +119,7 @@ def _axis(stretches: _Stretches, run: StoredRun) -> Element:
 def _ending(attempt: AttemptView, run: StoredRun) -> str:
     if (summary := attempt.summary) is None:
         return run.status if attempt.number == run.attempt else "interrupted"
-    return (summary.stop_reason == "error" and summary.error_code) or summary.stop_reason
+    return (summary.stop_reason == "error" and summary.error_code) or ending_of(summary)
 
 
 def _bars(

@@ -33,6 +33,7 @@ _POLL_SECONDS = 0.1
 _EVENTS_AT_ONCE = 1000
 _LONGEST_PAGE = 1000
 _STATUSES = get_args(Status)
+_YES_OR_NO = {"yes": True, "y": True, "true": True, "no": False, "n": False, "false": False}
 
 
 @dataclass(frozen=True)
@@ -183,6 +184,9 @@ async def _checked(question: Question, answer: Any, limits: Limits) -> str:
     except ValueError as error:
         raise invalid(str(error)) from None
     if question.answer_schema is not None and (faults := await violations(question.answer_schema, json.loads(text))):
+        meant = _YES_OR_NO.get(answer.strip().lower()) if isinstance(answer, str) else None
+        if meant is not None and not await violations(question.answer_schema, meant):
+            return json.dumps(meant)
         raise invalid(f"the answer breaks the schema of question {question.id}: {'; '.join(faults)}")
     return text
 

@@ -64,20 +64,26 @@ def phase_name(title: str | None) -> str:
     return "(no phase)" if title is None else one_line(title, 80)
 
 
+def ending_of(summary: RunSummary) -> str:
+    """Its `stop_reason`, in words that cannot pass for plain success if something was lost."""
+    return "completed with losses" if summary.stop_reason == "completed" and summary.losses else summary.stop_reason
+
+
 def account(summary: RunSummary) -> list[str]:
     return [*_failures(summary), *_drops(summary), *_warnings(summary), *_usage(summary)]
 
 
 def _failures(summary: RunSummary) -> Iterator[str]:
-    if summary.failures:
+    if summary.recovered:
+        yield f"{count(len(summary.recovered), 'failed call')} then succeeded in a retry."
+    if lost := summary.lost_calls:
         # A failure that stopped the run gave the script nothing.
         gave = " and gave null" if summary.stop_reason == "completed" else ""
-        yield f"{len(summary.failures):,} of {count(summary.agents_started, 'agent')} failed{gave}:"
+        yield f"{len(lost):,} of {count(summary.agents_started, 'agent')} failed{gave}:"
         yield from _by_cause(
-            (f"{failure.kind}: {failure.reason}", f"#{failure.seq} {one_line(failure.label, 60)}")
-            for failure in summary.failures
+            (f"{failure.kind}: {failure.reason}", f"#{failure.seq} {one_line(failure.label, 60)}") for failure in lost
         )
-        if spoke := next((failure for failure in summary.failures if failure.raw_text), None):
+        if spoke := next((failure for failure in lost if failure.raw_text), None):
             yield f"The last output of #{spoke.seq} was: {one_line(spoke.raw_text or '', 300)}"
 
 

@@ -10,7 +10,7 @@ from flowcage.schemas.replies import find_violations, violation_text
 from flowcage.seam.errors import WorkflowError
 from flowcage.seam.limits import Limits
 from flowcage.seam.text import well_formed
-from flowcage.seam.values import decode
+from flowcage.seam.values import decode, refuse_rounding
 
 _FENCE = re.compile(r"^[ \t]*```[\w-]*|```[ \t\r]*$", re.MULTILINE)
 _OPENS_JSON = re.compile(r"\s*[\[{]")
@@ -41,14 +41,22 @@ async def read_answer(
         value = parse(pieces[1])
     faults = left = await find_violations(schema, value)
     if not faults:
-        return value, []
+        return value, _rounded(value, limits)
     holder = [copy.deepcopy(value)]
     for _ in range(_MENDING_ROUNDS):
         if not _parse_strings(holder, [path for path, _ in left], parse):
             break
         if not (left := await find_violations(schema, holder[0])):
-            return holder[0], []
+            return holder[0], _rounded(holder[0], limits)
     return value, [violation_text(fault) for fault in faults]
+
+
+def _rounded(value: Any, limits: Limits) -> list[str]:
+    try:
+        refuse_rounding(value, limits, "the answer")
+    except (ValueError, WorkflowError) as error:
+        return [str(error)]
+    return []
 
 
 def _parse_strings(holder: list[Any], paths: list[list[str | int]], parse: Callable[[str], Any]) -> bool:

@@ -141,6 +141,10 @@ class AgentFailed(Exception):
         self.usage = None if usage is None else Usage.model_validate(usage)
 
 
+class PromptRejected(AgentFailed):
+    """A server refused this prompt for free, and its provider finds out by itself whether it would refuse any."""
+
+
 class Child(Protocol):
     """A started child. If it has a `usage` attribute, that is counted when it is stopped before it replies."""
 

@@ -17,6 +17,7 @@ class Limits(Frozen):
     max_concurrent_agents: int = Field(default=16, ge=0)
     max_total_agents: int = Field(default=1000, ge=1, lt=2**31)
     max_items_per_call: int = Field(default=4096, ge=1, lt=2**31)
+    max_identical_failures: int = Field(default=16, ge=1)
     sync_timeout_ms: int = Field(default=5000, ge=1, lt=2**31)
     dispose_grace_ms: int = Field(default=5000, ge=0)
 

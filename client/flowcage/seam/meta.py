@@ -46,6 +46,13 @@ class Meta(Frozen):
     phases: tuple[PhaseMeta, ...] = ()
 
 
+def with_named_phases(data: Any) -> Any:
+    """Claude Code lets `phases` list bare titles."""
+    if isinstance(data, dict) and isinstance(phases := data.get("phases"), list):
+        return data | {"phases": [{"title": phase} if isinstance(phase, str) else phase for phase in phases]}
+    return data
+
+
 def parse_meta(data: Any, on_unknown_key: Callable[[str], None] | None = None) -> Meta:
     """Validate `data`, reporting all faults at once. With `on_unknown_key`, unknown keys are only warnings."""
     try:

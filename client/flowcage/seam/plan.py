@@ -10,7 +10,7 @@ from flowcage.seam.dialects import select_dialect
 from flowcage.seam.engine import StartOptions
 from flowcage.seam.errors import invalid, nearest
 from flowcage.seam.limits import Limits
-from flowcage.seam.meta import parse_meta
+from flowcage.seam.meta import parse_meta, with_named_phases
 from flowcage.seam.spending import check_dollars
 from flowcage.seam.text import well_formed
 
@@ -29,6 +29,8 @@ class Plan:
     max_cost: float | None = None
     folder: str | None = None
     """Of the workspace that the attempt began with, so that it cannot go on without one, or in another."""
+    provider: str | None = field(default=None, compare=False)
+    """The identity of the provider that the run began with. `None` until then, and for a run of an earlier release."""
     needs_scope: bool = field(default=False, compare=False)
     """An engine with `scopes` took it in, so no engine may run it on settings of its own."""
 
@@ -50,6 +52,8 @@ def make_plan(base: Plan, script: object, options: Mapping[str, Any], limits: Li
         raise TypeError(f"unknown option {name!r}; did you mean {nearest(name, known)!r}?")
     changes = {name: value for name, value in options.items() if name not in ("args", "parent")}
     if changes.get("meta") is not None:
+        if changes.get("dialect", base.dialect) == "claude-code":
+            changes["meta"] = with_named_phases(changes["meta"])
         changes["meta"] = parse_meta(changes["meta"]).model_dump(mode="json", exclude_defaults=True)
     if not isinstance(script, str):
         raise invalid(f"the script must be a string, not {type(script).__name__}")

@@ -25,6 +25,11 @@ class Question(Frozen):
     seq: int | None = None
     """The child that wants the tool."""
 
+    @property
+    def is_yes_or_no(self) -> bool:
+        kind = (self.answer_schema or {}).get("type")
+        return self.tool is not None or kind in ("boolean", ["boolean"])
+
 
 class Approval(Frozen):
     granted: bool
@@ -34,7 +39,9 @@ class Approval(Frozen):
     def read(answer: object) -> "Approval":
         """Anything that is not clearly a yes or a no is an error."""
         word = {True: "yes", False: "no"}[answer] if isinstance(answer, bool) else answer
-        if isinstance(word, str) and (found := re.fullmatch(r"\s*(?:(yes)|no(?:[:,]\s*(.*?))?)\s*", word, re.I | re.S)):
+        if isinstance(word, str) and (
+            found := re.fullmatch(r"\s*(?:(y|yes)|no?(?:[:,]\s*(.*?))?)\s*", word, re.I | re.S)
+        ):
             return Approval(granted=bool(found[1]), reason=found[2] or "")
         raise invalid("a tool call is answered with true or 'yes', or with false, 'no' or 'no: the reason'")
 

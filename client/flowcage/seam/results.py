@@ -69,12 +69,25 @@ class RunSummary(Frozen):
     lost_cost: float = 0
     """The most that requests whose answers never came can have cost. It counts against `max_cost`."""
     failures: tuple[ChildFailure, ...] = ()
+    recovered: tuple[int, ...] = ()
+    """The `seq` of each failure that a retry made good: the same call, made again afterwards, succeeded."""
     dropped: tuple[DroppedItem, ...] = ()
     dropped_count: int = 0
     """All dropped items; `dropped` lists the first 4,096."""
     warnings: tuple[Text, ...] = ()
     worktrees: tuple[Worktree, ...] = ()
     """Those that were kept, in this attempt or an earlier one."""
+
+    @property
+    def lost_calls(self) -> tuple[ChildFailure, ...]:
+        """The failures that no retry made good."""
+        recovered = set(self.recovered)
+        return tuple(failure for failure in self.failures if failure.seq not in recovered)
+
+    @property
+    def losses(self) -> int:
+        """How many calls and items were lost. A completed run's value is whole only if this is 0."""
+        return len(self.lost_calls) + self.dropped_count
 
 
 class RunResult(RunSummary):

@@ -21,6 +21,10 @@ _ASCII_ESCAPES = (("\\\\", "\0"), *((json.dumps(char)[1:-1], char) for char in '
 _SIX_BYTES_ESCAPED = bytes(byte for byte in range(128) if len(json.dumps(chr(byte))) == 8)
 
 
+class Rounded(ValueError):
+    """A value holds an integer that JavaScript would round."""
+
+
 def too_large(what: str, setting: str, limit: int) -> WorkflowError:
     message = f"{what} is over the limit {setting} ({limit}): send less, or raise that limit"
     return WorkflowError(ErrorCode.SIZE_LIMIT, message, limit=setting)
@@ -102,6 +106,20 @@ def encode(value: Any, limits: Limits, what: str, *, exact: bool = False) -> str
     return text
 
 
+def refuse_rounding(value: Any, limits: Limits, what: str) -> None:
+    """Raises `Rounded`. `value` has been parsed from JSON within `limits`."""
+    _check_plain(value, limits, what, exact=True)
+
+
+def read_scalar(written: str) -> Any:
+    """The number, boolean or null that a person typed, if JavaScript would print it the same. Otherwise the text."""
+    word = written.strip()
+    if re.fullmatch(r"true|false|null|0|-?[1-9][0-9]{0,15}", word) and abs((value := json.loads(word)) or 0) <= 2**53:
+        return value
+    is_fraction = re.fullmatch(r"-?[0-9]+\.[0-9]*[1-9]", word) and repr(float(word)) == word
+    return float(word) if is_fraction else written
+
+
 def _text_size(text: str) -> int:
     return sum(charged_size(text[at : at + _CHUNK].encode(errors="replace")) for at in range(0, len(text), _CHUNK))
 
@@ -126,7 +144,7 @@ def _check_plain(root: Any, limits: Limits, what: str, exact: bool) -> None:
             raise too_large(f"the number of values in {what}", "max_json_values", limits.max_json_values)
         if exact and isinstance(value, int) and abs(value) > 2**53:
             where = path_text(path) or "the value"
-            raise ValueError(f"{what}: {where} is an integer over 2^53, which JavaScript rounds; pass it as a string")
+            raise Rounded(f"{what}: {where} is an integer over 2^53, which JavaScript rounds; pass it as a string")
         if value is None or isinstance(value, str | int):
             return
         if isinstance(value, float):

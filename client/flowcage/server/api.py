@@ -24,7 +24,7 @@ from flowcage.seam.workspace import Changes
 from flowcage.server import discretion, shapes
 from flowcage.server.replies import encode, fields_of, reply
 from flowcage.server.service import ANSWERING, BRIEF, LASTING, Visiting, Visitor
-from flowcage.store.records import Status, StoredRun, has_borrowed_children
+from flowcage.store.records import Status, StoredRun
 
 STREAM_SECONDS = 300.0
 _POLL_SECONDS = 0.25
@@ -183,12 +183,11 @@ async def resume(visitor: Visiting, run_id: str, body: shapes.Resumption | None 
     options = ResumeOptions(
         keep_failures=bool(body and body.keep_failures), max_cost=min(filter(None, ceilings), default=None)
     )
-    if has_borrowed_children(run.origin):
-        options["subagent_provider"] = None
     with anyio.CancelScope(shield=True):
         attempt = await engine.resume(run.id, **options)
         # From here on it is a worker's, like any other run, and outlives this process.
         await attempt.leave()
+        await engine.flush()
 
 
 @brief.get("/runs/{run_id}/children", response_model=list[shapes.Child])

@@ -65,6 +65,8 @@ class Run(BaseModel):
     name: str
     meta: Meta
     status: Status
+    losses: int | None
+    """Once it has ended: the failed calls that no retry made good, and the dropped items."""
     attempt: int
     created_at: float
     started_at: float
@@ -78,8 +80,8 @@ class Run(BaseModel):
     @staticmethod
     def of(run: StoredRun, usage: Usage) -> "Run":
         # Never its origin, which has the host's folders and commands.
-        stored = {name: getattr(run, name) for name in Run.model_fields.keys() - {"name", "usage"}}
-        return Run(name=run.meta.name, usage=usage, **stored)
+        stored = {name: getattr(run, name) for name in Run.model_fields.keys() - {"name", "usage", "losses"}}
+        return Run(name=run.meta.name, usage=usage, losses=run.summary.losses if run.summary else None, **stored)
 
 
 class RunList(BaseModel):

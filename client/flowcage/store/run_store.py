@@ -7,7 +7,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from flowcage.seam.errors import needs_extra
+from flowcage.seam.errors import misconfigured, needs_extra
 from flowcage.store.sqlite.database import Sqlite
 from flowcage.store.store import Store
 
@@ -28,6 +28,7 @@ class RunStore(Store):
     """`None` in PostgreSQL."""
 
     def __init__(self, path: str | PathLike[str], origin: Mapping[str, Any] | None = None) -> None:
+        refuse_a_switch(path)
         if is_url(path):
             with needs_extra("postgres", "a store in PostgreSQL"):
                 from flowcage.store.postgres.database import Postgres
@@ -41,6 +42,25 @@ class RunStore(Store):
     def name(self) -> str:
         """Its path, or its URL without the password."""
         return self.database.name
+
+
+def refuse_a_switch(store: str | PathLike[str]) -> None:
+    """Whoever writes `store = "false"` wants no store, and not a file of that name."""
+    if isinstance(store, str) and store.strip().lower() in (
+        "false",
+        "true",
+        "no",
+        "yes",
+        "off",
+        "on",
+        "none",
+        "null",
+        "0",
+    ):
+        raise misconfigured(
+            f"the store {store!r} reads like a switch. For no store, write store = false with no quotes, or give "
+            f"--no-store; for a file of that name, write ./{store.strip()}"
+        )
 
 
 def is_url(store: str | PathLike[str]) -> bool:

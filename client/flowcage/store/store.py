@@ -32,6 +32,7 @@ class Leased:
     unknown_settings: list[str]
     """Those in the plan that a later release has stored."""
     submitted: bool
+    origin: dict[str, Any]
     commands: list[Command]
     """Those that came while nobody held the run."""
 
@@ -167,6 +168,8 @@ class Store(Reader):
                     if error.code != ErrorCode.RUN_ACTIVE:
                         raise
                     stale[lease] = error
+        if any(entries.must_flush for _, entries in work):
+            self.database.flush()
         for lease, entries in work:
             if lease not in stale and (events := entries.rows.get("events")):
                 lease.last_stored_event = events[-1][1]
@@ -198,7 +201,8 @@ class Store(Reader):
                 plan, unknown = read_plan(self._latest(connection, "plan", run_id))
                 first = connection.execute("SELECT min(attempt) FROM attempts WHERE run_id = ?", (run_id,)).fetchone()
                 reuse = read_reuse(self._latest(connection, "reuse", run_id))
-            return (leased := Leased(lease, plan, reuse, unknown, first[0] == 0, waiting))
+                origin = json.loads(self._latest(connection, "origin", run_id))
+            return (leased := Leased(lease, plan, reuse, unknown, first[0] == 0, origin, waiting))
         finally:
             if leased is None:
                 hold.release()

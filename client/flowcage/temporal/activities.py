@@ -38,7 +38,7 @@ class Activities:
             await run_sync(self._runs.store.obey_if_unowned, run_id)
             run = await self._runs.get(run_id)
         if run.summary is not None:
-            return Standing(run.status, run.summary.error_code)
+            return Standing(run.status, run.summary.error_code, losses=run.summary.losses)
         if run.status in WAITING and not is_due(run):
             self._waker.fell_asleep(run_id, run.wakes_at)
             return Standing(run.status, wakes_in=run.wakes_at and max(0.001, run.wakes_at - time.time()))

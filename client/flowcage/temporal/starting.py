@@ -26,7 +26,7 @@ async def start_run(
     priority: Priority = Priority.default,
     heartbeat_seconds: float = 30,
     **options: Any,
-) -> WorkflowHandle[RunWorkflow, None]:
+) -> WorkflowHandle[RunWorkflow, int | None]:
     """Start the workflow of a submitted run, or find the one that it has. `options` go to `client.start_workflow`."""
     if not isinstance(run, StoredRun):
         raise invalid(f"start_run needs the record that runs.submit or runs.get gives, not {type(run).__name__}")
@@ -49,8 +49,11 @@ async def execute_run(
     priority: Priority = Priority.default,
     heartbeat_seconds: float = 30,
     **options: Any,
-) -> None:
-    """In a workflow: drive a submitted run to its end, as a child. `options` go to `execute_child_workflow`."""
+) -> int | None:
+    """In a workflow: drive a submitted run to its end, as a child, and give the number of its losses, if any.
+
+    `options` go to `execute_child_workflow`.
+    """
     # Temporal's default would terminate the child, and leave the run in the store with nobody to serve it.
     options.setdefault("parent_close_policy", workflow.ParentClosePolicy.REQUEST_CANCEL)
     try:
@@ -58,7 +61,7 @@ async def execute_run(
     except WorkflowError as error:
         # Temporal would try the caller's workflow again for ever after any other kind of exception.
         raise ApplicationError(error.message, type=error.code, non_retryable=True) from None
-    await workflow.execute_child_workflow(
+    return await workflow.execute_child_workflow(
         RunWorkflow.run,
         order,
         id=workflow_id(run_id),

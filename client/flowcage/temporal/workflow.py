@@ -31,6 +31,7 @@ class Standing:
     status: str
     error_code: str | None = None
     wakes_in: float | None = None
+    losses: int = 0
 
 
 def workflow_id(run_id: str) -> str:
@@ -48,7 +49,8 @@ class RunWorkflow:
         self._woken = True
 
     @workflow.run
-    async def run(self, order: RunOrder) -> None:
+    async def run(self, order: RunOrder) -> int | None:
+        """Gives the number of calls and items that the run lost, or `None` if it lost nothing."""
         if workflow.info().workflow_id != (expected := workflow_id(order.run_id)):
             message = f"the workflow's id must be {expected}, or no answer would wake it"
             raise ApplicationError(message, type="INVALID_ARGUMENT", non_retryable=True)
@@ -59,6 +61,7 @@ class RunWorkflow:
         if standing.status != "completed":
             message = f"run {order.run_id} ended as {standing.status}; `flowcage show {order.run_id}` says why"
             raise ApplicationError(message, type=standing.error_code or "SCRIPT_ERROR", non_retryable=True)
+        return standing.losses or None
 
     async def _advance(self, order: RunOrder) -> Standing:
         self._woken = False

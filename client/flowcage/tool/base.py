@@ -36,6 +36,8 @@ class Tool(ABC):
     companions: tuple["Tool", ...] = ()
     """Tools that the description mentions. Offer them together with this one."""
     read_only: bool = False
+    max_result_chars: int | None = None
+    """The longest answer that it gives, if the host has chosen that."""
 
     def title(self, arguments: Mapping[str, Any] | str) -> str:
         """One line for the card of a call. The arguments may be incomplete or invalid."""

@@ -20,7 +20,7 @@ class ResultTool(Tool):
 
     def __init__(self, name: str, runs: ReachableRuns, presenter: Presenter) -> None:
         self._runs, self._presenter = runs, presenter
-        self.name = name
+        self.name, self.max_result_chars = name, presenter.max_chars
         self.description = (
             "Wait for a workflow run and get its result. If the run is still going after waitSeconds, this gives its "
             "progress instead: call again. A long result comes in parts, each ending with the offset of the next."

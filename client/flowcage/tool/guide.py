@@ -214,4 +214,4 @@ class Guide:
 
     def _results(self) -> str:
         rest = f" ({self.result_tool} has the rest)" if self.result_tool else ""
-        return f"You see the first {self.max_result_chars} characters of the value{rest}, so return conclusions."
+        return f"You see up to the first {self.max_result_chars} characters of the value{rest}, so return conclusions."

@@ -17,6 +17,8 @@ with needs_extra("mcp", "the MCP server"):
     from mcp.server import Server, ServerRequestContext
     from starlette.requests import Request
 
+_CLAUDE_CODE_CHARS = 50_000
+
 
 def as_server(*tools: Tool) -> Server[Any]:
     """A server for any transport, companions included. The usage policies are its instructions."""
@@ -75,6 +77,9 @@ async def _cancel_on_disconnect(request: Request, scope: anyio.CancelScope) -> N
 
 def _listing(tool: Tool) -> types.Tool:
     annotations = types.ToolAnnotations(read_only_hint=tool.read_only)
+    # Without this, Claude Code moves a longer answer than its own limit to a file.
+    is_longer = (tool.max_result_chars or 0) > _CLAUDE_CODE_CHARS
+    meta = {"anthropic/maxResultSizeChars": tool.max_result_chars} if is_longer else None
     return types.Tool(
-        name=tool.name, description=tool.description, input_schema=tool.input_schema, annotations=annotations
+        name=tool.name, description=tool.description, input_schema=tool.input_schema, annotations=annotations, meta=meta
     )

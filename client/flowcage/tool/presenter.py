@@ -1,8 +1,10 @@
 """The state of a run, as the result of a tool call."""
 
 import json
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import anyio.to_thread
@@ -23,6 +25,8 @@ _DEEPEST_DATA = 64
 _MOST_INDENTS = 4_000_000
 _LOG_LINE_LENGTH = 1000
 _QUESTIONS_SHOWN = 10
+# An answer's fixed words take some of this. A lower max_result_chars bounds only the value.
+_LEAST_ROOM = 1000
 
 
 @dataclass(frozen=True)
@@ -39,21 +43,47 @@ class Presenter:
         whole, fits_data = await anyio.to_thread.run_sync(_spell, value)
         if offset >= len(whole):
             raise invalid(f"offset {offset} is past the end of the result, which has {len(whole)} characters")
-        end = min(len(whole), offset + self.max_chars)
-        page = whole[offset:end]
-        heading = f"{_subject(run_id, name)} completed with {count(summary.agents_started, 'agent')}."
+
+        heading = f"{_subject(run_id, name)} completed with {count(summary.agents_started, 'agent')}"
+        heading += f", and {summary.losses:,} lost." if summary.losses else "."
         notes = [f"From character {offset} of {len(whole)}:"] if offset else self._notes(run_id, summary)
         if isinstance(summary, RunResult) and summary.changes:
             changed = count(len(summary.changes.files), "file")
             notes.append(f"It changed {changed} in its private copy. Nothing has been applied to the user's folder.")
-        data: dict[str, Any] = {"runId": run_id, "status": "completed", "agentsStarted": summary.agents_started}
-        data |= {"result": value} if fits_data and len(page) == len(whole) else {"resultText": page}
-        cut = [self._cut_notice(run_id, end, len(whole))] if end < len(whole) else []
-        if cut and self.result_tool:
-            data["nextOffset"] = end
-        log = _last_log_lines(view) if value is None else []
-        text = "\n".join([heading, *notes, *([] if offset else ["Result:"]), page, *cut, *log])
-        return ToolResult(text, data | {"notes": [*notes, *cut, *log]}, value=value)
+        notes, log = self._fitted(notes), self._fitted(_last_log_lines(view) if value is None else [])
+        facts: dict[str, Any] = {"runId": run_id, "status": "completed", "agentsStarted": summary.agents_started}
+        if summary.losses:
+            facts["losses"] = summary.losses
+
+        def up_to(end: int) -> ToolResult:
+            page = whole[offset:end]
+            data = facts | ({"result": value} if fits_data and len(page) == len(whole) else {"resultText": page})
+            cut = [self._cut_notice(run_id, end, len(whole))] if end < len(whole) else []
+            if cut and self.result_tool:
+                data["nextOffset"] = end
+            text = "\n".join([heading, *notes, *([] if offset else ["Result:"]), page, *cut, *log])
+            return ToolResult(text, data | {"notes": [*notes, *cut, *log]}, value=value)
+
+        def longest_that_fits() -> ToolResult:
+            ends = range(offset + 1, min(len(whole), offset + self.max_chars) + 1)
+            if _size(longest := up_to(ends[-1])) <= self._room:
+                return longest
+            fitting = bisect_right(ends[:-1], self._room, key=lambda end: _size(up_to(end)))
+            return up_to(ends[max(0, fitting - 1)])
+
+        return await anyio.to_thread.run_sync(longest_that_fits)
+
+    @property
+    def _room(self) -> int:
+        """For a whole answer."""
+        return max(self.max_chars, _LEAST_ROOM)
+
+    def _fitted(self, notes: list[str]) -> list[str]:
+        """As many of `notes` as leave most of the room to the rest."""
+        room = max(self.max_chars // 3, _LEAST_ROOM // 2)
+        sizes = list(accumulate(len(json.dumps(note)) + 2 for note in notes))
+        kept = bisect_right(sizes, room)
+        return notes if kept == len(notes) else [*notes[:kept], f"[Cut: {count(len(notes) - kept, 'more line')}.]"]
 
     def running(self, run_id: str, name: str, progress: str) -> ToolResult:
         return brief(
@@ -70,7 +100,7 @@ class Presenter:
 
     def waiting(self, run_id: str, name: str, status: str, state: str, questions: Sequence[Question]) -> ToolResult:
         lines = [f"{_subject(run_id, name)} has no result yet: it is {state}."]
-        lines += [f"> {one_line(question.text, _LOG_LINE_LENGTH)}" for question in questions[:_QUESTIONS_SHOWN]]
+        lines += self._fitted([f"> {one_line(each.text, _LOG_LINE_LENGTH)}" for each in questions[:_QUESTIONS_SHOWN]])
         if questions:
             lines.append(
                 "These questions are for the user alone: you cannot answer them, and must not try to. Tell the user, "
@@ -85,7 +115,8 @@ class Presenter:
     def interrupted(self, run_id: str, name: str, view: RunView) -> ToolResult:
         cause = f"{_subject(run_id, name)} was interrupted: the process that ran it died before storing a result."
         so_far = view.so_far()
-        lines = [cause, *account(so_far), *worktree_lines(so_far), _how_to_resume(run_id), *_last_log_lines(view)]
+        lost, log = self._fitted([*account(so_far), *worktree_lines(so_far)]), self._fitted(_last_log_lines(view))
+        lines = [cause, *lost, _how_to_resume(run_id), *log]
         return brief(run_id, "interrupted", *lines, is_error=True)
 
     def after_cancel(self, run_id: str, name: str, status: str) -> ToolResult:
@@ -98,10 +129,10 @@ class Presenter:
         return brief(run_id, status, f"{subject} had already ended ({status}). {self.result_tool} has the details.")
 
     def _notes(self, run_id: str, summary: RunSummary) -> list[str]:
-        if not (summary.failures or summary.dropped_count):
+        if not summary.losses:
             return account(summary)
         notes = ["Some items were lost, so the result may be incomplete. Say so when you report it.", *account(summary)]
-        if self.result_tool and summary.failures:
+        if self.result_tool and summary.lost_calls:
             notes.append(f'To retry only the failed agents, pass "resumeFromRunId": "{run_id}".')
         return notes
 
@@ -110,12 +141,14 @@ class Presenter:
         ending = "did not finish" if summary.stop_reason == "cancelled" else "failed"
         reason = (f"{code}: " if code else "") + well_formed(clip(summary.error or "", ERROR_LENGTH))
         lines = [f"{_subject(run_id, name)} {ending} after {count(summary.agents_started, 'agent')}.", reason]
-        lines += [*account(summary), *worktree_lines(summary), advice(code)]
+        lines += [*self._fitted([*account(summary), *worktree_lines(summary)]), advice(code)]
         if self.result_tool and code in (ErrorCode.BUDGET_EXCEEDED, ErrorCode.COST_LIMIT):
             lines.append(f'It covers resumes too. Once the user has raised it, pass "resumeFromRunId": "{run_id}".')
         elif self.result_tool and summary.agents_started and code != ErrorCode.STORE_FAILED:
             lines.append(_how_to_resume(run_id))
-        result = brief(run_id, summary.stop_reason, *filter(None, lines), *_last_log_lines(view), is_error=True)
+        result = brief(
+            run_id, summary.stop_reason, *filter(None, lines), *self._fitted(_last_log_lines(view)), is_error=True
+        )
         result.data.update(agentsStarted=summary.agents_started, errorCode=code and code.value)
         return result
 
@@ -129,6 +162,11 @@ class Presenter:
 
 def brief(run_id: str, status: str, *lines: str, is_error: bool = False) -> ToolResult:
     return ToolResult("\n".join(lines), {"runId": run_id, "status": status, "notes": list(lines)}, is_error)
+
+
+def _size(result: ToolResult) -> int:
+    """In the longer of its two forms. A client counts UTF-16 units, and may escape all that is not ASCII."""
+    return max(len(result.text.encode("utf-16-le", "replace")) // 2, len(json.dumps(result.data)))
 
 
 def _subject(run_id: str, name: str) -> str:

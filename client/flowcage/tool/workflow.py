@@ -72,6 +72,7 @@ class WorkflowTool(Tool):
             getattr(_provider(engine, subagent_provider), "check_prices", lambda: None)()
         result_tool = f"{name}_result" if self._runs else None
         self._presenter = Presenter(checked_count("max_result_chars", max_result_chars), result_tool)
+        self.max_result_chars = max_result_chars
         self._guide = Guide(
             name=name,
             dialect=select_dialect(dialect, has_header=False),
@@ -121,6 +122,7 @@ class WorkflowTool(Tool):
     async def _answer(self, arguments: dict[str, Any], parent: Any, on_progress: OnProgress | None) -> ToolResult:
         if arguments.get("run_in_background"):
             keep_in_background(run := await self._start(arguments, parent))
+            await self._engine.flush()
             return self._presenter.running(run.id, run.meta.name, "has started in the background")
         run, result, view = await see_through(self._engine, self._start(arguments, parent), on_progress)
         if result is None:
@@ -131,8 +133,12 @@ class WorkflowTool(Tool):
         options = {"parent": parent, **self._host_options, **await self._script_options(arguments)}
         try:
             if self._runs and "resumeFromRunId" in arguments:
+                # A model that fills in every parameter does not mean to replace the stored args with nothing.
+                if options.get("args") in ({}, []):
+                    del options["args"]
                 earlier = await self._runs.find(arguments["resumeFromRunId"])
-                # The host's settings are given again, so that the run does not keep those of an earlier host.
+                # The host's limits are given again, but the run keeps the provider that it began with.
+                options["subagent_provider"] = None
                 return await self._engine.resume(earlier.id, keep_spent=True, **options)
             if missing := [key for key in self._guide.required_to_start() if key not in options]:
                 others = " or ".join(

@@ -1,6 +1,7 @@
 import pytest
 
 from flowcage.providers.dry_run import DryRunProvider
+from flowcage.providers.dry_run.provider import MADE_UP
 from flowcage.seam.agents import AgentFailed, AgentRequest
 from flowcage.seam.errors import WorkflowError
 
@@ -47,7 +48,7 @@ async def test_an_impossible_schema_fails_the_child():
 async def test_agent_types_are_checked_and_isolation_is_reported(tmp_path):
     provider, warnings = DryRunProvider(cwd=tmp_path, agent_types={"critic": {"prompt": "Be harsh."}}), []
     await provider(AgentRequest(prompt="p", agent_type="critic", isolation="worktree", warn=warnings.append))
-    assert warnings == ["a dry run creates no worktrees"]
+    assert warnings == [MADE_UP, "a dry run creates no worktrees"]
     with pytest.raises(WorkflowError, match="unknown agentType 'critik'"):
         await provider(AgentRequest(prompt="p", agent_type="critik"))
 

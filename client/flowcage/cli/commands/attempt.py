@@ -71,7 +71,7 @@ def attempt(
         output.note(how_to_take(result.changes, engine.store, run.id))
     if engine.store is not None and (advice := how_to_resume(engine.store, run.id, result)):
         output.note(advice)
-    return exit_code(result, fail_on_loss=flags.fail_on_loss)
+    return exit_code(result, allow_loss=flags.allow_loss)
 
 
 def _report_waiting(store: RunStore, run: StoredRun, *, as_json: bool) -> int:
@@ -92,6 +92,7 @@ async def _see_through(
     try:
         async with engine, await begin() as run:
             if let_go is not None:
+                await engine.flush()
                 let_go(run.id)
             attending = asyncio.create_task(attend(run)) if attend else None
             result = await _result_of(run)

@@ -21,14 +21,15 @@ Source = Annotated[
 
 def _stored(flags: Flags, run_id: str) -> tuple["StoredRun", bytes, list[bytes]]:
     from flowcage.cli.setup.stores import open_store
+    from flowcage.runs.summary import ending_of
 
     store = open_store(flags)
     run = store.get(run_id)
     base, snapshots = store.workspace(run.id)
     if base is None:
         raise invalid(f"run {run.id} used no private workspace, so it has no changes; --shell gives a run one")
-    if run.status != "completed":
-        output.note(f"note: run {run.id} has the status {run.status}, so its work may be half done", "yellow")
+    if (status := ending_of(run.summary) if run.summary else run.status) != "completed":
+        output.note(f"note: run {run.id} has the status {status}, so its work may be half done", "yellow")
     return run, base, snapshots
 
 

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from typer import Option
 
 from flowcage.cli.display import output
-from flowcage.cli.setup.flags import Flags, all_but, takes_flags
+from flowcage.cli.setup.ceilings import server_ceiling
+from flowcage.cli.setup.flags import LOSS, Flags, all_but, takes_flags
 
 if TYPE_CHECKING:
     from flowcage.config import Config
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
-@takes_flags(*all_but("fail_on_loss"))
+@takes_flags(*all_but(*LOSS))
 def mcp(
     flags: Flags,
     http: Annotated[
@@ -31,7 +32,8 @@ def mcp(
     ] = "harness",
     budget: Annotated[int | None, Option(metavar="N", min=1, help="The most output tokens for each run.")] = None,
     max_cost: Annotated[
-        float | None, Option(metavar="DOLLARS", help="The most that each run may cost, with all its resumes.")
+        str | None,
+        Option(metavar="DOLLARS|none", help="For a run and its resumes. Default: 10 on a priced model."),
     ] = None,
     max_result_chars: Annotated[
         int, Option(metavar="N", min=1, help="How much of a result the model is shown at a time.")
@@ -55,6 +57,7 @@ def mcp(
     token = os.environ.pop(TOKEN_VARIABLE, None)
     config = configure(flags)
     engine = build_engine(flags, config=config, server=True, origin={"scope": f"mcp:{Path.cwd()}"})
+    ceiling = server_ceiling(max_cost, engine)
     about_agents = _about_agents(flags, config)
     tools: list[Tool] = [
         WorkflowTool(
@@ -62,12 +65,12 @@ def mcp(
             dialect=dialect,
             about_agents=about_agents,
             budget=budget,
-            max_cost=max_cost,
+            max_cost=ceiling,
             max_result_chars=max_result_chars,
         )
     ]
     if ralph:
-        tools.append(RalphTool(engine, budget=budget, max_cost=max_cost))
+        tools.append(RalphTool(engine, budget=budget, max_cost=ceiling))
     server = as_server(*tools)
     if http is None:
         asyncio.run(_serve_until_stopped(engine, lambda: serve_stdio(server), "stdio"))

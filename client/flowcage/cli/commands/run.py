@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from typer import Argument, BadParameter, Exit, Option
 
+from flowcage.cli.setup.ceilings import dollars_or_none
 from flowcage.cli.setup.detach import detach as fork_to_background
 from flowcage.cli.setup.flags import ALL, DRY_RUN_DETAILS, Flags, RunId, all_but, takes_flags
 from flowcage.seam.errors import invalid
@@ -40,15 +41,15 @@ def run(
     """Run a workflow.
 
     Its value goes to stdout as JSON, and its progress to stderr.
-    Exits with 0 if it completed, 1 if it failed, 2 if it could not start, 4 if it waits for `flowcage answer`, and 130
-    if it was cancelled.
+    Exits with 0 if it completed, 1 if it failed, 2 if it could not start, 3 if it completed with losses, 4 if it waits
+    for `flowcage answer`, and 130 if it was cancelled.
     """
     let_go = detached(as_json) if detach else None
     from flowcage.cli.commands.attempt import attempt
     from flowcage.cli.setup.engines import build_engine
     from flowcage.cli.setup.inputs import RALPH, load_args, load_json, load_script
     from flowcage.cli.setup.settings import configure
-    from flowcage.seam.meta import parse_meta
+    from flowcage.seam.meta import parse_meta, with_named_phases
 
     config = configure(flags)
     text, filename = load_script(script, config.limits)
@@ -61,7 +62,8 @@ def run(
     if args is not None:
         options["args"] = load_args(args)
     if meta is not None:
-        options["meta"] = parse_meta(load_json("--meta", meta))
+        described = load_json("--meta", meta)
+        options["meta"] = parse_meta(with_named_phases(described) if dialect == "claude-code" else described)
     engine = build_engine(flags, config=config)
     if detach and engine.store is None:
         raise invalid(
@@ -103,12 +105,11 @@ def resume(
     from flowcage.cli.setup.settings import configure
 
     setup = ResumeSetup(run, flags)
-    options = setup.options()
-    options |= {"rerun_dependents": rerun_dependents, "keep_failures": keep_failures}
+    options: dict[str, Any] = {"rerun_dependents": rerun_dependents, "keep_failures": keep_failures}
     if budget is not None:
         options["budget"] = _tokens_or_none(budget)
     if max_cost is not None:
-        options["max_cost"] = _dollars_or_none(max_cost)
+        options["max_cost"] = dollars_or_none(max_cost)
     if args is not None:
         options["args"] = load_args(args)
     with setup.in_its_directory():
@@ -120,6 +121,7 @@ def resume(
         setup.warn_if_edited(config.limits)
     with setup.in_its_directory():
         engine = build_engine(setup.flags, config=config, origin=setup.run.origin)
+        options |= setup.options(next(iter(engine.providers)))
         raise Exit(
             attempt(engine, setup.flags, lambda: engine.resume(setup.run.id, **options), let_go, as_json=as_json)
         )
@@ -131,13 +133,6 @@ def detached(as_json: bool) -> Callable[[str], None]:
             "--json prints an ended run, which --detach does not wait for; use `flowcage show RUN --json` later"
         )
     return fork_to_background()
-
-
-def _dollars_or_none(written: str) -> float | None:
-    try:
-        return None if written == "none" else float(written)
-    except ValueError:
-        raise BadParameter(f"{written!r} is neither a number, as in 2.50, nor none", param_hint="--max-cost") from None
 
 
 def _tokens_or_none(written: str) -> int | None:

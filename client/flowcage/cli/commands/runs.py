@@ -36,6 +36,7 @@ def runs(
             took = "-" if run.ended_at is None else f"{run.ended_at - run.started_at:.1f} s"
             agents = f"{run.summary.agents_started:,}" if run.summary else "-"
             marks = [
+                *([f"{run.summary.losses:,} lost"] if run.summary and run.summary.losses else []),
                 *(["paused"] if run.paused else []),
                 *([count(len(run.questions), "question")] if run.questions else []),
             ]

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from flowcage.cli.display import output
-from flowcage.cli.setup.flags import DRY_RUN_DETAILS, STORE, Flags, all_but, spelt, takes_flags
+from flowcage.cli.setup.ceilings import server_ceiling
+from flowcage.cli.setup.flags import DRY_RUN_DETAILS, LOSS, STORE, Flags, all_but, spelt, takes_flags
 from flowcage.seam.errors import invalid, needs_extra
 
 if TYPE_CHECKING:
@@ -18,7 +19,7 @@ TOKEN_VARIABLE = "FLOWCAGE_TOKEN"
 _DRAIN_SECONDS = 25
 
 
-@takes_flags(*all_but("dry_run", "no_store", "fail_on_loss", *DRY_RUN_DETAILS))
+@takes_flags(*all_but("dry_run", "no_store", *LOSS, *DRY_RUN_DETAILS))
 def serve(
     flags: Flags,
     http: Annotated[str, Option(metavar="[IP:]PORT", help="Where to listen. With no IP, on loopback only.")] = "8722",
@@ -29,7 +30,8 @@ def serve(
         bool, Option("--no-worker", help="Only show and steer, though flowcage.toml has a provider.")
     ] = False,
     max_cost: Annotated[
-        float | None, Option(metavar="DOLLARS", help="The most that a run may cost which is submitted or resumed here.")
+        str | None,
+        Option(metavar="DOLLARS|none", help="For each run begun here. Default: 10 on a priced model."),
     ] = None,
     drain_seconds: Annotated[
         float | None, Option(metavar="N", min=0, help="How long running children may take after a signal. Default: 25.")
@@ -63,7 +65,8 @@ def serve(
     engine = _engine(flags, no_worker, [name for name, value in for_a_worker.items() if value is not None])
     source = engine or open_store(flags)
     hosts = [address.host, *(allow_host or ())]
-    app = create_app(source, token=token, hosts=hosts, max_cost=max_cost, submit=engine is not None)
+    ceiling = server_ceiling(max_cost, engine) if engine else None
+    app = create_app(source, token=token, hosts=hosts, max_cost=ceiling, submit=engine is not None)
     drain = _DRAIN_SECONDS if drain_seconds is None else drain_seconds
 
     async def until_stopped() -> None:

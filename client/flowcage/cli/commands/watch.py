@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Exit, Option
 
 from flowcage.cli.display import output
-from flowcage.cli.setup.flags import STORE, Flags, RunId, takes_flags
+from flowcage.cli.setup.flags import LOSS, STORE, Flags, RunId, takes_flags
 
 if TYPE_CHECKING:
     from flowcage.cli.display.progress import EventDisplay
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from flowcage.store.run_store import RunStore
 
 
-@takes_flags(*STORE)
+@takes_flags(*STORE, *LOSS)
 def watch(
     flags: Flags,
     run_id: RunId,
@@ -60,8 +60,8 @@ def watch(
         raise Exit(output.CANCELLED) from None
     if run.status in WAITING:
         raise Exit(output.WAITING)
-    fail_on_loss = "fail_on_loss" in run.origin.get("flags", ())
-    raise Exit(output.FAILED if run.summary is None else exit_code(run.summary, fail_on_loss=fail_on_loss))
+    allow_loss = flags.allow_loss or ("allow_loss" in run.origin.get("flags", ()) and not flags.fail_on_loss)
+    raise Exit(output.FAILED if run.summary is None else exit_code(run.summary, allow_loss=allow_loss))
 
 
 async def _follow_and_ask(store: "RunStore", run: "StoredRun", shown: "EventDisplay") -> "StoredRun":

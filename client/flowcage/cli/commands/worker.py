@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from flowcage.cli.display import output
-from flowcage.cli.setup.flags import DRY_RUN_DETAILS, Flags, all_but, takes_flags
+from flowcage.cli.setup.flags import DRY_RUN_DETAILS, LOSS, Flags, all_but, takes_flags
 from flowcage.seam.errors import invalid
 from flowcage.seam.text import one_line
 
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from flowcage.seam.events import DetailEvent
 
 
-@takes_flags(*all_but("dry_run", "no_store", "fail_on_loss", *DRY_RUN_DETAILS))
+@takes_flags(*all_but("dry_run", "no_store", *LOSS, *DRY_RUN_DETAILS))
 def worker(
     flags: Flags,
     drain_seconds: Annotated[
@@ -69,6 +69,7 @@ def worker(
 
 
 def note_event(event: "DetailEvent") -> None:
+    from flowcage.runs.summary import ending_of
     from flowcage.seam.events import ContinuedEvent, EndEvent, StartEvent, SuspendedEvent
 
     match event:
@@ -79,7 +80,7 @@ def note_event(event: "DetailEvent") -> None:
         case SuspendedEvent():
             news = f"suspended ({event.reason})"
         case EndEvent():
-            news = event.stop_reason + (f" ({one_line(event.error, 300)})" if event.error else "")
+            news = ending_of(event) + (f" ({one_line(event.error, 300)})" if event.error else "")
         case _:
             return
     output.note(f"run {event.run.id} {news}: {one_line(event.run.meta.name, 80)}")

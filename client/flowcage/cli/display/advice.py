@@ -48,10 +48,12 @@ def how_to_resume(store: RunStore, run_id: str, summary: RunSummary | None) -> s
         return f"to go on, reusing the finished calls: {resume}"
     if summary.stop_reason == "completed":
         dependents = "add --rerun-dependents if later calls read their files"
-        return f"to run only the failed agents again ({dependents}): {resume}" if summary.failures else None
-    if summary.error_code is None and summary.failures:
+        return f"to run only the failed agents again ({dependents}): {resume}" if summary.lost_calls else None
+    if summary.error_code is None and summary.lost_calls:
         # The script may only have tripped over a failed agent's null.
         return f"to run the failed agents again (add {_EDIT} if the script is at fault): {resume}"
+    if summary.error_limit == "max_identical_failures":
+        return f"once that is fixed, to go on (add --keep-failures if only those items are at fault): {resume}"
     change = _change(summary.error_code, summary.error_limit)
     if change is None:
         return f"once that is fixed, to go on, reusing the finished calls: {resume}"

@@ -27,7 +27,7 @@ def question_text(question: Question) -> str:
 
 
 def kind_of_answer(question: Question) -> str:
-    return "yes|no" if question.tool is not None else "TEXT" if question.answer_schema is None else "JSON"
+    return "yes|no" if question.is_yes_or_no else "TEXT" if question.answer_schema is None else "JSON"
 
 
 def how_to_answer(store: RunStore, run_id: str, question: Question) -> str:

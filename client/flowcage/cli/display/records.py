@@ -15,6 +15,7 @@ def run_record(run: StoredRun) -> dict[str, Any]:
         "id": run.id,
         "name": run.meta.name,
         "status": run.status,
+        "losses": run.summary and run.summary.losses,
         "attempt": run.attempt,
         "started_at": run.started_at,
         "ended_at": run.ended_at,

@@ -11,19 +11,20 @@ from flowcage.seam.text import one_line
 _MOST_PHASES = 50
 
 
-def exit_code(summary: RunSummary, *, fail_on_loss: bool) -> int:
+def exit_code(summary: RunSummary, *, allow_loss: bool) -> int:
     if summary.stop_reason == "completed":
-        return output.LOST_ITEMS if fail_on_loss and (summary.failures or summary.dropped_count) else output.COMPLETED
+        return output.LOST_ITEMS if summary.losses and not allow_loss else output.COMPLETED
     return output.FAILED if summary.stop_reason == "error" else output.CANCELLED
 
 
-def print_losses(summary: RunSummary) -> bool:
-    """Also names the worktrees that are left. Gives whether anything was lost."""
+def print_losses(summary: RunSummary) -> None:
+    """Also names the worktrees that are left."""
     losses = RunSummary(
         stop_reason=summary.stop_reason,
         agents_started=summary.agents_started,
         # A child that ended the run gave the script no `null`, and the run's error already quotes it.
         failures=tuple(failure for failure in summary.failures if failure.seq != summary.error_seq),
+        recovered=summary.recovered,
         dropped=summary.dropped,
         dropped_count=summary.dropped_count,
     )
@@ -31,12 +32,11 @@ def print_losses(summary: RunSummary) -> bool:
         output.note("\n".join(lost), "yellow")
     for line in worktree_lines(summary):
         output.note(line)
-    return bool(lost)
 
 
 def print_summary(summary: RunSummary, seconds: float) -> None:
     """Warnings are left out, since each has been shown as it came."""
-    lost = print_losses(summary)
+    print_losses(summary)
     if summary.stop_reason == "error":
         output.error(summary.error or "", summary.error_code or "in the script")
         ending, style = "failed", "red"
@@ -44,7 +44,7 @@ def print_summary(summary: RunSummary, seconds: float) -> None:
         output.note(summary.error or "", "yellow")
         ending, style = "cancelled", "yellow"
     else:
-        ending, style = ("completed with losses", "yellow") if lost else ("completed", "green")
+        ending, style = ("completed with losses", "yellow") if summary.losses else ("completed", "green")
     print_spend(summary)
     output.note(f"{ending} after {seconds:.1f} s: {costs(summary)}", style)
 

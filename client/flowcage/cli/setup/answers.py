@@ -20,6 +20,7 @@ from flowcage.seam.errors import ErrorCode, WorkflowError, invalid
 from flowcage.seam.events import DetailEvent, QuestionEvent
 from flowcage.seam.questions import Question
 from flowcage.seam.text import well_formed
+from flowcage.seam.values import read_scalar
 
 _POLL_SECONDS = 0.2
 # A terminal cuts a longer line off without a word.
@@ -34,6 +35,11 @@ def read_answer(question: Question, written: str) -> Any:
         return written
     if schema.get("type") == "string" and not written.startswith('"'):
         return written
+    if written in schema.get("enum", ()):
+        return written
+    # Where text will do, 3.10 is more likely a version than a number.
+    if "string" in schema.get("type", ()) and not written.startswith(("{", "[", '"')):
+        return read_scalar(written)
     try:
         return json.loads(written)
     except (ValueError, RecursionError) as error:

@@ -77,8 +77,11 @@ class Flags:
         _flag("--store", "PATH", "A file or postgresql:// URL. Default: $FLOWCAGE_STORE, or in your state folder."),
     ] = None
     no_store: Annotated[bool, _flag("--no-store", None, "Keep nothing. The run cannot be resumed.")] = False
+    allow_loss: Annotated[
+        bool, _flag("--allow-loss", None, "Exit with 0, not 3, if the run completes with a lost call or item.")
+    ] = False
     fail_on_loss: Annotated[
-        bool, _flag("--fail-on-loss", None, "Exit with 3 if the run completes with a failed child or a dropped item.")
+        bool, _flag("--fail-on-loss", None, "Exit with 3 for that, as by default, though the run had --allow-loss.")
     ] = False
 
     def given(self) -> dict[str, Any]:
@@ -92,6 +95,7 @@ SANDBOX = ("sandbox", "limit", "config")
 REAL_PROVIDERS = ("model", "agent_command", "acp_command", "provider")
 PROVIDER_CHOICES = (*REAL_PROVIDERS, "dry_run")
 MODEL_DETAILS = ("base_url", "api_key_env", "workspace")
+LOSS = ("allow_loss", "fail_on_loss")
 SHELL = ("shell", "shell_image")
 DRY_RUN_DETAILS = ("fail_rate", "seed")
 

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ from flowcage.project.workflows import read_script, saved_workflows
 from flowcage.seam.errors import invalid
 from flowcage.seam.limits import Limits
 from flowcage.seam.text import one_line, well_formed
+from flowcage.seam.values import read_scalar
 
 RALPH = Path(__file__).parents[2] / "tool" / "ralph.js"
 # Also inside the quotes that cmd.exe leaves in place, or that a word processor has curled.
@@ -61,11 +61,9 @@ def load_args(written: str) -> Any:
         return load_json("--args", written, """; text that begins like this goes in JSON's quotes: --args '"..."'""")
     if well_formed(written) != written:
         raise invalid("--args is not UTF-8 text; set the terminal to UTF-8, or name a UTF-8 file: --args @FILE")
-    with suppress(ValueError):
-        return json.loads(written)
     if written.endswith(".json") and os.path.isfile(written):  # noqa: PTH113
         output.note(f"warning: --args is the text {written!r}; for that file's content, put @ before it", "yellow")
-    return written
+    return read_scalar(written)
 
 
 def load_json(flag: str, written: str, advice: str = "") -> Any:

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from flowcage.cli.display import output
-from flowcage.cli.setup.flags import ALL, MODEL_DETAILS, PROVIDER_CHOICES, SHELL, Flags
+from flowcage.cli.setup.flags import ALL, LOSS, MODEL_DETAILS, PROVIDER_CHOICES, SHELL, Flags
 from flowcage.cli.setup.inputs import shortened
-from flowcage.cli.setup.settings import limit_changes
+from flowcage.cli.setup.settings import limit_changes, names_provider
 from flowcage.cli.setup.stored_flags import with_keys
 from flowcage.cli.setup.stores import chosen_store
 from flowcage.project.workflows import read_script
@@ -57,10 +57,11 @@ class ResumeSetup:
                     "yellow",
                 )
 
-    def options(self) -> dict[str, Any]:
-        """Overrides of what the SDK or the tool may have stored with the run."""
-        # The engine has one provider, the one that the flags choose.
-        options: dict[str, Any] = {"subagent_provider": None}
+    def options(self, provider: str) -> dict[str, Any]:
+        """Overrides of what the SDK or the tool may have stored with the run. `provider` is the engine's only one."""
+        # To name it is to agree that it may be another than the run began with.
+        is_chosen = names_provider(self._given) or self._given.base_url is not None
+        options: dict[str, Any] = {"subagent_provider": provider if is_chosen else None}
         if "max_total_agents" in limit_changes(self._given):
             options["max_total_agents"] = None
         return options
@@ -76,6 +77,8 @@ def overridden(earlier: Flags, given: Flags) -> Flags:
     outdated = _outdated(earlier, given)
     if given.shell or given.shell_image:
         outdated |= {*SHELL}
+    if given.allow_loss or given.fail_on_loss:
+        outdated |= {*LOSS}
     if earlier.shell or earlier.shell_image:
         outdated -= {"workspace"}
     kept = {name: value for name, value in earlier.given().items() if name not in outdated}

@@ -46,6 +46,8 @@ class Call:
     """What it counts against `max_queued_bytes`."""
     weight: int = 0
     """Its memory as text."""
+    content: str = ""
+    """Its `digest`, which identical calls share."""
     seq: int = 0
     ticket: Ticket = field(init=False)
     state: CallState = CallState.QUEUED

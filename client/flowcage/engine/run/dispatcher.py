@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import partial
 
 from flowcage.engine.run.admission import Admission
+from flowcage.engine.run.breaker import Breaker
 from flowcage.engine.run.calls import Call, CallState
 from flowcage.engine.run.child import STOPPED, ChildStarter, Started
 from flowcage.engine.run.events import Events
@@ -23,9 +24,10 @@ from flowcage.engine.run.supervisor import Supervisor
 from flowcage.engine.run.totals import Totals
 from flowcage.engine.run.verdicts import Judge, Loss
 from flowcage.engine.scheduler import SlotQueue
-from flowcage.seam.agents import AgentFailed, AgentReply, children_over
+from flowcage.seam.agents import AgentFailed, AgentReply, PromptRejected, children_over
 from flowcage.seam.errors import ErrorCode, WorkflowError, describe, unwrap
 from flowcage.seam.events import Outcome
+from flowcage.seam.questions import StandIn
 from flowcage.seam.text import LONG_TEXT
 from flowcage.store.history import StoredOutcome
 from flowcage.wire import messages as m
@@ -64,7 +66,8 @@ class Dispatcher:
         self._events = events
         self._stop_run = stop_run
         self._starter = ChildStarter(setup, files, questions, stop_run, self._interrupt)
-        self._judge = Judge(setup, totals)
+        self._judge = Judge(setup)
+        self._breaker = Breaker(setup.limits.max_identical_failures)
         self._queued: dict[Call, Callable[[], None]] = {}
         self._children: dict[Supervisor, None] = {}
         # A child must not inherit the context of the sibling whose slot it gets.
@@ -87,7 +90,7 @@ class Dispatcher:
 
     def submit(self, message: m.Call | m.Shell) -> None:
         call, totals = Call.read(message), self._totals
-        content = call.digest() if self._journal else ""
+        call.content = content = call.digest()
         if refusal := self.admission.refusal(message, call.size, reused=self._replayer.order.will_reuse(content)):
             self._replayer.refuse(message.id, refusal)
             return
@@ -103,6 +106,8 @@ class Dispatcher:
         if self._journal and (command := self._journal.take_command_for(ticket.key)):
             call.stopped, call.starts_afresh = command == "stop_child", True
         if ticket.outcome is not None:
+            if ticket.outcome.failure is None and not call.is_command:
+                self._breaker.note_success()
             call.prompt = call.options_json = b""
             ticket.on_delivery = partial(self.recorder.reused, call, ticket.outcome)
             self._replayer.answer(ticket, ticket.outcome)
@@ -128,9 +133,13 @@ class Dispatcher:
         try:
             if not self._replayer.flowing:
                 await self._replayer.wait_until_flowing()
-            if not (call.is_command or call.stopped) and (refusal := await child.account.admit()):
-                call.state, call.answer = CallState.ENDED, refusal
-                return
+            if not (call.is_command or call.stopped):
+                if stop := await self._breaker.admit(call):
+                    self._stop_run(stop)
+                    return
+                if refusal := await child.account.admit():
+                    call.state, call.answer = CallState.ENDED, refusal
+                    return
             self.recorder.starting(call)
             await self._starter.run(child, self._converse)
             if self._files and not self._stopped:
@@ -209,6 +218,11 @@ class Dispatcher:
             self.slots.hold("quota", until)
             return
         loss = self._judge.loss(child.call, error)
+        is_free = (
+            child.call.is_command or isinstance(error, PromptRejected) or isinstance(self._setup.provider, StandIn)
+        )
+        if not is_free and loss.failure.reason != STOPPED:
+            self._breaker.note_failure(loss.failure)
         self._end(child, "failed", loss.error or "null", loss)
         if loss.error and loss.stops_the_run:
             self._stop_run(loss.error)
@@ -222,12 +236,15 @@ class Dispatcher:
             child.read_childs_usage()
         call.answer = answer
         self.recorder.ended(call, outcome, child.used, loss)
-        if outcome == "completed" and not call.is_command and (fault := child.account.fault(child.used)):
-            self._stop_run(fault)
+        if outcome == "completed" and not call.is_command:
+            self._breaker.note_success()
+            if fault := child.account.fault(child.used):
+                self._stop_run(fault)
 
     def _release(self, child: Supervisor) -> None:
         call = child.call
         child.close()
+        self._breaker.release(call)
         if call.state is CallState.DONE or self._stopped:
             return
         answer, call.state, call.answer = call.answer, CallState.DONE, None

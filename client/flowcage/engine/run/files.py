@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
 from flowcage.seam.agents import AgentReply, AgentRequest
-from flowcage.seam.errors import WorkflowError
+from flowcage.seam.errors import ErrorCode, WorkflowError
 from flowcage.seam.workspace import Changes, Workspace, WorkspaceCopy
 from flowcage.store.journal import Journal
 
@@ -51,7 +51,15 @@ class Files:
 
     async def run_command(self, request: AgentRequest, options: dict[str, str | int | None]) -> AgentReply:
         """What answers `sh()`."""
-        result = await self.copy.run(request.prompt, **options)  # type: ignore[arg-type]
+        # Two streams must fit in one reply, with room for JSON's escapes.
+        most = max(self._workspace.max_output_bytes, request.limits.max_value_bytes // 4)
+        result = await self.copy.run(request.prompt, max_output_bytes=most, **options)  # type: ignore[arg-type]
+        if result.truncated:
+            message = (
+                f"the command exited with {result.exit_code}, but printed more than the {most} bytes that sh() can "
+                "give: send its output to a file and read a part, or raise max_value_bytes"
+            )
+            raise WorkflowError(ErrorCode.SIZE_LIMIT, message, limit="max_value_bytes")
         return AgentReply(structured={"exitCode": result.exit_code, "stdout": result.stdout, "stderr": result.stderr})
 
     async def finish(self) -> None:

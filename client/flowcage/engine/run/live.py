@@ -15,6 +15,7 @@ import anyio
 
 from flowcage.engine.countdown import Countdown
 from flowcage.engine.listeners import Listeners
+from flowcage.engine.run.deadlock import STUCK, wait_until_stuck
 from flowcage.engine.run.dispatcher import Dispatcher
 from flowcage.engine.run.events import Events
 from flowcage.engine.run.files import Files
@@ -180,6 +181,7 @@ class LiveRun:
         setup, history = self._setup, self._setup.history
         if (timeout := self._deadline) is not None:
             self._clocks.append(Countdown(max(0, timeout - time.time()), self._time_out))
+        self._clocks.append(asyncio.create_task(self._fail_when_stuck()))
         if self._questions is not None:
             self._clocks.append(asyncio.create_task(self._suspend_when_at_rest(self._questions)))
         go = m.Go(
@@ -204,6 +206,10 @@ class LiveRun:
     async def _suspend_when_at_rest(self, questions: Questions) -> None:
         quiet = self._setup.limits.suspend_after_ms / 1000
         self._end(await Rest(self._session, self._dispatcher, self._replayer, self._timers, questions, quiet).wait())
+
+    async def _fail_when_stuck(self) -> None:
+        await wait_until_stuck(self._session)
+        self._end(Ending("error", STUCK))
 
     def _obey(self, command: Command) -> bool:
         if self.state is not RunState.RUNNING or self._questions is None:

@@ -25,11 +25,10 @@ class CallRecorder:
         self._files = files
         self._totals = totals
         self._events = events
-        self._retries = Retries(setup.journal) if setup.journal else None
+        self._retries = Retries(setup.journal, totals)
 
     def accepted(self, call: Call) -> None:
-        if self._retries:
-            self._retries.note_call(call)
+        self._retries.note_call(call)
         if self._setup.attempt > 1 and call.ticket.place is None:
             self.new_calls[call.seq] = call.label
 
@@ -39,7 +38,6 @@ class CallRecorder:
 
     def reused(self, call: Call, old: StoredOutcome) -> None:
         """For when the script gets the old answer."""
-        assert self._retries
         failure = old.failure and old.failure.model_copy(update={"seq": call.seq, "label": call.label})
         if failure is None:
             self._retries.note_success(call)
@@ -84,9 +82,11 @@ class CallRecorder:
             await self._journal.flush()
 
     def _add_reply(self, call: Call, answer: str, usage: Usage | None) -> None:
-        if self._journal and self._retries and call.state is CallState.RUNNING:
+        if call.state is not CallState.RUNNING:
+            return
+        self._retries.note_success(call)
+        if self._journal:
             self._replayer.retire_the_rest()
-            self._retries.note_success(call)
             call.batch = self._journal.add_reply(call.position, call.ticket.key, call.seq, answer, usage)
             self._journal.hurry(linger=self._replayer.may_linger)
             call.state = CallState.COMMITTING
@@ -96,8 +96,7 @@ class CallRecorder:
         if failure is not None:
             self._totals.add_failure(failure)
             self._replayer.retire_the_rest()
-            if self._retries:
-                self._retries.note_failure(call)
+            self._retries.note_failure(call)
         if self._journal and call.position and call.state < CallState.COMMITTING:
             # What stops the run says nothing about this call, so a resume finds it merely unfinished.
             kept = (loss.failure, loss.error) if loss and not loss.stops_the_run else (None, None)

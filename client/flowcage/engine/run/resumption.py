@@ -1,11 +1,19 @@
 """What an attempt notes about its calls for the sake of resumes: retries, and where it left the old path."""
 
 from collections import defaultdict
+from typing import NamedTuple
 
 from flowcage.engine.run.calls import Call
+from flowcage.engine.run.totals import Totals
 from flowcage.seam.text import one_line
 from flowcage.store.history import StoredOutcome
 from flowcage.store.journal import Journal
+
+
+class _Try(NamedTuple):
+    seq: int
+    outcome: tuple[int, int]
+    """Its attempt and position in the journal."""
 
 
 class Retries:
@@ -14,33 +22,29 @@ class Retries:
     To run it again would skip the retry, and lose all that the script built on the retry's reply.
     """
 
-    def __init__(self, journal: Journal) -> None:
+    def __init__(self, journal: Journal | None, totals: Totals) -> None:
         self._journal = journal
-        self._failures: defaultdict[str, list[tuple[int, int]]] = defaultdict(list)
-        self._made_good: dict[str, int] = {}
-        self._failed_before: dict[int, int] = {}
+        self._totals = totals
+        # A chain is the failed tries of one piece of work. Each new try takes one over, so it makes good no other.
+        self._waiting: defaultdict[str, list[list[_Try]]] = defaultdict(list)
+        self._retried: dict[int, list[_Try]] = {}
 
     def note_call(self, call: Call) -> None:
-        if self._failures and (failures := self._failures.get(_content(call))):
-            self._failed_before[call.seq] = len(failures)
+        if self._waiting and (chains := self._waiting.get(call.content)):
+            self._retried[call.seq] = chains.pop()
 
     def note_failure(self, call: Call) -> None:
         """For when the script hears of it."""
-        old = call.ticket.outcome
-        self._failures[_content(call)].append(
-            (old.attempt, old.position) if old else (self._journal.attempt, call.position)
-        )
+        chain = self._retried.pop(call.seq, [])
+        old, attempt = call.ticket.outcome, self._journal.attempt if self._journal else 1
+        chain.append(_Try(call.seq, (old.attempt, old.position) if old else (attempt, call.position)))
+        self._waiting[call.content].append(chain)
 
     def note_success(self, call: Call) -> None:
-        if count := self._failed_before.pop(call.seq, 0):
-            content = _content(call)
-            marked = self._made_good.get(content, 0)
-            self._journal.set_reusable(self._failures[content][marked:count], True)
-            self._made_good[content] = max(marked, count)
-
-
-def _content(call: Call) -> str:
-    return call.ticket.key.partition(":")[0]
+        if chain := self._retried.pop(call.seq, None):
+            self._totals.recovered += (failed.seq for failed in chain)
+            if self._journal is not None:
+                self._journal.set_reusable((failed.outcome for failed in chain), True)
 
 
 def unused_replies_warning(unused: list[StoredOutcome], new_calls: dict[int, str], *, script_ended: bool) -> str | None:

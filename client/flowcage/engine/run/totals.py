@@ -19,6 +19,7 @@ class Totals:
         self.ran = 0
         self.reused = 0
         self.dropped_count = 0
+        self.recovered: list[int] = []
         self._events = events
         self._failures: list[ChildFailure] = []
         self._dropped: list[DroppedItem] = []
@@ -62,6 +63,7 @@ class Totals:
             "agents_ran": self.ran,
             "agents_reused": self.reused,
             "failures": tuple(sorted(self._failures, key=lambda failure: failure.seq)),
+            "recovered": tuple(sorted(self.recovered)),
             "dropped": tuple(self._dropped),
             "dropped_count": self.dropped_count,
             "warnings": tuple(self._warnings),

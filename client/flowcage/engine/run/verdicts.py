@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from flowcage.engine.run.calls import Call
 from flowcage.engine.run.setup import Setup
-from flowcage.engine.run.totals import Totals
 from flowcage.schemas.replies import violations
 from flowcage.seam import values
 from flowcage.seam.agents import AgentFailed, AgentReply
@@ -32,10 +31,9 @@ class Loss:
 
 
 class Judge:
-    def __init__(self, setup: Setup, totals: Totals) -> None:
+    def __init__(self, setup: Setup) -> None:
         self._limits = setup.limits
         self._is_a_tenants = setup.is_a_tenants
-        self._totals = totals
         self._raw_text_room = _RAW_TEXT_BUDGET
 
     async def accept(self, call: Call, reply: AgentReply) -> str:
@@ -43,11 +41,14 @@ class Judge:
         schema = call.options().get("schema")
         if schema is None and not call.is_command:
             if reply.structured is not None and not reply.text:
-                self._totals.warn("the provider gave only a structured value to a call with no schema, which gets text")
+                raise AgentFailed("it gave only a structured value, and the call has no schema", kind="invalid_output")
             return values.encode(reply.text, self._limits, "the reply")
         if reply.structured is None:
             raise AgentFailed("it gave no structured value", kind="invalid_output", raw_text=reply.text)
-        text = values.encode(reply.structured, self._limits, "the reply")
+        try:
+            text = values.encode(reply.structured, self._limits, "the reply", exact=True)
+        except values.Rounded as error:
+            raise AgentFailed(str(error), kind="invalid_output", raw_text=reply.text or None) from None
         if schema is not None and (faults := await violations(schema, reply.structured)):
             raise AgentFailed(f"it breaks the schema: {'; '.join(faults)}", kind="invalid_output", raw_text=text)
         return text

@@ -3,14 +3,15 @@
 import os
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from typing import get_args
 
 from flowcage.providers.acp.permissions import Permissions
 from flowcage.providers.acp.slots import Slots
 from flowcage.providers.agent_types import AgentType, AgentTypes, apply_agent_type, check_agent_types
-from flowcage.providers.checks import checked_count, existing_folder
+from flowcage.providers.checks import checked_count, checked_switch, existing_folder
 from flowcage.providers.placement import vet_place
-from flowcage.providers.process import find_command, host_process, inherited_environment
+from flowcage.providers.process import command_identity, find_command, host_process, inherited_environment
 from flowcage.providers.tool_rules import refuse_unenforceable
 from flowcage.seam.agents import AgentRequest, Child
 from flowcage.seam.errors import ErrorCode, WorkflowError, misconfigured, needs_extra
@@ -27,6 +28,8 @@ class AcpProvider:
 
     `env` is added to the host's environment. `permissions` answers what the agent asks for: it does not confine an
     agent that acts without asking. Children beyond `max_processes` wait, whichever run they belong to.
+    `enforces_restrictions` is your word that it asks before it uses a tool; without it, an agent type that lists its
+    tools is refused.
     """
 
     def __init__(
@@ -38,6 +41,7 @@ class AcpProvider:
         permissions: Permissions = "deny",
         max_processes: int = 4,
         agent_types: AgentTypes | None = None,
+        enforces_restrictions: bool = False,
     ) -> None:
         if permissions not in get_args(Permissions):
             raise misconfigured(f"permissions must be one of {', '.join(get_args(Permissions))}, not {permissions!r}")
@@ -45,7 +49,9 @@ class AcpProvider:
         self._env = _checked_variables({} if env is None else env)
         self._cwd = existing_folder(cwd)
         self._command = find_command(command, self._cwd, self._env.get("PATH"))
+        self.identity = command_identity("ACP agent", command)
         self._permissions = permissions
+        self._asks_first = checked_switch("enforces_restrictions", enforces_restrictions)
         self._agent_types = check_agent_types(agent_types)
         with needs_extra("acp", "the ACP provider"):
             from flowcage.providers.acp.session import open_session
@@ -59,9 +65,11 @@ class AcpProvider:
         if request.workspace is not None:
             raise WorkflowError(ErrorCode.AGENT_START, NO_WORKSPACE)
         request, agent_type = apply_agent_type(request, self._agent_types, self._cwd)
-        refuse_unenforceable(
-            request, agent_type, "an ACP agent", "it has tools and a loop of its own; use a model provider"
-        )
+        fix = "it has tools and a loop of its own; use a model provider"
+        refuse_unenforceable(request, replace(agent_type, tools=None), "an ACP agent", fix)
+        if not self._asks_first:
+            fix = "if yours asks before it uses any tool, set its enforces_restrictions"
+            refuse_unenforceable(request, agent_type, "an ACP agent", fix)
         return request, agent_type
 
     @asynccontextmanager

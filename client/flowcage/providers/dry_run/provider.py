@@ -19,6 +19,7 @@ from flowcage.seam.text import default_label, well_formed
 _OUTPUT_TOKENS = (500, 2000)
 _CHARACTERS_PER_TOKEN = 4
 _RUNS_REMEMBERED = 256
+MADE_UP = "this is a dry run: its replies are made up, and no model gave them"
 
 
 class DryRunProvider:
@@ -58,6 +59,7 @@ class DryRunProvider:
             check()
 
     async def __call__(self, request: AgentRequest) -> AgentReply:
+        request.warn(MADE_UP)
         isolation = request.isolation
         if self._like is None:
             isolation = apply_agent_type(request, self._agent_types, self._cwd)[0].isolation

@@ -15,7 +15,7 @@ from flowcage.providers.model.exchange import Query, can_stream
 from flowcage.providers.model.faults import Fault
 from flowcage.providers.model.retries import FEW_RETRIES, Retrier
 from flowcage.providers.model.verdicts import FaultJudge
-from flowcage.seam.agents import AgentRequest
+from flowcage.seam.agents import AgentFailed, AgentRequest
 
 _WANTS_RESPONSES = re.compile(r"/responses\b|responses api|openairesponsesmodel")
 _ABOUT_EFFORT = re.compile(r"effort|does not support thinking")
@@ -57,9 +57,12 @@ class Asker:
                 fault = caught
             else:
                 self._judge.note_answer(self._request.run_id)
-                if self._was_read_in_part(conversation, response) and conversation.make_room(response):
+                if not self._was_read_in_part(conversation, response):
+                    return response
+                if conversation.make_room(response):
                     continue
-                return response
+                reason = f"{self._client} read only part of the prompt, so its answer cannot be trusted"
+                raise AgentFailed(reason, kind="token_limit")
             if fault.cause == "garbled":
                 raise fault
             if not (conversation.make_room() if fault.cause == "too_long" else self._give_way(fault)):

@@ -57,10 +57,12 @@ class ModelChild:
         try:
             return await self._converse()
         except AgentFailed as failure:
+            # A child that has had a reply has been paid for.
+            failed = AgentFailed if self.usage else type(failure)
             refused = self.capture and self.capture.failure and self.capture.failure.raw_text
             reason, kind, raw_text = failure.reason, failure.kind, failure.raw_text or refused or self._last_text
-        redact = self.redactor.text
-        raise AgentFailed(redact(reason), kind=kind, raw_text=redact(raw_text) or None, usage=self.usage)
+        redact = self.redactor.error
+        raise failed(redact(reason), kind=kind, raw_text=redact(raw_text) or None, usage=self.usage)
 
     async def _converse(self) -> AgentReply:
         about_answer = output.instruction(self.capture.schema, native=self.native) if self.capture else ""

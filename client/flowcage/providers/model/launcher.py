@@ -50,6 +50,15 @@ class Launcher:
         if settings.mcp_servers:
             importlib.import_module("flowcage.providers.model.mcp_tools")
 
+    @property
+    def identity(self) -> str:
+        default, *others = (self._clients[endpoint] for endpoint in self.router.endpoints.values())
+        server = default.url or default.endpoint.vendor
+        more = sorted({client.url or client.endpoint.vendor for client in others} - {server})
+        return f"the model {default.endpoint.name} at {server}" + (
+            f" (and others at {', '.join(more)})" if more else ""
+        )
+
     @asynccontextmanager
     async def open(self, request: AgentRequest) -> AsyncIterator[ModelChild]:
         """Chooses the child's model, place, tools and system prompt."""

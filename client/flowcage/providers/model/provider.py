@@ -47,6 +47,11 @@ class ModelProvider:
         """What a script may give as `model`: the default, then the aliases, then the allowed specs."""
         return tuple(self._launcher.router.endpoints)
 
+    @property
+    def identity(self) -> str:
+        """Its default model, and the servers that its prompts can reach. A stored run goes on only with the same."""
+        return self._launcher.identity
+
     def open(self, request: AgentRequest) -> AbstractAsyncContextManager[Child]:
         """Entering refuses a model, agent type or isolation that the host has not provided for."""
         return self._launcher.open(request)

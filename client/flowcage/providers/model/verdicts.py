@@ -6,7 +6,7 @@ from flowcage.providers.keys import Redactor
 from flowcage.providers.model.clients import ModelClient
 from flowcage.providers.model.faults import Fault
 from flowcage.providers.model.retries import LONGEST_RETRY_AFTER
-from flowcage.seam.agents import AgentFailed, FailureKind
+from flowcage.seam.agents import AgentFailed, FailureKind, PromptRejected
 from flowcage.seam.errors import ErrorCode, WorkflowError
 from flowcage.seam.text import one_line
 
@@ -46,7 +46,8 @@ class FaultJudge:
                     )
         tries = f" {fault.tries} times" if fault.tries > 1 else ""
         reason = f"the request to {self._client} failed{tries} ({self._quoted(fault)})"
-        return AgentFailed(reason, kind=_KINDS.get(fault.cause, "error"), raw_text=fault.text or None)
+        failed = PromptRejected if fault.cause in ("rejected", "forbidden") else AgentFailed
+        return failed(reason, kind=_KINDS.get(fault.cause, "error"), raw_text=fault.text or None)
 
     def _certain_verdict(self, fault: Fault) -> Exception | None:
         said, text = self._quoted(fault), fault.text or None

@@ -4,6 +4,7 @@ import time
 from xml.etree.ElementTree import Element
 
 from flowcage.report.markup import Content, duration, tag
+from flowcage.report.overview import status_pill
 from flowcage.runs.summary import cost_of
 from flowcage.runs.waiting import WAITING, waits_for
 from flowcage.seam.spending import Usage
@@ -57,7 +58,7 @@ def _row(run: StoredRun, usage: Usage) -> Element:
         tag("span.number.wide", time.strftime("%b %d, %H:%M", time.localtime(run.started_at))),
         tag("span.number.wide", took),
         tag("span.number", cost_of(usage)),
-        tag(f"span.pill.{run.status}", run.status),
+        status_pill(run),
         data_key=run.id,
     )
 
@@ -70,5 +71,5 @@ def _news(run: StoredRun) -> Content:
         return waits_for(run).capitalize()
     if run.summary and run.summary.stop_reason == "error":
         return one_line((run.summary.error or "").partition("\n")[0])
-    failed = f"{len(run.summary.failures):,} failed · " if run.summary and run.summary.failures else ""
+    failed = f"{run.summary.losses:,} lost · " if run.summary and run.summary.losses else ""
     return failed + one_line(run.meta.description)

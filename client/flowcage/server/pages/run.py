@@ -9,7 +9,7 @@ from flowcage.report.contents import Contents
 from flowcage.report.markup import Content, tag
 from flowcage.report.overview import figures, heading, log, losses, text_card
 from flowcage.report.timeline import dense_timeline, timeline
-from flowcage.runs.summary import count, phase_name
+from flowcage.runs.summary import count, ending_of, phase_name
 from flowcage.runs.view import CallStatus, CallView
 from flowcage.runs.waiting import WAITING, is_due, waits_for
 from flowcage.seam.spending import Usage
@@ -77,7 +77,11 @@ def changes_page(run: StoredRun, changes: Changes | None) -> Page:
         tag(
             "header",
             tag("h1", tag("bdi", one_line(run.meta.name, 120)), tag(f"span.pill.{run.status}", run.status)),
-            tag("p.quiet", None if run.status == "completed" else "Its work may be half done. ", take),
+            tag(
+                "p.quiet",
+                None if run.summary and ending_of(run.summary) == "completed" else "Its work may be half done. ",
+                take,
+            ),
         ),
         tag("p.card.empty", "It has not used a workspace.")
         if changes is None
@@ -95,7 +99,7 @@ def _controls(contents: Contents, *, may_resume: bool) -> Element:
         buttons.append(action(".main" if run.paused else "", verb, f"{run.id}/{path}", data_key="pause"))
         sure = "Cancel this run?\nIts children are stopped. Finished calls are kept for a resume."
         buttons.append(action(".risky", "Cancel", f"{run.id}/cancel", confirm=sure))
-    elif summary.stop_reason != "completed" or summary.failures:
+    elif summary.stop_reason != "completed" or summary.lost_calls:
         sure = (
             "Resume this run?\nFinished calls are reused. The others run on this server's provider, and are paid for."
         )

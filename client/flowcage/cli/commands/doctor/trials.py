@@ -3,6 +3,8 @@
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
+import anyio
+
 from flowcage.engine.engine import Engine
 from flowcage.sandbox.base import Sandbox
 from flowcage.sandbox.findings import Finding
@@ -54,7 +56,7 @@ _TRIALS = (
     _Trial(
         "time limit",
         "an endless wait",
-        "await new Promise(() => {})",
+        "await agent('wait')",
         {"run_timeout_ms": 200},
         ErrorCode.TIMEOUT,
         "the host enforces this one itself, so please report it as a bug",
@@ -80,6 +82,8 @@ async def trial_findings(sandbox: Sandbox) -> AsyncIterator[Finding]:
 
 async def _outcome(sandbox: Sandbox, script: str, limits: dict[str, int]) -> RunResult:
     async def echo(request: AgentRequest) -> AgentReply:
+        if request.prompt == "wait":
+            await anyio.sleep_forever()
         return AgentReply(text=request.prompt)
 
     bounded = Limits(**{"run_timeout_ms": _PATIENCE_MS, **limits})

@@ -1,0 +1,37 @@
+"""`--max-cost`, and the ceiling that a server's runs get without it."""
+
+from typing import TYPE_CHECKING
+
+from typer import BadParameter
+
+from flowcage.cli.display import output
+from flowcage.seam.errors import WorkflowError
+
+if TYPE_CHECKING:
+    from flowcage.engine.engine import Engine
+
+DEFAULT_DOLLARS = 10.0
+
+
+def dollars_or_none(written: str) -> float | None:
+    try:
+        return None if written == "none" else float(written)
+    except ValueError:
+        raise BadParameter(f"{written!r} is neither a number, as in 2.50, nor none", param_hint="--max-cost") from None
+
+
+def server_ceiling(written: str | None, engine: "Engine") -> float | None:
+    """Nobody watches the runs of a server, so those on a model that has a price get a ceiling unasked."""
+    from flowcage.providers.model.provider import ModelProvider
+
+    if written is not None:
+        return dollars_or_none(written)
+    if not isinstance(provider := next(iter(engine.providers.values())), ModelProvider):
+        return None
+    try:
+        provider.check_prices()
+    except WorkflowError as error:
+        output.note(f"warning: runs have no ceiling on their cost, since {error}", "yellow")
+        return None
+    output.note(f"each run may cost at most ${DEFAULT_DOLLARS:g}; --max-cost DOLLARS changes that, and `none` lifts it")
+    return DEFAULT_DOLLARS

@@ -1,0 +1,59 @@
+"""Which of an engine's providers serves a run. A stored run goes on only with the one that it began with."""
+
+from collections.abc import Mapping
+
+from flowcage.seam.agents import Provider
+from flowcage.seam.errors import ErrorCode, WorkflowError, invalid
+from flowcage.seam.plan import Plan
+from flowcage.seam.questions import StandIn
+
+_DRY_RUN = "the made-up replies of a dry run"
+
+
+class NotOurs(WorkflowError):
+    """The run needs settings that this engine lacks, and another may have."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(ErrorCode.INVALID_ARGUMENT, message)
+
+
+def identity_of(name: str, provider: Provider) -> str:
+    """A built-in provider says where its prompts go. Of any other, only the name is known."""
+    if isinstance(provider, StandIn):
+        return _DRY_RUN
+    identity = getattr(provider, "identity", None)
+    return identity if isinstance(identity, str) else f"the provider {name!r}"
+
+
+def choose_provider(plan: Plan, providers: Mapping[str, Provider], *, may_change: bool = False) -> str:
+    """The provider's name. With `may_change`, the caller has just named the one in `plan.subagent_provider`."""
+    if plan.provider is not None and not may_change:
+        return _same_as_before(plan, providers)
+    name = _named_or_first(plan.subagent_provider, providers)
+    identity = identity_of(name, providers[name])
+    if plan.provider not in (None, identity) and _DRY_RUN in (plan.provider, identity):
+        raise invalid(f"the run began with {plan.provider}, so it cannot go on with {identity}: start a new run")
+    return name
+
+
+def _same_as_before(plan: Plan, providers: Mapping[str, Provider]) -> str:
+    identities = {name: identity_of(name, provider) for name, provider in providers.items()}
+    if same := [name for name, identity in identities.items() if identity == plan.provider]:
+        return plan.subagent_provider if plan.subagent_provider in same else same[0]
+    fix = "To change that, resume it and name the new one: --provider, --model or a command, or subagent_provider="
+    raise NotOurs(
+        f"the run began with {plan.provider}, and goes on only with the same; here there is "
+        f"{', '.join(identities.values()) or 'no provider'}. {'Start a new run' if plan.provider == _DRY_RUN else fix}"
+    )
+
+
+def _named_or_first(name: str | None, providers: Mapping[str, Provider]) -> str:
+    if name is not None and not (isinstance(name, str) and name and name == name.strip()):
+        raise invalid(f"subagent_provider must be a non-empty name with no space around it, not {name!r}")
+    if not providers:
+        raise WorkflowError(
+            ErrorCode.AGENT_START, "the engine has no provider; give it one: Engine({'name': provider})"
+        )
+    if name is not None and name not in providers:
+        raise WorkflowError(ErrorCode.AGENT_START, f"no provider is named {name!r}; there are: {', '.join(providers)}")
+    return name or next(iter(providers))

@@ -1,0 +1,62 @@
+"""A circuit breaker: a run stops paying once child after child has failed in the same way, and none has succeeded."""
+
+import asyncio
+import re
+from collections import Counter
+
+from flowcage.engine.run.calls import Call
+from flowcage.seam.errors import ErrorCode, WorkflowError
+from flowcage.seam.results import ChildFailure
+from flowcage.seam.text import one_line
+
+_WORD = re.compile(r"\w+")
+
+
+class Breaker:
+    """Once it has tripped no child starts. Those that are running may still succeed, which closes it for good."""
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._ways: Counter[int] = Counter()
+        self._running: set[Call] = set()
+        self._has_succeeded = False
+        self._tripped_by: ChildFailure | None = None
+        self._changed = asyncio.Event()
+
+    async def admit(self, call: Call) -> WorkflowError | None:
+        """Gives the error that stops the run, or `None` once the child may start. `release` must follow."""
+        while (failure := self._tripped_by) is not None:
+            if not self._running:
+                message = (
+                    f"the run stopped, since {self._most} children failed in the same way and none has succeeded "
+                    f"(max_identical_failures). The last said: {one_line(failure.reason, 1000)}"
+                )
+                return WorkflowError(ErrorCode.AGENT_RESULT, message, limit="max_identical_failures")
+            await self._changed.wait()
+        if not self._has_succeeded:
+            self._running.add(call)
+        return None
+
+    def release(self, call: Call) -> None:
+        if call in self._running:
+            self._running.remove(call)
+            self._wake()
+
+    def note_success(self) -> None:
+        if not self._has_succeeded:
+            self._has_succeeded, self._tripped_by = True, None
+            self._wake()
+
+    def note_failure(self, failure: ChildFailure) -> None:
+        if self._has_succeeded:
+            return
+        # One cause reads differently for each child, by its item's name, a time or a request's id.
+        own = set(_WORD.findall(failure.label))
+        words = (word for word in _WORD.findall(failure.reason) if word.isalpha() and word not in own)
+        self._ways[way := hash((failure.kind, *words))] += 1
+        if self._ways[way] >= self._most:
+            self._tripped_by = failure
+
+    def _wake(self) -> None:
+        self._changed.set()
+        self._changed.clear()
