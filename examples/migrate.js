@@ -32,7 +32,8 @@ const REVIEW = {
 
 phase('Survey')
 const survey = await agent(
-  `We are going to ${change}. List the files or folders that this affects, split so that no two of them overlap.`,
+  `We are going to ${change}. Change nothing yet.
+List the files or folders that this affects, split so that no two of them overlap.`,
   { label: 'survey', schema: MODULES },
 )
 if (!survey) throw new Error('the survey failed, so nothing was changed')

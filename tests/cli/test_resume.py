@@ -152,3 +152,15 @@ def test_detach_refuses_a_run_whose_result_would_be_lost(cli):
     done = cli.spawn("run", "a.js", *LOGGED, "--detach", "--no-store")
     assert (done.returncode, done.stdout) == (2, "")
     assert "--detach needs the store" in done.stderr
+
+
+def test_a_run_keeps_its_provider_when_the_default_has_changed(cli):
+    def default(command):
+        cli.write(cli.user_config, f"[providers.main]\ncommand = '{command}'\n[sandbox]\nkind = 'process'")
+
+    default("cat")
+    run_id = cli("run", cli.write("a.js", "return await agent(await ask('What?'))")).run_id
+    default("rev")
+    for done in (cli("answer", run_id, "abc"), cli("resume", run_id)):
+        assert (done.returncode, "began with the command cat" in done.stderr) == (2, True)
+    assert cli("resume", run_id, "--provider", "main").value == "cba"

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from flowcage.cli.setup.inputs import load_args
 from flowcage.testing.model_server import Call, Error, ModelServer, Reply
 from tests.support.daemon_proxy import DaemonProxy
 
@@ -200,3 +201,18 @@ def test_auto_never_works_around_a_daemon_that_is_unsafe(cli):
         done = cli("run", "a.js", "--agent-command", "cat", env={"DOCKER_HOST": proxy.url})
     assert (done.returncode, done.stdout) == (2, "")
     assert "seccomp" in done.stderr
+
+
+def test_a_bare_value_of_args_is_a_number_only_if_it_stays_the_same():
+    for text in ("3.10", "1.0", "1e3", "007", "-0", "NaN", "Infinity", "12345678901234567890", "0.10000000000000001"):
+        assert load_args(text) == text
+    assert list(map(load_args, ("3.1", "42", "-7", "0", "true", "null"))) == [3.1, 42, -7, 0, True, None]
+
+
+def test_a_store_that_reads_like_a_switch_is_no_file(cli):
+    run = ("run", cli.write("a.js", "return 1"), "--agent-command", "cat", *PROCESS)
+    named = cli.write("named.toml", 'store = "false"')
+    tries = [cli(*run, "--config", named), cli(*run, "--store", "None"), cli(*run, env={"FLOWCAGE_STORE": "off"})]
+    assert [(done.returncode, "reads like a switch" in done.stderr) for done in tries] == [(2, True)] * 3
+    assert sorted(path.name for path in cli.cwd.iterdir()) == ["a.js", "named.toml"]
+    assert cli(*run, "--store", "./false").value == 1

@@ -7,6 +7,7 @@ import httpx2
 import pytest
 
 from flowcage import Runs
+from flowcage.testing.model_server import ModelServer
 from tests.support.engines import META
 
 TOKEN = "a-token-for-the-tests"
@@ -64,3 +65,20 @@ def test_a_server_that_must_not_start_says_why(cli):
         ]:
             done = cli("serve", *flags, env={"FLOWCAGE_TOKEN": token})
             assert (done.returncode, cause in done.stderr, done.stdout) == (2, True, ""), done.stderr
+
+
+@pytest.mark.slow
+def test_a_run_on_a_priced_model_gets_a_ceiling_unasked(cli):
+    with ModelServer() as model:
+        priced = f"model = 'm'\nbase_url = '{model.url}'\nprices = {{m = {{input = 1e7, output = 1e7}}}}"
+        cli.write(cli.user_config, f"[providers.main]\n{priced}\n[sandbox]\nkind = 'process'")
+        with (
+            cli.start("serve", "--http", "0", env={"FLOWCAGE_TOKEN": TOKEN}) as process,
+            client(process.stdout.readline().strip(), TOKEN) as api,
+        ):
+            run_id = api.post("/runs", json={"script": "return await agent('x')"}).json()["id"]
+            assert api.get(f"/runs/{run_id}/result?wait=60").json()["error_code"] == "COST_LIMIT"
+            lossy = api.post("/runs", json={"script": "return await parallel([() => { throw 1 }])"}).json()["id"]
+            api.get(f"/runs/{lossy}/result?wait=60")
+            assert api.get(f"/runs/{lossy}").json()["losses"] == 1
+        assert model.requests == []

@@ -11,7 +11,7 @@ from flowcage.providers.command import CommandProvider
 from flowcage.seam.agents import AgentFailed, AgentRequest, Usage
 from flowcage.seam.errors import WorkflowError
 from flowcage.seam.limits import Limits
-from tests.support.processes import is_running, named_pipe, wait_until_gone
+from tests.support.processes import is_running, named_pipe, start_host, wait_until_gone
 from tests.support.reports import Reports
 from tests.support.repositories import make_repository, worktrees
 
@@ -269,3 +269,34 @@ async def test_output_and_usage_are_reported_as_the_command_runs_and_as_it_stops
     task.cancel()
     await asyncio.wait([task])
     assert report.totals == [Usage(input_tokens=3, output_tokens=4), Usage(output_tokens=987)]
+
+
+STRAYS = """
+stray='trap "" TERM; echo $$ >>pids; echo >ready; exec sleep 300'
+setsid sh -c "$stray" & cat ready
+(setsid sh -c "$stray" &); cat ready
+env -i setsid sh -c "$stray" & cat ready
+(env -i sh -c "$stray" &); cat ready
+bash -c 'set -m; sh -c "$0" &' "$stray"; cat ready
+echo >started; sleep 300
+"""
+
+
+@pytest.mark.parametrize("ending", ["stopped", "host killed"])
+async def test_a_command_takes_its_descendants_with_it_and_nobody_else(tmp_path, ending):
+    _, started = named_pipe(tmp_path / "ready"), named_pipe(tmp_path / "started")
+    with subprocess.Popen(["sleep", "300"], start_new_session=True) as bystander:
+        if ending == "stopped":
+            asking = asyncio.create_task(ask(shell(STRAYS, cwd=tmp_path)))
+            await started.read_text()
+            asking.cancel()
+            await asyncio.wait([asking])
+        else:
+            program = "import asyncio, sys; from tests.providers.test_command import *; "
+            with start_host(program + "asyncio.run(ask(shell(STRAYS, cwd=sys.argv[1])))", tmp_path) as host:
+                await started.read_text()
+                host.kill()
+        strays = (tmp_path / "pids").read_text().split()
+        await wait_until_gone(*strays)
+        assert (len(strays), bystander.poll()) == (5, None)
+        bystander.kill()

@@ -153,3 +153,57 @@ async def test_an_acp_agent_is_held_to_its_types_tools(repository):
 def test_a_commands_switch_is_not_guessed_from_text(setting):
     with pytest.raises(WorkflowError, match=f"{setting} must be True or False"):
         CommandProvider("cat", **{setting: "false"})
+
+
+DAMAGED = {
+    "curled quotes": "---\ndisallowedTools: “Bash”, “Write”\n---\nReview.",
+    "a curled key": "---\n“tools”: Read\n---\nReview.",
+    "a full stop": "---\ndisallowedTools: Write, Bash.\n---\nReview.",
+    "a slash": "---\ndisallowedTools: Write/Bash\n---\nReview.",
+    "an unseen character": "---\ndisallowedTools: Bash\u200b\n---\nReview.",
+    "a misspelt tool": "---\ndisallowedTools: Bsah\n---\nReview.",
+    "a misspelt key": "---\npermisionMode: plan\n---\nReview.",
+    "a curled mode": "---\npermissionMode: “plan”\n---\nReview.",
+    "joined dashes": "—\ntools: Read\n—\nReview.",
+    "two dashes": "# Reviewer\n--\ntools: Read\n--\nReview.",
+    "doubled dashes": "---\n---\ntools: Read\n---\nReview.",
+    "closed too soon": "---\nname: damaged\n---\nmodel: inherit\ntools: Read\n\nReview.",
+    "no dashes": "name: damaged\ntools: Read\n\nReview.",
+    "empty": "",
+    "only dashes": "---\n---\n",
+}
+
+
+@pytest.mark.parametrize("text", DAMAGED.values(), ids=DAMAGED)
+def test_a_damaged_restriction_never_leaves_the_shell(repository, text):
+    (repository / ".claude/agents/damaged.md").write_text(text)
+    with pytest.raises(WorkflowError, match=r"damaged\.md is unusable|names no tool"):
+        choose_tools(TOOLS, *apply_agent_type(AgentRequest(prompt="", agent_type="damaged"), {}, repository))
+
+
+def test_prose_about_tools_is_no_restriction(repository):
+    (repository / ".claude/agents/prose.md").write_text("---\nmodel: opus\n---\nYou review code.\n\nTools: use any.")
+    assert find_agent_type("prose", {}, repository).tools is None
+
+
+def test_no_other_agent_stands_in_for_a_damaged_or_doubled_one(repository):
+    (repository / ".claude/agents/01.md").write_text("—\nname: general-purpose\ntools: Read\n—\nReview.")
+    (repository / ".claude/agents/02.md").write_text("---\nname: twin\n---\nReview.")
+    (repository / ".claude/agents/03.md").write_text("---\nname: twin\ntools: Read\n---\nReview.")
+    for name in ("general-purpose", "twin"):
+        with pytest.raises(WorkflowError, match="is unusable"):
+            find_agent_type(name, {}, repository)
+
+
+def test_a_scripts_own_rules_are_held_to_the_same(repository):
+    with pytest.raises(WorkflowError, match="no tool's name"):
+        apply_agent_type(AgentRequest(prompt="", disallowed_tools=("Bash.",)), {}, repository)
+    others = ("WebFetch", "WebSearch", "NotebookEdit", "NotebookRead", "Task", "Agent", "TodoWrite", "BashOutput")
+    assert chosen(denied=others) == (list(TOOLS), 0)
+
+
+@pytest.mark.parametrize("kind", [CommandProvider, AcpProvider])
+async def test_a_program_that_nobody_vouches_for_cannot_be_an_explorer(kind, repository):
+    with pytest.raises(WorkflowError, match=r"cannot be enforced.*enforces_restrictions"):
+        await ask(kind("sh", cwd=repository), "touch changed", agent_type="Explore")
+    assert not (repository / "changed").exists()

@@ -186,3 +186,11 @@ def test_http_makes_a_token_if_it_is_given_none(tmp_path):
         with httpx2.Client(trust_env=False) as http:
             statuses = [http.post(url, json={}, headers=given).status_code for given in ({}, {"authorization": bearer})]
     assert statuses == [401, 400]
+
+
+def test_a_priced_model_gets_a_ceiling_and_the_tool_says_so(tmp_path):
+    with started(tmp_path, *PROCESS, "--model", "deepseek:deepseek-chat", DEEPSEEK_API_KEY="sk-dummy-0123") as server:
+        assert "at most $10" in read_until(server.stderr, "serving MCP")
+        greet(server)
+        send(server, "tools/list", {}, id=1)
+        assert "$10" in server.stdout.readline()

@@ -346,3 +346,25 @@ async def test_the_example_in_the_description_runs(dialect):
         arguments = {"script": tool.description.partition("Example:\n")[2], "args": {"files": ["a.py", "b.py"]}}
         result = await tool.call(arguments | ({"meta": META} if dialect == "harness" else {}))
     assert result.value == {"reviewed": [{"file": "a.py", "bugs": ["off by one"]}], "lost": ["b.py"]}
+
+
+@pytest.mark.parametrize("blank", [{"script": ""}, {"args": {}}, {"args": "{}"}, {"args": []}, {"args": " "}])
+async def test_a_blank_in_a_resume_keeps_what_is_stored(stored_engine, blank):
+    tool = WorkflowTool(stored_engine, dialect="claude-code")
+    first = await tool.call({"script": HEADER + "return await agent(args.file)", "args": {"file": "a"}})
+    assert (await tool.call({"resumeFromRunId": first.data["runId"], **blank})).value == "echo:a"
+
+
+@pytest.mark.parametrize("most", [2000, 50_000])
+@pytest.mark.parametrize("item", ["x", '"\\\n', "名", "😀"])
+async def test_every_page_fits_as_text_and_as_data_and_the_pages_add_up(stored_engine, most, item):
+    tool = WorkflowTool(stored_engine, max_result_chars=most)
+    losses = "await pipeline([...Array(15).keys()], (n) => { throw 'é'.repeat(200 + n) })"
+    script = f"{losses}; return Array({most // 50}).fill(args.item.repeat(50))"
+    pages = [await tool.call(call(script, args={"item": item}))]
+    while offset := pages[-1].data.get("nextOffset"):
+        pages.append(await tool.companions[0].call({"runId": pages[0].data["runId"], "offset": offset}))
+    sizes = [size for page in pages for size in (len(page.text.encode("utf-16-le")) // 2, len(json.dumps(page.data)))]
+    assert most - 20 < max(sizes) <= most
+    assert json.loads("".join(page.data["resultText"] for page in pages)) == pages[0].value
+    assert (pages[0].data["losses"], "and 15 lost" in pages[0].text) == (15, True)

@@ -186,3 +186,10 @@ def test_a_killed_run_resumes_with_its_files_though_the_checkout_has_moved_on(ki
         is_resumed.set()
         assert cli("resume", run_id).value == "one\nfirst\nthird\nsecond\nM  a.txt\na.txt\nsrc\n"
     assert sum(request.prompt != "last" for request in server.requests) == 4
+
+
+def test_a_resume_cannot_be_given_another_folder(cli):
+    run_id = run(cli, "cat a.txt", *SHELL).run_id
+    refused = cli("resume", run_id, "--workspace", "src")
+    assert (refused.returncode, "cannot move it" in refused.stderr) == (2, True)
+    assert cli("resume", run_id, "--workspace", ".").value == "one"

@@ -318,3 +318,16 @@
   script: |
     return await agent('a', { stallMs: 60000, disallowedTools: ['Write'] })
   expect: {stop_reason: completed, agents_started: 1}
+
+- id: claude-code/phases-as-titles
+  meta: null
+  script: |
+    export const meta = { name: 'n', description: 'd', phases: ['Draft', { title: 'Check' }] }
+    return meta.phases[0]
+  expect: {value: Draft}
+
+- id: claude-code/phases-as-titles-in-data
+  meta: {name: n, description: d, phases: [Draft]}
+  start: {dialect: claude-code}
+  script: return 1
+  expect: {value: 1}

@@ -3,6 +3,7 @@
 A model sees no line endings, no byte order mark, no bytes that are not UTF-8, no keys and no end of a very long line.
 """
 
+import re
 import codecs
 import io
 from collections.abc import Hashable, Sequence
@@ -18,6 +19,7 @@ MAX_OUTPUT = 40_000
 _LONGEST_LINE = MAX_OUTPUT - 100
 # Comparing more lines than this can take minutes.
 _MOST_LINES_COMPARED = 2000
+_RETURNS = re.compile(rb"(?<!\r)\r++\n")
 
 
 def as_text(line: bytes) -> str:
@@ -75,14 +77,14 @@ def replaced(
         _refuse_damage(new_text, path, redactor, is_utf8=_is_utf8(data))
     plain, old, new = data, old_text.encode(), new_text.encode()
     if has_returns := b"\r\n" in data:
-        plain, old, new = (text.replace(b"\r\n", b"\n") for text in (data, old, new))
+        plain, old, new = (_RETURNS.sub(b"\n", text) for text in (data, old, new))
     if (count := plain.count(old)) != 1 and not (everywhere and count):
         raise ToolError(f"old_text occurs {count} times in {path}: copy a passage that occurs exactly once")
     check_new_size(path, len(data) + count * (len(new) - len(old)))
     edited = plain.replace(old, new)
     if not has_returns:
         return edited
-    if data.count(b"\r\n") == data.count(b"\n"):
+    if plain.replace(b"\n", b"\r\n") == data:
         return edited.replace(b"\n", b"\r\n")
     lines = list(io.BytesIO(edited))
     return _with_endings(lines, list(io.BytesIO(data)), _align(list(io.BytesIO(plain)), lines, path))
