@@ -47,13 +47,15 @@ async def test_every_kind_of_change_arrives_once_beside_the_users_own(bubblewrap
     assert git(project, "diff", "--cached") == ""
 
 
-@pytest.mark.parametrize("path", ["a.txt", "src/b.txt", "run", "src/added.txt"])
-async def test_a_conflict_applies_nothing(bubblewrap, project, path):
+@pytest.mark.parametrize(
+    ("path", "fix"), [("a.txt", "--branch"), ("src/b.txt", "--branch"), ("run", "aside: run"), ("src/added.txt", "")]
+)
+async def test_a_conflict_applies_nothing(bubblewrap, project, path, fix):
     stored = Stored(bubblewrap(project))
     await stored.after(EDITS)
     (project / path).write_text("the user's\n")
     before = contents(project)
-    with pytest.raises(WorkflowError, match="nothing was applied"):
+    with pytest.raises(WorkflowError, match=f"(?s)nothing was applied.*{fix}"):
         await apply(stored, project)
     assert contents(project) == before
 
@@ -234,6 +236,45 @@ async def test_a_change_lands_in_its_own_function_once_or_not_at_all(bubblewrap,
     assert views.read_text() == (merged or users)
 
 
+def guarded(name, guards="@route\n@login_required\n"):
+    return f"{guards}def {name}{BODY}"
+
+
+@pytest.mark.parametrize(
+    ("base", "runs", "users"),
+    [
+        ("def a\nlog\nreturn 1\n", "def a\nlog\nreturn 2\n", "def a\nx\nlog\nreturn 1\ndef b\nlog\nreturn 1\n"),
+        (
+            guarded("view") + guarded("edit"),
+            guarded("view", "@route\n") + guarded("edit"),
+            guarded("delete") + guarded("edit") + guarded("view"),
+        ),
+        (guarded("view") + guarded("edit"), guarded("view", "@login_required\n") + guarded("edit"), guarded("edit")),
+        ("a\nb\nc\nd\n", "a\nB\nd\n", "a\nB\nc\nd\n"),
+    ],
+    ids=["copied", "moved", "removed", "half-made"],
+)
+async def test_a_change_whose_place_is_in_doubt_is_a_conflict(bubblewrap, project, base, runs, users):
+    (views := project / "views.py").write_text(base)
+    stored = Stored(bubblewrap(project))
+    await stored.after(f"printf '{runs}' >views.py")
+    views.write_text(users)
+    with pytest.raises(WorkflowError, match=r"conflict.*views\.py"):
+        await apply(stored, project)
+    assert views.read_text() == users
+
+
+@pytest.mark.parametrize(("added", "later"), [("step\n", ""), ("new\n", "later\n")])
+async def test_an_added_line_arrives_once(bubblewrap, project, added, later):
+    (steps := project / "steps").write_text("start\nstep\nstep\nend\n")
+    stored = Stored(bubblewrap(project))
+    await stored.after(f"printf 'start\nstep\nstep\n{added}end\n' >steps")
+    steps.write_text("START\nstep\nstep\nend\n")
+    assert (await apply(stored, project), steps.read_text()) == (True, f"START\nstep\nstep\n{added}end\n")
+    steps.write_text(edited := f"START\nstep\nstep\n{added}{later}end\n")
+    assert (await apply(stored, project), steps.read_text()) == (False, edited)
+
+
 async def test_edits_to_different_lines_always_merge_and_merge_once(bubblewrap, project):
     random, lines = Random(0), [f"line {number}\n" for number in range(12)]
 
@@ -315,6 +356,18 @@ async def test_a_branch_gives_only_the_runs_own_work(bubblewrap, project, work):
     assert git(project, "rev-parse", "result^{tree}") == tested
 
 
+async def test_a_branch_that_put_the_users_edit_aside_does_not_undo_it(bubblewrap, project):
+    (ten := project / "ten.txt").write_text(TEN)
+    git(project, "add", "-A")
+    git(project, "commit", "-m", "ten")
+    ten.write_text(TEN.replace("8", "user"))
+    stored = Stored(bubblewrap(project))
+    await stored.after(f"git stash -q; git checkout -qb side; {EDIT}; git commit -qam run")
+    async with compare(stored.base, stored.snapshots, "side") as comparison:
+        await apply_to_folder(comparison, project)
+    assert ten.read_text() == TEN.replace("8", "user").replace("9", "run")
+
+
 async def test_a_worktree_that_never_saw_the_users_edit_cannot_overwrite_it(bubblewrap, project):
     (project / "a.txt").write_text("user\n")
     stored = Stored(bubblewrap(project))
@@ -329,8 +382,11 @@ async def test_a_worktree_that_never_saw_the_users_edit_cannot_overwrite_it(bubb
 
 async def test_an_untracked_secret_in_an_older_runs_files_reaches_no_branch(bubblewrap, project):
     (project / "prod.env").write_text("PASSWORD=dummy\n")
-    git(project, "add", "prod.env")
+    (project / "token.json").write_text("{}\n")
+    (project / "ca.pem").write_text("-----BEGIN CERTIFICATE-----\n")
+    git(project, "add", "prod.env", "token.json")
     stored = Stored(bubblewrap(project))
     await stored.after("echo more >>a.txt")
-    await apply(stored, project, "result")
-    assert git(project, "diff", "--name-only", "main", "result") == "a.txt"
+    git(project, "reset", "prod.env")
+    assert await apply(stored, project, "result") == (["ca.pem", "token.json"], ["prod.env"])
+    assert git(project, "diff", "--name-only", "main", "result").split() == ["a.txt", "ca.pem", "token.json"]

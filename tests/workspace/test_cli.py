@@ -91,6 +91,17 @@ def test_apply_names_what_it_will_not_do_unasked(cli, project):
     assert git(project, "status", "--porcelain").split() == ["M", "a.txt", "??", "flowcage.toml"]
 
 
+def test_apply_asks_before_it_discards_uncommitted_work(cli, project):
+    for name in ("a.txt", "draft.txt", "renamed.txt"):
+        cli.write(name, f"the user's {name}\n")
+    run_id = run(cli, "git stash -qu -- a.txt draft.txt; mv renamed.txt new.txt; echo ok", *SHELL).run_id
+    refused = cli("apply", run_id)
+    assert (refused.returncode, (project / "draft.txt").exists()) == (1, True)
+    assert re.search(r"discarded.*\n  a.txt\n  draft.txt\n.*--yes", refused.stderr)
+    assert cli("apply", run_id, "--yes").returncode == 0
+    assert git(project, "status", "--porcelain") == "?? new.txt"
+
+
 def test_work_on_a_branch_that_was_never_merged_can_be_taken(cli, project):
     run_id = run(
         cli, "git checkout -qb side; echo x >>a.txt; git commit -qam x; git checkout -q main; echo", *SHELL

@@ -5,18 +5,19 @@ import shutil
 import tempfile
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from flowcage.project.git import GitFailed
-from flowcage.project.secret_files import is_named_as_secret
 from flowcage.seam.cleanup import uninterrupted
 from flowcage.seam.errors import ErrorCode, WorkflowError
 from flowcage.seam.limits import MIB
 from flowcage.seam.text import one_line
+from flowcage.workspace.blobs import head_commit
 from flowcage.workspace.changes import Comparison
 from flowcage.workspace.checks import is_ordinary_path
-from flowcage.workspace.git import IDENTITY, Git, join_paths, some
+from flowcage.workspace.git import IDENTITY, Git, join_paths, some, split_paths
 from flowcage.workspace.merge import Conflict, merge_file
-from flowcage.workspace.selection import repository_prefix
+from flowcage.workspace.selection import repository_prefix, secrets_among
 from flowcage.workspace.trees import (
     LINK,
     SUBMODULE,
@@ -27,12 +28,34 @@ from flowcage.workspace.trees import (
     write_tree,
 )
 
+_MERGE_A_BRANCH = "Put them on a branch with --branch NAME, commit your own changes, and merge the branch"
 _MERGE_BY_HAND = "Undo your own changes to those files, or merge the patch of `flowcage diff` by hand"
 
 
 class NotApplied(WorkflowError):
     def __init__(self, reason: str) -> None:
         super().__init__(ErrorCode.INVALID_ARGUMENT, f"nothing was applied: {reason}")
+
+
+class Uncommitted(NamedTuple):
+    """The paths that were uncommitted when the run began."""
+
+    on_the_branch: list[str]
+    secrets: list[str]
+
+
+async def undone_work(comparison: Comparison) -> list[str]:
+    """The files whose uncommitted changes the run took back, as `git stash` and `git clean` do."""
+    if comparison.commit is None:
+        return []
+    before, after = comparison.before, comparison.after
+    committed = await list_tree(comparison.git, head_commit(comparison.base.state))
+    renamed = {after[path].oid for path in comparison.paths if path in after}
+    return [
+        path
+        for path in comparison.paths
+        if path in before and before[path].oid not in renamed and after.get(path) == committed.get(path)
+    ]
 
 
 async def apply_to_folder(comparison: Comparison, folder: Path) -> bool:
@@ -61,7 +84,10 @@ async def _apply(comparison: Comparison, folder: Path, scratch: Path) -> bool:
         await git(*command, "--check", stdin=patch)
     except (Conflict, GitFailed) as conflict:
         can_branch = prefix is not None and comparison.commit is not None
-        fix = "Put them on a branch with --branch NAME, and merge that" if can_branch else _MERGE_BY_HAND
+        fix = _MERGE_A_BRANCH if can_branch else _MERGE_BY_HAND
+        rivals = current.keys() - comparison.before
+        if in_the_way := sorted(rivals.intersection(differing(current, comparison.after))):
+            fix = f"The run made files of the same name as yours, so first move yours aside: {some(in_the_way)}"
         raise NotApplied(f"the changes conflict with what is in {folder} now ({conflict}). {fix}") from None
 
     backup = _Backup(folder, comparison.paths, scratch / "backup")
@@ -147,10 +173,10 @@ class _Backup:
                 shutil.copy2(copy, path, follow_symlinks=False)
 
 
-async def apply_to_branch(comparison: Comparison, folder: Path, branch: str, message: str) -> list[str]:
+async def apply_to_branch(comparison: Comparison, folder: Path, branch: str, message: str) -> Uncommitted:
     """Commit the files that the run ended with to a new branch. The checkout is not touched.
 
-    What was uncommitted when the run began gets a commit of its own first. Returns the paths in that one.
+    What was uncommitted when the run began gets a commit of its own first.
     """
     with tempfile.TemporaryDirectory(prefix="flowcage-") as scratch:
         try:
@@ -159,7 +185,7 @@ async def apply_to_branch(comparison: Comparison, folder: Path, branch: str, mes
             raise NotApplied(str(error)) from None
 
 
-async def _commit(comparison: Comparison, folder: Path, branch: str, message: str, scratch: Path) -> list[str]:
+async def _commit(comparison: Comparison, folder: Path, branch: str, message: str, scratch: Path) -> Uncommitted:
     parent = comparison.commit
     if not folder.is_dir() or (prefix := await repository_prefix(folder)) is None or parent is None:
         raise NotApplied(f"--branch needs a repository that had a commit when the run began, which {folder} is not")
@@ -174,10 +200,11 @@ async def _commit(comparison: Comparison, folder: Path, branch: str, message: st
     if await git.optional("var", "GIT_COMMITTER_IDENT") is None:
         git = git.with_env(**IDENTITY)
     start = await _committed_files(git, parent, prefix)
+    uncommitted = differing(start, comparison.before)
     # The stored files of an older run may include untracked secrets, which must not reach a branch.
-    uncommitted = [
-        path for path in differing(start, comparison.before) if path in start or not is_named_as_secret(folder, path)
-    ]
+    tracked = {*start, *split_paths(await Git(folder)("ls-files", "-z"))}
+    secrets = await secrets_among(folder.resolve(), [path for path in uncommitted if path not in tracked])
+    uncommitted = [path for path in uncommitted if path not in secrets]
     steps = [
         ("Uncommitted changes that the run began with", uncommitted, comparison.before),
         (message, comparison.paths, comparison.after),
@@ -192,7 +219,7 @@ async def _commit(comparison: Comparison, folder: Path, branch: str, message: st
             tree = await write_tree(git, parent, paths, side, prefix)
             parent = await git.text("commit-tree", "-p", parent, "-m", subject, tree)
     await git("update-ref", ref, parent, "")
-    return uncommitted
+    return Uncommitted(uncommitted, sorted(secrets))
 
 
 async def _committed_files(git: Git, commit: str, prefix: str) -> Listing:

@@ -3,6 +3,9 @@
 A branch may also hold the user's work: earlier commits, and uncommitted changes that the run then committed.
 """
 
+import re
+from collections.abc import Sequence
+
 from flowcage.seam.limits import MIB
 from flowcage.workspace.blobs import Base, State, head_commit
 from flowcage.workspace.git import Git, split_paths
@@ -10,6 +13,7 @@ from flowcage.workspace.merge import Conflict, find_hunks, read_text
 from flowcage.workspace.trees import Entry, Listing, differing, list_tree, write_tree
 
 _LONGEST_LOG = 32 * MIB
+_WORD = re.compile(rb"\w+")
 
 
 async def find_start(git: Git, base: Base, state: State, branch: str) -> tuple[str, str]:
@@ -54,14 +58,33 @@ async def _first_versions(git: Git, fork: str, tip: str) -> dict[str, Entry | No
 
 
 async def _builds_on(git: Git, committed: Entry | None, users: Entry | None, runs: Entry | None) -> bool:
-    """Whether the run's version was made from the user's: it differs from the committed one wherever that does."""
+    """Whether the run's version was made from the user's. In doubt it was not, since that can at worst conflict."""
     if users is None or runs is None:
         return runs is None
-    if committed is None or users.oid == runs.oid:
+    if users.oid == runs.oid:
         return True
     try:
-        old, *versions = [await read_text(git, entry) for entry in (committed, users, runs)]
+        mine, new = [await read_text(git, entry) for entry in (users, runs)]
+        if committed is None:
+            return _keeps((), mine.lines, new.lines)
+        old = await read_text(git, committed)
     except Conflict:
         return False
-    by_user, by_run = [await find_hunks(git, old, version) for version in versions]
-    return all(any(map(hunk.touches, by_run)) for hunk in by_user)
+    by_run = await find_hunks(git, old, new)
+    return all(
+        any(
+            hunk.start <= edit.start
+            and edit.end <= hunk.end
+            and _keeps(old.lines[edit.start : edit.end], edit.lines, hunk.lines)
+            for hunk in by_run
+        )
+        for edit in await find_hunks(git, old, mine)
+    )
+
+
+def _keeps(old: Sequence[bytes], users: Sequence[bytes], runs: Sequence[bytes]) -> bool:
+    """Whether `runs` has most of the words that the user added or, if there are none, lacks those that went."""
+    before, after, kept = (set(_WORD.findall(b"".join(lines))) for lines in (old, users, runs))
+    if added := after - before:
+        return 2 * len(added & kept) >= len(added)
+    return kept.isdisjoint(before - after)

@@ -6,8 +6,10 @@ has no patience diff, without which it confuses two functions that have the same
 
 import io
 import re
+from bisect import bisect, bisect_left
+from collections import Counter
 from contextlib import suppress
-from itertools import pairwise
+from math import inf
 from typing import NamedTuple, TypeVar
 
 from flowcage.workspace.git import Git
@@ -33,9 +35,6 @@ class Hunk(NamedTuple):
         """Whether it only changes lines, and adds or removes none."""
         return len(self.lines) == self.end - self.start
 
-    def touches(self, other: "Hunk") -> bool:
-        return self.start <= other.end and other.start <= self.end
-
 
 class Text(NamedTuple):
     oid: str
@@ -52,12 +51,16 @@ async def merge_file(git: Git, base: Entry | None, ours: Entry | None, theirs: E
     with suppress(Conflict):
         return _changed_side(*(side._replace(mode=mode) for side in (base, ours, theirs)))
     old, mine, new = [await read_text(git, side) for side in (base, ours, theirs)]
-    # If taking the change out and putting it back gives the same file, the change is there already.
-    with suppress(Conflict):
-        if await _merge(git, old, await _merge(git, new, mine, old, undoing=True), new) == mine:
-            return ours._replace(mode=mode)
-    merged = await _merge(git, old, mine, new)
-    return Entry(mode, merged.oid, sum(map(len, merged.lines)))
+    by_us, by_them = await find_hunks(git, old, mine), await find_hunks(git, old, new)
+    if await _has_change(git, mine, old, new, by_us):
+        return ours._replace(mode=mode)
+    for hunk in set(by_them).difference(by_us):
+        for edit in _touching(by_us, hunk.start, hunk.end):
+            # Added lines have no place but between their neighbours, so those must be as they were.
+            if hunk.start == hunk.end or not (hunk.is_in_place or edit.is_in_place):
+                raise Conflict
+    merged = _merge(old, mine, by_us, by_them)
+    return Entry(mode, await git.text("hash-object", "-w", "--stdin", stdin=merged), len(merged))
 
 
 def _changed_side(base: T, ours: T, theirs: T) -> T:
@@ -86,21 +89,76 @@ async def find_hunks(git: Git, old: Text, new: Text) -> list[Hunk]:
     return [Hunk(*span(*header[:2]), new.lines[slice(*span(*header[2:]))]) for header in headers]
 
 
-async def _merge(git: Git, base: Text, ours: Text, theirs: Text, *, undoing: bool = False) -> Text:
-    mine = set(await find_hunks(git, base, ours))
-    hunks = sorted(mine.union(await find_hunks(git, base, theirs)))
-    for first, second in pairwise(hunks):
-        if first.touches(second):
-            # Added lines have no place but between their neighbours, so those must be as they were.
-            is_unanchored = not undoing and any(each.start == each.end for each in {first, second} - mine)
-            if second.start < first.end or is_unanchored or not (first.is_in_place or second.is_in_place):
+async def _has_change(git: Git, ours: Text, base: Text, theirs: Text, by_us: list[Hunk]) -> bool:
+    """Whether `ours` is as near to `theirs` as to `base`, and each part of the change could be taken out of it."""
+    since, undoing = await find_hunks(git, theirs, ours), await find_hunks(git, theirs, base)
+    if _size(since) > _size(by_us) or not set(since).isdisjoint(undoing):
+        return False
+    try:
+        _merge(theirs, ours, since, undoing)
+    except Conflict:
+        return False
+    return True
+
+
+def _size(hunks: list[Hunk]) -> int:
+    return sum(hunk.end - hunk.start + len(hunk.lines) for hunk in hunks)
+
+
+def _merge(base: Text, ours: Text, by_us: list[Hunk], by_them: list[Hunk]) -> bytes:
+    """Raises `Conflict` where our edits leave it open which of our lines one of their hunks is meant for."""
+    in_base, in_ours = Counter(base.lines), Counter(ours.lines)
+    edited = {at for hunk in by_us for at in range(hunk.start, hunk.end)}
+    unique = [at for at, line in enumerate(base.lines) if in_base[line] == 1]
+    # A diff can only be sure of a line that both sides have once. Between those it guesses.
+    anchors = [at for at in unique if in_ours[base.lines[at]] == 1 and at not in edited]
+    moved = {base.lines[at] for at in unique if at in edited and in_ours[base.lines[at]]}
+    shared = set(by_them).intersection(by_us)
+
+    for hunk in set(by_them) - shared:
+        if hunk.start == hunk.end and not all(edit.is_in_place for edit in _touching(by_us, hunk.start, hunk.end)):
+            raise Conflict
+        start, end = (hunk.start, hunk.end) if hunk.start < hunk.end else (max(hunk.start - 1, 0), hunk.end + 1)
+        above, below = _around(anchors, start, end)
+        nearby = _touching(by_us, above + 1, below)
+        # Both sides made much the same change, and it would arrive twice.
+        new_lines = {line for line in hunk.lines if not in_base[line]}
+        if any(not new_lines.isdisjoint(edit.lines) for edit in nearby if edit not in shared):
+            raise Conflict
+        if bisect_left(anchors, start) < bisect_left(anchors, end):
+            continue
+        # A line belongs to the heading above it, unless one below is nearer, as it is to a decorator.
+        heading, follower = _around(unique, start, end)
+        reach = below if follower - end < start - heading - 1 else end
+        neighbours = {*base.lines[max(hunk.start - 1, 0) : hunk.start], *base.lines[hunk.end : hunk.end + 1]}
+        target = set(base.lines[hunk.start : hunk.end]) or neighbours
+        for edit in nearby:
+            lines = {*base.lines[edit.start : edit.end], *edit.lines}
+            has_lookalike = edit.start <= reach and (target <= lines or neighbours <= lines)
+            if has_lookalike or not moved.isdisjoint(lines):
                 raise Conflict
+    return _patched(base, {*by_us, *by_them})
+
+
+def _around(numbers: list[int], start: int, end: int) -> tuple[float, float]:
+    """The last of the sorted `numbers` before `start`, and the first from `end` on."""
+    before, after = bisect_left(numbers, start), bisect_left(numbers, end)
+    return numbers[before - 1] if before else -inf, numbers[after] if after < len(numbers) else inf
+
+
+def _touching(hunks: list[Hunk], start: float, end: float) -> list[Hunk]:
+    return hunks[bisect_left(hunks, start, key=lambda hunk: hunk.end) : bisect(hunks, end, key=lambda hunk: hunk.start)]
+
+
+def _patched(base: Text, hunks: set[Hunk]) -> bytes:
     lines: list[bytes] = []
     done = 0
-    for hunk in hunks:
+    for hunk in sorted(hunks):
+        if hunk.start < done:
+            raise Conflict
         lines += (*base.lines[done : hunk.start], *hunk.lines)
         done = hunk.end
     lines += base.lines[done:]
     if not all(line.endswith(b"\n") for line in lines[:-1]):
         raise Conflict
-    return Text(await git.text("hash-object", "-w", "--stdin", stdin=b"".join(lines)), tuple(lines))
+    return b"".join(lines)

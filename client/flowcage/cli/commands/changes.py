@@ -73,7 +73,7 @@ def apply(
     to: Annotated[
         str | None, Option("--to", metavar="DIR", help="The checkout. Default: the folder that the run copied.")
     ] = None,
-    yes: Annotated[bool, Option("--yes", help="Also change files that tools run or trust, without asking.")] = False,
+    yes: Annotated[bool, Option("--yes", help="Do not ask about trusted files or discarded work.")] = False,
     partial: Annotated[bool, Option("--partial", help="Go ahead though the patch leaves something out.")] = False,
 ) -> None:
     """Merge a run's changes into the checkout, or commit them to a new branch.
@@ -85,8 +85,8 @@ def apply(
     from flowcage.cli.setup.signals import run_interruptibly
     from flowcage.project.links import refuse_link_out
     from flowcage.runs.summary import count
-    from flowcage.workspace.apply import NotApplied, apply_to_branch, apply_to_folder
-    from flowcage.workspace.changes import compare, read_changes
+    from flowcage.workspace.apply import NotApplied, apply_to_branch, apply_to_folder, undone_work
+    from flowcage.workspace.changes import compare
     from flowcage.workspace.git import some
 
     if "" in (branch, to):
@@ -94,8 +94,14 @@ def apply(
     run, base, snapshots = _stored(flags, run_id)
     if run.status == "running":
         raise WorkflowError(ErrorCode.RUN_ACTIVE, f"run {run.id} is still running; wait for it, or cancel it")
-    changes = run_interruptibly(read_changes(base, snapshots, branch=source))
+
+    async def read() -> tuple["Changes", list[str]]:
+        async with compare(base, snapshots, source) as comparison:
+            return comparison.changes, [] if branch or source else await undone_work(comparison)
+
+    changes, undone = run_interruptibly(read())
     _name_what_matters(changes, source)
+    _list("files whose uncommitted work the run discarded, as `git stash` does", tuple(undone), "yellow")
     files = count(len(changes.files), "file")
 
     async def put() -> str:
@@ -103,7 +109,9 @@ def apply(
             refuse_link_out(folder := Path(to or comparison.base.folder))
             if branch is not None:
                 message = f"{one_line(run.meta.name, 50)} (run {run.id})"
-                if uncommitted := await apply_to_branch(comparison, folder, branch, message):
+                uncommitted, secrets = await apply_to_branch(comparison, folder, branch, message)
+                _list("untracked secrets that stay off the branch", tuple(secrets), "yellow")
+                if uncommitted:
                     output.note(f"a first commit holds what was uncommitted at the start: {some(uncommitted)}")
                 return f"committed {files} to the new branch {branch}"
             is_new = await apply_to_folder(comparison, folder)
@@ -112,7 +120,7 @@ def apply(
     try:
         if changes.left_out and not partial:
             raise NotApplied("the patch leaves out what is listed above; --partial applies the rest")
-        if changes.sensitive and not yes and not _user_agrees():
+        if (changes.sensitive or undone) and not yes and not _user_agrees():
             raise NotApplied("read the changes to the files listed above with `flowcage diff`, then add --yes")
         if changes.files:
             output.out(run_interruptibly(put()))
