@@ -87,6 +87,7 @@ async def test_what_git_tracks_is_read_and_a_repository_inside_has_its_own_rules
 def test_which_names_are_secrets(tmp_path):
     secret = ".ENV prod.env .env.production .npmrc a/id_ed25519 tls.key .aws/config terraform.tfstate secrets.prod.yaml"
     ordinary = ".env.sample env.py id_rsa.pub secrets.py app/secrets/store.py tokens.json tokenizer.json keys.md"
+    secret += " .env~ #.env# env.local local.settings.json .claude/settings.local.json"
     assert [name for name in secret.split() if not is_secret(tmp_path, name)] == []
     assert [name for name in ordinary.split() if is_secret(tmp_path, name)] == []
     assert is_secret(tmp_path / ".ssh", "config")
@@ -181,3 +182,15 @@ async def test_a_tenant_finds_only_the_project_that_its_scope_was_given(tmp_path
             tool = WorkflowTool(engine, dialect="claude-code")
             assert [(await tool.call({"name": saved})).value for saved in ("home", "service")] == [None, None]
             assert "service" not in json.dumps(tool.input_schema)
+
+
+async def test_a_setting_that_is_only_named_like_a_key_stays_in_a_reply(monkeypatch):
+    settings = {"CACHE_KEY": "requirements.txt", "TOKEN_LIMIT": "10000000", "AUTH_PROVIDER": "Microsoft"}
+    settings |= {"GIT_CONFIG_KEY_0": "safe.directory"}
+    for name, value in (settings | {"MY_KEY": KEY}).items():
+        monkeypatch.setenv(name, value)
+    words = " ".join(settings.values())
+    async with Engine({"cat": CommandProvider("cat")}, sandbox=ProcessSandbox(warm=0)) as engine:
+        result = await engine.run(f"{HEADER}return await agent('{words} {KEY}')")
+    assert result.value == f"{words} [redacted]"
+    assert "held the value of a key" in result.warnings[0]

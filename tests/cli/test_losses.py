@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from flowcage import Engine, ModelProvider
+from flowcage import Engine, ModelProvider, WorkflowError
 from flowcage.cli.setup.ceilings import server_ceiling
 
 FAILING = ("--sandbox", "process", "--agent-command", "sh -c 'echo login expired >&2; exit 1'")
@@ -51,3 +51,10 @@ def test_a_dry_run_says_in_its_record_that_it_is_one(cli):
 def test_a_server_gives_a_priced_model_a_ceiling_and_says_so(prices, written, ceiling, said, capsys):
     engine = Engine({"m": ModelProvider("m", base_url="http://127.0.0.1:9", prices=prices)})
     assert (server_ceiling(written, engine), said in capsys.readouterr().err) == (ceiling, True)
+
+
+def test_an_alias_with_no_price_does_not_lift_the_ceiling_of_a_priced_model():
+    prices = {"m": {"input": 1, "output": 1}}
+    engine = Engine({"m": ModelProvider("m", base_url="http://127.0.0.1:9", prices=prices, aliases={"opus": "large"})})
+    with pytest.raises(WorkflowError, match=r"none is known for large.*--max-cost none"):
+        server_ceiling(None, engine)

@@ -207,6 +207,7 @@ def test_a_bare_value_of_args_is_a_number_only_if_it_stays_the_same():
     for text in ("3.10", "1.0", "1e3", "007", "-0", "NaN", "Infinity", "12345678901234567890", "0.10000000000000001"):
         assert load_args(text) == text
     assert list(map(load_args, ("3.1", "42", "-7", "0", "true", "null"))) == [3.1, 42, -7, 0, True, None]
+    assert list(map(load_args, ("0.000001", "0.0000001"))) == [1e-6, "0.0000001"]
 
 
 def test_a_store_that_reads_like_a_switch_is_no_file(cli):

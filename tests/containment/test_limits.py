@@ -11,6 +11,7 @@ import pytest
 from flowcage import AgentReply, ProcessSandbox, WorkflowError
 from flowcage.testing import ScriptedProvider
 from tests.support.containers import least_cpu_seconds
+from tests.support.engines import never
 from tests.support.processes import runner_groups
 from tests.support.script_runs import echo, run_script, value_of
 
@@ -138,7 +139,7 @@ async def test_the_run_timeout_stops_a_busy_script(script, sandbox):
 
 async def test_a_parked_script_burns_no_cpu(sandbox):
     limits = {"cpu_seconds": least_cpu_seconds(sandbox), "run_timeout_ms": 2500}
-    result = await run_script(sandbox, "await new Promise(() => {})", limits=limits)
+    result = await run_script(sandbox, "await agent('a')", provider=never, limits=limits)
     assert_stopped(result, "TIMEOUT", "run_timeout_ms")
 
 

@@ -71,6 +71,14 @@ async def test_a_run_stops_paying_once_its_children_all_fail_alike(slots, most_p
     assert ("login expired" in result.error, 16 <= len(asked) <= most_paid) == (True, True)
 
 
+async def test_failures_that_quote_the_end_of_each_prompt_are_alike():
+    async def provider(request):
+        raise AgentFailed(f"cannot review {request.prompt.split()[-1]} (in src/{'x' * request.seq}.py): no such model")
+
+    script = f"return await pipeline({ITEMS}, (n) => agent('Review this. '.repeat(20) + 'a'.repeat(n + 1)))"
+    assert (await run(script, provider)).error_limit == "max_identical_failures"
+
+
 async def test_a_slow_child_that_succeeds_lets_the_run_go_on():
     failed, sixteen_have_failed = [], asyncio.Event()
 

@@ -91,22 +91,38 @@ async def test_the_api_resumes_no_run_of_another_provider(tmp_path):
         assert "began with the command cat" in (await served.api.post(f"/runs/{run.id}/resume")).text
 
 
-async def test_the_flags_of_an_earlier_releases_run_tell_its_provider(tmp_path, caplog):
-    def launched_with(model):
-        return RunStore(tmp_path, {"flags": {"model": model}})
+@pytest.mark.parametrize(
+    ("first", "other", "same", "said"),
+    [
+        ({"model": "local"}, {"model": "hosted"}, {"model": "local"}, "--model local"),
+        ({}, {"model": "hosted"}, {}, "the default provider"),
+        (
+            {"agent_command": "llm -m local sk-dummy-0001"},
+            {"agent_command": "llm -m hosted {{flowcage:env:LLM_KEY}}"},
+            {"agent_command": "llm -m local {{flowcage:env:LLM_KEY}}"},
+            "--agent-command ...,",
+        ),
+    ],
+)
+async def test_the_flags_of_an_earlier_releases_run_tell_its_provider(
+    tmp_path, caplog, monkeypatch, first, other, same, said
+):
+    def launched_with(flags):
+        return RunStore(tmp_path, {"flags": flags})
 
-    run_id = await left_answered(store := launched_with("local"), p=echo)
+    monkeypatch.setenv("LLM_KEY", "sk-dummy-0001")
+    run_id = await left_answered(store := launched_with(first), p=echo)
     [[plan]] = meddle(store, "SELECT plan FROM attempts")
     earlier = json.dumps({name: value for name, value in json.loads(plan).items() if name != "provider"})
     with store.database.writing() as connection:
         connection.execute("UPDATE attempts SET plan = ?", (earlier.encode(),))
-    async with engine(launched_with("hosted"), p=echo) as other, other.work():
-        await until(lambda: "began with --model local" in caplog.text)
-    async with engine(launched_with("local"), p=echo) as same, same.work():
+    async with engine(launched_with(other), p=echo) as worker, worker.work():
+        await until(lambda: f"began with {said}" in caplog.text)
+    async with engine(launched_with(same), p=echo) as worker, worker.work():
         assert (await Runs(tmp_path).wait(run_id)).value == "Sum up"
 
 
-def test_what_makes_a_provider_another(monkeypatch):
+def test_what_makes_a_provider_another(monkeypatch, tmp_path):
     def model(name="m", url="http://127.0.0.1:9", **settings):
         return ModelProvider(name, base_url=url, **settings).identity
 
@@ -118,4 +134,7 @@ def test_what_makes_a_provider_another(monkeypatch):
     assert model() == model(api_key="sk-dummy-0003", max_turns=2, aliases={"opus": "larger"})
     others = [model("n"), model(url="http://127.0.0.1:8"), model(aliases={"opus": "deepseek:x"})]
     others += [CommandProvider("cat").identity, CommandProvider("cat -n").identity, AcpProvider("cat").identity]
-    assert len({model(), *others}) == 7
+    others += [AcpProvider("cat", env={"BASE_URL": "http://127.0.0.1:9"}).identity]
+    others += [CommandProvider("./agent", cwd=folder, workspace_only=True).identity for folder in (tmp_path, "/")]
+    assert len({model(), *others}) == 10
+    assert len({AcpProvider("cat", env={"API_KEY": f"sk-dummy-000{n}"}).identity for n in (4, 5)}) == 1

@@ -1,6 +1,6 @@
 import pytest
 
-from flowcage.providers.keys import Redactor, keys_among
+from flowcage.seam.keys import Redactor, keys_among
 
 
 def test_an_author_is_no_secret_but_an_authorization_is():

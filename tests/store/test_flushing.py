@@ -10,7 +10,7 @@ from flowcage import Engine, ProcessSandbox, Runs, RunStore, WorkflowTool
 from flowcage.testing.model_server import Call
 from tests.support.bench import Bench, meddle, sql
 from tests.support.engines import META, never, until
-from tests.support.model_children import scripted  # noqa: F401
+from tests.support.model_children import scripted as scripted
 
 
 @pytest.fixture
@@ -56,9 +56,7 @@ async def test_a_run_that_the_tool_starts_in_the_background(tmp_path, flushed, n
         assert flushed("runs") == 1
 
 
-async def test_a_tool_call_before_it_runs_and_then_its_result(
-    tmp_path, flushed, never_later, scripted
-):  # noqa: F811
+async def test_a_tool_call_before_it_runs_and_then_its_result(tmp_path, flushed, never_later, scripted):
     def send_invoice() -> int:
         """Send it."""
         return flushed("turns")

@@ -12,7 +12,7 @@ META = {"name": "audit", "description": "a test"}
 
 
 class Children:
-    """Echoes a prompt. Refuses one in `refused`, and holds "hold" until `release` is set."""
+    """Echoes a prompt. Refuses one in `refused`, and holds "hold" and "wait" until `release` is set."""
 
     def __init__(self):
         self.requests = []
@@ -27,6 +27,8 @@ class Children:
         self.requests.append(request)
         if request.prompt in self.refused:
             raise AgentFailed("it would not", kind="refusal", raw_text="No.")
+        if request.prompt == "wait":
+            await self.release.wait()
         if request.prompt == "hold":
             self.holding.set()
             try:

@@ -32,15 +32,19 @@ def model(request):
 @pytest.mark.slow
 @pytest.mark.docker
 @pytest.mark.parametrize("framework", ["pydantic_ai", "openai_agents", "langchain"])
-def test_a_parent_corrects_its_mistakes_and_completes_a_run(framework, tmp_path):
+def test_a_parent_corrects_its_mistakes_and_completes_a_run(framework, tmp_path, tmp_path_factory):
     (tmp_path / "a.txt").write_text("apples")
     (tmp_path / "b.txt").write_text("beans")
+    home = tmp_path_factory.mktemp("home")
     with ModelServer(model) as server:
         finished = subprocess.run(
             [sys.executable, EXAMPLES / f"with_{framework}.py", "m", "Use a workflow"],
             cwd=tmp_path,
             env=clean_environment(
-                tmp_path, OPENAI_BASE_URL=server.url, OPENAI_API_KEY="dummy", OPENAI_AGENTS_DISABLE_TRACING="1"
+                home,
+                OPENAI_BASE_URL=server.url,
+                OPENAI_API_KEY="dummy",
+                OPENAI_AGENTS_DISABLE_TRACING="1",
             ),
             capture_output=True,
             text=True,

@@ -60,13 +60,13 @@ def held_in_background(home):
             send(server, "tools/call", {"name": "workflow", "arguments": call(script, run_in_background=True)}, id=1)
             run_id = json.loads(server.stdout.readline())["result"]["structuredContent"]["runId"]
             hang.started.wait()
-            yield server, run_id
+            yield server, run_id, model
         hang.closed.wait()
 
 
 @pytest.mark.parametrize(("stop", "exit_code"), [(None, 0), (signal.SIGTERM, -15)], ids=["stdin closes", "SIGTERM"])
 def test_stopping_the_server_cancels_its_background_run_and_stdout_stays_clean(tmp_path, stop, exit_code):
-    with held_in_background(tmp_path) as (server, run_id):
+    with held_in_background(tmp_path) as (server, run_id, _):
         if stop:
             server.send_signal(stop)
         else:
@@ -77,22 +77,27 @@ def test_stopping_the_server_cancels_its_background_run_and_stdout_stays_clean(t
 
 
 async def test_the_run_of_a_killed_server_is_resumed_by_the_next_one_in_its_folder(tmp_path):
-    with held_in_background(tmp_path) as (server, run_id):
-        server.kill()
-    flags = (*PROCESS, "--agent-command", "cat", "--store", default_store(tmp_path).path)
     (tmp_path / "other").mkdir()
-    async with Client(stdio_server(tmp_path / "other", *flags)) as client:
-        hidden = await client.call_tool("workflow_result", {"runId": run_id})
-    async with Client(stdio_server(tmp_path, *flags)) as client:
-        found = await client.call_tool("workflow_result", {"runId": run_id})
-        stopped = await client.call_tool("workflow_cancel", {"runId": run_id})
-        resumed = await client.call_tool("workflow", {"resumeFromRunId": run_id})
+    with held_in_background(tmp_path) as (server, run_id, model):
+        server.kill()
+        server.wait()
+        flags = (*PROCESS, "--agent-command", "cat", "--store", default_store(tmp_path).path)
+        async with Client(stdio_server(tmp_path / "other", *flags)) as client:
+            hidden = await client.call_tool("workflow_result", {"runId": run_id})
+        async with Client(stdio_server(tmp_path, *flags)) as client:
+            found = await client.call_tool("workflow_result", {"runId": run_id})
+            stopped = await client.call_tool("workflow_cancel", {"runId": run_id})
+            refused = await client.call_tool("workflow", {"resumeFromRunId": run_id})
+        model.handler = lambda request: "second"
+        async with Client(stdio_server(tmp_path, *PROCESS, "--model", "m", "--base-url", model.url)) as client:
+            resumed = await client.call_tool("workflow", {"resumeFromRunId": run_id})
     assert hidden.structured_content["errorCode"] == "RUN_NOT_FOUND"
     assert (found.is_error, found.structured_content["status"]) == (True, "interrupted")
     assert "resumeFromRunId" in found.content[0].text
     assert "has no alias" in found.content[0].text
     assert stopped.structured_content["status"] == "cancelled"
-    assert resumed.structured_content["result"] == ["first", "hold"]
+    assert "began with the model m" in refused.content[0].text
+    assert resumed.structured_content["result"] == ["first", "second"]
 
 
 def test_a_client_that_vanishes_in_mid_call_ends_the_server_quietly(tmp_path):

@@ -157,7 +157,7 @@ async def test_a_client_that_vanishes_takes_its_foreground_run_with_it(stored_en
             params = {"name": "workflow", "arguments": arguments}
             return {"jsonrpc": "2.0", "id": number, "method": "tools/call", "params": params}
 
-        await http.post(url, json=calling(2, call("await new Promise(() => {})", run_in_background=True)))
+        await http.post(url, json=calling(2, call("await agent('wait')", run_in_background=True)))
         async with http.stream("POST", url, json=calling(3, call("return agent('hold')"))):
             await children.holding.wait()
         await children.stopped.wait()

@@ -368,3 +368,10 @@ async def test_every_page_fits_as_text_and_as_data_and_the_pages_add_up(stored_e
     assert most - 20 < max(sizes) <= most
     assert json.loads("".join(page.data["resultText"] for page in pages)) == pages[0].value
     assert (pages[0].data["losses"], "and 15 lost" in pages[0].text) == (15, True)
+
+
+@pytest.mark.parametrize("script", ["log('é'.repeat(900)); throw 'é'.repeat(5000)", f"return {'é' * 3000} ("])
+async def test_an_error_fits_too(stored_engine, script):
+    answer = await WorkflowTool(stored_engine, max_result_chars=1500).call(call(script))
+    assert answer.is_error
+    assert max(len(answer.text), len(json.dumps(answer.data))) <= 1500

@@ -1,13 +1,16 @@
 """Which of an engine's providers serves a run. A stored run goes on only with the one that it began with."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from flowcage.seam.agents import Provider
 from flowcage.seam.errors import ErrorCode, WorkflowError, invalid
+from flowcage.seam.keys import naming_keys
 from flowcage.seam.plan import Plan
 from flowcage.seam.questions import StandIn
 
 _DRY_RUN = "the made-up replies of a dry run"
+_PROVIDER_FLAGS = ("provider", "model", "base_url", "agent_command", "acp_command")
 
 
 class NotOurs(WorkflowError):
@@ -34,6 +37,19 @@ def choose_provider(plan: Plan, providers: Mapping[str, Provider], *, may_change
     if plan.provider not in (None, identity) and _DRY_RUN in (plan.provider, identity):
         raise invalid(f"the run began with {plan.provider}, so it cannot go on with {identity}: start a new run")
     return name
+
+
+def require_the_same_flags(earlier: Mapping[str, Any], ours: Mapping[str, Any]) -> None:
+    """Format 2 has runs with no identity, but the flags of the command that began one tell as much."""
+
+    def chosen(flags: Mapping[str, Any]) -> dict[str, str]:
+        return {name: naming_keys(flags[name]) for name in _PROVIDER_FLAGS if name in flags}
+
+    if (began := chosen(earlier)) != chosen(ours):
+        # A command or an address may hold a key.
+        values = {name: value if name in ("provider", "model") else "..." for name, value in began.items()}
+        shown = [f"--{name.replace('_', '-')} {value}" for name, value in values.items()]
+        raise NotOurs(f"the run began with {' '.join(shown) or 'the default provider'}, and goes on only with the same")
 
 
 def _same_as_before(plan: Plan, providers: Mapping[str, Provider]) -> str:

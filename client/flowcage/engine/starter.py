@@ -17,7 +17,7 @@ from flowcage.engine import planning
 from flowcage.engine.listeners import Listeners
 from flowcage.engine.measures import Measures
 from flowcage.engine.pool import Pool, closed_too_soon
-from flowcage.engine.provider_choice import NotOurs, choose_provider, identity_of
+from flowcage.engine.provider_choice import NotOurs, choose_provider, identity_of, require_the_same_flags
 from flowcage.engine.run.live import LiveRun, RunState
 from flowcage.engine.run.setup import Setup
 from flowcage.engine.scheduler import Scheduler
@@ -31,7 +31,6 @@ from flowcage.seam.text import one_line
 from flowcage.store.journal import Journal
 from flowcage.store.lease import Lease
 from flowcage.store.queue import Queue
-from flowcage.store.records import provider_flags
 from flowcage.store.store import Leased
 from flowcage.store.writer import Writer
 from flowcage.wire.session import Session
@@ -292,11 +291,8 @@ def _require_the_same_provider(plan: Plan, scope: Scope, leased: Leased, origin:
     """Raises `NotOurs` before a sandbox is spent on the run."""
     if plan.provider is not None:
         choose_provider(plan, scope.providers)
-    elif (
-        not leased.submitted and "flags" in origin and provider_flags(leased.origin) not in ("", provider_flags(origin))
-    ):
-        # An earlier release stored no identity, but its command's flags tell as much.
-        raise NotOurs(f"the run began with {provider_flags(leased.origin)}, and goes on only with the same")
+    elif not leased.submitted and "flags" in origin and "flags" in leased.origin:
+        require_the_same_flags(leased.origin["flags"], origin["flags"])
 
 
 def _refuse_another_folder(journal: Journal, plan: Plan, scope: Scope) -> None:

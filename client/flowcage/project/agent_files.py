@@ -6,6 +6,7 @@ import re
 import textwrap
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, get_args
 
@@ -29,7 +30,7 @@ _RESTRICTION = re.compile(
 # A line of dashes, also as an editor joins or replaces them.
 _DASHES = re.compile(r"^[^\S\n]*[-‐-―−+=]+[^\S\n]*$", re.MULTILINE)
 # The lines at the top that are not prose: blank, indented, bare punctuation, a list's items, or `key: value`.
-_HEADER_LIKE = re.compile(r"(?:(?:[^\w\n]*|```\w+|[ \t-][^\n]*|[^\w\n#]*[\w-]+(?: \w+)?[^\w\n]{0,4}?[:=：][^\n]*)\n)*")
+_HEADER_LIKE = re.compile(r"\W*$|```\w+$|[ \t-]|[^\w#]*+\w[\w-]*+(?: \w+)?\W{0,4}?[:=：]")
 # A rule such as `Bash(git add, git commit)` is one tool.
 _TOOL = re.compile(r"""[^\s,;，、("']+(?:[ \t]*\([^)]*\))?""")
 _TOOL_NAME = re.compile(r"[\w*]([\w*./:-]*[\w*])?", re.ASCII)
@@ -131,8 +132,7 @@ def _restrictions(fields: dict[str, Any]) -> tuple[object, ...]:
 
 
 def _top_lines(text: str) -> str:
-    found = _HEADER_LIKE.match(text[:_LONGEST_SETTING] + "\n")
-    return found[0] if found else ""
+    return "".join(f"{line}\n" for line in takewhile(_HEADER_LIKE.match, text[:_LONGEST_SETTING].split("\n")))
 
 
 def _unusable(path: Path, reason: str) -> WorkflowError:

@@ -7,7 +7,8 @@ from pathlib import Path, PurePosixPath
 
 _DATA = r"(json|ya?ml|toml|ini|cfg|conf|properties|xml|txt|csv)"
 _NAMES = re.compile(
-    rf""" \.env([.\-_].*)? | .*\.env | \.envrc | \.flaskenv | \.dev\.vars
+    rf""" \.env([.\-_].*)? | .*\.env | \.envrc | \.flaskenv | \.dev\.vars | env\.local
+    | local\.settings\.json | settings\.local\.json
     | [._]netrc | \.npmrc | \.pypirc | \.pgpass | \.my\.cnf | \.git-credentials | \.htpasswd | \.s3cfg | \.boto
     | \.vault[-_](token|pass(word)?)(\.txt)? | \.?kubeconfig | .*\.kubeconfig | auth\.json | \.dockercfg
     | id_(rsa|dsa|ecdsa|ed25519)([-_][\w-]*)? | .*\.(pem|key|p8|p12|pfx|ppk|jks|keystore|kdbx|keytab|secrets?)
@@ -30,7 +31,8 @@ _LONGEST_PEM = 1 << 20
 
 def is_named_as_secret(folder: Path, path: str) -> bool:
     """`path` is relative to `folder`, which is absolute and may itself lie in a place such as `~/.aws`."""
-    name = PurePosixPath(path).name.casefold()
+    # An editor's backup, such as `.env~` or `#.env#`, holds the same.
+    name = PurePosixPath(path).name.casefold().strip("~#")
     if _PLACES.search(f"{folder}/{path}".casefold()):
         return True
     return not _TEMPLATE.search(name) and bool(_NAMES.fullmatch(name) or _IN_A_SECRETS_FOLDER.search(path.casefold()))

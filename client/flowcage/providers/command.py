@@ -14,7 +14,6 @@ from tempfile import TemporaryDirectory
 from flowcage.providers.agent_types import AgentType, AgentTypes, apply_agent_type, check_agent_types
 from flowcage.providers.capture import named
 from flowcage.providers.checks import checked_switch, existing_folder
-from flowcage.providers.keys import Redactor, keys_among
 from flowcage.providers.placement import enter_place, vet_place
 from flowcage.providers.process import (
     HostProcess,
@@ -28,6 +27,7 @@ from flowcage.providers.tool_rules import refuse_unenforceable
 from flowcage.schemas.reading import NotJson, read_answer
 from flowcage.seam.agents import AgentFailed, AgentReply, AgentRequest, Child, FailureKind, Usage
 from flowcage.seam.errors import invalid, misconfigured
+from flowcage.seam.keys import Redactor, keys_among
 from flowcage.seam.limits import MIB
 from flowcage.seam.text import clip, one_line, well_formed
 
@@ -64,7 +64,7 @@ class CommandProvider:
         self._enforces_restrictions = checked_switch("enforces_restrictions", enforces_restrictions)
         self._cwd = existing_folder(cwd)
         self._words = command_words(command)
-        self.identity = command_identity("command", command)
+        self.identity = command_identity("command", command, self._cwd)
         self._host_command = (
             () if checked_switch("workspace_only", workspace_only) else find_command(command, self._cwd)
         )
@@ -183,7 +183,7 @@ class _CommandChild(ABC):
         if (schema := self._request.schema) is None:
             if not text.strip():
                 self._request.warn(f"the command for {named(self._request)} printed nothing, so its reply is empty")
-            return AgentReply(text=self.redactor.text(text.removesuffix("\n")), usage=self.usage)
+            return AgentReply(text=self.redactor.reply(text.removesuffix("\n"), self._request.warn), usage=self.usage)
         try:
             value, faults = await read_answer(text, schema, self._request.limits, self.redactor.json)
         except NotJson as error:

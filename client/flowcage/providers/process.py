@@ -19,10 +19,10 @@ from anyio.to_thread import run_sync
 from flowcage.project.git import REPOSITORY_VARIABLES
 from flowcage.providers import descendants
 from flowcage.providers.descendants import GRACE_SECONDS
-from flowcage.providers.keys import Redactor, keys_among
 from flowcage.seam.agents import AgentRequest
 from flowcage.seam.cleanup import uninterrupted
 from flowcage.seam.errors import ErrorCode, WorkflowError, misconfigured
+from flowcage.seam.keys import Redactor, keys_among
 
 _SHELL_OPERATORS = {"|", "||", "&", "&&", ";", "<", ">", ">>", "2>", "2>&1"}
 _STDERR_SHOWN = 2000
@@ -55,11 +55,16 @@ def find_command(command: str | Sequence[str], cwd: Path, search_path: str | Non
     return (str(Path(found).absolute()), *words[1:])
 
 
-def command_identity(kind: str, command: str | Sequence[str]) -> str:
+def command_identity(kind: str, command: str | Sequence[str], cwd: Path, env: Mapping[str, str] | None = None) -> str:
     """Its arguments may hold a key, so only a digest of them is shown, and a new key does not change that."""
-    words = command_words(command)
-    digest = hashlib.sha256(os.fsencode(Redactor(keys_among(os.environ)).text(shlex.join(words))))
-    return f"the {kind} {Path(words[0]).name} (#{digest.hexdigest()[:8]})"
+    program, *arguments = command_words(command)
+    if "/" in program:
+        program = os.path.normpath(cwd / os.path.expanduser(program))
+    # A variable can send the same program to another server.
+    words = [*sorted(f"{name}={value}" for name, value in (env or {}).items()), program, *arguments]
+    redactor = Redactor([*keys_among(os.environ), *keys_among(env or {})])
+    digest = hashlib.sha256(os.fsencode(redactor.text(shlex.join(words))))
+    return f"the {kind} {Path(program).name} (#{digest.hexdigest()[:8]})"
 
 
 def _split(command: str) -> list[str]:

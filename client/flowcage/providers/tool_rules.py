@@ -76,7 +76,7 @@ def _refuse_a_slip(rule: str, tools: Tools, kept: set[str]) -> None:
     if name in _OUR_NAMES or name in _OUR_NAMES.values() or name in _OTHERS_OF_CLAUDE_CODE or name.startswith("mcp__"):
         return
     known = sorted({spelling for key in kept for spelling in _names(key, tools[key])})
-    for part in re.split(r"[./:]", name):
+    for part in re.split(r"[./:]", name, maxsplit=3):
         if meant := difflib.get_close_matches(part, known, n=1, cutoff=0.75):
             raise invalid(f"disallowedTools has {one_line(rule, 80)!r}, which names no tool; did you mean {meant[0]}?")
 

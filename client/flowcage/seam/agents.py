@@ -142,7 +142,7 @@ class AgentFailed(Exception):
 
 
 class PromptRejected(AgentFailed):
-    """A server refused this prompt for free, and its provider finds out by itself whether it would refuse any."""
+    """A server refused the prompt and charged nothing. It does not count towards `max_identical_failures`."""
 
 
 class Child(Protocol):

@@ -4,6 +4,7 @@ import codecs
 import json
 import math
 import re
+from decimal import Decimal
 from itertools import accumulate
 from typing import Any
 
@@ -116,7 +117,8 @@ def read_scalar(written: str) -> Any:
     word = written.strip()
     if re.fullmatch(r"true|false|null|0|-?[1-9][0-9]{0,15}", word) and abs((value := json.loads(word)) or 0) <= 2**53:
         return value
-    is_fraction = re.fullmatch(r"-?[0-9]+\.[0-9]*[1-9]", word) and repr(float(word)) == word
+    # JavaScript writes smaller ones with an exponent.
+    is_fraction = re.fullmatch(r"-?(?!0\.0{6})[0-9]+\.[0-9]*[1-9]", word) and f"{Decimal(repr(float(word))):f}" == word
     return float(word) if is_fraction else written
 
 

@@ -2,8 +2,6 @@
 
 import dataclasses
 import json
-import shlex
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, Literal, TypeVar, get_args
@@ -81,13 +79,6 @@ class Command:
 def has_borrowed_children(origin: dict[str, Any]) -> bool:
     """They were those of the dsh that began the run. No worker has them, so none may take the run when that dies."""
     return "dsh" in origin
-
-
-def provider_flags(origin: Mapping[str, Any]) -> str:
-    """The flags by which a command chose its provider, as they are typed."""
-    flags = origin.get("flags") or {}
-    names = ("provider", "model", "base_url", "agent_command", "acp_command")
-    return shlex.join(word for name in names if name in flags for word in (f"--{name.replace('_', '-')}", flags[name]))
 
 
 def to_json(model: BaseModel, *without: str) -> bytes:

@@ -1,9 +1,11 @@
 """What every tool is, to the framework that offers it to a model."""
 
+import json
 import re
 from abc import ABC, abstractmethod
+from bisect import bisect_right
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from flowcage.seam.errors import ErrorCode, WorkflowError, misconfigured
@@ -12,6 +14,8 @@ from flowcage.tool.arguments import checked_arguments
 
 OnProgress = Callable[[str], Awaitable[object]]
 ERROR_LENGTH = 4000
+# An answer's fixed words take some of this. A lower max_result_chars bounds only the value.
+LEAST_ROOM = 1000
 # Model APIs allow 64 characters, and a companion's suffix takes 7.
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,57}")
 
@@ -52,10 +56,13 @@ class Tool(ABC):
         the call waits for, unless that runs in the background. `parent` reaches providers as `AgentRequest.parent`.
         """
         try:
-            return await self._answer(self._checked(arguments), parent, on_progress)
+            result = await self._answer(self._checked(arguments), parent, on_progress)
         except WorkflowError as error:
             text = f"{error.code}: {well_formed(clip(error.message, ERROR_LENGTH))}\n{advice(error.code)}".rstrip()
-            return ToolResult(text, {"errorCode": error.code.value, "notes": [text]}, is_error=True)
+            result = ToolResult(text, {"errorCode": error.code.value, "notes": [text]}, is_error=True)
+        if result.is_error and self.max_result_chars:
+            return _shortened(result, max(self.max_result_chars, LEAST_ROOM))
+        return result
 
     def _checked(self, arguments: Mapping[str, Any] | str) -> dict[str, Any]:
         return checked_arguments(arguments, self.input_schema)
@@ -63,6 +70,24 @@ class Tool(ABC):
     @abstractmethod
     async def _answer(self, arguments: dict[str, Any], parent: Any, on_progress: OnProgress | None) -> ToolResult:
         """`arguments` fit `input_schema`. A `WorkflowError` becomes a tool error."""
+
+
+def _shortened(error: ToolResult, room: int) -> ToolResult:
+    """Its text is its notes, of which the longest are cut."""
+
+    def within(length: int) -> ToolResult:
+        notes = [clip(note, length) for note in error.data["notes"]]
+        return replace(error, text="\n".join(notes), data=error.data | {"notes": notes})
+
+    if size_of(error) <= room:
+        return error
+    lengths = range(1, room)
+    return within(lengths[max(0, bisect_right(lengths, room, key=lambda length: size_of(within(length))) - 1)])
+
+
+def size_of(result: ToolResult) -> int:
+    """In the longer of its two forms. A client counts UTF-16 units, and may escape all that is not ASCII."""
+    return max(len(result.text.encode("utf-16-le", "replace")) // 2, len(json.dumps(result.data)))
 
 
 def advice(code: ErrorCode | None) -> str:

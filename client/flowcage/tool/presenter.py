@@ -17,7 +17,7 @@ from flowcage.seam.questions import Question
 from flowcage.seam.results import RunResult, RunSummary
 from flowcage.seam.text import clip, one_line, well_formed
 from flowcage.seam.values import measure
-from flowcage.tool.base import ERROR_LENGTH, ToolResult, advice
+from flowcage.tool.base import ERROR_LENGTH, LEAST_ROOM, ToolResult, advice, size_of
 
 # MCP's libraries refuse JSON nested about as deep as a script may return it.
 _DEEPEST_DATA = 64
@@ -25,8 +25,6 @@ _DEEPEST_DATA = 64
 _MOST_INDENTS = 4_000_000
 _LOG_LINE_LENGTH = 1000
 _QUESTIONS_SHOWN = 10
-# An answer's fixed words take some of this. A lower max_result_chars bounds only the value.
-_LEAST_ROOM = 1000
 
 
 @dataclass(frozen=True)
@@ -66,9 +64,9 @@ class Presenter:
 
         def longest_that_fits() -> ToolResult:
             ends = range(offset + 1, min(len(whole), offset + self.max_chars) + 1)
-            if _size(longest := up_to(ends[-1])) <= self._room:
+            if size_of(longest := up_to(ends[-1])) <= self._room:
                 return longest
-            fitting = bisect_right(ends[:-1], self._room, key=lambda end: _size(up_to(end)))
+            fitting = bisect_right(ends[:-1], self._room, key=lambda end: size_of(up_to(end)))
             return up_to(ends[max(0, fitting - 1)])
 
         return await anyio.to_thread.run_sync(longest_that_fits)
@@ -76,11 +74,11 @@ class Presenter:
     @property
     def _room(self) -> int:
         """For a whole answer."""
-        return max(self.max_chars, _LEAST_ROOM)
+        return max(self.max_chars, LEAST_ROOM)
 
     def _fitted(self, notes: list[str]) -> list[str]:
         """As many of `notes` as leave most of the room to the rest."""
-        room = max(self.max_chars // 3, _LEAST_ROOM // 2)
+        room = max(self.max_chars // 3, LEAST_ROOM // 2)
         sizes = list(accumulate(len(json.dumps(note)) + 2 for note in notes))
         kept = bisect_right(sizes, room)
         return notes if kept == len(notes) else [*notes[:kept], f"[Cut: {count(len(notes) - kept, 'more line')}.]"]
@@ -162,11 +160,6 @@ class Presenter:
 
 def brief(run_id: str, status: str, *lines: str, is_error: bool = False) -> ToolResult:
     return ToolResult("\n".join(lines), {"runId": run_id, "status": status, "notes": list(lines)}, is_error)
-
-
-def _size(result: ToolResult) -> int:
-    """In the longer of its two forms. A client counts UTF-16 units, and may escape all that is not ASCII."""
-    return max(len(result.text.encode("utf-16-le", "replace")) // 2, len(json.dumps(result.data)))
 
 
 def _subject(run_id: str, name: str) -> str:

@@ -87,7 +87,7 @@ async def test_an_unknown_model_is_refused():
     ("settings", "agent_type", "expected"),
     [
         ({}, None, "reject_once reject_once allow_once"),
-        ({"permissions": "allow"}, "Explore", "allow_once reject_once allow_once"),
+        ({"permissions": "allow", "enforces_restrictions": True}, "Explore", "allow_once reject_once allow_once"),
     ],
 )
 async def test_permissions(settings, agent_type, expected):

@@ -5,9 +5,9 @@ from random import Random
 import pytest
 
 from flowcage import Engine, ProcessSandbox
-from flowcage.providers.keys import Redactor
 from flowcage.providers.model.file_text import numbered_lines, replaced, rewritten
 from flowcage.providers.model.tool_errors import ToolError
+from flowcage.seam.keys import Redactor
 from flowcage.testing.model_server import Call
 from tests.support.engines import META
 from tests.support.model_children import KEY, scripted  # noqa: F401
@@ -100,3 +100,17 @@ async def test_no_tool_puts_a_redaction_into_a_file(scripted, bubblewrap, tmp_pa
     git(folder, "apply", "--whitespace=nowarn", "patch")
     assert result.changes.files == ("settings",)
     assert (folder / "settings").read_bytes() == f"key = {KEY}\r\nlevel = new\r\n".encode()
+
+
+async def test_a_mark_from_another_childs_reply_is_not_written(scripted, bubblewrap, tmp_path):  # noqa: F811
+    folder = make_repository(tmp_path, {"settings": "a\r\n"})
+    provider, server = scripted(
+        Call("write_file", {"path": "copy", "content": "key = [redacted]\n"}),
+        Call("write_file", {"path": "settings", "content": "a\n"}),
+        "done",
+    )
+    async with Engine({"m": provider}, sandbox=ProcessSandbox(warm=0), workspace=bubblewrap(folder)) as engine:
+        result = await engine.run("return await agent('Save this: key = [redacted]')", meta=META)
+    refused, unchanged = server.requests[-1].tool_results
+    assert ("stands for a key" in refused, "settings is unchanged" in unchanged) == (True, True)
+    assert result.changes.files == ()

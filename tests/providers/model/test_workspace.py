@@ -4,12 +4,12 @@ import os
 
 import pytest
 
-from flowcage.providers.keys import Redactor
 from flowcage.providers.model import workspace as workspace_module
 from flowcage.providers.model.confined import MAX_FILE_BYTES, ConfinedFolder
 from flowcage.providers.model.editing import Editor
 from flowcage.providers.model.tool_errors import ToolError
 from flowcage.providers.model.workspace import MAX_OUTPUT, FolderReader
+from flowcage.seam.keys import Redactor
 
 FORBIDDEN = [
     "../outside/secret.txt",

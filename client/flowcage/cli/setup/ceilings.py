@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from typer import BadParameter
 
 from flowcage.cli.display import output
-from flowcage.seam.errors import WorkflowError
+from flowcage.seam.errors import WorkflowError, misconfigured
 
 if TYPE_CHECKING:
     from flowcage.engine.engine import Engine
@@ -31,6 +31,8 @@ def server_ceiling(written: str | None, engine: "Engine") -> float | None:
     try:
         provider.check_prices()
     except WorkflowError as error:
+        if provider.has_prices:
+            raise misconfigured(f"runs get a ceiling by default, and {error}. Or give --max-cost none") from None
         output.note(f"warning: runs have no ceiling on their cost, since {error}", "yellow")
         return None
     output.note(f"each run may cost at most ${DEFAULT_DOLLARS:g}; --max-cost DOLLARS changes that, and `none` lifts it")

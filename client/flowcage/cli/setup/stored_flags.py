@@ -9,21 +9,14 @@ import re
 from typing import Any
 
 from flowcage.cli.setup.flags import Flags
-from flowcage.providers.keys import REDACTED, Redactor, keys_among
 from flowcage.seam.errors import misconfigured
+from flowcage.seam.keys import NAMED_KEY, naming_keys
 
 _COMMANDS = ("agent_command", "acp_command")
-_REFERENCE = re.compile(r"\{\{flowcage:env:(\w+)\}\}")
 
 
 def without_keys(given: dict[str, Any]) -> dict[str, Any]:
-    def stored(command: str) -> str:
-        for name, value in sorted(os.environ.items(), key=lambda variable: -len(variable[1])):
-            if name.isidentifier() and REDACTED in Redactor(keys_among({name: value})).text(value):
-                command = command.replace(value, f"{{{{flowcage:env:{name}}}}}")
-        return command
-
-    return given | {name: stored(given[name]) for name in _COMMANDS if name in given}
+    return given | {name: naming_keys(given[name]) for name in _COMMANDS if name in given}
 
 
 def with_keys(flags: Flags) -> Flags:
@@ -33,5 +26,5 @@ def with_keys(flags: Flags) -> Flags:
         return os.environ[reference[1]]
 
     given = flags.given()
-    commands: dict[str, Any] = {name: _REFERENCE.sub(value, given[name]) for name in _COMMANDS if name in given}
+    commands: dict[str, Any] = {name: NAMED_KEY.sub(value, given[name]) for name in _COMMANDS if name in given}
     return dataclasses.replace(flags, **commands)

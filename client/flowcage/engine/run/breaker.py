@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import string
 from collections import Counter
 
 from flowcage.engine.run.calls import Call
@@ -9,7 +10,9 @@ from flowcage.seam.errors import ErrorCode, WorkflowError
 from flowcage.seam.results import ChildFailure
 from flowcage.seam.text import one_line
 
+_CHARACTERS_READ = 4000
 _WORD = re.compile(r"\w+")
+_PUNCTUATION = string.punctuation + "‘’“”…"
 
 
 class Breaker:
@@ -47,12 +50,12 @@ class Breaker:
             self._has_succeeded, self._tripped_by = True, None
             self._wake()
 
-    def note_failure(self, failure: ChildFailure) -> None:
+    def note_failure(self, failure: ChildFailure, prompt: str) -> None:
         if self._has_succeeded:
             return
         # One cause reads differently for each child, by its item's name, a time or a request's id.
-        own = set(_WORD.findall(failure.label))
-        words = (word for word in _WORD.findall(failure.reason) if word.isalpha() and word not in own)
+        own = set(_WORD.findall(f"{failure.label} {prompt[:_CHARACTERS_READ]} {prompt[-_CHARACTERS_READ:]}"))
+        words = (word for word in _plain_words(failure.reason) if word not in own)
         self._ways[way := hash((failure.kind, *words))] += 1
         if self._ways[way] >= self._most:
             self._tripped_by = failure
@@ -60,3 +63,8 @@ class Breaker:
     def _wake(self) -> None:
         self._changed.set()
         self._changed.clear()
+
+
+def _plain_words(text: str) -> list[str]:
+    """Without paths, numbers and ids."""
+    return [word for piece in text.split() if (word := piece.strip(_PUNCTUATION)).isalpha()]

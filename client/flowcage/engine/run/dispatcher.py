@@ -218,11 +218,12 @@ class Dispatcher:
             self.slots.hold("quota", until)
             return
         loss = self._judge.loss(child.call, error)
+        # These cost nothing, so there is nothing for the breaker to save.
         is_free = (
             child.call.is_command or isinstance(error, PromptRejected) or isinstance(self._setup.provider, StandIn)
         )
         if not is_free and loss.failure.reason != STOPPED:
-            self._breaker.note_failure(loss.failure)
+            self._breaker.note_failure(loss.failure, child.request.prompt if child.request else "")
         self._end(child, "failed", loss.error or "null", loss)
         if loss.error and loss.stops_the_run:
             self._stop_run(loss.error)

@@ -49,7 +49,7 @@ class AcpProvider:
         self._env = _checked_variables({} if env is None else env)
         self._cwd = existing_folder(cwd)
         self._command = find_command(command, self._cwd, self._env.get("PATH"))
-        self.identity = command_identity("ACP agent", command)
+        self.identity = command_identity("ACP agent", command, self._cwd, self._env)
         self._permissions = permissions
         self._asks_first = checked_switch("enforces_restrictions", enforces_restrictions)
         self._agent_types = check_agent_types(agent_types)

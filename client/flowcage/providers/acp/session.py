@@ -130,7 +130,8 @@ class AgentSession:
         for _ in range(1 + _MOST_REMINDERS):
             await self._take_turn(message)
             if self._client.last_message.strip():
-                return AgentReply(text=self._redactor.text(self._client.last_message), usage=self.usage)
+                text = self._redactor.reply(self._client.last_message, self._request.warn)
+                return AgentReply(text=text, usage=self.usage)
             message = "You ended your turn without a message. Give your answer now."
         raise self._failed("invalid_output", f"after {_MOST_REMINDERS} reminders, the agent had still said nothing")
 

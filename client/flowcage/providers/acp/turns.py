@@ -7,9 +7,9 @@ from typing import Any
 from acp.schema import ToolCallProgress, ToolCallStart
 
 from flowcage.providers.capture import as_json
-from flowcage.providers.keys import Redactor
 from flowcage.seam.agents import AgentRequest
 from flowcage.seam.errors import WorkflowError
+from flowcage.seam.keys import Redactor
 from flowcage.seam.spending import Usage
 from flowcage.seam.text import clip
 from flowcage.seam.turns import Turn

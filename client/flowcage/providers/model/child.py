@@ -13,7 +13,6 @@ from pydantic_ai.messages import (
 )
 
 from flowcage.providers.capture import CAPTURE_TOOL, Capture, named
-from flowcage.providers.keys import Redactor
 from flowcage.providers.model import output, responses
 from flowcage.providers.model.asker import Asker
 from flowcage.providers.model.conversation import Conversation
@@ -22,6 +21,7 @@ from flowcage.providers.model.faults import Fault
 from flowcage.providers.model.record import Record
 from flowcage.providers.model.tool_calls import ToolCaller
 from flowcage.seam.agents import AgentFailed, AgentReply, AgentRequest, Usage
+from flowcage.seam.keys import Redactor
 from flowcage.seam.text import clip, one_line, well_formed
 
 _MOST_REMINDERS_IN_A_ROW = 2

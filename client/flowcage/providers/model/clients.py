@@ -11,13 +11,13 @@ from pydantic_ai.models import Model, infer_model
 from pydantic_ai.profiles import ModelProfile
 from pydantic_ai.settings import ModelSettings
 
-from flowcage.providers.keys import keys_among
 from flowcage.providers.model.endpoints import HOME_URLS, Endpoint, provider_class
 from flowcage.providers.model.http import NO_KEY, HttpClient
 from flowcage.providers.model.proxies import proxy_for
 from flowcage.providers.model.settings import ProviderSettings
 from flowcage.seam.agents import AgentRequest
 from flowcage.seam.errors import misconfigured
+from flowcage.seam.keys import keys_among
 
 _URL_PARAMETERS = ("base_url", "azure_endpoint", "api_base")
 # Their libraries are built on another HTTP client than ours.

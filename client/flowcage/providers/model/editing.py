@@ -7,9 +7,9 @@ from typing import Annotated, Any
 from anyio.to_thread import run_sync
 from pydantic import Field
 
-from flowcage.providers.keys import Redactor
 from flowcage.providers.model.confined import ConfinedFolder
-from flowcage.providers.model.file_text import replaced, rewritten
+from flowcage.providers.model.file_text import confirmation, replaced, rewritten
+from flowcage.seam.keys import Redactor
 
 
 class Editor:
@@ -29,8 +29,8 @@ class Editor:
             content: The whole text.
         """
         data = await self._folder.read(path) if os.path.lexists(self._folder.locate(path)) else b""
-        self._folder.write(path, await run_sync(rewritten, data, content, path, self._redactor))
-        return f"wrote {path}"
+        self._folder.write(path, new := await run_sync(rewritten, data, content, path, self._redactor))
+        return confirmation(path, data, new)
 
     async def edit_file(self, path: str, old_text: Annotated[str, Field(min_length=1)], new_text: str) -> str:
         """Replace one passage of a file in the workspace.

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
-from flowcage.providers.keys import checked_key, read_key
 from flowcage.providers.model.settings import ModelSpec, ProviderSettings
 from flowcage.seam.errors import misconfigured
+from flowcage.seam.keys import checked_key, read_key
 
 if TYPE_CHECKING:
     from pydantic_ai.models import Model

@@ -3,16 +3,16 @@
 A model sees no line endings, no byte order mark, no bytes that are not UTF-8, no keys and no end of a very long line.
 """
 
-import re
 import codecs
 import io
+import re
 from collections.abc import Hashable, Sequence
 from difflib import SequenceMatcher
 from itertools import islice
 
-from flowcage.providers.keys import REDACTED, Redactor
 from flowcage.providers.model.confined import check_new_size
 from flowcage.providers.model.tool_errors import ToolError
+from flowcage.seam.keys import REDACTED, Redactor
 from flowcage.seam.text import clip
 
 MAX_OUTPUT = 40_000
@@ -140,3 +140,10 @@ def _ending(line: bytes) -> bytes:
 
 def _is_utf8(data: bytes) -> bool:
     return data.decode(errors="replace").encode() == data
+
+
+def confirmation(path: str, before: bytes, after: bytes) -> str:
+    """A model that set out to change only line endings must not think that it has."""
+    if before and before == after:
+        return f"{path} is unchanged: a rewrite keeps a file's line endings, its last one and its byte order mark"
+    return f"wrote {path}"

@@ -10,7 +10,6 @@ from anyio.lowlevel import RunVar
 from flowcage.providers import briefing
 from flowcage.providers.agent_types import AgentType, apply_agent_type, check_agent_types
 from flowcage.providers.capture import Capture
-from flowcage.providers.keys import Redactor, keys_among
 from flowcage.providers.model import output
 from flowcage.providers.model.asker import Asker
 from flowcage.providers.model.child import ModelChild
@@ -32,6 +31,7 @@ from flowcage.providers.model.traffic import Traffic
 from flowcage.providers.model.verdicts import FaultJudge
 from flowcage.providers.placement import enter_place, vet_place
 from flowcage.seam.agents import AgentRequest
+from flowcage.seam.keys import REDACTED, Redactor, keys_among
 
 
 class Launcher:
@@ -66,6 +66,8 @@ class Launcher:
         client = self._clients[self.router.choose(request.provider, request.model, request.warn)]
         max_turns = min(self._settings.max_turns, agent_type.max_turns or self._settings.max_turns)
         redactor = self._redactor.adding(keys_among(request.workspace.env) if request.workspace else ())
+        # An earlier child's reply may bring the mark here, and nothing says whether a key stood there.
+        redactor.has_redacted = REDACTED in request.prompt and redactor.has_keys
         async with (
             enter_place(request, self._toolbox.workspace) as place,
             self._toolbox.open(place, agent_type, redactor) as tools,
@@ -74,6 +76,10 @@ class Launcher:
             with request.report.waiting():
                 system_prompt = await briefing.system_prompt(agent_type, place)
             yield self._child(place.request, client, tools, system_prompt, max_turns, redactor)
+
+    @property
+    def has_prices(self) -> bool:
+        return any(not pricing.unpriced for pricing in self._pricings.values())
 
     def check_prices(self) -> None:
         for client, pricing in self._pricings.items():

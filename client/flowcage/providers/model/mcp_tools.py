@@ -14,7 +14,6 @@ from mcp.client.stdio import stdio_client
 from mcp.client.streamable_http import streamable_http_client
 from pydantic_ai.tools import ToolDefinition
 
-from flowcage.providers.keys import Redactor
 from flowcage.providers.model.proxies import proxy_for
 from flowcage.providers.model.settings import McpServer
 from flowcage.providers.model.tool_errors import ToolError
@@ -22,6 +21,7 @@ from flowcage.providers.model.tools import ChildTool, portable_name
 from flowcage.schemas.portable import portable
 from flowcage.seam.agents import current_request
 from flowcage.seam.errors import ErrorCode, WorkflowError, describe
+from flowcage.seam.keys import Redactor
 from flowcage.seam.text import one_line
 
 _START_SECONDS = 60

@@ -56,6 +56,11 @@ class ModelProvider:
         """Entering refuses a model, agent type or isolation that the host has not provided for."""
         return self._launcher.open(request)
 
+    @property
+    def has_prices(self) -> bool:
+        """Whether it knows the price of any of its models."""
+        return self._launcher.has_prices
+
     def check_prices(self) -> None:
         """Raise unless the cost of a request to each of its models can be bounded. A run with `max_cost` calls it."""
         self._launcher.check_prices()

@@ -15,12 +15,12 @@ from pydantic import TypeAdapter, ValidationError
 from pydantic_ai.messages import ModelResponse
 
 from flowcage.providers.capture import encodable, named
-from flowcage.providers.keys import REDACTED, Redactor
 from flowcage.providers.model import responses
 from flowcage.providers.model.exchange import Exchange
 from flowcage.providers.model.faults import Fault
 from flowcage.seam.agents import AgentRequest
 from flowcage.seam.cleanup import uninterrupted
+from flowcage.seam.keys import REDACTED, Redactor
 from flowcage.seam.spending import Usage
 from flowcage.seam.turns import Transcript, Turn
 

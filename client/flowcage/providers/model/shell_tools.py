@@ -12,13 +12,20 @@ from typing import Annotated
 from anyio.to_thread import run_sync
 from pydantic import Field
 
-from flowcage.providers.keys import Redactor
 from flowcage.providers.model.confined import MAX_FILE_BYTES
-from flowcage.providers.model.file_text import MAX_OUTPUT, numbered_lines, refuse_redacted, replaced, rewritten
+from flowcage.providers.model.file_text import (
+    MAX_OUTPUT,
+    confirmation,
+    numbered_lines,
+    refuse_redacted,
+    replaced,
+    rewritten,
+)
 from flowcage.providers.model.tool_errors import ToolError
 from flowcage.providers.model.tools import ChildTool, function_tool
 from flowcage.providers.model.workspace import plain_glob
 from flowcage.seam.errors import ErrorCode, WorkflowError
+from flowcage.seam.keys import Redactor
 from flowcage.seam.text import clip
 from flowcage.seam.workspace import CommandResult, WorkspaceView
 
@@ -138,10 +145,11 @@ class ShellTools:
             content: The whole text.
         """
         async with self._view.editing:
-            data = await run_sync(rewritten, await self._read(path, may_be_new=True), content, path, self._redactor)
+            old = await self._read(path, may_be_new=True)
+            data = await run_sync(rewritten, old, content, path, self._redactor)
             with _told_to_the_model():
                 await self._view.write(path, data)
-        return f"wrote {path}"
+        return confirmation(path, old, data)
 
     async def edit_file(
         self, path: str, old_text: Annotated[str, Field(min_length=1)], new_text: str, replace_all: bool = False

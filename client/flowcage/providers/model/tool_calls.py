@@ -10,13 +10,13 @@ from typing import Any
 from pydantic_ai.messages import ToolCallPart, ToolReturnPart
 
 from flowcage.providers.heartbeat import busy
-from flowcage.providers.keys import Redactor
 from flowcage.providers.model import responses
 from flowcage.providers.model.record import Record, fingerprint
 from flowcage.providers.model.tool_errors import ToolError
 from flowcage.providers.model.tools import ChildTool
 from flowcage.seam.agents import AgentRequest, running_request
 from flowcage.seam.errors import ErrorCode, WorkflowError, describe
+from flowcage.seam.keys import Redactor
 from flowcage.seam.text import one_line, well_formed
 from flowcage.seam.values import decode
 

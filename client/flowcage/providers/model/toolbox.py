@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from flowcage.providers.agent_types import AgentType
-from flowcage.providers.keys import Redactor, keys_among, read_key
 from flowcage.providers.model.confined import ConfinedFolder
 from flowcage.providers.model.editing import Editor
 from flowcage.providers.model.settings import ProviderSettings
@@ -17,6 +16,7 @@ from flowcage.providers.model.workspace import FolderReader
 from flowcage.providers.placement import Place
 from flowcage.providers.tool_rules import NO_TOOLS, ToolName, choose_tools, tools_to_approve
 from flowcage.seam.agents import AgentRequest
+from flowcage.seam.keys import Redactor, keys_among, read_key
 
 _NO_KEYS = Redactor([])
 """For tools that only read, or are only looked at."""

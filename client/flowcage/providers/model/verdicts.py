@@ -2,12 +2,12 @@
 
 from collections.abc import Awaitable, Callable
 
-from flowcage.providers.keys import Redactor
 from flowcage.providers.model.clients import ModelClient
 from flowcage.providers.model.faults import Fault
 from flowcage.providers.model.retries import LONGEST_RETRY_AFTER
 from flowcage.seam.agents import AgentFailed, FailureKind, PromptRejected
 from flowcage.seam.errors import ErrorCode, WorkflowError
+from flowcage.seam.keys import Redactor
 from flowcage.seam.text import one_line
 
 MOST_LOSSES_IN_A_ROW = 10

@@ -1,17 +1,19 @@
-"""Reading API keys from the environment, and keeping them out of everything that leaves the provider."""
+"""Reading API keys from the environment, and keeping them out of replies, errors and the store."""
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from flowcage.seam.errors import misconfigured
 
 REDACTED = "[redacted]"
+NAMED_KEY = re.compile(r"\{\{flowcage:env:(\w+)\}\}")
 # Replacing anything shorter would garble ordinary text.
 _SHORTEST_SECRET = 8
-# What a local server or a test database takes in place of a secret, such as "lm-studio" or "postgres".
-_PLACEHOLDER = re.compile(r"[a-z_-]{1,11}|sk-no-key-required")
+# What a local server or a test database takes in place of a secret, such as "lm-studio" or "postgres", and a setting
+# that only has a secret's name, such as CACHE_KEY=requirements.txt.
+_PLACEHOLDER = re.compile(r"[A-Za-z][a-z_-]{0,10}|sk-no-key-required|[a-z_./-]+\.[a-z]{2,4}")
 _SECRET_NAME = re.compile(
     r"auth(?!or_)|cookie|key(?!board|chain|map|ring)|passw(or)?d|passphrase|secret|token(?!iz|s)|"
     r"credential|_(pass|pwd|pat)$",
@@ -19,7 +21,8 @@ _SECRET_NAME = re.compile(
 )
 # These say where or what a secret is, as SSH_AUTH_SOCK does.
 _ABOUT_A_SECRET = re.compile(
-    r"[_-](dir|endpoint|env|file|host|method|mode|name|path|sock|type|ur[il])$|^XAUTHORITY$|^FLOWCAGE_CALL_KEY$",
+    r"[_-](count|dir|endpoint|env|file|host|limit|method|mode|name|path|provider|sock|type|ur[il])$|"
+    r"^(XAUTHORITY|FLOWCAGE_CALL_KEY|GIT_CONFIG_KEY_\d+)$",
     re.IGNORECASE,
 )
 _PASSWORD_IN_A_URL = re.compile(r"://[^/:@\s]*:([^/@\s]+)@")
@@ -55,6 +58,14 @@ def keys_among(named: Mapping[str, str]) -> list[str]:
     return keys
 
 
+def naming_keys(command: str) -> str:
+    """With the name of its variable in place of each key from the environment."""
+    for name, value in sorted(os.environ.items(), key=lambda variable: -len(variable[1])):
+        if name.isidentifier() and Redactor(keys_among({name: value})).text(value) != value:
+            command = command.replace(value, f"{{{{flowcage:env:{name}}}}}")
+    return command
+
+
 class Redactor:
     def __init__(self, keys: Iterable[str | None]) -> None:
         # Longest first, in case one key contains another.
@@ -63,6 +74,10 @@ class Redactor:
         self.has_redacted = False
         """Whether it has taken a key out of some content."""
 
+    @property
+    def has_keys(self) -> bool:
+        return bool(self._real_keys)
+
     def adding(self, keys: Iterable[str]) -> "Redactor":
         return Redactor([*self._keys, *keys])
 
@@ -70,6 +85,11 @@ class Redactor:
         """For a reply or a file's content, where a placeholder is more likely meant as a word, and stays."""
         redacted = _without(self._real_keys, text)
         self.has_redacted |= redacted != text
+        return redacted
+
+    def reply(self, text: str, warn: Callable[[str], object]) -> str:
+        if (redacted := self.text(text)) != text:
+            warn(f"a reply held the value of a key from the environment, and has {REDACTED} in its place")
         return redacted
 
     def error(self, text: str) -> str:
