@@ -251,8 +251,9 @@ def guarded(name, guards="@route\n@login_required\n"):
         ),
         (guarded("view") + guarded("edit"), guarded("view", "@login_required\n") + guarded("edit"), guarded("edit")),
         ("a\nb\nc\nd\n", "a\nB\nd\n", "a\nB\nc\nd\n"),
+        ("v1\n\nunreleased\n\nfix\n", "v1\n\nMay\n\nfix\n", "v2\n\nunreleased\n\nmore\nv1\n\nJune\n\nfix\n"),
     ],
-    ids=["copied", "moved", "removed", "half-made"],
+    ids=["copied", "moved", "removed", "half-made", "new-heading"],
 )
 async def test_a_change_whose_place_is_in_doubt_is_a_conflict(bubblewrap, project, base, runs, users):
     (views := project / "views.py").write_text(base)

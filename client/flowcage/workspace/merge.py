@@ -120,22 +120,18 @@ def _merge(base: Text, ours: Text, by_us: list[Hunk], by_them: list[Hunk]) -> by
             raise Conflict
         start, end = (hunk.start, hunk.end) if hunk.start < hunk.end else (max(hunk.start - 1, 0), hunk.end + 1)
         above, below = _around(anchors, start, end)
-        nearby = _touching(by_us, above + 1, below)
-        # Both sides made much the same change, and it would arrive twice.
-        new_lines = {line for line in hunk.lines if not in_base[line]}
-        if any(not new_lines.isdisjoint(edit.lines) for edit in nearby if edit not in shared):
-            raise Conflict
-        if bisect_left(anchors, start) < bisect_left(anchors, end):
-            continue
+        is_anchored = bisect_left(anchors, start) < bisect_left(anchors, end)
         # A line belongs to the heading above it, unless one below is nearer, as it is to a decorator.
         heading, follower = _around(unique, start, end)
         reach = below if follower - end < start - heading - 1 else end
         neighbours = {*base.lines[max(hunk.start - 1, 0) : hunk.start], *base.lines[hunk.end : hunk.end + 1]}
         target = set(base.lines[hunk.start : hunk.end]) or neighbours
-        for edit in nearby:
+        new_lines = {line for line in hunk.lines if not in_base[line]}
+        for edit in _touching(by_us, above + 1, below):
             lines = {*base.lines[edit.start : edit.end], *edit.lines}
-            has_lookalike = edit.start <= reach and (target <= lines or neighbours <= lines)
-            if has_lookalike or not moved.isdisjoint(lines):
+            has_lookalike = not is_anchored and edit.start <= reach and (target <= lines or neighbours <= lines)
+            would_arrive_twice = edit not in shared and not new_lines.isdisjoint(lines)
+            if has_lookalike or would_arrive_twice or not moved.isdisjoint(lines):
                 raise Conflict
     return _patched(base, {*by_us, *by_them})
 
