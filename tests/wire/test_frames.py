@@ -1,6 +1,7 @@
 """Frames are protobuf's canonical JSON in both directions, and a damaged one is only ever a violation."""
 
 import json
+import re
 from dataclasses import asdict
 from unittest.mock import patch
 
@@ -40,7 +41,9 @@ def items_of(message, *left_out):
 
 
 def canonical(items):
-    return json_format.MessageToJson(pb.RunnerFrame(items=items), indent=None, ensure_ascii=False).encode()
+    """But for a uint64, which the protocol writes as a number."""
+    text = json_format.MessageToJson(pb.RunnerFrame(items=items), indent=None, ensure_ascii=False)
+    return re.sub(r'("(?:ms|stallMs|timeoutMs)": )"(\d+)"', r"\1\2", text).encode()
 
 
 def reader():
