@@ -4,8 +4,9 @@ import json
 
 import pytest
 
-from flowcage import Engine, ModelProvider, WorkflowError
+from flowcage import Engine, ModelProvider, RunStore, WorkflowError
 from flowcage.cli.setup.ceilings import server_ceiling
+from flowcage.server.pages.run import changes_page
 
 FAILING = ("--sandbox", "process", "--agent-command", "sh -c 'echo login expired >&2; exit 1'")
 CHECK = "return (await pipeline(['a', 'b'], (file) => agent(file))).filter(Boolean)"
@@ -19,6 +20,12 @@ def test_a_loss_shows_in_the_exit_code_and_in_every_record(cli):
     assert [cli("show", done.run_id, "--json").value["losses"], cli("runs", "--json").value[0]["losses"]] == [2, 2]
     cli("report", done.run_id, "-o", "report.html")
     assert '"pill lossy">completed with losses<' in (cli.cwd / "report.html").read_text()
+
+
+def test_the_page_of_a_runs_changes_shows_its_losses(cli):
+    run_id = cli("run", cli.write("check.js", CHECK), *FAILING, "--store", "runs.db").run_id
+    page = changes_page(RunStore(cli.cwd / "runs.db").get(run_id), None)
+    assert page.content.findtext(".//span[@class='pill lossy']") == "completed with losses"
 
 
 def test_allowing_losses_holds_for_the_run_until_it_is_taken_back(cli):

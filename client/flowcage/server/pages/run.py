@@ -7,7 +7,7 @@ from flowcage.report.changes import changes_section
 from flowcage.report.children import measures
 from flowcage.report.contents import Contents
 from flowcage.report.markup import Content, tag
-from flowcage.report.overview import figures, heading, log, losses, text_card
+from flowcage.report.overview import figures, heading, log, losses, status_pill, text_card
 from flowcage.report.timeline import dense_timeline, timeline
 from flowcage.runs.summary import count, ending_of, phase_name
 from flowcage.runs.view import CallStatus, CallView
@@ -76,7 +76,7 @@ def changes_page(run: StoredRun, changes: Changes | None) -> Page:
         trail(run),
         tag(
             "header",
-            tag("h1", tag("bdi", one_line(run.meta.name, 120)), tag(f"span.pill.{run.status}", run.status)),
+            tag("h1", tag("bdi", one_line(run.meta.name, 120)), status_pill(run)),
             tag(
                 "p.quiet",
                 None if run.summary and ending_of(run.summary) == "completed" else "Its work may be half done. ",
