@@ -29,7 +29,7 @@ _BYTES_EXAMINED = 4096
 _LONGEST_PEM = 1 << 20
 
 
-def is_named_as_secret(folder: Path, path: str) -> bool:
+def _is_named_as_secret(folder: Path, path: str) -> bool:
     """`path` is relative to `folder`, which is absolute and may itself lie in a place such as `~/.aws`."""
     # An editor's backup, such as `.env~` or `#.env#`, holds the same.
     name = PurePosixPath(path).name.casefold().strip("~#")
@@ -40,7 +40,7 @@ def is_named_as_secret(folder: Path, path: str) -> bool:
 
 def is_secret(folder: Path, path: str) -> bool:
     """By its name, or because it is a private key. This blocks."""
-    if not is_named_as_secret(folder, path):
+    if not _is_named_as_secret(folder, path):
         return _PRIVATE_KEY.search(_beginning(folder / path, _BYTES_EXAMINED)) is not None
     # Certificates and public keys come in such files too.
     pem = _beginning(folder / path, _LONGEST_PEM) if path.endswith(".pem") else b""

@@ -27,7 +27,7 @@ from flowcage.providers.tool_rules import refuse_unenforceable
 from flowcage.schemas.reading import NotJson, read_answer
 from flowcage.seam.agents import AgentFailed, AgentReply, AgentRequest, Child, FailureKind, Usage
 from flowcage.seam.errors import invalid, misconfigured
-from flowcage.seam.keys import Redactor, keys_among
+from flowcage.seam.keys import Redactor
 from flowcage.seam.limits import MIB
 from flowcage.seam.text import clip, one_line, well_formed
 
@@ -272,7 +272,7 @@ class _WorkspaceChild(_CommandChild):
         self.id = f"command-{secrets.token_hex(6)}"
         assert request.workspace is not None
         self._view = request.workspace
-        self.redactor = Redactor([*keys_among(os.environ), *keys_among(self._view.env)])
+        self.redactor = Redactor.for_environment(self._view.env)
         self._usage_file = f"/tmp/flowcage-{self.id}.json"
         self._command = f"exec {shlex.join(words)}"
         original, cwd = self._view.original.resolve(), cwd.resolve()

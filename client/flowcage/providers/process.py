@@ -22,7 +22,7 @@ from flowcage.providers.descendants import GRACE_SECONDS
 from flowcage.seam.agents import AgentRequest
 from flowcage.seam.cleanup import uninterrupted
 from flowcage.seam.errors import ErrorCode, WorkflowError, misconfigured
-from flowcage.seam.keys import Redactor, keys_among
+from flowcage.seam.keys import Redactor
 
 _SHELL_OPERATORS = {"|", "||", "&", "&&", ";", "<", ">", ">>", "2>", "2>&1"}
 _STDERR_SHOWN = 2000
@@ -62,7 +62,7 @@ def command_identity(kind: str, command: str | Sequence[str], cwd: Path, env: Ma
         program = os.path.normpath(cwd / os.path.expanduser(program))
     # A variable can send the same program to another server.
     words = [*sorted(f"{name}={value}" for name, value in (env or {}).items()), program, *arguments]
-    redactor = Redactor([*keys_among(os.environ), *keys_among(env or {})])
+    redactor = Redactor.for_environment(env or {})
     digest = hashlib.sha256(os.fsencode(redactor.text(shlex.join(words))))
     return f"the {kind} {Path(program).name} (#{digest.hexdigest()[:8]})"
 
@@ -197,7 +197,7 @@ class HostProcess(asyncio.subprocess.SubprocessStreamProtocol):
 async def host_process(command: Sequence[str], cwd: Path, env: Mapping[str, str]) -> AsyncIterator[HostProcess]:
     # The call's own variables are the script's text.
     added = {name: value for name, value in env.items() if not name.startswith("FLOWCAGE_")}
-    process = HostProcess(Redactor([*keys_among(os.environ), *keys_among(added)]))
+    process = HostProcess(Redactor.for_environment(added))
     try:
         try:
             await uninterrupted(process.start(command, cwd, env))

@@ -74,6 +74,12 @@ class Redactor:
         self.has_redacted = False
         """Whether it has taken a key out of some content."""
 
+    @classmethod
+    def for_environment(cls, added: Mapping[str, str]) -> "Redactor":
+        """For a program that may know the host's variables, and is given `added`."""
+        new = {name: value for name, value in added.items() if os.environ.get(name) != value}
+        return cls([*keys_among(os.environ), *keys_among(new)])
+
     @property
     def has_keys(self) -> bool:
         return bool(self._real_keys)

@@ -16,6 +16,8 @@ _URL_LIKE = re.compile(
     r"""[\s"']*(([a-z][\w+.-]*:)+//|postgres(ql)?:/|(host|port|user|dbname|password)=\S*\s+\w+=)""", re.IGNORECASE
 )
 
+_SWITCHES = ("false", "true", "no", "yes", "off", "on", "none", "null", "0")
+
 
 class RunStore(Store):
     """The store at `path`, which names a file or is a `postgresql://` URL.
@@ -46,17 +48,7 @@ class RunStore(Store):
 
 def refuse_a_switch(store: str | PathLike[str]) -> None:
     """Whoever writes `store = "false"` wants no store, and not a file of that name."""
-    if isinstance(store, str) and store.strip().lower() in (
-        "false",
-        "true",
-        "no",
-        "yes",
-        "off",
-        "on",
-        "none",
-        "null",
-        "0",
-    ):
+    if isinstance(store, str) and store.strip().lower() in _SWITCHES:
         raise misconfigured(
             f"the store {store!r} reads like a switch. For no store, write store = false with no quotes, or give "
             f"--no-store; for a file of that name, write ./{store.strip()}"

@@ -3,7 +3,16 @@
 from collections import Counter
 
 from flowcage.cli.display import output
-from flowcage.runs.summary import account, count, is_used, phase_name, spend_lines, tokens_and_cost, worktree_lines
+from flowcage.runs.summary import (
+    account,
+    count,
+    ending_of,
+    is_used,
+    phase_name,
+    spend_lines,
+    tokens_and_cost,
+    worktree_lines,
+)
 from flowcage.runs.view import RunView
 from flowcage.seam.results import RunSummary
 from flowcage.seam.text import one_line
@@ -44,7 +53,7 @@ def print_summary(summary: RunSummary, seconds: float) -> None:
         output.note(summary.error or "", "yellow")
         ending, style = "cancelled", "yellow"
     else:
-        ending, style = ("completed with losses", "yellow") if summary.losses else ("completed", "green")
+        ending, style = ending_of(summary), "yellow" if summary.losses else "green"
     print_spend(summary)
     output.note(f"{ending} after {seconds:.1f} s: {costs(summary)}", style)
 
