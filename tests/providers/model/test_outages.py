@@ -10,8 +10,8 @@ import traceback
 import anyio
 import pytest
 
+from flowcage.providers.model.failures import MOST_LOSSES_IN_A_ROW
 from flowcage.providers.model.throttle import Throttle
-from flowcage.providers.model.verdicts import MOST_LOSSES_IN_A_ROW
 from flowcage.seam.agents import AgentFailed
 from flowcage.seam.errors import WorkflowError
 from flowcage.testing.model_server import Error, Reply

@@ -88,8 +88,8 @@ async def test_nobody_stays_behind_a_leader_that_is_held_up(scripted, monkeypatc
             arrived.set()
             await anyio.sleep_forever()
 
-    monkeypatch.setattr("flowcage.providers.model.prefixes._SECONDS_TO_BE_SENT", 0.01)
-    monkeypatch.setattr("flowcage.providers.model.prefixes._LONGEST_WAIT", 3600)
+    monkeypatch.setattr("flowcage.models.prompt_cache._SECONDS_TO_BE_SENT", 0.01)
+    monkeypatch.setattr("flowcage.models.prompt_cache._LONGEST_WAIT", 3600)
     arrived, (provider, _) = asyncio.Event(), scripted("ok")
     leader = asyncio.create_task(ask(provider, DOCUMENT, meter=AtItsCeiling()))
     await arrived.wait()

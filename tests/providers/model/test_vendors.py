@@ -12,8 +12,8 @@ from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
+from flowcage.models.proxies import proxy_for
 from flowcage.providers.model import ModelProvider
-from flowcage.providers.model.proxies import proxy_for
 from flowcage.seam.agents import AgentFailed, AgentRequest
 from flowcage.seam.errors import WorkflowError
 from flowcage.testing.model_server import Call, Error, ModelServer, Raw, Reply, events_of

@@ -13,8 +13,8 @@ from flowcage.cli.setup.inputs import shortened
 from flowcage.cli.setup.settings import limit_changes, names_provider
 from flowcage.cli.setup.stored_flags import with_keys
 from flowcage.cli.setup.stores import chosen_store
+from flowcage.models.endpoints import vendor_of
 from flowcage.project.workflows import read_script
-from flowcage.providers.model.endpoints import vendor_of
 from flowcage.seam.errors import WorkflowError, invalid
 from flowcage.seam.limits import Limits
 from flowcage.seam.text import one_line

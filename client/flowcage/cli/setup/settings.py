@@ -11,9 +11,9 @@ from flowcage.config.loading import load_for_sandbox
 from flowcage.config.providers import AcpTable, AnyProviderTable, CommandTable, ModelTable
 from flowcage.config.tables import explain
 from flowcage.config.workspaces import DOCKER_KEYS, WorkspaceTable
+from flowcage.models.endpoints import vendor_of
 from flowcage.project.links import refuse_link_out
 from flowcage.providers.acp.provider import NO_WORKSPACE
-from flowcage.providers.model.endpoints import vendor_of
 from flowcage.seam.errors import ErrorCode, WorkflowError, invalid, nearest
 from flowcage.seam.limits import Limits
 

@@ -8,13 +8,13 @@ from pydantic_ai.messages import ModelRequest, ModelResponse, UserPromptPart
 from pydantic_ai.models import ModelRequestParameters
 from pydantic_ai.settings import ModelSettings
 
+from flowcage.models.clients import ModelClient
+from flowcage.models.errors import Fault
+from flowcage.models.query import Query, can_stream
+from flowcage.models.send import FEW_RETRIES, Retrier
 from flowcage.providers.model import output
-from flowcage.providers.model.clients import ModelClient
 from flowcage.providers.model.conversation import Conversation
-from flowcage.providers.model.exchange import Query, can_stream
-from flowcage.providers.model.faults import Fault
-from flowcage.providers.model.retries import FEW_RETRIES, Retrier
-from flowcage.providers.model.verdicts import FaultJudge
+from flowcage.providers.model.failures import FaultJudge
 from flowcage.seam.agents import AgentFailed, AgentRequest
 
 _WANTS_RESPONSES = re.compile(r"/responses\b|responses api|openairesponsesmodel")

@@ -12,12 +12,13 @@ from pydantic_ai.messages import (
     UserPromptPart,
 )
 
+from flowcage.models import responses
+from flowcage.models.errors import Fault
+from flowcage.models.query import Exchange
 from flowcage.providers.capture import CAPTURE_TOOL, Capture, named
-from flowcage.providers.model import output, responses
+from flowcage.providers.model import output
 from flowcage.providers.model.asker import Asker
 from flowcage.providers.model.conversation import Conversation
-from flowcage.providers.model.exchange import Exchange
-from flowcage.providers.model.faults import Fault
 from flowcage.providers.model.record import Record
 from flowcage.providers.model.tool_calls import ToolCaller
 from flowcage.seam.agents import AgentFailed, AgentReply, AgentRequest, Usage

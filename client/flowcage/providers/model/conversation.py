@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic_ai.messages import ModelMessage, ModelRequest, ModelResponse, ToolCallPart, ToolReturnPart
 
-from flowcage.providers.model import responses
+from flowcage.models import responses
 
 # Of the window. The rest is for the reply, the tools' definitions and the error of the estimate.
 _USABLE = 0.75

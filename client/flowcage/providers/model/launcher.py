@@ -7,28 +7,28 @@ from pathlib import Path
 
 from anyio.lowlevel import RunVar
 
+from flowcage.models.clients import ModelClient
+from flowcage.models.prices import Pricing
+from flowcage.models.prompt_cache import Prefixes
+from flowcage.models.query import Exchange
+from flowcage.models.rate_limits import Traffic
+from flowcage.models.send import Gates, Retrier
 from flowcage.providers import briefing
 from flowcage.providers.agent_types import AgentType, apply_agent_type, check_agent_types
 from flowcage.providers.capture import Capture
 from flowcage.providers.model import output
 from flowcage.providers.model.asker import Asker
 from flowcage.providers.model.child import ModelChild
-from flowcage.providers.model.clients import ModelClient
 from flowcage.providers.model.conversation import Conversation
-from flowcage.providers.model.exchange import Exchange
+from flowcage.providers.model.failures import FaultJudge
 from flowcage.providers.model.payer import Payer, check_bounded
-from flowcage.providers.model.prefixes import Prefixes
-from flowcage.providers.model.prices import Pricing
 from flowcage.providers.model.record import Record, fingerprint
-from flowcage.providers.model.retries import Gates, Retrier
 from flowcage.providers.model.routing import Router
 from flowcage.providers.model.settings import ProviderSettings
 from flowcage.providers.model.throttle import Throttle
 from flowcage.providers.model.tool_calls import ToolCaller
 from flowcage.providers.model.toolbox import Toolbox
 from flowcage.providers.model.tools import ChildTool
-from flowcage.providers.model.traffic import Traffic
-from flowcage.providers.model.verdicts import FaultJudge
 from flowcage.providers.placement import enter_place, vet_place
 from flowcage.seam.agents import AgentRequest
 from flowcage.seam.keys import REDACTED, Redactor, keys_among

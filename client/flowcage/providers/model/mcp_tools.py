@@ -14,7 +14,7 @@ from mcp.client.stdio import stdio_client
 from mcp.client.streamable_http import streamable_http_client
 from pydantic_ai.tools import ToolDefinition
 
-from flowcage.providers.model.proxies import proxy_for
+from flowcage.models.proxies import proxy_for
 from flowcage.providers.model.settings import McpServer
 from flowcage.providers.model.tool_errors import ToolError
 from flowcage.providers.model.tools import ChildTool, portable_name

@@ -6,11 +6,11 @@ from dataclasses import replace
 from pydantic_ai.messages import ModelResponse
 from pydantic_ai.settings import ModelSettings
 
-from flowcage.providers.model.clients import ModelClient
-from flowcage.providers.model.exchange import Exchange, Query, Receipt
-from flowcage.providers.model.faults import Fault
-from flowcage.providers.model.prices import Pricing
-from flowcage.providers.model.sizes import InputBound
+from flowcage.models.clients import ModelClient
+from flowcage.models.errors import Fault
+from flowcage.models.prices import Pricing
+from flowcage.models.query import Exchange, Query, Receipt
+from flowcage.models.sizes import InputBound
 from flowcage.seam.agents import AgentRequest
 from flowcage.seam.errors import misconfigured
 from flowcage.seam.spending import Quote, Reservation, Usage

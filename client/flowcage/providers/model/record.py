@@ -14,10 +14,10 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 from pydantic_ai.messages import ModelResponse
 
+from flowcage.models import responses
+from flowcage.models.errors import Fault
+from flowcage.models.query import Exchange
 from flowcage.providers.capture import encodable, named
-from flowcage.providers.model import responses
-from flowcage.providers.model.exchange import Exchange
-from flowcage.providers.model.faults import Fault
 from flowcage.seam.agents import AgentRequest
 from flowcage.seam.cleanup import uninterrupted
 from flowcage.seam.keys import REDACTED, Redactor

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Mapping
 
+from flowcage.models.endpoints import Endpoint, find_endpoint
 from flowcage.providers.agent_types import AgentType, claude_tier
-from flowcage.providers.model.endpoints import Endpoint, find_endpoint
 from flowcage.providers.model.settings import ProviderSettings
 from flowcage.seam.errors import ErrorCode, WorkflowError, misconfigured
 from flowcage.seam.text import clip

@@ -9,8 +9,8 @@ from typing import Any
 
 from pydantic_ai.messages import ToolCallPart, ToolReturnPart
 
+from flowcage.models import responses
 from flowcage.providers.heartbeat import busy
-from flowcage.providers.model import responses
 from flowcage.providers.model.record import Record, fingerprint
 from flowcage.providers.model.tool_errors import ToolError
 from flowcage.providers.model.tools import ChildTool

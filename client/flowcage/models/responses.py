@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from pydantic_ai.messages import ModelResponse, ModelResponsePart, TextPart, ThinkingPart, ToolCallPart
 
+from flowcage.models.errors import Cause, Fault
 from flowcage.providers.capture import as_json, encodable
-from flowcage.providers.model.faults import Cause, Fault
 from flowcage.seam.text import well_formed
 
 # The servers' own words for why a reply ended, where pydantic-ai does not know them or blurs them.

@@ -14,7 +14,7 @@ from typing import Any
 import httpx2
 from anyio.lowlevel import RunVar
 
-from flowcage.providers.model.endpoints import Endpoint
+from flowcage.models.endpoints import Endpoint
 from flowcage.seam.agents import children_over
 from flowcage.seam.cleanup import uninterrupted
 

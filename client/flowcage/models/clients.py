@@ -11,9 +11,9 @@ from pydantic_ai.models import Model, infer_model
 from pydantic_ai.profiles import ModelProfile
 from pydantic_ai.settings import ModelSettings
 
-from flowcage.providers.model.endpoints import HOME_URLS, Endpoint, provider_class
-from flowcage.providers.model.http import NO_KEY, HttpClient
-from flowcage.providers.model.proxies import proxy_for
+from flowcage.models.endpoints import HOME_URLS, Endpoint, provider_class
+from flowcage.models.http import NO_KEY, HttpClient
+from flowcage.models.proxies import proxy_for
 from flowcage.providers.model.settings import ProviderSettings
 from flowcage.seam.agents import AgentRequest
 from flowcage.seam.errors import misconfigured

@@ -10,10 +10,10 @@ from pydantic_ai.messages import ModelMessage, ModelResponse
 from pydantic_ai.models import Model, ModelRequestParameters
 from pydantic_ai.settings import ModelSettings
 
-from flowcage.providers.model import responses
-from flowcage.providers.model.faults import Fault, fault_of, is_refusal
-from flowcage.providers.model.http import keeping_unstreamed
-from flowcage.providers.model.prices import Pricing
+from flowcage.models import responses
+from flowcage.models.errors import Fault, fault_of, is_refusal
+from flowcage.models.http import keeping_unstreamed
+from flowcage.models.prices import Pricing
 from flowcage.providers.model.settings import ProviderSettings
 from flowcage.seam.agents import AgentRequest, Usage
 

@@ -11,8 +11,8 @@ from genai_prices.data_snapshot import get_snapshot
 from genai_prices.types import ModelInfo, ModelPrice, TieredPrices
 from pydantic_ai.usage import RequestUsage
 
-from flowcage.providers.model.clients import ModelClient
-from flowcage.providers.model.endpoints import Endpoint
+from flowcage.models.clients import ModelClient
+from flowcage.models.endpoints import Endpoint
 from flowcage.providers.model.settings import Price, ProviderSettings
 from flowcage.seam.spending import Usage
 

@@ -6,8 +6,8 @@ from contextlib import asynccontextmanager
 
 import anyio
 
-from flowcage.providers.model.exchange import Query, Receipt
-from flowcage.providers.model.sizes import opening_of, texts_of
+from flowcage.models.query import Query, Receipt
+from flowcage.models.sizes import opening_of, texts_of
 from flowcage.seam.agents import AgentRequest
 
 # In bytes: about 1,024 tokens, below which vendors cache nothing.

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator
 
 from pydantic_ai.messages import ModelMessage, ToolCallPart
 
+from flowcage.models import responses
+from flowcage.models.query import Query
 from flowcage.providers.capture import as_json
-from flowcage.providers.model import responses
-from flowcage.providers.model.exchange import Query
 
 # What a server's template adds: around each message or tool, around the whole, and to explain how tools are called.
 _FOR_A_PART = 32

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 import anyio
 from pydantic_ai.messages import ModelResponse
 
+from flowcage.models.errors import Fault
+from flowcage.models.prompt_cache import Prefixes
+from flowcage.models.query import Query, Receipt
+from flowcage.models.rate_limits import Traffic
 from flowcage.providers.heartbeat import busy
-from flowcage.providers.model.exchange import Query, Receipt
-from flowcage.providers.model.faults import Fault
 from flowcage.providers.model.payer import AskAgain
-from flowcage.providers.model.prefixes import Prefixes
 from flowcage.providers.model.throttle import Throttle
-from flowcage.providers.model.traffic import Traffic
 from flowcage.seam.agents import AgentRequest
 
 _FIRST_BACKOFF = 0.5

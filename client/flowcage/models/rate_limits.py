@@ -7,9 +7,9 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
-from flowcage.providers.model.exchange import Query, Receipt
+from flowcage.models.query import Query, Receipt
+from flowcage.models.sizes import size_of
 from flowcage.providers.model.settings import ProviderSettings
-from flowcage.providers.model.sizes import size_of
 from flowcage.seam.agents import AgentRequest
 
 _MINUTE = 60.0

@@ -2,9 +2,9 @@
 
 from collections.abc import Awaitable, Callable
 
-from flowcage.providers.model.clients import ModelClient
-from flowcage.providers.model.faults import Fault
-from flowcage.providers.model.retries import LONGEST_RETRY_AFTER
+from flowcage.models.clients import ModelClient
+from flowcage.models.errors import Fault
+from flowcage.models.send import LONGEST_RETRY_AFTER
 from flowcage.seam.agents import AgentFailed, FailureKind, PromptRejected
 from flowcage.seam.errors import ErrorCode, WorkflowError
 from flowcage.seam.keys import Redactor
