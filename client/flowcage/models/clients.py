@@ -1,7 +1,9 @@
 """The pydantic-ai model for an endpoint, and what is known of it."""
 
+import asyncio
 import inspect
-from collections.abc import AsyncIterator, Mapping
+import re
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from typing import Any, cast
 from urllib.parse import urlsplit
@@ -14,26 +16,31 @@ from pydantic_ai.settings import ModelSettings
 from flowcage.models.endpoints import HOME_URLS, Endpoint, provider_class
 from flowcage.models.http import NO_KEY, HttpClient
 from flowcage.models.proxies import proxy_for
-from flowcage.providers.model.settings import ProviderSettings
-from flowcage.seam.agents import AgentRequest
+from flowcage.models.receipts import read_into_receipt
+from flowcage.models.settings import CatalogSettings
+from flowcage.seam.agents import Effort
 from flowcage.seam.errors import misconfigured
 from flowcage.seam.keys import keys_among
 
 _URL_PARAMETERS = ("base_url", "azure_endpoint", "api_base")
 # Their libraries are built on another HTTP client than ours.
 _WITH_THEIR_OWN_HTTP = ("cohere", "groq", "huggingface")
+_CACHE_SETTING = re.compile(r"(^|_)cache($|_(?!key|retention))")
 
 
 class ModelClient:
     """Made with the provider: loading a vendor's library takes too long for a run, and keys are read once."""
 
-    def __init__(self, endpoint: Endpoint, settings: ProviderSettings) -> None:
+    def __init__(self, endpoint: Endpoint, settings: CatalogSettings, *, native_output: bool) -> None:
         self.endpoint = endpoint
         self._settings = settings
+        self._native_output = native_output
         self._headers = dict(settings.extra_headers or {}) if endpoint.is_home else {}
         self._http: HttpClient | None = None
         self.over_responses: Model[Any] | None = None
         """The same model on the Responses API, if the spec leaves the API open."""
+        self.with_renamed_limit: Model[Any] | None = None
+        """On a compatible server, the same model with the other of `max_tokens` and `max_completion_tokens`."""
         try:
             self.model = endpoint.model or self._build()
             self.members: list[Model[Any]] = getattr(self.model, "models", [self.model])
@@ -42,13 +49,16 @@ class ModelClient:
         except (UserError, ValueError) as error:
             raise misconfigured(f"{endpoint.vendor}:{endpoint.name} cannot be set up: {error}") from None
         self.url = endpoint.url or _without_secrets(self.model.base_url)
-        if self._http is not None:
+        if self._http is None:
+            for member in self.members:
+                _read_replies_of(member)
+        else:
             self._http.pools.proxy = proxy_for(self.url)
             try:
                 self._http.pools.new_transport()
             except ImportError:
                 raise misconfigured("a SOCKS proxy needs the package socksio: pip install 'flowcage[models]'") from None
-        if settings.output == "native" and not profile.get("supports_json_schema_output"):
+        if native_output and not profile.get("supports_json_schema_output"):
             raise misconfigured(f"{self} has no native JSON Schema output: use output='tool'")
         self.context_window = (settings.context_window if endpoint.is_home else None) or profile.get("context_window")
 
@@ -88,17 +98,34 @@ class ModelClient:
         return cast("int | None", self._profile.get("anthropic_max_output_tokens"))
 
     @property
-    def takes_max_tokens(self) -> bool:
-        dropped = (member.profile.get("openai_unsupported_model_settings", ()) for member in self.members)
-        return not any("max_tokens" in cast(Any, names) for names in dropped)
+    def limit_bounds_output(self) -> bool:
+        """xAI's limit covers neither reasoning nor tool calls, at any address. A few other models take no limit."""
+        return not any(
+            "grok" in member.model_name.lower()
+            or member.system == "xai"
+            or "max_tokens" in cast(Any, member.profile.get("openai_unsupported_model_settings", ()))
+            for member in self.members
+        )
+
+    @property
+    def needs_cache_breakpoints(self) -> bool:
+        """Whether its vendor keeps a prefix only where a request marks one, and the host has left that to us."""
+        has_own_rules = any(_CACHE_SETTING.search(name) for each in self.fixed_settings for name in each)
+        return bool(self._profile.get("supports_cache")) and not has_own_rules
+
+    @property
+    def writes_cache_unasked(self) -> bool:
+        """From GPT-5.6 on, OpenAI writes each prompt to its cache, at a surcharge, unless it is told not to."""
+        return bool(self._profile.get("openai_supports_prompt_cache_breakpoints"))
 
     @property
     def reasons_unasked(self) -> bool:
         return bool(self._profile.get("thinking_enabled_by_default") or self._profile.get("thinking_always_enabled"))
 
     @asynccontextmanager
-    async def in_use(self) -> AsyncIterator[None]:
-        async with self._http.pools.in_use() if self._http else self.model:
+    async def in_use(self, keep_until: asyncio.Future[None] | None = None) -> AsyncIterator[None]:
+        """Requests are sent inside this block. Their connections stay open until `keep_until` is done."""
+        async with self._http.pools.in_use(keep_until) if self._http else self.model:
             yield
 
     def base_settings(self) -> ModelSettings:
@@ -114,20 +141,20 @@ class ModelClient:
         }
         return cast(ModelSettings, {name: value for name, value in chosen.items() if value is not None})
 
-    def settings_for(self, request: AgentRequest) -> ModelSettings:
+    def settings_for(self, effort: Effort | None, warn: Callable[[str], None]) -> ModelSettings:
         """Warns of what has no effect, which pydantic-ai would drop without a word."""
         chosen, profile = self.base_settings(), self._profile
-        if request.effort:
+        if effort:
             if profile.get("supports_thinking") or profile.get("thinking_always_enabled"):
-                chosen["thinking"] = request.effort
+                chosen["thinking"] = effort
             elif self._is_compatible_server or self.endpoint.vendor in ("litellm", "ollama", "vllm"):
-                chosen |= cast(ModelSettings, {"openai_reasoning_effort": request.effort})
+                chosen |= cast(ModelSettings, {"openai_reasoning_effort": effort})
             else:
-                request.warn(f"effort '{request.effort}' has no effect: {self} has no such control")
+                warn(f"effort '{effort}' has no effect: {self} has no such control")
         if self._settings.temperature is not None and not self._takes_temperature(reasons="thinking" in chosen):
             chosen.pop("temperature", None)
             when = "" if self.endpoint.vendor == "anthropic" else " while it reasons"
-            request.warn(f"temperature has no effect: {self} takes none{when}")
+            warn(f"temperature has no effect: {self} takes none{when}")
         return chosen
 
     def _takes_temperature(self, *, reasons: bool) -> bool:
@@ -142,15 +169,17 @@ class ModelClient:
     def _build(self) -> Model[Any]:
         endpoint, provider = self.endpoint, self._provider()
 
-        def model(prefix: str) -> Model[Any]:
+        def model(prefix: str, adjust: Callable[[ModelProfile], ModelProfile] = self._adjusted) -> Model[Any]:
             inferred = infer_model(f"{prefix}:{endpoint.name}", lambda _: provider)
             if endpoint.vendor not in HOME_URLS:
                 return inferred
             model_class: Any = type(inferred)
             if endpoint.vendor == "deepseek":
                 from pydantic_ai.models.deepseek import DeepSeekChatModel as model_class
-            return cast("Model[Any]", model_class(endpoint.name, provider=provider, profile=self._adjusted))
+            return cast("Model[Any]", model_class(endpoint.name, provider=provider, profile=adjust))
 
+        if self._is_compatible_server and endpoint.prefix != "openai-responses":
+            self.with_renamed_limit = model("openai-chat", lambda profile: _limit_renamed(self._adjusted(profile)))
         # Few compatible servers offer Responses, but OpenAI's newest models take tools nowhere else.
         if endpoint.prefix == "openai" and endpoint.is_elsewhere:
             self.over_responses = model("openai-responses")
@@ -182,7 +211,7 @@ class ModelClient:
     def _adjusted(self, profile: ModelProfile) -> ModelProfile:
         changes: dict[str, Any] = {}
         # Schemas are not rewritten, except for Anthropic's native output, which accepts only a strict subset.
-        if not (self._settings.output == "native" and self.endpoint.vendor == "anthropic"):
+        if not (self._native_output and self.endpoint.vendor == "anthropic"):
             changes["json_schema_transformer"] = None
         if self._is_compatible_server:
             changes["supports_json_schema_output"] = True
@@ -191,6 +220,19 @@ class ModelClient:
             # Some servers ignore `max_completion_tokens`; only OpenAI's reasoning models, behind a proxy, need it.
             changes["openai_chat_supports_max_completion_tokens"] = bool(profile.get("supports_thinking"))
         return cast(ModelProfile, {**profile, **changes})
+
+
+def _limit_renamed(profile: ModelProfile) -> ModelProfile:
+    flag = "openai_chat_supports_max_completion_tokens"
+    return cast(ModelProfile, {**profile, flag: not profile.get(flag)})
+
+
+def _read_replies_of(model: Model[Any]) -> None:
+    """For a model with an HTTP client of its own. The libraries of OpenAI, Anthropic and Groq keep that here."""
+    http = getattr(getattr(model.provider, "client", None), "_client", None)
+    hooks = getattr(http, "event_hooks", {}).get("response")
+    if hooks is not None and read_into_receipt not in hooks:
+        hooks.append(read_into_receipt)
 
 
 def _without_secrets(url: str | None) -> str:

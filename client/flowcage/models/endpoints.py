@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
-from flowcage.providers.model.settings import ModelSpec, ProviderSettings
+from flowcage.models.settings import CatalogSettings, ModelSpec
 from flowcage.seam.errors import misconfigured
 from flowcage.seam.keys import checked_key, read_key
 
@@ -46,7 +46,7 @@ class Endpoint:
         return self.url is not None and urlsplit(self.url).hostname != urlsplit(HOME_URLS.get(self.vendor, "")).hostname
 
 
-def find_endpoint(spec: ModelSpec, settings: ProviderSettings) -> Endpoint:
+def find_endpoint(spec: ModelSpec, settings: CatalogSettings) -> Endpoint:
     """`base_url` and the key belong to the default model's vendor; other vendors keep their own."""
     if not isinstance(spec, str):
         return _of_object(spec, settings)
@@ -98,7 +98,7 @@ def vendor_of(spec: str) -> str | None:
     return _vendor(prefix) if colon and not _OLLAMA_TAG.match(spec) and _is_known(prefix) else None
 
 
-def _is_the_servers_name(spec: str, settings: ProviderSettings) -> bool:
+def _is_the_servers_name(spec: str, settings: CatalogSettings) -> bool:
     """Where the default has a bare name, `groq:x` is one too: a gateway's prompts must not leave for a vendor."""
     has_bare_default = isinstance(settings.model, str) and vendor_of(settings.model) is None
     return has_bare_default and vendor_of(spec) not in (None, *HOME_URLS)
@@ -118,7 +118,7 @@ def provider_class(prefix: str) -> Any:
         ) from None
 
 
-def _of_object(model: object, settings: ProviderSettings) -> Endpoint:
+def _of_object(model: object, settings: CatalogSettings) -> Endpoint:
     from pydantic_ai.models import Model
 
     if not isinstance(model, Model):

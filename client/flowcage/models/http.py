@@ -15,14 +15,14 @@ import httpx2
 from anyio.lowlevel import RunVar
 
 from flowcage.models.endpoints import Endpoint
-from flowcage.seam.agents import children_over
+from flowcage.models.errors import status_of
+from flowcage.models.receipts import read_into_receipt
 from flowcage.seam.cleanup import uninterrupted
 
 NO_KEY = "flowcage-sends-no-key"
 """The vendors' libraries insist on a key, and would otherwise look for one in the environment."""
 _CONNECT_SECONDS = 10
 _KEY_HEADERS = {"authorization": "Bearer {}", "x-api-key": "{}"}
-_STATUS_OF_ERROR_TYPE = {"invalid_request_error": 400, "authentication_error": 401, "rate_limit_error": 429}
 
 
 @dataclass
@@ -50,8 +50,8 @@ class HttpClient(httpx2.AsyncClient):
 
     def __init__(self, endpoint: Endpoint, extra_headers: Mapping[str, str]) -> None:
         self.pools = _Pools()
-        # The exchange has the limits on time.
-        super().__init__(transport=self.pools, timeout=None)
+        # `send` has the limits on time.
+        super().__init__(transport=self.pools, timeout=None, event_hooks={"response": [read_into_receipt]})
         self._key = endpoint.key
         self._key_header = "x-api-key" if endpoint.vendor == "anthropic" else "authorization"
         self._extra_headers = extra_headers
@@ -109,9 +109,7 @@ def _meaning(body: bytes) -> tuple[int, bytes]:
         error = f"the server sent status 200 and no reply{f', only: {value}' if value else ''}"
     if not isinstance(error, dict):
         error = {"message": str(error)}
-    codes = (str(error.get(name)) for name in ("code", "status", "status_code"))
-    stated = next((int(code) for code in codes if code.isdecimal() and 400 <= int(code[:9]) < 600), None)
-    return stated or _STATUS_OF_ERROR_TYPE.get(str(error.get("type")), 502), json.dumps({"error": error}).encode()
+    return status_of(error) or 502, json.dumps({"error": error}).encode()
 
 
 def _as_chat_stream(response: httpx2.Response) -> httpx2.Response:
@@ -128,11 +126,11 @@ def _as_chat_stream(response: httpx2.Response) -> httpx2.Response:
 class _Pool:
     transport: httpx2.AsyncHTTPTransport
     users: set[object] = field(default_factory=set)
-    """The children that are using it, and their runs."""
+    """One for each open `in_use` block, and each `keep_until` that is not done."""
 
 
 class _Pools(httpx2.AsyncBaseTransport):
-    """The children on one event loop share their connections, which are closed when the last of their runs is over."""
+    """All requests on one event loop share their connections, which are closed when nobody needs them any more."""
 
     def __init__(self) -> None:
         self.proxy: httpx2.Proxy | None = None
@@ -144,18 +142,18 @@ class _Pools(httpx2.AsyncBaseTransport):
         return httpx2.AsyncHTTPTransport(verify=_tls_context(), proxy=self.proxy, limits=limits)
 
     @asynccontextmanager
-    async def in_use(self) -> AsyncIterator[None]:
+    async def in_use(self, keep_until: asyncio.Future[None] | None) -> AsyncIterator[None]:
         pool = self._pool.get()
         if pool is None or not pool.users:
             self._pool.set(pool := _Pool(self.new_transport()))
-        if (run := children_over.get(None)) is not None and run not in pool.users:
-            pool.users.add(run)
-            run.add_done_callback(functools.partial(self._leave, pool))
-        pool.users.add(child := object())
+        if keep_until is not None and keep_until not in pool.users:
+            pool.users.add(keep_until)
+            keep_until.add_done_callback(functools.partial(self._leave, pool))
+        pool.users.add(block := object())
         try:
             yield
         finally:
-            if closing := self._leave(pool, child):
+            if closing := self._leave(pool, block):
                 await uninterrupted(closing)
 
     def _leave(self, pool: _Pool, user: object) -> asyncio.Task[None] | None:
@@ -175,7 +173,7 @@ class _Pools(httpx2.AsyncBaseTransport):
 
 @functools.cache
 def _tls_context() -> ssl.SSLContext:
-    """Shared, because loading the certificates costs more than all the rest of a child."""
+    """Shared, because loading the certificates costs more than all the rest of a request."""
     return httpx2.create_ssl_context()
 
 

@@ -1,5 +1,6 @@
-"""What a model's tokens cost: by the host's own `prices`, or else by the list that comes with genai-prices."""
+"""What a model's tokens cost: by the host's own `prices`, the list in genai-prices, or a gateway's own word."""
 
+import time
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,44 +14,74 @@ from pydantic_ai.usage import RequestUsage
 
 from flowcage.models.clients import ModelClient
 from flowcage.models.endpoints import Endpoint
-from flowcage.providers.model.settings import Price, ProviderSettings
+from flowcage.models.receipts import PRICED_OPTIONS, Receipt
+from flowcage.models.settings import CatalogSettings, Price
+from flowcage.models.usage import billed_tokens, stated_cost
 from flowcage.seam.spending import Usage
 
 _MILLION = 1_000_000
 # Some vendors charge more at certain hours, and a request may begin just before one.
 _HOURS_AHEAD = 24
 _STAND_INS_REMEMBERED = 256
-_PRICED_OPTIONS = ("service_tier", "speed")
+# An account's settings can make one of these the tier of a request that names none.
+_ACCOUNT_TIERS = ("default", "priority")
+# Anthropic's surcharge for inference in the United States, which genai-prices does not list.
+_US_ONLY = 1.1
+# OpenRouter picks a server for each request, and has been seen to charge twice the listed price.
+_GATEWAY_MARKUP = 2.0
+# A flat fee on a tiny request says little about the price of a token.
+_HIGHEST_MARKUP = 10.0
+# So that one absurd report does not stop every later run of a worker.
+_OVERRUN_SECONDS = 3600
+
+Options = Mapping[str, str]
+"""What changes a request's price, such as its `service_tier`."""
 
 
 @dataclass(frozen=True, eq=False)
 class Tariff:
-    """One model's prices. `options` are those of the host's requests that change them."""
+    """One model's prices."""
 
     model: ModelInfo | ModelPrice
-    options: Mapping[str, str]
 
-    def cost(self, used: RequestUsage) -> float | None:
+    def cost(self, used: RequestUsage, options: Options) -> float | None:
         try:
-            return float(self._at(datetime.now(UTC)).calc_price(used)["total_price"])
+            return float(self._at(datetime.now(UTC), options).calc_price(used)["total_price"]) * self._region(options)
         except ValueError:
             # The server's counts contradict each other.
             return None
 
-    def dearest(self, input_tokens: int) -> tuple[float, float]:
+    def dearest(self, input_tokens: int, possible: Iterable[Options]) -> tuple[float, float]:
         """The most that this much input can cost, and then one token of output."""
-        now = datetime.now(UTC)
-        sheets = [self._at(now + timedelta(hours=hours)) for hours in range(_HOURS_AHEAD + 1)]
+        now, bounds = datetime.now(UTC), []
+        changes = isinstance(self.model, ModelInfo) and isinstance(self.model.prices, list)
+        for options in possible:
+            writes = "cache_write_1h_mtok" if options.get("cache") == "1h" else "cache_write_mtok"
+            for hours in range(_HOURS_AHEAD + 1 if changes else 1):
+                sheet = vars(self._at(now + timedelta(hours=hours), options))
+                rates = {
+                    name: _highest(rate, input_tokens)
+                    for name, rate in sheet.items()
+                    if name.endswith(("_mtok", "_kcount"))
+                }
+                reading = max(
+                    rates.get(name, 0) for name in ("input_mtok", "cache_read_mtok", "cache_write_mtok", writes)
+                )
+                writing = max(rates.get(name, 0) for name in ("output_mtok", "output_reasoning_mtok"))
+                input_cost = reading * input_tokens / _MILLION + rates.get("requests_kcount", 0) / 1000
+                bounds.append((input_cost * self._region(options), writing / _MILLION * self._region(options)))
+        return _dearest_of(bounds)
 
-        def highest(*names: str) -> float:
-            return max(_highest(vars(sheet).get(name), input_tokens) for sheet in sheets for name in names)
+    def _at(self, when: datetime, options: Options) -> ModelPrice:
+        return self.model if isinstance(self.model, ModelPrice) else self.model.get_prices(when, options)
 
-        writes = "cache_write_1h_mtok" if self.options.get("cache") == "1h" else "cache_write_mtok"
-        reading = highest("input_mtok", "cache_read_mtok", "cache_write_mtok", writes) * input_tokens / _MILLION
-        return reading + highest("requests_kcount") / 1000, highest("output_mtok", "output_reasoning_mtok") / _MILLION
+    def _region(self, options: Options) -> float:
+        is_claude = isinstance(self.model, ModelInfo) and "claude" in self.model.id
+        return _US_ONLY if is_claude and options.get("inference_geo") == "us" else 1
 
-    def _at(self, time: datetime) -> ModelPrice:
-        return self.model if isinstance(self.model, ModelPrice) else self.model.get_prices(time, self.options)
+
+def _dearest_of(bounds: list[tuple[float, float]]) -> tuple[float, float]:
+    return max(cost for cost, _ in bounds), max(price for _, price in bounds)
 
 
 def _highest(price: Decimal | TieredPrices | None, input_tokens: int) -> float:
@@ -61,10 +92,10 @@ def _highest(price: Decimal | TieredPrices | None, input_tokens: int) -> float:
 
 def _own(price: Price) -> Tariff:
     rates = {f"{name}_mtok": Decimal(str(rate)) for name, rate in price if rate is not None}
-    return Tariff(ModelPrice(**rates), {})
+    return Tariff(ModelPrice(**rates))
 
 
-def _listed(name: str, vendor: str, url: str | None, options: Mapping[str, str]) -> Tariff | None:
+def _listed(name: str, vendor: str, url: str | None) -> Tariff | None:
     """The address counts first, since many vendors are reached as an OpenAI-compatible server."""
     for provider_id, address in ((None, url or ""), (vendor, None)):
         with suppress(LookupError):
@@ -72,7 +103,14 @@ def _listed(name: str, vendor: str, url: str | None, options: Mapping[str, str])
             # The list also has models for which it knows no price, and would make those free.
             rates = vars(model.get_prices(datetime.now(UTC)))
             if rates.get("input_mtok") is not None and rates.get("output_mtok") is not None:
-                return Tariff(model, options)
+                return Tariff(model)
+    return None
+
+
+def listed_window(name: str) -> int | None:
+    """A model's context window in tokens, by its name alone."""
+    with suppress(LookupError):
+        return get_snapshot().find_provider_model(name.rpartition("/")[2], None, None, None)[1].context_window
     return None
 
 
@@ -90,13 +128,20 @@ def names_of(endpoint: Endpoint, endpoints: Mapping[str, Endpoint]) -> list[str]
 class Pricing:
     """For one endpoint, at which another model may answer than the one that was asked."""
 
-    def __init__(self, client: ModelClient, settings: ProviderSettings, endpoints: Mapping[str, Endpoint]) -> None:
+    def __init__(self, client: ModelClient, settings: CatalogSettings, endpoints: Mapping[str, Endpoint]) -> None:
         self._client = client
         self._given = {name: _own(price) for name, price in settings.checked_prices().items()}
         configured = {name for endpoint in endpoints.values() for name in names_of(endpoint, endpoints)}
         self._stand_ins = {name: tariff for name, tariff in self._given.items() if name not in configured}
         """What the host has said may answer instead, and what has."""
         self._options = _priced_options(client.fixed_settings)
+        self._possible = _possible_options(self._options, client)
+        """Each set of options under which a request may be billed."""
+        is_openrouter = client.endpoint.vendor == "openrouter" or "openrouter.ai" in client.url
+        self._markup = _GATEWAY_MARKUP if is_openrouter else 1.0
+        self._may_be_gateway = client.endpoint.is_elsewhere
+        """Until its first reply shows whether it charges its own price."""
+        self._overrun, self._overrun_until = 0.0, 0.0
         self._asked: dict[str, Tariff | None] = {}
         for model in client.members:
             names = [model.model_name, f"{model.system}:{model.model_name}"]
@@ -111,12 +156,23 @@ class Pricing:
     def unpriced(self) -> list[str]:
         return [name for name, tariff in self._asked.items() if tariff is None]
 
-    def usage(self, used: RequestUsage, answered_by: str | None) -> Usage:
-        tariff = self._tariff(answered_by or "")
-        cost = tariff and tariff.cost(used)
-        # A gateway may say what it charged.
-        if used.cost is not None and 0 <= used.cost < _MILLION and tariff not in self._given.values():
-            cost = float(used.cost)
+    def usage(self, receipt: Receipt) -> Usage | None:
+        """What a request is billed for, or `None` if its reply does not say. Later bounds allow for what it shows."""
+        used, stated = billed_tokens(receipt), stated_cost(receipt)
+        # pydantic-ai reads a missing report as zeros, which no real request costs.
+        if not (used.input_tokens or used.output_tokens or stated):
+            return None
+        options = self._options | receipt.options
+        if options not in self._possible and len(self._possible) < _STAND_INS_REMEMBERED:
+            self._possible.append(options)
+        tariff = self._tariff(receipt.model or "")
+        cost = tariff and tariff.cost(used, options)
+        self._may_be_gateway = False
+        if stated is not None:
+            seen = min(stated / cost, _HIGHEST_MARKUP) if cost else 1
+            self._markup = max(self._markup, seen, _GATEWAY_MARKUP if "cost" in receipt.raw_usage else 1)
+            # The host's own prices may cover more than the gateway knows of, but they must not hide its charge.
+            cost = max(stated, cost or 0) if tariff in self._given.values() else stated
         counts: dict[str, Any] = {name: max(0, getattr(used, name)) for name in Usage.model_fields if name != "cost"}
         return Usage(**counts, cost=cost)
 
@@ -124,10 +180,21 @@ class Pricing:
         """As `Tariff.dearest`, whichever model answers. A `FallbackModel` may pay each of its models in turn."""
         if self.unpriced:
             return None, None
-        asked = [tariff.dearest(input_tokens) for tariff in self._asked.values() if tariff]
+        asked = [tariff.dearest(input_tokens, self._possible) for tariff in self._asked.values() if tariff]
         bounds = [(sum(cost for cost, _ in asked), sum(price for _, price in asked))]
-        bounds += [tariff.dearest(input_tokens) for tariff in self._stand_ins.values()]
-        return max(cost for cost, _ in bounds), max(price for _, price in bounds)
+        bounds += [tariff.dearest(input_tokens, self._possible) for tariff in self._stand_ins.values()]
+        input_cost, output_price = _dearest_of(bounds)
+        # Input needs no such margin at first: a token for each byte is already several times too many.
+        output_markup = max(self._markup, _GATEWAY_MARKUP if self._may_be_gateway else 1)
+        return input_cost * self._markup + self._recent_overrun, output_price * output_markup
+
+    def note_overrun(self, cost: float) -> None:
+        """A request cost more than its bound, for a reason that is unknown. Later bounds add all that it cost."""
+        self._overrun, self._overrun_until = max(cost, self._recent_overrun), time.monotonic() + _OVERRUN_SECONDS
+
+    @property
+    def _recent_overrun(self) -> float:
+        return self._overrun if time.monotonic() < self._overrun_until else 0
 
     def _tariff(self, answered_by: str) -> Tariff | None:
         """A server often answers under a longer name, with a date or a file's path."""
@@ -144,14 +211,22 @@ class Pricing:
         return found or asked
 
     def _listed(self, name: str, model: Any) -> Tariff | None:
-        return _listed(name, model.system, model.base_url, self._options) if name else None
+        return _listed(name, model.system, model.base_url) if name else None
 
 
 def _priced_options(settings: Iterable[Mapping[str, Any]]) -> dict[str, str]:
     """pydantic-ai also has these under a vendor's prefix, as in `openai_service_tier`."""
     options: dict[str, str] = {}
     for name, value in (item for each in settings for item in each.items()):
-        options |= {option: value for option in _PRICED_OPTIONS if name.endswith(option) and isinstance(value, str)}
+        options |= {option: value for option in PRICED_OPTIONS if name.endswith(option) and isinstance(value, str)}
         if "cache" in name and "1h" in str(value):
             options["cache"] = "1h"
     return options
+
+
+def _possible_options(asked: dict[str, str], client: ModelClient) -> list[Options]:
+    """The account decides what the request leaves open, and a vendor may serve a dear tier at the standard one."""
+    tier = asked.get("service_tier", "auto")
+    tiers = _ACCOUNT_TIERS if tier == "auto" else {tier, "default"}
+    region = {"inference_geo": "us"} if any(member.system == "anthropic" for member in client.members) else {}
+    return [region | asked | {"service_tier": tier} for tier in tiers]

@@ -1,4 +1,4 @@
-"""Letting one child go first with a long prefix, so that the others find it in the vendor's cache."""
+"""Letting one request go first with a long prefix, so that the others find it in the vendor's cache."""
 
 import hashlib
 from collections.abc import AsyncIterator
@@ -6,20 +6,19 @@ from contextlib import asynccontextmanager
 
 import anyio
 
-from flowcage.models.query import Query, Receipt
-from flowcage.models.sizes import opening_of, texts_of
-from flowcage.seam.agents import AgentRequest
+from flowcage.models.account import Account
+from flowcage.models.receipts import Receipt
 
-# In bytes: about 1,024 tokens, below which vendors cache nothing.
-_SHORTEST = 4096
-_CACHED_SECONDS = 300
+# In characters: about 1,024 tokens, below which vendors cache nothing.
+SHORTEST_CACHED = 4096
+CACHED_SECONDS = 300
 _PREFIXES_REMEMBERED = 4096
 # A leader that is not sent at once is held up by a limit, perhaps of another run.
 _SECONDS_TO_BE_SENT = 1.0
 _LONGEST_WAIT = 15.0
 
 
-class Prefixes:
+class CacheWriters:
     """For one model on one event loop. A prefix is cached once the reply to it has begun."""
 
     def __init__(self) -> None:
@@ -27,17 +26,15 @@ class Prefixes:
         """The first request with each prefix, and until when that stays cached."""
 
     @asynccontextmanager
-    async def turn(self, request: AgentRequest, query: Query, receipt: Receipt) -> AsyncIterator[None]:
-        # Later requests begin with the child's own earlier ones.
-        prefixes = _prefixes(query) if len(query.messages) == 1 else []
+    async def turn(self, account: Account, prefixes: list[bytes], receipt: Receipt) -> AsyncIterator[None]:
         if self._leader_of(prefixes):
-            with request.report.waiting(), anyio.move_on_after(_LONGEST_WAIT):
-                request.report.activity("waiting for a sibling to fill the prompt cache")
+            with account.report.waiting(), anyio.move_on_after(_LONGEST_WAIT):
+                account.report.activity("waiting for a sibling to fill the prompt cache")
                 await self._follow(prefixes)
         led = [prefix for prefix in prefixes if not self._is_led(prefix)]
         for prefix in led:
             self._leaders.pop(prefix, None)
-            self._leaders[prefix] = receipt, anyio.current_time() + _CACHED_SECONDS
+            self._leaders[prefix] = receipt, anyio.current_time() + CACHED_SECONDS
         while len(self._leaders) > _PREFIXES_REMEMBERED:
             del self._leaders[next(iter(self._leaders))]
         try:
@@ -65,8 +62,11 @@ class Prefixes:
         return next((leader for leader in leaders if not leader.begun.is_set()), None)
 
 
-def _prefixes(query: Query) -> list[bytes]:
-    """One for each doubling, so that a long document is noticed behind a system prompt that is already cached."""
-    text = memoryview("\n".join([*opening_of(query), *texts_of(query.messages)]).encode(errors="replace"))
-    lengths = (_SHORTEST << doublings for doublings in range((len(text) // _SHORTEST).bit_length()))
-    return [hashlib.sha256(text[:length]).digest() for length in lengths]
+def prefix_digests(text: str, breakpoint: int | None) -> list[bytes]:
+    """One for each doubling, so that a long document is noticed behind a system prompt that is already cached.
+
+    A breakpoint has one of its own, since a request that went first without it wrote nothing.
+    """
+    lengths = [SHORTEST_CACHED << doublings for doublings in range((len(text) // SHORTEST_CACHED).bit_length())]
+    texts = [text[:length] for length in lengths] + ([] if breakpoint is None else [f"{text[:breakpoint]}\0"])
+    return [hashlib.sha256(each.encode(errors="replace")).digest() for each in texts]

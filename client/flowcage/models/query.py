@@ -1,46 +1,21 @@
-"""One request to a model, and its reply. All that a child pays for goes through `Exchange.send`."""
+"""A request that is made and read through pydantic-ai, as those of flowcage's own agent loop are."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from typing import Any
 
-import anyio
 from pydantic_ai.direct import model_request, model_request_stream
-from pydantic_ai.messages import ModelMessage, ModelResponse
+from pydantic_ai.messages import CachePoint, ModelMessage, ModelRequest, ModelResponse, UserPromptPart
 from pydantic_ai.models import Model, ModelRequestParameters
 from pydantic_ai.settings import ModelSettings
 
-from flowcage.models import responses
-from flowcage.models.errors import Fault, fault_of, is_refusal
+from flowcage.models import responses, sizes
 from flowcage.models.http import keeping_unstreamed
-from flowcage.models.prices import Pricing
-from flowcage.providers.model.settings import ProviderSettings
-from flowcage.seam.agents import AgentRequest, Usage
+from flowcage.models.output_limit import OutputLimit
+from flowcage.models.prompt_cache import prefix_digests
+from flowcage.models.receipts import Receipt
 
 _UNSTREAMED_TOKENS = 32_000
-
-
-@dataclass(frozen=True, kw_only=True)
-class Query:
-    model: Model[Any]
-    messages: Sequence[ModelMessage]
-    settings: ModelSettings
-    parameters: ModelRequestParameters
-    stream: bool
-
-
-@dataclass(eq=False)
-class Receipt:
-    """What has become of one request."""
-
-    sent: anyio.Event = field(default_factory=anyio.Event)
-    begun: anyio.Event = field(default_factory=anyio.Event)
-    """The server has read it, and started to reply."""
-    usage: Usage | None = None
-    model: str | None = None
-    is_complete: bool = False
-    """The reply came to its end, so `usage` is all that the server will charge."""
-    was_refused: bool = False
 
 
 def can_stream(model: Model[Any]) -> bool:
@@ -50,87 +25,100 @@ def can_stream(model: Model[Any]) -> bool:
     return type(model).request_stream is not Model.request_stream and bool(getattr(model, "stream_function", True))
 
 
-class Exchange:
-    """Belongs to one child, and adds up what it uses."""
+@dataclass(frozen=True, kw_only=True)
+class Query:
+    """A `Request` for `send`. The queries of one conversation share their `input_bound` and `output_limit`."""
 
-    def __init__(self, request: AgentRequest, settings: ProviderSettings, pricing: Pricing) -> None:
-        self.usage: Usage | None = None
-        """None until the server reports some."""
-        self.paid: list[Usage] = []
-        self._pricing = pricing
-        self._request = request
-        self._silence = settings.max_silence_seconds
-        self._longest = settings.max_request_seconds
+    model: Model[Any]
+    messages: Sequence[ModelMessage]
+    settings: ModelSettings
+    parameters: ModelRequestParameters
+    stream: bool
+    input_bound: sizes.InputBound
+    output_limit: OutputLimit
+    breakpoint: int | None = None
+    """How many characters of the first prompt come before a cache breakpoint. With 0, the settings mark it."""
 
-    def owe_nothing(self) -> None:
-        """For a child that goes on from an earlier attempt, and so may finish with no request at all."""
-        self.usage = Usage(cost=None if self._pricing.unpriced else 0)
+    def size(self) -> int:
+        return sizes.size_of(self.messages, self.parameters)
 
-    async def send(self, query: Query, receipt: Receipt) -> ModelResponse:
-        """Gives a whole reply, or raises `Fault`."""
-        self._request.report.activity(f"asking {query.model.model_name}")
-        receipt.sent.set()
-        with anyio.move_on_after(self._longest) as whole, anyio.move_on_after(self._silence) as silence:
-            try:
-                response, streamed = await self._receive(query, receipt, silence)
-            except Exception as error:
-                receipt.was_refused = is_refusal(error) and not (receipt.begun.is_set() or receipt.usage)
-                raise fault_of(error) from None
-            self._request.report.activity()
-            receipt.is_complete = not streamed or bool(responses.stated_ending(response))
-            responses.require_whole(response, streamed=streamed)
-            receipt.is_complete = True
-            # A model with no address is a function of the host's.
-            if response.provider_url and not responses.stated_ending(response):
-                self._request.warn(f"{query.model.model_name} does not say why its replies end: one may be cut off")
-            return response
-        if whole.cancelled_caught:
-            raise Fault("timeout", f"the reply had not ended after max_request_seconds, {self._longest:g}")
-        raise Fault("timeout", f"no more of the reply came for max_silence_seconds, {self._silence:g}")
+    def most_input_tokens(self) -> int:
+        return self.input_bound.most_tokens(self.messages, self.parameters)
 
-    async def _receive(self, query: Query, receipt: Receipt, silence: anyio.CancelScope) -> tuple[ModelResponse, bool]:
+    def prefixes(self) -> list[bytes]:
+        # Later requests begin with the conversation's own earlier ones.
+        if len(self.messages) > 1:
+            return []
+        opening = "\n".join(sizes.opening_of(self.messages, self.parameters))
+        marked = None if self.breakpoint is None else len(opening) + self.breakpoint
+        return prefix_digests(opening + "".join(sizes.texts_of(self.messages)), marked)
+
+    async def attempt(self, output_limit: int | None, receipt: Receipt) -> ModelResponse:
+        settings = self.settings | ModelSettings(max_tokens=output_limit) if output_limit else self.settings
+        response, streamed = await self._receive(self._marked_messages(), settings, receipt)
+        receipt.is_complete |= not streamed or bool(responses.stated_ending(response))
+        responses.require_whole(response, streamed=streamed)
+        receipt.is_complete = True
+        self.input_bound.note(self.messages, self.parameters, response.usage.input_tokens)
+        return response
+
+    def _marked_messages(self) -> Sequence[ModelMessage]:
+        match self.messages:
+            case [ModelRequest(parts=[UserPromptPart(content=str(prompt)) as part, *others]) as first, *later] if (
+                self.breakpoint
+            ):
+                shared, own = prompt[: self.breakpoint], prompt[self.breakpoint :]
+                # Anthropic refuses a block that holds only white space.
+                if shared.strip():
+                    blocks: list[str | CachePoint] = (
+                        [shared, CachePoint(), own] if own.strip() else [prompt, CachePoint()]
+                    )
+                    return [replace(first, parts=[replace(part, content=blocks), *others]), *later]
+        return self.messages
+
+    async def _receive(
+        self, messages: Sequence[ModelMessage], settings: ModelSettings, receipt: Receipt
+    ) -> tuple[ModelResponse, bool]:
         """The reply, and whether it came as a stream."""
-        if not query.stream:
-            return await self._read_whole(query, receipt), False
+        if not self.stream:
+            return await self._read_whole(messages, settings, receipt), False
         with keeping_unstreamed() as unstreamed:
             try:
-                return await self._read_stream(query, receipt, silence), unstreamed.response is None
+                return await self._read_stream(messages, settings, receipt), unstreamed.response is None
             except Exception:
                 if unstreamed.response is None:
                     raise
-            return await self._read_whole(query, receipt), False
+            return await self._read_whole(messages, settings, receipt), False
 
-    async def _read_whole(self, query: Query, receipt: Receipt) -> ModelResponse:
-        settings = query.settings
-        if query.model.system == "anthropic":
+    async def _read_whole(
+        self, messages: Sequence[ModelMessage], settings: ModelSettings, receipt: Receipt
+    ) -> ModelResponse:
+        if self.model.system == "anthropic":
             # With no limit of ours, pydantic-ai would ask for a stream all the same.
             settings = ModelSettings(max_tokens=_UNSTREAMED_TOKENS) | settings
         response = await model_request(
-            query.model, query.messages, model_settings=settings, model_request_parameters=query.parameters
+            self.model, messages, model_settings=settings, model_request_parameters=self.parameters
         )
-        receipt.begun.set()
-        self._count(response, receipt)
+        if response.parts:
+            receipt.note_output()
+        _note(response, receipt)
         return response
 
-    async def _read_stream(self, query: Query, receipt: Receipt, silence: anyio.CancelScope) -> ModelResponse:
+    async def _read_stream(
+        self, messages: Sequence[ModelMessage], settings: ModelSettings, receipt: Receipt
+    ) -> ModelResponse:
         async with model_request_stream(
-            query.model, query.messages, model_settings=query.settings, model_request_parameters=query.parameters
+            self.model, messages, model_settings=settings, model_request_parameters=self.parameters
         ) as stream:
             try:
                 # Only a piece of the reply is a sign of life: a server can send blank lines for ever.
                 async for _ in stream:
-                    receipt.begun.set()
-                    silence.deadline = anyio.current_time() + self._silence
-                    self._request.report.activity()
+                    receipt.note_output()
             finally:
-                self._count(stream.get(), receipt)
+                _note(stream.get(), receipt)
             return stream.get()
 
-    def _count(self, response: ModelResponse, receipt: Receipt) -> None:
-        # pydantic-ai reads a missing report as zeros, which no real request costs.
-        if response.usage.input_tokens or response.usage.output_tokens:
-            receipt.model = response.model_name or None
-            receipt.usage = self._pricing.usage(response.usage, receipt.model)
-            self.paid.append(receipt.usage)
-            self.usage = (self.usage or Usage()) + receipt.usage
-            self._request.report.usage(self.usage)
+
+def _note(response: ModelResponse, receipt: Receipt) -> None:
+    receipt.parsed_usage, receipt.model = response.usage, response.model_name or receipt.model
+    receipt.note_options(response.provider_details or {})

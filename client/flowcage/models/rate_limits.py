@@ -1,16 +1,17 @@
-"""The host's own limits on the requests to one model, which all runs share."""
+"""When a request may go to one model: within the host's own limits, and more slowly after the server pushes back."""
 
 import asyncio
 import math
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
-from flowcage.models.query import Query, Receipt
-from flowcage.models.sizes import size_of
-from flowcage.providers.model.settings import ProviderSettings
-from flowcage.seam.agents import AgentRequest
+import anyio
+
+from flowcage.models.account import Account
+from flowcage.models.receipts import Receipt
+from flowcage.models.settings import CatalogSettings
 
 _MINUTE = 60.0
 _ANSWERS_REMEMBERED = 16
@@ -18,56 +19,87 @@ _FIRST_GUESS_OF_OUTPUT = 4096
 
 
 @dataclass(eq=False)
-class _Claim:
+class Turn:
     size: int
     granted: asyncio.Event = field(default_factory=asyncio.Event)
     tokens: int = 0
     """What it is expected to use, and then what it did."""
+    slowdowns: int = 0
+    """How many there had been when its request was sent."""
 
 
-class Traffic:
-    """For one event loop. Runs that wait take turns, one request each."""
+class RateLimiter:
+    """For one model on one event loop. It halves the requests in flight on trouble, then adds one for each round."""
 
-    def __init__(self, settings: ProviderSettings) -> None:
+    def __init__(self, settings: CatalogSettings) -> None:
+        self.has_answered = False
+        self.concurrency = math.inf
+        """How many requests the server is thought to take at once."""
         self._most_requests = settings.max_concurrent_requests or math.inf
         self._most_tokens = settings.max_tokens_per_minute or math.inf
         self._max_tokens = settings.max_tokens
-        self._waiting: dict[str, deque[_Claim]] = {}
-        self._flying: set[_Claim] = set()
+        self._waiting: dict[str, deque[Turn]] = {}
+        self._in_flight: set[Turn] = set()
         self._ended: deque[tuple[float, int]] = deque()
         """When each request of the last minute stops counting, and its tokens."""
         self._answers: deque[tuple[float, int]] = deque(maxlen=_ANSWERS_REMEMBERED)
         """The input tokens for each byte, and the output tokens."""
         self._timer: asyncio.TimerHandle | None = None
+        self._paused_until = -math.inf
+        self._slowdowns = self._answers_this_round = self._full_speed = 0
 
     @asynccontextmanager
-    async def turn(self, request: AgentRequest, query: Query, receipt: Receipt) -> AsyncIterator[None]:
-        claim = _Claim(size_of(query) if self._most_tokens < math.inf else 0)
-        self._waiting.setdefault(request.run_id, deque()).append(claim)
+    async def turn(
+        self, account: Account, model: str, size: Callable[[], int], receipt: Receipt
+    ) -> AsyncIterator[Turn]:
+        """Waits until a request of `size()` bytes may be sent. It counts as in flight until the block ends."""
+        turn = Turn(size() if self._most_tokens < math.inf else 0)
+        self._waiting.setdefault(account.queue, deque()).append(turn)
         try:
             self._grant()
-            if not claim.granted.is_set():
-                with request.report.waiting():
-                    request.report.activity(f"waiting for its turn at {query.model.model_name}")
-                    await claim.granted.wait()
-            yield
+            if not turn.granted.is_set() or self._paused_until > anyio.current_time():
+                with account.report.waiting():
+                    account.report.activity(f"waiting for its turn at {model}")
+                    await turn.granted.wait()
+                    while (remaining := self._paused_until - anyio.current_time()) > 0:
+                        await anyio.sleep(remaining)
+            turn.slowdowns = self._slowdowns
+            yield turn
         finally:
-            if claim.granted.is_set():
-                self._end(claim, receipt)
+            if turn.granted.is_set():
+                self._end(turn, receipt)
             else:
-                self._waiting[request.run_id].remove(claim)
-                if not self._waiting[request.run_id]:
-                    del self._waiting[request.run_id]
+                self._waiting[account.queue].remove(turn)
+                if not self._waiting[account.queue]:
+                    del self._waiting[account.queue]
             self._grant()
 
-    def _end(self, claim: _Claim, receipt: Receipt) -> None:
-        self._flying.remove(claim)
+    def slow_down(self, turn: Turn) -> None:
+        """Call this during the turn. Requests that were in flight together count as one signal."""
+        if turn.slowdowns == self._slowdowns:
+            self._slowdowns += 1
+            self._answers_this_round = 0
+            self._full_speed = max(self._full_speed, len(self._in_flight))
+            self.concurrency = max(1, min(len(self._in_flight), self.concurrency) // 2)
+
+    def pause(self, seconds: float) -> None:
+        self._paused_until = max(self._paused_until, anyio.current_time() + seconds)
+
+    def note_answer(self) -> None:
+        self.has_answered = True
+        self._answers_this_round += 1
+        if self._answers_this_round >= self.concurrency:
+            self._answers_this_round = 0
+            self.concurrency = self.concurrency + 1 if self.concurrency < self._full_speed else math.inf
+
+    def _end(self, turn: Turn, receipt: Receipt) -> None:
+        self._in_flight.remove(turn)
         if self._most_tokens == math.inf or receipt.was_refused or not receipt.sent.is_set():
             return
         if receipt.is_complete and (used := receipt.usage):
-            claim.tokens = used.input_tokens + used.output_tokens
-            self._answers.append((used.input_tokens / claim.size, used.output_tokens))
-        self._ended.append((asyncio.get_running_loop().time() + _MINUTE, claim.tokens))
+            turn.tokens = used.input_tokens + used.output_tokens
+            self._answers.append((used.input_tokens / turn.size, used.output_tokens))
+        self._ended.append((asyncio.get_running_loop().time() + _MINUTE, turn.tokens))
 
     def _grant(self) -> None:
         loop = asyncio.get_running_loop()
@@ -75,27 +107,27 @@ class Traffic:
             self._timer.cancel()
         while self._ended and self._ended[0][0] <= loop.time():
             self._ended.popleft()
-        while self._waiting and len(self._flying) < self._most_requests:
-            run_id, claims = next(iter(self._waiting.items()))
-            tokens = self._expected(claims[0])
-            counted = sum(claim.tokens for claim in self._flying) + sum(tokens for _, tokens in self._ended)
+        while self._waiting and len(self._in_flight) < min(self._most_requests, self.concurrency):
+            queue, turns = next(iter(self._waiting.items()))
+            tokens = self._expected(turns[0])
+            counted = sum(turn.tokens for turn in self._in_flight) + sum(tokens for _, tokens in self._ended)
             # One that is larger than the whole allowance gets a minute to itself.
             if counted and counted + tokens > self._most_tokens:
                 if self._ended:
                     self._timer = loop.call_at(self._ended[0][0], self._grant)
                 return
-            claim = claims.popleft()
-            claim.tokens = tokens
-            claim.granted.set()
-            self._flying.add(claim)
-            del self._waiting[run_id]
-            if claims:
-                self._waiting[run_id] = claims
+            turn = turns.popleft()
+            turn.tokens = tokens
+            turn.granted.set()
+            self._in_flight.add(turn)
+            del self._waiting[queue]
+            if turns:
+                self._waiting[queue] = turns
 
-    def _expected(self, claim: _Claim) -> int:
+    def _expected(self, turn: Turn) -> int:
         """As dense and as long as the worst of the latest answers."""
-        if not claim.size:
+        if not turn.size:
             return 0
         density = max((density for density, _ in self._answers), default=1.0)
         output = max((output for _, output in self._answers), default=self._max_tokens or _FIRST_GUESS_OF_OUTPUT)
-        return math.ceil(claim.size * density) + output
+        return math.ceil(turn.size * density) + output

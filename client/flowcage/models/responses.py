@@ -5,8 +5,7 @@ from dataclasses import replace
 from pydantic_ai.messages import ModelResponse, ModelResponsePart, TextPart, ThinkingPart, ToolCallPart
 
 from flowcage.models.errors import Cause, Fault
-from flowcage.providers.capture import as_json, encodable
-from flowcage.seam.text import well_formed
+from flowcage.seam.text import as_json, encodable, well_formed
 
 # The servers' own words for why a reply ended, where pydantic-ai does not know them or blurs them.
 _WHOLE = (

@@ -1,85 +1,195 @@
-"""Getting one response from a server that may be busy or down."""
+"""The one way to a model. Whatever is paid for goes through `send`."""
 
 import random
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import Protocol, TypeVar
 
 import anyio
-from pydantic_ai.messages import ModelResponse
 
-from flowcage.models.errors import Fault
-from flowcage.models.prompt_cache import Prefixes
-from flowcage.models.query import Query, Receipt
-from flowcage.models.rate_limits import Traffic
-from flowcage.providers.heartbeat import busy
-from flowcage.providers.model.payer import AskAgain
-from flowcage.providers.model.throttle import Throttle
-from flowcage.seam.agents import AgentRequest
+from flowcage.models.account import Account
+from flowcage.models.catalog import Upstream
+from flowcage.models.errors import REFUSING_STATUSES, Fault, classify, fault_of
+from flowcage.models.output_limit import OutputLimit
+from flowcage.models.rate_limits import Turn
+from flowcage.models.receipts import Receipt, filling
+from flowcage.seam.spending import Quote, Reservation, Usage
 
-_FIRST_BACKOFF = 0.5
-_LONGEST_BACKOFF = 30.0
+Reply = TypeVar("Reply", covariant=True)
+
 LONGEST_RETRY_AFTER = 600.0
 # For a server that has never answered, which is more likely mistyped than restarting, and for a reply of the wrong
 # shape, which is paid for each time.
 FEW_RETRIES = 2
-
-Send = Callable[[Query, Receipt], Awaitable[ModelResponse]]
-
-
-@dataclass(frozen=True)
-class Gates:
-    """What a request to one model passes, in this order. All runs share them, so their time is not a child's own."""
-
-    prefixes: Prefixes
-    traffic: Traffic
-    throttle: Throttle
+_FIRST_BACKOFF = 0.5
+_LONGEST_BACKOFF = 30.0
 
 
-@dataclass(frozen=True)
-class Retrier:
-    send_once: Send
-    request: AgentRequest
-    gates: Gates
-    max_retries: int
+class Request(Protocol[Reply]):
+    """What `send` needs to know of a request, whoever wrote it and in whichever API."""
 
-    async def send(self, query: Query) -> ModelResponse:
-        """Raises the `Fault` that waiting did not, or would not, cure."""
-        retries, throttle = 0, self.gates.throttle
-        while True:
-            receipt = Receipt()
-            async with (
-                self.gates.prefixes.turn(self.request, query, receipt),
-                self.gates.traffic.turn(self.request, query, receipt),
-                throttle.slot(self.request.report.waiting) as ticket,
-            ):
-                try:
-                    response = await self.send_once(query, receipt)
-                except AskAgain:
-                    continue
-                except Fault as fault:
-                    if retries >= self._retries_for(fault):
-                        fault.tries = retries + 1
-                        raise
-                    # A Retry-After of 0, or a date in the past, would use up every retry at once.
-                    wait = fault.retry_after or _backoff(retries)
-                    if fault.cause != "unreadable":
-                        throttle.slow_down(ticket)
-                    if fault.retry_after or fault.cause == "rate_limit":
-                        throttle.pause(wait)
-                else:
-                    throttle.note_answer()
-                    return response
-            with busy(self.request, f"asking again in {wait:.1f} s"):
-                await anyio.sleep(wait)
+    @property
+    def output_limit(self) -> OutputLimit: ...
+
+    def size(self) -> int:
+        """In bytes."""
+
+    def most_input_tokens(self) -> int: ...
+
+    def prefixes(self) -> list[bytes]:
+        """Digests of its beginnings that other requests may share."""
+
+    async def attempt(self, output_limit: int | None, receipt: Receipt) -> Reply:
+        """Send it once, and give the whole reply. It tells `receipt` of each piece of output, and when that ends."""
+
+
+async def send(
+    upstream: Upstream, request: Request[Reply], account: Account, *, max_retries: int | None = None
+) -> Reply:
+    """Wait for a turn, reserve, send, settle and retry.
+
+    Raises the `Fault` that waiting did not, or would not, cure, and whatever the account's meter raises.
+    """
+    limiter, output_limit = upstream.shared.limiter, request.output_limit
+    max_retries = upstream.settings.max_retries if max_retries is None else max_retries
+    output_limit.begin_request()
+    retries, wait = 0, 0.0
+    while True:
+        receipt = Receipt()
+        async with _turn(upstream, request, account, receipt, after=wait) as turn:
+            quote = _quote(upstream, request, account)
+            reservation = await account.meter.reserve(quote)
+            limit = reservation.output_limit if upstream.client.limit_bounds_output else None
+            fault = None
+            try:
+                reply = await _attempt(upstream, request, account, limit, receipt)
+            except Fault as caught:
+                fault = caught
+            finally:
+                _settle(upstream, account, quote, reservation, receipt, fault)
+            written = receipt.usage.output_tokens if receipt.usage else None
+            if fault is None:
+                limiter.note_answer()
+                output_limit.note_reply(written or 0)
+                return reply
+            if limit and output_limit.adapt(fault, limit, written):
+                wait = 0
+                continue
+            if retries >= _retries_for(fault, max_retries, limiter.has_answered):
+                fault.tries = retries + 1
+                raise fault
+            wait = _wait_after(fault, retries)
             retries += 1
-
-    def _retries_for(self, fault: Fault) -> int:
-        if (fault.retry_after or 0) > LONGEST_RETRY_AFTER:
-            return 0
-        if fault.cause == "unreadable" or (fault.cause == "unreachable" and not self.gates.throttle.has_answered):
-            return min(self.max_retries, FEW_RETRIES)
-        return self.max_retries if fault.cause in ("rate_limit", "outage", "slow", "unreachable") else 0
+            if fault.cause != "unreadable":
+                limiter.slow_down(turn)
+            if fault.retry_after or fault.cause == "rate_limit":
+                limiter.pause(wait)
 
 
-def _backoff(retries: int) -> float:
-    return min(_LONGEST_BACKOFF, _FIRST_BACKOFF * 2.0 ** min(retries, 16)) * random.uniform(0.75, 1)
+@asynccontextmanager
+async def _turn(
+    upstream: Upstream, request: Request[object], account: Account, receipt: Receipt, *, after: float
+) -> AsyncIterator[Turn]:
+    shared, name = upstream.shared, upstream.client.endpoint.name
+    async with AsyncExitStack() as stack:
+        async with account.report.between_turns():
+            if after:
+                with account.busy(f"asking again in {after:.1f} s"):
+                    await anyio.sleep(after)
+            await stack.enter_async_context(shared.cache_writers.turn(account, request.prefixes(), receipt))
+            turn = await stack.enter_async_context(shared.limiter.turn(account, name, request.size, receipt))
+        yield turn
+
+
+def _quote(upstream: Upstream, request: Request[object], account: Account) -> Quote:
+    input_cost, output_price = upstream.pricing.dearest(request.most_input_tokens())
+    limit = request.output_limit
+    if not account.meter.has_ceiling:
+        least = most = limit.unlimited
+    elif upstream.client.limit_bounds_output:
+        least, most = limit.least, limit.most
+    else:
+        least = most = upstream.longest_reply or limit.unlimited
+    return Quote(
+        model=upstream.client.endpoint.name,
+        input_cost=input_cost,
+        output_price=output_price,
+        most_output_tokens=most,
+        least_output_tokens=least,
+    )
+
+
+async def _attempt(
+    upstream: Upstream, request: Request[Reply], account: Account, limit: int | None, receipt: Receipt
+) -> Reply:
+    """Gives a whole reply, or raises `Fault`."""
+    longest, quietest = upstream.settings.max_request_seconds, upstream.settings.max_silence_seconds
+
+    def on_output() -> None:
+        silence.deadline = anyio.current_time() + quietest
+        account.report.activity()
+
+    account.report.activity(f"asking {upstream.client.endpoint.name}")
+    receipt.on_output = on_output
+    receipt.sent.set()
+    with anyio.move_on_after(longest) as whole, anyio.move_on_after(quietest) as silence, filling(receipt):
+        try:
+            return await request.attempt(limit, receipt)
+        except Fault as fault:
+            # A library may read an error as a reply that merely ended badly.
+            if fault.cause == "outage" and receipt.error and not receipt.begun.is_set():
+                raise classify(receipt.error) from None
+            fault.is_refusal = receipt.status in REFUSING_STATUSES
+            raise
+        except Exception as error:
+            raise fault_of(error, receipt.error) from None
+    if whole.cancelled_caught:
+        raise Fault("timeout", f"the reply had not ended after max_request_seconds, {longest:g}")
+    raise Fault("timeout", f"no more of the reply came for max_silence_seconds, {quietest:g}")
+
+
+def _settle(
+    upstream: Upstream, account: Account, quote: Quote, reservation: Reservation, receipt: Receipt, fault: Fault | None
+) -> None:
+    """However the request ended, a cancel included."""
+    used = upstream.pricing.usage(receipt)
+    # Anthropic counts the input in its first event, before it knows whether it will serve the request.
+    is_billed = receipt.begun.is_set() or (used is not None and (receipt.is_complete or receipt.status is None))
+    if fault is not None and fault.is_refusal and not is_billed:
+        receipt.was_refused = True
+        reservation.settle(Usage())
+        return
+    if receipt.is_complete and used is not None:
+        reservation.settle(used, receipt.model)
+        _check_bound(upstream, account, quote, reservation.output_limit, used.cost or 0)
+    else:
+        reservation.lose(used, receipt.model)
+        if receipt.is_complete and account.meter.has_ceiling and (fault is None or fault.cause == "cut_off"):
+            account.warn(f"{upstream.client} reports no usage, so each request counts in full against max_cost")
+    if used is not None:
+        receipt.usage = used
+        account.add(used)
+
+
+def _check_bound(upstream: Upstream, account: Account, quote: Quote, limit: int | None, cost: float) -> None:
+    if limit and cost > quote.cost(limit) * (1 + 1e-9):
+        upstream.pricing.note_overrun(cost)
+        account.warn(
+            f"a request to {upstream.client} cost more than was reserved for it, so later ones reserve more: the "
+            "server ignores the limit on output, adds to the prompt, or charges more than its known price"
+        )
+
+
+def _retries_for(fault: Fault, max_retries: int, has_answered: bool) -> int:
+    if (fault.retry_after or 0) > LONGEST_RETRY_AFTER:
+        return 0
+    if fault.cause == "unreadable" or (fault.cause == "unreachable" and not has_answered):
+        return min(max_retries, FEW_RETRIES)
+    return max_retries if fault.cause in ("rate_limit", "outage", "slow", "unreachable") else 0
+
+
+def _wait_after(fault: Fault, retries: int) -> float:
+    """Never less than the server names. Waits of a few milliseconds must not use up every retry at once."""
+    backoff = min(_LONGEST_BACKOFF, _FIRST_BACKOFF * 2.0 ** min(retries, 16)) * random.uniform(0.75, 1)
+    named = fault.retry_after or 0
+    return named if named and retries <= FEW_RETRIES else max(named, backoff)

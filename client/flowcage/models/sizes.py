@@ -1,12 +1,12 @@
 """The most input tokens that a request can be, found with no tokenizer: none makes more than one token of a byte."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from pydantic_ai.messages import ModelMessage, ToolCallPart
+from pydantic_ai.models import ModelRequestParameters
 
 from flowcage.models import responses
-from flowcage.models.query import Query
-from flowcage.providers.capture import as_json
+from flowcage.seam.text import as_json
 
 # What a server's template adds: around each message or tool, around the whole, and to explain how tools are called.
 _FOR_A_PART = 32
@@ -16,14 +16,13 @@ _FOR_TOOLS = 1024
 _MOST_BYTES_PER_TOKEN = 8
 
 
-def opening_of(query: Query) -> Iterator[str]:
+def opening_of(messages: Sequence[ModelMessage], asked: ModelRequestParameters) -> Iterator[str]:
     """All that comes before the first message, in the order in which a vendor caches it."""
-    asked = query.parameters
     for tool in (*asked.function_tools, *asked.output_tools):
         yield as_json([tool.name, tool.description, tool.parameters_json_schema])
     if asked.output_object is not None:
         yield as_json(asked.output_object.json_schema)
-    yield getattr(query.messages[-1], "instructions", None) or ""
+    yield getattr(messages[-1], "instructions", None) or ""
 
 
 def texts_of(messages: Iterable[ModelMessage]) -> Iterator[str]:
@@ -32,14 +31,14 @@ def texts_of(messages: Iterable[ModelMessage]) -> Iterator[str]:
         yield "".join(str(getattr(part, name, None) or "") for name in ("tool_name", "tool_call_id")) + str(text)
 
 
-def size_of(query: Query) -> int:
+def size_of(messages: Sequence[ModelMessage], asked: ModelRequestParameters) -> int:
     """In bytes, with room for the template."""
-    has_tools = query.parameters.function_tools or query.parameters.output_mode != "text"
-    return _own_size(query) + _FOR_THE_WHOLE + (_FOR_TOOLS if has_tools else 0)
+    has_tools = asked.function_tools or asked.output_mode != "text"
+    return _own_size(messages, asked) + _FOR_THE_WHOLE + (_FOR_TOOLS if has_tools else 0)
 
 
-def _own_size(query: Query) -> int:
-    return _size(opening_of(query)) + _size(texts_of(query.messages))
+def _own_size(messages: Sequence[ModelMessage], asked: ModelRequestParameters) -> int:
+    return _size(opening_of(messages, asked)) + _size(texts_of(messages))
 
 
 def _size(texts: Iterable[str]) -> int:
@@ -47,24 +46,22 @@ def _size(texts: Iterable[str]) -> int:
 
 
 class InputBound:
-    """For one child. What the server has already counted need not be bounded by its bytes again."""
+    """For one conversation with one model. What the server has counted need not be bounded by its bytes again."""
 
     def __init__(self) -> None:
-        self._counted: tuple[Query, int] | None = None
+        self._counted: tuple[Sequence[ModelMessage], ModelRequestParameters, int] | None = None
 
-    def note(self, query: Query, input_tokens: int) -> None:
-        if input_tokens * _MOST_BYTES_PER_TOKEN >= _own_size(query):
-            self._counted = query, input_tokens
+    def note(self, messages: Sequence[ModelMessage], asked: ModelRequestParameters, input_tokens: int) -> None:
+        if input_tokens * _MOST_BYTES_PER_TOKEN >= _own_size(messages, asked):
+            self._counted = messages, asked, input_tokens
 
-    def most_tokens(self, query: Query) -> int:
+    def most_tokens(self, messages: Sequence[ModelMessage], asked: ModelRequestParameters) -> int:
         if self._counted is not None:
-            earlier, tokens = self._counted
-            known = len(earlier.messages)
-            is_same_kind = query.model is earlier.model and query.parameters == earlier.parameters
-            if is_same_kind and query.messages[:known] == earlier.messages:
-                added = query.messages[known:]
+            earlier, asked_earlier, tokens = self._counted
+            if asked == asked_earlier and messages[: len(earlier)] == earlier:
+                added = messages[len(earlier) :]
                 return tokens + _FOR_THE_WHOLE + _size(texts_of(added)) + _unseen_reasoning(added)
-        return size_of(query) + _unseen_reasoning(query.messages)
+        return size_of(messages, asked) + _unseen_reasoning(messages)
 
 
 def _unseen_reasoning(messages: Iterable[ModelMessage]) -> int:

@@ -94,6 +94,8 @@ class Spans:
             self._start_child(event, int(self._began[event.run.id] * 1e9))
         span = self._children.pop((event.run.id, event.seq))
         span.set_attribute("flowcage.agent.outcome", event.outcome)
+        if event.requested_model is not None:
+            _set(span, {"gen_ai.request.model": event.requested_model, "gen_ai.response.model": event.model})
         if event.usage:
             _set_usage(span, event.usage)
         if event.failure is not None:

@@ -1,13 +1,12 @@
 """Judging a child's tries at a structured answer."""
 
-import json
 from collections.abc import Callable
 from typing import Any
 
 from flowcage.schemas.portable import portable
 from flowcage.schemas.reading import NotJson, read_answer
 from flowcage.seam.agents import AgentFailed, AgentRequest
-from flowcage.seam.text import clip, one_line, well_formed
+from flowcage.seam.text import as_json, clip, encodable, one_line
 
 CAPTURE_TOOL = "structured_output"
 _DESCRIPTION = "Submit your final answer. The first valid call ends your task."
@@ -84,13 +83,3 @@ def capture_tool(schema: dict[str, Any]) -> tuple[dict[str, Any], str]:
 def named(request: AgentRequest) -> str:
     """A child, as a warning names it."""
     return f"agent #{request.seq}" + (f" ({one_line(request.label, 60)})" if request.label else "")
-
-
-def as_json(value: Any) -> str:
-    """For a model, which reads other scripts better, and for fewer tokens, when they are not escaped."""
-    return well_formed(json.dumps(value, ensure_ascii=False))
-
-
-def encodable(value: Any) -> Any:
-    """A copy of a JSON value in which half an emoji, as from a script's `slice`, cannot break a message's UTF-8."""
-    return json.loads(as_json(value))

@@ -11,6 +11,8 @@ from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import anyio
+
 from flowcage.providers.agent_types import AgentType, AgentTypes, apply_agent_type, check_agent_types
 from flowcage.providers.capture import named
 from flowcage.providers.checks import checked_switch, existing_folder
@@ -26,7 +28,7 @@ from flowcage.providers.process import (
 from flowcage.providers.tool_rules import refuse_unenforceable
 from flowcage.schemas.reading import NotJson, read_answer
 from flowcage.seam.agents import AgentFailed, AgentReply, AgentRequest, Child, FailureKind, Usage
-from flowcage.seam.errors import invalid, misconfigured
+from flowcage.seam.errors import WorkflowError, invalid, misconfigured
 from flowcage.seam.keys import Redactor
 from flowcage.seam.limits import MIB
 from flowcage.seam.text import clip, one_line, well_formed
@@ -35,12 +37,18 @@ from flowcage.seam.text import clip, one_line, well_formed
 _MAX_VARIABLE_BYTES = 120_000
 _MAX_USAGE_BYTES = 4096
 _USAGE_POLL_SECONDS = 1
+_USAGE_POLL_SECONDS_UNDER_A_CEILING = 0.2
+_LAST_READING_SECONDS = 2
 _FLOOD_KEPT = 4000
 _LABEL_KEPT = 1000
 _BAD_USAGE = (
     'FLOWCAGE_USAGE_FILE must hold {"input_tokens": N, "output_tokens": N}, '
-    "to which only cache_read_tokens, cache_write_tokens and cost may be added"
+    "to which only cache_read_tokens, cache_write_tokens, cost and model may be added"
 )
+
+
+class _UsageFile(Usage):
+    model: str | None = None
 
 
 class CommandProvider:
@@ -108,7 +116,8 @@ class CommandProvider:
                         child.redactor = child.process.redactor
                         yield child
                 finally:
-                    child.keep_usage()
+                    # A command may report once more while it is being stopped.
+                    await child.keep_usage()
 
 
 def _variables(request: AgentRequest, agent_type: AgentType) -> dict[str, str | None]:
@@ -164,17 +173,32 @@ class _CommandChild(ABC):
     async def _run(self) -> bytes:
         """The stdout of a command that succeeded."""
 
-    @property
-    def usage(self) -> Usage | None:
-        return self._usage
+    @abstractmethod
+    async def keep_usage(self) -> bool:
+        """Passes on the command's latest report. False if that cannot be read, as when only half of it is written."""
 
-    def _report(self, usage: Usage | None) -> None:
-        if usage and usage != self._usage:
+    def _report(self, text: bytes) -> None:
+        written = _UsageFile.model_validate_json(text)
+        if (usage := Usage(**written.model_dump(exclude={"model"}))) != self._usage:
             self._usage = usage
+            if written.model:
+                self._request.report.model(self.redactor.text(written.model))
             self._request.report.usage(usage)
 
+    async def _watch_usage(self) -> None:
+        seconds = _USAGE_POLL_SECONDS_UNDER_A_CEILING if self._request.meter.has_ceiling else _USAGE_POLL_SECONDS
+        # The command itself will say that its workspace is gone.
+        with suppress(WorkflowError):
+            while True:
+                await asyncio.sleep(seconds)
+                await self.keep_usage()
+
     async def reply(self) -> AgentReply:
-        output = await self._run()
+        watching = asyncio.create_task(self._watch_usage())
+        try:
+            output = await self._run()
+        finally:
+            watching.cancel()
         try:
             text = output.decode("utf-8-sig")
         except UnicodeDecodeError as error:
@@ -183,7 +207,7 @@ class _CommandChild(ABC):
         if (schema := self._request.schema) is None:
             if not text.strip():
                 self._request.warn(f"the command for {named(self._request)} printed nothing, so its reply is empty")
-            return AgentReply(text=self.redactor.reply(text.removesuffix("\n"), self._request.warn), usage=self.usage)
+            return AgentReply(text=self.redactor.reply(text.removesuffix("\n"), self._request.warn), usage=self._usage)
         try:
             value, faults = await read_answer(text, schema, self._request.limits, self.redactor.json)
         except NotJson as error:
@@ -191,13 +215,13 @@ class _CommandChild(ABC):
             raise self._failed(reason, "invalid_output", output) from None
         if faults:
             raise self._failed(f"it breaks the schema: {clip('; '.join(faults), 2000)}", "invalid_output", output)
-        return AgentReply(structured=value, usage=self.usage)
+        return AgentReply(structured=value, usage=self._usage)
 
     def _failed(
         self, reason: str, kind: FailureKind, output: bytes | bytearray, most: int | None = None
     ) -> AgentFailed:
         raw_text = self.redactor.error(output.decode(errors="backslashreplace"))[:most]
-        return AgentFailed(reason, kind=kind, raw_text=raw_text or None, usage=self.usage)
+        return AgentFailed(reason, kind=kind, raw_text=raw_text or None, usage=self._usage)
 
     def _flooded(self, output: bytes | bytearray) -> AgentFailed:
         reason = f"the command wrote more than the limit max_value_bytes ({self._request.limits.max_value_bytes})"
@@ -217,34 +241,24 @@ class _HostChild(_CommandChild):
 
     @property
     def usage(self) -> Usage | None:
-        self.keep_usage()
+        """The engine reads this as it stops the child."""
+        self._read_usage()
         return self._usage
 
-    def keep_usage(self) -> None:
-        """Remember the latest report, and pass it on. A command may have written only half of one."""
-        with suppress(ValueError, OSError):
-            self._report(self._read_usage())
+    async def keep_usage(self) -> bool:
+        return self._read_usage()
 
-    async def _watch_usage(self) -> None:
-        while True:
-            await asyncio.sleep(_USAGE_POLL_SECONDS)
-            self.keep_usage()
-
-    def _read_usage(self) -> Usage | None:
-        if not self.usage_file.is_file():
-            return None
-        with self.usage_file.open("rb") as file:
-            return Usage.model_validate_json(file.read(_MAX_USAGE_BYTES))
+    def _read_usage(self) -> bool:
+        try:
+            if self.usage_file.is_file():
+                with self.usage_file.open("rb") as file:
+                    self._report(file.read(_MAX_USAGE_BYTES))
+        except (ValueError, OSError):
+            return False
+        return True
 
     async def _run(self) -> bytes:
         self.process.on_output = self._request.report.activity
-        watching = asyncio.create_task(self._watch_usage())
-        try:
-            return bytes(await self._output())
-        finally:
-            watching.cancel()
-
-    async def _output(self) -> bytearray:
         # The transport buffers the prompt, so a command may write before it has read.
         self.process.stdin.write(well_formed(self._request.prompt).encode())
         self.process.stdin.close()
@@ -254,14 +268,13 @@ class _HostChild(_CommandChild):
             # The final newline is not part of the reply.
             if len(output) > most + 1:
                 raise self._flooded(output)
-        if await self.process.wait() != 0:
+        status, is_usage_readable = await self.process.wait(), await self.keep_usage()
+        if status != 0:
             raise self._failed(f"the command {await self.process.describe_exit()}", "error", output)
         self.process.has_finished = True
-        try:
-            self._read_usage()
-        except (ValueError, OSError):
-            raise self._failed(_BAD_USAGE, "error", output) from None
-        return output
+        if not is_usage_readable:
+            raise self._failed(_BAD_USAGE, "error", output)
+        return bytes(output)
 
 
 class _WorkspaceChild(_CommandChild):
@@ -279,22 +292,30 @@ class _WorkspaceChild(_CommandChild):
         self._cwd = str(cwd.relative_to(original)) if cwd.is_relative_to(original) else None
         self._variables = {name: os.fsencode(value).decode() for name, value in variables.items() if value is not None}
 
-    async def _run(self) -> bytes:
-        done = await self._view.run(
-            self._command,
-            cwd=self._cwd,
-            stdin=well_formed(self._request.prompt).encode(),
-            env=self._variables | {"FLOWCAGE_USAGE_FILE": self._usage_file},
-            max_output_bytes=(most := self._request.limits.max_value_bytes + 1),
-            on_output=self._request.report.activity,
-        )
-        output, is_usage_readable = done.raw_stdout, True
+    async def keep_usage(self) -> bool:
         try:
             with suppress(FileNotFoundError):
-                report = await self._view.read(self._usage_file, max_bytes=_MAX_USAGE_BYTES)
-                self._report(Usage.model_validate_json(report))
+                self._report(await self._view.read(self._usage_file, max_bytes=_MAX_USAGE_BYTES))
         except (ValueError, OSError):
-            is_usage_readable = False
+            return False
+        return True
+
+    async def _run(self) -> bytes:
+        await self._view.start()
+        try:
+            done = await self._view.run(
+                self._command,
+                cwd=self._cwd,
+                stdin=well_formed(self._request.prompt).encode(),
+                env=self._variables | {"FLOWCAGE_USAGE_FILE": self._usage_file},
+                max_output_bytes=(most := self._request.limits.max_value_bytes + 1),
+                on_output=self._request.report.activity,
+            )
+            output, is_usage_readable = done.raw_stdout, await self.keep_usage()
+        except asyncio.CancelledError:
+            with anyio.move_on_after(_LAST_READING_SECONDS, shield=True), suppress(WorkflowError):
+                await self.keep_usage()
+            raise
         if len(output) > most:
             raise self._flooded(output)
         if done.exit_code != 0:

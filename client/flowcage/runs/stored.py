@@ -6,7 +6,7 @@ from collections.abc import Callable
 import anyio
 
 from flowcage.runs.client import Runs
-from flowcage.runs.view import RunView
+from flowcage.runs.view import AttemptView, RunView
 from flowcage.runs.waiting import WAITING, is_stranded, needs_an_answer
 from flowcage.seam.events import DetailEvent
 from flowcage.store.records import StoredRun
@@ -30,7 +30,22 @@ def read_view(store: Store, run: StoredRun, *, log_lines: int | None = None, goe
         view.catch_up(run)
     if run.summary is None:
         view.spend = store.spend(run.id)
+    for attempt in view.attempts.values():
+        _add_late_usage(store, run.id, attempt)
     return view
+
+
+def _add_late_usage(store: Store, run_id: str, attempt: AttemptView) -> None:
+    """The events of a child that was stopped or killed may lack its last report. The store's charges have it."""
+    cut_short = [call for call in attempt.calls.values() if call.status != "completed" and not call.replayed]
+    spent = store.spend_by_call(run_id, attempt.number) if any(call.key for call in cut_short) else {}
+    for call in cut_short:
+        if (
+            (found := spent.get(call.key or ""))
+            and found.usage
+            and not (call.usage and call.usage.exceeds(found.usage))
+        ):
+            call.usage, call.model = found.usage, found.model or call.model
 
 
 async def follow(

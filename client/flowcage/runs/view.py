@@ -28,6 +28,7 @@ class CallView:
     phase: str | None
     status: CallStatus = "queued"
     model: str | None = None
+    """The one that the script named, and once the call has ended, the one that answered."""
     key: str | None = None
     began: float | None = None
     ended: float | None = None
@@ -105,6 +106,7 @@ class AttemptView:
             case events.AgentEndEvent():
                 call = self._start(event)
                 call.ended, call.failure, call.activity = event.time, event.failure, ""
+                call.model = event.model or call.model
                 self._set_status(call, "reused" if event.reused and event.outcome == "completed" else event.outcome)
                 call.usage = event.usage or call.usage
             case events.PhaseEvent():

@@ -42,11 +42,21 @@ class Reporter:
     def usage(self, total: Usage) -> None:
         """All that the child has used so far. A later total replaces it, as does that of its reply or failure."""
 
+    def model(self, name: str) -> None:
+        """The model that is answering. A child that settles its requests with the meter need not call it."""
+
     def activity(self, text: str = "") -> None:
         """A sign of life, which `stallMs` waits for. `text`, if any, says what the child is doing now."""
 
     def waiting(self) -> AbstractContextManager[None]:
         """Time in this block is not the child's own, so no timeout counts it."""
+        return nullcontext()
+
+    def between_turns(self) -> AbstractAsyncContextManager[None]:
+        """Marks a point at which the child's transcript holds all that it has done.
+
+        A drain puts the child aside here: it is then cancelled in this block, and later goes on from its turns.
+        """
         return nullcontext()
 
     def worktree(self, path: str, branch: str, *, kept: bool = True) -> None:

@@ -61,6 +61,9 @@ class AgentEndEvent(_AgentEvent):
     outcome: Outcome
     failure: ChildFailure | None = None
     usage: Usage | None = None
+    """All that the call has used in this attempt, also before a suspension or a restart."""
+    requested_model: Text | None = None
+    """The model that the provider asked for. Here `model` is the one that answered last, where that is known."""
 
 
 class EndEvent(_Event, RunSummary):

@@ -26,6 +26,9 @@ class Usage(Frozen):
     def __add__(self, other: "Usage") -> "Usage":
         return Usage.total((self, other))
 
+    def exceeds(self, other: "Usage") -> bool:
+        return self.input_tokens + self.output_tokens > other.input_tokens + other.output_tokens
+
     @staticmethod
     def total(parts: Iterable["Usage"]) -> "Usage":
         used = [part for part in parts if part.input_tokens or part.output_tokens or part.cost is not None]
@@ -51,6 +54,8 @@ class Spend(Frozen):
                 lost += charge.cost
             elif charge.usage != _NOTHING:
                 by_model[charge.model].append(charge.usage)
+                # A reply that broke off may have cost more than the part that was reported.
+                lost += 0 if charge.usage.cost is None else charge.cost - charge.usage.cost
         totals = {model: Usage.total(usages) for model, usages in by_model.items()}
         return Spend(total=Usage.total(totals.values()), by_model=totals, lost_cost=lost)
 
@@ -64,9 +69,35 @@ class Charge:
     """What counts against a ceiling: the most that it can cost, until that is known."""
     usage: Usage | None = None
     in_flight: bool = False
+    call_key: str = ""
+    """The call that it belongs to. Empty if the run has no store."""
+
+
+@dataclass(frozen=True, slots=True)
+class CallSpend:
+    """What one call has used, and the model that answered it last."""
+
+    usage: Usage | None = None
+    model: str | None = None
+
+    def fields(self) -> dict[str, Any]:
+        """For the call's `agent-end` event. Where no model is known, that keeps the one which the script named."""
+        return {"usage": self.usage, "model": self.model} if self.model else {"usage": self.usage}
 
 
 _NOTHING = Usage()
+
+
+def spend_by_call(charges: Iterable[Charge]) -> dict[str, CallSpend]:
+    """By the call's key. `charges` must be in the order in which they were made."""
+    found: dict[str, CallSpend] = {}
+    for charge in charges:
+        if charge.call_key and (used := charge.usage) is not None and used != _NOTHING:
+            before = found.get(charge.call_key)
+            found[charge.call_key] = CallSpend(
+                before.usage + used if before and before.usage else used, charge.model or None
+            )
+    return found
 
 
 class Quote(Frozen):
@@ -82,15 +113,22 @@ class Quote(Frozen):
     least_output_tokens: int = Field(default=256, ge=1)
     """With room for fewer, the request is not worth sending."""
 
+    def cost(self, output_tokens: float) -> float:
+        """The most that the request can cost if its reply has this many tokens."""
+        return (self.input_cost or 0) + (output_tokens * self.output_price if self.output_price else 0)
+
 
 class Reservation:
-    """Leave to send one request. One that is never settled, because its answer was lost, counts in full."""
+    """Permission to send one request. End it with `settle` or `lose`: until then its room is held."""
 
     output_limit: int | None = None
     """Under a ceiling, the limit on output tokens that the request must carry."""
 
     def settle(self, usage: Usage, model: str | None = None) -> None:
         """What the request used, and the model that really answered. For one that was refused, give `Usage()`."""
+
+    def lose(self, usage: Usage | None = None, model: str | None = None) -> None:
+        """The answer was lost, so the request counts in full. `usage` is what the server had reported by then."""
 
 
 class Meter:
@@ -99,9 +137,10 @@ class Meter:
     has_ceiling = False
 
     async def reserve(self, quote: Quote) -> Reservation:
-        """Call this before every request to a model. It waits while siblings hold the room that the request needs.
+        """Call this before every request to a model. It waits while other requests hold the room that this one needs.
 
-        Raises `BUDGET_EXCEEDED` once the run's budget is spent. At the ceiling it never returns: the run stops.
+        A child may hold several reservations at once. Raises `BUDGET_EXCEEDED` once the run's budget is spent. It
+        never returns if the run stops at its ceiling, or if a drain puts the child aside.
         """
         return Reservation()
 

@@ -70,3 +70,13 @@ def faults_text(faults: Iterable[Mapping[str, Any]], *within: str) -> str:
     """The `errors()` of a pydantic validation on one line, each after its position, if it has one."""
     placed = ((path_text((*within, *fault["loc"])), fault["msg"].removeprefix("Value error, ")) for fault in faults)
     return "; ".join(f"{position}: {fault}" if position else fault for position, fault in placed)
+
+
+def as_json(value: Any) -> str:
+    """For a model, which reads other scripts better, and for fewer tokens, when they are not escaped."""
+    return well_formed(json.dumps(value, ensure_ascii=False))
+
+
+def encodable(value: Any) -> Any:
+    """A copy of a JSON value in which half an emoji, as from a script's `slice`, cannot break a message's UTF-8."""
+    return json.loads(as_json(value))

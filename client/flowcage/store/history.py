@@ -7,7 +7,7 @@ from typing import Any
 
 from flowcage.seam.errors import WorkflowError
 from flowcage.seam.results import ChildFailure, RunSummary, Worktree
-from flowcage.seam.spending import Charge, Usage
+from flowcage.seam.spending import CallSpend, Charge, Usage, spend_by_call
 from flowcage.store.base import Connection, Row
 from flowcage.store.records import read, read_charge, read_error
 
@@ -128,9 +128,12 @@ def last_event(connection: Connection, run_id: str) -> int:
 
 
 def read_charges(connection: Connection, where: str, values: Row) -> list[Charge]:
-    return [
-        read_charge(*row) for row in connection.execute(f"SELECT cost, model, usage FROM spend WHERE {where}", values)
-    ]
+    query = f"SELECT cost, model, usage FROM spend WHERE {where} ORDER BY run_id, attempt, position"
+    return [read_charge(*row) for row in connection.execute(query, values)]
+
+
+def read_spend_by_call(connection: Connection, run_id: str, attempt: int) -> dict[str, CallSpend]:
+    return spend_by_call(read_charges(connection, "run_id = ? AND attempt = ?", (run_id, attempt)))
 
 
 def _read_summaries(connection: Connection, run_id: str) -> dict[int, RunSummary]:

@@ -14,7 +14,7 @@ from flowcage.seam.spending import Charge
 from flowcage.seam.turns import Turn
 from flowcage.store.base import Connection, CutOff, Database, Hold, Row, again_if_outdated, insert, taken_over
 from flowcage.store.history import History
-from flowcage.store.records import has_borrowed_children, read_turn, to_json
+from flowcage.store.records import charge_json, has_borrowed_children, read_turn
 from flowcage.store.schema import UNUSED_BASES
 
 NEW_RUN = "runs (id, scope, created_at, seed, attempt, started_at, status, due_at, submit_key)"
@@ -305,7 +305,7 @@ def attempt_row(run_id: str, attempt: int, origin: bytes, plan: Plan, reuse: Reu
 
 
 def charge_row(run_id: str, attempt: int, position: int, charge: Charge) -> Row:
-    details = charge.cost, int(charge.in_flight), charge.model.encode(), charge.usage and to_json(charge.usage)
+    details = charge.cost, int(charge.in_flight), charge.model.encode(), charge_json(charge)
     return run_id, attempt, position, time.time(), *details
 
 

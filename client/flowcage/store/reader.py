@@ -10,11 +10,11 @@ from flowcage.seam.errors import ErrorCode, WorkflowError, invalid
 from flowcage.seam.meta import Meta
 from flowcage.seam.plan import Plan
 from flowcage.seam.results import ChildFailure, RunSummary, cancelled_message
-from flowcage.seam.spending import Spend, Usage
+from flowcage.seam.spending import CallSpend, Spend, Usage
 from flowcage.seam.text import one_line
 from flowcage.seam.turns import Turn
 from flowcage.store.base import Connection, Database, Row
-from flowcage.store.history import last_event, read_charges
+from flowcage.store.history import last_event, read_charges, read_spend_by_call
 from flowcage.store.lease import read_turns
 from flowcage.store.records import Command, Status, StoredCall, StoredEvent, StoredRun, read, read_plan, read_question
 from flowcage.store.schema import UNFINISHED
@@ -146,6 +146,11 @@ class Reader:
             if self.scope is not None:
                 where += " AND run_id IN (SELECT id FROM runs WHERE scope = ?)"
             return Spend.of(read_charges(connection, where, [*values, *filter(None, [self.scope])]))
+
+    def spend_by_call(self, run: str, attempt: int) -> dict[str, CallSpend]:
+        """By each call's key."""
+        with self.database.reading() as connection:
+            return read_spend_by_call(connection, self._resolve(connection, run), attempt)
 
     def workspace(self, run: str) -> tuple[bytes | None, list[bytes]]:
         """What the run's workspace was copied from, if it ever used one, and its snapshots in order."""

@@ -141,7 +141,17 @@ def read_turn(attempt: int, time: float, text: bytes) -> Turn:
 
 
 def read_charge(cost: float, model: bytes, usage: bytes | None) -> Charge:
-    return Charge(model.decode(), cost, read(Usage, usage) if usage else None)
+    if not usage:
+        return Charge(model.decode(), cost)
+    fields = _load(usage)
+    return Charge(model.decode(), cost, Usage.model_validate(fields, extra="ignore"), call_key=fields.get("call", ""))
+
+
+def charge_json(charge: Charge) -> bytes | None:
+    """The `usage` of a row of `spend`. That table has no column for the call, so its key is one more field here."""
+    if charge.usage is None:
+        return None
+    return b'%s,"call":%s}' % (to_json(charge.usage)[:-1], json.dumps(charge.call_key).encode())
 
 
 def plain_json(model: BaseModel, *without: str) -> bytes:

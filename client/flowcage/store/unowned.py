@@ -6,9 +6,9 @@ from flowcage.seam.errors import ErrorCode, WorkflowError
 from flowcage.seam.events import AgentEndEvent, AgentStartEvent, DroppedEvent, EndEvent, RunInfo, WarningEvent
 from flowcage.seam.meta import Meta
 from flowcage.seam.results import RunSummary
-from flowcage.seam.spending import Spend
+from flowcage.seam.spending import CallSpend, Spend
 from flowcage.store.base import Connection, insert
-from flowcage.store.history import last_event, read_charges, read_worktrees
+from flowcage.store.history import last_event, read_charges, read_spend_by_call, read_worktrees
 from flowcage.store.lease import EndRecord, end_attempt
 from flowcage.store.records import StoredEvent, event_row, read, read_event, to_json
 
@@ -64,9 +64,12 @@ def end_unowned(connection: Connection, run_id: str, why: WorkflowError) -> None
         elif stored.attempt == attempt and isinstance(stored.event, AgentEndEvent):
             running.pop(stored.call_key, None)
     rows, number, now = [], last_event(connection, run_id), time.time()
+    spent = read_spend_by_call(connection, run_id, attempt)
     for key, start in running.items():
         fields = dict(start) | {"type": "workflow/agent-end", "number": (number := number + 1), "time": now}
-        rows.append(event_row(AgentEndEvent(**fields, outcome="cancelled"), key))
+        rows.append(
+            event_row(AgentEndEvent(**(fields | spent.get(key or "", CallSpend()).fields()), outcome="cancelled"), key)
+        )
     rows.append(event_row(EndEvent(run=info, number=number + 1, time=now, attempt=attempt, **dict(summary)), None))
     insert(connection, "events", rows)
     end_attempt(connection, run_id, attempt, EndRecord(summary.stop_reason, to_json(summary), b"null"))

@@ -4,14 +4,13 @@ import json
 from importlib.resources import files
 from typing import Any
 
-from flowcage.providers.capture import encodable
 from flowcage.providers.checks import checked_count
 from flowcage.runs.summary import account, count
 from flowcage.seam.engine import WorkflowEngine
 from flowcage.seam.errors import misconfigured
 from flowcage.seam.results import RunResult
 from flowcage.seam.spending import check_dollars
-from flowcage.seam.text import well_formed
+from flowcage.seam.text import encodable, well_formed
 from flowcage.tool.arguments import parameters
 from flowcage.tool.base import OnProgress, Tool, ToolResult, advice, checked_name
 from flowcage.tool.presenter import Presenter

@@ -6,14 +6,19 @@ import math
 import socket
 import threading
 import traceback
+from contextlib import nullcontext
 
 import anyio
 import pytest
 
+from flowcage.models.account import Account
+from flowcage.models.rate_limits import RateLimiter
+from flowcage.models.receipts import Receipt
+from flowcage.models.settings import CatalogSettings
 from flowcage.providers.model.failures import MOST_LOSSES_IN_A_ROW
-from flowcage.providers.model.throttle import Throttle
 from flowcage.seam.agents import AgentFailed
 from flowcage.seam.errors import WorkflowError
+from flowcage.seam.spending import Meter
 from flowcage.testing.model_server import Error, Reply
 from tests.support.model_children import APIS, COUNT, KEY, ask
 from tests.support.model_children import scripted as scripted
@@ -204,32 +209,37 @@ async def test_a_crowd_thins_out_and_gets_through(scripted):
     assert peaks[:4] == [1, 2, 3, 4]
 
 
-async def test_the_throttle_halves_once_for_a_burst_and_recovers():
-    throttle = Throttle()
+def turn_at(limiter):
+    account = Account(meter=Meter(), report=Reports(), warn=pytest.fail, busy=nullcontext, queue="")
+    return limiter.turn(account, "m", lambda: 1, Receipt())
+
+
+async def test_the_limiter_halves_once_for_a_burst_and_recovers():
+    limiter = RateLimiter(CatalogSettings("m"))
     async with anyio.create_task_group() as tasks:
         all_in = anyio.Event()
 
         async def refused(task_status):
-            async with throttle.slot() as ticket:
+            async with turn_at(limiter) as turn:
                 task_status.started()
                 await all_in.wait()
-                throttle.slow_down(ticket)
+                limiter.slow_down(turn)
 
         for _ in range(8):
             await tasks.start(refused)
         all_in.set()
-    limits = [throttle.limit]
+    limits = [limiter.concurrency]
     for _ in range(30):
-        throttle.note_answer()
-        limits.append(throttle.limit)
+        limiter.note_answer()
+        limits.append(limiter.concurrency)
     assert list(dict.fromkeys(limits)) == [4, 5, 6, 7, 8, math.inf]
 
 
 async def test_a_pause_holds_back_every_child(skipped_seconds):
-    throttle = Throttle()
-    throttle.pause(500)
-    throttle.pause(1)
-    async with throttle.slot():
+    limiter = RateLimiter(CatalogSettings("m"))
+    limiter.pause(500)
+    limiter.pause(1)
+    async with turn_at(limiter):
         [waited] = skipped_seconds
     assert waited > 1
 

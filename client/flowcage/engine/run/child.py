@@ -105,7 +105,7 @@ class ChildStarter:
             limits=setup.limits,
             workspace=workspace,
             report=child,
-            meter=child.account,
+            meter=child.meter,
             warn=child.warn,
             **options,
         )

@@ -54,7 +54,7 @@ class Dispatcher:
     ) -> None:
         self.slots = slots
         self.admission = Admission(setup, totals.warn)
-        self.recorder = CallRecorder(setup, replayer, files, totals, events)
+        self.recorder = CallRecorder(setup, replayer, files, ledger, totals, events)
         self.thrown: list[WorkflowError] = []
         """The errors that calls have thrown in the script."""
         self._setup = setup
@@ -85,8 +85,8 @@ class Dispatcher:
 
     @property
     def resting(self) -> bool:
-        """No child is doing anything but waiting for a person, and no answer is on its way."""
-        return all(child.approvals for child in self._children) and not (self._journal and self._journal.holds_answers)
+        """No child would lose anything if the run were suspended, and no answer is on its way."""
+        return all(each.is_resting for each in self._children) and not (self._journal and self._journal.holds_answers)
 
     def submit(self, message: m.Call | m.Shell) -> None:
         call, totals = Call.read(message), self._totals
@@ -124,7 +124,7 @@ class Dispatcher:
     def _start(self, call: Call) -> None:
         del self._queued[call]
         call.state = CallState.STARTING
-        child = Supervisor(call, self._setup, self._totals, self._ledger, self._events)
+        child = Supervisor(call, self._setup, self._totals, self._ledger, self._events, self.slots)
         child.task = asyncio.create_task(self._serve(child), context=self._context.copy())
         self._children[child] = None
 
@@ -137,7 +137,7 @@ class Dispatcher:
                 if stop := await self._breaker.admit(call):
                     self._stop_run(stop)
                     return
-                if refusal := await child.account.admit():
+                if refusal := await child.meter.admit():
                     call.state, call.answer = CallState.ENDED, refusal
                     return
             self.recorder.starting(call)
@@ -166,6 +166,7 @@ class Dispatcher:
             reply = await started.ask()
             if not isinstance(reply, AgentReply):
                 raise TypeError(f"a provider must return an AgentReply, not {type(reply).__name__}")
+            child.meter.note_answer()
             child.set_usage(reply.usage)
             if call.state is not CallState.RUNNING or self._stopped:
                 return
@@ -233,13 +234,13 @@ class Dispatcher:
         if call.state >= CallState.ENDED or (self._stopped and outcome != "cancelled"):
             return
         child.stop_clocks()
-        if child.used is None or outcome != "completed":
+        if child.meter.reported is None or outcome != "completed":
             child.read_childs_usage()
         call.answer = answer
-        self.recorder.ended(call, outcome, child.used, loss)
+        self.recorder.ended(call, outcome, child.meter, loss)
         if outcome == "completed" and not call.is_command:
             self._breaker.note_success()
-            if fault := child.account.fault(child.used):
+            if fault := child.meter.fault():
                 self._stop_run(fault)
 
     def _release(self, child: Supervisor) -> None:
@@ -259,6 +260,7 @@ class Dispatcher:
         del self._children[child]
         self.admission.held_bytes -= call.size
         if child.successor is not None:
+            self._ledger.carry_over(call.ticket.key, child.meter.spent)
             self._enqueue(child.successor)
         self.slots.release(call.weight)
         self._replayer.may_linger = bool(self.slots)
@@ -325,7 +327,7 @@ class Dispatcher:
     def abandon_children(self, *, for_good: bool = True) -> list[asyncio.Task[None]]:
         """After `stop`: end the calls that were still going. Returns the tasks that may yet be disposing."""
         for child in self._children:
-            child.account.close()
+            child.meter.close()
             if for_good:
                 self._end(child, "cancelled", None)
         return [child.task for child in self._children]

@@ -1,12 +1,14 @@
 """Numbers a run's events, and hands each to the journal and to the listeners, once."""
 
 import time
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from flowcage.engine.listeners import Listeners
 from flowcage.engine.run.setup import Setup
 from flowcage.seam import events
 from flowcage.seam.events import AgentEndEvent, AgentQueuedEvent, AgentStartEvent, DetailEvent, RunInfo
+from flowcage.seam.spending import CallSpend
 
 E = TypeVar("E", bound=DetailEvent)
 # A continuation replays the script, which causes these again.
@@ -55,10 +57,10 @@ class Events:
     def has_listeners(self) -> bool:
         return self._listeners.want(AgentEndEvent)
 
-    def end_open_children(self) -> None:
+    def end_open_children(self, spent_by: Callable[[str], CallSpend]) -> None:
         """Those that were put aside to be continued, and now never will be."""
         for key, fields in list(self._open.items()):
-            self.emit(AgentEndEvent, key, **fields, outcome="cancelled")
+            self.emit(AgentEndEvent, key, **(fields | spent_by(key).fields()), outcome="cancelled")
 
     def record_last(self, kind: type[E], **fields: Any) -> E:
         """The listeners get it through `announce`, once what it says is true of the store too."""

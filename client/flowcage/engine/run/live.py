@@ -149,7 +149,7 @@ class LiveRun:
                 self._context.copy().run(self._settle_at_once, ending)
 
     def drain(self, seconds: float) -> None:
-        """Start no more children, give those that are running this long, and leave the run to the next worker."""
+        """Start no more children or requests, give what is running this long, and leave the run to the next worker."""
         if self.state < RunState.SUSPENDING:
             self._dispatcher.slots.hold("drain")
             self._clocks.append(Countdown(seconds, lambda: self._end(Suspension("drain", 0))))
@@ -322,7 +322,7 @@ class LiveRun:
 
     async def _settle(self, ending: Ending, children: list[asyncio.Task[None]], deadline: float) -> None:
         """Store the ending, give up the lease, and only then tell anybody."""
-        self._events.end_open_children()
+        self._events.end_open_children(self._ledger.spent_before)
         journal = self._setup.journal
         if journal is not None and self._setup.continuing and not ending.by_the_script:
             # The replay may not have come as far as the attempt had.

@@ -3,6 +3,8 @@
 from flowcage.engine.run.calls import Call, CallState
 from flowcage.engine.run.events import Events
 from flowcage.engine.run.files import Files
+from flowcage.engine.run.ledger import Ledger
+from flowcage.engine.run.meter import ChildMeter
 from flowcage.engine.run.replay import Replayer
 from flowcage.engine.run.resumption import Retries
 from flowcage.engine.run.setup import Setup
@@ -16,13 +18,16 @@ from flowcage.store.history import StoredOutcome
 
 
 class CallRecorder:
-    def __init__(self, setup: Setup, replayer: Replayer, files: Files | None, totals: Totals, events: Events) -> None:
+    def __init__(
+        self, setup: Setup, replayer: Replayer, files: Files | None, ledger: Ledger, totals: Totals, events: Events
+    ) -> None:
         self.new_calls: dict[int, str] = {}
         """In a resume, the label of each call that has no old outcome, by seq."""
         self._setup = setup
         self._journal = setup.journal
         self._replayer = replayer
         self._files = files
+        self._ledger = ledger
         self._totals = totals
         self._events = events
         self._retries = Retries(setup.journal, totals)
@@ -54,7 +59,8 @@ class CallRecorder:
         with self._events.together():
             self._events.emit(AgentStartEvent, call.ticket.key, reused=reused, **call.identity())
             ending = {"outcome": "failed" if failure else "completed", "failure": failure, "usage": old.usage}
-            self._events.emit(AgentEndEvent, call.ticket.key, reused=reused, **ending, **call.identity())
+            fields = call.identity() | {"model": self._ledger.spent_before(call.ticket.key).model or call.model}
+            self._events.emit(AgentEndEvent, call.ticket.key, reused=reused, **ending, **fields)
 
     def starting(self, call: Call) -> None:
         call.starts_afresh |= self._replayer.retired
@@ -91,8 +97,8 @@ class CallRecorder:
             self._journal.hurry(linger=self._replayer.may_linger)
             call.state = CallState.COMMITTING
 
-    def ended(self, call: Call, outcome: Outcome, usage: Usage | None, loss: Loss | None) -> None:
-        failure = loss.failure if loss else None
+    def ended(self, call: Call, outcome: Outcome, meter: ChildMeter, loss: Loss | None) -> None:
+        failure, spent = loss.failure if loss else None, meter.spent
         if failure is not None:
             self._totals.add_failure(failure)
             self._replayer.retire_the_rest()
@@ -100,9 +106,10 @@ class CallRecorder:
         if self._journal and call.position and call.state < CallState.COMMITTING:
             # What stops the run says nothing about this call, so a resume finds it merely unfinished.
             kept = (loss.failure, loss.error) if loss and not loss.stops_the_run else (None, None)
-            self._journal.add_loss(call.position, call.ticket.key, call.seq, usage, *kept)
+            self._journal.add_loss(call.position, call.ticket.key, call.seq, spent.usage, *kept)
         call.state = CallState.ENDED
         if call.child_id is not None and self._events.are_kept:
-            self._events.emit(
-                AgentEndEvent, call.ticket.key, outcome=outcome, failure=failure, usage=usage, **call.identity()
-            )
+            fields = call.identity() | spent.fields()
+            if meter.requested_model is not None:
+                fields["requested_model"] = meter.requested_model
+            self._events.emit(AgentEndEvent, call.ticket.key, outcome=outcome, failure=failure, **fields)

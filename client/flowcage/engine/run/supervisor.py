@@ -2,18 +2,22 @@
 
 import asyncio
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from contextvars import copy_context
 from functools import partial
+
+import anyio
 
 from flowcage.engine.countdown import Countdown
 from flowcage.engine.run.calls import Call, CallState
 from flowcage.engine.run.events import Events
-from flowcage.engine.run.ledger import Account, Ledger
+from flowcage.engine.run.ledger import Ledger
+from flowcage.engine.run.meter import ChildMeter, Waits
 from flowcage.engine.run.setup import Setup
 from flowcage.engine.run.totals import Totals
-from flowcage.seam.agents import AgentFailed, AgentRequest, Child, Reporter, Usage
+from flowcage.engine.scheduler import SlotQueue
+from flowcage.seam.agents import AgentFailed, AgentRequest, Child, Usage
 from flowcage.seam.events import AgentProgressEvent
 from flowcage.seam.results import Worktree
 from flowcage.seam.text import clip
@@ -22,21 +26,27 @@ _PROGRESS_SECONDS = 0.25
 _ACTIVITY_LENGTH = 200
 
 
-class Supervisor(Reporter):
+class Supervisor(Waits):
     """What a provider reports counts whenever it comes: before the reply, during disposal, or after the run's end."""
 
     task: asyncio.Task[None]
 
-    def __init__(self, call: Call, setup: Setup, totals: Totals, ledger: Ledger, events: Events) -> None:
+    def __init__(
+        self, call: Call, setup: Setup, totals: Totals, ledger: Ledger, events: Events, slots: SlotQueue
+    ) -> None:
         self.call = call
-        self.account = Account(ledger, call.model, self.waiting)
+        self.meter = ChildMeter(ledger, call.ticket.key, call.model, self)
         self.request: AgentRequest | None = None
         self.approvals = 0
         """How many of its tool calls are waiting for a person."""
         self.successor: Call | None = None
         """Takes its place in the queue, once it is disposed."""
         self.child: Child | None = None
-        self.used: Usage | None = None
+        self.has_turns = False
+        """Whether the store has a transcript from which it could go on."""
+        self._slots = slots
+        self._between_turns = 0
+        self._has_host_worktree = False
         self._setup = setup
         self._totals = totals
         self._events = events
@@ -45,6 +55,23 @@ class Supervisor(Reporter):
         self._silence: Countdown | None = None
         self._activity = ""
         self._progress_due: float | None = 0.0
+
+    @property
+    def used(self) -> Usage | None:
+        return self.meter.spent.usage
+
+    @property
+    def must_step_aside(self) -> bool:
+        """In a drain. A child that would have to start again is better left to finish, as one in a host worktree is."""
+        can_go_on = self.has_turns and not self._has_host_worktree
+        return "drain" in self._slots.holds and (can_go_on or not self.meter.has_spent)
+
+    @property
+    def is_resting(self) -> bool:
+        """Whether its run could be suspended now at no cost to it."""
+        if self.approvals or self.meter.waits_for_first_child:
+            return True
+        return self._between_turns > 0 and self.must_step_aside and not self.meter.has_requests_in_flight
 
     def limit_reply(self, on_timeout: Callable[[AgentFailed], None]) -> None:
         def count_down(milliseconds: int, reason: str) -> Countdown:
@@ -66,29 +93,33 @@ class Supervisor(Reporter):
         self._countdowns.append(Countdown(self._setup.limits.dispose_grace_ms / 1000, on_timeout))
 
     def stop_clocks(self) -> None:
+        self.meter.note_answer()
         while self._countdowns:
             self._countdowns.pop().cancel()
 
     def close(self) -> None:
         self.stop_clocks()
-        self.account.close()
+        self.meter.close()
         # Both lead back here, and only the garbage collector frees a cycle.
-        self.request, self.account.waiting = None, nullcontext
+        self.request, self.meter.waits = None, Waits()
 
     def set_usage(self, total: Usage | None) -> None:
-        if total is not None and total is not self.used:
-            self.used = total
-            self.account.set_usage(total)
+        if total is not None and total is not self.meter.reported:
+            self.meter.report(total)
             if self.call.state >= CallState.COMMITTING and (journal := self._setup.journal):
-                journal.correct_usage(self.call.position, total)
+                journal.correct_usage(self.call.position, self.used or total)
 
     def read_childs_usage(self) -> None:
         """A child may keep a `usage` attribute in place of reporting."""
-        if isinstance(total := getattr(self.child, "usage", None), Usage) and _exceeds(total, self.used):
+        total, known = getattr(self.child, "usage", None), self.meter.reported
+        if isinstance(total, Usage) and (known is None or total.exceeds(known)):
             self.set_usage(total)
 
     def usage(self, total: Usage) -> None:
         self._on_loop(self._note_usage, Usage.model_validate(total))
+
+    def model(self, name: str) -> None:
+        self._on_loop(self.meter.name_model, str(name))
 
     def activity(self, text: str = "") -> None:
         self._on_loop(self._note_activity, clip(str(text), _ACTIVITY_LENGTH))
@@ -104,7 +135,23 @@ class Supervisor(Reporter):
             for countdown in paused:
                 self._on_loop(countdown.resume)
 
+    @asynccontextmanager
+    async def between_turns(self) -> AsyncIterator[None]:
+        self._between_turns += 1
+        try:
+            await self._step_aside_for_a_drain()
+            yield
+            await self._step_aside_for_a_drain()
+        finally:
+            self._between_turns -= 1
+
+    async def _step_aside_for_a_drain(self) -> None:
+        if self.must_step_aside:
+            with self.waiting():
+                await anyio.sleep_forever()
+
     def worktree(self, path: str, branch: str, *, kept: bool = True) -> None:
+        self._has_host_worktree = True
         worktree = Worktree(seq=self.call.seq, label=self.call.label, path=str(path), branch=branch)
         self._on_loop(partial(self._totals.set_worktree, worktree, kept=kept))
 
@@ -124,7 +171,7 @@ class Supervisor(Reporter):
             self._loop.call_soon_threadsafe(action, *arguments, context=copy_context())
 
     def _note_usage(self, total: Usage) -> None:
-        if total != self.used:
+        if total != self.meter.reported:
             self.set_usage(total)
             self._progressed()
         self._note_activity("")
@@ -150,7 +197,3 @@ class Supervisor(Reporter):
         if CallState.RUNNING <= self.call.state < CallState.ENDED:
             fields = {"seq": self.call.seq, "activity": self._activity, "usage": self.used}
             self._events.emit(AgentProgressEvent, self.call.ticket.key, **fields)
-
-
-def _exceeds(total: Usage, known: Usage | None) -> bool:
-    return known is None or total.input_tokens + total.output_tokens > known.input_tokens + known.output_tokens

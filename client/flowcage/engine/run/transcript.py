@@ -30,6 +30,7 @@ class StoredTranscript(Transcript):
         with self._child.waiting():
             turns = await journal.call(journal.lease.turns, key)
         starts = [place for place, turn in enumerate(turns) if turn.kind == "start"]
+        self._child.has_turns = bool(starts)
         return turns[starts[-1] :] if starts else []
 
     async def add(self, turn: Turn) -> None:
@@ -39,6 +40,7 @@ class StoredTranscript(Transcript):
         try:
             async with self._files.committed_with() if self._files and turn.kind == "tool_result" else nullcontext():
                 self._journal.add_turn(self._call.ticket.key, turn)
+            self._child.has_turns = True
             await self._child.stored()
         except WorkflowError as error:
             self._stop_run(error)

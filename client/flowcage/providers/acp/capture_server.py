@@ -18,10 +18,10 @@ from mcp.server.stdio import stdio_server
 
 from flowcage.providers.acp import relay
 from flowcage.providers.acp.permissions import CAPTURE_SERVER
-from flowcage.providers.capture import CAPTURE_TOOL, Capture, as_json, capture_tool
+from flowcage.providers.capture import CAPTURE_TOOL, Capture, capture_tool
 from flowcage.seam.cleanup import uninterrupted
 from flowcage.seam.limits import MIB, Limits
-from flowcage.seam.text import well_formed
+from flowcage.seam.text import as_json, well_formed
 
 INSTRUCTION = (
     f"Give your answer by calling the `{CAPTURE_TOOL}` tool of the `{CAPTURE_SERVER}` MCP server, as your last step. "

@@ -47,6 +47,10 @@ def choose_model(offered: Sequence[object], request: AgentRequest) -> Choice | N
     return max(choices, key=lambda choice: choice.is_current)
 
 
+def current_model(offered: Sequence[object]) -> str | None:
+    return next((choice.value for choice in _choices(offered, "model") if choice.is_current), None)
+
+
 def choose_effort(offered: Sequence[object], request: AgentRequest) -> Choice | None:
     if request.effort is None:
         return None

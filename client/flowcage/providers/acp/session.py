@@ -15,19 +15,19 @@ from pydantic import ValidationError
 
 from flowcage.providers.acp.capture_server import INSTRUCTION, CaptureServer
 from flowcage.providers.acp.client import SessionClient
-from flowcage.providers.acp.options import choose_effort, choose_model
+from flowcage.providers.acp.options import choose_effort, choose_model, current_model
 from flowcage.providers.acp.permissions import Permissions
 from flowcage.providers.acp.turns import TurnWriter
 from flowcage.providers.acp.usage import turn_usage
 from flowcage.providers.agent_types import AgentType
 from flowcage.providers.briefing import about_worktree
-from flowcage.providers.capture import CAPTURE_TOOL, Capture, as_json
+from flowcage.providers.capture import CAPTURE_TOOL, Capture
 from flowcage.providers.heartbeat import busy
 from flowcage.providers.process import HostProcess
 from flowcage.seam.agents import AgentFailed, AgentReply, AgentRequest, FailureKind, Usage
 from flowcage.seam.cleanup import uninterrupted
 from flowcage.seam.errors import ErrorCode, WorkflowError
-from flowcage.seam.text import clip, well_formed
+from flowcage.seam.text import as_json, clip, well_formed
 from flowcage.workspace.host_worktrees import branch_at
 
 START_SECONDS = 60
@@ -119,6 +119,8 @@ class AgentSession:
             # The efforts on offer depend on the model.
             changed = await self._agent.set_config_option(choice.setting, self.id, choice.value)
             offered = changed.config_options
+        if model := choice.value if choice else current_model(offered):
+            self._request.report.model(self._redactor.text(model))
         if choice := choose_effort(offered, self._request):
             await self._agent.set_config_option(choice.setting, self.id, choice.value)
 

@@ -6,12 +6,11 @@ from typing import Any
 
 from acp.schema import ToolCallProgress, ToolCallStart
 
-from flowcage.providers.capture import as_json
 from flowcage.seam.agents import AgentRequest
 from flowcage.seam.errors import WorkflowError
 from flowcage.seam.keys import Redactor
 from flowcage.seam.spending import Usage
-from flowcage.seam.text import clip
+from flowcage.seam.text import as_json, clip
 from flowcage.seam.turns import Turn
 
 _LONGEST_RESULT = 50_000

@@ -8,10 +8,14 @@ from pydantic_ai.messages import ModelRequest, ModelResponse, UserPromptPart
 from pydantic_ai.models import ModelRequestParameters
 from pydantic_ai.settings import ModelSettings
 
-from flowcage.models.clients import ModelClient
+from flowcage.models import responses, sizes
+from flowcage.models.account import Account
+from flowcage.models.breakpoints import Candidates
+from flowcage.models.catalog import Upstream
 from flowcage.models.errors import Fault
+from flowcage.models.output_limit import REFUSES_THE_NAME, OutputLimit
 from flowcage.models.query import Query, can_stream
-from flowcage.models.send import FEW_RETRIES, Retrier
+from flowcage.models.send import FEW_RETRIES, send
 from flowcage.providers.model import output
 from flowcage.providers.model.conversation import Conversation
 from flowcage.providers.model.failures import FaultJudge
@@ -30,33 +34,47 @@ class Asker:
     def __init__(
         self,
         request: AgentRequest,
-        client: ModelClient,
+        upstream: Upstream,
+        account: Account,
         parameters: ModelRequestParameters,
-        retrier: Retrier,
+        breakpoints: Candidates | None,
         judge: FaultJudge,
     ) -> None:
         self._request = request
-        self._client = client
-        self._retrier = retrier
+        self._upstream = upstream
+        self._client = client = upstream.client
+        self._account = account
+        self._breakpoints = breakpoints
         self._judge = judge
         self._may_force = True
-        settings = client.settings_for(request)
+        self._usual = Query(
+            model=client.model,
+            messages=(),
+            settings=client.settings_for(request.effort, request.warn),
+            parameters=parameters,
+            stream=can_stream(client.model),
+            input_bound=sizes.InputBound(),
+            output_limit=OutputLimit(client, reasons=bool(request.effort) or client.reasons_unasked),
+        )
         # Writing to a cache costs more than plain input, so it pays only where more turns will follow.
         if parameters.function_tools:
-            settings["cache"] = True
-        self._usual = Query(
-            model=client.model, messages=(), settings=settings, parameters=parameters, stream=can_stream(client.model)
-        )
+            self._usual.settings["cache"] = True
 
     async def ask(self, conversation: Conversation, *, is_last: bool) -> ModelResponse:
         """Raises `AgentFailed` or `WorkflowError`, or the `Fault` of a garbled call, which the model can mend."""
+        if self._breakpoints is not None:
+            await self._choose_breakpoint(self._breakpoints, conversation)
         while True:
             try:
-                response = await self._retrier.send(self._query(conversation, is_last))
+                response = await send(self._upstream, self._query(conversation, is_last), self._account)
             except Fault as caught:
                 fault = caught
             else:
                 self._judge.note_answer(self._request.run_id)
+                # A model with no address is a function of the host's.
+                if response.provider_url and not responses.stated_ending(response):
+                    name = self._client.endpoint.name
+                    self._request.warn(f"{name} does not say why its replies end: one may be cut off")
                 if not self._was_read_in_part(conversation, response):
                     return response
                 if conversation.make_room(response):
@@ -68,6 +86,18 @@ class Asker:
             if not (conversation.make_room() if fault.cause == "too_long" else self._give_way(fault)):
                 # Outside `except`, so that the original, which may quote the key, is not chained to ours.
                 raise await self._judge.verdict(fault, self._request.run_id, self._probe)
+
+    async def _choose_breakpoint(self, candidates: Candidates, conversation: Conversation) -> None:
+        """Once, since a later turn finds the earlier ones in the cache only if the prompt is cut in the same place."""
+        self._breakpoints, usual = None, self._usual
+        with self._request.report.waiting():
+            chosen = await candidates.choose(sum(map(len, sizes.opening_of(conversation.turns, usual.parameters))))
+        caching: dict[str, Any] = {}
+        if "cache" not in usual.settings and chosen is not None:
+            caching = {"cache": {"messages": False}}
+        elif "cache" not in usual.settings and self._client.writes_cache_unasked:
+            caching = {"openai_prompt_cache_options": {"mode": "explicit"}}
+        self._usual = replace(usual, settings=usual.settings | cast(ModelSettings, caching), breakpoint=chosen)
 
     def _query(self, conversation: Conversation, is_last: bool) -> Query:
         query = replace(self._usual, messages=conversation.messages())
@@ -87,23 +117,25 @@ class Asker:
 
     def _give_way(self, fault: Fault) -> bool:
         """Only asking can tell what a compatible server takes. Each option is given up once."""
-        usual, said, responses = self._usual, fault.said.lower(), self._client.over_responses
-        if fault.cause == "not_found" and usual.model is responses:
+        usual, said, over_responses = self._usual, fault.said.lower(), self._client.over_responses
+        if fault.cause == "not_found" and usual.model is over_responses:
             fault.cause, fault.said = "needs_responses", f"this server lacks ({fault.said})"
         if fault.cause != "rejected":
             return False
         if _WANTS_RESPONSES.search(said) and "Responses" not in type(usual.model).__name__:
-            if responses is None:
+            if over_responses is None:
                 fault.cause, fault.said = "needs_responses", "its spec does not use"
                 return False
-            self._usual = replace(usual, model=responses)
+            self._usual = replace(usual, model=over_responses, input_bound=sizes.InputBound())
+        elif REFUSES_THE_NAME.search(said) and usual.model is self._client.model and self._client.with_renamed_limit:
+            self._usual = replace(usual, model=self._client.with_renamed_limit)
         elif _ABOUT_FORCING.search(said) and self._may_force:
             self._may_force = False
             self._usual = replace(usual, parameters=replace(usual.parameters, allow_text_output=True))
         elif _ABOUT_EFFORT.search(said) and self._drop("thinking", "openai_reasoning_effort"):
             self._request.warn(f"effort '{self._request.effort}' has no effect: {self._client} rejects it")
-        elif _ABOUT_CACHING.search(said):
-            self._drop("cache")
+        elif _ABOUT_CACHING.search(said) and self._drop("cache", "openai_prompt_cache_options"):
+            self._usual = replace(self._usual, breakpoint=None)
         elif _ABOUT_STREAMING.search(said) and usual.stream:
             self._usual = replace(usual, stream=False)
         return self._usual is not usual
@@ -117,16 +149,17 @@ class Asker:
 
     async def _probe(self) -> ModelResponse:
         """The child's own kind of request, with nothing in it that a script wrote."""
-        retrier = replace(self._retrier, max_retries=min(self._retrier.max_retries, FEW_RETRIES))
+        retries = min(self._upstream.settings.max_retries, FEW_RETRIES)
         while True:
             query = replace(
                 self._usual,
                 messages=[ModelRequest([UserPromptPart("Reply with the word OK.")])],
                 settings=self._client.base_settings(),
                 parameters=output.without_the_schema(self._usual.parameters),
+                breakpoint=None,
             )
             try:
-                return await retrier.send(query)
+                return await send(self._upstream, query, self._account, max_retries=retries)
             except Fault as fault:
                 if not self._give_way(fault):
                     raise

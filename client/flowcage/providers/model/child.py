@@ -13,8 +13,8 @@ from pydantic_ai.messages import (
 )
 
 from flowcage.models import responses
+from flowcage.models.account import Account
 from flowcage.models.errors import Fault
-from flowcage.models.query import Exchange
 from flowcage.providers.capture import CAPTURE_TOOL, Capture, named
 from flowcage.providers.model import output
 from flowcage.providers.model.asker import Asker
@@ -39,7 +39,7 @@ class ModelChild:
     record: Record
     conversation: Conversation
     asker: Asker
-    exchange: Exchange
+    account: Account
     caller: ToolCaller
     capture: Capture | None
     native: bool
@@ -52,7 +52,7 @@ class ModelChild:
 
     @property
     def usage(self) -> Usage | None:
-        return self.exchange.usage
+        return self.account.usage
 
     async def reply(self) -> AgentReply:
         try:

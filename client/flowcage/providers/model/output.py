@@ -7,7 +7,8 @@ from pydantic_ai.models import ModelRequestParameters
 from pydantic_ai.output import OutputObjectDefinition
 from pydantic_ai.tools import ToolDefinition
 
-from flowcage.providers.capture import CAPTURE_TOOL, as_json, capture_tool
+from flowcage.providers.capture import CAPTURE_TOOL, capture_tool
+from flowcage.seam.text import as_json
 
 
 def instruction(schema: dict[str, Any], *, native: bool) -> str:

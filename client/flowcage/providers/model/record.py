@@ -15,13 +15,14 @@ from pydantic import TypeAdapter, ValidationError
 from pydantic_ai.messages import ModelResponse
 
 from flowcage.models import responses
+from flowcage.models.account import Account
 from flowcage.models.errors import Fault
-from flowcage.models.query import Exchange
-from flowcage.providers.capture import encodable, named
+from flowcage.providers.capture import named
 from flowcage.seam.agents import AgentRequest
 from flowcage.seam.cleanup import uninterrupted
 from flowcage.seam.keys import REDACTED, Redactor
 from flowcage.seam.spending import Usage
+from flowcage.seam.text import encodable
 from flowcage.seam.turns import Transcript, Turn
 
 _RESPONSE = TypeAdapter(ModelResponse)
@@ -34,10 +35,10 @@ def fingerprint(*facts: object) -> str:
 class Record:
     """`identity` stands for the model, the system prompt and the tools: only with the same can a child go on."""
 
-    def __init__(self, request: AgentRequest, identity: str, exchange: Exchange, redactor: Redactor) -> None:
+    def __init__(self, request: AgentRequest, identity: str, account: Account, redactor: Redactor) -> None:
         self._request = request
         self._identity = identity
-        self._exchange = exchange
+        self._account = account
         self._redactor = redactor
         self._earlier: deque[tuple[ModelResponse | Fault, list[Turn]]] = deque()
         """Each reply that is still to be gone through, with the turns that followed it."""
@@ -54,7 +55,8 @@ class Record:
             state = start.state if isinstance(start.state, dict) else {}
             if state.get("fingerprint") == self._identity and self._load(rest):
                 self._conversation = state["conversation"]
-                self._exchange.owe_nothing()
+                # It may now finish with no request at all, which is not a failure to report usage.
+                self._account.usage = Usage(cost=0)
                 # The record does not say whether a key stood there, so the child must not write the mark anywhere.
                 self._redactor.has_redacted |= any(REDACTED in turn.text for turn in rest if turn.kind == "tool_result")
                 return start.text
@@ -72,13 +74,13 @@ class Record:
         if self._earlier:
             reply, self._followed = self._earlier.popleft()
         else:
-            self._followed, paid = [], len(self._exchange.paid)
+            self._followed, paid = [], len(self._account.paid)
             try:
                 reply = await ask()
             except Fault as garbled:
                 reply = garbled
             # It includes the requests that had to be repeated.
-            usage = Usage.total(self._exchange.paid[paid:]) if self._exchange.paid[paid:] else None
+            usage = Usage.total(self._account.paid[paid:]) if self._account.paid[paid:] else None
             await self._store(kind="reply", usage=usage, **_fields(reply))
         if isinstance(reply, Fault):
             raise reply

@@ -2,9 +2,8 @@
 
 from collections.abc import Callable, Mapping
 
-from flowcage.models.endpoints import Endpoint, find_endpoint
+from flowcage.models.endpoints import Endpoint
 from flowcage.providers.agent_types import AgentType, claude_tier
-from flowcage.providers.model.settings import ProviderSettings
 from flowcage.seam.errors import ErrorCode, WorkflowError, misconfigured
 from flowcage.seam.text import clip
 
@@ -12,15 +11,8 @@ from flowcage.seam.text import clip
 class Router:
     """A script's text is only ever compared with what the host configured: it never becomes a spec."""
 
-    def __init__(self, settings: ProviderSettings, agent_types: Mapping[str, AgentType]) -> None:
-        default, aliases = find_endpoint(settings.model, settings), settings.aliases or {}
-        default_name = settings.model if isinstance(settings.model, str) else f"{default.vendor}:{default.name}"
-        if clashes := aliases.keys() & {default_name, *settings.allow}:
-            raise misconfigured(f"the alias {min(clashes)!r} is also the name of a configured model: rename it")
-        others = {**aliases, **{spec: spec for spec in settings.allow if spec != default_name}}
-        self.endpoints = {default_name: default} | {
-            name: find_endpoint(spec, settings) for name, spec in others.items()
-        }
+    def __init__(self, endpoints: Mapping[str, Endpoint], agent_types: Mapping[str, AgentType]) -> None:
+        self.endpoints = endpoints
         """By the name that a script may use. The default comes first."""
         for name, agent_type in agent_types.items():
             if not (

@@ -63,6 +63,9 @@ class ToolCaller:
         if refusal:
             self._finished[kind] += 1
             return await self.record_result(self.result(call, refusal, failed=True), position)
+        # A tool that a drain's deadline cut off would have an unknown outcome, so a drain starts none.
+        async with self.request.report.between_turns():
+            pass
         await self.record_call(call, position)
         # An interrupted call is not counted, so the model's second try at it gets the same key.
         key = f"{self.request.key}-{kind}-{self._finished[kind]}"

@@ -1,0 +1,105 @@
+"""The limit on output that a request carries under a ceiling.
+
+Without a ceiling no limit is sent. So a limit of ours must never decide a result: it rises when it cuts a reply off,
+and falls when a server refuses it.
+"""
+
+import re
+
+from flowcage.models.clients import ModelClient
+from flowcage.models.errors import Fault
+
+_FIRST = 8192
+_FIRST_WITH_REASONING = 32_768
+_USUAL_MAXIMUM = 131_072
+# With room for fewer tokens, a request is not worth its input.
+_LEAST = 256
+# Anthropic's smallest budget for thinking is 1,024 tokens, and the limit must be above it.
+_LEAST_WITH_REASONING = 2048
+# The Responses API takes no lower limit.
+_LOWEST = 16
+# A server whose numbers have twice led to another refusal is counting in some other way.
+_TRUSTED_REFUSALS = 2
+_CLOSE_ENOUGH = 1.03
+
+_ABOUT_THE_LIMIT = re.compile(
+    r"max.{0,12}tokens|(in|for) the (completion|output)|or completion|(output|completion) tokens|tokens per min"
+)
+REFUSES_THE_NAME = re.compile(
+    r"(unsupported|unrecognized|unknown) (request )?(parameter|argument|field).{0,20}max_\w*tokens"
+    r"|max_\w*tokens.{0,60}(not supported|not permitted)"
+)
+_TOO_LOW = re.compile(r"greater than .{0,12}budget|below minimum")
+# How servers say what they have room for. A number of input tokens or a total also says how much of it is taken.
+_ROOM = [
+    re.compile(pattern.replace("#", "[0-9]{1,9}"))
+    for pattern in (
+        r"(?P<input>#) \+ # > (?P<room>#)",
+        r"(context length is|limit:?) (?P<room>#)\b.*?requested:? (a total of |about |~)?(?P<total>#)\b(?! output)",
+        r"context length is (?P<room>#)\b.*?(has|contains) (?P<input>#) input tokens",
+        r"<= (?P<room>#)\. given: (?P<input>#)",
+        r"(at most |less than or equal to `?|\[1, ?|[0-9] > )(?P<room>#)",
+    )
+]
+
+
+class OutputLimit:
+    """For one conversation. The meter picks a limit from `least` to `most`, by the room that the ceiling leaves."""
+
+    def __init__(self, client: ModelClient, *, reasons: bool) -> None:
+        known = client.max_tokens or client.most_output_tokens
+        self.unlimited = known or _USUAL_MAXIMUM
+        """How long a reply is taken to be at most, if its request carries no limit of ours."""
+        self._is_ours = client.max_tokens is None
+        self._maximum = known or max(_USUAL_MAXIMUM, client.context_window or 0)
+        self._usual = client.max_tokens or min(self._maximum, _FIRST_WITH_REASONING if reasons else _FIRST)
+        self._least = _LEAST_WITH_REASONING if reasons else _LEAST
+        self.begin_request()
+
+    def begin_request(self) -> None:
+        """What a server refused beside one prompt says nothing about the next."""
+        self.most = self._usual
+        self._highest = self._maximum
+        self._cut_off_at = self._refusals = 0
+
+    @property
+    def least(self) -> int:
+        return min(self._least, self.most)
+
+    def note_reply(self, output_tokens: int) -> None:
+        """The next reply may well be as long, and one that is cut off is paid for in vain."""
+        self._least = max(self._least, output_tokens)
+
+    def adapt(self, fault: Fault, limit: int, output_tokens: int | None) -> bool:
+        """After a request with `limit` has failed: whether another is worth a try. Each try narrows the range."""
+        if fault.cause == "cut_off":
+            return self._raise(limit, limit if output_tokens is None else output_tokens)
+        said = fault.said[:2000].lower()
+        is_about_size = fault.cause in ("rejected", "too_long") and _ABOUT_THE_LIMIT.search(said)
+        if self._is_ours and is_about_size and not (REFUSES_THE_NAME.search(said) or _TOO_LOW.search(said)):
+            return self._lower(limit, said)
+        return False
+
+    def _raise(self, limit: int, written: int) -> bool:
+        self._cut_off_at = limit
+        if limit >= self.most:
+            # A reply that ends well short of the limit has met one of the server's own.
+            if written < limit / 2 or limit * _CLOSE_ENOUGH >= self._highest:
+                return False
+            self.most = min(self._highest, 4 * limit)
+            self._usual = max(self._usual, self.most)
+        self._least = max(self._least, 2 * limit)
+        return True
+
+    def _lower(self, limit: int, said: str) -> bool:
+        self._refusals += 1
+        found = next(filter(None, (pattern.search(said) for pattern in _ROOM)), None)
+        numbers = {name: int(number) for name, number in found.groupdict().items()} if found else {}
+        room = numbers.get("room", limit) - numbers.get("input", numbers.get("total", limit) - limit)
+        if room < limit and self._refusals <= _TRUSTED_REFUSALS:
+            self.most = self._highest = room
+            if numbers.keys() == {"room"} and room >= _LOWEST:
+                self._maximum = self._usual = room
+        else:
+            self.most, self._highest = (self._cut_off_at + limit) // 2, limit - 1
+        return self.most >= max(_LOWEST, self._cut_off_at * _CLOSE_ENOUGH)

@@ -1,0 +1,74 @@
+"""The tokens and the cost that a reply reports, in each vendor's and gateway's own fields."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from copy import copy
+from typing import Any
+
+from pydantic_ai.usage import RequestUsage
+
+from flowcage.models.receipts import Receipt
+
+_DETAILS = ("prompt_tokens_details", "input_tokens_details")
+_CACHE_READS = ("cached_tokens", "cache_read_input_tokens", "prompt_cache_hit_tokens")
+_CACHE_WRITES = ("cache_write_tokens", "cache_creation_input_tokens", "cache_creation_tokens")
+_MOST_DOLLARS = 1_000_000
+_XAI_TICKS_IN_A_DOLLAR = 10**10
+
+
+def billed_tokens(receipt: Receipt) -> RequestUsage:
+    """What the vendor's library read, corrected by the fields that it passes over."""
+    raw, used = receipt.raw_usage, copy(receipt.parsed_usage or RequestUsage())
+    if not (used.input_tokens or used.output_tokens):
+        # The library has raised an error before it came to the usage.
+        used.input_tokens = _count([raw], "prompt_tokens", "input_tokens")
+        used.output_tokens = _count([raw], "completion_tokens", "output_tokens")
+    places = [raw, *(raw.get(name) for name in _DETAILS)]
+    used.cache_read_tokens = max(used.cache_read_tokens, _count(places, *_CACHE_READS))
+    used.cache_write_tokens = max(used.cache_write_tokens, _count(places, *_CACHE_WRITES))
+    lifetimes = [place.get("cache_creation_token_details") for place in places if isinstance(place, dict)]
+    used.cache_write_1h_tokens = max(used.cache_write_1h_tokens, _count(lifetimes, "ephemeral_1h_input_tokens"))
+
+    # Some gateways leave the cached tokens out of the input, as Anthropic does.
+    read, written = used.cache_read_tokens, used.cache_write_tokens
+    uncounted = _count([raw], "total_tokens") - used.input_tokens - used.output_tokens
+    if read > used.input_tokens or 0 < uncounted == read + written:
+        used.input_tokens += read + written
+    elif read + written > used.input_tokens or 0 < uncounted == written:
+        used.input_tokens += written
+
+    # xAI and Gemini leave reasoning out of the output. It shows in the total, or in a count that exceeds the output.
+    if (uncounted := _count([raw], "total_tokens") - used.input_tokens - used.output_tokens) > 0:
+        used.output_tokens += uncounted
+    reasoning = max(used.output_reasoning_tokens, _count([raw], "reasoning_tokens"))
+    if reasoning > used.output_tokens:
+        used.output_tokens += reasoning
+    return used
+
+
+def stated_cost(receipt: Receipt) -> float | None:
+    """In US dollars, if the server says what it charged."""
+    match receipt.raw_usage:
+        # With the user's own key OpenRouter charges only a fee, and the vendor bills the rest.
+        case {"cost": int() | float() as fee, "is_byok": True, "cost_details": {"upstream_inference_cost": rest}}:
+            return _dollars(fee + (_dollars(rest) or 0))
+        case {"cost": {"total_cost": cost}} | {"cost": cost}:
+            return _dollars(cost)
+        case {"cost_in_usd_ticks": int(ticks)}:
+            return _dollars(ticks / _XAI_TICKS_IN_A_DOLLAR)
+    # On a stream LiteLLM sends this header before it knows the cost, as 0.
+    in_header = _dollars(receipt.headers.get("x-litellm-response-cost"))
+    return in_header or _dollars(receipt.parsed_usage and receipt.parsed_usage.cost)
+
+
+def _count(places: list[Any], *names: str) -> int:
+    """The largest count under any of `names`, which are different servers' words for one thing."""
+    found = (place.get(name) for place in places if isinstance(place, Mapping) for name in names)
+    return max((count for count in found if type(count) is int and 0 <= count < 2**53), default=0)
+
+
+def _dollars(value: Any) -> float | None:
+    with suppress(TypeError, ValueError, OverflowError):
+        if 0 <= (dollars := float(value)) < _MOST_DOLLARS:
+            return dollars
+    return None
