@@ -137,10 +137,10 @@ class Pricing:
         self._options = _priced_options(client.fixed_settings)
         self._possible = _possible_options(self._options, client)
         """Each set of options under which a request may be billed."""
-        is_openrouter = client.endpoint.vendor == "openrouter" or "openrouter.ai" in client.url
-        self._markup = _GATEWAY_MARKUP if is_openrouter else 1.0
-        self._may_be_gateway = client.endpoint.is_elsewhere
-        """Until its first reply shows whether it charges its own price."""
+        endpoint = client.endpoint
+        self._markup = _GATEWAY_MARKUP if endpoint.vendor == "openrouter" or "openrouter.ai" in client.url else 1.0
+        self._may_be_gateway = endpoint.is_elsewhere and "/" in endpoint.name
+        """Gateways name models as `vendor/model`. The first reply shows whether this one charges its own price."""
         self._overrun, self._overrun_until = 0.0, 0.0
         self._asked: dict[str, Tariff | None] = {}
         for model in client.members:

@@ -87,11 +87,11 @@ def test_what_cannot_be_bounded_is_refused(scripted, settings, said):
 
 
 @pytest.mark.filterwarnings("ignore:Model .* is deprecated")
-async def test_input_is_reserved_as_written_to_the_cache_and_in_its_tier(scripted):
+async def test_input_is_reserved_as_written_to_the_cache_in_its_tier_and_in_the_dearest_region(scripted):
     provider, _ = scripted(model="anthropic:claude-sonnet-4-5")
     for size, dollars_a_million in [(100_000, 3.75), (300_000, 7.5)]:
         await ask(provider, "x" * size, meter=(meter := Reservations()))
-        assert meter.quotes[0].input_cost == pytest.approx(size * dollars_a_million / 1e6, rel=0.01)
+        assert meter.quotes[0].input_cost == pytest.approx(1.1 * size * dollars_a_million / 1e6, rel=0.01)
 
 
 @pytest.mark.parametrize("bytes_per_token", [1, 4])

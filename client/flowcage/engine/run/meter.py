@@ -204,7 +204,7 @@ class ChildMeter(Meter):
             if room < most and ledger.in_flight:
                 await ledger.wait_for_a_change()
                 return None
-            if room < least:
+            if room < least * (1 - 1e-9):
                 await ledger.wait_at_ceiling(self, of_scope=False, needs=least)
                 return None
             most = min(most, room)
