@@ -38,25 +38,24 @@ class Candidates:
     def __init__(self, prefixes: list[_Prefix]) -> None:
         self._prefixes = prefixes
 
-    async def choose(self, opening: int) -> int | None:
+    async def choose(self, opening: int, *, is_opening_cached: bool) -> int | None:
         """How many characters of the prompt come before its breakpoint. `None` if a write would not pay.
 
         `opening` is the length of the tools and the system prompt, which come first. So 0 marks only those.
         """
-        if self._prefixes[-1].length - self._best(opening).length * self._pays(opening) >= SHORTEST_CACHED:
-            # Long prompts that were asked for together arrive one by one.
+        best, whole = self._best(opening), opening + self._prefixes[-1].length
+        cached = opening + best.length if best.is_marked else opening * is_opening_cached
+        if whole - cached >= SHORTEST_CACHED:
+            # Prompts that were asked for together arrive one by one.
             await anyio.sleep(_SECONDS_FOR_OTHERS)
-        if not self._pays(opening):
+            best = self._best(opening)
+        if best.saving(opening) <= 0:
             return None
-        best = self._best(opening)
         best.is_marked = True
         return best.length
 
     def _best(self, opening: int) -> _Prefix:
         return max(self._prefixes, key=lambda prefix: prefix.saving(opening))
-
-    def _pays(self, opening: int) -> bool:
-        return self._best(opening).saving(opening) > 0
 
 
 class SharedPrefixes:

@@ -20,7 +20,7 @@ _LEAST_WITH_REASONING = 2048
 _LOWEST = 16
 # A server whose numbers have twice led to another refusal is counting in some other way.
 _TRUSTED_REFUSALS = 2
-_CLOSE_ENOUGH = 1.03
+_CLOSE_ENOUGH = 1.01
 
 _ABOUT_THE_LIMIT = re.compile(
     r"max.{0,12}tokens|(in|for) the (completion|output)|or completion|(output|completion) tokens|tokens per min"
@@ -77,7 +77,11 @@ class OutputLimit:
         said = fault.said[:2000].lower()
         is_about_size = fault.cause in ("rejected", "too_long") and _ABOUT_THE_LIMIT.search(said)
         if self._is_ours and is_about_size and not (REFUSES_THE_NAME.search(said) or _TOO_LOW.search(said)):
-            return self._lower(limit, said)
+            if self._lower(limit, said):
+                return True
+            if self._cut_off_at:
+                # The prompt fits, and the reply does not. That is what a request with no limit would have found.
+                fault.cause = "cut_off"
         return False
 
     def _raise(self, limit: int, written: int) -> bool:

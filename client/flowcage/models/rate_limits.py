@@ -57,7 +57,7 @@ class RateLimiter:
         self._waiting.setdefault(account.queue, deque()).append(turn)
         try:
             self._grant()
-            if not turn.granted.is_set() or self._paused_until > anyio.current_time():
+            if not turn.granted.is_set() or self.is_paused:
                 with account.report.waiting():
                     account.report.activity(f"waiting for its turn at {model}")
                     await turn.granted.wait()
@@ -81,6 +81,10 @@ class RateLimiter:
             self._answers_this_round = 0
             self._full_speed = max(self._full_speed, len(self._in_flight))
             self.concurrency = max(1, min(len(self._in_flight), self.concurrency) // 2)
+
+    @property
+    def is_paused(self) -> bool:
+        return self._paused_until > anyio.current_time()
 
     def pause(self, seconds: float) -> None:
         self._paused_until = max(self._paused_until, anyio.current_time() + seconds)

@@ -59,6 +59,11 @@ async def send(
         async with _turn(upstream, request, account, receipt, after=wait) as turn:
             quote = _quote(upstream, request, account)
             reservation = await account.meter.reserve(quote)
+            if limiter.is_paused:
+                # The server named a wait while this request was waiting for money.
+                reservation.settle(Usage())
+                wait = 0
+                continue
             limit = reservation.output_limit if upstream.client.limit_bounds_output else None
             fault = None
             try:

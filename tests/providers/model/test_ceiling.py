@@ -6,12 +6,14 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from collections import Counter
 
 import anyio
 import pytest
 
 from flowcage import Engine, ProcessSandbox, RunStore, WorkflowError
+from flowcage.runs.stored import read_view
 from flowcage.testing.model_server import ModelServer
 from tests.support.billing import Billing
 from tests.support.model_children import scripted as scripted
@@ -81,18 +83,23 @@ async def test_a_kill_repeats_nothing_that_had_finished_and_the_bill_stays_under
         ) as host:
             assert await anyio.to_thread.run_sync(host.wait) == -signal.SIGKILL
         store = RunStore(tmp_path / "runs.db")
-        (killed,), worked_before = store.runs(), work_done(tmp_path)
-        async with engine_at(server.url, tmp_path) as engine, await engine.resume(killed.id) as run:
-            result = await run.result()
+        (killed,), worked_before, killed_at = store.runs(), work_done(tmp_path), time.time()
+        async with engine_at(server.url, tmp_path) as engine:
+            # A takeover goes on with the attempt, and a resume begins another.
+            go_on = engine.adopt if seed % 4 > 1 else engine.resume
+            async with await go_on(killed.id) as run:
+                result = await run.result()
 
     assert result.value == VALUE
     assert (
         result.total_usage.cost - 1e-9 <= bill.dollars <= result.total_usage.cost + result.lost_cost + 1e-9 <= CEILING
     )
+    attempts = read_view(store, store.get(run.id)).attempts.values()
+    assert sum(attempt.usage.cost or 0 for attempt in attempts) == pytest.approx(result.total_usage.cost)
     asked, worked = turns_asked(server.requests), work_done(tmp_path)
     for seq in range(1, CHILDREN + 1):
         child, turns = f"child {seq - 1}", store.transcript(run.id, seq)
-        before = Counter(turn.kind for turn in turns if turn.attempt == 1)
+        before = Counter(turn.kind for turn in turns if turn.time < killed_at)
         # The conversation never goes back, and only the request whose reply was not yet stored comes twice.
         own = [turn for prompt, turn in asked if prompt == child]
         assert own == sorted(own)

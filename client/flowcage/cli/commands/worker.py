@@ -32,8 +32,8 @@ def worker(
 ) -> None:
     """Serve the store's queued, woken and orphaned runs, with the children that these flags choose.
 
-    SIGTERM and Ctrl-C drain it: no child starts, those that are running may finish, and the runs are left for the
-    next worker. The sandbox is docker unless you choose another.
+    SIGTERM and Ctrl-C drain it: no child or model request starts, what is in flight may finish, and the runs are
+    left for the next worker. The sandbox is docker unless you choose another.
     """
     import asyncio
 

@@ -90,12 +90,14 @@ class Asker:
     async def _choose_breakpoint(self, candidates: Candidates, conversation: Conversation) -> None:
         """Once, since a later turn finds the earlier ones in the cache only if the prompt is cut in the same place."""
         self._breakpoints, usual = None, self._usual
+        opening = sum(map(len, sizes.opening_of(conversation.turns, usual.parameters)))
+        caches_turns = "cache" in usual.settings
         with self._request.report.waiting():
-            chosen = await candidates.choose(sum(map(len, sizes.opening_of(conversation.turns, usual.parameters))))
+            chosen = await candidates.choose(opening, is_opening_cached=caches_turns)
         caching: dict[str, Any] = {}
-        if "cache" not in usual.settings and chosen is not None:
+        if not caches_turns and chosen is not None:
             caching = {"cache": {"messages": False}}
-        elif "cache" not in usual.settings and self._client.writes_cache_unasked:
+        elif not caches_turns and self._client.writes_cache_unasked:
             caching = {"openai_prompt_cache_options": {"mode": "explicit"}}
         self._usual = replace(usual, settings=usual.settings | cast(ModelSettings, caching), breakpoint=chosen)
 

@@ -1,0 +1,147 @@
+"""A drain costs nothing, and children add up to their run whatever interrupts them."""
+
+import asyncio
+import threading
+from collections import Counter
+from contextlib import asynccontextmanager
+
+import pytest
+
+from flowcage import AgentReply, Engine, Limits, Quote, Usage
+from flowcage.runs.stored import read_view
+from flowcage.testing.model_server import Call, Error, Hang, Reply
+from tests.support.billing import PRICES
+from tests.support.engines import META, until
+from tests.support.memory_runner import MemorySandbox, script
+from tests.support.model_children import scripted as scripted
+from tests.support.vendors import with_usage
+
+pytestmark = pytest.mark.usefixtures("each_backend")
+ONE = script(lambda js: js.all([js.agent("child")]))
+FOUR = script(lambda js: js.all([js.agent(f"child {n}") for n in range(4)]))
+USAGE, EACH = {"prompt_tokens": 100, "completion_tokens": 20}, 600e-6
+# A drain that waited for its deadline would outlast the test's own.
+PATIENT = 3600
+
+
+@asynccontextmanager
+async def worker(provider, folder):
+    limits = Limits(suspend_after_ms=10, max_concurrent_agents=4)
+    engine = Engine({"m": provider}, sandbox=MemorySandbox(), store=folder, limits=limits)
+    async with engine, engine.work(drain_seconds=PATIENT):
+        yield engine.runs()
+
+
+def taking(turns, tool="look"):
+    def handler(request):
+        reply = Reply(calls=[Call(tool)]) if len(request.tool_results) < turns else Reply("done")
+        return with_usage(request, USAGE, reply, model="m-2027")
+
+    return handler
+
+
+def look() -> str:
+    """Look at something."""
+    return "seen"
+
+
+async def children_of(runs, run_id):
+    """Each child's cost and model, by its events and by the view that `show` prints."""
+    ends = [event async for event in runs.events(run_id) if event.type == "workflow/agent-end"]
+    calls = read_view(runs.store, runs.store.get(run_id)).latest.calls.values()
+    told = [(pytest.approx(end.usage.cost), end.model) for end in sorted(ends, key=lambda end: end.seq)]
+    assert [(call.usage.cost, call.model) for call in calls] == told
+    return [(call.usage.cost, call.model) for call in calls]
+
+
+@pytest.mark.parametrize("settings", [{}, {"max_concurrent_requests": 2}])
+async def test_a_drain_begins_no_request_and_no_tool_and_repeats_none(scripted, tmp_path, settings):
+    release, looked, in_flight = threading.Event(), [], settings.get("max_concurrent_requests", 4)
+
+    def look() -> str:
+        looked.append(1)
+        return "seen"
+
+    provider, server = scripted(
+        lambda request: release.wait(60) and taking(3)(request), tools=[look], prices=PRICES, **settings
+    )
+    async with worker(provider, tmp_path) as runs:
+        run_id = (await runs.submit(FOUR, meta=META, max_cost=1)).id
+        await until(lambda: len(server.requests) == in_flight)
+        asyncio.get_running_loop().call_soon(release.set)
+    assert (len(server.requests), looked) == (in_flight, [])
+    async with worker(provider, tmp_path) as runs:
+        result = await runs.wait(run_id)
+        assert await children_of(runs, run_id) == [(pytest.approx(4 * EACH), "m-2027")] * 4
+    assert (result.value, result.lost_cost, len(looked)) == (["done"] * 4, 0, 12)
+    assert set(Counter((each.prompt, len(each.tool_results)) for each in server.requests).values()) == {1}
+    assert result.usage.cost == pytest.approx(16 * EACH)
+
+
+async def test_a_drain_does_not_wait_for_a_retry(scripted, tmp_path):
+    provider, server = scripted(Error(429, retry_after=500), prices=PRICES)
+    async with worker(provider, tmp_path) as runs:
+        run_id = (await runs.submit(ONE, meta=META, max_cost=1)).id
+        await until(lambda: server.requests)
+    async with worker(scripted(base_url=server.url, prices=PRICES)[0], tmp_path) as runs:
+        server.handler = lambda request: "done"
+        result = await runs.wait(run_id)
+    assert (result.value, result.lost_cost) == (["done"], 0)
+
+
+async def test_a_child_that_would_have_to_start_again_is_left_to_finish(tmp_path):
+    begun, release, requests = asyncio.Event(), asyncio.Event(), []
+
+    async def child(request):
+        for _ in range(3):
+            requests.append(reservation := await request.meter.reserve(Quote(model="m")))
+            begun.set()
+            await release.wait()
+            reservation.settle(Usage(output_tokens=1))
+        return AgentReply(text="done")
+
+    async with worker(child, tmp_path) as runs:
+        run_id = (await runs.submit(ONE, meta=META)).id
+        await begun.wait()
+        asyncio.get_running_loop().call_soon(release.set)
+    async with worker(child, tmp_path) as runs:
+        assert ((await runs.wait(run_id)).value, len(requests)) == (["done"], 3)
+
+
+@pytest.mark.parametrize("ending", ["answer", "cancel"])
+async def test_a_child_keeps_what_it_used_before_a_wait(scripted, tmp_path, ending):
+    provider, _ = scripted(taking(1), tools=[look], approve=["look"], prices=PRICES)
+    async with worker(provider, tmp_path) as runs:
+        run_id = (await runs.submit(ONE, meta=META)).id
+        await until(lambda: runs.store.get(run_id).status == "suspended")
+        [question] = (await runs.get(run_id)).questions
+        await (runs.answer(run_id, question.id, "yes") if ending == "answer" else runs.cancel(run_id))
+        result = await runs.wait(run_id)
+        assert await children_of(runs, run_id) == [(pytest.approx(result.usage.cost), "m-2027")]
+    assert result.usage.cost == pytest.approx(EACH * (2 if ending == "answer" else 1))
+
+
+async def test_a_restarted_child_keeps_what_its_first_try_used(scripted, tmp_path):
+    hang = Hang()
+    provider, server = scripted(
+        lambda request: hang if len(server.requests) == 2 else taking(1)(request), tools=[look], prices=PRICES
+    )
+    async with worker(provider, tmp_path) as runs:
+        run_id = (await runs.submit(ONE, meta=META)).id
+        await until(hang.started.is_set)
+        await runs.restart_child(run_id, 1)
+        result = await runs.wait(run_id)
+        assert await children_of(runs, run_id) == [(pytest.approx(3 * EACH), "m-2027")]
+    assert result.usage.cost == pytest.approx(3 * EACH)
+
+
+async def test_an_end_names_the_model_that_was_asked_and_the_one_that_answered_also_when_reused(scripted, tmp_path):
+    provider, _ = scripted(taking(0), aliases={"opus": "large"})
+    async with Engine({"m": provider}, store=tmp_path, sandbox=MemorySandbox()) as engine:
+        engine.subscribe(lambda event: event.type == "workflow/agent-end" and ends.append(event))
+        ends, text = [], script(lambda js: js.all([js.agent("child", model="opus")]))
+        async with await engine.start(text, meta=META) as run:
+            await run.result()
+        async with await engine.resume(run.id) as run:
+            await run.result()
+    assert [(end.requested_model, end.model) for end in ends] == [("large", "m-2027"), (None, "m-2027")]
