@@ -1,5 +1,7 @@
 """What a reply is billed for, and what is then reserved for the next."""
 
+import json
+
 import pytest
 from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
@@ -11,7 +13,7 @@ from tests.support.billing import PRICES, Reservations, limit_of
 from tests.support.model_children import ask
 from tests.support.model_children import scripted as scripted
 from tests.support.model_children import skipped_seconds as skipped_seconds
-from tests.support.vendors import with_usage
+from tests.support.vendors import STREAM, with_usage
 
 RATES = {"m": {"input": 1, "output": 10, "cache_read": 0.1, "cache_write": 1.25}}
 PLAIN = {"prompt_tokens": 1000, "completion_tokens": 50, "total_tokens": 1050}
@@ -34,6 +36,8 @@ def reporting(usage, **fields):
         ({"prompt_tokens_details": {"cache_creation_tokens": 800}}, (1000, 50, 0, 800), 1700e-6),
         ({"cache_creation_input_tokens": 4000}, (5000, 50, 0, 4000), 6500e-6),
         ({"cache_creation_input_tokens": 400, "total_tokens": 1450}, (1400, 50, 0, 400), 2000e-6),
+        ({"cached_tokens": 900, "cache_write_tokens": 900, "cost": 0.003}, (1000, 50, 900, 900), 0.003),
+        ({"completion_tokens_details": {"reasoning_tokens": 51}, "cost": 0.003}, (1000, 50, 0, 0), 0.003),
         ({"cost": 0.003}, (1000, 50, 0, 0), 0.003),
         ({"cost": {"total_cost": 0.003}}, (1000, 50, 0, 0), 0.003),
         ({"cost_in_usd_ticks": 30_000_000}, (1000, 50, 0, 0), 0.003),
@@ -47,6 +51,14 @@ async def test_what_is_billed_is_counted_in_any_servers_fields(scripted, usage, 
     used = (await ask(scripted(reporting(PLAIN | usage), prices=RATES)[0])).usage
     assert (used.input_tokens, used.output_tokens, used.cache_read_tokens, used.cache_write_tokens) == counts
     assert used.cost == pytest.approx(dollars)
+
+
+@pytest.mark.parametrize(("beside", "in_the_choice"), [({"x_groq": {"usage": PLAIN}}, {}), ({}, {"usage": PLAIN})])
+async def test_usage_in_a_vendors_own_place_is_not_missing(scripted, beside, in_the_choice):
+    choice = {"index": 0, "delta": {"content": "ok"}, "finish_reason": "stop", **in_the_choice}
+    stream = Raw(f"data: {json.dumps({'id': 'c', 'choices': [choice], **beside})}\n\n", 200, STREAM)
+    reply = await ask(scripted(stream, prices=RATES)[0], meter=Reservations(), warn=pytest.fail)
+    assert reply.usage.cost == pytest.approx(LISTED)
 
 
 async def test_a_model_object_is_read_in_the_same_way():

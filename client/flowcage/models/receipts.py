@@ -71,12 +71,14 @@ class Receipt:
         self.note_options(reply)
         if isinstance(model := reply.get("model"), str) and model:
             self.model = model
-        if isinstance(usage := reply.get("usage"), dict):
-            self.raw_usage |= {name: value for name, value in usage.items() if value is not None}
-            self.note_options(usage)
-            # Usage that comes with an error is what the failed request is billed for.
-            counts = ("prompt_tokens", "completion_tokens", "input_tokens", "output_tokens")
-            self.is_complete |= self.error is not None and any(map(usage.get, counts))
+        match reply:
+            # In a stream, Groq and Moonshot have places of their own for it.
+            case {"usage": dict(usage)} | {"x_groq": {"usage": dict(usage)}} | {"choices": [{"usage": dict(usage)}]}:
+                self.raw_usage |= {name: value for name, value in usage.items() if value is not None}
+                self.note_options(usage)
+                # Usage that comes with an error is what the failed request is billed for.
+                counts = ("prompt_tokens", "completion_tokens", "input_tokens", "output_tokens")
+                self.is_complete |= self.error is not None and any(map(usage.get, counts))
 
 
 class BodyReader:

@@ -34,14 +34,16 @@ def billed_tokens(receipt: Receipt) -> RequestUsage:
     uncounted = _count([raw], "total_tokens") - used.input_tokens - used.output_tokens
     if read > used.input_tokens or 0 < uncounted == read + written:
         used.input_tokens += read + written
-    elif read + written > used.input_tokens or 0 < uncounted == written:
+    # Gemini reads the very tokens that it has just written, so those two counts overlap.
+    elif (read + written > used.input_tokens and read != written) or 0 < uncounted == written:
         used.input_tokens += written
 
     # xAI and Gemini leave reasoning out of the output. It shows in the total, or in a count that exceeds the output.
     if (uncounted := _count([raw], "total_tokens") - used.input_tokens - used.output_tokens) > 0:
         used.output_tokens += uncounted
     reasoning = max(used.output_reasoning_tokens, _count([raw], "reasoning_tokens"))
-    if reasoning > used.output_tokens:
+    # A gateway that states its cost only estimates the reasoning.
+    if reasoning > used.output_tokens and "cost" not in raw:
         used.output_tokens += reasoning
     return used
 
