@@ -135,6 +135,13 @@ async def test_a_restarted_child_keeps_what_its_first_try_used(scripted, tmp_pat
     assert result.usage.cost == pytest.approx(3 * EACH)
 
 
+async def test_a_reply_with_no_usage_still_names_its_model(scripted, tmp_path):
+    provider, _ = scripted(lambda request: with_usage(request, None, model="m-2027"))
+    async with worker(provider, tmp_path) as runs:
+        await runs.wait(run_id := (await runs.submit(ONE, meta=META)).id)
+        assert read_view(runs.store, runs.store.get(run_id)).latest.calls[1].model == "m-2027"
+
+
 async def test_an_end_names_the_model_that_was_asked_and_the_one_that_answered_also_when_reused(scripted, tmp_path):
     provider, _ = scripted(taking(0), aliases={"opus": "large"})
     async with Engine({"m": provider}, store=tmp_path, sandbox=MemorySandbox()) as engine:

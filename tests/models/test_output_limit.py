@@ -99,3 +99,26 @@ async def test_the_limit_goes_under_the_name_that_the_server_takes(scripted, mod
     )
     assert (await ask(provider, meter=Reservations())).text == "ok"
     assert limit_of(server.requests[0]) == limit_of(server.requests[1]) >= 8192
+
+
+@pytest.mark.parametrize("meter", [Meter(), Reservations()])
+async def test_the_limit_that_messages_needs_is_lowered_with_or_without_a_ceiling(scripted, meter):
+    handler = with_room_for(12_000, OVERFLOWS["anthropic"], 1, 5000)
+    provider, _ = scripted(handler, model="anthropic:m", tools=[read], prices=PRICES)
+    assert await outcome(provider, meter) == "[22000]"
+
+
+@pytest.mark.parametrize("effort", ["low", "high", "max"])
+async def test_a_ceiling_leaves_the_budget_for_thinking_alone(scripted, effort):
+    provider, server = scripted(model="anthropic:claude-haiku-4-5")
+    for meter in (Meter(), Reservations()):
+        await ask(provider, effort=effort, meter=meter)
+    assert server.requests[0].body["thinking"] == server.requests[1].body["thinking"]
+
+
+async def test_a_limit_that_is_too_low_for_that_budget_asks_the_meter_for_more(scripted):
+    too_low = Error(400, "`max_tokens` must be greater than `thinking.budget_tokens`")
+    provider, _ = scripted(
+        lambda request: "ok" if limit_of(request) > 16_384 else too_low, model="anthropic:m", prices=PRICES
+    )
+    assert (await ask(provider, effort="high", meter=Reservations(room=3000))).text == "ok"

@@ -1,16 +1,19 @@
-"""The limit on output that a request carries under a ceiling.
+"""The limit on output that a request carries under a ceiling, or to an API that insists on one.
 
-Without a ceiling no limit is sent. So a limit of ours must never decide a result: it rises when it cuts a reply off,
-and falls when a server refuses it.
+A limit that the host did not set must never decide a result. So it rises when it cuts a reply off, and falls when a
+server refuses it.
 """
 
 import re
 
 from flowcage.models.clients import ModelClient
 from flowcage.models.errors import Fault
+from flowcage.seam.agents import Effort
 
 _FIRST = 8192
 _FIRST_WITH_REASONING = 32_768
+# Beneath this, pydantic-ai would shrink the budget for thinking that it gives Anthropic's older models.
+_FIRST_WITH_THE_MOST_EFFORT = 36_864
 _USUAL_MAXIMUM = 131_072
 # With room for fewer tokens, a request is not worth its input.
 _LEAST = 256
@@ -23,7 +26,8 @@ _TRUSTED_REFUSALS = 2
 _CLOSE_ENOUGH = 1.01
 
 _ABOUT_THE_LIMIT = re.compile(
-    r"max.{0,12}tokens|(in|for) the (completion|output)|or completion|(output|completion) tokens|tokens per min"
+    r"max.{0,12}tokens|(in|for) the (completion|output)|or completion|(output|completion) tokens"
+    r"|tokens per minute|limit:? [0-9]+, requested"
 )
 REFUSES_THE_NAME = re.compile(
     r"(unsupported|unrecognized|unknown) (request )?(parameter|argument|field).{0,20}max_\w*tokens"
@@ -46,13 +50,17 @@ _ROOM = [
 class OutputLimit:
     """For one conversation. The meter picks a limit from `least` to `most`, by the room that the ceiling leaves."""
 
-    def __init__(self, client: ModelClient, *, reasons: bool) -> None:
+    def __init__(self, client: ModelClient, effort: Effort | None) -> None:
+        reasons = bool(effort) or client.reasons_unasked
+        first = _FIRST_WITH_REASONING if reasons else _FIRST
+        first = _FIRST_WITH_THE_MOST_EFFORT if effort in ("xhigh", "max") else first
         known = client.max_tokens or client.most_output_tokens
         self.unlimited = known or _USUAL_MAXIMUM
         """How long a reply is taken to be at most, if its request carries no limit of ours."""
-        self._is_ours = client.max_tokens is None
+        self._is_ours = client.max_tokens is None and not any("max_tokens" in body for body in client.extra_bodies)
+        self._has_stated_maximum = False
         self._maximum = known or max(_USUAL_MAXIMUM, client.context_window or 0)
-        self._usual = client.max_tokens or min(self._maximum, _FIRST_WITH_REASONING if reasons else _FIRST)
+        self._usual = client.max_tokens or min(self._maximum, first)
         self._least = _LEAST_WITH_REASONING if reasons else _LEAST
         self.begin_request()
 
@@ -66,6 +74,11 @@ class OutputLimit:
     def least(self) -> int:
         return min(self._least, self.most)
 
+    @property
+    def without_a_ceiling(self) -> int | None:
+        """None, which leaves it to the library, unless the server has refused what the library chose."""
+        return self.most if self._refusals else self._maximum if self._has_stated_maximum else None
+
     def note_reply(self, output_tokens: int) -> None:
         """The next reply may well be as long, and one that is cut off is paid for in vain."""
         self._least = max(self._least, output_tokens)
@@ -75,8 +88,11 @@ class OutputLimit:
         if fault.cause == "cut_off":
             return self._raise(limit, limit if output_tokens is None else output_tokens)
         said = fault.said[:2000].lower()
+        if _TOO_LOW.search(said):
+            self._least = max(self._least, 2 * limit)
+            return limit < self.most
         is_about_size = fault.cause in ("rejected", "too_long") and _ABOUT_THE_LIMIT.search(said)
-        if self._is_ours and is_about_size and not (REFUSES_THE_NAME.search(said) or _TOO_LOW.search(said)):
+        if self._is_ours and is_about_size and not REFUSES_THE_NAME.search(said):
             if self._lower(limit, said):
                 return True
             if self._cut_off_at:
@@ -103,7 +119,7 @@ class OutputLimit:
         if room < limit and self._refusals <= _TRUSTED_REFUSALS:
             self.most = self._highest = room
             if numbers.keys() == {"room"} and room >= _LOWEST:
-                self._maximum = self._usual = room
+                self._maximum, self._usual, self._has_stated_maximum = room, min(room, self._usual), True
         else:
             self.most, self._highest = (self._cut_off_at + limit) // 2, limit - 1
         return self.most >= max(_LOWEST, self._cut_off_at * _CLOSE_ENOUGH)

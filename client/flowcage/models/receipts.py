@@ -31,6 +31,8 @@ class Receipt:
     status: int | None = None
     """`None` if no reply came, or if its bytes could not be watched."""
     headers: Mapping[str, str] = field(default_factory=dict)
+    request_body: bytes = b""
+    """Only if the status is an error."""
     model: str | None = None
     options: dict[str, str] = field(default_factory=dict)
     """Those of `PRICED_OPTIONS` that the reply names."""
@@ -47,6 +49,11 @@ class Receipt:
     def note_output(self) -> None:
         self.begun.set()
         self.on_output()
+
+    def sent_limit(self) -> int | None:
+        """The request's `max_tokens`. The Messages API needs one, so a library may have chosen it."""
+        found = re.search(rb'"max_tokens":\s*([0-9]{1,9})', self.request_body)
+        return int(found[1]) if found else None
 
     def note_options(self, fields: Mapping[str, Any]) -> None:
         self.options |= {name: fields[name] for name in PRICED_OPTIONS if isinstance(fields.get(name), str)}
@@ -126,6 +133,7 @@ async def read_into_receipt(response: Any) -> None:
     # Of a `FallbackModel`'s replies, the last is the one that counts.
     receipt.status, receipt.headers, receipt.error = response.status_code, response.headers, None
     receipt.raw_usage, receipt.options, receipt.is_complete = {}, {}, False
+    receipt.request_body = response.request.content if response.is_error else b""
     reader, read = BodyReader(receipt), response.aiter_bytes
 
     async def read_along(*arguments: Any, **options: Any) -> AsyncIterator[bytes]:

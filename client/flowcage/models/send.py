@@ -64,7 +64,8 @@ async def send(
                 reservation.settle(Usage())
                 wait = 0
                 continue
-            limit = reservation.output_limit if upstream.client.limit_bounds_output else None
+            is_limited = account.meter.has_ceiling and upstream.client.limit_bounds_output
+            limit = reservation.output_limit if is_limited else output_limit.without_a_ceiling
             fault = None
             try:
                 reply = await _attempt(upstream, request, account, limit, receipt)
@@ -77,6 +78,8 @@ async def send(
                 limiter.note_answer()
                 output_limit.note_reply(written or 0)
                 return reply
+            # A library's own limit is the model's maximum, so a reply that it cut off is simply too long.
+            limit = limit or (receipt.sent_limit() if fault.is_refusal else None)
             if limit and output_limit.adapt(fault, limit, written):
                 wait = 0
                 continue

@@ -265,8 +265,9 @@ class ChildMeter(Meter):
             ledger.count("requests", 1, charge.model, outcome=outcome)
         if outcome == "answered" and self.has_ceiling:
             ledger.note_request(charge.cost, request.reserved)
-        if charge.usage is not None and outcome != "refused":
+        if request.has_reply:
             self._answered_by = charge.model
+        if charge.usage is not None and outcome != "refused":
             self._settled = Usage.total(each.charge.usage for each in self._requests if each.charge.usage)
             ledger.set_usage(self, self._own_usage or self._settled)
         ledger.charge(request.position, charge)
@@ -277,6 +278,7 @@ class _Reserved(Reservation):
         self.position = position
         self.charge = charge
         self.reserved = charge.cost
+        self.has_reply = False
         self._end = end
         self._task = asyncio.current_task()
 
@@ -296,6 +298,7 @@ class _Reserved(Reservation):
             self._replace(max(self.reserved, (usage and usage.cost) or 0), usage, model, "lost")
 
     def _replace(self, cost: float, usage: Usage | None, model: str | None, outcome: str) -> None:
+        self.has_reply = bool(model) or outcome == "answered"
         model = _name(model) if model else self.charge.model
         # A finished task keeps its prompt.
         self._task = None

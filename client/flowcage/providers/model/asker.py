@@ -54,7 +54,7 @@ class Asker:
             parameters=parameters,
             stream=can_stream(client.model),
             input_bound=sizes.InputBound(),
-            output_limit=OutputLimit(client, reasons=bool(request.effort) or client.reasons_unasked),
+            output_limit=OutputLimit(client, request.effort),
         )
         # Writing to a cache costs more than plain input, so it pays only where more turns will follow.
         if parameters.function_tools:
