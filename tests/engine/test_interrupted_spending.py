@@ -10,10 +10,11 @@ import pytest
 from flowcage import AgentReply, Engine, Limits, Quote, Usage
 from flowcage.runs.stored import read_view
 from flowcage.testing.model_server import Call, Error, Hang, Reply
-from tests.support.billing import PRICES
+from tests.support.billing import PRICES, limit_of
 from tests.support.engines import META, until
 from tests.support.memory_runner import MemorySandbox, script
 from tests.support.model_children import scripted as scripted
+from tests.support.repositories import make_repository
 from tests.support.vendors import with_usage
 
 pytestmark = pytest.mark.usefixtures("each_backend")
@@ -78,6 +79,43 @@ async def test_a_drain_begins_no_request_and_no_tool_and_repeats_none(scripted, 
     assert result.usage.cost == pytest.approx(16 * EACH)
 
 
+async def test_a_child_that_steps_aside_leaves_the_models_slot_to_one_that_must_finish(scripted, tmp_path):
+    release, folder = threading.Event(), make_repository(tmp_path / "project", {"a.txt": "one"})
+    text = script(lambda js: js.all([js.agent("in a worktree", isolation="worktree"), js.agent("plain")]))
+
+    def handler(request):
+        if any(each.prompt == "in a worktree" and each.tool_results for each in server.requests):
+            release.wait(60)
+        return taking(4 if request.prompt == "in a worktree" or not release.is_set() else 0)(request)
+
+    provider, server = scripted(handler, tools=[look], workspace=folder, max_concurrent_requests=1)
+    async with worker(provider, tmp_path) as runs:
+        await runs.submit(text, meta=META, dialect="claude-code")
+        await until(lambda: any(each.prompt == "in a worktree" and each.tool_results for each in server.requests))
+        asyncio.get_running_loop().call_soon(release.set)
+    assert sum(each.prompt == "in a worktree" for each in server.requests) == 5
+
+
+async def test_a_drain_keeps_a_childs_cache_breakpoint_and_the_limit_that_was_too_low(scripted, tmp_path):
+    release, document = threading.Event(), "A line of the document.\n" * 1000
+    text = script(lambda js: js.all([js.agent(document + name * 3000) for name in "ab"]))
+
+    def handler(request):
+        if request.prompt.endswith("a") or limit_of(request) > 8192:
+            return "done"
+        return release.wait(60) and Reply("Hal", finish="length", usage=(10, 8192))
+
+    provider, server = scripted(handler, model="anthropic:claude-haiku-4-5")
+    async with worker(provider, tmp_path) as runs:
+        run_id = (await runs.submit(text, meta=META, max_cost=10)).id
+        await until(lambda: len(server.requests) == 2)
+        asyncio.get_running_loop().call_soon(release.set)
+    async with worker(scripted(model="anthropic:claude-haiku-4-5", base_url=server.url)[0], tmp_path) as runs:
+        assert (await runs.wait(run_id)).value == ["done"] * 2
+    before, after = (each for each in server.requests if each.prompt.endswith("b"))
+    assert (after.messages, len(after.messages[0]["content"])) == (before.messages, 2)
+
+
 async def test_a_drain_does_not_wait_for_a_retry(scripted, tmp_path):
     provider, server = scripted(Error(429, retry_after=500), prices=PRICES)
     async with worker(provider, tmp_path) as runs:
@@ -133,6 +171,16 @@ async def test_a_restarted_child_keeps_what_its_first_try_used(scripted, tmp_pat
         result = await runs.wait(run_id)
         assert await children_of(runs, run_id) == [(pytest.approx(3 * EACH), "m-2027")]
     assert result.usage.cost == pytest.approx(3 * EACH)
+
+
+async def test_a_child_that_goes_on_and_makes_no_request_keeps_its_model(scripted, tmp_path):
+    provider, _ = scripted(taking(9), tools=[look], prices=PRICES)
+    async with Engine({"m": provider}, store=tmp_path, sandbox=MemorySandbox()) as engine:
+        async with await engine.start(ONE, meta=META, max_cost=0.01) as run:
+            await run.result()
+        async with await engine.resume(run.id) as run:
+            assert (await run.result()).error_code == "COST_LIMIT"
+        assert read_view(engine.store, engine.store.get(run.id)).latest.calls[1].model == "m-2027"
 
 
 async def test_a_reply_with_no_usage_still_names_its_model(scripted, tmp_path):

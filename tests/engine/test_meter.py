@@ -204,3 +204,15 @@ async def test_an_acp_agent_is_stopped_at_the_ceiling_and_names_its_model():
     result, end = await run_program(provider, '["cost", 2]\n["await_cancel"]', max_cost=1)
     assert (result.error_code, result.usage.cost, list(result.usage_by_model)) == ("COST_LIMIT", 2, [end.model])
     assert end.model
+
+
+async def test_a_child_that_both_reports_and_reserves_is_counted_once():
+    async def child(request):
+        request.report.usage(Usage(cost=0))
+        (await request.meter.reserve(DEAR)).settle(CENT)
+        request.report.usage(CENT)
+        request.report.model("big")
+        return AgentReply(text="ok", usage=CENT)
+
+    result = await run(ONE, child, max_cost=1)
+    assert result.usage == result.total_usage == CENT

@@ -67,6 +67,7 @@ async def test_a_request_whose_answer_is_lost_counts_in_full(bench):
     model = Model()
     result = await bench.resume({"child": model})
     assert (result.error_code, result.lost_cost) == ("COST_LIMIT", pytest.approx(0.21))
+    assert "$0.2100 set aside for requests that got no whole answer" in result.error
     assert 0 < model.bill <= 0.04 + 1e-9
 
 

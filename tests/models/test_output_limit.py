@@ -122,3 +122,9 @@ async def test_a_limit_that_is_too_low_for_that_budget_asks_the_meter_for_more(s
         lambda request: "ok" if limit_of(request) > 16_384 else too_low, model="anthropic:m", prices=PRICES
     )
     assert (await ask(provider, effort="high", meter=Reservations(room=3000))).text == "ok"
+
+
+async def test_a_limit_that_has_failed_is_not_tried_for_ever(scripted):
+    too_low = Error(400, "`max_tokens` must be greater than `thinking.budget_tokens`")
+    provider, server = scripted(lambda request: too_low, model="anthropic:m", extra_body={"max_tokens": 2000})
+    assert (await outcome(provider, Meter()), len(server.requests) <= 2) == ("error", True)

@@ -41,6 +41,8 @@ async def test_cached_tokens_have_their_own_price(scripted):
         ("m", "spare", {**PRICES, "spare": {"input": 100, "output": 0}}, 0.1),
         ("m", "/models/m.gguf", PRICES, 0.0045),
         ("m", "m", None, None),
+        ("claude-sonnet-4-6", "claude-sonnet-4-6", None, 0.0045),
+        ("deepseek-r1:8b", "deepseek-r1:8b", None, None),
     ],
 )
 async def test_the_price_is_that_of_the_model_that_answered(scripted, asked, answered, prices, dollars):

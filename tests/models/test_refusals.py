@@ -1,6 +1,7 @@
 """Which failed requests are free, how long to wait after one, and which of them mean an empty account."""
 
 import asyncio
+import time
 
 import httpx2
 import pytest
@@ -70,6 +71,7 @@ def in_the_choice(request):
             lambda request: in_stream(request, "slow_down", usage={"input_tokens": 0, "output_tokens": 0}),
             True,
         ),
+        (RESPONSES, lambda request: in_stream(request, "other", "Rate limit reached: see aka.ms/quotaincrease"), True),
         (RESPONSES, bare_error_event, True),
         (RESPONSES, Raw({"status": "failed", "error": {"code": "rate_limit_exceeded", "message": "No"}}), True),
         (MESSAGES, lambda request: in_stream(request, "overloaded_error"), True),
@@ -109,7 +111,8 @@ async def test_usage_that_comes_with_an_error_is_the_bill(provider_for, skipped_
     ("code", "raised"), [("insufficient_quota", WorkflowError), ("context_length_exceeded", AgentFailed)]
 )
 async def test_a_final_refusal_in_a_stream_is_free_too(provider_for, code, raised):
-    provider = provider_for(RESPONSES, lambda request: in_stream(request, code, headers={"retry-after": "1"}))
+    said = "Your input exceeds the context window of this model." if raised is AgentFailed else ""
+    provider = provider_for(RESPONSES, lambda request: in_stream(request, code, said, headers={"retry-after": "1"}))
     with pytest.raises(raised) as caught:
         await ask(provider, meter=(meter := Reservations()))
     assert (meter.settled, getattr(caught.value, "retry_after", None)) == ({0: FREE}, None)
@@ -135,6 +138,13 @@ async def test_the_wait_that_a_refusal_names_is_kept(provider_for, skipped_secon
     assert sum(skipped_seconds) == pytest.approx(seconds, abs=0.01)
 
 
+async def test_a_spending_limit_says_when_it_ends(provider_for):
+    said = "You have reached your specified API usage limits. You will regain access on 2100-01-01 at 00:00 UTC."
+    with pytest.raises(WorkflowError) as caught:
+        await ask(provider_for(MESSAGES, Error(400, said)))
+    assert time.time() + caught.value.retry_after == pytest.approx(4_102_444_800, abs=60)
+
+
 async def test_tiny_named_waits_do_not_use_up_the_retries_at_once(scripted, skipped_seconds):
     with pytest.raises(AgentFailed):
         await ask(scripted(lambda request: Error(429, "Please try again in 20ms."))[0])
@@ -148,6 +158,8 @@ async def test_tiny_named_waits_do_not_use_up_the_retries_at_once(scripted, skip
         (Error(429, "Allocated quota exceeded, please increase your quota limit.", "insufficient_quota"), False),
         (gemini_quota("GenerateRequestsPerMinutePerProjectPerModel", "5s"), False),
         (Error(429, "You exceeded your current quota.", "insufficient_quota"), True),
+        (Error(429, "litellm.RateLimitError: OpenAIException - You exceeded your current quota", "429"), True),
+        (Raw({"error": {"message": "No", "provider_specific_fields": {"code": "insufficient_quota"}}}, 429), True),
         (Error(429, "Free allocated quota exceeded.", "insufficient_quota"), True),
         (Error(429, "No deployments available - crossed budget: Exceeded budget for provider openai"), True),
         (Error(429, "LiteLLM User: engineer-1 has no more", "budget_exceeded"), True),

@@ -73,6 +73,10 @@ def litellm(used, cost):
     return chat(used, cost) | own | {"prompt_tokens_details": {"cached_tokens": used.read}}
 
 
+def cached_apart(used, cost):
+    return litellm(used, cost) | {"prompt_tokens": used.plain, "prompt_tokens_details": None}
+
+
 def responses(used, cost):
     details = {"cached_tokens": used.read, "cache_write_tokens": used.written}
     counts = {"input_tokens": used.input, "output_tokens": used.output, "total_tokens": used.input + used.output}
@@ -111,6 +115,8 @@ VENDORS = [
     Vendor("openai-chat:m", reasoning_in_the_total),
     Vendor("openai-chat:grok-next", reasoning_apart),
     Vendor("openai-chat:m", litellm),
+    Vendor("openai-chat:m", cached_apart),
+    Vendor("openai-chat:gpt-5.4", lambda used, cost: chat(used, cost) | {"cost": 0}, GPT_5),
     Vendor("openai-chat:gpt-5.4", chat, GPT_5, TIERS),
     Vendor("openai-chat:maker/m", with_cost(chat), OWN, MARKUPS),
     Vendor("openai-responses:m", responses),
@@ -196,7 +202,8 @@ SCRIPT = "return await pipeline(args, (n) => agent(`child ${n}`.padEnd(9) + ' So
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(len(VENDORS) * 3), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(36, 120))]
+    "seed",
+    [*range(len(VENDORS) * 3), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(len(VENDORS) * 3, 120))],
 )
 async def test_the_bill_never_passes_the_ceiling_and_is_what_the_run_reports(scripted, monkeypatch, tmp_path, seed):
     monkeypatch.setattr("flowcage.models.send._FIRST_BACKOFF", 0.001)

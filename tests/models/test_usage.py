@@ -8,7 +8,7 @@ from pydantic_ai.providers.openai import OpenAIProvider
 
 from flowcage import ModelProvider, WorkflowError
 from flowcage.models.receipts import BodyReader, Receipt
-from flowcage.testing.model_server import Error, ModelServer, Raw, Reply
+from flowcage.testing.model_server import Call, Error, ModelServer, Raw, Reply
 from tests.support.billing import PRICES, Reservations, limit_of
 from tests.support.model_children import ask
 from tests.support.model_children import scripted as scripted
@@ -42,6 +42,11 @@ def reporting(usage, **fields):
         ({"cost": {"total_cost": 0.003}}, (1000, 50, 0, 0), 0.003),
         ({"cost_in_usd_ticks": 30_000_000}, (1000, 50, 0, 0), 0.003),
         ({"cost": 0.001, "is_byok": True, "cost_details": {"upstream_inference_cost": 0.02}}, (1000, 50, 0, 0), 0.021),
+        ({"cost": 0.001, "is_byok": True, "cost_details": None}, (1000, 50, 0, 0), 0.001 + LISTED),
+        ({"cost": True}, (1000, 50, 0, 0), LISTED),
+        ({"cost_in_usd_ticks": 10**400}, (1000, 50, 0, 0), LISTED),
+        ({"cost": 10**400, "is_byok": True}, (1000, 50, 0, 0), LISTED),
+        ({"prompt_tokens": 999.5}, (1000, 50, 0, 0), LISTED),
         ({"cost": 0}, (1000, 50, 0, 0), LISTED),
         ({"cost": -5, "total_tokens": "many", "cached_tokens": True}, (1000, 50, 0, 0), LISTED),
     ],
@@ -105,6 +110,26 @@ async def test_the_tier_and_region_are_the_replys_and_the_dearest_is_reserved(sc
     assert (await ask(provider, "x" * 900, meter=(meter := Reservations()))).usage.cost == pytest.approx(dollars)
     assert meter.quotes[0].cost(50) >= dollars
     assert not server.requests[0].body.keys() & {"service_tier", "inference_geo"}
+
+
+@pytest.mark.parametrize(("fields", "dollars"), [({}, 3250e-6), ({"is_byok": False}, 0)])
+async def test_a_stated_cost_of_nothing_is_believed_only_of_openrouter(scripted, fields, dollars):
+    provider, _ = scripted(reporting(PLAIN | {"cost": 0} | fields), model="openai-chat:gpt-5.4")
+    assert (await ask(provider)).usage.cost == pytest.approx(dollars)
+
+
+async def test_cached_tokens_that_a_gateway_counts_apart_are_reserved_for_in_the_next_turn(scripted):
+    def look() -> str:
+        return "seen"
+
+    usage = {"prompt_tokens": 2000, "completion_tokens": 5, "cache_read_input_tokens": 8000}
+    provider, _ = scripted(
+        lambda request: with_usage(request, usage, Reply("ok", [] if request.tool_results else [Call("look")])),
+        tools=[look],
+        prices=PRICES,
+    )
+    await ask(provider, "x" * 12_000, meter=(meter := Reservations()))
+    assert meter.quotes[1].input_cost > 10_000 * 3e-6
 
 
 @pytest.mark.parametrize(("tier", "a_million"), [(None, 30), ("auto", 30), ("default", 15), ("flex", 15)])

@@ -84,7 +84,18 @@ def _no_numbers(room, sent, limit):
     return Error(400, "Please reduce the length of the messages or completion.", "context_length_exceeded")
 
 
-OVERFLOWS = {
-    words.__name__[1:]: words for words in (_deepseek, _openrouter, _groq, _vllm, _newer_vllm, _anthropic, _no_numbers)
-}
+def _moonshot(room, sent, limit):
+    return Error(400, f"Your request exceeded model token limit: {room} (requested: {sent + limit})")
+
+
+def _vague(room, sent, limit):
+    return Error(400, f"This model's maximum context length is {room} tokens.")
+
+
+def _silent(room, sent, limit):
+    return Error(400, "Bad request")
+
+
+_ALL = (_deepseek, _openrouter, _groq, _vllm, _newer_vllm, _anthropic, _no_numbers, _moonshot, _vague, _silent)
+OVERFLOWS = {words.__name__[1:]: words for words in _ALL}
 """Each makes the refusal of a request whose input and limit together pass `room`."""

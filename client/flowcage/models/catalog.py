@@ -56,7 +56,7 @@ class Upstream:
         for name in self.pricing.unpriced:
             raise misconfigured(
                 f"max_cost needs a price for every model that a script may ask for, and none is known for {name}: "
-                f'give the provider prices = {{"{name}" = {{input = ..., output = ...}}}}, '
+                f'give the provider prices = {{"{name}" = {{input = ..., output = ..., cache_read = ...}}}}, '
                 "in US dollars for a million tokens"
             )
         for name in (name for body in client.extra_bodies for name in body if name in _UNBOUNDED):

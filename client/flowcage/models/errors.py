@@ -1,9 +1,13 @@
 """What went wrong with one request, whatever the vendor's words for it, and whether it was free."""
 
 import re
+import time
 from collections.abc import Mapping
+from contextlib import suppress
+from datetime import datetime
 from typing import Any, Literal
 
+import httpx2
 from pydantic_ai import exceptions as errors
 
 from flowcage.seam.errors import describe, unwrap
@@ -45,7 +49,9 @@ class Fault(Exception):
         self.tries = 1
 
 
+_NO_STATUS = 0
 # Where a vendor's status misleads: the cause, the statuses that it comes with (none for any), and its words.
+# An error with no status is tried against every row.
 _WORDS: tuple[tuple[Cause, tuple[int, ...], str], ...] = (
     ("garbled", (), r"tool_use_failed|output_parse_failed|json_validate_failed|malformed.function.call"),
     ("garbled", (), r"(failed to parse|error parsing) (the )?(tool|function).call"),
@@ -60,8 +66,10 @@ _WORDS: tuple[tuple[Cause, tuple[int, ...], str], ...] = (
     ("quota", (400, 403, 429), r"insufficient.(\w+.)?(quota|balance|credit|funds)|arrearage|exceeded_current_quota"),
     ("quota", (400, 403, 429), r"(credit|account) balance|out of credits|available credits|(spending|key) limit"),
     ("quota", (400, 403, 429), r"budget.(has been )?exceeded|(crossed|exceeded|over).?budget"),
+    # Gemini uses OpenAI's words for a mere throttle, so they count only where a gateway says whose they are.
+    ("quota", (429,), r"openai.{0,50}exceeded your current quota|exceeded your current quota.{0,200}openai\.com"),
     ("quota", (400, 429), r"specified (\w+ )?api usage limits"),
-    ("quota", (403,), r"quota"),
+    ("rate_limit", (_NO_STATUS,), r"rate.limit|too many requests"),
     ("not_found", (400, 422), r"model.not.(exist|found)|(invalid|unknown|no such).model\b|not a valid model"),
     ("not_found", (400, 422), r"supported api model names|\bmodel\b[^\n]{0,100} does not exist"),
     ("auth", (400,), r"api.key.(is )?(not valid|invalid)|(incorrect|invalid).api.key"),
@@ -92,11 +100,19 @@ _STATUS_OF_CODE = {
     **dict.fromkeys(("overloaded_error", "server_is_overloaded"), 503),
     "server_error": 500,
 }
-_CAUSE_OF_STATUS: dict[int, Cause] = {401: "auth", 402: "quota", 404: "not_found", 408: "slow", 429: "rate_limit"}
+_CAUSE_OF_STATUS: dict[int, Cause] = {
+    401: "auth",
+    402: "quota",
+    403: "auth",
+    404: "not_found",
+    408: "slow",
+    429: "rate_limit",
+}
 # After a 500 or a gateway's timeout, the model may have run.
 REFUSING_STATUSES = {*range(400, 499), 503, 529} - {408}
 _REFUSED_OPTION = re.compile(r"tool_choice|tool use")
 _DAILY_QUOTA = re.compile(r"quotaId\W+\w*PerDay")
+_ACCESS_RETURNS = re.compile(r"regain access on ([0-9-]{10}) at ([0-9:]{5}) UTC")
 _DURATION = r"([0-9]{1,9}(?:\.[0-9]+)?) ?(ms|milli|h|m|s)[a-z]* ?"
 _NAMED_WAIT = re.compile(rf"(?:retrydelay\W+|(?:try again|retry) (?:in|after) )((?:{_DURATION}){{1,3}})")
 _SECONDS = {"ms": 0.001, "milli": 0.001, "s": 1, "m": 60, "h": 3600}
@@ -120,6 +136,9 @@ def fault_of(error: BaseException, sent: Mapping[str, Any] | None = None) -> Fau
         fault = fault_of(unwrap(error))
         fault.is_refusal = all(fault_of(each).is_refusal for each in error.exceptions)
         return fault
+    if isinstance(error, httpx2.TransportError):
+        is_unsent = isinstance(error, httpx2.ConnectError | httpx2.ConnectTimeout)
+        return Fault("unreachable" if is_unsent else "outage", describe(error), is_refusal=is_unsent)
     cause: Cause = next((found for kind, found in _CLASSES if isinstance(error, kind)), "unreadable")
     if not isinstance(error, errors.ModelAPIError):
         return Fault(cause, describe(error), is_refusal=isinstance(error, errors.UserError))
@@ -145,10 +164,13 @@ def classify(
 ) -> Fault:
     """The fault that a server's error object stands for. `cause` is the best guess so far."""
     said = _message(error, status)
-    if status is None and (status := status_of(error)) and cause == "outage":
+    status = status or status_of(error)
+    if status and cause == "outage":
         cause = _CAUSE_OF_STATUS.get(status, "rejected" if status < 500 else "outage")
     whole = as_json(error)[:_CHARACTERS_READ]
-    words = f"{codes} {error.get('code')} {error.get('type')} {said[:2000]}".lower()
+    words = (
+        f"{codes} {error.get('code')} {error.get('type')} {error.get('provider_specific_fields')} {said[:2000]}".lower()
+    )
     if status == 413:
         cause = "too_long"
     elif status == 404 and _REFUSED_OPTION.search(words):
@@ -162,9 +184,12 @@ def classify(
         fitting = (row for row in rows if not (status and row[1]) or status in row[1])
         cause = next((found for found, _, pattern in fitting if re.search(pattern, words)), cause)
     if cause == "auth" and status == 403:
-        cause = "forbidden"
+        cause = "quota" if "quota" in words else "forbidden"
     if retry_after is None and cause in ("rate_limit", "outage"):
         retry_after = _wait_in_headers(error.get("headers")) or _wait_in_words(whole)
+    elif cause == "quota" and (until := _ACCESS_RETURNS.search(said)):
+        with suppress(ValueError):
+            retry_after = max(1, datetime.fromisoformat(f"{until[1]}T{until[2]}Z").timestamp() - time.time())
     is_refusal = status in REFUSING_STATUSES if status else cause in ("quota", "rate_limit", "too_long")
     written = error.get("failed_generation")
     text = written if isinstance(written, str) else ""

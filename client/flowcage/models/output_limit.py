@@ -29,6 +29,7 @@ _ABOUT_THE_LIMIT = re.compile(
     r"max.{0,12}tokens|(in|for) the (completion|output)|or completion|(output|completion) tokens"
     r"|tokens per minute|limit:? [0-9]+, requested"
 )
+_ABOUT_THE_INPUT = re.compile(r"(prompt|input) (is )?too long|input (exceeds|length|token count)|messages resulted in")
 REFUSES_THE_NAME = re.compile(
     r"(unsupported|unrecognized|unknown) (request )?(parameter|argument|field).{0,20}max_\w*tokens"
     r"|max_\w*tokens.{0,60}(not supported|not permitted)"
@@ -58,6 +59,8 @@ class OutputLimit:
         self.unlimited = known or _USUAL_MAXIMUM
         """How long a reply is taken to be at most, if its request carries no limit of ours."""
         self._is_ours = client.max_tokens is None and not any("max_tokens" in body for body in client.extra_bodies)
+        self.is_suspect = False
+        """Set it once nothing else explains why a request is rejected."""
         self._has_stated_maximum = False
         self._maximum = known or max(_USUAL_MAXIMUM, client.context_window or 0)
         self._usual = client.max_tokens or min(self._maximum, first)
@@ -83,7 +86,13 @@ class OutputLimit:
         """The next reply may well be as long, and one that is cut off is paid for in vain."""
         self._least = max(self._least, output_tokens)
 
-    def adapt(self, fault: Fault, limit: int, output_tokens: int | None) -> bool:
+    def note_cut_off(self, limit: int) -> None:
+        """A reply was longer than `limit`, so later requests start above that."""
+        if limit >= self._usual:
+            self._usual = min(self._maximum, 4 * limit)
+        self._least = max(self._least, 2 * limit)
+
+    def adapt(self, fault: Fault, limit: int, output_tokens: int | None, *, has_ceiling: bool) -> bool:
         """After a request with `limit` has failed: whether another is worth a try. Each try narrows the range."""
         if fault.cause == "cut_off":
             return self._raise(limit, limit if output_tokens is None else output_tokens)
@@ -91,7 +100,11 @@ class OutputLimit:
         if _TOO_LOW.search(said):
             self._least = max(self._least, 2 * limit)
             return limit < self.most
-        is_about_size = fault.cause in ("rejected", "too_long") and _ABOUT_THE_LIMIT.search(said)
+        # A refusal is free, so one that does not say whether the limit is at fault is put to the test.
+        is_vague = self.is_suspect if fault.cause == "rejected" else not _ABOUT_THE_INPUT.search(said)
+        is_about_size = fault.cause in ("rejected", "too_long") and (
+            _ABOUT_THE_LIMIT.search(said) or (has_ceiling and is_vague)
+        )
         if self._is_ours and is_about_size and not REFUSES_THE_NAME.search(said):
             if self._lower(limit, said):
                 return True
@@ -107,8 +120,7 @@ class OutputLimit:
             if written < limit / 2 or limit * _CLOSE_ENOUGH >= self._highest:
                 return False
             self.most = min(self._highest, 4 * limit)
-            self._usual = max(self._usual, self.most)
-        self._least = max(self._least, 2 * limit)
+        self.note_cut_off(limit)
         return True
 
     def _lower(self, limit: int, said: str) -> bool:
@@ -121,5 +133,6 @@ class OutputLimit:
             if numbers.keys() == {"room"} and room >= _LOWEST:
                 self._maximum, self._usual, self._has_stated_maximum = room, min(room, self._usual), True
         else:
-            self.most, self._highest = (self._cut_off_at + limit) // 2, limit - 1
+            in_larger_steps = self._refusals > _TRUSTED_REFUSALS + 1 and not self._cut_off_at
+            self.most, self._highest = (self._cut_off_at + limit) // (4 if in_larger_steps else 2), limit - 1
         return self.most >= max(_LOWEST, self._cut_off_at * _CLOSE_ENOUGH)

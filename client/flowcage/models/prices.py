@@ -23,6 +23,7 @@ _MILLION = 1_000_000
 # Some vendors charge more at certain hours, and a request may begin just before one.
 _HOURS_AHEAD = 24
 _STAND_INS_REMEMBERED = 256
+_CLOSED_MODELS = ("claude-", "gemini-", "gpt-4", "gpt-5", "gpt-6", "grok-")
 # An account's settings can make one of these the tier of a request that names none.
 _ACCOUNT_TIERS = ("default", "priority")
 # Anthropic's surcharge for inference in the United States, which genai-prices does not list.
@@ -97,7 +98,9 @@ def _own(price: Price) -> Tariff:
 
 def _listed(name: str, vendor: str, url: str | None) -> Tariff | None:
     """The address counts first, since many vendors are reached as an OpenAI-compatible server."""
-    for provider_id, address in ((None, url or ""), (vendor, None)):
+    # Only their makers serve these, so a proxy's price is theirs. An open model at another address may be free.
+    by_name = [(None, None)] if name.startswith(_CLOSED_MODELS) else []
+    for provider_id, address in [(None, url or ""), (vendor, None), *by_name]:
         with suppress(LookupError):
             _, model = get_snapshot().find_provider_model(name, None, provider_id, address)
             # The list also has models for which it knows no price, and would make those free.
@@ -158,22 +161,22 @@ class Pricing:
 
     def usage(self, receipt: Receipt) -> Usage | None:
         """What a request is billed for, or `None` if its reply does not say. Later bounds allow for what it shows."""
-        used, stated = billed_tokens(receipt), stated_cost(receipt)
+        used, options = billed_tokens(receipt), self._options | receipt.options
         # pydantic-ai reads a missing report as zeros, which no real request costs.
-        if not (used.input_tokens or used.output_tokens or stated):
+        if not (used.input_tokens or used.output_tokens or stated_cost(receipt, None)):
             return None
-        options = self._options | receipt.options
         if options not in self._possible and len(self._possible) < _STAND_INS_REMEMBERED:
             self._possible.append(options)
         tariff = self._tariff(receipt.model or "")
-        cost = tariff and tariff.cost(used, options)
+        cost = tariff.cost(used, options) if tariff else None
+        stated = stated_cost(receipt, cost)
         self._may_be_gateway = False
         if stated is not None:
             seen = min(stated / cost, _HIGHEST_MARKUP) if cost else 1
             self._markup = max(self._markup, seen, _GATEWAY_MARKUP if "cost" in receipt.raw_usage else 1)
             # The host's own prices may cover more than the gateway knows of, but they must not hide its charge.
             cost = max(stated, cost or 0) if tariff in self._given.values() else stated
-        counts: dict[str, Any] = {name: max(0, getattr(used, name)) for name in Usage.model_fields if name != "cost"}
+        counts: dict[str, Any] = {name: getattr(used, name) for name in Usage.model_fields if name != "cost"}
         return Usage(**counts, cost=cost)
 
     def dearest(self, input_tokens: int) -> tuple[float, float] | tuple[None, None]:
@@ -189,7 +192,10 @@ class Pricing:
         return input_cost * self._markup + self._recent_overrun, output_price * output_markup
 
     def note_overrun(self, cost: float) -> None:
-        """A request cost more than its bound, for a reason that is unknown. Later bounds add all that it cost."""
+        """A request cost more than its bound, for a reason that is unknown. Later bounds add all that it cost.
+
+        This protects other runs. A run's own ledger keeps a floor too, since any provider may reserve there.
+        """
         self._overrun, self._overrun_until = max(cost, self._recent_overrun), time.monotonic() + _OVERRUN_SECONDS
 
     @property

@@ -1,6 +1,6 @@
 """A request that is made and read through pydantic-ai, as those of flowcage's own agent loop are."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,10 +10,12 @@ from pydantic_ai.models import Model, ModelRequestParameters
 from pydantic_ai.settings import ModelSettings
 
 from flowcage.models import responses, sizes
+from flowcage.models.errors import Fault
 from flowcage.models.http import keeping_unstreamed
 from flowcage.models.output_limit import OutputLimit
 from flowcage.models.prompt_cache import prefix_digests
 from flowcage.models.receipts import Receipt
+from flowcage.models.usage import billed_tokens
 
 _UNSTREAMED_TOKENS = 32_000
 
@@ -36,6 +38,8 @@ class Query:
     stream: bool
     input_bound: sizes.InputBound
     output_limit: OutputLimit
+    on_cut_off: Callable[[int], Awaitable[None]]
+    """Hears the limit, before `send` may ask again with more room."""
     breakpoint: int | None = None
     """How many characters of the first prompt come before a cache breakpoint. With 0, the settings mark it."""
 
@@ -57,8 +61,13 @@ class Query:
         settings = self.settings | ModelSettings(max_tokens=output_limit) if output_limit else self.settings
         response, streamed = await self._receive(self._marked_messages(), settings, receipt)
         receipt.is_complete |= not streamed or bool(responses.stated_ending(response))
-        responses.require_whole(response, streamed=streamed)
-        receipt.is_complete = True
+        try:
+            responses.require_whole(response, streamed=streamed)
+        except Fault as fault:
+            if fault.cause == "cut_off" and output_limit:
+                await self.on_cut_off(output_limit)
+            raise
+        response.usage = billed_tokens(receipt)
         self.input_bound.note(self.messages, self.parameters, response.usage.input_tokens)
         return response
 

@@ -40,7 +40,7 @@ class Request(Protocol[Reply]):
         """Digests of its beginnings that other requests may share."""
 
     async def attempt(self, output_limit: int | None, receipt: Receipt) -> Reply:
-        """Send it once, and give the whole reply. It tells `receipt` of each piece of output, and when that ends."""
+        """Send it once, and give the whole reply. It tells `receipt` of each piece of output."""
 
 
 async def send(
@@ -53,7 +53,7 @@ async def send(
     limiter, output_limit = upstream.shared.limiter, request.output_limit
     max_retries = upstream.settings.max_retries if max_retries is None else max_retries
     output_limit.begin_request()
-    retries, wait = 0, 0.0
+    retries, wait, failed_limits = 0, 0.0, set[int]()
     while True:
         receipt = Receipt()
         async with _turn(upstream, request, account, receipt, after=wait) as turn:
@@ -80,7 +80,12 @@ async def send(
                 return reply
             # A library's own limit is the model's maximum, so a reply that it cut off is simply too long.
             limit = limit or (receipt.sent_limit() if fault.is_refusal else None)
-            if limit and output_limit.adapt(fault, limit, written):
+            if (
+                limit
+                and limit not in failed_limits
+                and output_limit.adapt(fault, limit, written, has_ceiling=is_limited)
+            ):
+                failed_limits.add(limit)
                 wait = 0
                 continue
             if retries >= _retries_for(fault, max_retries, limiter.has_answered):
@@ -142,12 +147,14 @@ async def _attempt(
     receipt.sent.set()
     with anyio.move_on_after(longest) as whole, anyio.move_on_after(quietest) as silence, filling(receipt):
         try:
-            return await request.attempt(limit, receipt)
+            reply = await request.attempt(limit, receipt)
+            receipt.is_complete = True
+            return reply
         except Fault as fault:
             # A library may read an error as a reply that merely ended badly.
             if fault.cause == "outage" and receipt.error and not receipt.begun.is_set():
                 raise classify(receipt.error) from None
-            fault.is_refusal = receipt.status in REFUSING_STATUSES
+            fault.is_refusal |= receipt.status in REFUSING_STATUSES and fault.cause != "garbled"
             raise
         except Exception as error:
             raise fault_of(error, receipt.error) from None

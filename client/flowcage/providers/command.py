@@ -187,10 +187,10 @@ class _CommandChild(ABC):
 
     async def _watch_usage(self) -> None:
         seconds = _USAGE_POLL_SECONDS_UNDER_A_CEILING if self._request.meter.has_ceiling else _USAGE_POLL_SECONDS
-        # The command itself will say that its workspace is gone.
-        with suppress(WorkflowError):
-            while True:
-                await asyncio.sleep(seconds)
+        while True:
+            await asyncio.sleep(seconds)
+            # The command itself will say that its workspace is gone.
+            with suppress(WorkflowError):
                 await self.keep_usage()
 
     async def reply(self) -> AgentReply:

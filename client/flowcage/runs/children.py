@@ -29,7 +29,7 @@ def headed(turns: list[Turn]) -> Iterator[tuple[str, Turn]]:
             "reply": ("Unreadable reply" if turn.failed else "Reply") + _about_reply(turn),
             "tool_call": f"Call of {tool}",
             "tool_result": f"{'Error from' if turn.failed else 'Result of'} {tool}",
-            "note": "Told by the host",
+            "note": "From the host",
         }[turn.kind]
         if place and turn.attempt != turns[place - 1].attempt:
             heading = f"Attempt {turn.attempt}. {heading}"

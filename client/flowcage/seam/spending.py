@@ -92,11 +92,10 @@ def spend_by_call(charges: Iterable[Charge]) -> dict[str, CallSpend]:
     """By the call's key. `charges` must be in the order in which they were made."""
     found: dict[str, CallSpend] = {}
     for charge in charges:
-        if charge.call_key and (used := charge.usage) is not None and used != _NOTHING:
-            before = found.get(charge.call_key)
-            found[charge.call_key] = CallSpend(
-                before.usage + used if before and before.usage else used, charge.model or None
-            )
+        used = charge.usage
+        if charge.call_key and used and (used.input_tokens or used.output_tokens or used.cost):
+            earlier = found.get(charge.call_key, CallSpend()).usage
+            found[charge.call_key] = CallSpend(earlier + used if earlier else used, charge.model or None)
     return found
 
 

@@ -213,8 +213,7 @@ class Dispatcher:
         if child.call.state >= CallState.ENDED or self._stopped:
             return
         if self._journal and (until := _quota_is_back(error)):
-            # The call is put aside, with no outcome. The run is suspended, and makes it again when it goes on.
-            child.call.state = CallState.ENDED
+            self._put_aside(child)
             self._totals.warn(f"the run waits for a quota: {error}")
             self.slots.hold("quota", until)
             return
@@ -228,6 +227,19 @@ class Dispatcher:
         self._end(child, "failed", loss.error or "null", loss)
         if loss.error and loss.stops_the_run:
             self._stop_run(loss.error)
+
+    def _put_aside(self, child: Supervisor) -> None:
+        """The call gets no outcome. The run is suspended, and makes it again when it goes on."""
+        child.call.state = CallState.ENDED
+        self._ledger.carry_over(child.call.ticket.key, child.meter.spent)
+
+    def dispose_of_those_aside(self) -> None:
+        """In a drain. A child that has stepped aside may hold a model's slot, which one that must finish needs."""
+        for child in self._children:
+            if child.has_stepped_aside and child.call.state < CallState.COMMITTING:
+                self._put_aside(child)
+                child.task.cancel()
+                child.limit_disposal(partial(self._give_up, child))
 
     def _end(self, child: Supervisor, outcome: Outcome, answer: m.Answer | None, loss: Loss | None = None) -> None:
         call = child.call

@@ -159,10 +159,13 @@ class Ledger:
 
     def stop_at_ceiling(self, why: str, *, of_scope: bool) -> None:
         whose, ceiling = ("its scope's ", self.setup.scope_max_cost) if of_scope else ("", self.setup.plan.max_cost)
-        spent = "" if of_scope else f", with ${self.cost:.4f} spent"
+        lost = Spend.of([*self._past, *self._charges.values()]).lost_cost
+        spent = f", with ${self.cost - lost:.4f} spent"
+        if lost:
+            spent += f" and ${lost:.4f} set aside for requests that got no whole answer, as after a server's error"
         message = (
-            f"the run stopped at {whose}max_cost (${ceiling:g}){spent}: {why}. "
-            "Its work is kept; resume it under a higher ceiling"
+            f"the run stopped at {whose}max_cost (${ceiling:g}){'' if of_scope else spent}: {why}. "
+            "Its finished work is kept; resume it under a higher ceiling"
         )
         self._stop_run(WorkflowError(ErrorCode.COST_LIMIT, message, limit="max_cost"))
 

@@ -55,7 +55,7 @@ class ChildMeter(Meter):
         """By the call, in this attempt."""
         own, before = self._own_usage, self._before
         usage = before.usage + own if before.usage and own else own or before.usage
-        return CallSpend(usage, self._answered_by or (before.model if before.usage else None))
+        return CallSpend(usage, self._answered_by or before.model)
 
     @property
     def _own_usage(self) -> Usage | None:
@@ -104,7 +104,7 @@ class ChildMeter(Meter):
 
     def name_model(self, name: str) -> None:
         self._answered_by = _name(name)
-        if self._position and self.reported is not None:
+        if self.requested_model is None and self.reported is not None:
             self._charge_the_report(self.reported)
 
     def _charge_the_report(self, total: Usage) -> None:
@@ -131,7 +131,10 @@ class ChildMeter(Meter):
                     break
             with anyio.move_on_after(_SECONDS_TO_ANSWER):
                 await self._spent_more.wait()
-            ledger.stop_at_ceiling("a child that was still running reached it", of_scope=not of_run)
+            ledger.stop_at_ceiling(
+                "a child reached it while running, and a command or an agent that is stopped starts again",
+                of_scope=not of_run,
+            )
 
     def note_answer(self) -> None:
         """The child has answered or is being stopped, so what it reports from now on is no reason to stop it."""

@@ -41,6 +41,7 @@ class Rest:
             with anyio.move_on_after(self.quiet_seconds):
                 await slots.holding.wait()
                 await asyncio.sleep(_HELD_POLL_SECONDS)
+            self.dispatcher.dispose_of_those_aside()
             if slots.holds and self.dispatcher.resting:
                 # The script may have its result at hand. If it is busy, the replay will bring it back to there.
                 await asyncio.wait([session.ping()], timeout=self.quiet_seconds)

@@ -69,8 +69,10 @@ class Supervisor(Waits):
     @property
     def is_resting(self) -> bool:
         """Whether its run could be suspended now at no cost to it."""
-        if self.approvals or self.meter.waits_for_first_child:
-            return True
+        return bool(self.approvals) or self.meter.waits_for_first_child
+
+    @property
+    def has_stepped_aside(self) -> bool:
         return self._between_turns > 0 and self.must_step_aside and not self.meter.has_requests_in_flight
 
     def limit_reply(self, on_timeout: Callable[[AgentFailed], None]) -> None:

@@ -19,6 +19,7 @@ from flowcage.models.send import FEW_RETRIES, send
 from flowcage.providers.model import output
 from flowcage.providers.model.conversation import Conversation
 from flowcage.providers.model.failures import FaultJudge
+from flowcage.providers.model.record import Record
 from flowcage.seam.agents import AgentFailed, AgentRequest
 
 _WANTS_RESPONSES = re.compile(r"/responses\b|responses api|openairesponsesmodel")
@@ -38,6 +39,7 @@ class Asker:
         account: Account,
         parameters: ModelRequestParameters,
         breakpoints: Candidates | None,
+        record: Record,
         judge: FaultJudge,
     ) -> None:
         self._request = request
@@ -45,6 +47,8 @@ class Asker:
         self._client = client = upstream.client
         self._account = account
         self._breakpoints = breakpoints
+        self._record = record
+        self._has_asked = False
         self._judge = judge
         self._may_force = True
         self._usual = Query(
@@ -55,6 +59,7 @@ class Asker:
             stream=can_stream(client.model),
             input_bound=sizes.InputBound(),
             output_limit=OutputLimit(client, request.effort),
+            on_cut_off=record.note_cut_off,
         )
         # Writing to a cache costs more than plain input, so it pays only where more turns will follow.
         if parameters.function_tools:
@@ -62,8 +67,12 @@ class Asker:
 
     async def ask(self, conversation: Conversation, *, is_last: bool) -> ModelResponse:
         """Raises `AgentFailed` or `WorkflowError`, or the `Fault` of a garbled call, which the model can mend."""
-        if self._breakpoints is not None:
-            await self._choose_breakpoint(self._breakpoints, conversation)
+        if not self._has_asked:
+            self._has_asked = True
+            if limit := self._record.asking.get("cut_off_at"):
+                self._usual.output_limit.note_cut_off(limit)
+            if self._breakpoints is not None:
+                await self._choose_breakpoint(self._breakpoints, conversation)
         while True:
             try:
                 response = await send(self._upstream, self._query(conversation, is_last), self._account)
@@ -89,11 +98,13 @@ class Asker:
 
     async def _choose_breakpoint(self, candidates: Candidates, conversation: Conversation) -> None:
         """Once, since a later turn finds the earlier ones in the cache only if the prompt is cut in the same place."""
-        self._breakpoints, usual = None, self._usual
+        usual, settled = self._usual, self._record.asking
         opening = sum(map(len, sizes.opening_of(conversation.turns, usual.parameters)))
         caches_turns = "cache" in usual.settings
-        with self._request.report.waiting():
-            chosen = await candidates.choose(opening, is_opening_cached=caches_turns)
+        if "breakpoint" not in settled:
+            with self._request.report.waiting():
+                settled["breakpoint"] = await candidates.choose(opening, is_opening_cached=caches_turns)
+        chosen = settled["breakpoint"]
         caching: dict[str, Any] = {}
         if not caches_turns and chosen is not None:
             caching = {"cache": {"messages": False}}
@@ -140,6 +151,9 @@ class Asker:
             self._usual = replace(self._usual, breakpoint=None)
         elif _ABOUT_STREAMING.search(said) and usual.stream:
             self._usual = replace(usual, stream=False)
+        elif self._request.meter.has_ceiling and not (usual.output_limit.is_suspect or self._client.max_tokens):
+            usual.output_limit.is_suspect = True
+            return True
         return self._usual is not usual
 
     def _drop(self, *names: str) -> bool:

@@ -118,7 +118,7 @@ class Launcher:
             system_prompt=system_prompt.text,
             record=record,
             conversation=Conversation(client.context_window),
-            asker=Asker(request, upstream, account, parameters, breakpoints, self._judges[upstream]),
+            asker=Asker(request, upstream, account, parameters, breakpoints, record, self._judges[upstream]),
             account=account,
             caller=ToolCaller(request, tools, redactor, record),
             capture=capture,

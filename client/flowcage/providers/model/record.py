@@ -45,6 +45,8 @@ class Record:
         self._followed: list[Turn] = []
         self._conversation = secrets.token_hex(8)
         self._replies = 0
+        self.asking: dict[str, Any] = {}
+        """What the child has settled about its requests. It is stored with each reply, and restored by `begin`."""
 
     async def begin(self, instructions: str) -> str:
         """The instructions to use. A child that goes on keeps its own, whatever the date and git's status are now."""
@@ -55,6 +57,8 @@ class Record:
             state = start.state if isinstance(start.state, dict) else {}
             if state.get("fingerprint") == self._identity and self._load(rest):
                 self._conversation = state["conversation"]
+                for turn in rest:
+                    self.asking |= turn.state.get("asking", {})
                 # It may now finish with no request at all, which is not a failure to report usage.
                 self._account.usage = Usage(cost=0)
                 # The record does not say whether a key stood there, so the child must not write the mark anywhere.
@@ -81,10 +85,18 @@ class Record:
                 reply = garbled
             # It includes the requests that had to be repeated.
             usage = Usage.total(self._account.paid[paid:]) if self._account.paid[paid:] else None
-            await self._store(kind="reply", usage=usage, **_fields(reply))
+            fields = _fields(reply)
+            fields["state"]["asking"] = self.asking
+            await self._store(kind="reply", usage=usage, **fields)
         if isinstance(reply, Fault):
             raise reply
         return reply
+
+    async def note_cut_off(self, limit: int) -> None:
+        """So that a child which is interrupted now does not pay for the same cut-off reply again."""
+        self.asking["cut_off_at"] = limit
+        text = f"The reply reached the limit of {limit:,} tokens."
+        await self._store(kind="note", text=text, state={"position": -1, "asking": self.asking})
 
     def place(self, position: int) -> str:
         """Names one tool call of the latest reply. A child that starts again never uses the name a second time."""
