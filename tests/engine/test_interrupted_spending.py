@@ -16,6 +16,7 @@ from tests.support.memory_runner import MemorySandbox, script
 from tests.support.model_children import scripted as scripted
 from tests.support.repositories import make_repository
 from tests.support.vendors import with_usage
+from tests.support.workspaces import bubblewrap as bubblewrap
 
 pytestmark = pytest.mark.usefixtures("each_backend")
 ONE = script(lambda js: js.all([js.agent("child")]))
@@ -26,9 +27,9 @@ PATIENT = 3600
 
 
 @asynccontextmanager
-async def worker(provider, folder):
+async def worker(provider, folder, **settings):
     limits = Limits(suspend_after_ms=10, max_concurrent_agents=4)
-    engine = Engine({"m": provider}, sandbox=MemorySandbox(), store=folder, limits=limits)
+    engine = Engine({"m": provider}, sandbox=MemorySandbox(), store=folder, limits=limits, **settings)
     async with engine, engine.work(drain_seconds=PATIENT):
         yield engine.runs()
 
@@ -114,6 +115,28 @@ async def test_a_drain_keeps_a_childs_cache_breakpoint_and_the_limit_that_was_to
         assert (await runs.wait(run_id)).value == ["done"] * 2
     before, after = (each for each in server.requests if each.prompt.endswith("b"))
     assert (after.messages, len(after.messages[0]["content"])) == (before.messages, 2)
+
+
+@pytest.mark.parametrize("options", [{}, {"isolation": "worktree"}])
+async def test_a_child_that_is_put_aside_in_a_workspace_finds_its_files_again(scripted, tmp_path, bubblewrap, options):
+    release, workspace = threading.Event(), bubblewrap(make_repository(tmp_path / "project", {"a.txt": "one"}))
+    commands = ["echo first >> log", "echo second >> log", "cat log"]
+
+    def handler(request):
+        if (done := len(request.tool_results)) == 1:
+            release.wait(60)
+        return Call("Bash", {"command": commands[done]}) if done < 3 else request.tool_results[-1]
+
+    provider, server = scripted(handler)
+    async with worker(provider, tmp_path, workspace=workspace) as runs:
+        text = script(lambda js: js.all([js.agent("child", **options)]))
+        run_id = (await runs.submit(text, meta=META, dialect="claude-code")).id
+        await until(lambda: len(server.requests) == 2)
+        asyncio.get_running_loop().call_soon(release.set)
+    assert len(server.requests) == 2
+    async with worker(provider, tmp_path, workspace=workspace) as runs:
+        result = await runs.wait(run_id)
+    assert ("first\nsecond" in result.value[0], len(server.requests), result.warnings) == (True, 4, ())
 
 
 async def test_a_drain_does_not_wait_for_a_retry(scripted, tmp_path):

@@ -168,9 +168,9 @@ def classify(
     if status and cause == "outage":
         cause = _CAUSE_OF_STATUS.get(status, "rejected" if status < 500 else "outage")
     whole = as_json(error)[:_CHARACTERS_READ]
-    words = (
-        f"{codes} {error.get('code')} {error.get('type')} {error.get('provider_specific_fields')} {said[:2000]}".lower()
-    )
+    # LiteLLM keeps the vendor's own code in a field of its own.
+    stated = [error.get(name) for name in ("code", "type", "provider_specific_fields")]
+    words = f"{codes} {stated} {said[:2000]}".lower()
     if status == 413:
         cause = "too_long"
     elif status == 404 and _REFUSED_OPTION.search(words):

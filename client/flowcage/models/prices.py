@@ -23,6 +23,7 @@ _MILLION = 1_000_000
 # Some vendors charge more at certain hours, and a request may begin just before one.
 _HOURS_AHEAD = 24
 _STAND_INS_REMEMBERED = 256
+_OPTIONS_REMEMBERED = 16
 _CLOSED_MODELS = ("claude-", "gemini-", "gpt-4", "gpt-5", "gpt-6", "grok-")
 # An account's settings can make one of these the tier of a request that names none.
 _ACCOUNT_TIERS = ("default", "priority")
@@ -165,7 +166,7 @@ class Pricing:
         # pydantic-ai reads a missing report as zeros, which no real request costs.
         if not (used.input_tokens or used.output_tokens or stated_cost(receipt, None)):
             return None
-        if options not in self._possible and len(self._possible) < _STAND_INS_REMEMBERED:
+        if options not in self._possible and len(self._possible) < _OPTIONS_REMEMBERED:
             self._possible.append(options)
         tariff = self._tariff(receipt.model or "")
         cost = tariff.cost(used, options) if tariff else None

@@ -80,11 +80,8 @@ async def send(
                 return reply
             # A library's own limit is the model's maximum, so a reply that it cut off is simply too long.
             limit = limit or (receipt.sent_limit() if fault.is_refusal else None)
-            if (
-                limit
-                and limit not in failed_limits
-                and output_limit.adapt(fault, limit, written, has_ceiling=is_limited)
-            ):
+            is_new = limit not in failed_limits
+            if limit and is_new and output_limit.adapt(fault, limit, written, has_ceiling=is_limited):
                 failed_limits.add(limit)
                 wait = 0
                 continue

@@ -79,14 +79,8 @@ def stated_cost(receipt: Receipt, listed: float | None) -> float | None:
 def _count(places: list[Any], *names: str) -> int:
     """The largest count under any of `names`, which are different servers' words for one thing."""
     found = (place.get(name) for place in places if isinstance(place, Mapping) for name in names)
-    return max(
-        (
-            math.ceil(count)
-            for count in found
-            if isinstance(count, int | float) and count is not True and 0 <= count < 2**53
-        ),
-        default=0,
-    )
+    numbers = (count for count in found if isinstance(count, int | float) and not isinstance(count, bool))
+    return max((math.ceil(count) for count in numbers if 0 <= count < 2**53), default=0)
 
 
 def _dollars(value: Any, units: int = 1) -> float | None:
