@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from pydantic import Field
 
@@ -73,8 +73,7 @@ class Charge:
     """The call that it belongs to. Empty if the run has no store."""
 
 
-@dataclass(frozen=True, slots=True)
-class CallSpend:
+class CallSpend(NamedTuple):
     """What one call has used, and the model that answered it last."""
 
     usage: Usage | None = None

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, Literal, TypeVar, get_args
 
+import pydantic_core
 from pydantic import BaseModel
 
 from flowcage.seam.agents import FailureKind, Usage
@@ -151,7 +152,7 @@ def charge_json(charge: Charge) -> bytes | None:
     """The `usage` of a row of `spend`. That table has no column for the call, so its key is one more field here."""
     if charge.usage is None:
         return None
-    return b'%s,"call":%s}' % (to_json(charge.usage)[:-1], json.dumps(charge.call_key).encode())
+    return b'%s,"call":%s}' % (to_json(charge.usage)[:-1], pydantic_core.to_json(charge.call_key))
 
 
 def plain_json(model: BaseModel, *without: str) -> bytes:
