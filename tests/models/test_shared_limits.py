@@ -1,7 +1,9 @@
 """What the children of all runs share at one model: its slots, its tokens a minute and its cache."""
 
 import asyncio
+import gc
 import threading
+import weakref
 
 import anyio
 import pytest
@@ -96,3 +98,12 @@ async def test_nobody_stays_behind_a_leader_that_is_held_up(scripted, monkeypatc
     assert (await ask(provider, DOCUMENT)).text == "ok"
     leader.cancel()
     await asyncio.wait([leader])
+
+
+async def test_a_prefix_that_is_remembered_does_not_keep_its_child_alive(scripted):
+    provider, _ = scripted("ok")
+    watched = weakref.ref(report := Reports())
+    await ask(provider, DOCUMENT, report=report)
+    del report
+    gc.collect()
+    assert watched() is None

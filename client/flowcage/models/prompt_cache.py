@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from typing import NamedTuple
 
 import anyio
 
@@ -18,12 +19,20 @@ _SECONDS_TO_BE_SENT = 1.0
 _LONGEST_WAIT = 15.0
 
 
+class _Leader(NamedTuple):
+    """Of a request, only its events are kept. Its receipt would keep its caller and that caller's run alive."""
+
+    sent: anyio.Event
+    begun: anyio.Event
+    cached_until: float
+
+
 class CacheWriters:
     """For one model on one event loop. A prefix is cached once the reply to it has begun."""
 
     def __init__(self) -> None:
-        self._leaders: dict[bytes, tuple[Receipt, float]] = {}
-        """The first request with each prefix, and until when that stays cached."""
+        self._leaders: dict[bytes, _Leader] = {}
+        """The first request with each prefix."""
 
     @asynccontextmanager
     async def turn(self, account: Account, prefixes: list[bytes], receipt: Receipt) -> AsyncIterator[None]:
@@ -32,16 +41,17 @@ class CacheWriters:
                 account.report.activity("waiting for a sibling to fill the prompt cache")
                 await self._follow(prefixes)
         led = [prefix for prefix in prefixes if not self._is_led(prefix)]
+        leader = _Leader(receipt.sent, receipt.begun, anyio.current_time() + CACHED_SECONDS)
         for prefix in led:
             self._leaders.pop(prefix, None)
-            self._leaders[prefix] = receipt, anyio.current_time() + CACHED_SECONDS
+            self._leaders[prefix] = leader
         while len(self._leaders) > _PREFIXES_REMEMBERED:
             del self._leaders[next(iter(self._leaders))]
         try:
             yield
         finally:
             if led and not receipt.begun.is_set():
-                self._leaders = {prefix: lead for prefix, lead in self._leaders.items() if lead[0] is not receipt}
+                self._leaders = {prefix: lead for prefix, lead in self._leaders.items() if lead is not leader}
                 receipt.sent.set()
                 receipt.begun.set()
 
@@ -55,10 +65,10 @@ class CacheWriters:
             await leader.begun.wait()
 
     def _is_led(self, prefix: bytes) -> bool:
-        return prefix in self._leaders and self._leaders[prefix][1] > anyio.current_time()
+        return prefix in self._leaders and self._leaders[prefix].cached_until > anyio.current_time()
 
-    def _leader_of(self, prefixes: list[bytes]) -> Receipt | None:
-        leaders = (self._leaders[prefix][0] for prefix in prefixes if self._is_led(prefix))
+    def _leader_of(self, prefixes: list[bytes]) -> _Leader | None:
+        leaders = (self._leaders[prefix] for prefix in prefixes if self._is_led(prefix))
         return next((leader for leader in leaders if not leader.begun.is_set()), None)
 
 
