@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
+from itertools import groupby
 from typing import Any
 
 from genai_prices.data_snapshot import get_snapshot
@@ -55,24 +56,22 @@ class Tariff:
 
     def dearest(self, input_tokens: int, possible: Iterable[Options]) -> tuple[float, float]:
         """The most that this much input can cost, and then one token of output."""
-        now, bounds = datetime.now(UTC), []
-        changes = isinstance(self.model, ModelInfo) and isinstance(self.model.prices, list)
-        for options in possible:
-            writes = "cache_write_1h_mtok" if options.get("cache") == "1h" else "cache_write_mtok"
-            for hours in range(_HOURS_AHEAD + 1 if changes else 1):
-                sheet = vars(self._at(now + timedelta(hours=hours), options))
-                rates = {
-                    name: _highest(rate, input_tokens)
-                    for name, rate in sheet.items()
-                    if name.endswith(("_mtok", "_kcount"))
-                }
-                reading = max(
-                    rates.get(name, 0) for name in ("input_mtok", "cache_read_mtok", "cache_write_mtok", writes)
-                )
-                writing = max(rates.get(name, 0) for name in ("output_mtok", "output_reasoning_mtok"))
-                input_cost = reading * input_tokens / _MILLION + rates.get("requests_kcount", 0) / 1000
-                bounds.append((input_cost * self._region(options), writing / _MILLION * self._region(options)))
-        return _dearest_of(bounds)
+        now = datetime.now(UTC)
+        times = [now + timedelta(hours=hours) for hours in range(_HOURS_AHEAD + 1)]
+        return _dearest_of([self._dearest_under(options, times, input_tokens) for options in possible])
+
+    def _dearest_under(self, options: Options, times: list[datetime], input_tokens: int) -> tuple[float, float]:
+        sheets = [vars(self._at(when, options)) for when in times]
+        # Most prices are the same all day.
+        sheets = [sheet for sheet, _ in groupby(sheets)]
+
+        def highest(*names: str) -> float:
+            rates = (_highest(sheet.get(name), input_tokens) for sheet in sheets for name in names)
+            return max(rates) * self._region(options)
+
+        writes = "cache_write_1h_mtok" if options.get("cache") == "1h" else "cache_write_mtok"
+        reading = highest("input_mtok", "cache_read_mtok", "cache_write_mtok", writes) * input_tokens / _MILLION
+        return reading + highest("requests_kcount") / 1000, highest("output_mtok", "output_reasoning_mtok") / _MILLION
 
     def _at(self, when: datetime, options: Options) -> ModelPrice:
         return self.model if isinstance(self.model, ModelPrice) else self.model.get_prices(when, options)
