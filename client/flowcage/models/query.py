@@ -59,7 +59,7 @@ class Query:
 
     async def attempt(self, output_limit: int | None, receipt: Receipt) -> ModelResponse:
         settings = self.settings | ModelSettings(max_tokens=output_limit) if output_limit else self.settings
-        response, streamed = await self._receive(self._marked_messages(), settings, receipt)
+        response, streamed = await replace(self, messages=self._marked_messages(), settings=settings)._receive(receipt)
         receipt.is_complete |= not streamed or bool(responses.stated_ending(response))
         try:
             responses.require_whole(response, streamed=streamed)
@@ -72,52 +72,47 @@ class Query:
         return response
 
     def _marked_messages(self) -> Sequence[ModelMessage]:
+        if not self.breakpoint:
+            return self.messages
         match self.messages:
-            case [ModelRequest(parts=[UserPromptPart(content=str(prompt)) as part, *others]) as first, *later] if (
-                self.breakpoint
-            ):
+            case [ModelRequest(parts=[UserPromptPart(content=str(prompt)) as part, *others]) as first, *later]:
                 shared, own = prompt[: self.breakpoint], prompt[self.breakpoint :]
                 # Anthropic refuses a block that holds only white space.
                 if shared.strip():
-                    blocks: list[str | CachePoint] = (
-                        [shared, CachePoint(), own] if own.strip() else [prompt, CachePoint()]
+                    marked = replace(
+                        part, content=[shared, CachePoint(), own] if own.strip() else [prompt, CachePoint()]
                     )
-                    return [replace(first, parts=[replace(part, content=blocks), *others]), *later]
+                    return [replace(first, parts=[marked, *others]), *later]
         return self.messages
 
-    async def _receive(
-        self, messages: Sequence[ModelMessage], settings: ModelSettings, receipt: Receipt
-    ) -> tuple[ModelResponse, bool]:
+    async def _receive(self, receipt: Receipt) -> tuple[ModelResponse, bool]:
         """The reply, and whether it came as a stream."""
         if not self.stream:
-            return await self._read_whole(messages, settings, receipt), False
+            return await self._read_whole(receipt), False
         with keeping_unstreamed() as unstreamed:
             try:
-                return await self._read_stream(messages, settings, receipt), unstreamed.response is None
+                return await self._read_stream(receipt), unstreamed.response is None
             except Exception:
                 if unstreamed.response is None:
                     raise
-            return await self._read_whole(messages, settings, receipt), False
+            return await self._read_whole(receipt), False
 
-    async def _read_whole(
-        self, messages: Sequence[ModelMessage], settings: ModelSettings, receipt: Receipt
-    ) -> ModelResponse:
+    async def _read_whole(self, receipt: Receipt) -> ModelResponse:
+        settings = self.settings
         if self.model.system == "anthropic":
             # With no limit of ours, pydantic-ai would ask for a stream all the same.
             settings = ModelSettings(max_tokens=_UNSTREAMED_TOKENS) | settings
         response = await model_request(
-            self.model, messages, model_settings=settings, model_request_parameters=self.parameters
+            self.model, self.messages, model_settings=settings, model_request_parameters=self.parameters
         )
         if response.parts:
             receipt.note_output()
         _note(response, receipt)
         return response
 
-    async def _read_stream(
-        self, messages: Sequence[ModelMessage], settings: ModelSettings, receipt: Receipt
-    ) -> ModelResponse:
+    async def _read_stream(self, receipt: Receipt) -> ModelResponse:
         async with model_request_stream(
-            self.model, messages, model_settings=settings, model_request_parameters=self.parameters
+            self.model, self.messages, model_settings=self.settings, model_request_parameters=self.parameters
         ) as stream:
             try:
                 # Only a piece of the reply is a sign of life: a server can send blank lines for ever.

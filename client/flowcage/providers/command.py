@@ -301,6 +301,7 @@ class _WorkspaceChild(_CommandChild):
         return True
 
     async def _run(self) -> bytes:
+        # Outside `try`: a child that is stopped before the workspace is ready has no report to wait for.
         await self._view.start()
         try:
             done = await self._view.run(

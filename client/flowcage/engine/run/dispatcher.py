@@ -238,8 +238,7 @@ class Dispatcher:
         for child in self._children:
             if child.has_stepped_aside and child.call.state < CallState.COMMITTING:
                 self._put_aside(child)
-                child.task.cancel()
-                child.limit_disposal(partial(self._give_up, child))
+                self._cancel(child)
 
     def _end(self, child: Supervisor, outcome: Outcome, answer: m.Answer | None, loss: Loss | None = None) -> None:
         call = child.call
@@ -309,14 +308,16 @@ class Dispatcher:
         call, prompt = child.call, child.request.prompt.encode()
         child.successor = replace(call, prompt=prompt, state=CallState.QUEUED, starts_afresh=True)
         child.successor.ticket, call.state = call.ticket, CallState.ENDED
-        child.task.cancel()
-        child.limit_disposal(partial(self._give_up, child))
+        self._cancel(child)
 
     def _interrupt(self, child: Supervisor, failure: AgentFailed) -> None:
         self._fail(child, failure)
         if not self._stopped:
-            child.task.cancel()
-            child.limit_disposal(partial(self._give_up, child))
+            self._cancel(child)
+
+    def _cancel(self, child: Supervisor) -> None:
+        child.task.cancel()
+        child.limit_disposal(partial(self._give_up, child))
 
     def _give_up(self, child: Supervisor) -> None:
         grace = self._setup.limits.dispose_grace_ms

@@ -6,7 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Callable
 from itertools import count
-from typing import Any
+from typing import Any, Literal
 
 from flowcage.engine.countdown import Countdown
 from flowcage.engine.measures import Counted
@@ -14,6 +14,7 @@ from flowcage.engine.run.setup import Setup
 from flowcage.seam.errors import ErrorCode, WorkflowError
 from flowcage.seam.spending import CallSpend, Charge, Meter, Quote, Spend, Usage, spend_by_call
 
+Ceiling = Literal["run", "scope"]
 _NOTHING_YET = CallSpend()
 
 
@@ -123,23 +124,20 @@ class Ledger:
             return WorkflowError(ErrorCode.BUDGET_EXCEEDED, message, limit="budget")
         return None
 
-    @property
-    def is_spent(self) -> bool:
-        """Whether the run's own ceiling is reached, not counting what is only reserved."""
-        ceiling = self.setup.plan.max_cost
-        return ceiling is not None and self.cost - sum(each.cost for each in self.in_flight.values()) >= ceiling
-
-    async def scope_is_spent(self) -> bool:
-        journal, ceiling = self.setup.journal, self.setup.scope_max_cost
-        if journal is None or ceiling is None:
-            return False
+    async def reached_ceiling(self) -> Ceiling | None:
+        """Which ceiling is reached, not counting what is only reserved."""
+        setup, settled = self.setup, self.cost - sum(each.cost for each in self.in_flight.values())
+        if setup.plan.max_cost is not None and settled >= setup.plan.max_cost:
+            return "run"
+        if (journal := setup.journal) is None or setup.scope_max_cost is None:
+            return None
         await journal.settle()
-        return await journal.call(journal.lease.settled_in_scope) >= ceiling
+        return "scope" if await journal.call(journal.lease.settled_in_scope) >= setup.scope_max_cost else None
 
     async def wait_for_a_change(self) -> None:
         await self._changed.wait()
 
-    async def wait_at_ceiling(self, meter: Meter, *, of_scope: bool, needs: float | None = None) -> None:
+    async def wait_at_ceiling(self, meter: Meter, reached: Ceiling, *, needs: float | None = None) -> None:
         """The run stops once every child is here, so that each can finish what it has been paid for.
 
         `needs` is the least that a running child's next request must reserve.
@@ -148,18 +146,19 @@ class Ledger:
         self._stuck[meter] += 1
         try:
             if len(self._stuck) >= self._running():
-                self.stop_at_ceiling(why, of_scope=of_scope)
+                self.stop_at_ceiling(why, reached)
             elif needs is not None and self._last_chance is None:
                 # A sibling may be waiting for this very child.
                 grace = self.setup.limits.dispose_grace_ms / 1000
-                self._last_chance = Countdown(grace, lambda: self.stop_at_ceiling(why, of_scope=of_scope))
+                self._last_chance = Countdown(grace, lambda: self.stop_at_ceiling(why, reached))
             await self._may_have_room.wait()
         finally:
             self._stuck -= Counter([meter])
 
-    def stop_at_ceiling(self, why: str, *, of_scope: bool) -> None:
+    def stop_at_ceiling(self, why: str, reached: Ceiling) -> None:
+        of_scope = reached == "scope"
         whose, ceiling = ("its scope's ", self.setup.scope_max_cost) if of_scope else ("", self.setup.plan.max_cost)
-        lost = Spend.of([*self._past, *self._charges.values()]).lost_cost
+        lost = self._spend().lost_cost
         spent = f", with ${self.cost - lost:.4f} spent"
         if lost:
             spent += f" and ${lost:.4f} set aside for requests that got no whole answer, as after a server's error"
@@ -188,9 +187,12 @@ class Ledger:
             found.append(f"the run cost ${self.cost:.4f}, which is over max_cost (${ceiling:g}): {why}")
         return found
 
+    def _spend(self) -> Spend:
+        return Spend.of([*self._past, *self._charges.values()])
+
     def summary(self) -> dict[str, Any]:
         """Fields of a `RunSummary`."""
-        spend = Spend.of([*self._past, *self._charges.values()])
+        spend = self._spend()
         return {
             "usage": Usage.total([self._carried_over, *self._usages.values()]),
             "total_usage": spend.total,

@@ -81,8 +81,8 @@ class ChildMeter(Meter):
         ledger = self._ledger
         while not (refusal := ledger.budget_refusal()) and self.has_ceiling:
             async with self.waits.between_turns():
-                if (of_run := ledger.is_spent) or await ledger.scope_is_spent():
-                    await ledger.wait_at_ceiling(self, of_scope=not of_run)
+                if reached := await ledger.reached_ceiling():
+                    await ledger.wait_at_ceiling(self, reached)
                 elif ledger.first_child is not None:
                     self._is_behind_first_child = True
                     await ledger.wait_for_a_change()
@@ -127,13 +127,13 @@ class ChildMeter(Meter):
             while True:
                 await self._spent_more.wait()
                 self._spent_more.clear()
-                if (of_run := ledger.is_spent) or await ledger.scope_is_spent():
+                if reached := await ledger.reached_ceiling():
                     break
             with anyio.move_on_after(_SECONDS_TO_ANSWER):
                 await self._spent_more.wait()
             ledger.stop_at_ceiling(
                 "a child reached it while running, and a command or an agent that is stopped starts again",
-                of_scope=not of_run,
+                reached,
             )
 
     def note_answer(self) -> None:
@@ -208,7 +208,7 @@ class ChildMeter(Meter):
                 await ledger.wait_for_a_change()
                 return None
             if room < least * (1 - 1e-9):
-                await ledger.wait_at_ceiling(self, of_scope=False, needs=least)
+                await ledger.wait_at_ceiling(self, "run", needs=least)
                 return None
             most = min(most, room)
         if setup.scope_max_cost is not None:
@@ -232,7 +232,7 @@ class ChildMeter(Meter):
             return self._grant(quote, position, granted)
         ledger.forget(position)
         if granted is not None:
-            await ledger.wait_at_ceiling(self, of_scope=True, needs=least)
+            await ledger.wait_at_ceiling(self, "scope", needs=least)
         return None
 
     async def _take_from_scope(self, position: int, model: str, most: float, least: float) -> float | None:
