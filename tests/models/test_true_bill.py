@@ -162,7 +162,9 @@ class Server:
         if is_dry:
             return chance.choice(EMPTY_ACCOUNTS)(request)
         if sent + (limit or 0) > self._room:
-            return self._overflow(self._room, sent, limit)
+            refusal = self._overflow(self._room, sent, limit)
+            is_streamed = request.path == RESPONSES and chance.random() < 0.5
+            return in_stream(request, "context_length_exceeded", refusal.message) if is_streamed else refusal
         if tries < 3 and chance.random() < 0.3:
             return self._refuse(request, chance)
         used, is_whole = self._use(random.Random(turn), sent, limit)

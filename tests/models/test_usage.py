@@ -8,6 +8,7 @@ from pydantic_ai.providers.openai import OpenAIProvider
 
 from flowcage import ModelProvider, WorkflowError
 from flowcage.models.receipts import BodyReader, Receipt
+from flowcage.models.usage import stated_cost
 from flowcage.testing.model_server import Call, Error, ModelServer, Raw, Reply
 from tests.support.billing import PRICES, Reservations, limit_of
 from tests.support.model_children import ask
@@ -70,6 +71,11 @@ async def test_a_model_object_is_read_in_the_same_way():
     with ModelServer(reporting(PLAIN | {"total_tokens": 5050})) as server:
         model = OpenAIChatModel("m", provider=OpenAIProvider(base_url=server.url, api_key="unused"))
         assert (await ask(ModelProvider(model, prices=RATES))).usage.output_tokens == 4050
+
+
+@pytest.mark.parametrize(("header", "dollars"), [("0.004", 0.004), ("0.0", None), ("None", None)])
+def test_litellms_header_states_the_cost_unless_it_is_not_yet_known(header, dollars):
+    assert stated_cost(Receipt(headers={"x-litellm-response-cost": header}, raw_usage=PLAIN), LISTED) == dollars
 
 
 @pytest.mark.parametrize("size", [1, 7, 10**6])
