@@ -21,8 +21,8 @@ from compare import CALLS, print_ratio, print_row, take_turns
 
 from flowcage import DockerSandbox, Engine, RunStore
 from flowcage.seam.meta import Meta
-from flowcage.seam.plan import Plan, Reuse
 from flowcage.seam.results import RunSummary
+from flowcage.seam.spec import Plan, Reuse
 from flowcage.store.lease import EndRecord, Entries
 from flowcage.store.records import to_json
 

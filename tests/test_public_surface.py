@@ -14,9 +14,9 @@ import flowcage
 from flowcage.cli.app import app
 from flowcage.config import Config
 from flowcage.engine.blocking import RunOptions
-from flowcage.seam.engine import ResumeOptions, StartOptions
 from flowcage.seam.meta import Meta
 from flowcage.seam.results import CheckResult
+from flowcage.seam.spec import ResumeOptions, StartOptions
 
 PINNED = Path(__file__).with_name("public_surface.txt")
 MODULES = ("flowcage", "flowcage.testing", "flowcage.testing.model_server", "flowcage.tool")

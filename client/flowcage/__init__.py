@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from flowcage.config import load_config
     from flowcage.engine.blocking import run
     from flowcage.engine.engine import Engine
+    from flowcage.engine.run.handle import Run
     from flowcage.providers.acp import AcpProvider
     from flowcage.providers.agent_types import AgentType
     from flowcage.providers.command import CommandProvider
@@ -17,17 +18,17 @@ if TYPE_CHECKING:
     from flowcage.sandbox.docker import DockerSandbox
     from flowcage.sandbox.kubernetes import KubernetesSandbox
     from flowcage.sandbox.process import ProcessSandbox
-    from flowcage.seam.agents import AgentFailed, AgentReply, AgentRequest, Provider, Reporter, Usage, current_request
-    from flowcage.seam.engine import Run
+    from flowcage.seam.agents import AgentFailed, AgentReply, AgentRequest, Reporter, Usage, current_request
     from flowcage.seam.errors import ErrorCode, WorkflowError
     from flowcage.seam.events import (
         AgentEndEvent,
         AgentProgressEvent,
         AgentQueuedEvent,
         AgentStartEvent,
+        AgentUnstartedEvent,
         AnswerEvent,
         ContinuedEvent,
-        DetailEvent,
+        CountsEvent,
         DroppedEvent,
         EndEvent,
         Event,
@@ -43,13 +44,14 @@ if TYPE_CHECKING:
     )
     from flowcage.seam.limits import Limits
     from flowcage.seam.meta import Meta
+    from flowcage.seam.providers import Provider
     from flowcage.seam.questions import Approval, Question
     from flowcage.seam.results import CheckResult, ChildFailure, DroppedItem, RunResult, RunSummary, Worktree
     from flowcage.seam.scope import Scope
     from flowcage.seam.spending import Meter, Quote, Reservation, Spend
+    from flowcage.seam.stored import StoredRun
     from flowcage.seam.turns import Transcript, Turn
     from flowcage.seam.workspace import Changes, CommandResult, Workspace, WorkspaceView
-    from flowcage.store.records import StoredRun
     from flowcage.store.run_store import RunStore
     from flowcage.tool import RalphTool, WorkflowTool
     from flowcage.workspace.bubblewrap import BubblewrapWorkspace
@@ -66,6 +68,7 @@ __all__ = [
     "AgentRequest",
     "AgentStartEvent",
     "AgentType",
+    "AgentUnstartedEvent",
     "AnswerEvent",
     "Approval",
     "BubblewrapWorkspace",
@@ -75,7 +78,7 @@ __all__ = [
     "CommandProvider",
     "CommandResult",
     "ContinuedEvent",
-    "DetailEvent",
+    "CountsEvent",
     "DockerSandbox",
     "DockerWorkspace",
     "DroppedEvent",
@@ -146,8 +149,9 @@ _HOMES = {
     "sandbox.docker": ["DockerSandbox"],
     "sandbox.kubernetes": ["KubernetesSandbox"],
     "sandbox.process": ["ProcessSandbox"],
-    "seam.agents": ["AgentFailed", "AgentReply", "AgentRequest", "Provider", "Reporter", "Usage", "current_request"],
-    "seam.engine": ["Run"],
+    "seam.agents": ["AgentFailed", "AgentReply", "AgentRequest", "Reporter", "Usage", "current_request"],
+    "engine.run.handle": ["Run"],
+    "seam.providers": ["Provider"],
     "seam.errors": ["ErrorCode", "WorkflowError"],
     "seam.events": [
         "AgentEndEvent",
@@ -156,7 +160,8 @@ _HOMES = {
         "AgentStartEvent",
         "AnswerEvent",
         "ContinuedEvent",
-        "DetailEvent",
+        "AgentUnstartedEvent",
+        "CountsEvent",
         "DroppedEvent",
         "EndEvent",
         "Event",
@@ -178,7 +183,7 @@ _HOMES = {
     "seam.spending": ["Meter", "Quote", "Reservation", "Spend"],
     "seam.turns": ["Transcript", "Turn"],
     "seam.workspace": ["Changes", "CommandResult", "Workspace", "WorkspaceView"],
-    "store.records": ["StoredRun"],
+    "seam.stored": ["StoredRun"],
     "store.run_store": ["RunStore"],
     "tool": ["RalphTool", "WorkflowTool"],
     "workspace.bubblewrap": ["BubblewrapWorkspace"],

@@ -10,7 +10,7 @@ import pytest
 from flowcage import Engine, Limits, RunStore, WorkflowError
 from flowcage.dsh.run import serve_run
 from flowcage.seam.meta import Meta
-from flowcage.seam.plan import Plan, Reuse
+from flowcage.seam.spec import Plan, Reuse
 from flowcage.store.queue import Queue
 from tests.support.engines import META, echo
 from tests.support.memory_runner import MemorySandbox, script

@@ -108,7 +108,7 @@ async def UNTIL_SPENT(js):
 async def test_what_a_script_read_from_its_budget_is_replayed_unless_there_is_a_new_one(bench):
     assert (await bench.run(UNTIL_SPENT, budget=30)).value == 3
     assert ((await bench.resume()).value, bench.asked) == (3, [])
-    assert ((await bench.resume(budget=30, keep_spent=True)).value, bench.asked) == (3, [])
+    assert ((await bench.resume(budget=30)).value, bench.asked) == (3, [])
     assert (await bench.resume(budget=30)).value == 6
     assert ((await bench.resume()).value, bench.asked) == (6, [])
 
@@ -118,7 +118,7 @@ async def test_keep_spent_makes_a_budget_cover_all_attempts(bench):
         return [await js.agent(f"child {n}") for n in range(5)]
 
     await bench.run(script(in_a_row), budget=20)
-    assert ((await bench.resume(keep_spent=True)).error_code, bench.asked) == ("BUDGET_EXCEEDED", [])
+    assert ((await bench.resume()).error_code, bench.asked) == ("BUDGET_EXCEEDED", [])
     await bench.resume()
     assert bench.asked == ["child 2", "child 3"]
 

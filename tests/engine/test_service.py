@@ -41,7 +41,7 @@ async def service(folder, replies=None, *, sandbox=None, scopes=None, drain_seco
     settings = {"sandbox": sandbox or MemorySandbox(), "limits": limits, "scopes": scopes, "project": folder}
     async with Engine({"m": model}, store=folder, **settings) as engine:
         engine.model, engine.heard = model, EventRecorder()
-        engine.subscribe(engine.heard, detail=True)
+        engine.subscribe(engine.heard)
         async with engine.work(drain_seconds=drain_seconds):
             yield engine
 
@@ -176,7 +176,7 @@ async def test_a_caller_just_goes_on_waiting_and_may_cancel_a_suspended_run(tmp_
 
 async def test_a_run_may_be_left_and_adopted(tmp_path):
     async with Engine({"m": echo}, sandbox=MemorySandbox(), store=tmp_path) as engine:
-        engine.subscribe(heard := EventRecorder(), detail=True)
+        engine.subscribe(heard := EventRecorder())
         run = await engine.start(script(lambda js: js.all([js.agent("a"), js.ask("Well?")])), meta=META)
         question = (await heard.wait_for("question")).question
         with refused("RUN_ACTIVE", run.id):

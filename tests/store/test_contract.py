@@ -8,8 +8,8 @@ import pytest
 
 from flowcage import RunStore, WorkflowError
 from flowcage.seam.meta import Meta
-from flowcage.seam.plan import Plan, Reuse
 from flowcage.seam.results import RunSummary
+from flowcage.seam.spec import Plan, Reuse
 from flowcage.store.lease import EndRecord, Entries
 from flowcage.store.records import to_json
 from tests.support.bench import refused

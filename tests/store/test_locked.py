@@ -8,7 +8,7 @@ import pytest
 
 from flowcage import AgentFailed, AgentReply, Limits, Turn
 from flowcage.seam.meta import Meta
-from flowcage.seam.plan import Plan, Reuse
+from flowcage.seam.spec import Plan, Reuse
 from flowcage.store.journal import Journal
 from flowcage.store.sqlite import files
 from flowcage.store.writer import Writer

@@ -132,7 +132,7 @@ async def test_the_stored_events_are_the_same_whether_or_not_anybody_listens(fan
 
     fan.go.set()
     await (unheard := await fan.start()).result()
-    fan.engine.subscribe(EventRecorder(), detail=True)
+    fan.engine.subscribe(EventRecorder())
     await (heard := await fan.start()).result()
     assert stored(unheard) == stored(heard)
     assert len(stored(heard)) > 2 * CALLS

@@ -26,7 +26,7 @@ class Bench:
             project=folder,
             **settings,
         )
-        self.engine.subscribe(self.heard, detail=True)
+        self.engine.subscribe(self.heard)
         self.id = None
         self._replies = 0
 
@@ -80,7 +80,7 @@ class Bench:
         self.model.replies = {**(replies or {}), "": self.reply}
         self.model.requests.clear()
         self.attempt = EventRecorder()
-        self.engine.subscribe(self.attempt, detail=True)
+        self.engine.subscribe(self.attempt)
 
 
 @contextmanager

@@ -12,9 +12,10 @@ from flowcage.config.tables import Table, path_from_file, refuse_unknown_keys
 from flowcage.config.workspaces import WorkspaceTable
 from flowcage.project.links import refuse_links_at_store
 from flowcage.providers.agent_types import AgentType
-from flowcage.seam.agents import Effort, Provider
+from flowcage.seam.agents import Effort
 from flowcage.seam.errors import WorkflowError, misconfigured
 from flowcage.seam.limits import Limits
+from flowcage.seam.providers import ProviderLike
 from flowcage.store.run_store import is_url, refuse_a_switch
 
 if TYPE_CHECKING:
@@ -60,7 +61,7 @@ class Config(Table):
     store: Annotated[Path | str | Literal[False] | None, PlainValidator(_store_or_false)] = Field(None, repr=False)
     """A `str` is a URL, which may hold a password."""
 
-    def engine(self, providers: Mapping[str, Provider] | None = None) -> "Engine":
+    def engine(self, providers: Mapping[str, ProviderLike] | None = None) -> "Engine":
         """A new engine, to use in `async with`. Your own `providers` come before the file's."""
         from flowcage.engine.engine import Engine
 
@@ -78,7 +79,7 @@ class Config(Table):
             workspace=self.workspace.build(),
         )
 
-    def build_provider(self, name: str) -> Provider:
+    def build_provider(self, name: str) -> ProviderLike:
         return self.providers[name].build(self.build_agent_types())
 
     def build_agent_types(self) -> dict[str, AgentType]:

@@ -12,8 +12,8 @@ from flowcage.config.tables import FilePath, Table, refuse_unknown_keys
 from flowcage.providers.acp.permissions import Permissions
 from flowcage.providers.agent_types import AgentTypes
 from flowcage.providers.model.settings import ProviderSettings
-from flowcage.seam.agents import Provider
 from flowcage.seam.errors import describe, misconfigured
+from flowcage.seam.providers import ProviderLike
 
 
 def _is_command(command: object) -> object:
@@ -64,7 +64,7 @@ class ModelTable(_ModelKeys):
     mcp_servers: list[McpServerTable] | None = None
     workspace: FilePath | None = None
 
-    def build(self, agent_types: AgentTypes) -> Provider:
+    def build(self, agent_types: AgentTypes) -> ProviderLike:
         from flowcage.providers.model import ModelProvider
 
         settings = self.given()
@@ -92,7 +92,7 @@ class CommandTable(Table):
     enforces_restrictions: bool | None = None
     workspace_only: bool | None = None
 
-    def build(self, agent_types: AgentTypes) -> Provider:
+    def build(self, agent_types: AgentTypes) -> ProviderLike:
         from flowcage.providers.command import CommandProvider
 
         return CommandProvider(**{"cwd": Path.cwd(), **self.given()}, agent_types=agent_types)
@@ -106,7 +106,7 @@ class AcpTable(Table):
     max_processes: int | None = None
     enforces_restrictions: bool | None = None
 
-    def build(self, agent_types: AgentTypes) -> Provider:
+    def build(self, agent_types: AgentTypes) -> ProviderLike:
         from flowcage.providers.acp import AcpProvider
 
         settings = {"cwd": Path.cwd(), **self.given()}

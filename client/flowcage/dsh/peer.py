@@ -8,7 +8,8 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from flowcage.seam.agents import AgentFailed, AgentReply, AgentRequest, Child, FailureKind
+from flowcage.seam.agents import AgentFailed, AgentReply, AgentRequest, FailureKind
+from flowcage.seam.providers import Child
 
 Message = dict[str, Any]
 _FAILURES: dict[str, FailureKind] = {"max-tokens": "token_limit", "refusal": "refusal"}

@@ -7,13 +7,13 @@ from typing import Any
 
 from flowcage.dsh.peer import Message, Peer
 from flowcage.engine.engine import Engine
-from flowcage.seam.agents import Provider
-from flowcage.seam.engine import StartOptions
 from flowcage.seam.errors import ErrorCode, WorkflowError
 from flowcage.seam.events import AgentEndEvent, AgentStartEvent, EndEvent, Event, LogEvent, PhaseEvent, StartEvent
+from flowcage.seam.providers import ProviderLike
 from flowcage.seam.results import RunResult, cancelled_message
+from flowcage.seam.spec import StartOptions
 
-MakeEngine = Callable[[Mapping[str, Provider], Mapping[str, Any]], Engine]
+MakeEngine = Callable[[Mapping[str, ProviderLike], Mapping[str, Any]], Engine]
 """From the providers and the store's origin."""
 # dsh is trusted, and the engine's own limits refuse what is too large, with a better message.
 _LONGEST_LINE = 2**31
@@ -49,7 +49,7 @@ async def _run(engine: Engine, peer: Peer, start: Message) -> RunResult:
             error = cancelled_message(cancelled.result())
             return RunResult(stop_reason="cancelled", error=error, error_code=ErrorCode.CANCELLED)
         async with starting.result() as run:
-            cancelled.add_done_callback(lambda _: cancelled.cancelled() or run.cancel(cancelled.result()))
+            cancelled.add_done_callback(lambda _: None if cancelled.cancelled() else run.cancel(cancelled.result()))
             return await run.result()
     finally:
         starting.cancel()

@@ -10,11 +10,11 @@ from typing import Unpack, cast
 
 from flowcage.engine.engine import Engine
 from flowcage.sandbox.base import Sandbox
-from flowcage.seam.agents import Provider
-from flowcage.seam.engine import StartOptions
 from flowcage.seam.events import Listener
 from flowcage.seam.limits import Limits
+from flowcage.seam.providers import ProviderLike
 from flowcage.seam.results import RunResult
+from flowcage.seam.spec import StartOptions
 from flowcage.seam.workspace import Workspace
 
 _LOOP_CLOSE_SECONDS = 1
@@ -26,7 +26,7 @@ class RunOptions(StartOptions, total=False):
 
 def run(
     script: str,
-    providers: Mapping[str, Provider],
+    providers: Mapping[str, ProviderLike],
     *,
     limits: Limits | None = None,
     sandbox: Sandbox | None = None,

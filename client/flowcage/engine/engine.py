@@ -16,21 +16,21 @@ from flowcage.engine.listeners import Listeners
 from flowcage.engine.measures import Measures
 from flowcage.engine.pool import Pool
 from flowcage.engine.provider_choice import choose_provider
-from flowcage.engine.run.handle import RunHandle
+from flowcage.engine.run.handle import Run
 from flowcage.engine.run.live import LiveRun
 from flowcage.engine.sleepers import Sleepers
 from flowcage.engine.starter import Starter, Tenants
 from flowcage.engine.worker import Worker
 from flowcage.runs.client import Runs
 from flowcage.sandbox.base import Sandbox
-from flowcage.seam.agents import Provider
-from flowcage.seam.engine import ResumeOptions, Run, StartOptions, WorkflowEngine
 from flowcage.seam.errors import describe, invalid
-from flowcage.seam.events import DetailListener, Listener
+from flowcage.seam.events import Listener
 from flowcage.seam.limits import Limits
 from flowcage.seam.meta import Meta
-from flowcage.seam.results import CheckResult
+from flowcage.seam.providers import ProviderLike
+from flowcage.seam.results import CheckResult, RunResult
 from flowcage.seam.scope import Scope, Scopes
+from flowcage.seam.spec import ResumeOptions, StartOptions
 from flowcage.seam.workspace import Workspace
 from flowcage.store.base import run_active
 from flowcage.store.queue import Queue
@@ -40,7 +40,7 @@ from flowcage.store.writer import Writer
 _CLOSED = "the engine was closed"
 
 
-class Engine(WorkflowEngine):
+class Engine:
     """Runs scripts, each in a sandbox of its own. Use it in `async with`, on asyncio.
 
     `providers` names what answers `agent()` calls; the first is the default. `sandbox` defaults to Docker.
@@ -51,7 +51,7 @@ class Engine(WorkflowEngine):
 
     def __init__(
         self,
-        providers: Mapping[str, Provider],
+        providers: Mapping[str, ProviderLike],
         *,
         limits: Limits | None = None,
         sandbox: Sandbox | None = None,
@@ -76,13 +76,13 @@ class Engine(WorkflowEngine):
         self._store = store if store is None or isinstance(store, RunStore) else RunStore(store)
         self._listeners = Listeners()
         self._measures = Measures()
-        self._handles: WeakSet[RunHandle] = WeakSet()
+        self._handles: WeakSet[Run] = WeakSet()
         self._worker: Worker | None = None
         self._pool: Pool | None = None
         self._host: asyncio.Task[None] | None = None
 
     @property
-    def providers(self) -> Mapping[str, Provider]:
+    def providers(self) -> Mapping[str, ProviderLike]:
         return MappingProxyType(self._tenants.own.providers)
 
     @property
@@ -169,18 +169,28 @@ class Engine(WorkflowEngine):
                 # Never a reason to stop the engine. If the sandbox is out of reach, the first start says so.
                 log.debug("could not look for what dead engines left behind: %s", describe(error))
 
-    def subscribe(self, listener: Listener | DetailListener, *, detail: bool = False) -> Callable[[], None]:
+    def subscribe(self, listener: Listener) -> Callable[[], None]:
+        """Send every run's events to `listener`, until the returned function is called."""
         if not callable(listener):
             raise invalid(f"a listener must be a function of one event, not {type(listener).__name__}")
-        return self._listeners.add(listener, detail=detail)
+        return self._listeners.add(listener)
 
     async def start(self, script: str, **options: Unpack[StartOptions]) -> Run:
+        """Begin a run, or raise `WorkflowError` and leave nothing behind."""
         return self._hand_out(await self._open().start(script, options), options.get("parent"))
 
     async def resume(self, run_id: str, **options: Unpack[ResumeOptions]) -> Run:
+        """Run a stored run again, reusing its finished calls. An option left out keeps its stored value."""
         if self._pool is not None and isinstance(run_id, str) and run_id in self._sleepers.handles:
             raise run_active(run_id)
         return self._hand_out(await self._open().resume(run_id, options), options.get("parent"))
+
+    async def run(self, script: str, **options: Unpack[StartOptions]) -> RunResult:
+        """Start, await the result and dispose. Cancelling the calling task cancels the run."""
+        async with await self.start(script, **options) as run:
+            await run.result()
+        # Now with what the last children reported as they were disposed.
+        return await run.result()
 
     async def check(self, script: str, **options: Unpack[StartOptions]) -> CheckResult:
         """Parse `script` in a sandbox and validate its meta, as `start` would. Its body does not run."""
@@ -254,8 +264,8 @@ class Engine(WorkflowEngine):
             if self._worker is not None:
                 self._worker.nudge()
 
-    def _new_handle(self, run_id: str, meta: Meta, parent: Any) -> RunHandle:
-        self._handles.add(handle := RunHandle(run_id, meta, parent, self._sleepers.add))
+    def _new_handle(self, run_id: str, meta: Meta, parent: Any) -> Run:
+        self._handles.add(handle := Run(run_id, meta, parent, self._sleepers.add))
         return handle
 
     def _hand_out(self, live: LiveRun, parent: Any) -> Run:

@@ -7,13 +7,12 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from contextvars import Context, copy_context
-from typing import Any, get_args
+from typing import Any
 
 import anyio
 
-from flowcage.seam.events import DetailEvent, Event
+from flowcage.seam.events import Event
 
-_PLAIN = frozenset(get_args(Event))
 _MOST_BEHIND = 200_000
 _log = logging.getLogger("flowcage")
 
@@ -21,14 +20,13 @@ _log = logging.getLogger("flowcage")
 class _Subscription:
     """An async listener is awaited one event at a time, each in the context of the event's own run."""
 
-    def __init__(self, listener: Callable[[Any], object], *, detail: bool) -> None:
+    def __init__(self, listener: Callable[[Any], object]) -> None:
         self._listener = listener
-        self._backlog: deque[tuple[DetailEvent, Context]] = deque()
-        self.detail = detail
+        self._backlog: deque[tuple[Event, Context]] = deque()
         self.active = True
         self.task: asyncio.Task[None] | None = None
 
-    def deliver(self, event: DetailEvent) -> None:
+    def deliver(self, event: Event) -> None:
         if self.task is None:
             self._call(event)
         elif len(self._backlog) < _MOST_BEHIND:
@@ -43,7 +41,7 @@ class _Subscription:
         if self.task is not None:
             self.task.cancel()
 
-    def _call(self, event: DetailEvent) -> None:
+    def _call(self, event: Event) -> None:
         try:
             returned = self._listener(event)
         except (KeyboardInterrupt, SystemExit):
@@ -74,14 +72,14 @@ class _Subscription:
 class Listeners:
     def __init__(self) -> None:
         self._subscriptions: list[_Subscription] = []
-        self._queue: deque[tuple[DetailEvent, Context]] = deque()
+        self._queue: deque[tuple[Event, Context]] = deque()
         self._holding = False
 
-    def want(self, kind: type[DetailEvent]) -> bool:
-        return bool(self._subscriptions) and (kind in _PLAIN or any(one.detail for one in self._subscriptions))
+    def __bool__(self) -> bool:
+        return bool(self._subscriptions)
 
-    def add(self, listener: Callable[[Any], object], *, detail: bool) -> Callable[[], None]:
-        subscription = _Subscription(listener, detail=detail)
+    def add(self, listener: Callable[[Any], object]) -> Callable[[], None]:
+        subscription = _Subscription(listener)
         self._subscriptions = [*self._subscriptions, subscription]
 
         def unsubscribe() -> None:
@@ -90,7 +88,7 @@ class Listeners:
 
         return unsubscribe
 
-    def emit(self, event: DetailEvent) -> None:
+    def emit(self, event: Event) -> None:
         if not self._subscriptions:
             return
         if self._holding:
@@ -112,9 +110,9 @@ class Listeners:
         finally:
             self._holding = was_holding
 
-    def _deliver(self, event: DetailEvent) -> None:
+    def _deliver(self, event: Event) -> None:
         for subscription in self._subscriptions:
-            if subscription.active and (subscription.detail or type(event) in _PLAIN):
+            if subscription.active:
                 subscription.deliver(event)
 
     async def drain(self, grace: float) -> None:

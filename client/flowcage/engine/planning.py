@@ -7,14 +7,14 @@ from typing import Any, cast
 from flowcage.engine.countdown import Countdown
 from flowcage.engine.pool import closed_too_soon
 from flowcage.seam import values
-from flowcage.seam.agents import Provider
 from flowcage.seam.dialects import select_dialect
 from flowcage.seam.errors import ErrorCode, WorkflowError
 from flowcage.seam.limits import Limits, stall_seconds
 from flowcage.seam.meta import Meta, parse_meta, with_named_phases
-from flowcage.seam.plan import Plan, check_numbers
+from flowcage.seam.providers import ProviderLike
 from flowcage.seam.results import CheckResult
 from flowcage.seam.scope import Scope
+from flowcage.seam.spec import Plan, check_numbers
 from flowcage.seam.text import clip
 from flowcage.wire import messages as m
 from flowcage.wire.messages import violation
@@ -85,7 +85,7 @@ async def _prepare(session: Session, plan: Plan, limits: Limits) -> bytes:
     return answer.header
 
 
-def check_allowances(plan: Plan, limits: Limits, provider: Provider, scope: Scope) -> None:
+def check_allowances(plan: Plan, limits: Limits, provider: ProviderLike, scope: Scope) -> None:
     check_numbers(plan, limits)
     if (plan.max_cost or scope.max_cost) and (check_prices := getattr(provider, "check_prices", None)):
         check_prices()

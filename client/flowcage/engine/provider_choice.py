@@ -3,11 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from flowcage.seam.agents import Provider
 from flowcage.seam.errors import ErrorCode, WorkflowError, invalid
 from flowcage.seam.keys import naming_keys
-from flowcage.seam.plan import Plan
-from flowcage.seam.questions import StandIn
+from flowcage.seam.providers import ProviderLike, as_provider
+from flowcage.seam.spec import Plan
 
 _DRY_RUN = "the made-up replies of a dry run"
 _PROVIDER_FLAGS = ("provider", "model", "base_url", "agent_command", "acp_command")
@@ -20,15 +19,15 @@ class NotOurs(WorkflowError):
         super().__init__(ErrorCode.INVALID_ARGUMENT, message)
 
 
-def identity_of(name: str, provider: Provider) -> str:
+def identity_of(name: str, provider: ProviderLike) -> str:
     """A built-in provider says where its prompts go. Of any other, only the name is known."""
-    if isinstance(provider, StandIn):
+    if as_provider(provider).is_dry_run:
         return _DRY_RUN
     identity = getattr(provider, "identity", None)
     return identity if isinstance(identity, str) else f"the provider {name!r}"
 
 
-def choose_provider(plan: Plan, providers: Mapping[str, Provider], *, may_change: bool = False) -> str:
+def choose_provider(plan: Plan, providers: Mapping[str, ProviderLike], *, may_change: bool = False) -> str:
     """The provider's name. With `may_change`, the caller has just named the one in `plan.subagent_provider`."""
     if plan.provider is not None and not may_change:
         return _same_as_before(plan, providers)
@@ -52,7 +51,7 @@ def require_the_same_flags(earlier: Mapping[str, Any], ours: Mapping[str, Any]) 
         raise NotOurs(f"the run began with {' '.join(shown) or 'the default provider'}, and goes on only with the same")
 
 
-def _same_as_before(plan: Plan, providers: Mapping[str, Provider]) -> str:
+def _same_as_before(plan: Plan, providers: Mapping[str, ProviderLike]) -> str:
     identities = {name: identity_of(name, provider) for name, provider in providers.items()}
     if same := [name for name, identity in identities.items() if identity == plan.provider]:
         return plan.subagent_provider if plan.subagent_provider in same else same[0]
@@ -63,7 +62,7 @@ def _same_as_before(plan: Plan, providers: Mapping[str, Provider]) -> str:
     )
 
 
-def _named_or_first(name: str | None, providers: Mapping[str, Provider]) -> str:
+def _named_or_first(name: str | None, providers: Mapping[str, ProviderLike]) -> str:
     if name is not None and not (isinstance(name, str) and name and name == name.strip()):
         raise invalid(f"subagent_provider must be a non-empty name with no space around it, not {name!r}")
     if not providers:

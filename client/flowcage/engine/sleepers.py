@@ -9,7 +9,7 @@ from functools import partial
 
 import anyio
 
-from flowcage.engine.run.handle import RunHandle
+from flowcage.engine.run.handle import Run
 from flowcage.engine.starter import Starter
 from flowcage.runs.results import read_result
 from flowcage.seam.errors import ErrorCode, WorkflowError
@@ -23,7 +23,7 @@ _POLL_SECONDS = 0.25
 
 class Sleepers:
     def __init__(self, starter: Starter) -> None:
-        self.handles: dict[str, RunHandle] = {}
+        self.handles: dict[str, Run] = {}
         self._starter = starter
         self._context = copy_context()
         self._watching: asyncio.Task[None] | None = None
@@ -31,7 +31,7 @@ class Sleepers:
         self._waking: dict[str, asyncio.Task[None]] = {}
         self._nudged = asyncio.Event()
 
-    def add(self, handle: RunHandle) -> None:
+    def add(self, handle: Run) -> None:
         """Also for a handle that is here already, and has been cancelled or left."""
         self.handles[handle.id] = handle
         if self._watching is None or self._watching.done():
@@ -71,18 +71,18 @@ class Sleepers:
                 elif handle.id in stirring:
                     self._waking[handle.id] = self._spawn(handle, self._wake(handle, writer))
 
-    def _spawn(self, handle: RunHandle, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
+    def _spawn(self, handle: Run, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
         self._busy[handle.id] = task = asyncio.create_task(work, context=handle.context.copy())
         task.add_done_callback(lambda _: (self._busy.pop(handle.id), self._waking.pop(handle.id, None)))
         return task
 
-    async def _catch_up(self, handle: RunHandle, writer: Writer) -> None:
+    async def _catch_up(self, handle: Run, writer: Writer) -> None:
         """Another engine may have had the run meanwhile. Our listeners hear what they have missed."""
         for stored in await writer.call(partial(writer.store.events, handle.id, handle.last_heard)):
             handle.last_heard = stored.id
             self._starter.listeners.emit(stored.event)
 
-    async def _wake(self, handle: RunHandle, writer: Writer) -> None:
+    async def _wake(self, handle: Run, writer: Writer) -> None:
         with suppress(WorkflowError):
             await self._catch_up(handle, writer)
         if live := await self._starter.take_up(handle.id, handle.parent, served=False):
@@ -90,7 +90,7 @@ class Sleepers:
             handle.attach(live)
             live.announce_start()
 
-    async def _conclude(self, handle: RunHandle, writer: Writer) -> None:
+    async def _conclude(self, handle: Run, writer: Writer) -> None:
         """It has ended elsewhere, or is to be cancelled."""
         store = writer.store
         try:

@@ -24,9 +24,9 @@ from flowcage.engine.scheduler import Scheduler
 from flowcage.project.links import is_home
 from flowcage.seam.errors import ErrorCode, WorkflowError, describe, invalid, misconfigured, unavailable
 from flowcage.seam.limits import Limits
-from flowcage.seam.plan import Plan, Reuse, make_plan
 from flowcage.seam.results import CheckResult, cancelled_message
 from flowcage.seam.scope import Scope, Scopes
+from flowcage.seam.spec import Plan, Reuse, make_plan
 from flowcage.seam.text import one_line
 from flowcage.store.journal import Journal
 from flowcage.store.lease import Lease
@@ -106,15 +106,13 @@ class Starter:
         if self.writer is None:
             raise invalid("resuming needs the journal of the first attempt: Engine(..., store=PATH)")
         changes = dict(options)
-        choices = {name: bool(changes.pop(name, False)) for name in ("rerun_dependents", "keep_failures", "keep_spent")}
+        choices = {name: bool(changes.pop(name, False)) for name in ("rerun_dependents", "keep_failures")}
         async with self._journal(self.writer) as journal:
             leased = await journal.reopen(journal.store.lease, run_id)
             assert leased is not None
             scope = await self.tenants.find(_scope_name(leased.lease))
             plan = make_plan(leased.plan, changes.pop("script", leased.plan.script), changes, _limits(scope))
-            # Under keep_spent the same budget is no new one: it goes on from where it stood.
-            same = choices["keep_spent"] and plan.budget == leased.plan.budget
-            reuse = Reuse(**choices, new_budget="budget" in changes and not same)
+            reuse = Reuse(**choices)
             _refuse_another_folder(journal, plan, scope)
             named = changes.get("subagent_provider") is not None
             return await self._begin(plan, reuse, scope, options.get("parent"), journal, leased, may_change=named)

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 from flowcage.engine.engine import Engine
-from flowcage.seam.engine import WorkflowEngine
 from flowcage.seam.errors import invalid, needs_extra
 
 with needs_extra("otel", "tracing"):
@@ -17,7 +16,7 @@ __all__ = ["instrument"]
 
 
 def instrument(
-    engine: WorkflowEngine,
+    engine: Engine,
     *,
     tracer_provider: TracerProvider | None = None,
     meter_provider: MeterProvider | None = None,
@@ -32,7 +31,7 @@ def instrument(
         measures = engine._measures
         spans = Spans(tracer, include_text, lambda run_id: measures.runs_here(run_id))
         stop_metrics = Metrics.of(meter_provider or get_meter_provider()).add(measures, engine.store)
-        stops = [engine.subscribe(spans.see, detail=True), spans.end_all, stop_metrics]
+        stops = [engine.subscribe(spans.see), spans.end_all, stop_metrics]
     elif meter_provider is not None:
         raise invalid(f"only an Engine has metrics; leave out meter_provider for a {type(engine).__name__}")
     else:

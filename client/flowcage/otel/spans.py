@@ -9,8 +9,8 @@ from flowcage.seam.events import (
     AgentProgressEvent,
     AgentStartEvent,
     ContinuedEvent,
-    DetailEvent,
     EndEvent,
+    Event,
     StartEvent,
     SuspendedEvent,
 )
@@ -27,7 +27,7 @@ class Spans:
         self._runs: dict[str, trace.Span] = {}
         self._children: dict[tuple[str, int], trace.Span] = {}
 
-    def see(self, event: DetailEvent) -> None:
+    def see(self, event: Event) -> None:
         match event:
             case StartEvent() | ContinuedEvent() if event.run.id not in self._runs and self._runs_here(event.run.id):
                 self._start_run(event)

@@ -27,10 +27,11 @@ from flowcage.providers.process import (
 )
 from flowcage.providers.tool_rules import refuse_unenforceable
 from flowcage.schemas.reading import NotJson, read_answer
-from flowcage.seam.agents import AgentFailed, AgentReply, AgentRequest, Child, FailureKind, Usage
+from flowcage.seam.agents import AgentFailed, AgentReply, AgentRequest, FailureKind, Usage
 from flowcage.seam.errors import WorkflowError, invalid, misconfigured
 from flowcage.seam.keys import Redactor
 from flowcage.seam.limits import MIB
+from flowcage.seam.providers import Child
 from flowcage.seam.text import clip, one_line, well_formed
 
 # Linux refuses to start a program with a variable of 128 KiB.

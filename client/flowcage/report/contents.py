@@ -10,12 +10,12 @@ from flowcage.runs.children import child_usage, headed
 from flowcage.runs.results import stored_changes
 from flowcage.runs.stored import read_view
 from flowcage.runs.view import AttemptView, CallView, RunView
-from flowcage.seam.plan import Plan
 from flowcage.seam.results import RunSummary
+from flowcage.seam.spec import Plan
 from flowcage.seam.spending import Usage
+from flowcage.seam.stored import StoredCall, StoredRun
 from flowcage.seam.turns import Turn
 from flowcage.seam.workspace import Changes
-from flowcage.store.records import StoredCall, StoredRun
 from flowcage.store.store import Store
 
 MOST_CHILDREN = 5000

@@ -8,7 +8,7 @@ from flowcage.project.links import refuse_link_out
 from flowcage.report.contents import read_contents
 from flowcage.report.page import BEGINNING, render
 from flowcage.seam.errors import WorkflowError, invalid
-from flowcage.store.records import StoredRun
+from flowcage.seam.stored import StoredRun
 from flowcage.store.run_store import RunStore
 
 

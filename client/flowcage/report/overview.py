@@ -12,8 +12,8 @@ from flowcage.runs.view import CallView
 from flowcage.runs.waiting import is_over
 from flowcage.seam.results import ChildFailure, DroppedItem
 from flowcage.seam.spending import Usage
+from flowcage.seam.stored import StoredRun
 from flowcage.seam.text import clip, one_line
-from flowcage.store.records import StoredRun
 
 T = TypeVar("T")
 LINE_LENGTH = 1000

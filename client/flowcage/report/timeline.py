@@ -12,8 +12,8 @@ from flowcage.report.contents import Contents, most_telling
 from flowcage.report.markup import Content, duration, tag
 from flowcage.runs.summary import ending_of, phase_name
 from flowcage.runs.view import AttemptView, CallView
+from flowcage.seam.stored import StoredRun
 from flowcage.seam.text import one_line
-from flowcage.store.records import StoredRun
 
 _MOST_ATTEMPTS = 6
 _MOST_PHASES = 50

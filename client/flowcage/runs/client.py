@@ -14,17 +14,16 @@ from anyio.to_thread import run_sync
 from flowcage.runs.results import read_result
 from flowcage.schemas.replies import violations
 from flowcage.seam import values
-from flowcage.seam.engine import SubmitOptions
 from flowcage.seam.errors import invalid
-from flowcage.seam.events import DetailEvent
+from flowcage.seam.events import Event
 from flowcage.seam.limits import Limits
 from flowcage.seam.meta import Meta, parse_meta
-from flowcage.seam.plan import Plan, check_numbers, make_plan
 from flowcage.seam.questions import Approval, Question
 from flowcage.seam.results import RunResult
+from flowcage.seam.spec import Plan, SubmitOptions, check_numbers, make_plan
 from flowcage.seam.spending import Spend
+from flowcage.seam.stored import Status, StoredRun
 from flowcage.seam.turns import Turn
-from flowcage.store.records import Status, StoredRun
 from flowcage.store.run_store import RunStore
 from flowcage.store.store import Store
 
@@ -103,7 +102,7 @@ class Runs:
         last = runs[limit - 1] if len(runs) > limit else None
         return RunPage(tuple(runs[:limit]), f"{last.created_at!r}-{last.id}" if last else None)
 
-    async def events(self, run_id: str, *, after: int = 0, follow: bool = False) -> AsyncIterator[DetailEvent]:
+    async def events(self, run_id: str, *, after: int = 0, follow: bool = False) -> AsyncIterator[Event]:
         """Those whose `number` is above `after`. With `follow` it waits for more, until the run has ended."""
         if type(after) is not int or not 0 <= after < 2**62:
             raise invalid(f"after must be the number of an event, or 0, not {after!r}")

@@ -7,8 +7,8 @@ from anyio.to_thread import run_sync
 
 from flowcage.seam.errors import WorkflowError
 from flowcage.seam.results import RunResult
+from flowcage.seam.stored import StoredRun
 from flowcage.seam.workspace import Changes
-from flowcage.store.records import StoredRun
 from flowcage.store.store import Store
 
 

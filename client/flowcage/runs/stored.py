@@ -8,8 +8,8 @@ import anyio
 from flowcage.runs.client import Runs
 from flowcage.runs.view import AttemptView, RunView
 from flowcage.runs.waiting import WAITING, is_stranded, needs_an_answer
-from flowcage.seam.events import DetailEvent
-from flowcage.store.records import StoredRun
+from flowcage.seam.events import Event
+from flowcage.seam.stored import StoredRun
 from flowcage.store.run_store import RunStore
 from flowcage.store.store import Store
 
@@ -51,7 +51,7 @@ def _add_late_usage(store: Store, run_id: str, attempt: AttemptView) -> None:
 async def follow(
     store: RunStore,
     run: StoredRun,
-    see: Callable[[DetailEvent], None] | None = None,
+    see: Callable[[Event], None] | None = None,
     *,
     seconds: float = math.inf,
     is_attended: Callable[[], bool] = lambda: False,

@@ -12,7 +12,7 @@ from flowcage.seam.meta import Meta
 from flowcage.seam.questions import Question
 from flowcage.seam.results import ChildFailure, DroppedItem, RunSummary, Worktree
 from flowcage.seam.spending import Spend
-from flowcage.store.records import StoredRun
+from flowcage.seam.stored import StoredRun
 
 CallStatus = Literal["queued", "running", "completed", "reused", "failed", "cancelled", "interrupted", "unstarted"]
 """A failure that was replayed is `failed`. The last two are what `running` and `queued` become if the run is gone."""
@@ -93,7 +93,7 @@ class AttemptView:
             if call.status in ("queued", "running"):
                 self._set_status(call, "unstarted" if call.status == "queued" else "interrupted")
 
-    def apply(self, event: events.DetailEvent) -> None:
+    def apply(self, event: events.Event) -> None:
         self.last_heard = max(self.last_heard, event.time)
         match event:
             case events.AgentQueuedEvent():
@@ -184,7 +184,7 @@ class RunView:
         self._log_lines = log_lines
         self._paid_for: dict[str, CallView] = {}
 
-    def apply(self, event: events.DetailEvent, call_key: str | None = None) -> None:
+    def apply(self, event: events.Event, call_key: str | None = None) -> None:
         """A stored event has a `call_key`, which joins a replayed call to the one that was paid for."""
         if event.attempt != self.latest.number or not self.attempts:
             self._begin_attempt(event.attempt, event.time, event.run.meta)

@@ -2,7 +2,7 @@
 
 import time
 
-from flowcage.store.records import StoredRun
+from flowcage.seam.stored import StoredRun
 
 WAITING = ("queued", "suspended")
 SUSPENDED_FOR = {
@@ -32,7 +32,7 @@ def needs_an_answer(run: StoredRun) -> bool:
 
 def is_stranded(run: StoredRun) -> bool:
     """A command's run that woke a while ago. The command has gone, and there is seldom a worker."""
-    return "flags" in run.origin and run.wakes_at is not None and run.wakes_at < time.time() - _STRANDED_SECONDS
+    return run.launch.launcher == "cli" and run.wakes_at is not None and run.wakes_at < time.time() - _STRANDED_SECONDS
 
 
 def waits_for(run: StoredRun) -> str:

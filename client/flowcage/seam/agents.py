@@ -7,7 +7,7 @@ from contextlib import AbstractAsyncContextManager, AbstractContextManager, null
 from contextvars import ContextVar
 from dataclasses import field
 from pathlib import Path
-from typing import Any, Literal, Protocol, get_args, runtime_checkable
+from typing import Any, Literal, get_args
 
 from pydantic import ConfigDict, SkipValidation
 from pydantic.dataclasses import dataclass
@@ -153,22 +153,3 @@ class AgentFailed(Exception):
 
 class PromptRejected(AgentFailed):
     """A server refused the prompt and charged nothing. It does not count towards `max_identical_failures`."""
-
-
-class Child(Protocol):
-    """A started child. If it has a `usage` attribute, that is counted when it is stopped before it replies."""
-
-    @property
-    def id(self) -> str: ...
-
-    async def reply(self) -> AgentReply: ...
-
-
-@runtime_checkable
-class LifecycleProvider(Protocol):
-    def open(self, request: AgentRequest) -> AbstractAsyncContextManager[Child]:
-        """Entering starts the child; leaving disposes it, however it ended."""
-        ...
-
-
-Provider = Callable[[AgentRequest], Awaitable[AgentReply]] | LifecycleProvider

@@ -11,6 +11,8 @@ from flowcage.seam.model import Frozen, Text
 from flowcage.seam.questions import Question
 from flowcage.seam.results import ChildFailure, DroppedItem, RunSummary, Worktree
 
+CallKind = Literal["agent", "command"]
+"""Whether the script called `agent()` or `sh()`."""
 Outcome = Literal["completed", "failed", "cancelled"]
 SuspensionReason = Literal["question", "timer", "pause", "quota", "drain"]
 
@@ -23,7 +25,7 @@ class RunInfo(Frozen):
 class _Event(Frozen):
     run: RunInfo
     number: int = 0
-    """Counts a run's events from 1, over all its attempts, the detailed ones included."""
+    """Counts a run's events from 1, over all its attempts."""
     time: float = 0
     """In seconds since the epoch."""
     attempt: int = 1
@@ -43,10 +45,14 @@ class LogEvent(_Event):
     message: Text
 
 
-class _AgentEvent(_Event):
+class _CallEvent(_Event):
     seq: int
+    kind: CallKind = "agent"
     label: Text
     phase: Text | None = None
+
+
+class _AgentEvent(_CallEvent):
     child_id: Text
     model: Text | None = None
     reused: bool = False
@@ -64,23 +70,25 @@ class AgentEndEvent(_AgentEvent):
     """All that the call has used in this attempt, also before a suspension or a restart."""
     requested_model: Text | None = None
     """The model that the provider asked for. Here `model` is the one that answered last, where that is known."""
+    recovers: tuple[int, ...] = ()
+    """The `seq` of each failed call that this one repeated, and made good."""
 
 
 class EndEvent(_Event, RunSummary):
     type: Literal["workflow/end"] = "workflow/end"
 
 
-Event = StartEvent | PhaseEvent | LogEvent | AgentStartEvent | AgentEndEvent | EndEvent
-"""All that a listener gets, unless it asks for detail. It gains no member."""
-
-
-class AgentQueuedEvent(_Event):
+class AgentQueuedEvent(_CallEvent):
     """A call that has to wait for a slot. It may never start."""
 
     type: Literal["workflow/agent-queued"] = "workflow/agent-queued"
-    seq: int
-    label: Text
-    phase: Text | None = None
+
+
+class AgentUnstartedEvent(_CallEvent):
+    """A call that failed before it had a child, and so has neither a start nor an end."""
+
+    type: Literal["workflow/agent-unstarted"] = "workflow/agent-unstarted"
+    failure: ChildFailure
 
 
 class AgentProgressEvent(_Event):
@@ -102,6 +110,17 @@ class DroppedEvent(_Event):
 
     type: Literal["workflow/dropped"] = "workflow/dropped"
     item: DroppedItem
+    count: int = 0
+    """How many items have been dropped so far, this one included. It is 0 in events of store format 2 or lower."""
+
+
+class CountsEvent(_Event):
+    """Sent when the other events imply lower counts: for drops beyond those listed, and before a suspension."""
+
+    type: Literal["workflow/counts"] = "workflow/counts"
+    agents_started: int
+    commands_started: int
+    dropped_count: int
 
 
 class WorktreeEvent(_Event):
@@ -145,9 +164,16 @@ class UnknownEvent(_Event):
     type: str = "unknown"
 
 
-DetailEvent = (
-    Event
+Event = (
+    StartEvent
+    | PhaseEvent
+    | LogEvent
     | AgentQueuedEvent
+    | AgentStartEvent
+    | AgentEndEvent
+    | AgentUnstartedEvent
+    | CountsEvent
+    | EndEvent
     | AgentProgressEvent
     | WarningEvent
     | DroppedEvent
@@ -158,6 +184,5 @@ DetailEvent = (
     | ContinuedEvent
     | UnknownEvent
 )
-"""Later releases add to these."""
+"""Later releases add to these, so a listener must ignore the types that it does not know."""
 Listener = Callable[[Event], Awaitable[object] | object]
-DetailListener = Callable[[DetailEvent], Awaitable[object] | object]

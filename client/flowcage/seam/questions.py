@@ -1,7 +1,7 @@
 """What a run asks a person."""
 
 import re
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 from pydantic import ConfigDict, Field
 
@@ -44,10 +44,3 @@ class Approval(Frozen):
         ):
             return Approval(granted=bool(found[1]), reason=found[2] or "")
         raise invalid("a tool call is answered with true or 'yes', or with false, 'no' or 'no: the reason'")
-
-
-@runtime_checkable
-class StandIn(Protocol):
-    """The provider of a dry run, which also stands in for the person when the run has no store to wait in."""
-
-    async def make_up_answer(self, run_id: str, text: str, schema: dict[str, Any] | None) -> Any: ...

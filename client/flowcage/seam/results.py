@@ -11,7 +11,9 @@ from flowcage.seam.meta import Meta
 from flowcage.seam.model import Frozen, Text
 from flowcage.seam.workspace import Changes
 
-StopReason = Literal["completed", "error", "cancelled"]
+EndReason = Literal["completed", "error", "cancelled"]
+StopReason = Literal[EndReason, "left"]
+"""A run that was `left` has not ended: its caller let go of it, and a worker can go on with it."""
 
 
 def cancelled_message(reason: str | None) -> str:
@@ -60,6 +62,10 @@ class RunSummary(Frozen):
     """Accepted `agent()` calls, including those that were reused or never left the queue."""
     agents_ran: int = 0
     agents_reused: int = 0
+    commands_started: int = 0
+    """These three count `sh()` calls in the same way."""
+    commands_ran: int = 0
+    commands_reused: int = 0
     usage: Usage = Field(default_factory=Usage)
     """Of this attempt."""
     total_usage: Usage = Field(default_factory=Usage)

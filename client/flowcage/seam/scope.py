@@ -4,9 +4,9 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from os import PathLike
 
-from flowcage.seam.agents import Provider
 from flowcage.seam.errors import invalid
 from flowcage.seam.limits import Limits
+from flowcage.seam.providers import ProviderLike, as_provider
 from flowcage.seam.spending import check_dollars
 from flowcage.seam.workspace import Workspace
 
@@ -15,7 +15,7 @@ from flowcage.seam.workspace import Workspace
 class Scope:
     """`limits` defaults to the engine's. `workspace` and `project` do not, so no tenant gets files by omission."""
 
-    providers: Mapping[str, Provider]
+    providers: Mapping[str, ProviderLike]
     limits: Limits | None = None
     workspace: Workspace | None = None
     max_concurrent_runs: int | None = None
@@ -30,8 +30,7 @@ class Scope:
         if not isinstance(self.providers, Mapping) or not all(isinstance(name, str) for name in self.providers):
             raise invalid("providers must map names to providers: Engine({'name': provider})")
         for name, provider in self.providers.items():
-            if not callable(provider) and not hasattr(provider, "open"):
-                raise invalid(f"the provider {name!r} must be an async function, or have open(request)")
+            as_provider(provider, name)
         if not isinstance(self.limits, Limits | None):
             raise invalid(f"limits must be a Limits(...), not {type(self.limits).__name__}")
         if not isinstance(self.workspace, Workspace | None):

@@ -15,16 +15,16 @@ from flowcage.report.contents import Contents
 from flowcage.runs.client import get_settled
 from flowcage.runs.view import CallStatus
 from flowcage.runs.waiting import is_over
-from flowcage.seam.engine import ResumeOptions
 from flowcage.seam.errors import ErrorCode, WorkflowError, invalid
-from flowcage.seam.events import DetailEvent
+from flowcage.seam.events import Event
+from flowcage.seam.spec import ResumeOptions
 from flowcage.seam.spending import Spend
+from flowcage.seam.stored import Status, StoredRun
 from flowcage.seam.turns import Turn
 from flowcage.seam.workspace import Changes
 from flowcage.server import discretion, shapes
 from flowcage.server.replies import encode, fields_of, reply
 from flowcage.server.service import ANSWERING, BRIEF, LASTING, Visiting, Visitor
-from flowcage.store.records import Status, StoredRun
 
 STREAM_SECONDS = 300.0
 _POLL_SECONDS = 0.25
@@ -144,7 +144,7 @@ async def _follow(visitor: Visitor, run_id: str, after: int) -> AsyncIterator[st
             await anyio.sleep(_POLL_SECONDS)
 
 
-def _event_record(visitor: Visitor, event: DetailEvent) -> dict[str, Any] | None:
+def _event_record(visitor: Visitor, event: Event) -> dict[str, Any] | None:
     shown = discretion.event(event) if visitor.service.discreet else event
     return None if shown is None else {name: value for name, value in fields_of(shown).items() if name != "run"}
 

@@ -25,7 +25,7 @@ def summary(whole: S) -> S:
     return whole.model_copy(update={"error": error, "failures": failures, "warnings": (), "worktrees": ()})
 
 
-def event(whole: events.DetailEvent) -> events.DetailEvent | None:
+def event(whole: events.Event) -> events.Event | None:
     match whole:
         case events.WarningEvent() | events.WorktreeEvent() | events.UnknownEvent():
             return None

@@ -16,11 +16,11 @@ from flowcage.runs.client import RunPage, Runs
 from flowcage.runs.results import changes_of
 from flowcage.runs.summary import is_used
 from flowcage.seam.spending import Usage
+from flowcage.seam.stored import StoredRun
 from flowcage.seam.workspace import Changes
 from flowcage.server import discretion
 from flowcage.server.guard import SCOPE_KEY
 from flowcage.server.views import Views
-from flowcage.store.records import StoredRun
 
 T = TypeVar("T")
 # A worker in this process draws on the same 40 threads, and must always find one.

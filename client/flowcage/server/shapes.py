@@ -10,8 +10,8 @@ from flowcage.seam.meta import Meta
 from flowcage.seam.questions import Question
 from flowcage.seam.results import ChildFailure, RunSummary
 from flowcage.seam.spending import Usage
+from flowcage.seam.stored import Status, StoredRun
 from flowcage.seam.workspace import Changes
-from flowcage.store.records import Status, StoredRun
 
 
 class _Request(BaseModel):

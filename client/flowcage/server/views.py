@@ -9,8 +9,8 @@ from typing import TypeVar
 from flowcage.report.contents import Contents, outline, run_texts
 from flowcage.runs.view import RunView
 from flowcage.runs.waiting import is_over
+from flowcage.seam.stored import StoredRun
 from flowcage.server import discretion
-from flowcage.store.records import StoredRun
 from flowcage.store.store import Store
 
 T = TypeVar("T")

@@ -11,12 +11,12 @@ from typing import Any, TypeVar
 import pydantic_core
 
 from flowcage.seam.errors import WorkflowError
-from flowcage.seam.events import DetailEvent
+from flowcage.seam.events import Event
 from flowcage.seam.limits import MIB
 from flowcage.seam.meta import Meta
-from flowcage.seam.plan import Plan, Reuse
 from flowcage.seam.questions import Question
 from flowcage.seam.results import ChildFailure, RunSummary
+from flowcage.seam.spec import Plan, Reuse
 from flowcage.seam.spending import Charge, Usage
 from flowcage.seam.turns import Turn
 from flowcage.store.base import CutOff
@@ -149,7 +149,7 @@ class Journal:
         self._stop_listening()
         self._writer.send(self._release)
 
-    def add_event(self, event: DetailEvent, call_key: str | None) -> None:
+    def add_event(self, event: Event, call_key: str | None) -> None:
         self._entries().rows["events"].append(event_row(event, call_key))
 
     def add_child_event(self, number: int, kind: str, call_key: str | None, fields: dict[str, Any]) -> None:

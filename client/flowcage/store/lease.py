@@ -9,7 +9,7 @@ from typing import Any
 
 from flowcage.seam.errors import ErrorCode, WorkflowError
 from flowcage.seam.meta import Meta
-from flowcage.seam.plan import Plan, Reuse
+from flowcage.seam.spec import Plan, Reuse
 from flowcage.seam.spending import Charge
 from flowcage.seam.turns import Turn
 from flowcage.store.base import Connection, CutOff, Database, Hold, Row, again_if_outdated, insert, taken_over

@@ -1,22 +1,24 @@
 """Looking up stored runs, from any process. These calls block."""
 
+import asyncio
 import json
 import re
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from typing import Any
 
 from flowcage.seam.errors import ErrorCode, WorkflowError, invalid
 from flowcage.seam.meta import Meta
-from flowcage.seam.plan import Plan
 from flowcage.seam.results import ChildFailure, RunSummary, cancelled_message
+from flowcage.seam.spec import Launch, Plan
 from flowcage.seam.spending import CallSpend, Spend, Usage
+from flowcage.seam.stored import Status, StoredCall, StoredEvent, StoredRun
 from flowcage.seam.text import one_line
 from flowcage.seam.turns import Turn
 from flowcage.store.base import Connection, Database, Row
 from flowcage.store.history import last_event, read_charges, read_spend_by_call
 from flowcage.store.lease import read_turns
-from flowcage.store.records import Command, Status, StoredCall, StoredEvent, StoredRun, read, read_plan, read_question
+from flowcage.store.records import Command, read, read_plan, read_question
 from flowcage.store.schema import UNFINISHED
 from flowcage.store.unowned import LATEST, read_events, summary_from_records
 
@@ -45,6 +47,12 @@ class Reader:
     @property
     def scope(self) -> str | None:
         return scope_of(self.origin)
+
+    async def watch(self) -> AsyncIterator[None]:
+        """Yields at once, and then each time that the store may have changed."""
+        while True:
+            yield
+            await asyncio.sleep(0.1)
 
     def runs(self, limit: int = -1) -> list[StoredRun]:
         """By their latest start, newest first."""
@@ -240,6 +248,11 @@ class Reader:
             *(run_id, read(Meta, meta), status, attempt, created_at, started_at, ended_at, summary, json.loads(origin)),
             scope=scope and json.loads(scope),
             paused=bool(paused),
+            launch=Launch(
+                "cli" if "flags" in (notes := json.loads(origin)) else "sdk",
+                notes.get("directory"),
+                notes.get("flags", {}),
+            ),
             questions=tuple(questions),
             wakes_at=due_at if status == "suspended" and not paused else None,
         )

@@ -4,69 +4,25 @@ import dataclasses
 import json
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, Literal, TypeVar, get_args
+from typing import Any, TypeVar, get_args
 
 import pydantic_core
 from pydantic import BaseModel
 
 from flowcage.seam.agents import FailureKind, Usage
 from flowcage.seam.errors import ErrorCode, WorkflowError
-from flowcage.seam.events import DetailEvent, RunInfo, UnknownEvent
+from flowcage.seam.events import Event, RunInfo, UnknownEvent
 from flowcage.seam.meta import Meta
-from flowcage.seam.plan import Plan, Reuse
 from flowcage.seam.questions import Question
-from flowcage.seam.results import ChildFailure, RunSummary, StopReason
+from flowcage.seam.spec import Plan, Reuse
 from flowcage.seam.spending import Charge
 from flowcage.seam.turns import Turn
 from flowcage.store.base import Row
 
 Model = TypeVar("Model", bound=BaseModel)
-Status = Literal[StopReason, "running", "interrupted", "queued", "suspended"]
 # Where a later release may use a value that this one lacks, and what stands in for it.
 _OPEN_SETS = {"error_code": (tuple(ErrorCode), None), "kind": (get_args(FailureKind), "error")}
 _IN_COLUMNS = {"run", "number", "time", "attempt", "type"}
-
-
-@dataclass(frozen=True)
-class StoredRun:
-    """A run as of its latest attempt. Times are seconds since the epoch."""
-
-    id: str
-    meta: Meta
-    status: Status
-    attempt: int
-    created_at: float
-    started_at: float
-    ended_at: float | None
-    summary: RunSummary | None
-    origin: dict[str, Any]
-    scope: str | None = None
-    paused: bool = False
-    questions: tuple[Question, ...] = ()
-    """Those that are waiting for an answer."""
-    wakes_at: float | None = None
-    """For a suspended run that will go on by itself."""
-
-
-@dataclass(frozen=True)
-class StoredEvent:
-    id: int
-    attempt: int
-    time: float
-    call_key: str | None
-    event: DetailEvent
-
-
-@dataclass(frozen=True)
-class StoredCall:
-    """The reply that a resume would reuse, or else the latest try of the call, which may still be running."""
-
-    attempt: int
-    prompt: str
-    options: dict[str, Any]
-    reply_json: str | None
-    failure: ChildFailure | None
-    usage: Usage | None
 
 
 @dataclass(frozen=True)
@@ -87,7 +43,7 @@ def to_json(model: BaseModel, *without: str) -> bytes:
     return model.__pydantic_serializer__.to_json(model, exclude=set(without) or None, exclude_none=True)
 
 
-def event_row(event: DetailEvent, call_key: str | None) -> Row:
+def event_row(event: Event, call_key: str | None) -> Row:
     data = event.__pydantic_serializer__.to_json(event, exclude=_IN_COLUMNS, exclude_none=True)
     seq = event.__dict__.get("seq")
     return event.run.id, event.number, event.attempt, event.time, event.type, call_key, seq, data
@@ -107,7 +63,7 @@ def read_error(text: bytes) -> WorkflowError:
     return WorkflowError(fields["error_code"] or ErrorCode.AGENT_RESULT, fields["message"], limit=fields["limit"])
 
 
-def read_event(run: RunInfo, number: int, attempt: int, time: float, kind: str, data: bytes) -> DetailEvent:
+def read_event(run: RunInfo, number: int, attempt: int, time: float, kind: str, data: bytes) -> Event:
     fields = _load(data) | {"run": run, "number": number, "attempt": attempt, "time": time, "type": kind}
     if kind in _event_classes():
         return _event_classes()[kind].model_validate(fields, extra="ignore")
@@ -176,5 +132,5 @@ _DECODER = json.JSONDecoder(object_hook=_with_known_values)
 
 
 @cache
-def _event_classes() -> dict[str, type[DetailEvent]]:
-    return {kind.model_fields["type"].default: kind for kind in get_args(DetailEvent) if kind is not UnknownEvent}
+def _event_classes() -> dict[str, type[Event]]:
+    return {kind.model_fields["type"].default: kind for kind in get_args(Event) if kind is not UnknownEvent}

@@ -7,7 +7,9 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from flowcage.seam.clock import Clock
 from flowcage.seam.errors import misconfigured, needs_extra
+from flowcage.seam.spec import Launch
 from flowcage.store.sqlite.database import Sqlite
 from flowcage.store.store import Store
 
@@ -29,7 +31,18 @@ class RunStore(Store):
     path: Path | None = None
     """`None` in PostgreSQL."""
 
-    def __init__(self, path: str | PathLike[str], origin: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self,
+        path: str | PathLike[str],
+        origin: Mapping[str, Any] | None = None,
+        *,
+        scope: str | None = None,
+        launch: Launch | None = None,
+        clock: Clock | None = None,
+    ) -> None:
+        origin = dict(origin or {}) | ({"scope": scope} if scope else {})
+        if launch is not None:
+            origin |= {"directory": launch.directory} | ({"flags": launch.settings} if launch.launcher == "cli" else {})
         refuse_a_switch(path)
         if is_url(path):
             with needs_extra("postgres", "a store in PostgreSQL"):

@@ -11,14 +11,15 @@ from typing import Any, Literal
 
 from flowcage.seam.errors import ErrorCode, WorkflowError, invalid
 from flowcage.seam.meta import Meta
-from flowcage.seam.plan import Plan, Reuse
 from flowcage.seam.questions import Question
+from flowcage.seam.spec import Plan, Reuse
+from flowcage.seam.stored import StoredRun
 from flowcage.seam.text import one_line
 from flowcage.store.base import Connection, Hold, again_if_outdated, insert
 from flowcage.store.history import History, read_history
 from flowcage.store.lease import NEW_ATTEMPT, NEW_RUN, STANDING, Entries, Lease, Standing, attempt_row, is_due
 from flowcage.store.reader import ID_LENGTH, Reader, pending_cancel
-from flowcage.store.records import Command, StoredRun, read_plan, read_question, read_reuse
+from flowcage.store.records import Command, read_plan, read_question, read_reuse
 from flowcage.store.schema import UNFINISHED
 from flowcage.store.unowned import end_unowned
 

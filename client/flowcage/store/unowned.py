@@ -7,10 +7,11 @@ from flowcage.seam.events import AgentEndEvent, AgentStartEvent, DroppedEvent, E
 from flowcage.seam.meta import Meta
 from flowcage.seam.results import RunSummary
 from flowcage.seam.spending import CallSpend, Spend
+from flowcage.seam.stored import StoredEvent
 from flowcage.store.base import Connection, insert
 from flowcage.store.history import last_event, read_charges, read_spend_by_call, read_worktrees
 from flowcage.store.lease import EndRecord, end_attempt
-from flowcage.store.records import StoredEvent, event_row, read, read_event, to_json
+from flowcage.store.records import event_row, read, read_event, to_json
 
 LATEST = "FROM runs JOIN attempts ON run_id = id AND attempts.attempt = runs.attempt"
 

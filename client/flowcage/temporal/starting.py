@@ -11,7 +11,7 @@ from temporalio.common import Priority, WorkflowIDConflictPolicy
 from temporalio.exceptions import ApplicationError
 
 from flowcage.seam.errors import WorkflowError, invalid
-from flowcage.store.records import StoredRun
+from flowcage.seam.stored import StoredRun
 from flowcage.temporal.workflow import RunOrder, RunWorkflow, workflow_id
 
 TASK_QUEUE = "flowcage"

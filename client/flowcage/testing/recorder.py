@@ -3,9 +3,9 @@
 import asyncio
 from typing import Any, get_args
 
-from flowcage.seam.events import DetailEvent, Event, UnknownEvent
+from flowcage.seam.events import AgentEndEvent, AgentStartEvent, Event, UnknownEvent
 
-_TYPES = [kind.model_fields["type"].default for kind in get_args(DetailEvent) if kind is not UnknownEvent]
+_TYPES = [kind.model_fields["type"].default for kind in get_args(Event) if kind is not UnknownEvent]
 
 
 class EventRecorder:
@@ -47,7 +47,7 @@ class EventRecorder:
             if (event.type == "workflow/start") == (run_id in running):
                 raise AssertionError(f"{event.type} came out of turn in run {run_id}")
             children = running.setdefault(run_id, set())
-            if event.type == "workflow/agent-start" or event.type == "workflow/agent-end":
+            if isinstance(event, AgentStartEvent | AgentEndEvent):
                 if (event.type == "workflow/agent-start") == (event.seq in children):
                     raise AssertionError(f"{event.type} of child {event.seq} came out of turn in run {run_id}")
                 children ^= {event.seq}

@@ -5,10 +5,11 @@ import logging
 from collections.abc import Awaitable
 from contextlib import AsyncExitStack, ExitStack, suppress
 
+from flowcage.engine.engine import Engine
+from flowcage.engine.run.handle import Run
 from flowcage.runs.summary import cost_of
 from flowcage.runs.view import RunView
-from flowcage.seam.engine import Run, WorkflowEngine
-from flowcage.seam.events import DetailEvent, SuspendedEvent
+from flowcage.seam.events import Event, SuspendedEvent
 from flowcage.seam.results import RunResult
 from flowcage.seam.text import one_line
 from flowcage.tool.base import OnProgress
@@ -32,7 +33,7 @@ def progress_line(view: RunView) -> str:
 
 
 async def see_through(
-    engine: WorkflowEngine, starting: Awaitable[Run], on_progress: OnProgress | None
+    engine: Engine, starting: Awaitable[Run], on_progress: OnProgress | None
 ) -> tuple[Run, RunResult | None, RunView]:
     """Wait for a run to start and settle. It is disposed however this ends.
 
@@ -40,7 +41,7 @@ async def see_through(
     """
     view, changed, waiting = RunView(log_lines=LOG_LINES), asyncio.Event(), asyncio.Event()
 
-    def listen(event: DetailEvent) -> None:
+    def listen(event: Event) -> None:
         if event.run.id == run.id:
             view.apply(event)
             changed.set()
@@ -51,7 +52,7 @@ async def see_through(
         run = await owning.enter_async_context(await starting)
         with ExitStack() as undo:
             # Only the start is missed: the script begins once this task has yielded.
-            undo.callback(engine.subscribe(listen, detail=True))
+            undo.callback(engine.subscribe(listen))
             if on_progress is not None:
                 heading = f"{one_line(run.meta.name, 80)} ({run.id})"
                 undo.callback(asyncio.create_task(_report(heading, view, changed, on_progress)).cancel)

@@ -4,9 +4,9 @@ import json
 from importlib.resources import files
 from typing import Any
 
+from flowcage.engine.engine import Engine
 from flowcage.providers.checks import checked_count
 from flowcage.runs.summary import account, count
-from flowcage.seam.engine import WorkflowEngine
 from flowcage.seam.errors import misconfigured
 from flowcage.seam.results import RunResult
 from flowcage.seam.spending import check_dollars
@@ -37,7 +37,7 @@ class RalphTool(Tool):
 
     def __init__(
         self,
-        engine: WorkflowEngine,
+        engine: Engine,
         *,
         name: str = "ralph",
         subagent_provider: str | None = None,

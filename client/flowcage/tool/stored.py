@@ -9,8 +9,8 @@ from flowcage.runs.client import Runs
 from flowcage.runs.stored import cancel, follow, read_view
 from flowcage.runs.view import RunView
 from flowcage.seam.errors import ErrorCode, WorkflowError
+from flowcage.seam.stored import StoredRun
 from flowcage.seam.text import one_line
-from flowcage.store.records import StoredRun
 from flowcage.store.run_store import RunStore
 from flowcage.tool.progress import LOG_LINES
 
@@ -31,7 +31,7 @@ class ReachableRuns:
         try:
             if _WHOLE_ID.fullmatch(run_id):
                 run = await Runs(self._store).get(run_id)
-                if run.origin.get("scope") == self._store.origin.get("scope"):
+                if run.scope == self._store.origin.get("scope"):
                     return run
         except WorkflowError as error:
             if error.code != ErrorCode.RUN_NOT_FOUND:

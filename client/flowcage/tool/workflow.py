@@ -8,12 +8,12 @@ from typing import Any
 from anyio.to_thread import run_sync
 
 from flowcage.engine.engine import Engine
+from flowcage.engine.run.handle import Run
 from flowcage.project.workflows import find_by_name, read_script, saved_workflows
 from flowcage.providers.checks import checked_count
-from flowcage.seam.agents import Provider
 from flowcage.seam.dialects import DialectName, select_dialect
-from flowcage.seam.engine import Run
 from flowcage.seam.errors import ErrorCode, WorkflowError, invalid, misconfigured
+from flowcage.seam.providers import ProviderLike
 from flowcage.seam.spending import check_dollars
 from flowcage.seam.text import one_line
 from flowcage.tool.arguments import decoded
@@ -139,7 +139,7 @@ class WorkflowTool(Tool):
                 earlier = await self._runs.find(arguments["resumeFromRunId"])
                 # The host's limits are given again, but the run keeps the provider that it began with.
                 options["subagent_provider"] = None
-                return await self._engine.resume(earlier.id, keep_spent=True, **options)
+                return await self._engine.resume(earlier.id, **options)
             if missing := [key for key in self._guide.required_to_start() if key not in options]:
                 others = " or ".join(
                     key for key in ("name", "resumeFromRunId") if key in self.input_schema["properties"]
@@ -193,7 +193,7 @@ def _require_header(script: str) -> None:
         )
 
 
-def _provider(engine: Engine, name: str | None) -> Provider:
+def _provider(engine: Engine, name: str | None) -> ProviderLike:
     for known, provider in engine.providers.items():
         if name in (None, known):
             return provider

@@ -12,7 +12,7 @@ from anyio.to_thread import run_sync
 
 from flowcage import AgentReply, Engine, ProcessSandbox, Runs, RunStore
 from flowcage.seam.meta import Meta
-from flowcage.seam.plan import Plan, Reuse
+from flowcage.seam.spec import Plan, Reuse
 from flowcage.store.lease import add_to_scope
 from flowcage.testing import EventRecorder, ScriptedProvider
 from tests.support.bench import meddle, refused

@@ -11,7 +11,7 @@ import pytest
 from flowcage import Engine, ProcessSandbox, Runs, RunStore, WorkflowError
 from flowcage.config import load_config
 from flowcage.seam.meta import Meta
-from flowcage.seam.plan import Plan
+from flowcage.seam.spec import Plan
 from flowcage.store.copying import copy_runs
 from flowcage.store.schema import TABLES
 from tests.support.bench import meddle, refused

@@ -15,12 +15,12 @@ from flowcage.cli.setup.answers import Attendant
 from flowcage.cli.setup.flags import Flags
 from flowcage.cli.setup.signals import run_interruptibly
 from flowcage.engine.engine import Engine
+from flowcage.engine.run.handle import Run
 from flowcage.runs.results import read_result
 from flowcage.runs.stored import read_view
 from flowcage.runs.view import RunView
-from flowcage.seam.engine import Run
 from flowcage.seam.results import RunResult, RunSummary
-from flowcage.store.records import StoredRun
+from flowcage.seam.stored import StoredRun
 from flowcage.store.run_store import RunStore
 
 
@@ -47,7 +47,7 @@ def attempt(
         shown = None if let_go else display.enter_context(progress(view, store, warnings=False))
         attendant = Attendant(shown.quiet if shown else nullcontext, stays_awake=let_go is not None)
         for listener in [*([shown.see] if shown else []), attendant.see]:
-            engine.subscribe(listener, detail=True)
+            engine.subscribe(listener)
 
         async def attend(run: Run) -> None:
             await attendant.until_nobody_can_answer(engine.runs(), run.id, adopted=adopted is not None)
@@ -109,6 +109,7 @@ async def _see_through(
 def _as_stored(run: Run, result: RunResult, view: RunView) -> StoredRun:
     """There may be no store to ask."""
     attempt = view.latest
+    assert result.stop_reason != "left"
     return StoredRun(
         id=run.id,
         meta=run.meta,

@@ -11,8 +11,8 @@ from flowcage.seam.errors import ErrorCode, WorkflowError, invalid
 from flowcage.seam.text import one_line
 
 if TYPE_CHECKING:
+    from flowcage.seam.stored import StoredRun
     from flowcage.seam.workspace import Changes
-    from flowcage.store.records import StoredRun
 
 Source = Annotated[
     str | None, Option("--from", metavar="BRANCH", help="Take the changes on this branch of the run's workspace.")

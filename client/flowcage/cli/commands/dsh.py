@@ -16,7 +16,7 @@ from flowcage.seam.errors import invalid, misconfigured
 if TYPE_CHECKING:
     from flowcage.config import Config
     from flowcage.engine.engine import Engine
-    from flowcage.seam.agents import Provider
+    from flowcage.seam.providers import ProviderLike
 
 _FLAGS = ("sandbox", "limit", "config", "store", "no_store")
 # With -P, Python imports nothing from the project, in which dsh starts the process.
@@ -59,14 +59,14 @@ def engine(flags: Flags) -> None:
     from flowcage.cli.setup.stores import store_for_new_runs
     from flowcage.dsh.run import serve_run
     from flowcage.engine.engine import Engine
+    from flowcage.seam.spec import Launch
     from flowcage.store.run_store import RunStore
 
-    def make_engine(providers: Mapping[str, "Provider"], origin: Mapping[str, Any]) -> "Engine":
+    def make_engine(providers: Mapping[str, "ProviderLike"], origin: Mapping[str, Any]) -> "Engine":
         config = _configure(flags)
         store = None
         if (address := store_for_new_runs(flags, config)) is not None:
-            # With no flags in its origin, no other command takes it for a run that it could go on with.
-            store = RunStore(address, {**origin, "directory": str(Path.cwd())})
+            store = RunStore(address, origin, launch=Launch("dsh", str(Path.cwd())))
         sandbox = config.sandbox.model_copy(update={"warm": 0}).build()
         return Engine(providers, limits=config.limits, sandbox=sandbox, store=store)
 

@@ -56,7 +56,7 @@ def mcp(
     # Taken out, since children that are commands inherit the environment, and could then start runs of their own.
     token = os.environ.pop(TOKEN_VARIABLE, None)
     config = configure(flags)
-    engine = build_engine(flags, config=config, server=True, origin={"scope": f"mcp:{Path.cwd()}"})
+    engine = build_engine(flags, config=config, server=True, scope=f"mcp:{Path.cwd()}")
     ceiling = server_ceiling(max_cost, engine)
     about_agents = _about_agents(flags, config)
     tools: list[Tool] = [

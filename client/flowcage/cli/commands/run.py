@@ -120,7 +120,7 @@ def resume(
     else:
         setup.warn_if_edited(config.limits)
     with setup.in_its_directory():
-        engine = build_engine(setup.flags, config=config, origin=setup.run.origin)
+        engine = build_engine(setup.flags, config=config, scope=setup.run.scope)
         options |= setup.options(next(iter(engine.providers)))
         raise Exit(
             attempt(engine, setup.flags, lambda: engine.resume(setup.run.id, **options), let_go, as_json=as_json)

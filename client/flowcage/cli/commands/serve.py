@@ -77,7 +77,7 @@ def serve(
             await runs.list(limit=1)
             await stack.enter_async_context(hosted(app, listener))
             if engine is not None:
-                engine.subscribe(note_event, detail=True)
+                engine.subscribe(note_event)
                 await stack.enter_async_context(engine)
                 await stack.enter_async_context(engine.work(drain_seconds=drain, keep_days=keep_days))
             role = f"with the provider {next(iter(engine.providers))!r}" if engine else "only to show and steer them"

@@ -12,7 +12,7 @@ from flowcage.seam.errors import WorkflowError, invalid
 if TYPE_CHECKING:
     from flowcage.runs.client import Runs
     from flowcage.seam.questions import Question
-    from flowcage.store.records import StoredRun
+    from flowcage.seam.stored import StoredRun
 
 # Workers, and the command that started a run, look four times a second.
 _OTHERS_FIRST_SECONDS = 1.0
@@ -176,7 +176,7 @@ def _is_ours_to_take(run: "StoredRun") -> bool:
     """Only a command's run has stored what its children are."""
     from flowcage.runs.waiting import is_due
 
-    return "flags" in run.origin and (is_due(run) or (run.status == "interrupted" and not run.paused))
+    return run.launch.launcher == "cli" and (is_due(run) or (run.status == "interrupted" and not run.paused))
 
 
 def _go_on(flags: Flags, run: "StoredRun", let_go: Callable[[str], None] | None, *, as_json: bool) -> int:
@@ -190,7 +190,7 @@ def _go_on(flags: Flags, run: "StoredRun", let_go: Callable[[str], None] | None,
     try:
         setup = ResumeSetup(run.id, flags)
         with setup.in_its_directory():
-            engine = build_engine(setup.flags, origin=run.origin)
+            engine = build_engine(setup.flags, scope=run.scope)
             return attempt(engine, setup.flags, lambda: engine.adopt(run.id), let_go, as_json=as_json, adopted=run)
     except WorkflowError:
         output.note(f"that is stored, but the run cannot go on here yet; later: {command('unpause', store, run.id)}")

@@ -10,7 +10,7 @@ from flowcage.cli.setup.flags import LOSS, STORE, Flags, RunId, takes_flags
 
 if TYPE_CHECKING:
     from flowcage.cli.display.progress import EventDisplay
-    from flowcage.store.records import StoredRun
+    from flowcage.seam.stored import StoredRun
     from flowcage.store.run_store import RunStore
 
 
@@ -60,7 +60,7 @@ def watch(
         raise Exit(output.CANCELLED) from None
     if run.status in WAITING:
         raise Exit(output.WAITING)
-    allow_loss = flags.allow_loss or ("allow_loss" in run.origin.get("flags", ()) and not flags.fail_on_loss)
+    allow_loss = flags.allow_loss or ("allow_loss" in run.launch.settings and not flags.fail_on_loss)
     raise Exit(output.FAILED if run.summary is None else exit_code(run.summary, allow_loss=allow_loss))
 
 

@@ -10,7 +10,7 @@ from flowcage.seam.errors import invalid
 from flowcage.seam.text import one_line
 
 if TYPE_CHECKING:
-    from flowcage.seam.events import DetailEvent
+    from flowcage.seam.events import Event
 
 
 @takes_flags(*all_but("dry_run", "no_store", *LOSS, *DRY_RUN_DETAILS))
@@ -64,11 +64,11 @@ def worker(
                 output.note(f"{interruption}; draining for up to {drain_seconds:g} s")
         output.note("drained")
 
-    engine.subscribe(note_event, detail=True)
+    engine.subscribe(note_event)
     run_interruptibly(serve())
 
 
-def note_event(event: "DetailEvent") -> None:
+def note_event(event: "Event") -> None:
     from flowcage.runs.summary import ending_of
     from flowcage.seam.events import ContinuedEvent, EndEvent, StartEvent, SuspendedEvent
 

@@ -6,8 +6,8 @@ from flowcage.runs.children import child_usage, headed
 from flowcage.runs.summary import tokens_and_cost
 from flowcage.runs.view import RunView
 from flowcage.seam.errors import invalid
+from flowcage.seam.stored import StoredRun
 from flowcage.seam.text import one_line
-from flowcage.store.records import StoredRun
 from flowcage.store.run_store import RunStore
 
 

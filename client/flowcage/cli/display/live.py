@@ -23,7 +23,7 @@ from flowcage.runs.view import CallStatus, CallView, PhaseView, RunView
 from flowcage.seam.events import (
     AgentEndEvent,
     ContinuedEvent,
-    DetailEvent,
+    Event,
     LogEvent,
     QuestionEvent,
     StartEvent,
@@ -53,7 +53,7 @@ class LiveTable:
     With `steering`, that thread also reads the keys.
     """
 
-    def __init__(self, view: RunView, line_for: Callable[[DetailEvent], str | None], steering: Steering | None) -> None:
+    def __init__(self, view: RunView, line_for: Callable[[Event], str | None], steering: Steering | None) -> None:
         self._steering = steering
         self._keyboard = Keyboard() if steering else None
         self._refreshed_at = 0.0
@@ -76,7 +76,7 @@ class LiveTable:
         self._ended.set()
         self._thread.join()
 
-    def see(self, event: DetailEvent) -> None:
+    def see(self, event: Event) -> None:
         with self._lock:
             self._view.apply(event)
             if self._steering:

@@ -15,7 +15,7 @@ from flowcage.seam.events import (
     AgentStartEvent,
     AnswerEvent,
     ContinuedEvent,
-    DetailEvent,
+    Event,
     LogEvent,
     PhaseEvent,
     QuestionEvent,
@@ -31,7 +31,7 @@ _LOG_LENGTH = 4000
 
 @dataclass(frozen=True)
 class EventDisplay:
-    see: Callable[[DetailEvent], None]
+    see: Callable[[Event], None]
     """Applies an event to the view, and shows it."""
     quiet: Callable[[], AbstractContextManager[object]] = nullcontext
     """Inside it nothing is redrawn, so that a person can type."""
@@ -44,10 +44,10 @@ def progress(view: RunView, store: Store | None, *, warnings: bool) -> Iterator[
     The process that owns a run needs no `warnings`, since its log shows them.
     """
 
-    def line_for(event: DetailEvent) -> str | None:
+    def line_for(event: Event) -> str | None:
         return _event_line(event) if warnings or not isinstance(event, WarningEvent) else None
 
-    def print_line(event: DetailEvent) -> None:
+    def print_line(event: Event) -> None:
         view.apply(event)
         if line := line_for(event):
             output.note(line)
@@ -73,7 +73,7 @@ def warning_line(warning: str) -> str:
     return f"warning: {one_line(warning, 2000)}"
 
 
-def _event_line(event: DetailEvent) -> str | None:
+def _event_line(event: Event) -> str | None:
     match event:
         case StartEvent():
             return f"run {event.run.id}: {one_line(event.run.meta.name, 80)}"

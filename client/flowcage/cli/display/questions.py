@@ -6,8 +6,8 @@ from flowcage.cli.display import output
 from flowcage.cli.display.advice import command
 from flowcage.runs.waiting import is_due, waits_for
 from flowcage.seam.questions import Question
+from flowcage.seam.stored import StoredRun
 from flowcage.seam.text import exact_json, one_line
-from flowcage.store.records import StoredRun
 from flowcage.store.run_store import RunStore
 
 
@@ -46,7 +46,7 @@ def print_waiting(store: RunStore, run: StoredRun) -> None:
     print_questions(store, run)
     if run.paused:
         output.note(f"to let it go on: {command('unpause', store, run.id)}")
-    elif is_due(run) and "flags" in run.origin:
+    elif is_due(run) and run.launch.launcher == "cli":
         output.note(f"to go on with it here: {command('unpause', store, run.id)}")
 
 

@@ -4,9 +4,9 @@ from typing import Any
 
 from flowcage.runs.results import stored_changes
 from flowcage.runs.view import CallView, PhaseView, RunView
-from flowcage.seam.events import DetailEvent, QuestionEvent
+from flowcage.seam.events import Event, QuestionEvent
+from flowcage.seam.stored import StoredRun
 from flowcage.seam.workspace import Changes
-from flowcage.store.records import StoredRun
 from flowcage.store.run_store import RunStore
 
 
@@ -47,7 +47,7 @@ def changes_record(changes: Changes | None) -> dict[str, Any] | None:
     return None if changes is None else changes.model_dump(exclude={"patch"})
 
 
-def event_record(event: DetailEvent) -> dict[str, Any]:
+def event_record(event: Event) -> dict[str, Any]:
     # A question's arguments and schema are JSON already, and may hold half a character, which pydantic refuses.
     return event.model_dump(mode="python" if isinstance(event, QuestionEvent) else "json", exclude={"run"})
 

@@ -12,7 +12,7 @@ from flowcage.runs.results import stored_changes
 from flowcage.runs.summary import phase_name
 from flowcage.runs.view import PhaseView, RunView
 from flowcage.runs.waiting import WAITING
-from flowcage.store.records import StoredRun
+from flowcage.seam.stored import StoredRun
 from flowcage.store.run_store import RunStore
 
 _MOST_RUNNING = 64

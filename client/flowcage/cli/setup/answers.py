@@ -17,7 +17,7 @@ from flowcage.cli.display.questions import kind_of_answer, question_text
 from flowcage.runs.client import Runs
 from flowcage.runs.waiting import needs_an_answer
 from flowcage.seam.errors import ErrorCode, WorkflowError, invalid
-from flowcage.seam.events import DetailEvent, QuestionEvent
+from flowcage.seam.events import Event, QuestionEvent
 from flowcage.seam.questions import Question
 from flowcage.seam.text import well_formed
 from flowcage.seam.values import read_scalar
@@ -61,7 +61,7 @@ class Attendant:
         self._hung_up = False
         self.gave_up = False
 
-    def see(self, event: DetailEvent) -> None:
+    def see(self, event: Event) -> None:
         if isinstance(event, QuestionEvent):
             self._asked.set()
 

@@ -1,7 +1,6 @@
 """From flags to an `Engine`."""
 
 import dataclasses
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +15,15 @@ from flowcage.config.sandboxes import DAEMON_SECONDS
 from flowcage.engine.engine import Engine
 from flowcage.providers.tool_rules import NO_TOOLS
 from flowcage.sandbox.base import Sandbox
-from flowcage.seam.agents import Provider
+from flowcage.seam.providers import ProviderLike
+from flowcage.seam.spec import Launch
 from flowcage.store.run_store import RunStore
 
 
 def build_engine(
-    flags: Flags, *, config: Config | None = None, server: bool = False, origin: Mapping[str, Any] | None = None
+    flags: Flags, *, config: Config | None = None, server: bool = False, scope: str | None = None
 ) -> Engine:
-    """Each stored run keeps `origin`, and what `flowcage resume` needs to build this engine again.
+    """Each stored run belongs to `scope`, and keeps what `flowcage resume` needs to build this engine again.
 
     A `server` keeps sandboxes warm and never falls back to the process sandbox, and neither do resumes of its runs.
     `config` is `configure(flags)`, for a caller that already has it.
@@ -33,11 +33,11 @@ def build_engine(
     if server:
         flags = dataclasses.replace(flags, sandbox=config.sandbox.chosen or "docker")
     sandbox = config.sandbox.build() if server else cold_sandbox(flags, config)
-    workspace, store = config.workspace.build(), _store(flags, config, origin or {})
+    workspace, store = config.workspace.build(), _store(flags, config, scope)
     return Engine(providers, limits=config.limits, sandbox=sandbox, store=store, workspace=workspace)
 
 
-def _providers(flags: Flags, config: Config, *, server: bool) -> dict[str, Provider]:
+def _providers(flags: Flags, config: Config, *, server: bool) -> dict[str, ProviderLike]:
     if flags.dry_run:
         from flowcage.providers.dry_run import DryRunProvider
 
@@ -53,7 +53,7 @@ def _providers(flags: Flags, config: Config, *, server: bool) -> dict[str, Provi
     return {name: provider}
 
 
-def chosen_provider(flags: Flags, config: Config) -> Provider:
+def chosen_provider(flags: Flags, config: Config) -> ProviderLike:
     return choose_provider(flags, config)[1].build(config.build_agent_types())
 
 
@@ -82,9 +82,8 @@ def _missing_daemon() -> str | None:
     return None
 
 
-def _store(flags: Flags, config: Config, origin: Mapping[str, Any]) -> RunStore | None:
+def _store(flags: Flags, config: Config, scope: str | None) -> RunStore | None:
     if (address := store_for_new_runs(flags, config)) is None:
         return None
     kept = {name: value for name, value in flags.given().items() if name != "store"}
-    launch = {"directory": str(Path.cwd()), "flags": without_keys(kept)}
-    return RunStore(address, origin={**origin, **launch})
+    return RunStore(address, scope=scope, launch=Launch("cli", str(Path.cwd()), without_keys(kept)))

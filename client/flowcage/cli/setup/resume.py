@@ -29,8 +29,8 @@ class ResumeSetup:
         self.run = store.get(run)
         self._given = given
         self._plan = store.plan(self.run.id)
-        self._directory = Path(self.run.origin.get("directory") or Path.cwd())
-        earlier = self.run.origin.get("flags") or {"provider": self._plan.subagent_provider}
+        self._directory = Path(self.run.launch.directory or Path.cwd())
+        earlier = self.run.launch.settings or {"provider": self._plan.subagent_provider}
         if unknown := earlier.keys() - set(ALL):
             raise invalid(f"run {self.run.id} uses {min(unknown)}, a setting of a newer flowcage; upgrade flowcage")
         self.flags = dataclasses.replace(

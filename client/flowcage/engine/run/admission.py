@@ -12,7 +12,7 @@ from flowcage.schemas.vetting import unknown_keywords, vet_schema
 from flowcage.seam import values
 from flowcage.seam.agents import Effort
 from flowcage.seam.errors import ErrorCode, WorkflowError, invalid
-from flowcage.seam.questions import StandIn
+from flowcage.seam.providers import as_provider
 from flowcage.seam.text import clip
 from flowcage.wire import messages as m
 
@@ -75,7 +75,7 @@ class Admission:
             raise invalid("sh(): a command or a folder cannot hold a NUL character")
 
     def _check_question(self, ask: m.Ask) -> None:
-        if self._setup.journal is None and not isinstance(self._setup.provider, StandIn):
+        if self._setup.journal is None and not as_provider(self._setup.provider).is_dry_run:
             raise invalid("ask() needs a stored run to wait in: drop --no-store, or give Engine(..., store=PATH)")
         if ask.schema is not None:
             if not ask.schema.startswith("{") or '"$ref"' in ask.schema or '"$schema":' in ask.schema:

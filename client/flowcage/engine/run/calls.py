@@ -104,6 +104,7 @@ class Call:
         """Fields of its events."""
         return {
             "seq": self.seq,
+            "kind": "command" if self.is_command else "agent",
             "label": self.label,
             "phase": self.phase,
             "child_id": self.child_id,

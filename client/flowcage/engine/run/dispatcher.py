@@ -27,7 +27,7 @@ from flowcage.engine.scheduler import SlotQueue
 from flowcage.seam.agents import AgentFailed, AgentReply, PromptRejected, children_over
 from flowcage.seam.errors import ErrorCode, WorkflowError, describe, unwrap
 from flowcage.seam.events import Outcome
-from flowcage.seam.questions import StandIn
+from flowcage.seam.providers import as_provider
 from flowcage.seam.text import LONG_TEXT
 from flowcage.store.history import StoredOutcome
 from flowcage.wire import messages as m
@@ -220,7 +220,7 @@ class Dispatcher:
         loss = self._judge.loss(child.call, error)
         # These cost nothing, so there is nothing for the breaker to save.
         is_free = (
-            child.call.is_command or isinstance(error, PromptRejected) or isinstance(self._setup.provider, StandIn)
+            child.call.is_command or isinstance(error, PromptRejected) or as_provider(self._setup.provider).is_dry_run
         )
         if not is_free and loss.failure.reason != STOPPED:
             self._breaker.note_failure(loss.failure, child.request.prompt if child.request else "")

@@ -7,12 +7,12 @@ from typing import Any, TypeVar
 from flowcage.engine.listeners import Listeners
 from flowcage.engine.run.setup import Setup
 from flowcage.seam import events
-from flowcage.seam.events import AgentEndEvent, AgentQueuedEvent, AgentStartEvent, DetailEvent, RunInfo
+from flowcage.seam.events import AgentEndEvent, AgentQueuedEvent, AgentStartEvent, Event, RunInfo
 from flowcage.seam.spending import CallSpend
 
-E = TypeVar("E", bound=DetailEvent)
+E = TypeVar("E", bound=Event)
 # A continuation replays the script, which causes these again.
-_REPEATED: dict[type[DetailEvent], str] = {
+_REPEATED: dict[type[Event], str] = {
     kind: kind.model_fields["type"].default
     for kind in (
         *(events.StartEvent, events.PhaseEvent, events.LogEvent, events.DroppedEvent),
@@ -35,14 +35,14 @@ class Events:
         self._open = dict(setup.history.progress.running)
         self._closed = False
 
-    def emit(self, kind: type[DetailEvent], call_key: str | None = None, **fields: Any) -> None:
+    def emit(self, kind: type[Event], call_key: str | None = None, /, **fields: Any) -> None:
         if self._closed or (self._heard and self._was_heard(kind, call_key)):
             return
         if call_key and kind is AgentStartEvent:
             self._open[call_key] = fields
         elif call_key and kind is AgentEndEvent:
             self._open.pop(call_key, None)
-        if self._listeners.want(kind) or (self._journal is not None and kind not in _OF_EVERY_CALL):
+        if self._listeners or (self._journal is not None and kind not in _OF_EVERY_CALL):
             self._listeners.emit(self._record(kind, call_key, fields))
         elif self._journal is not None:
             self.number += 1
@@ -55,7 +55,7 @@ class Events:
 
     @property
     def has_listeners(self) -> bool:
-        return self._listeners.want(AgentEndEvent)
+        return bool(self._listeners)
 
     def end_open_children(self, spent_by: Callable[[str], CallSpend]) -> None:
         """Those that were put aside to be continued, and now never will be."""
@@ -67,10 +67,10 @@ class Events:
         self._closed = True
         return self._record(kind, None, fields)
 
-    def announce(self, event: DetailEvent) -> None:
+    def announce(self, event: Event) -> None:
         self._listeners.emit(event)
 
-    def _was_heard(self, kind: type[DetailEvent], call_key: str | None) -> bool:
+    def _was_heard(self, kind: type[Event], call_key: str | None) -> bool:
         if kind is AgentQueuedEvent and call_key in self._open:
             return True
         if kind not in _REPEATED or not self._heard[_REPEATED[kind], call_key]:

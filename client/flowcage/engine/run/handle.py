@@ -4,19 +4,20 @@ import asyncio
 import threading
 from collections.abc import Callable
 from contextvars import copy_context
-from typing import Any
+from typing import Any, Self
 
 import anyio
 
 from flowcage.engine.run.live import LiveRun
-from flowcage.seam.engine import Run
-from flowcage.seam.errors import ErrorCode, invalid
+from flowcage.seam.errors import invalid
 from flowcage.seam.meta import Meta
-from flowcage.seam.results import RunResult, cancelled_message
+from flowcage.seam.results import RunResult
 
 
-class RunHandle(Run):
-    def __init__(self, run_id: str, meta: Meta, parent: Any, on_asleep: Callable[["RunHandle"], None]) -> None:
+class Run:
+    """A run that has begun. Leaving `async with` disposes it."""
+
+    def __init__(self, run_id: str, meta: Meta, parent: Any, on_asleep: Callable[["Run"], None]) -> None:
         self.id, self.meta, self.parent = run_id, meta, parent
         self.context = copy_context()
         self.live: LiveRun | None = None
@@ -77,9 +78,14 @@ class RunHandle(Run):
         self.cancel("it was disposed before it ended")
         await self._cleaned_up()
 
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.dispose()
+
     def finish_as_left(self) -> None:
-        message = cancelled_message("here only; it is left in the store, for a worker to go on with")
-        self.finish(RunResult(stop_reason="cancelled", error=message, error_code=ErrorCode.CANCELLED))
+        self.finish(RunResult(stop_reason="left"))
 
     async def _cleaned_up(self) -> None:
         with anyio.CancelScope(shield=True):

@@ -31,8 +31,7 @@ class Ledger:
         self._usages: dict[Meter, Usage] = {}
         self.cost = math.fsum(charge.cost for charge in self._past)
         """What counts against `max_cost`: what was spent, what was lost, and what is reserved."""
-        counted = self._past if setup.reuse.keep_spent else history.progress.charges
-        self.output_tokens = Spend.of(counted).total.output_tokens
+        self.output_tokens = Spend.of(self._past).total.output_tokens
         """What counts against `budget`."""
         self.in_flight: dict[int, Charge] = {}
         """By position."""

@@ -119,8 +119,7 @@ class OldOrder:
         return ticket
 
     def _ticket(self, request_id: int, key: str, place: int) -> Ticket:
-        keeps_spent = not self._setup.reuse.new_budget or key in self._history.progress.delivered
-        spent = self._history.delivered.get(key) if keeps_spent else None
+        spent = self._history.delivered.get(key)
         return Ticket(request_id, key, place, self._replayed_outcome(key), spent=spent)
 
     def _lowest_claimed(self) -> int | None:

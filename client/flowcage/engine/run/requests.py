@@ -21,7 +21,7 @@ from flowcage.project import workflows
 from flowcage.seam import values
 from flowcage.seam.errors import ErrorCode, WorkflowError, invalid
 from flowcage.seam.events import LogEvent, PhaseEvent
-from flowcage.seam.questions import StandIn
+from flowcage.seam.providers import as_provider
 from flowcage.seam.results import DroppedItem
 from flowcage.seam.text import LONG_TEXT, clip
 from flowcage.wire import messages as m
@@ -171,10 +171,10 @@ class Requests:
         )
 
     async def _made_up_answer(self, text: str, schema: Any) -> str:
-        assert isinstance(self._setup.provider, StandIn)
+        assert as_provider(self._setup.provider).is_dry_run
         await self._session.wait_for_room()
         self._totals.warn("a dry run asks nobody, and makes up the answers to ask()")
-        return json.dumps(await self._setup.provider.make_up_answer(self._setup.id, text, schema))
+        return json.dumps(await as_provider(self._setup.provider).make_up_answer(text, schema))
 
     async def _load(self, load: m.Load) -> None:
         await self._session.wait_for_room()

@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from flowcage.engine.measures import Measures
-from flowcage.seam.agents import Provider
 from flowcage.seam.limits import Limits
-from flowcage.seam.plan import Plan, Reuse
+from flowcage.seam.providers import ProviderLike
 from flowcage.seam.results import CheckResult
+from flowcage.seam.spec import Plan, Reuse
 from flowcage.seam.workspace import Workspace
 from flowcage.store.history import History
 from flowcage.store.journal import Journal
@@ -21,7 +21,7 @@ class Setup:
     id: str
     plan: Plan
     checked: CheckResult
-    provider: Provider
+    provider: ProviderLike
     parent: Any
     limits: Limits
     project: Path | None

@@ -17,8 +17,9 @@ from flowcage.engine.run.meter import ChildMeter, Waits
 from flowcage.engine.run.setup import Setup
 from flowcage.engine.run.totals import Totals
 from flowcage.engine.scheduler import SlotQueue
-from flowcage.seam.agents import AgentFailed, AgentRequest, Child, Usage
+from flowcage.seam.agents import AgentFailed, AgentRequest, Usage
 from flowcage.seam.events import AgentProgressEvent
+from flowcage.seam.providers import Child
 from flowcage.seam.results import Worktree
 from flowcage.seam.text import clip
 

@@ -13,8 +13,9 @@ from flowcage.providers.checks import checked_count, checked_switch, existing_fo
 from flowcage.providers.placement import vet_place
 from flowcage.providers.process import command_identity, find_command, host_process, inherited_environment
 from flowcage.providers.tool_rules import refuse_unenforceable
-from flowcage.seam.agents import AgentRequest, Child
+from flowcage.seam.agents import AgentRequest
 from flowcage.seam.errors import ErrorCode, WorkflowError, misconfigured, needs_extra
+from flowcage.seam.providers import Child
 from flowcage.workspace.host_worktrees import working_directory
 
 NO_WORKSPACE = (

@@ -11,8 +11,9 @@ from flowcage.providers.agent_types import AgentTypes, apply_agent_type, check_a
 from flowcage.providers.checks import existing_folder
 from flowcage.providers.dry_run.lacks import Vetting
 from flowcage.providers.dry_run.sampling import Unsatisfied, sample
-from flowcage.seam.agents import AgentFailed, AgentReply, AgentRequest, Provider, Usage
+from flowcage.seam.agents import AgentFailed, AgentReply, AgentRequest, Usage
 from flowcage.seam.errors import ErrorCode, WorkflowError, misconfigured
+from flowcage.seam.providers import Provider, ProviderLike
 from flowcage.seam.text import default_label, well_formed
 
 # About what a short real child writes, so that a loop on the budget ends after a likely number of calls.
@@ -22,12 +23,14 @@ _RUNS_REMEMBERED = 256
 MADE_UP = "this is a dry run: its replies are made up, and no model gave them"
 
 
-class DryRunProvider:
+class DryRunProvider(Provider):
     """Exercises a script with no model. About `fail_rate` of the children fail, and give the script `null`.
 
     A reply depends on `seed`, on the call, and on how often its run has already made the very same call. With `like`,
     one of the built-in providers, a call is refused or warned of as that one would. It is not started or contacted.
     """
+
+    is_dry_run = reports_costs = True
 
     def __init__(
         self,
@@ -36,7 +39,7 @@ class DryRunProvider:
         fail_rate: float = 0.0,
         cwd: str | os.PathLike[str] | None = None,
         agent_types: AgentTypes | None = None,
-        like: Provider | None = None,
+        like: ProviderLike | None = None,
     ) -> None:
         if not (like is None or isinstance(like, Vetting)):
             raise misconfigured("like must be a ModelProvider, CommandProvider or AcpProvider")
@@ -81,13 +84,11 @@ class DryRunProvider:
             reason = f"the dry run found no value for the schema at {error}"
             raise AgentFailed(reason, kind="invalid_output", usage=usage) from None
 
-    async def make_up_answer(self, run_id: str, text: str, schema: dict[str, Any] | None) -> Any:
+    async def make_up_answer(self, text: str, schema: dict[str, Any] | None) -> Any:
         # Only an object can be sampled. A script that asks for text mostly waits for a yes.
         holder = {"type": "object", "properties": {"it": schema or {"enum": ["yes", "no"]}}, "required": ["it"]}
         try:
-            return (await sample(holder, self._random_for(AgentRequest(prompt=text, schema=holder, run_id=run_id))))[
-                "it"
-            ]
+            return (await sample(holder, self._random_for(AgentRequest(prompt=text, schema=holder))))["it"]
         except Unsatisfied as error:
             reason = f"ask(): the dry run found no answer that fits the schema, at {error}"
             raise WorkflowError(ErrorCode.UNSUPPORTED_SCHEMA, reason) from None

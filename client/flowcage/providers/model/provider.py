@@ -6,8 +6,9 @@ from contextlib import AbstractAsyncContextManager
 from typing import Any, Concatenate, ParamSpec
 
 from flowcage.providers.model.settings import ProviderSettings, checked_settings
-from flowcage.seam.agents import AgentRequest, Child
+from flowcage.seam.agents import AgentRequest
 from flowcage.seam.errors import needs_extra
+from flowcage.seam.providers import Child
 
 P = ParamSpec("P")
 

@@ -8,9 +8,9 @@ from flowcage.report.overview import status_pill
 from flowcage.runs.summary import cost_of
 from flowcage.runs.waiting import WAITING, waits_for
 from flowcage.seam.spending import Usage
+from flowcage.seam.stored import Status, StoredRun
 from flowcage.seam.text import one_line
 from flowcage.server.pages.parts import Page, choices, link
-from flowcage.store.records import Status, StoredRun
 
 Rows = list[tuple[StoredRun, Usage]]
 _FILTERS = ("running", "queued", "suspended", "interrupted", "completed", "error", "cancelled")

@@ -6,8 +6,8 @@ from xml.etree.ElementTree import Element
 
 from flowcage.report.markup import Content, tag
 from flowcage.runs.view import CallView
+from flowcage.seam.stored import StoredRun
 from flowcage.seam.text import one_line
-from flowcage.store.records import StoredRun
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ from xml.etree.ElementTree import Element
 
 from flowcage.report.markup import Content, tag
 from flowcage.seam.questions import Question
+from flowcage.seam.stored import StoredRun
 from flowcage.seam.text import exact_json
 from flowcage.server.pages.fields import field, json_field
 from flowcage.server.pages.parts import link
-from flowcage.store.records import StoredRun
 
 _MOST_SHOWN = 10
 

@@ -9,13 +9,13 @@ from anyio.to_thread import run_sync
 from fastapi import APIRouter, Query, Request, Response
 
 from flowcage.runs.view import CallStatus
+from flowcage.seam.stored import Status
 from flowcage.server.pages.child import child_page
 from flowcage.server.pages.listing import listing
 from flowcage.server.pages.parts import Page
 from flowcage.server.pages.run import changes_page, opening_page, run_page
 from flowcage.server.replies import reply
 from flowcage.server.service import BRIEF, Visiting
-from flowcage.store.records import Status
 
 router = APIRouter(prefix="/view", dependencies=[BRIEF], include_in_schema=False)
 _WAITING_SHOWN = 20

@@ -13,11 +13,11 @@ from flowcage.runs.summary import count, ending_of, phase_name
 from flowcage.runs.view import CallStatus, CallView
 from flowcage.runs.waiting import WAITING, is_due, waits_for
 from flowcage.seam.spending import Usage
+from flowcage.seam.stored import StoredRun
 from flowcage.seam.text import one_line
 from flowcage.seam.workspace import Changes
 from flowcage.server.pages.parts import Page, action, activity, child_actions, choices, link, pace, trail
 from flowcage.server.pages.questions import questions
-from flowcage.store.records import StoredRun
 
 _MOST_BARS = 400
 _ROWS = 20
@@ -111,7 +111,7 @@ def _controls(contents: Contents, *, may_resume: bool) -> Element:
 def _standing(run: StoredRun, *, has_worker: bool) -> Element | None:
     """Why nothing is happening, where no question says so."""
     # A command's run is seldom in a store that has a worker.
-    is_left = "flags" in run.origin and not has_worker
+    is_left = run.launch.launcher == "cli" and not has_worker
     here = (" To go on with it: ", tag("code", f"flowcage unpause {run.id}")) if is_left else None
     text: Content
     if run.paused:

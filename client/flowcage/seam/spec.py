@@ -3,16 +3,43 @@
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal, TypedDict
 
 from flowcage.seam import values
-from flowcage.seam.dialects import select_dialect
-from flowcage.seam.engine import StartOptions
+from flowcage.seam.dialects import DialectName, select_dialect
 from flowcage.seam.errors import invalid, nearest
 from flowcage.seam.limits import Limits
 from flowcage.seam.meta import parse_meta, with_named_phases
 from flowcage.seam.spending import check_dollars
 from flowcage.seam.text import well_formed
+
+
+class SubmitOptions(TypedDict, total=False):
+    meta: Any
+    """Leave it out to use the script's `export const meta` header."""
+    args: Any
+    """Any JSON. Left out, the script sees `undefined`; `None` is `null`."""
+    filename: str | None
+    """Shown in errors. Also names a run that has neither `meta` nor a header."""
+    subagent_provider: str | None
+    max_total_agents: int | None
+    budget: int | None
+    """In output tokens, over all attempts."""
+    max_cost: float | None
+    """In US dollars, over all attempts."""
+    dialect: DialectName | None
+
+
+class StartOptions(SubmitOptions, total=False):
+    parent: Any
+
+
+class ResumeOptions(StartOptions, total=False):
+    script: str
+    rerun_dependents: bool
+    """Reuse nothing that is called after a rerun call has finished. For children that change files."""
+    keep_failures: bool
+    """Replay the calls that failed too, so that only unfinished ones run."""
 
 
 @dataclass(frozen=True)
@@ -41,8 +68,17 @@ class Reuse:
 
     rerun_dependents: bool = False
     keep_failures: bool = False
-    keep_spent: bool = False
-    new_budget: bool = False
+
+
+@dataclass(frozen=True)
+class Launch:
+    """Which program began an attempt, and what it needs in order to set up the same engine again."""
+
+    launcher: Literal["sdk", "cli", "dsh"] = "sdk"
+    """The children of a `dsh` run are that harness's own, so no worker can go on with it."""
+    directory: str | None = None
+    settings: dict[str, Any] = field(default_factory=dict)
+    """The command's flags, with the name of its variable in place of each key."""
 
 
 def make_plan(base: Plan, script: object, options: Mapping[str, Any], limits: Limits) -> Plan:

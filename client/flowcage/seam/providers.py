@@ -1,0 +1,115 @@
+"""The base class of providers, and the adapter for those that are plain functions or objects."""
+
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from flowcage.seam.agents import AgentReply, AgentRequest
+from flowcage.seam.errors import invalid
+
+
+class Child(Protocol):
+    """A started child."""
+
+    @property
+    def id(self) -> str: ...
+
+    async def reply(self) -> AgentReply: ...
+
+
+class Provider:
+    """What answers calls. A subclass overrides `__call__`, or `open` if it holds a resource for each child."""
+
+    is_dry_run = False
+    """Its replies are made up. It then also answers `ask()` in a run that cannot wait for a person."""
+    reports_costs = False
+    """It is known to report what each child costs, so under a ceiling many may run at once from the start."""
+
+    @property
+    def identity(self) -> str | None:
+        """Where its prompts go. A stored run goes on only with the same; with `None`, its name in the engine counts."""
+        return None
+
+    @property
+    def model_names(self) -> tuple[str, ...]:
+        """What a script may give as `model`."""
+        return ()
+
+    async def __call__(self, request: AgentRequest) -> AgentReply:
+        raise NotImplementedError(f"{type(self).__name__} must override __call__ or open")
+
+    def open(self, request: AgentRequest) -> AbstractAsyncContextManager[Child]:
+        """Entering starts a child. Leaving disposes it, however it ended."""
+        return nullcontext(_SingleReply(self, request))
+
+    def for_run(self) -> AbstractAsyncContextManager["Provider"]:
+        """Gives the provider for one run's calls, which may keep what they share.
+
+        The engine enters it before the script begins, and leaves it after the children, also at a suspension.
+        """
+        return nullcontext(self)
+
+    def check_prices(self) -> None:
+        """Raise unless the cost of its requests can be bounded. A run with `max_cost` calls it before it starts."""
+
+    def vet(self, request: AgentRequest) -> None:
+        """Raise and warn as `open` would, with nothing started or contacted. A dry run calls it."""
+
+    async def make_up_answer(self, text: str, schema: dict[str, Any] | None) -> Any:
+        """The answer to an `ask()`. Only a dry run is asked for one."""
+        raise NotImplementedError
+
+
+class _HasOpen(Protocol):
+    def open(self, request: AgentRequest) -> AbstractAsyncContextManager[Child]: ...
+
+
+ProviderLike = Provider | Callable[[AgentRequest], Awaitable[AgentReply]] | _HasOpen
+"""What an engine takes as a provider."""
+
+
+def as_provider(given: ProviderLike, name: str = "") -> Provider:
+    if isinstance(given, Provider):
+        return given
+    if not (callable(given) or hasattr(given, "open")):
+        raise invalid(f"the provider {name!r} must be an async function, or have open(request)")
+    return _Adapter(given)
+
+
+@dataclass(slots=True)
+class _SingleReply:
+    answer: Callable[[AgentRequest], Awaitable[AgentReply]]
+    request: AgentRequest
+
+    @property
+    def id(self) -> str:
+        return f"{self.request.run_id}-{self.request.seq}"
+
+    async def reply(self) -> AgentReply:
+        return await self.answer(self.request)
+
+
+class _Adapter(Provider):
+    """For an async function, or an object with `open` and perhaps some more of a provider's attributes."""
+
+    def __init__(self, given: Any) -> None:
+        self._given = given
+        self._has_open = hasattr(given, "open")
+        self.reports_costs = hasattr(given, "check_prices")
+
+    @property
+    def identity(self) -> str | None:
+        identity = getattr(self._given, "identity", None)
+        return identity if isinstance(identity, str) else None
+
+    @property
+    def model_names(self) -> tuple[str, ...]:
+        return tuple(getattr(self._given, "model_names", ()))
+
+    def open(self, request: AgentRequest) -> AbstractAsyncContextManager[Child]:
+        return self._given.open(request) if self._has_open else nullcontext(_SingleReply(self._given, request))
+
+    def check_prices(self) -> None:
+        if self.reports_costs:
+            self._given.check_prices()
