@@ -74,6 +74,7 @@ def takes_a_server(server: ModelServer) -> None:
         (LOCAL | {"tools": [structured_output]}, "structured_output is already taken"),
         (LOCAL | {"tools": [read_file], "workspace": "."}, "read_file is already taken"),
         (LOCAL | {"mcp_servers": [{}]}, "either command or url"),
+        (LOCAL | {"mcp_servers": [{"urll": KEY}]}, "unknown key 'urll'; did you mean 'url'"),
         (LOCAL | {"mcp_servers": [{"url": "http://127.0.0.1:9", "env": {"A": KEY}}]}, "go with command"),
         (LOCAL | {"mcp_servers": [{"command": "x", "api_key_env": "NOT_SET_ANYWHERE"}]}, "NOT_SET_ANYWHERE"),
         (LOCAL | {"agent_types": {"judge": {"prompt": "", "model": "other"}}}, "add it to allow"),

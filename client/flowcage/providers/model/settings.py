@@ -18,8 +18,9 @@ from pydantic import (
 from flowcage.models.settings import AS_TUPLE, CatalogSettings, Count, settings_error
 from flowcage.project.links import refuse_home
 from flowcage.providers.agent_types import AgentTypes
-from flowcage.seam.errors import misconfigured
+from flowcage.seam.errors import misconfigured, nearest
 from flowcage.seam.model import Frozen
+from flowcage.seam.text import one_line
 
 
 class McpServer(Frozen):
@@ -27,6 +28,8 @@ class McpServer(Frozen):
 
     `api_key_env` names one of the host's environment variables. A command inherits it; a URL is sent its value as a
     bearer token. `name` replaces the name that the server gives itself.
+
+    Its fields are also the keys of `[[providers.NAME.mcp_servers]]` in flowcage.toml.
     """
 
     model_config = ConfigDict(hide_input_in_errors=True)
@@ -37,6 +40,15 @@ class McpServer(Frozen):
     url: str | None = Field(default=None, pattern=r"^https?://")
     api_key_env: str | None = None
     name: str | None = Field(default=None, pattern=r"^[A-Za-z0-9_-]{1,32}$")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_known_keys(cls, given: object) -> object:
+        for key in given if isinstance(given, dict) else ():
+            if key not in cls.model_fields:
+                meant = nearest(str(key), cls.model_fields)
+                raise ValueError(f"unknown key {one_line(str(key), 80)!r}; did you mean {meant!r}?")
+        return given
 
     @model_validator(mode="after")
     def _has_one_transport(self) -> Self:
