@@ -88,3 +88,9 @@ def test_a_resume_replaces_the_provider_and_merges_the_limits():
     resumed = overridden(earlier, Flags(agent_command="cat", limit=["max_total_agents=9"]))
     assert resumed == Flags(agent_command="cat", limit=["memory_mb=64", "max_total_agents=9"], sandbox="docker")
     assert overridden(resumed, Flags(model="y")).agent_command is None
+
+
+def test_the_cap_becomes_a_limit_also_among_stored_flags():
+    stored = {"agent_command": "cat", "max_total_agents": 5}
+    assert Flags(**stored).given() == {"agent_command": "cat", "limit": ["max_total_agents=5"]}
+    assert overridden(Flags(**stored), Flags(max_total_agents=9)).limit == ["max_total_agents=9"]

@@ -9,6 +9,8 @@ from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
+from flowcage.seam.errors import invalid
+
 RunId = Annotated[str, Argument(metavar="RUN", help="A run's id, or the beginning of one.")]
 AsJson = Annotated[bool, Option("--json", help="Answer in JSON.")]
 
@@ -19,7 +21,7 @@ def _flag(name: str, metavar: str | None, text: str) -> Any:
 
 @dataclass(frozen=True)
 class Flags:
-    """As typed, and all plain JSON, so that a run can keep them for its resume."""
+    """The flags of one command. All values are plain JSON, so that a run can store them for its resume."""
 
     model: Annotated[
         str | None, _flag("--model", "SPEC", "Children are this model, as in deepseek:NAME or openrouter:NAME.")
@@ -84,6 +86,16 @@ class Flags:
         bool, _flag("--fail-on-loss", None, "Exit with 3 for that, as by default, though the run had --allow-loss.")
     ] = False
 
+    def __post_init__(self) -> None:
+        """Turn `--max-total-agents N` into `--limit max_total_agents=N`, which is all that other code reads."""
+        if self.max_total_agents is None:
+            return
+        limits = self.limit or []
+        if any(split_limit(setting)[0] == "max_total_agents" for setting in limits):
+            raise invalid("--max-total-agents and --limit max_total_agents set the same limit; give only one")
+        object.__setattr__(self, "limit", [*limits, f"max_total_agents={self.max_total_agents}"])
+        object.__setattr__(self, "max_total_agents", None)
+
     def given(self) -> dict[str, Any]:
         values = dataclasses.asdict(self)
         return {name: value for name, value in values.items() if value is not None and value is not False}
@@ -106,6 +118,12 @@ def all_but(*names: str) -> list[str]:
 
 def spelt(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def split_limit(setting: str) -> tuple[str, str]:
+    """The name and the value in `--limit NAME=VALUE`."""
+    name, _, value = setting.partition("=")
+    return name.strip().replace("-", "_"), value.strip()
 
 
 def takes_flags(*names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:

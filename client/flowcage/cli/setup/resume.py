@@ -10,10 +10,9 @@ from typing import Any
 from flowcage.cli.display import output
 from flowcage.cli.setup.flags import ALL, LOSS, MODEL_DETAILS, PROVIDER_CHOICES, SHELL, Flags
 from flowcage.cli.setup.inputs import shortened
-from flowcage.cli.setup.settings import limit_changes, names_provider
+from flowcage.cli.setup.settings import limit_changes, merge_settings, names_provider
 from flowcage.cli.setup.stored_flags import with_keys
 from flowcage.cli.setup.stores import chosen_store
-from flowcage.models.endpoints import vendor_of
 from flowcage.project.workflows import read_script
 from flowcage.seam.errors import WorkflowError, invalid
 from flowcage.seam.limits import Limits
@@ -68,31 +67,29 @@ class ResumeSetup:
 
 
 def overridden(earlier: Flags, given: Flags) -> Flags:
+    """The flags of a resume: the stored ones, changed by those that are given now."""
     changes = given.given()
     for name in changes.keys() & {"config", "workspace"}:
         changes[name] = str(Path(changes[name]).absolute())
     limits = limit_changes(earlier) | limit_changes(given)
     changes["limit"] = [f"{name}={'none' if value is None else value}" for name, value in limits.items()]
-    changes["max_total_agents"] = None
-    outdated = _outdated(earlier, given)
-    if given.shell or given.shell_image:
-        outdated |= {*SHELL}
-    if given.allow_loss or given.fail_on_loss:
-        outdated |= {*LOSS}
-    if earlier.shell or earlier.shell_image:
-        outdated -= {"workspace"}
-    kept = {name: value for name, value in earlier.given().items() if name not in outdated}
-    return Flags(**kept | changes)
+    replaced = _replaced_flags(earlier, given)
+    kept = {name: value for name, value in earlier.given().items() if name not in replaced}
+    return Flags(**merge_settings(kept, changes))
 
 
-def _outdated(earlier: Flags, given: Flags) -> set[str]:
-    """The earlier flags that make no sense beside the given ones."""
+def _replaced_flags(earlier: Flags, given: Flags) -> set[str]:
+    """The stored flags that make a choice which the given ones make anew."""
+    replaced: set[str] = set()
     if given.agent_command or given.acp_command or given.provider:
-        return {*PROVIDER_CHOICES, *MODEL_DETAILS}
-    outdated = {"agent_command", "acp_command"} if given.model else set()
-    # A key is never sent to another server than the one that it was named for.
-    if given.base_url not in (None, earlier.base_url):
-        outdated |= {"api_key_env"}
-    if given.model and vendor_of(given.model) not in (None, vendor_of(earlier.model or "")):
-        outdated |= {"base_url", "api_key_env"}
-    return outdated
+        replaced |= {*PROVIDER_CHOICES, *MODEL_DETAILS}
+    elif given.model:
+        replaced |= {"agent_command", "acp_command"}
+    if given.shell or given.shell_image:
+        replaced |= {*SHELL}
+    if given.allow_loss or given.fail_on_loss:
+        replaced |= {*LOSS}
+    if earlier.shell or earlier.shell_image:
+        # The folder of a private copy is for every kind of provider.
+        replaced -= {"workspace"}
+    return replaced

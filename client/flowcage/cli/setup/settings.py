@@ -1,11 +1,12 @@
-"""Flags laid over flowcage.toml."""
+"""Merging flags into the settings of flowcage.toml."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
-from flowcage.cli.setup.flags import DRY_RUN_DETAILS, MODEL_DETAILS, REAL_PROVIDERS, Flags, spelt
+from flowcage.cli.setup.flags import DRY_RUN_DETAILS, MODEL_DETAILS, REAL_PROVIDERS, Flags, spelt, split_limit
 from flowcage.config import Config, load_config
 from flowcage.config.loading import load_for_sandbox
 from flowcage.config.providers import AcpTable, AnyProviderTable, CommandTable, ModelTable
@@ -16,6 +17,9 @@ from flowcage.project.links import refuse_link_out
 from flowcage.providers.acp.provider import NO_WORKSPACE
 from flowcage.seam.errors import ErrorCode, WorkflowError, invalid, nearest
 from flowcage.seam.limits import Limits
+
+_SERVER_KEYS = {"api_key_env", "extra_headers"}
+_VENDOR_KEYS = {*_SERVER_KEYS, "base_url", "extra_body", "context_window"}
 
 
 def configure(flags: Flags, *, sandbox_only: bool = False) -> Config:
@@ -37,7 +41,8 @@ def configure(flags: Flags, *, sandbox_only: bool = False) -> Config:
         kind = "docker" if flags.sandbox == "auto" else flags.sandbox
         config = config.model_copy(update={"sandbox": config.sandbox.model_copy(update={"kind": kind})})
     config = config.model_copy(update={"workspace": _workspace(flags, config.workspace)})
-    if flags.dry_run and not names_provider(flags) and (idle := model_details(flags, config)):
+    idle = model_details(flags, config)
+    if idle and flags.dry_run and not names_provider(flags):
         raise invalid(f"{spelt(min(idle))} has no effect on a dry run with no model; add --model or --provider")
     return config
 
@@ -101,55 +106,64 @@ def refuse_idle_flags(flags: Flags) -> None:
 def limit_changes(flags: Flags) -> dict[str, int | None]:
     changes: dict[str, int | None] = {}
     for setting in flags.limit or ():
-        name, _, value = (part.strip() for part in setting.partition("="))
-        name = name.replace("-", "_")
+        name, value = split_limit(setting)
         if name not in Limits.model_fields:
             raise invalid(f"--limit: no limit is named {name!r}; did you mean {nearest(name, Limits.model_fields)}?")
         try:
             changes[name] = None if value == "none" and Limits.model_fields[name].default is None else int(value)
         except ValueError:
             raise invalid(f"--limit {setting}: write one {name}=N for each --limit, with a whole number") from None
-    if flags.max_total_agents is not None:
-        if "max_total_agents" in changes:
-            raise invalid("--max-total-agents and --limit max_total_agents set the same limit; give only one")
-        changes["max_total_agents"] = flags.max_total_agents
     return changes
+
+
+def merge_settings(earlier: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Apply `changes` to a provider's table or to a run's stored flags, which name a model's settings alike.
+
+    Settings that were meant for another vendor or server are dropped, so that a key is never sent to the wrong one.
+    """
+    dropped: set[str] = set()
+    if vendor_of(changes.get("model", "")) not in (None, vendor_of(earlier.get("model", ""))):
+        dropped |= _VENDOR_KEYS
+    if changes.get("base_url") not in (None, earlier.get("base_url")):
+        dropped |= _SERVER_KEYS
+    return {name: value for name, value in earlier.items() if name not in dropped} | dict(changes)
 
 
 def choose_provider(flags: Flags, config: Config) -> tuple[str, AnyProviderTable]:
     """The name and settings of the one provider that a command uses."""
+    name, table = _base_provider(flags, config)
+    changes = model_details(flags, config) | ({"model": flags.model} if flags.model else {})
+    if isinstance(table, ModelTable):
+        if "workspace" in changes:
+            refuse_link_out(changes["workspace"])
+            changes["workspace"] = Path(changes["workspace"]).absolute()
+        return name, ModelTable.model_construct(**merge_settings(table.given(), changes))
+    if config.workspace.folder and isinstance(table, AcpTable):
+        raise WorkflowError(ErrorCode.AGENT_START, NO_WORKSPACE)
+    if changes:
+        needs_shell = isinstance(table, CommandTable) and min(changes) == "workspace"
+        fix = "add --shell to run them in a private copy, or leave it out" if needs_shell else "leave it out"
+        raise invalid(f"{spelt(min(changes))} applies to a model, and the children here are a command; {fix}")
+    if config.workspace.folder:
+        return name, table.model_copy(update={"workspace_only": True})
+    return name, table
+
+
+def _base_provider(flags: Flags, config: Config) -> tuple[str, AnyProviderTable]:
+    """The provider that the flags choose, before any flag changes its settings."""
     name, table = _named_or_first(flags, config)
     if flags.agent_command:
-        name, table = "command", CommandTable(command=flags.agent_command)
-    elif flags.acp_command:
-        name, table = "acp", AcpTable(acp_command=flags.acp_command)
-    elif flags.model and isinstance(table, ModelTable):
-        table = _with_model(table, flags.model)
-    elif flags.model and not flags.provider:
-        name, table = "model", ModelTable(model=flags.model)
+        return "command", CommandTable(command=flags.agent_command)
+    if flags.acp_command:
+        return "acp", AcpTable(acp_command=flags.acp_command)
+    if flags.model and not flags.provider and not isinstance(table, ModelTable):
+        return "model", ModelTable(model=flags.model)
     if table is None:
         raise invalid(
             "nothing is set up to answer agent() calls: give --model SPEC, --agent-command CMD, --acp-command CMD "
             "or --dry-run, or add a [providers.NAME] table to flowcage.toml"
         )
-    details = model_details(flags, config) | ({"model": flags.model} if flags.model else {})
-    if config.workspace.folder and isinstance(table, AcpTable):
-        raise WorkflowError(ErrorCode.AGENT_START, NO_WORKSPACE)
-    if config.workspace.folder and isinstance(table, CommandTable):
-        table = table.model_copy(update={"workspace_only": True})
-    if not isinstance(table, ModelTable):
-        if details:
-            shell = isinstance(table, CommandTable) and min(details) == "workspace"
-            fix = "add --shell to run them in a private copy, or leave it out" if shell else "leave it out"
-            raise invalid(f"{spelt(min(details))} applies to a model, and the children here are a command; {fix}")
-        return name, table
-    if flags.workspace and "workspace" in details:
-        refuse_link_out(flags.workspace)
-        details["workspace"] = Path(flags.workspace).absolute()
-    if flags.base_url and flags.base_url != table.base_url:
-        # The file's key was meant for the file's server.
-        details = {"api_key_env": None, "extra_headers": None} | details
-    return name, table.model_copy(update=details)
+    return name, table
 
 
 def _named_or_first(flags: Flags, config: Config) -> tuple[str, AnyProviderTable | None]:
@@ -159,12 +173,3 @@ def _named_or_first(flags: Flags, config: Config) -> tuple[str, AnyProviderTable
         known = f"there are: {', '.join(config.providers)}" if config.providers else "flowcage.toml has none"
         raise WorkflowError(ErrorCode.AGENT_START, f"no provider is named {flags.provider!r}; {known}")
     return flags.provider, config.providers[flags.provider]
-
-
-def _with_model(table: ModelTable, spec: str) -> ModelTable:
-    """A server and a key belong to one vendor, so another vendor's model inherits neither."""
-    vendor = vendor_of(spec)
-    if vendor is None or vendor == vendor_of(table.model):
-        return table
-    of_the_vendor = ("base_url", "api_key_env", "extra_headers", "extra_body", "context_window")
-    return table.model_copy(update=dict.fromkeys(of_the_vendor))
