@@ -1,25 +1,23 @@
 """What a model is told about the project in which it works."""
 
-import errno
 import functools
-import os
 import shlex
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 import anyio
 
 from flowcage.project.git import GitFailed, Inspector
 from flowcage.project.instructions import MOST_BYTES, read_instructions
-from flowcage.project.links import real, repository_of
+from flowcage.project.links import repository_of
 from flowcage.providers.agent_types import BUILT_IN, AgentType
+from flowcage.providers.folders import HostFolder
 from flowcage.providers.placement import Place
 from flowcage.seam.agents import AgentRequest
 from flowcage.seam.text import clip, well_formed
 from flowcage.seam.workspace import WorkspaceView
-from flowcage.workspace.selection import visible_files
 
 _STATUS = ("--short", "--branch", "--no-ahead-behind")
 _LOG = ("log", "--max-count=5", "--format=%h %s")
@@ -49,7 +47,9 @@ async def system_prompt(agent_type: AgentType, place: Place) -> SystemPrompt:
 async def _on_host(request: AgentRequest, agent_type: AgentType, folder: Path, branch: str | None) -> SystemPrompt:
     instructions = git = ""
     if _is_told_of_the_project(agent_type):
-        instructions = await read_instructions(functools.partial(_read_on_host, folder), request.warn)
+        instructions = await read_instructions(
+            functools.partial(HostFolder(folder).read, max_bytes=MOST_BYTES), request.warn
+        )
         git = await _git_on_host(folder) if branch or repository_of(folder) else ""
     lasting = agent_type.prompt, str(folder), branch, instructions
     # A plain folder of files is no project.
@@ -74,25 +74,6 @@ async def _in_workspace(request: AgentRequest, agent_type: AgentType, view: Work
 def _is_told_of_the_project(agent_type: AgentType) -> bool:
     """As in Claude Code, where these two are kept small and quick."""
     return agent_type not in (BUILT_IN["Explore"], BUILT_IN["Plan"])
-
-
-async def _read_on_host(folder: Path, name: str) -> bytes:
-    """By the rule of a child's own file tools: nothing outside `folder`, of `.git`, ignored or secret."""
-    root, path = real(folder), real(folder / name)
-    if not os.path.lexists(folder / name):
-        raise FileNotFoundError
-    if not path.is_relative_to(root) or ".git" in (part.lower() for part in path.relative_to(root).parts):
-        raise OSError(errno.EPERM, "it leads out of the workspace")
-    if not path.is_file():
-        raise FileNotFoundError
-    try:
-        if not await visible_files(root, PurePosixPath(path.relative_to(root))):
-            raise OSError(errno.EPERM, "git ignores it, or it is untracked and looks like a secret")
-    except GitFailed as error:
-        raise OSError(errno.EIO, f"git cannot say whether it is ignored ({error})") from None
-    if path.stat().st_size > MOST_BYTES:
-        raise OSError(errno.EFBIG, "it is over 1 MiB")
-    return await anyio.Path(path).read_bytes()
 
 
 async def _git_on_host(folder: Path) -> str:

@@ -10,7 +10,7 @@ from collections.abc import Hashable, Sequence
 from difflib import SequenceMatcher
 from itertools import islice
 
-from flowcage.providers.model.confined import check_new_size
+from flowcage.providers.folders import MAX_FILE_BYTES
 from flowcage.providers.model.tool_errors import ToolError
 from flowcage.seam.keys import REDACTED, Redactor
 from flowcage.seam.text import clip
@@ -54,19 +54,19 @@ def rewritten(data: bytes, content: str, path: str, redactor: Redactor) -> bytes
     is_regular = len(_endings(old)) <= 1 and seen == [_body(line).decode(errors="surrogateescape") for line in old]
     places = [0] * len(new) if is_regular else _align(seen, wanted, path)
 
-    known, is_utf8 = set(seen), _is_utf8(data)
+    known, ascii_only = set(seen), not is_utf8(data)
     for at, (text, place) in enumerate(zip(wanted, places, strict=True)):
         if not is_regular and seen[place] == text:
             new[at] = _body(old[place]) + _ending(new[at])
         elif not (is_regular and text in known):
-            _refuse_damage(text, path, redactor, is_utf8=is_utf8)
+            _refuse_damage(text, path, redactor, ascii_only=ascii_only)
             if len(text) >= _LONGEST_LINE // 2 and text.endswith("…"):
                 raise ToolError(f"a line of {path} was too long to show whole: change it with edit_file")
     # Nor does it see whether the file ends with a line break. It decides that only for a file that is all its own.
     if new and not known.isdisjoint(wanted):
         new[-1] = _body(new[-1]) + (_ending(new[-1]) or b"\n") * old[-1].endswith(b"\n")
     result = mark + _with_endings(new, old, places)
-    check_new_size(path, len(result))
+    _check_new_size(path, len(result))
     return result
 
 
@@ -74,13 +74,13 @@ def replaced(
     data: bytes, old_text: str, new_text: str, path: str, redactor: Redactor, *, everywhere: bool = False
 ) -> bytes:
     if REDACTED not in old_text:
-        _refuse_damage(new_text, path, redactor, is_utf8=_is_utf8(data))
+        _refuse_damage(new_text, path, redactor, ascii_only=not is_utf8(data))
     plain, old, new = data, old_text.encode(), new_text.encode()
     if has_returns := b"\r\n" in data:
         plain, old, new = (_RETURNS.sub(b"\n", text) for text in (data, old, new))
     if (count := plain.count(old)) != 1 and not (everywhere and count):
         raise ToolError(f"old_text occurs {count} times in {path}: copy a passage that occurs exactly once")
-    check_new_size(path, len(data) + count * (len(new) - len(old)))
+    _check_new_size(path, len(data) + count * (len(new) - len(old)))
     edited = plain.replace(old, new)
     if not has_returns:
         return edited
@@ -90,9 +90,9 @@ def replaced(
     return _with_endings(lines, list(io.BytesIO(data)), _align(list(io.BytesIO(plain)), lines, path))
 
 
-def _refuse_damage(text: str, path: str, redactor: Redactor, *, is_utf8: bool) -> None:
+def _refuse_damage(text: str, path: str, redactor: Redactor, *, ascii_only: bool) -> None:
     refuse_redacted(text, redactor)
-    if not (is_utf8 or text.isascii()):
+    if ascii_only and not text.isascii():
         raise ToolError(f"{path} is not UTF-8, so only ASCII can be written into it: edit around its other characters")
 
 
@@ -138,7 +138,12 @@ def _ending(line: bytes) -> bytes:
     return line[len(_body(line)) :]
 
 
-def _is_utf8(data: bytes) -> bool:
+def _check_new_size(path: str, size: int) -> None:
+    if size > MAX_FILE_BYTES:
+        raise ToolError(f"{path} would be larger than {MAX_FILE_BYTES >> 20} MiB")
+
+
+def is_utf8(data: bytes) -> bool:
     return data.decode(errors="replace").encode() == data
 
 

@@ -35,7 +35,7 @@ class Launcher:
         self._agent_types = check_agent_types(settings.agent_types)
         self.router = Router(find_endpoints(settings), self._agent_types)
         self._toolbox = Toolbox(settings)
-        self._project = self._toolbox.workspace or Path.cwd()
+        self._project = self._toolbox.read_folder or Path.cwd()
         self._upstreams = connect(self.router.endpoints, settings, native_output=settings.output == "native")
         keys = [key for upstream in self._upstreams.values() for key in upstream.client.keys]
         self._redactor = Redactor([*keys, *self._toolbox.keys])
@@ -64,7 +64,7 @@ class Launcher:
         # An earlier child's reply may bring the mark here, and nothing says whether a key stood there.
         redactor.has_redacted = REDACTED in request.prompt and redactor.has_keys
         async with (
-            enter_place(request, self._toolbox.workspace) as place,
+            enter_place(request, self._toolbox.read_folder) as place,
             self._toolbox.open(place, agent_type, redactor) as tools,
             upstream.client.in_use(children_over.get(None)),
         ):
@@ -84,7 +84,7 @@ class Launcher:
         request, agent_type = self._apply_agent_type(request)
         self._toolbox.vet(request, agent_type)
         self.router.choose(request.provider, request.model, request.warn)
-        vet_place(request, self._toolbox.workspace)
+        vet_place(request, self._toolbox.read_folder)
 
     def _apply_agent_type(self, request: AgentRequest) -> tuple[AgentRequest, AgentType]:
         return apply_agent_type(request, self._agent_types, self._project)

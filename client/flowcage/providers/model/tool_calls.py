@@ -25,7 +25,6 @@ OUTCOME_UNKNOWN = (
     "This call was interrupted, and its outcome is unknown: it may have taken effect in whole, in part or not at all. "
     "Check before you rely on it. If you make it again, give exactly the same arguments."
 )
-_READING_TOOLS = ("list_files", "read_file", "search_files")
 _WORKSPACE_GONE = (ErrorCode.SANDBOX_DIED, ErrorCode.SANDBOX_UNAVAILABLE)
 
 
@@ -125,7 +124,7 @@ class ToolCaller:
             return self.result(call, str(error), failed=True)
         except Exception as error:
             # No further turn can do anything in a workspace that is gone, or that git cannot list.
-            has_files = self.request.workspace or tool.definition.name in _READING_TOOLS
+            has_files = self.request.workspace or tool.is_built_in
             if has_files and isinstance(error, WorkflowError) and error.code in _WORKSPACE_GONE:
                 raise
             self.request.warn(f"the tool {call.tool_name} raised {type(error).__name__}, and the model was told so")

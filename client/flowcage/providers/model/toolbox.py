@@ -1,18 +1,15 @@
 """Which tools each child gets."""
 
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from flowcage.providers.agent_types import AgentType
-from flowcage.providers.model.confined import ConfinedFolder
-from flowcage.providers.model.editing import Editor
+from flowcage.providers.folders import HostFolder, WorkspaceFolder
+from flowcage.providers.model.file_tools import FileTools, shell_tool
 from flowcage.providers.model.settings import ProviderSettings
-from flowcage.providers.model.shell_tools import ShellTools
 from flowcage.providers.model.tools import ChildTool, by_name, function_tool
-from flowcage.providers.model.workspace import FolderReader
 from flowcage.providers.placement import Place
 from flowcage.providers.tool_rules import NO_TOOLS, ToolName, choose_tools, tools_to_approve
 from flowcage.seam.agents import AgentRequest
@@ -24,10 +21,10 @@ _NO_KEYS = Redactor([])
 
 class Toolbox:
     def __init__(self, settings: ProviderSettings) -> None:
-        self.workspace = None if settings.workspace is None else Path(settings.workspace).resolve()
+        self.read_folder = None if settings.workspace is None else Path(settings.workspace).resolve()
         self._edit_worktrees = settings.edit_worktrees
         self._functions = [function_tool(function) for function in settings.tools]
-        self._readers = self._file_tools(self.workspace, _NO_KEYS, editable=False) if self.workspace else []
+        self._readers = _host_tools(self.read_folder, _NO_KEYS, editable=False) if self.read_folder else []
         self._servers = [
             (server, read_key(server.api_key_env, "an MCP server") if server.api_key_env else None)
             for server in settings.servers()
@@ -35,7 +32,7 @@ class Toolbox:
         self.keys = [each for server, key in self._servers for each in (key, *keys_among(server.env))]
         # A clash of names should fail now, not in the first child that gets a worktree.
         most_file_tools = (
-            self._file_tools(self.workspace, _NO_KEYS, editable=self._edit_worktrees) if self.workspace else []
+            _host_tools(self.read_folder, _NO_KEYS, editable=self._edit_worktrees) if self.read_folder else []
         )
         named = by_name([*self._functions, *most_file_tools])
         self._approve = settings.approve
@@ -59,7 +56,7 @@ class Toolbox:
 
     def vet(self, request: AgentRequest, agent_type: AgentType) -> None:
         """What an MCP server offers is not known until it is started."""
-        named = by_name(self._own_tools(request, self.workspace, _NO_KEYS))
+        named = by_name(self._own_tools(request, self.read_folder, _NO_KEYS))
         if not (named or self._servers):
             request.warn(NO_TOOLS)
         choose_tools(self._names(named), request, agent_type, has_more=bool(self._servers))
@@ -73,19 +70,16 @@ class Toolbox:
     def _own_tools(self, request: AgentRequest, folder: Path | None, redactor: Redactor) -> list[ChildTool]:
         """The functions and the file tools."""
         if request.workspace is not None:
-            return [*self._functions, *ShellTools(request.workspace, redactor).tools]
+            files = FileTools(WorkspaceFolder(request.workspace), redactor)
+            return [*self._functions, shell_tool(request.workspace, redactor), *files.tools(editable=True)]
         if request.isolation is None or folder is None:
             return [*self._functions, *self._readers]
         if not self._edit_worktrees:
             request.warn("a child can read its worktree but not change it: set edit_worktrees to allow that")
         if self._functions or self._servers:
             request.warn("isolation: 'worktree' moves only the file tools, not the host's functions or MCP servers")
-        return [*self._functions, *self._file_tools(folder, redactor, editable=self._edit_worktrees)]
+        return [*self._functions, *_host_tools(folder, redactor, editable=self._edit_worktrees)]
 
-    @staticmethod
-    def _file_tools(folder: Path, redactor: Redactor, *, editable: bool) -> list[ChildTool]:
-        confined = ConfinedFolder(folder)
-        functions: list[Callable[..., Any]] = FolderReader(confined).tools + (
-            Editor(confined, redactor).tools if editable else []
-        )
-        return [function_tool(function) for function in functions]
+
+def _host_tools(folder: Path, redactor: Redactor, *, editable: bool) -> list[ChildTool]:
+    return FileTools(HostFolder(folder), redactor).tools(editable=editable)

@@ -31,6 +31,7 @@ class ChildTool:
     aliases: Mapping[str, Mapping[str, str | None]] = field(default_factory=dict)
     """Other names by which a model may call it, each with the arguments to rename, or with `None` to drop."""
     needs_approval: bool = False
+    is_built_in: bool = False
 
 
 def function_tool(function: Callable[..., Any]) -> ChildTool:

@@ -4,11 +4,10 @@ import os
 
 import pytest
 
-from flowcage.providers.model import workspace as workspace_module
-from flowcage.providers.model.confined import MAX_FILE_BYTES, ConfinedFolder
-from flowcage.providers.model.editing import Editor
+from flowcage.providers.folders import MAX_FILE_BYTES, HostFolder
+from flowcage.providers.model.file_text import MAX_OUTPUT
+from flowcage.providers.model.file_tools import FileTools
 from flowcage.providers.model.tool_errors import ToolError
-from flowcage.providers.model.workspace import MAX_OUTPUT, FolderReader
 from flowcage.seam.keys import Redactor
 
 FORBIDDEN = [
@@ -57,7 +56,7 @@ def root(tmp_path):
 
 @pytest.fixture
 def workspace(root):
-    return FolderReader(ConfinedFolder(root))
+    return FileTools(HostFolder(root), Redactor([]))
 
 
 async def test_listing(workspace):
@@ -95,9 +94,9 @@ async def test_no_tool_leaves_the_folder(workspace, root, path):
     with pytest.raises(ToolError):
         await workspace.search_files("secret", path)
     with pytest.raises(ToolError):
-        await Editor(ConfinedFolder(root), Redactor([])).write_file(path, "changed")
+        await workspace.write_file(path, "changed")
     with pytest.raises(ToolError):
-        await Editor(ConfinedFolder(root), Redactor([])).edit_file(path, "secret", "changed")
+        await workspace.edit_file(path, "secret", "changed")
     assert [file.read_text() for file in (root.parent / "outside").iterdir()] == ["secret\n"]
 
 
@@ -105,11 +104,16 @@ async def test_pipes_binaries_and_huge_files_are_refused(workspace, root):
     os.mkfifo(root / "pipe")
     (root / "binary").write_bytes(b"TODO\0")
     (root / "huge").write_bytes(b"x" * (MAX_FILE_BYTES + 1))
-    for name, said in {"pipe": "not a file", "src": "not a file", "binary": "not UTF-8", "huge": "larger than"}.items():
+    for name, said in {
+        "pipe": "No such file",
+        "src": "not a file",
+        "binary": "not UTF-8",
+        "huge": "larger than",
+    }.items():
         with pytest.raises(ToolError, match=said):
             await workspace.read_file(name)
     with pytest.raises(ToolError, match="not a file"):
-        await Editor(ConfinedFolder(root), Redactor([])).write_file("pipe", "x")
+        await workspace.write_file("pipe", "x")
     assert (await workspace.search_files("TODO")).endswith("unreadable: 2]")
 
 
@@ -136,20 +140,19 @@ async def test_unusable_patterns_are_explained(workspace, pattern):
         await workspace.search_files(pattern)
 
 
-async def test_a_scan_stops_at_its_deadline(workspace, monkeypatch):
-    monkeypatch.setattr(workspace_module, "_SCAN_SECONDS", -1)
+async def test_a_scan_stops_at_its_deadline(root):
+    workspace = FileTools(HostFolder(root), Redactor([]), scan_seconds=-1)
     assert (await workspace.search_files("TODO")).startswith("[stopped after")
 
 
-async def test_writing_and_editing(root):
-    editor = Editor(ConfinedFolder(root), Redactor([]))
-    await editor.write_file("new/c.txt", "one two one")
-    await editor.edit_file("new/c.txt", "two", "2")
+async def test_writing_and_editing(workspace, root):
+    await workspace.write_file("new/c.txt", "one two one")
+    await workspace.edit_file("new/c.txt", "two", "2")
     with pytest.raises(ToolError, match="occurs 2 times"):
-        await editor.edit_file("new/c.txt", "one", "1")
+        await workspace.edit_file("new/c.txt", "one", "1")
     assert (root / "new/c.txt").read_text() == "one 2 one"
 
 
-async def test_an_edit_keeps_the_files_line_endings(root):
-    await Editor(ConfinedFolder(root), Redactor([])).edit_file("README.md", "hello\nwörld", "a\nb")
+async def test_an_edit_keeps_the_files_line_endings(workspace, root):
+    await workspace.edit_file("README.md", "hello\nwörld", "a\nb")
     assert (root / "README.md").read_bytes() == "\ufeffa\r\nb\r\n".encode()
