@@ -50,7 +50,7 @@ async def test_a_run_and_its_children_are_spans(engine, tracing, exporter):
     await engine.run("phase('Scan'); await agent('good', {model: 'small'}); await agent('bad')", meta=META)
     good, bad, run = exporter.get_finished_spans()
     assert (run.name, run.parent, run.status.status_code) == ("invoke_workflow audit", None, StatusCode.UNSET)
-    assert run.attributes["flowcage.run.id"] == engine.store.runs()[0].id
+    assert run.attributes["flowcage.run.id"] == engine.store.page(1000)[0].id
     assert (run.attributes["flowcage.run.agents_ran"], run.attributes["flowcage.run.output_tokens"]) == (2, 5)
     assert good.parent.span_id == bad.parent.span_id == run.context.span_id
     assert dict(good.attributes) == {

@@ -111,12 +111,12 @@ async def test_a_run_of_the_sdk_takes_the_commands_flags(cli):
     async def upper(request):
         return AgentReply(text=request.prompt.upper())
 
-    store = RunStore(cli.cwd / "sdk.db", origin={"scope": "theirs"})
+    store = RunStore(cli.cwd / "sdk.db", scope="theirs")
     async with Engine({"upper": upper}, sandbox=ProcessSandbox(warm=0), store=store) as engine:
         await engine.run(THREE, filename="a.js", subagent_provider="upper", max_total_agents=1)
-    [run] = store.runs()
+    [run] = store.page(1000)
     assert cli.spawn("resume", run.id, "--store", "sdk.db", *LOGGED, "--max-total-agents", "3").value == ["A", "b", "c"]
-    assert store.get(run.id).origin["scope"] == "theirs"
+    assert store.get(run.id).scope == "theirs"
 
 
 def test_an_unknown_run_and_one_whose_directory_is_gone(cli, tmp_path):

@@ -30,7 +30,7 @@ def store_runs(cli, *scripts, name="quick"):
                 await engine.run(script, meta={"name": name, "description": "A test"})
 
     asyncio.run(run_all())
-    return [run.id for run in reversed(RunStore(cli.store).runs())]
+    return [run.id for run in reversed(RunStore(cli.store).page(1000))]
 
 
 @contextmanager
@@ -111,7 +111,7 @@ def test_a_background_run_is_watched_cancelled_and_removed(cli):
         again = cli("cancel", run_id)
     assert (again.returncode, again.stdout) == (0, f"run {run_id} had already ended: cancelled\n")
     assert cli("rm", run_id, run_id[:8], "--json").value == {"removed": [run_id]}
-    assert RunStore(cli.store).runs() == []
+    assert RunStore(cli.store).page(1000) == []
 
 
 def test_a_killed_run_is_interrupted_and_can_be_resumed(cli):

@@ -36,7 +36,7 @@ def test_a_signal_cancels_and_cleans_up(cli, sent, kind):
         stdout, stderr = process.communicate()
     assert (process.returncode, stdout) == (130, "")
     assert f"interrupted by {sent.name}" in stderr
-    [run] = RunStore(cli.store).runs()
+    [run] = RunStore(cli.store).page(1000)
     assert run.status == "cancelled"
     assert stderr.endswith(f"flowcage resume {run.id}\n")
     assert not is_running(pid)

@@ -81,7 +81,7 @@ class Caged:
         return [(event["kind"], event.get("payload")) for event in told]
 
     def run(self, name):
-        [found] = [run for run in self.store.runs() if run.meta.name == name]
+        [found] = [run for run in self.store.page(1000) if run.meta.name == name]
         return found
 
 

@@ -55,10 +55,10 @@ async def test_a_subagents_ending_is_stored_and_the_result_waits_for_its_disposa
         plugin.send(child=1, started="c1")
         plugin.send(child=1, ended={"text": "half \ud83d", "stopReason": "max-tokens"})
         await plugin.next("dispose")
-        assert RunStore(tmp_path).runs()[0].status == "running"
+        assert RunStore(tmp_path).page(1)[0].status == "running"
         plugin.send(child=1, disposed=True)
         assert await plugin.next("result") == {"value": [None], "stopReason": "completed", "agentsStarted": 1}
-    [stored] = RunStore(tmp_path).runs()
+    [stored] = RunStore(tmp_path).page(1000)
     assert (stored.summary.failures[0].kind, stored.origin) == ("token_limit", {"dsh": {"session": "s1"}})
 
 
@@ -77,14 +77,14 @@ async def test_a_cancel_before_the_start_leaves_no_run(tmp_path):
         plugin.send(cancel="never mind")
         result = await plugin.next("result")
     assert (result["stopReason"], "never mind" in result["error"]) == ("cancelled", True)
-    assert RunStore(tmp_path).runs() == []
+    assert RunStore(tmp_path).page(1000) == []
 
 
 async def test_dsh_may_die_in_the_middle_of_a_line_while_a_subagent_starts(tmp_path):
     async with run(ONE, tmp_path) as plugin:
         await plugin.next("open")
         plugin.writer.write(b'{"child": 1, "sta')
-    [stored] = RunStore(tmp_path).runs()
+    [stored] = RunStore(tmp_path).page(1000)
     assert "DeepSeek Harness has gone" in stored.summary.error
     async with Engine({"other": echo}, sandbox=MemorySandbox(), store=tmp_path) as engine:
         with pytest.raises(WorkflowError, match="began with the provider 'dsh'"):

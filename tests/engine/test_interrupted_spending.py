@@ -8,7 +8,6 @@ from contextlib import asynccontextmanager
 import pytest
 
 from flowcage import AgentReply, Engine, Limits, Quote, Usage
-from flowcage.runs.stored import read_view
 from flowcage.testing.model_server import Call, Error, Hang, Reply
 from tests.support.billing import PRICES, limit_of
 from tests.support.engines import META, until
@@ -50,7 +49,7 @@ def look() -> str:
 async def children_of(runs, run_id):
     """Each child's cost and model, by its events and by the view that `show` prints."""
     ends = [event async for event in runs.events(run_id) if event.type == "workflow/agent-end"]
-    calls = read_view(runs.store, runs.store.get(run_id)).latest.calls.values()
+    calls = (await runs.view(run_id)).latest.calls.values()
     told = [(pytest.approx(end.usage.cost), end.model) for end in sorted(ends, key=lambda end: end.seq)]
     assert [(call.usage.cost, call.model) for call in calls] == told
     return [(call.usage.cost, call.model) for call in calls]
@@ -203,14 +202,14 @@ async def test_a_child_that_goes_on_and_makes_no_request_keeps_its_model(scripte
             await run.result()
         async with await engine.resume(run.id) as run:
             assert (await run.result()).error_code == "COST_LIMIT"
-        assert read_view(engine.store, engine.store.get(run.id)).latest.calls[1].model == "m-2027"
+        assert (await engine.runs().view(run.id)).latest.calls[1].model == "m-2027"
 
 
 async def test_a_reply_with_no_usage_still_names_its_model(scripted, tmp_path):
     provider, _ = scripted(lambda request: with_usage(request, None, model="m-2027"))
     async with worker(provider, tmp_path) as runs:
         await runs.wait(run_id := (await runs.submit(ONE, meta=META)).id)
-        assert read_view(runs.store, runs.store.get(run_id)).latest.calls[1].model == "m-2027"
+        assert (await runs.view(run_id)).latest.calls[1].model == "m-2027"
 
 
 async def test_an_end_names_the_model_that_was_asked_and_the_one_that_answered_also_when_reused(scripted, tmp_path):

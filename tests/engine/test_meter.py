@@ -18,7 +18,6 @@ from flowcage import (
     Scope,
     Usage,
 )
-from flowcage.runs.stored import read_view
 from flowcage.testing import EventRecorder
 from tests.support.engines import META, never, until
 from tests.support.memory_runner import MemorySandbox, script
@@ -173,7 +172,7 @@ async def test_a_command_on_the_host_is_stopped_at_the_ceiling_and_its_last_repo
     result, end = await run_program(provider, engine={"store": tmp_path / "runs.db"}, max_cost=1)
     assert (result.error_code, result.usage_by_model["big"].cost, end.model) == ("COST_LIMIT", 3, "big")
     async with Engine({"m": provider}, sandbox=MemorySandbox(), store=tmp_path / "runs.db") as engine:
-        view = read_view(engine.store, engine.store.get(end.run.id))
+        view = await engine.runs().view(end.run.id)
     assert view.latest.calls[1].usage.cost == 3
 
 

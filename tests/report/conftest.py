@@ -1,5 +1,6 @@
 import pytest
 
+from flowcage import Runs
 from flowcage.report.files import write_report
 from tests.support.bench import Bench
 from tests.support.served import browser  # noqa: F401
@@ -20,7 +21,7 @@ async def visit(browser, tmp_path):  # noqa: F811
     page.on("request", lambda request: request.url == path.as_uri() or noise.append(request.url))
 
     async def visit(store):
-        write_report(store, store.runs()[0], path)
+        await write_report(Runs(store), store.page(1000)[0], path)
         await page.goto(path.as_uri())
         return page
 

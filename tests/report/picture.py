@@ -8,7 +8,7 @@ from pathlib import Path
 
 from playwright.async_api import async_playwright
 
-from flowcage import AgentFailed, AgentReply, Engine, Limits, ProcessSandbox, Usage, WorkflowError
+from flowcage import AgentFailed, AgentReply, Engine, Limits, ProcessSandbox, Runs, Usage, WorkflowError
 from flowcage.report.files import write_report
 
 SCRIPT = """export const meta = {
@@ -44,14 +44,14 @@ async def audit(store):
     limits = Limits(max_concurrent_agents=8)
     async with Engine({"model": model}, sandbox=ProcessSandbox(warm=0), store=store, limits=limits) as engine:
         await engine.run(SCRIPT, args=FILES)
-        await (await engine.resume(engine.store.runs()[0].id)).result()
+        await (await engine.resume(engine.store.page(1000)[0].id)).result()
         return engine.store
 
 
 async def main():
     with tempfile.TemporaryDirectory() as folder:
         store, html = await audit(folder), Path(folder, "report.html")
-        write_report(store, store.runs()[0], html)
+        await write_report(Runs(store), store.page(1000)[0], html)
         async with async_playwright() as playwright:
             browser = await playwright.chromium.launch(executable_path=shutil.which("chromium"))
             page = await browser.new_page(viewport={"width": 1100, "height": 600})

@@ -38,7 +38,7 @@ async def test_it_is_read_whole(store, tmp_path):
     assert (spent.output_tokens, spent.cost > 0) == (15, True)
     assert (await runs.submit(SERVED, key="order-17", max_cost=10)).id == served.id
     for run, text in [(resumed, "it would not"), (served, "look_up"), (killed, "read 49")]:
-        write_report(store, run, tmp_path / "report.html")
+        await write_report(Runs(store), run, tmp_path / "report.html")
         assert text in (tmp_path / "report.html").read_text()
 
 

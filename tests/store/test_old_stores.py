@@ -41,7 +41,7 @@ async def test_it_is_read_whole(store, tmp_path):
     assert (calls["shaped é😀\0"].options["agent_type"], calls["broken"].failure.kind) == ("t", "refusal")
     assert (calls["flaky"].attempt, calls["early"].usage.output_tokens) == (2, 10)
     for run, text in [(resumed, "it would not"), (killed, "read 49")]:
-        write_report(store, run, tmp_path / "report.html")
+        await write_report(Runs(store), run, tmp_path / "report.html")
         assert text in (tmp_path / "report.html").read_text()
 
 

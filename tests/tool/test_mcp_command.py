@@ -109,7 +109,7 @@ def test_a_client_that_vanishes_in_mid_call_ends_the_server_quietly(tmp_path):
         server.stdout.close()
         server.stdin.close()
         assert (server.wait(), server.stderr.read()) == (0, "serving MCP on stdio\n")
-    assert [run.status for run in default_store(tmp_path).runs()] == ["cancelled"]
+    assert [run.status for run in default_store(tmp_path).page(1000)] == ["cancelled"]
 
 
 async def test_progress_and_cancellation_over_stdio(tmp_path):
@@ -124,7 +124,7 @@ async def test_progress_and_cancellation_over_stdio(tmp_path):
         calling = asyncio.create_task(client.call_tool("workflow", held, progress_callback=on_progress))
         await running.wait()
         calling.cancel()
-        [run] = default_store(tmp_path).runs()
+        [run] = default_store(tmp_path).page(1000)
         found = await client.call_tool("workflow_result", {"runId": run.id})
     assert found.structured_content["status"] == "cancelled"
 

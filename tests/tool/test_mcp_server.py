@@ -161,5 +161,5 @@ async def test_a_client_that_vanishes_takes_its_foreground_run_with_it(stored_en
         async with http.stream("POST", url, json=calling(3, call("return agent('hold')"))):
             await children.holding.wait()
         await children.stopped.wait()
-        await until(lambda: [run.status for run in stored_engine.store.runs()] == ["cancelled", "running"])
+        await until(lambda: [run.status for run in stored_engine.store.page(1000)] == ["cancelled", "running"])
         assert '"result":1' in (await http.post(url, json=calling(4, call("return 1")))).text

@@ -111,7 +111,7 @@ async def test_closing_the_engine_cancels_a_background_run_and_the_next_one_resu
 
 
 async def test_a_run_of_another_engine_with_the_same_scope_can_be_cancelled(children, tmp_path):
-    store = RunStore(tmp_path, {"scope": "ada"})
+    store = RunStore(tmp_path, scope="ada")
     async with engine_for(children, store=store) as one, engine_for(children, store=store) as other:
         run_id = (await WorkflowTool(one).call(HELD)).data["runId"]
         await children.holding.wait()
@@ -119,7 +119,7 @@ async def test_a_run_of_another_engine_with_the_same_scope_can_be_cancelled(chil
 
 
 async def test_a_model_reaches_only_whole_ids_of_its_own_scope(children, tmp_path):
-    ada, bob, unscoped = (RunStore(tmp_path, origin) for origin in ({"scope": "ada"}, {"scope": "bob"}, None))
+    ada, bob, unscoped = (RunStore(tmp_path, scope=scope) for scope in ("ada", "bob", None))
     async with engine_for(children, store=ada) as engine:
         run_id = (await WorkflowTool(engine).call(HELD)).data["runId"]
         await children.holding.wait()

@@ -6,6 +6,7 @@ from collections.abc import Coroutine
 from contextlib import suppress
 from contextvars import copy_context
 from functools import partial
+from typing import cast
 
 import anyio
 
@@ -16,6 +17,7 @@ from flowcage.seam.errors import ErrorCode, WorkflowError
 from flowcage.seam.results import RunResult, cancelled_message
 from flowcage.store.base import CutOff
 from flowcage.store.queue import Queue
+from flowcage.store.run_store import RunStore
 from flowcage.store.writer import Writer
 
 _POLL_SECONDS = 0.25
@@ -103,7 +105,7 @@ class Sleepers:
                 if self._starter.closed:
                     self.handles.pop(handle.id).finish_as_left()
                 return
-            result = await read_result(store, run)
+            result = await read_result(cast(RunStore, store), run)
             await self._catch_up(handle, writer)
         except CutOff as error:
             if handle.cancel_reason is None:

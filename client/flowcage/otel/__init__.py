@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from flowcage.engine.engine import Engine
+from flowcage.runs.client import Runs
 from flowcage.seam.errors import invalid, needs_extra
 
 with needs_extra("otel", "tracing"):
@@ -30,7 +31,8 @@ def instrument(
     if isinstance(engine, Engine):
         measures = engine._measures
         spans = Spans(tracer, include_text, lambda run_id: measures.runs_here(run_id))
-        stop_metrics = Metrics.of(meter_provider or get_meter_provider()).add(measures, engine.store)
+        runs = None if engine.store is None else Runs(engine.store)
+        stop_metrics = Metrics.of(meter_provider or get_meter_provider()).add(measures, runs)
         stops = [engine.subscribe(spans.see), spans.end_all, stop_metrics]
     elif meter_provider is not None:
         raise invalid(f"only an Engine has metrics; leave out meter_provider for a {type(engine).__name__}")

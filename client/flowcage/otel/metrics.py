@@ -8,8 +8,7 @@ from weakref import WeakKeyDictionary
 from opentelemetry.metrics import CallbackOptions, MeterProvider, Observation
 
 from flowcage.engine.measures import Counted, Measures
-from flowcage.store.queue import Queue
-from flowcage.store.store import Store
+from flowcage.runs.client import Runs
 
 # A script may choose a model's name, and each name is a series that a collector keeps for good.
 _MOST_MODELS = 100
@@ -30,7 +29,7 @@ class Metrics:
         return Metrics(provider)
 
     def __init__(self, provider: MeterProvider) -> None:
-        self._engines: WeakKeyDictionary[Measures, Store | None] = WeakKeyDictionary()
+        self._engines: WeakKeyDictionary[Measures, Runs | None] = WeakKeyDictionary()
         self._models: set[str] = set()
         meter = provider.get_meter("flowcage")
         self._counters = {name: meter.create_counter(f"flowcage.{name}", *about) for name, about in _COUNTERS.items()}
@@ -42,9 +41,9 @@ class Metrics:
         ):
             meter.create_observable_gauge(f"flowcage.{name}", [observe], unit, description)
 
-    def add(self, measures: Measures, store: Store | None) -> Callable[[], None]:
+    def add(self, measures: Measures, runs: Runs | None) -> Callable[[], None]:
         """Until the returned function is called."""
-        self._engines[measures] = store
+        self._engines[measures] = runs
         measures.counters.add(self._count)
 
         def remove() -> None:
@@ -86,8 +85,8 @@ class Metrics:
 
     def _depths(self) -> list[tuple[str, str, int, float]]:
         """Of open engines' stores. Several may share one."""
-        stores = [store for measures, store in list(self._engines.items()) if store and measures.pool]
-        rows = {(store.database.name, *row[:2]): row for store in stores for row in Queue(store).depth()}
+        stores = [runs for measures, runs in list(self._engines.items()) if runs and measures.pool]
+        rows = {(runs.name, *row[:2]): row for runs in stores for row in runs.queue_depth()}
         return list(rows.values())
 
 

@@ -2,13 +2,12 @@
 
 import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 
 from flowcage.runs.children import child_usage, headed
-from flowcage.runs.results import stored_changes
-from flowcage.runs.stored import read_view
+from flowcage.runs.client import Runs
 from flowcage.runs.view import AttemptView, CallView, RunView
 from flowcage.seam.results import RunSummary
 from flowcage.seam.spec import Plan
@@ -16,7 +15,6 @@ from flowcage.seam.spending import Usage
 from flowcage.seam.stored import StoredCall, StoredRun
 from flowcage.seam.turns import Turn
 from flowcage.seam.workspace import Changes
-from flowcage.store.store import Store
 
 MOST_CHILDREN = 5000
 LONGEST_TEXT = 30_000
@@ -48,6 +46,8 @@ class Contents:
     """Over all attempts."""
     texts: dict[str, str] = field(default_factory=dict)
     changes: Changes | None = None
+    share_read: float = 1
+    """How much of the run's events the server has read. Below 1, the view is still empty."""
 
     def length(self, attempt: AttemptView) -> float:
         """In seconds, so far."""
@@ -63,21 +63,25 @@ def outline(run: StoredRun, view: RunView, plan: Plan) -> Contents:
     return Contents(run, view, plan, run.summary or view.so_far(), paid, children, time.time())
 
 
-def read_contents(store: Store, run: StoredRun) -> Contents:
-    contents = outline(run, read_view(store, run), store.plan(run.id))
+async def read_contents(runs: Runs, run: StoredRun) -> Contents:
+    details = await runs.details(run)
+    contents = outline(run, details.view, await runs.plan(run.id))
     shown = most_telling(contents.children)
     listed = {child.key: child for child in shown}
     contents.link = {child.seq: f"#child-{child.seq}" for child in shown}.get
     room = min(LONGEST_TEXT, _ALL_TEXTS // (3 * len(listed) + 1))
-    for key, call in store.calls(run.id):
+
+    def add_texts(key: str, call: StoredCall) -> None:
         if child := listed.get(key):
             contents.call_texts[child] = call_texts(run, child, call, room)
+
+    await runs.visit_calls(run.id, add_texts)
     for child in listed.values():
-        turns = store.transcript(run.id, child.seq) if child.began else []
+        turns = await runs.transcript(run.id, child.seq) if child.began else ()
         contents.usages[child] = child_usage(child, turns)
         contents.turns[child] = _fitted(turns, _ALL_TURNS // len(listed))
-    contents.texts = run_texts(store, run, contents.plan)
-    contents.changes = stored_changes(store, run.id)
+    contents.texts = run_texts(contents.plan, await runs.value_json(run))
+    contents.changes = details.changes
     return contents
 
 
@@ -96,9 +100,8 @@ def call_texts(run: StoredRun, child: CallView, call: StoredCall, room: int) -> 
     return {title: excerpt(text, room) for title, text in texts.items() if text}
 
 
-def run_texts(store: Store, run: StoredRun, plan: Plan) -> dict[str, str]:
-    value = store.value_json(run.id) if run.status == "completed" else None
-    whole = {"Result": _readable(value), "Arguments": _readable(plan.args_json), "Script": plan.script}
+def run_texts(plan: Plan, value_json: str | None) -> dict[str, str]:
+    whole = {"Result": _readable(value_json), "Arguments": _readable(plan.args_json), "Script": plan.script}
     return {title: excerpt(text, 4 * LONGEST_TEXT) for title, text in whole.items() if text}
 
 
@@ -116,7 +119,7 @@ def excerpt(text: str, length: int) -> str:
     return f"{text[:half]}\n[… {len(text) - 2 * half:,} characters left out …]\n{text[-half:]}"
 
 
-def _fitted(turns: list[Turn], room: int) -> list[tuple[str, str]]:
+def _fitted(turns: Sequence[Turn], room: int) -> list[tuple[str, str]]:
     lines = [(heading, turn.text) for heading, turn in headed(turns)]
     half = max(1, room // _SHORTEST_TURN // 2)
     if (hidden := len(lines) - 2 * half) > 0:

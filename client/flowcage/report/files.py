@@ -7,19 +7,23 @@ from pathlib import Path
 from flowcage.project.links import refuse_link_out
 from flowcage.report.contents import read_contents
 from flowcage.report.page import BEGINNING, render
+from flowcage.runs.client import Runs
 from flowcage.seam.errors import WorkflowError, invalid
 from flowcage.seam.stored import StoredRun
-from flowcage.store.run_store import RunStore
 
 
-def write_report(store: RunStore, run: StoredRun, path: Path) -> None:
+async def write_report(runs: Runs, run: StoredRun, path: Path) -> None:
     """An earlier report or an empty file is replaced, whole or not at all. No other file is."""
     refuse_link_out(path.parent)
-    page = render(read_contents(store, run))
+    page = render(await read_contents(runs, run))
+    _write(page, path, runs)
+
+
+def _write(page: str, path: Path, runs: Runs) -> None:
     try:
         if path.is_symlink() or (path.exists() and not path.is_file()):
             raise _unwritable(path, "it is not a regular file")
-        if store.path and os.path.realpath(path) in (f"{store.path}{suffix}" for suffix in ("", "-wal", "-shm")):
+        if runs.path and os.path.realpath(path) in (f"{runs.path}{suffix}" for suffix in ("", "-wal", "-shm")):
             raise _unwritable(path, "it is the run store")
         if path.exists() and not _is_replaceable(path):
             raise _unwritable(path, "it exists, and is not a flowcage report")

@@ -1,6 +1,6 @@
 """One child's turns and cost, over all the attempts at its call."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from flowcage.runs.summary import tokens_and_cost
 from flowcage.runs.view import CallView
@@ -9,7 +9,7 @@ from flowcage.seam.text import one_line
 from flowcage.seam.turns import Turn
 
 
-def child_usage(call: CallView, turns: list[Turn]) -> Usage:
+def child_usage(call: CallView, turns: Sequence[Turn]) -> Usage:
     """The events of an attempt that was killed lag behind its turns, and a request that failed has no turn."""
     reported = {each.attempt: each.usage for each in call.paid_attempts() if each.usage}
     parts = []
@@ -20,7 +20,7 @@ def child_usage(call: CallView, turns: list[Turn]) -> Usage:
     return Usage.total(parts)
 
 
-def headed(turns: list[Turn]) -> Iterator[tuple[str, Turn]]:
+def headed(turns: Sequence[Turn]) -> Iterator[tuple[str, Turn]]:
     """Each turn with a line that says what it is."""
     for place, turn in enumerate(turns):
         tool = one_line(turn.tool or "", 80)

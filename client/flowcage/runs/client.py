@@ -1,20 +1,23 @@
 """`Runs`: submitting, following and steering stored runs, from any process."""
 
 import json
+import math
 import re
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
 from os import PathLike
-from pathlib import PurePath
-from typing import Any, Self, TypeVar, Unpack, get_args
+from pathlib import Path, PurePath
+from typing import Any, Self, TypeVar, Unpack, cast, get_args
 
 import anyio
 from anyio.to_thread import run_sync
 
-from flowcage.runs.results import read_result
+from flowcage.runs.results import changes_of, read_result
+from flowcage.runs.view import RunView
+from flowcage.runs.waiting import WAITING, has_ended, is_stranded, needs_an_answer
 from flowcage.schemas.replies import violations
 from flowcage.seam import values
-from flowcage.seam.errors import invalid
+from flowcage.seam.errors import WorkflowError, invalid
 from flowcage.seam.events import Event
 from flowcage.seam.limits import Limits
 from flowcage.seam.meta import Meta, parse_meta
@@ -22,14 +25,15 @@ from flowcage.seam.questions import Approval, Question
 from flowcage.seam.results import RunResult
 from flowcage.seam.spec import Plan, SubmitOptions, check_numbers, make_plan
 from flowcage.seam.spending import Spend
-from flowcage.seam.stored import Status, StoredRun
+from flowcage.seam.stored import Status, StoredCall, StoredEvent, StoredRun
 from flowcage.seam.turns import Turn
+from flowcage.seam.workspace import Changes
+from flowcage.store.queue import Queue
 from flowcage.store.run_store import RunStore
-from flowcage.store.store import Store
 
 T = TypeVar("T")
-_POLL_SECONDS = 0.1
-_EVENTS_AT_ONCE = 1000
+StoreLike = str | PathLike[str] | RunStore
+EVENTS_AT_ONCE = 1000
 _LONGEST_PAGE = 1000
 _STATUSES = get_args(Status)
 _YES_OR_NO = {"yes": True, "y": True, "true": True, "no": False, "n": False, "false": False}
@@ -52,16 +56,28 @@ class RunPage:
         return self.runs[index]
 
 
+@dataclass(frozen=True)
+class RunDetails:
+    """A run's record, together with the view of its events and what it has produced."""
+
+    run: StoredRun
+    view: RunView
+    value: Any
+    changes: Changes | None
+
+
 class Runs:
     """With a `scope`, it knows only that scope's runs, and only by their whole ids. Without one it knows all.
 
     It needs no engine and holds nothing open. `engine.runs()` gives one that also checks a scope and its limits.
     """
 
-    def __init__(self, store: str | PathLike[str] | Store, *, scope: str | None = None) -> None:
+    def __init__(self, store: StoreLike, *, scope: str | None = None) -> None:
         if scope is not None and not (isinstance(scope, str) and scope):
             raise invalid(f"a scope is a non-empty string, not {scope!r}")
-        self.store: Store = (store if isinstance(store, Store) else RunStore(store)).within(scope)
+        opened = RunStore(store) if isinstance(store, str | PathLike) else store
+        self.store = cast(RunStore, opened.within(scope))
+        self._opened = opened
         self.find_limits: Callable[[], Awaitable[Limits]] | None = None
         self.needs_scope = False
         self.on_change: Callable[[], None] = lambda: None
@@ -106,26 +122,27 @@ class Runs:
         """Those whose `number` is above `after`. With `follow` it waits for more, until the run has ended."""
         if type(after) is not int or not 0 <= after < 2**62:
             raise invalid(f"after must be the number of an event, or 0, not {after!r}")
-        while True:
-            # The status first: whatever an ended run has said is in the store by then.
-            run = await run_sync(get_settled, self.store, run_id)
-            while found := await run_sync(self.store.events, run.id, after, _EVENTS_AT_ONCE):
+        async for _ in self.watch():
+            # The status is read first, because by the time a run has ended all its events are stored.
+            run = await self.get_settled(run_id)
+            while found := await self.stored_events(run.id, after):
                 for stored in found:
                     yield stored.event
                 after = found[-1].id
             if not follow or run.ended_at is not None:
                 return
-            await anyio.sleep(_POLL_SECONDS)
 
     async def wait(self, run_id: str) -> RunResult:
         """Until the run has ended. One that is queued, suspended or interrupted needs a worker for that."""
-        while (run := await run_sync(get_settled, self.store, run_id)).ended_at is None:
-            await anyio.sleep(_POLL_SECONDS)
+        async for _ in self.watch():
+            run = await self.get_settled(run_id)
+            if run.ended_at is not None:
+                break
         return await read_result(self.store, run)
 
     async def answer(self, run_id: str, question_id: str, answer: Any) -> None:
         """Raises `INVALID_ARGUMENT`, and changes nothing, if it is late, repeated or not what was asked for."""
-        question = await run_sync(self.store.question, run_id, question_id)
+        question = await self.question(run_id, question_id)
         limits = await self.find_limits() if self.find_limits else Limits()
         await self._change(self.store.answer, run_id, question_id, await _checked(question, answer, limits))
 
@@ -160,17 +177,184 @@ class Runs:
         turns = await run_sync(self.store.transcript, run_id, _checked_seq(seq))
         return tuple(turn.model_copy(update={"state": None}) for turn in turns)
 
+    async def view(self, run: str | StoredRun, *, log_lines: int | None = None, continuing: bool = False) -> RunView:
+        """Fold a run's events into a `RunView`. Given a record, it stops at that record's attempt.
+
+        With `continuing`, the caller is about to go on with an interrupted run, so its calls still count as running.
+        """
+        record = run if isinstance(run, StoredRun) else await self.get(run)
+        view = RunView(log_lines=log_lines)
+
+        def fold() -> None:
+            for stored in self.store.events(record.id):
+                if stored.attempt <= record.attempt:
+                    view.apply(stored.event, stored.call_key)
+
+        await run_sync(fold)
+        if not continuing:
+            view.catch_up(record)
+        await self.add_spend(view, record)
+        return view
+
+    async def changes(self, run_id: str, *, branch: str | None = None) -> Changes | None:
+        """Read what a run has changed so far in its workspace, or on a `branch` of it. `None` if it has used none."""
+        return await changes_of(self.store, run_id, branch)
+
+    # The rest is for flowcage's own front ends, and is not in the manual.
+
+    @property
+    def name(self) -> str:
+        """The store's path, or its URL without the password."""
+        return self._opened.name
+
+    @property
+    def path(self) -> Path | None:
+        """The store's file, or `None` in PostgreSQL."""
+        return self._opened.path
+
+    @property
+    def is_scoped(self) -> bool:
+        return self.store.scope is not None
+
+    def within(self, scope: str | None) -> "Runs":
+        """Open the same store as one scope sees it."""
+        return Runs(self._opened, scope=scope)
+
+    async def watch(self, pause: float = 0) -> AsyncIterator[None]:
+        """Yield at once, and then whenever the store may have changed, but at least `pause` seconds apart."""
+        async for _ in self.store.watch():
+            yield
+            await anyio.sleep(pause)
+
+    async def get_settled(self, run_id: str) -> StoredRun:
+        """Like `get`, but also stores the last events of a run whose owner died before it could obey a cancel.
+
+        Such a run reads as cancelled at once, and has an `ended_at` from the next call on.
+        """
+        run = await self.get(run_id)
+        if has_ended(run) and run.ended_at is None:
+            await run_sync(self.store.obey_if_unowned, run.id)
+        return run
+
+    async def follow(
+        self,
+        run: StoredRun,
+        on_event: Callable[[Event], None] | None = None,
+        *,
+        seconds: float = math.inf,
+        can_be_answered: Callable[[], bool] = lambda: False,
+    ) -> StoredRun:
+        """Wait up to `seconds` until a run has ended, is interrupted or needs a person, and return its record.
+
+        `on_event` gets each event from the start of the run's current attempt. While `can_be_answered()` is true, an
+        open question does not end the wait.
+        """
+        first_attempt = run.attempt
+        last_seen = 0
+        deadline = anyio.current_time() + seconds
+        is_fresh = True
+        async for _ in self.watch():
+            # The first look uses the caller's record, so that a run which has ended since is not followed further.
+            if not is_fresh:
+                run = await self.get(run.id)
+            is_fresh = False
+            if on_event is not None:
+                # The status was read before the events, so none of an ended run's is missed.
+                async for event in self.events(run.id, after=last_seen):
+                    if event.attempt <= run.attempt:
+                        last_seen = event.number
+                        if event.attempt >= first_attempt:
+                            on_event(event)
+            is_stuck = (needs_an_answer(run) and not can_be_answered()) or is_stranded(run)
+            if run.status not in ("running", *WAITING) or is_stuck or anyio.current_time() >= deadline:
+                break
+        return run
+
+    async def cancel_and_wait(self, run: StoredRun, reason: str, *, seconds: float) -> StoredRun:
+        """Cancel a run unless it has ended, and wait up to `seconds` for its owner to obey."""
+        if has_ended(run):
+            return run
+        await self.cancel(run.id, reason)
+        return await self.follow(await self.get(run.id), seconds=seconds)
+
+    async def details(self, run: StoredRun, view: RunView | None = None) -> RunDetails:
+        """Read all that a front end shows of a run. Changes that cannot be read are reported as left out."""
+        view = view or await self.view(run)
+        try:
+            changes = await self.changes(run.id)
+        except WorkflowError as error:
+            changes = Changes(left_out=(f"everything: {error}",))
+        return RunDetails(run, view, await self.value(run), changes)
+
+    async def add_spend(self, view: RunView, run: StoredRun) -> None:
+        """Correct a view by the store's charges. The events of a child that was cut short may lack its last usage."""
+        if not has_ended(run):
+            view.spend = await self.usage(run.id)
+        for attempt in view.attempts.values():
+            if attempt.may_lack_usage:
+                attempt.correct_usage(await run_sync(self.store.spend_by_call, run.id, attempt.number))
+
+    async def stored_events(self, run_id: str, after: int) -> Sequence[StoredEvent]:
+        """Read the next `EVENTS_AT_ONCE` events above the number `after`, each with its call's key."""
+        return await run_sync(self.store.events, run_id, after, EVENTS_AT_ONCE)
+
+    async def last_event(self, run_id: str) -> int:
+        """Read the number of a run's latest event."""
+        return await run_sync(self.store.last_event, run_id)
+
+    async def plan(self, run_id: str) -> Plan:
+        """Read the script, arguments and options of a run's latest attempt."""
+        return await run_sync(self.store.plan, run_id)
+
+    async def value(self, run: StoredRun) -> Any:
+        """Read the value of that record's attempt, which is `None` unless it completed."""
+        return await run_sync(self.store.value, run)
+
+    async def value_json(self, run: StoredRun) -> str | None:
+        """Read a completed run's value without parsing it."""
+        return await run_sync(self.store.value_json, run.id) if run.status == "completed" else None
+
+    async def question(self, run_id: str, question_id: str) -> Question:
+        """Read an open question. Raises `INVALID_ARGUMENT`, with the reason, if it is not open."""
+        return await run_sync(self.store.question, run_id, question_id)
+
+    async def call(self, run_id: str, key: str | None) -> StoredCall | None:
+        """Read the prompt and the reply of the call with this key, if they are stored."""
+        if key is None:
+            return None
+        return await run_sync(lambda: dict(self.store.calls(run_id, key)).get(key))
+
+    async def visit_calls(self, run_id: str, visit: Callable[[str, StoredCall], None]) -> None:
+        """Call `visit` in a thread with each call's key and record. They may be large, so one is read at a time."""
+
+        def visit_all() -> None:
+            for key, call in self.store.calls(run_id):
+                visit(key, call)
+
+        await run_sync(visit_all)
+
+    async def workspace(self, run_id: str) -> tuple[bytes | None, Sequence[bytes]]:
+        """Read what a run's workspace was copied from, if it used one, and its snapshots in order."""
+        return await run_sync(self.store.workspace, run_id)
+
+    async def asleep(self) -> dict[str, float | None]:
+        """Find the runs that are suspended or paused, each with the time at which it wakes by itself."""
+        return await run_sync(Queue(self.store).asleep)
+
+    def queue_depth(self) -> Sequence[tuple[str, str, int, float]]:
+        """Count the unfinished runs, as rows of scope, status, count and longest wait for a worker. This blocks."""
+        return Queue(self.store).depth()
+
+    async def copy_to(self, target: "Runs") -> dict[str, bool]:
+        """Copy all runs into another store. Returns each id, with false if the target had that run already."""
+        from flowcage.store.copying import copy_runs
+
+        return await run_sync(lambda: dict(copy_runs(self.store.database, target.store.database)))
+
     async def _change(self, write: Callable[..., T], *arguments: object) -> T:
         written = await run_sync(write, *arguments)
         self.on_change()
         return written
-
-
-def get_settled(store: Store, run_id: str) -> StoredRun:
-    """A run whose owner died with a cancel waiting reads as cancelled, before its last events are stored."""
-    if (run := store.get(run_id)).summary is not None and run.ended_at is None:
-        store.obey_if_unowned(run.id)
-    return run
 
 
 async def _checked(question: Question, answer: Any, limits: Limits) -> str:

@@ -1,7 +1,7 @@
 """How a run stands, folded from its events one at a time. It does no I/O, and a live and a stored run fold alike."""
 
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -11,7 +11,7 @@ from flowcage.seam.agents import Usage
 from flowcage.seam.meta import Meta
 from flowcage.seam.questions import Question
 from flowcage.seam.results import ChildFailure, DroppedItem, RunSummary, Worktree
-from flowcage.seam.spending import Spend
+from flowcage.seam.spending import CallSpend, Spend
 from flowcage.seam.stored import StoredRun
 
 CallStatus = Literal["queued", "running", "completed", "reused", "failed", "cancelled", "interrupted", "unstarted"]
@@ -84,6 +84,21 @@ class AttemptView:
     def usage(self) -> Usage:
         """What this attempt has paid for, by running children too. Summed when asked, which is rarer than events."""
         return Usage.total(call.usage for call in self.calls.values() if call.usage and not call.replayed)
+
+    @property
+    def may_lack_usage(self) -> bool:
+        """Whether a call has not completed, so that its events may lack its last usage."""
+        return self.statuses["completed"] + self.statuses["reused"] < len(self.calls)
+
+    def correct_usage(self, charged: Mapping[str, CallSpend]) -> None:
+        """Raise the usage of the calls that did not complete to what the store has charged under their keys."""
+        for call in self.calls.values():
+            spend = charged.get(call.key or "")
+            if call.status == "completed" or call.replayed or spend is None or spend.usage is None:
+                continue
+            if call.usage is None or not call.usage.exceeds(spend.usage):
+                call.usage = spend.usage
+                call.model = spend.model or call.model
 
     def abandon(self) -> None:
         """No more events will come, so nothing is running or waiting."""

@@ -15,19 +15,24 @@ SUSPENDED_FOR = {
 _STRANDED_SECONDS = 5
 
 
+def has_ended(run: StoredRun) -> bool:
+    """Whether the run has completed, failed or been cancelled. An interrupted run has not ended."""
+    return run.summary is not None
+
+
 def is_over(run: StoredRun) -> bool:
     """It waits for nothing: it has ended, or its process has died."""
     return run.summary is not None or run.status == "interrupted"
 
 
-def is_due(run: StoredRun) -> bool:
+def needs_a_worker(run: StoredRun) -> bool:
     """Nothing but an engine is missing for it to go on."""
     woken = run.wakes_at is not None and run.wakes_at <= time.time()
     return not run.paused and (run.status == "queued" or woken)
 
 
 def needs_an_answer(run: StoredRun) -> bool:
-    return run.status == "suspended" and bool(run.questions) and not is_due(run)
+    return run.status == "suspended" and bool(run.questions) and not needs_a_worker(run)
 
 
 def is_stranded(run: StoredRun) -> bool:
@@ -39,7 +44,7 @@ def waits_for(run: StoredRun) -> str:
     """For a run that is `WAITING`, as in "it is ..."."""
     if run.paused:
         return "paused"
-    if is_due(run):
+    if needs_a_worker(run):
         return "waiting for a worker"
     if run.questions:
         return SUSPENDED_FOR["question"]

@@ -12,14 +12,14 @@ from fastapi.responses import StreamingResponse
 from fastapi.security import HTTPBearer
 
 from flowcage.report.contents import Contents
-from flowcage.runs.client import get_settled
+from flowcage.runs.client import EVENTS_AT_ONCE
 from flowcage.runs.view import CallStatus
 from flowcage.runs.waiting import is_over
 from flowcage.seam.errors import ErrorCode, WorkflowError, invalid
 from flowcage.seam.events import Event
 from flowcage.seam.spec import ResumeOptions
 from flowcage.seam.spending import Spend
-from flowcage.seam.stored import Status, StoredRun
+from flowcage.seam.stored import Status
 from flowcage.seam.turns import Turn
 from flowcage.seam.workspace import Changes
 from flowcage.server import discretion, shapes
@@ -27,9 +27,9 @@ from flowcage.server.replies import encode, fields_of, reply
 from flowcage.server.service import ANSWERING, BRIEF, LASTING, Visiting, Visitor
 
 STREAM_SECONDS = 300.0
-_POLL_SECONDS = 0.25
+# Hundreds of clients may be waiting, and a busy run changes the store far more often than this.
+_PAUSE_SECONDS = 0.1
 _SILENT_SECONDS = 15
-_EVENTS_AT_ONCE = 1000
 _REFUSALS: dict[int | str, dict[str, Any]] = {
     "4XX": {"model": shapes.Refusal, "description": "Refused, and nothing has changed"},
     503: {"model": shapes.Refusal, "description": "The store, a sandbox or a provider cannot be used"},
@@ -85,16 +85,14 @@ async def remove(visitor: Visiting, run_id: str) -> None:
 async def result(visitor: Visiting, run_id: str, wait: Annotated[float, Query(ge=0, le=60)] = 0) -> Response:
     """409 if the run has not ended after `wait` seconds."""
     deadline = anyio.current_time() + wait
-    while (run := await _in_turn(visitor, run_id)).summary is None:
-        if anyio.current_time() >= deadline or visitor.service.closing:
-            raise WorkflowError(ErrorCode.RUN_ACTIVE, f"run {run.id} is still {run.status}; ask again, with ?wait=60")
-        await anyio.sleep(_POLL_SECONDS)
-    return reply(fields_of(run.summary) | {"value": await run_sync(visitor.runs.store.value, run)})
-
-
-async def _in_turn(visitor: Visitor, run_id: str) -> StoredRun:
-    async with visitor.service.turns:
-        return await visitor.get(run_id)
+    async for _ in visitor.runs.watch(_PAUSE_SECONDS):
+        async with visitor.service.turns:
+            run = await visitor.get(run_id)
+        if run.summary is not None or anyio.current_time() >= deadline or visitor.service.closing:
+            break
+    if run.summary is None:
+        raise WorkflowError(ErrorCode.RUN_ACTIVE, f"run {run.id} is still {run.status}; ask again, with ?wait=60")
+    return reply(fields_of(run.summary) | {"value": await visitor.runs.value(run)})
 
 
 @brief.get("/runs/{run_id}/events", response_model=list[shapes.Event])
@@ -122,26 +120,31 @@ async def stream(
 
 async def _follow(visitor: Visitor, run_id: str, after: int) -> AsyncIterator[str]:
     """It reads the store only as fast as its client reads the stream, so nothing piles up for a slow one."""
-    service, began, last_sent = visitor.service, anyio.current_time(), -math.inf
-    while anyio.current_time() < began + STREAM_SECONDS and not service.closing:
-        try:
-            async with service.turns:
-                # The status first: whatever an ended run has said is in the store by then.
-                run = await run_sync(get_settled, visitor.runs.store, run_id)
-                found = await run_sync(visitor.runs.store.events, run_id, after, _EVENTS_AT_ONCE)
-        except WorkflowError:
-            # Such as its removal. The client hears why when it connects again.
-            return
-        records = filter(None, (_event_record(visitor, stored.event) for stored in found))
-        text = "".join(f"id: {record['number']}\ndata: {encode(record)}\n\n" for record in records)
-        if text or anyio.current_time() > last_sent + _SILENT_SECONDS:
-            yield text or ":\n\n"
-            last_sent = anyio.current_time()
-        after = found[-1].id if found else after
-        if len(found) < _EVENTS_AT_ONCE:
-            if run.ended_at is not None:
+    service, runs = visitor.service, visitor.runs
+    deadline = anyio.current_time() + STREAM_SECONDS
+    last_sent = -math.inf
+    async for _ in runs.watch(_PAUSE_SECONDS):
+        has_more = True
+        while has_more:
+            if anyio.current_time() >= deadline or service.closing:
                 return
-            await anyio.sleep(_POLL_SECONDS)
+            try:
+                async with service.turns:
+                    # The status is read first, because by the time a run has ended all its events are stored.
+                    run = await runs.get_settled(run_id)
+                    found = await runs.stored_events(run_id, after)
+            except WorkflowError:
+                # The run may have been removed. The client is told why when it connects again.
+                return
+            records = filter(None, (_event_record(visitor, stored.event) for stored in found))
+            text = "".join(f"id: {record['number']}\ndata: {encode(record)}\n\n" for record in records)
+            if text or anyio.current_time() > last_sent + _SILENT_SECONDS:
+                yield text or ":\n\n"
+                last_sent = anyio.current_time()
+            after = found[-1].id if found else after
+            has_more = len(found) == EVENTS_AT_ONCE
+        if run.ended_at is not None:
+            return
 
 
 def _event_record(visitor: Visitor, event: Event) -> dict[str, Any] | None:
@@ -179,7 +182,7 @@ async def resume(visitor: Visiting, run_id: str, body: shapes.Resumption | None 
         raise HTTPException(403, f"this server runs no children; resume it with `flowcage resume {run.id}`")
     if not is_over(run):
         raise WorkflowError(ErrorCode.RUN_ACTIVE, f"run {run.id} is still {run.status}; unpause, answer or cancel it")
-    ceilings = [(await run_sync(visitor.runs.store.plan, run.id)).max_cost, visitor.service.max_cost]
+    ceilings = [(await visitor.runs.plan(run.id)).max_cost, visitor.service.max_cost]
     options = ResumeOptions(
         keep_failures=bool(body and body.keep_failures), max_cost=min(filter(None, ceilings), default=None)
     )
@@ -200,14 +203,15 @@ async def children(
         calls = (call for call in contents.children if call.seq > after and status in (None, call.status))
         return reply([shapes.Child.of(call) for call in islice(calls, limit)])
 
-    return await visitor.look(run_id, chosen)
+    async with visitor.contents(run_id) as contents:
+        return await run_sync(chosen, contents)
 
 
 @brief.get("/runs/{run_id}/children/{seq}/transcript", response_model=list[Turn])
 async def transcript(visitor: Visiting, run_id: str, seq: Seq, after: After = 0, limit: Limit = 1000) -> Response:
     """A child's turns, but for the first `after`."""
-    turns = (await visitor.runs.transcript(run_id, seq))[after : after + limit]
-    return reply(list(map(discretion.turn, turns)) if visitor.service.discreet else turns)
+    turns = await visitor.transcript(run_id, seq)
+    return reply(turns[after : after + limit])
 
 
 @brief.post("/runs/{run_id}/children/{seq}/stop", status_code=204)
@@ -237,7 +241,7 @@ async def patch(visitor: Visiting, run_id: str) -> Response:
 
 
 async def _changes(visitor: Visitor, run_id: str) -> Changes:
-    if (found := await visitor.changes(run_id)) is None:
+    if (found := await visitor.runs.changes(run_id)) is None:
         raise invalid(f"run {run_id} has used no private workspace, so it has no changes")
     return found
 

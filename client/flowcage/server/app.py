@@ -2,24 +2,22 @@
 
 from collections.abc import Collection
 from importlib.metadata import version
-from os import PathLike
 
 from fastapi import FastAPI
 
 from flowcage.engine.engine import Engine
 from flowcage.listening import check_token
-from flowcage.runs.client import Runs
+from flowcage.runs.client import Runs, StoreLike
 from flowcage.seam.errors import invalid
 from flowcage.seam.spending import check_dollars
 from flowcage.server import api, assets, replies
 from flowcage.server.guard import FindScope, Guard, host_names
 from flowcage.server.pages import routes
 from flowcage.server.service import Service
-from flowcage.store.run_store import RunStore
 
 
 def create_app(
-    source: Engine | str | PathLike[str] | RunStore,
+    source: Engine | StoreLike,
     *,
     token: str | None = None,
     scope: FindScope | None = None,

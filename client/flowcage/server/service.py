@@ -2,27 +2,25 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
-from typing import Annotated, TypeVar
+from typing import Annotated
 from weakref import WeakValueDictionary
 
-from anyio.to_thread import run_sync
 from fastapi import Depends, HTTPException, Request
 
 from flowcage.engine.engine import Engine
 from flowcage.report.contents import Contents
 from flowcage.runs.client import RunPage, Runs
-from flowcage.runs.results import changes_of
 from flowcage.runs.summary import is_used
 from flowcage.seam.spending import Usage
 from flowcage.seam.stored import StoredRun
-from flowcage.seam.workspace import Changes
+from flowcage.seam.turns import Turn
 from flowcage.server import discretion
 from flowcage.server.guard import SCOPE_KEY
 from flowcage.server.views import Views
 
-T = TypeVar("T")
 # A worker in this process draws on the same 40 threads, and must always find one.
 _TURNS = 8
 MOST_STREAMS_OF_A_SCOPE = 32
@@ -52,8 +50,8 @@ class Visitor:
     def __init__(self, request: Request) -> None:
         self.service: Service = request.app.state.service
         self.scope: str | None = request.scope[SCOPE_KEY]
-        engine, store = self.service.engine, self.service.runs.store
-        self.runs = engine.runs(self.scope) if engine else Runs(store, scope=self.scope)
+        engine = self.service.engine
+        self.runs: Runs = engine.runs(self.scope) if engine else self.service.runs.within(self.scope)
 
     @property
     def may_resume(self) -> bool:
@@ -74,14 +72,16 @@ class Visitor:
             return (await self.runs.usage(run.id)).total
         return run.summary.total_usage if is_used(run.summary.total_usage) else run.summary.usage
 
-    async def changes(self, run_id: str) -> Changes | None:
-        return await changes_of(self.runs.store, run_id)
+    async def transcript(self, run_id: str, seq: int) -> tuple[Turn, ...]:
+        turns = await self.runs.transcript(run_id, seq)
+        return tuple(map(discretion.turn, turns)) if self.service.discreet else turns
 
-    async def look(
-        self, run_id: str, see: Callable[[Contents], T], meanwhile: Callable[[Contents, float], T] | None = None
-    ) -> T:
-        """The functions run in a thread, and must keep nothing of the view."""
-        return await run_sync(self.service.views.look, self.runs.store, await self.get(run_id), see, meanwhile)
+    @asynccontextmanager
+    async def contents(self, run_id: str, *, in_steps: bool = False) -> AsyncIterator[Contents]:
+        """Open the run's cached view, as `Views.open` does."""
+        run = await self.get(run_id)
+        async with self.service.views.open(self.runs, run, in_steps=in_steps) as contents:
+            yield contents
 
 
 async def _visitor(request: Request) -> Visitor:

@@ -1,112 +1,130 @@
-"""The views of the runs that were looked at last. The next look folds only the events that have come since."""
+"""A cache of the views of recently opened runs, so that a request folds only the events since the last one."""
 
-import threading
+import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from functools import lru_cache
-from typing import TypeVar
+
+from anyio.to_thread import run_sync
 
 from flowcage.report.contents import Contents, outline, run_texts
+from flowcage.runs.client import Runs
 from flowcage.runs.view import RunView
 from flowcage.runs.waiting import is_over
 from flowcage.seam.stored import StoredRun
 from flowcage.server import discretion
-from flowcage.store.store import Store
 
-T = TypeVar("T")
 _RUNS_KEPT = 16
 _LOG_LINES = 200
-_EVENTS_AT_ONCE = 1000
 EVENTS_WORTH_WAITING_FOR = 4000
-_EVENTS_IN_A_STRIDE = 30_000
-# Adding up a run's requests may take at most this share of the time.
+_EVENTS_IN_A_STEP = 30_000
+# Adding up a run's charges may take at most this share of the time.
 _SPEND_SHARE = 0.05
 
 
 class Views:
     def __init__(self, *, discreet: bool) -> None:
-        self._of = lru_cache(_RUNS_KEPT)(lambda run_id: _Followed(discreet))
+        self._entry_for = lru_cache(_RUNS_KEPT)(lambda run_id: _CachedView(discreet))
 
-    def look(
-        self,
-        store: Store,
-        run: StoredRun,
-        see: Callable[[Contents], T],
-        meanwhile: Callable[[Contents, float], T] | None = None,
-    ) -> T:
-        """This blocks. `run` must have come from `store`, which is what keeps a tenant to its own runs.
+    @asynccontextmanager
+    async def open(self, runs: Runs, run: StoredRun, *, in_steps: bool = False) -> AsyncIterator[Contents]:
+        """Bring a run's view up to date, and lock it for the caller, who must keep nothing of it afterwards.
 
-        With `meanwhile`, a long run is read over several looks. Until the last, that gets what the run's record
-        alone says, and the share that has been read.
+        The cache is shared by all tenants, so `run` must have come from the tenant's own `runs`.
+
+        With `in_steps`, a long run is read over several requests. Until the last, the contents have only what the
+        run's record says, and a `share_read` below 1.
         """
-        followed = self._of(run.id)
-        with followed.lock:
-            last_event = store.last_event(run.id)
-            followed.forget_if_outdated(run, last_event)
-            if meanwhile is not None and not followed.comes_near(store, run, last_event):
-                return meanwhile(followed.outline(store, run, RunView()), followed.last_event / last_event)
-            return see(followed.contents(store, run))
+        entry = self._entry_for(run.id)
+        async with entry.lock:
+            last_event = await runs.last_event(run.id)
+            entry.reset_if_outdated(run, last_event)
+            if in_steps:
+                await entry.read_a_step(runs, run)
+            if in_steps and last_event - entry.last_event > EVENTS_WORTH_WAITING_FOR:
+                contents = await entry.outline(runs, run, RunView())
+                contents.share_read = entry.last_event / last_event
+                yield contents
+            else:
+                yield await entry.contents(runs, run, last_event)
 
 
-class _Followed:
+class _CachedView:
     def __init__(self, discreet: bool) -> None:
-        self.lock = threading.Lock()
+        self.lock = asyncio.Lock()
         self._discreet = discreet
-        self._kept: Contents | None = None
-        self._forget()
+        self._previous: Contents | None = None
+        self._reset()
 
-    def _forget(self) -> None:
+    def _reset(self) -> None:
         self.last_event = 0
         self._view = RunView(log_lines=_LOG_LINES)
         self._spend_due = 0.0
-        self._has_answered = False
+        self._was_opened = False
         self._final: Contents | None = None
 
-    def forget_if_outdated(self, run: StoredRun, last_event: int) -> None:
-        """What `catch_up` concluded cannot be undone, and an interrupted run may go on in the same attempt."""
-        if self._final and not (_stands_alike(self._final.run, run) and last_event == self.last_event):
-            self._forget()
+    def reset_if_outdated(self, run: StoredRun, last_event: int) -> None:
+        """Start again if a run that looked over has gone on, since `RunView.catch_up` cannot be undone."""
+        if self._final and not (_has_same_state(self._final.run, run) and last_event == self.last_event):
+            self._reset()
 
-    def comes_near(self, store: Store, run: StoredRun, last_event: int) -> bool:
-        """The first look waits for no reading, and each later one for a stride of it."""
-        if self._has_answered:
-            self._fold(store, run, until=self.last_event + _EVENTS_IN_A_STRIDE)
-        self._has_answered = True
-        return last_event - self.last_event <= EVENTS_WORTH_WAITING_FOR
+    async def read_a_step(self, runs: Runs, run: StoredRun) -> None:
+        """Fold a bounded number of events. The first request folds none, so that the page opens at once."""
+        if self._was_opened:
+            await self._fold(runs, run, until=self.last_event + _EVENTS_IN_A_STEP)
+        self._was_opened = True
 
-    def contents(self, store: Store, run: StoredRun) -> Contents:
+    async def contents(self, runs: Runs, run: StoredRun, last_event: int) -> Contents:
         if self._final is not None:
             self._final.run = run
             return self._final
         view = self._view
-        self._fold(store, run, until=store.last_event(run.id))
+        await self._fold(runs, run, until=last_event)
         has_no_event = not view.attempts or run.attempt > view.latest.number
-        if is_final := is_over(run) or has_no_event:
-            view.catch_up(run)
-        if run.summary is None and (is_final or time.monotonic() >= self._spend_due):
-            began, view.spend = time.monotonic(), store.spend(run.id)
+        is_final = is_over(run) or has_no_event
+        if is_final or time.monotonic() >= self._spend_due:
+            began = time.monotonic()
+            await runs.add_spend(view, run)
             self._spend_due = began + (time.monotonic() - began) / _SPEND_SHARE
-        contents = self.outline(store, run, view)
+        if is_final:
+            view.catch_up(run)
+        try:
+            contents = await self.outline(runs, run, view)
+        except BaseException:
+            # Otherwise the view would stay caught up, with no `_final` by which to notice that it is outdated.
+            self._reset()
+            raise
         self._final = contents if is_final else None
         return contents
 
-    def outline(self, store: Store, run: StoredRun, view: RunView) -> Contents:
-        kept = self._kept if self._kept and _stands_alike(self._kept.run, run) else None
-        self._kept = contents = outline(run, view, kept.plan if kept else store.plan(run.id))
-        contents.texts = kept.texts if kept else run_texts(store, run, contents.plan)
+    async def outline(self, runs: Runs, run: StoredRun, view: RunView) -> Contents:
+        """Build the contents of `view`. The plan and the texts are read again only when the run's state changes."""
+        if self._previous and _has_same_state(self._previous.run, run):
+            plan, texts = self._previous.plan, self._previous.texts
+        else:
+            plan = await runs.plan(run.id)
+            texts = await run_sync(run_texts, plan, await runs.value_json(run))
+        contents = await run_sync(outline, run, view, plan)
+        contents.texts = texts
         contents.link = lambda seq: f"#/runs/{run.id}/children/{seq}"
+        self._previous = contents
         return contents
 
-    def _fold(self, store: Store, run: StoredRun, until: int) -> None:
-        while self.last_event < until and (found := store.events(run.id, self.last_event, _EVENTS_AT_ONCE)):
+    async def _fold(self, runs: Runs, run: StoredRun, until: int) -> None:
+        while self.last_event < until:
+            found = await runs.stored_events(run.id, self.last_event)
+            if not found:
+                return
             for stored in found:
-                # It has been resumed since its record was read.
                 if stored.attempt > run.attempt:
+                    # The run has been resumed since its record was read.
                     return
-                if event := discretion.event(stored.event) if self._discreet else stored.event:
+                event = discretion.event(stored.event) if self._discreet else stored.event
+                if event is not None:
                     self._view.apply(event, stored.call_key)
                 self.last_event = stored.id
 
 
-def _stands_alike(one: StoredRun, other: StoredRun) -> bool:
+def _has_same_state(one: StoredRun, other: StoredRun) -> bool:
     return (one.status, one.attempt) == (other.status, other.attempt)

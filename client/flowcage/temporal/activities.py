@@ -6,13 +6,12 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from anyio.to_thread import run_sync
 from temporalio import activity
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from flowcage.engine.worker import Worker
 from flowcage.runs.client import Runs
-from flowcage.runs.waiting import WAITING, is_due
+from flowcage.runs.waiting import WAITING, needs_a_worker
 from flowcage.seam.errors import ErrorCode, WorkflowError, describe
 from flowcage.temporal.waker import Waker
 from flowcage.temporal.workflow import ADVANCE, CANCEL, Standing
@@ -35,11 +34,10 @@ class Activities:
             if (await self._runs.get(run_id)).id != run_id:
                 raise WorkflowError(ErrorCode.RUN_NOT_FOUND, f"{run_id} is only the beginning of a run's id")
             await self.worker.serve_one(run_id)
-            await run_sync(self._runs.store.obey_if_unowned, run_id)
-            run = await self._runs.get(run_id)
+            run = await self._runs.get_settled(run_id)
         if run.summary is not None:
             return Standing(run.status, run.summary.error_code, losses=run.summary.losses)
-        if run.status in WAITING and not is_due(run):
+        if run.status in WAITING and not needs_a_worker(run):
             self._waker.fell_asleep(run_id, run.wakes_at)
             return Standing(run.status, wakes_in=run.wakes_at and max(0.001, run.wakes_at - time.time()))
         # A retry adds nothing to the history, and frees the slot meanwhile.

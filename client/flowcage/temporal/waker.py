@@ -1,20 +1,19 @@
 """Signals the workflow of a waiting run that was answered, unpaused or ended in the store, by whatever process."""
 
-import asyncio
 import logging
 import math
 import time
 from datetime import timedelta
 
-from anyio.to_thread import run_sync
 from temporalio.client import Client
 from temporalio.service import RPCError, RPCStatusCode
 
+from flowcage.runs.client import Runs
 from flowcage.seam.errors import describe
-from flowcage.store.queue import Queue
 from flowcage.temporal.workflow import WAKE, workflow_id
 
-_POLL_SECONDS = 1.0
+# Each look reads every waiting run.
+_PAUSE_SECONDS = 1.0
 _SIGNAL_TIMEOUT = timedelta(seconds=10)
 _AWAKE = -math.inf
 
@@ -22,9 +21,9 @@ _AWAKE = -math.inf
 class Waker:
     """Every worker has one, and each signals: none can know that another has."""
 
-    def __init__(self, client: Client, queue: Queue) -> None:
+    def __init__(self, client: Client, runs: Runs) -> None:
         self._client = client
-        self._queue = queue
+        self._runs = runs
         self._asleep: dict[str, float | None] = {}
         """When each run is due, as far as its workflow knows."""
         self._unsent: set[str] = set()
@@ -34,17 +33,16 @@ class Waker:
         self._asleep[run_id] = until
 
     async def watch(self) -> None:
-        while True:
+        async for _ in self._runs.watch(_PAUSE_SECONDS):
             try:
                 await self._look()
                 await self._signal()
             except Exception as error:
                 logging.getLogger("flowcage").warning("the worker cannot wake its waiting runs: %s", describe(error))
-            await asyncio.sleep(_POLL_SECONDS)
 
     async def _look(self) -> None:
         before = dict(self._asleep)
-        found, now = await run_sync(self._queue.asleep), time.time()
+        found, now = await self._runs.asleep(), time.time()
         for run_id in before.keys() | found.keys():
             old, new = before.get(run_id, _AWAKE), found.get(run_id, _AWAKE)
             # A run that wakes at the time which its workflow knows needs no signal.

@@ -16,7 +16,6 @@ from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 
 from flowcage.engine.engine import Engine
 from flowcage.seam.errors import invalid, misconfigured
-from flowcage.store.queue import Queue
 from flowcage.temporal.activities import Activities
 from flowcage.temporal.starting import TASK_QUEUE
 from flowcage.temporal.waker import Waker
@@ -37,7 +36,7 @@ def as_worker(
     if not (isinstance(task_queue, str) and task_queue):
         raise invalid(f"a task queue's name is a non-empty string, not {task_queue!r}")
     runs = engine.runs()
-    waker = Waker(client, Queue(runs.store))
+    waker = Waker(client, runs)
     activities = Activities(runs, waker)
 
     @asynccontextmanager

@@ -18,11 +18,10 @@ from flowcage.seam.spending import check_dollars
 from flowcage.seam.text import one_line
 from flowcage.tool.arguments import decoded
 from flowcage.tool.base import OnProgress, Tool, ToolResult, checked_name
-from flowcage.tool.companions import CancelTool, ResultTool
+from flowcage.tool.companions import CancelTool, ResultTool, find_own_run
 from flowcage.tool.guide import Guide
 from flowcage.tool.presenter import Presenter
 from flowcage.tool.progress import keep_in_background, see_through
-from flowcage.tool.stored import ReachableRuns
 
 # Guesses, for a title or a message only. The header is really found and read in the sandbox.
 _HEADER = re.compile(r"export\s+const\s+meta\b")
@@ -64,7 +63,7 @@ class WorkflowTool(Tool):
         check_dollars(max_cost)
         self.name = checked_name(name)
         self._engine = engine
-        self._runs = None if engine.store is None else ReachableRuns(engine.store)
+        self._runs = None if engine.store is None else engine.runs()
         self._host_options: dict[str, Any] = {"subagent_provider": subagent_provider, "budget": budget}
         if max_cost is not None:
             # Otherwise a resumed run keeps its own: a model must not lift a ceiling by finding a tool without one.
@@ -136,7 +135,7 @@ class WorkflowTool(Tool):
                 # A model that fills in every parameter does not mean to replace the stored args with nothing.
                 if options.get("args") in ({}, []):
                     del options["args"]
-                earlier = await self._runs.find(arguments["resumeFromRunId"])
+                earlier = await find_own_run(self._runs, arguments["resumeFromRunId"])
                 # The host's limits are given again, but the run keeps the provider that it began with.
                 options["subagent_provider"] = None
                 return await self._engine.resume(earlier.id, **options)

@@ -13,7 +13,6 @@ import anyio
 import pytest
 
 from flowcage import Engine, ProcessSandbox, RunStore, WorkflowError
-from flowcage.runs.stored import read_view
 from flowcage.testing.model_server import ModelServer
 from tests.support.billing import Billing
 from tests.support.model_children import scripted as scripted
@@ -94,7 +93,7 @@ async def test_a_kill_repeats_nothing_that_had_finished_and_the_bill_stays_under
     assert (
         result.total_usage.cost - 1e-9 <= bill.dollars <= result.total_usage.cost + result.lost_cost + 1e-9 <= CEILING
     )
-    attempts = read_view(store, store.get(run.id)).attempts.values()
+    attempts = (await engine.runs().view(run.id)).attempts.values()
     assert sum(attempt.usage.cost or 0 for attempt in attempts) == pytest.approx(result.total_usage.cost)
     asked, worked = turns_asked(server.requests), work_done(tmp_path)
     for seq in range(1, CHILDREN + 1):

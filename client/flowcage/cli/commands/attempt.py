@@ -9,19 +9,17 @@ from flowcage.cli.display import output
 from flowcage.cli.display.advice import how_to_resume, how_to_take
 from flowcage.cli.display.progress import progress
 from flowcage.cli.display.questions import print_waiting
-from flowcage.cli.display.records import stored_record, whole_record
+from flowcage.cli.display.records import whole_record
 from flowcage.cli.display.summary import exit_code, print_dry_run, print_summary
 from flowcage.cli.setup.answers import Attendant
 from flowcage.cli.setup.flags import Flags
 from flowcage.cli.setup.signals import run_interruptibly
 from flowcage.engine.engine import Engine
 from flowcage.engine.run.handle import Run
-from flowcage.runs.results import read_result
-from flowcage.runs.stored import read_view
+from flowcage.runs.client import RunDetails, Runs
 from flowcage.runs.view import RunView
 from flowcage.seam.results import RunResult, RunSummary
 from flowcage.seam.stored import StoredRun
-from flowcage.store.run_store import RunStore
 
 
 def attempt(
@@ -37,14 +35,14 @@ def attempt(
 
     `adopted` is the run, if its attempt began in another process.
     """
-    store, log_lines = engine.store, None if as_json else 0
-    view = (
-        read_view(store, adopted, log_lines=log_lines, goes_on=True)
-        if store and adopted
-        else RunView(log_lines=log_lines)
-    )
+    runs = None if engine.store is None else engine.runs()
+    log_lines = None if as_json else 0
+    if runs and adopted:
+        view = asyncio.run(runs.view(adopted, log_lines=log_lines, continuing=True))
+    else:
+        view = RunView(log_lines=log_lines)
     with ExitStack() as display:
-        shown = None if let_go else display.enter_context(progress(view, store, warnings=False))
+        shown = None if let_go else display.enter_context(progress(view, runs, warnings=False))
         attendant = Attendant(shown.quiet if shown else nullcontext, stays_awake=let_go is not None)
         for listener in [*([shown.see] if shown else []), attendant.see]:
             engine.subscribe(listener)
@@ -53,31 +51,32 @@ def attempt(
             await attendant.until_nobody_can_answer(engine.runs(), run.id, adopted=adopted is not None)
             await run.leave()
 
-        run, result, seconds = run_interruptibly(_see_through(engine, begin, let_go, attend if store else None))
-    if store is not None and attendant.gave_up:
-        if (record := store.get(run.id)).summary is None:
-            return _report_waiting(store, record, as_json=as_json)
-        result = asyncio.run(read_result(store, record))
+        run, result, seconds = run_interruptibly(_see_through(engine, begin, let_go, attend if runs else None))
+    if runs and attendant.gave_up:
+        record = asyncio.run(runs.get(run.id))
+        if record.summary is None:
+            return _report_waiting(runs, record, as_json=as_json)
+        result = asyncio.run(runs.wait(run.id))
     if as_json:
         record = _as_stored(run, result, view)
         view.catch_up(record)
-        output.out_json(whole_record(record, view, result.value, result.changes))
+        output.out_json(whole_record(RunDetails(record, view, result.value, result.changes)))
     elif result.stop_reason == "completed":
         output.out_json(result.value)
     if flags.dry_run:
         print_dry_run(view)
     print_summary(result, seconds)
     if result.changes:
-        output.note(how_to_take(result.changes, engine.store, run.id))
-    if engine.store is not None and (advice := how_to_resume(engine.store, run.id, result)):
+        output.note(how_to_take(result.changes, runs, run.id))
+    if runs and (advice := how_to_resume(runs, run.id, result)):
         output.note(advice)
     return exit_code(result, allow_loss=flags.allow_loss)
 
 
-def _report_waiting(store: RunStore, run: StoredRun, *, as_json: bool) -> int:
+def _report_waiting(runs: Runs, run: StoredRun, *, as_json: bool) -> int:
     if as_json:
-        output.out_json(stored_record(store, run, read_view(store, run)))
-    print_waiting(store, run)
+        output.out_json(whole_record(asyncio.run(runs.details(run))))
+    print_waiting(runs, run)
     return output.WAITING
 
 

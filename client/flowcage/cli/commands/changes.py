@@ -20,17 +20,18 @@ Source = Annotated[
 
 
 def _stored(flags: Flags, run_id: str) -> tuple["StoredRun", bytes, list[bytes]]:
-    from flowcage.cli.setup.stores import open_store
+    import asyncio
+
+    from flowcage.cli.setup.stores import find_run
     from flowcage.runs.summary import ending_of
 
-    store = open_store(flags)
-    run = store.get(run_id)
-    base, snapshots = store.workspace(run.id)
+    runs, run = find_run(flags, run_id)
+    base, snapshots = asyncio.run(runs.workspace(run.id))
     if base is None:
         raise invalid(f"run {run.id} used no private workspace, so it has no changes; --shell gives a run one")
     if (status := ending_of(run.summary) if run.summary else run.status) != "completed":
         output.note(f"note: run {run.id} has the status {status}, so its work may be half done", "yellow")
-    return run, base, snapshots
+    return run, base, list(snapshots)
 
 
 @takes_flags(*STORE)

@@ -19,16 +19,17 @@ def copy_store(
 
     Stop the workers first. The runs stay where they were too, and one that TARGET has already is left as it is there.
     """
-    from flowcage.cli.setup.stores import open_store
+    import asyncio
+
+    from flowcage.cli.setup.stores import open_runs
     from flowcage.runs.summary import count
-    from flowcage.store.copying import copy_runs
 
     if not target:
         raise invalid("TARGET is empty; give a postgresql:// URL or a path")
-    source, other = open_store(flags), open_store(Flags(store=target))
-    if not source.runs(limit=1):
+    source, other = open_runs(flags), open_runs(Flags(store=target))
+    if not asyncio.run(source.list(limit=1)):
         raise invalid(f"there are no runs in {source.name}; name the store to copy with --store")
-    outcomes = dict(copy_runs(source.database, other.database))
+    outcomes = asyncio.run(source.copy_to(other))
     copied, skipped = ([run for run, is_new in outcomes.items() if is_new == wanted] for wanted in (True, False))
     if as_json:
         output.out_json({"copied": copied, "skipped": skipped})

@@ -108,7 +108,7 @@ def _dump(dsh: str, profile: str) -> str:
 
 def _for_any_directory(flags: Flags) -> list[str]:
     from flowcage.cli.setup.stores import STORE_VARIABLE, store_address
-    from flowcage.store.run_store import is_url
+    from flowcage.runs import is_url
 
     if flags.store and is_url(flags.store):
         raise invalid(f"a store's URL would stand in the patch and in `ps`; give it to dsh in {STORE_VARIABLE}")

@@ -20,13 +20,13 @@ def report(
 
     The page holds prompts and replies, so only you may read the file.
     """
+    import asyncio
     from pathlib import Path
 
-    from flowcage.cli.setup.stores import open_store
+    from flowcage.cli.setup.stores import find_run
     from flowcage.report.files import write_report
 
-    store = open_store(flags)
-    run = store.get(run_id)
+    runs, run = find_run(flags, run_id)
     path = Path(f"flowcage-{run.id}.html" if file is None else file)
-    write_report(store, run, path)
+    asyncio.run(write_report(runs, run, path))
     output.out(str(path))

@@ -1,6 +1,6 @@
 """`flowcage runs`, `show`, `cancel` and `rm`: managing stored runs."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
 
@@ -8,6 +8,10 @@ from flowcage.cli.display import output
 from flowcage.cli.setup.flags import STORE, AsJson, Flags, RunId, takes_flags
 from flowcage.seam.errors import ErrorCode, WorkflowError
 from flowcage.seam.text import one_line
+
+if TYPE_CHECKING:
+    from flowcage.runs.client import Runs
+    from flowcage.seam.stored import StoredRun
 
 _LISTED = 20
 _CANCEL_PATIENCE_SECONDS = 10
@@ -20,14 +24,15 @@ def runs(
     as_json: AsJson = False,
 ) -> None:
     """List the stored runs, newest first."""
+    import asyncio
+
     from flowcage.cli.display.records import run_record
     from flowcage.cli.display.stored import local_time
-    from flowcage.cli.setup.stores import open_store
+    from flowcage.cli.setup.stores import open_runs
     from flowcage.runs.summary import count
 
-    store = open_store(flags)
-    found = store.runs(-1 if every else _LISTED + 1)
-    listed = found if every else found[:_LISTED]
+    stored = open_runs(flags)
+    listed, has_more = asyncio.run(_newest(stored, every=every))
     if as_json:
         output.out_json([run_record(run) for run in listed])
     elif listed:
@@ -43,9 +48,19 @@ def runs(
             name = one_line(run.meta.name, 60) + (f" ({', '.join(marks)})" if marks else "")
             output.out(f"{run.id:16}  {run.status:11}  {local_time(run.started_at)}  {took:>9}  {agents:>6}  {name}")
     else:
-        output.note(f"there are no runs in {store.name}")
-    if len(listed) < len(found):
+        output.note(f"there are no runs in {stored.name}")
+    if has_more:
         output.note("there are older runs too; --all lists them")
+
+
+async def _newest(runs: "Runs", *, every: bool) -> tuple[list["StoredRun"], bool]:
+    """Read the runs to list, and whether there are older ones."""
+    page = await runs.list(limit=1000 if every else _LISTED)
+    found = list(page)
+    while every and page.cursor:
+        page = await runs.list(limit=1000, cursor=page.cursor)
+        found += page
+    return found, page.cursor is not None
 
 
 @takes_flags(*STORE)
@@ -61,26 +76,26 @@ def show(
 
     Its value, if it has one, goes to stdout as JSON, and the rest to stderr.
     """
-    from flowcage.cli.display.child import print_child
-    from flowcage.cli.display.records import stored_record
-    from flowcage.cli.display.stored import local_time, phase_line, print_ending
-    from flowcage.cli.setup.stores import open_store
-    from flowcage.runs.stored import read_view
+    import asyncio
 
-    store = open_store(flags)
-    run = store.get(run_id)
-    view = read_view(store, run)
+    from flowcage.cli.display.child import print_child
+    from flowcage.cli.display.records import whole_record
+    from flowcage.cli.display.stored import local_time, phase_line, print_ending
+    from flowcage.cli.setup.stores import find_run
+
+    runs, run = find_run(flags, run_id)
     if child is not None:
-        print_child(store, run, view, child, as_json=as_json)
+        asyncio.run(print_child(runs, run, child, as_json=as_json))
         return
+    details = asyncio.run(runs.details(run))
     if as_json:
-        output.out_json(stored_record(store, run, view))
+        output.out_json(whole_record(details))
         return
     output.note(f"run {run.id}: {one_line(run.meta.name, 80)}", "bold")
     output.note(f"{f'attempt {run.attempt}, started' if run.attempt else 'submitted'} {local_time(run.started_at)}")
-    for title, phase in view.latest.phases.items():
+    for title, phase in details.view.latest.phases.items():
         output.note(phase_line(title, phase))
-    print_ending(store, run, view)
+    print_ending(runs, details)
 
 
 @takes_flags(*STORE)
@@ -91,13 +106,12 @@ def cancel(flags: Flags, run_id: RunId, as_json: AsJson = False) -> None:
     """
     import asyncio
 
-    from flowcage.cli.setup.stores import open_store
-    from flowcage.runs import stored
+    from flowcage.cli.setup.stores import find_run
+    from flowcage.runs.waiting import has_ended
 
-    store = open_store(flags)
-    asked = store.get(run_id)
-    run = asyncio.run(stored.cancel(store, asked, "by `flowcage cancel`", seconds=_CANCEL_PATIENCE_SECONDS))
-    cancelled = asked.status in stored.UNFINISHED and run.status == "cancelled"
+    runs, asked = find_run(flags, run_id)
+    run = asyncio.run(runs.cancel_and_wait(asked, "by `flowcage cancel`", seconds=_CANCEL_PATIENCE_SECONDS))
+    cancelled = not has_ended(asked) and run.status == "cancelled"
     if as_json:
         output.out_json({"id": run.id, "status": run.status, "cancelled": cancelled})
     elif cancelled:
@@ -124,19 +138,19 @@ def rm(
     import asyncio
 
     from flowcage.cli.display.advice import command
-    from flowcage.cli.setup.stores import open_store
-    from flowcage.runs.client import Runs
+    from flowcage.cli.setup.stores import open_runs
     from flowcage.runs.waiting import WAITING
 
-    store = open_store(flags)
-    found = {run.id: run for run in map(store.get, run_ids)}
+    runs = open_runs(flags)
+    named = [asyncio.run(runs.get(run_id)) for run_id in run_ids]
+    found = {run.id: run for run in named}
     for run in found.values():
         if run.status in ("running", *WAITING):
             raise WorkflowError(
-                ErrorCode.RUN_ACTIVE, f"run {run.id} is still {run.status}; first: {command('cancel', store, run.id)}"
+                ErrorCode.RUN_ACTIVE, f"run {run.id} is still {run.status}; first: {command('cancel', runs, run.id)}"
             )
     for run_id in found:
-        asyncio.run(Runs(store).remove(run_id))
+        asyncio.run(runs.remove(run_id))
         if not as_json:
             output.out(f"removed {run_id}")
     if as_json:

@@ -49,7 +49,7 @@ def serve(
 
     from flowcage.cli.commands.worker import note_event
     from flowcage.cli.setup.signals import run_interruptibly
-    from flowcage.cli.setup.stores import open_store
+    from flowcage.cli.setup.stores import chosen_store
 
     with needs_extra("server", "`flowcage serve`"):
         from flowcage.listening import Address, check_token
@@ -63,7 +63,7 @@ def serve(
     token, address = given or secrets.token_urlsafe(32), Address(http)
     for_a_worker = {"max_cost": max_cost, "drain_seconds": drain_seconds, "keep_days": keep_days}
     engine = _engine(flags, no_worker, [name for name, value in for_a_worker.items() if value is not None])
-    source = engine or open_store(flags)
+    source = engine or chosen_store(flags)
     hosts = [address.host, *(allow_host or ())]
     ceiling = server_ceiling(max_cost, engine) if engine else None
     app = create_app(source, token=token, hosts=hosts, max_cost=ceiling, submit=engine is not None)
@@ -81,7 +81,7 @@ def serve(
                 await stack.enter_async_context(engine)
                 await stack.enter_async_context(engine.work(drain_seconds=drain, keep_days=keep_days))
             role = f"with the provider {next(iter(engine.providers))!r}" if engine else "only to show and steer them"
-            output.note(f"serving the runs of {runs.store.database.name}, {role}")
+            output.note(f"serving the runs of {runs.name}, {role}")
             if not address.ip.is_loopback:
                 output.note("warning: plain HTTP lets the network read the token; put TLS in front of it", "yellow")
             if given:

@@ -45,7 +45,7 @@ def answer(
     async def give(runs: "Runs", run: "StoredRun") -> str:
         from flowcage.cli.setup.answers import read_answer
 
-        question = runs.store.question(run.id, words[0]) if len(words) == 2 else _only_question(run, words)
+        question = await runs.question(run.id, words[0]) if len(words) == 2 else _only_question(run, words)
         await runs.answer(run.id, question.id, read_answer(question, words[-1]))
         return f"answered question {question.id}"
 
@@ -105,17 +105,16 @@ def restart_child(flags: Flags, run_id: RunId, seq: _Seq, detach: _Detach = Fals
 def _list_questions(flags: Flags, run_id: str, *, as_json: bool) -> None:
     from flowcage.cli.display.questions import how_to_answer, question_text
     from flowcage.cli.display.records import run_record
-    from flowcage.cli.setup.stores import open_store
+    from flowcage.cli.setup.stores import find_run
 
-    store = open_store(flags)
-    run = store.get(run_id)
+    runs, run = find_run(flags, run_id)
     if as_json:
         output.out_json(run_record(run)["questions"])
     elif not run.questions:
         output.note(f"run {run.id} has no open question; its status is {run.status}")
     for question in () if as_json else run.questions:
         output.out(question_text(question))
-        output.out(how_to_answer(store, run.id, question))
+        output.out(how_to_answer(runs, run.id, question))
 
 
 def _only_question(run: "StoredRun", words: list[str]) -> "Question":
@@ -142,41 +141,40 @@ def _steer(
     import asyncio
 
     from flowcage.cli.display.questions import print_questions, print_waiting
-    from flowcage.cli.display.records import stored_record
-    from flowcage.cli.setup.stores import open_store
-    from flowcage.runs.client import Runs
-    from flowcage.runs.stored import read_view
+    from flowcage.cli.display.records import whole_record
+    from flowcage.cli.setup.stores import open_runs
     from flowcage.runs.waiting import WAITING
 
-    store = open_store(flags)
+    runs = open_runs(flags)
 
     async def act_and_look() -> "StoredRun":
-        runs = Runs(store)
         run = await runs.get(run_id)
         output.note(await act(runs, run))
         deadline = asyncio.get_running_loop().time() + _OTHERS_FIRST_SECONDS
-        while _is_ours_to_take(run := await runs.get(run.id)) and asyncio.get_running_loop().time() < deadline:
-            await asyncio.sleep(_OTHERS_FIRST_SECONDS / 10)
+        async for _ in runs.watch():
+            run = await runs.get(run.id)
+            if not _is_ours_to_take(run) or asyncio.get_running_loop().time() >= deadline:
+                break
         return run
 
     run = asyncio.run(act_and_look())
     if _is_ours_to_take(run):
         raise Exit(_go_on(flags, run, let_go, as_json=as_json))
     if as_json:
-        output.out_json(stored_record(store, run, read_view(store, run)))
+        output.out_json(whole_record(asyncio.run(runs.details(run))))
     elif run.status in WAITING:
-        print_waiting(store, run)
+        print_waiting(runs, run)
     else:
-        print_questions(store, run)
+        print_questions(runs, run)
     if let_go is not None:
         let_go(run.id)
 
 
 def _is_ours_to_take(run: "StoredRun") -> bool:
     """Only a command's run has stored what its children are."""
-    from flowcage.runs.waiting import is_due
+    from flowcage.runs.waiting import needs_a_worker
 
-    return run.launch.launcher == "cli" and (is_due(run) or (run.status == "interrupted" and not run.paused))
+    return run.launch.launcher == "cli" and (needs_a_worker(run) or (run.status == "interrupted" and not run.paused))
 
 
 def _go_on(flags: Flags, run: "StoredRun", let_go: Callable[[str], None] | None, *, as_json: bool) -> int:
@@ -184,14 +182,14 @@ def _go_on(flags: Flags, run: "StoredRun", let_go: Callable[[str], None] | None,
     from flowcage.cli.display.advice import command
     from flowcage.cli.setup.engines import build_engine
     from flowcage.cli.setup.resume import ResumeSetup
-    from flowcage.cli.setup.stores import open_store
+    from flowcage.cli.setup.stores import open_runs
 
-    store = open_store(flags)
+    runs = open_runs(flags)
     try:
         setup = ResumeSetup(run.id, flags)
         with setup.in_its_directory():
             engine = build_engine(setup.flags, scope=run.scope)
             return attempt(engine, setup.flags, lambda: engine.adopt(run.id), let_go, as_json=as_json, adopted=run)
     except WorkflowError:
-        output.note(f"that is stored, but the run cannot go on here yet; later: {command('unpause', store, run.id)}")
+        output.note(f"that is stored, but the run cannot go on here yet; later: {command('unpause', runs, run.id)}")
         raise

@@ -10,8 +10,8 @@ from flowcage.cli.setup.flags import LOSS, STORE, Flags, RunId, takes_flags
 
 if TYPE_CHECKING:
     from flowcage.cli.display.progress import EventDisplay
+    from flowcage.runs.client import Runs
     from flowcage.seam.stored import StoredRun
-    from flowcage.store.run_store import RunStore
 
 
 @takes_flags(*STORE, *LOSS)
@@ -34,29 +34,27 @@ def watch(
     from flowcage.cli.display.records import changes_record, event_record, run_record
     from flowcage.cli.display.stored import print_ending
     from flowcage.cli.display.summary import exit_code
-    from flowcage.cli.setup.stores import open_store
-    from flowcage.runs.results import stored_changes
-    from flowcage.runs.stored import follow
+    from flowcage.cli.setup.stores import find_run
     from flowcage.runs.view import RunView
     from flowcage.runs.waiting import WAITING, waits_for
 
-    store = open_store(flags)
-    run = store.get(run_id)
+    runs, run = find_run(flags, run_id)
+    view = RunView(log_lines=0)
     try:
         if as_json:
-            run = asyncio.run(follow(store, run, lambda event: _json_line(event_record(event))))
-            changes = changes_record(stored_changes(store, run.id))
-            _json_line({"type": "run", **run_record(run), "value": store.value(run), "changes": changes})
+            run = asyncio.run(runs.follow(run, lambda event: _json_line(event_record(event))))
+            details = asyncio.run(runs.details(run, view))
+            changes = changes_record(details.changes)
+            _json_line({"type": "run", **run_record(run), "value": details.value, "changes": changes})
         else:
-            view = RunView(log_lines=0)
             if run.status == "queued":
                 output.note(f"queued: it is {waits_for(run)}")
-            with progress(view, store, warnings=True) as shown:
-                run = asyncio.run(_follow_and_ask(store, run, shown))
+            with progress(view, runs, warnings=True) as shown:
+                run = asyncio.run(_follow_and_ask(runs, run, shown))
             view.catch_up(run)
-            print_ending(store, run, view, shown_warnings=view.latest.warnings)
+            print_ending(runs, asyncio.run(runs.details(run, view)), shown_warnings=view.latest.warnings)
     except KeyboardInterrupt:
-        output.note(f"stopped watching; to stop the run too: {command('cancel', store, run.id)}")
+        output.note(f"stopped watching; to stop the run too: {command('cancel', runs, run.id)}")
         raise Exit(output.CANCELLED) from None
     if run.status in WAITING:
         raise Exit(output.WAITING)
@@ -64,19 +62,17 @@ def watch(
     raise Exit(output.FAILED if run.summary is None else exit_code(run.summary, allow_loss=allow_loss))
 
 
-async def _follow_and_ask(store: "RunStore", run: "StoredRun", shown: "EventDisplay") -> "StoredRun":
+async def _follow_and_ask(runs: "Runs", run: "StoredRun", shown: "EventDisplay") -> "StoredRun":
     import asyncio
 
     from flowcage.cli.setup.answers import Attendant, has_a_terminal
-    from flowcage.runs.client import Runs
-    from flowcage.runs.stored import follow
 
     if not has_a_terminal():
-        return await follow(store, run, shown.see)
+        return await runs.follow(run, shown.see)
     attendant = Attendant(shown.quiet, stays_awake=False)
-    attending = asyncio.create_task(attendant.until_nobody_can_answer(Runs(store), run.id, adopted=True))
+    attending = asyncio.create_task(attendant.until_nobody_can_answer(runs, run.id, adopted=True))
     try:
-        return await follow(store, run, shown.see, is_attended=lambda: not attending.done())
+        return await runs.follow(run, shown.see, can_be_answered=lambda: not attending.done())
     finally:
         attending.cancel()
 

@@ -43,7 +43,7 @@ def worker(
 
     refuse_auto(flags, "a worker")
     engine = build_engine(flags, server=True)
-    if (store := engine.store) is None:
+    if engine.store is None:
         raise invalid("a worker needs the store; give --store PATH, or leave out store = false")
 
     async def serve() -> None:
@@ -57,7 +57,7 @@ def worker(
 
             scheduled = as_worker(await connect(), engine, task_queue=temporal, **settings)
         async with engine, engine.work(**settings) if temporal is None else scheduled:
-            output.note(f"serving the runs of {store.name}")
+            output.note(f"serving the runs of {engine.runs().name}")
             try:
                 await asyncio.Event().wait()
             except asyncio.CancelledError as interruption:

@@ -3,11 +3,11 @@
 import shlex
 
 from flowcage.cli.setup.stores import is_found_unasked
+from flowcage.runs.client import Runs
 from flowcage.runs.summary import count
 from flowcage.seam.errors import ErrorCode
 from flowcage.seam.results import RunSummary
 from flowcage.seam.workspace import Changes
-from flowcage.store.run_store import RunStore
 
 _EDIT = "--script FILE"
 _CHANGES = {
@@ -27,23 +27,23 @@ _CHANGES = {
 }
 
 
-def command(name: str, store: RunStore, run_id: str) -> str:
-    return f"flowcage {name} {run_id}" + ("" if is_found_unasked(store) else f" --store {shlex.quote(store.name)}")
+def command(name: str, runs: Runs, run_id: str) -> str:
+    return f"flowcage {name} {run_id}" + ("" if is_found_unasked(runs) else f" --store {shlex.quote(runs.name)}")
 
 
-def how_to_take(changes: Changes, store: RunStore | None, run_id: str) -> str:
+def how_to_take(changes: Changes, runs: Runs | None, run_id: str) -> str:
     branches = "1 branch" if len(changes.branches) == 1 else f"{len(changes.branches):,} branches"
     changed = f"the workspace has changes to {count(len(changes.files), 'file')}"
     if changes.branches:
         changed += f" and {branches}"
-    if store is None:
+    if runs is None:
         return f"{changed}, which are lost, since the run is not stored"
-    return f"{changed}; to read them: {command('diff', store, run_id)}; to take them: {command('apply', store, run_id)}"
+    return f"{changed}; to read them: {command('diff', runs, run_id)}; to take them: {command('apply', runs, run_id)}"
 
 
-def how_to_resume(store: RunStore, run_id: str, summary: RunSummary | None) -> str | None:
+def how_to_resume(runs: Runs, run_id: str, summary: RunSummary | None) -> str | None:
     """An interrupted run has no `summary`."""
-    resume = command("resume", store, run_id)
+    resume = command("resume", runs, run_id)
     if summary is None or summary.stop_reason == "cancelled":
         return f"to go on, reusing the finished calls: {resume}"
     if summary.stop_reason == "completed":

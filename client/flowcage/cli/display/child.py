@@ -3,21 +3,21 @@
 from flowcage.cli.display import output
 from flowcage.cli.display.records import call_record
 from flowcage.runs.children import child_usage, headed
+from flowcage.runs.client import Runs
 from flowcage.runs.summary import tokens_and_cost
-from flowcage.runs.view import RunView
 from flowcage.seam.errors import invalid
 from flowcage.seam.stored import StoredRun
 from flowcage.seam.text import one_line
-from flowcage.store.run_store import RunStore
 
 
-def print_child(store: RunStore, run: StoredRun, view: RunView, seq: int, *, as_json: bool) -> None:
+async def print_child(runs: Runs, run: StoredRun, seq: int, *, as_json: bool) -> None:
+    view = await runs.view(run)
     if (call := view.latest.calls.get(seq)) is None:
         has = f"its children are numbered up to {max(view.latest.calls)}" if view.latest.calls else "it has none"
         raise invalid(f"run {run.id} has no child {seq}: {has}")
-    turns = store.transcript(run.id, seq)
+    turns = await runs.transcript(run.id, seq)
     usage = child_usage(call, turns)
-    stored = dict(store.calls(run.id, call.key)).get(call.key) if call.key else None
+    stored = await runs.call(run.id, call.key)
     prompt = stored.prompt if stored else None
     reply = stored.reply_json if stored and call.status in ("completed", "reused") else None
     if as_json:

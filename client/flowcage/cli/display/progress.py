@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 
 from flowcage.cli.display import output
+from flowcage.runs.client import Runs
 from flowcage.runs.summary import cost_of, dollars
 from flowcage.runs.view import CallView, RunView
 from flowcage.runs.waiting import SUSPENDED_FOR
@@ -24,7 +25,6 @@ from flowcage.seam.events import (
     WarningEvent,
 )
 from flowcage.seam.text import clip, one_line
-from flowcage.store.store import Store
 
 _LOG_LENGTH = 4000
 
@@ -38,8 +38,8 @@ class EventDisplay:
 
 
 @contextmanager
-def progress(view: RunView, store: Store | None, *, warnings: bool) -> Iterator[EventDisplay]:
-    """`summary.print_summary` tells how the run ended. On a terminal, keys steer a run that is in a `store`.
+def progress(view: RunView, runs: Runs | None, *, warnings: bool) -> Iterator[EventDisplay]:
+    """`summary.print_summary` tells how the run ended. On a terminal, keys steer a run that is in `runs`.
 
     The process that owns a run needs no `warnings`, since its log shows them.
     """
@@ -56,7 +56,7 @@ def progress(view: RunView, store: Store | None, *, warnings: bool) -> Iterator[
         from flowcage.cli.display.live import LiveTable
         from flowcage.cli.display.steering import Steering
 
-        steering = Steering(store) if store and output.is_terminal(sys.stdin) else None
+        steering = Steering(runs) if runs and output.is_terminal(sys.stdin) else None
         with LiveTable(view, line_for, steering) as table:
             yield EventDisplay(table.see, table.quiet)
     else:

@@ -4,11 +4,11 @@ import time
 
 from flowcage.cli.display import output
 from flowcage.cli.display.advice import command
-from flowcage.runs.waiting import is_due, waits_for
+from flowcage.runs.client import Runs
+from flowcage.runs.waiting import needs_a_worker, waits_for
 from flowcage.seam.questions import Question
 from flowcage.seam.stored import StoredRun
 from flowcage.seam.text import exact_json, one_line
-from flowcage.store.run_store import RunStore
 
 
 def question_text(question: Question) -> str:
@@ -30,24 +30,24 @@ def kind_of_answer(question: Question) -> str:
     return "yes|no" if question.is_yes_or_no else "TEXT" if question.answer_schema is None else "JSON"
 
 
-def how_to_answer(store: RunStore, run_id: str, question: Question) -> str:
-    return f"to answer: {command('answer', store, f'{run_id} {question.id} {kind_of_answer(question)}')}"
+def how_to_answer(runs: Runs, run_id: str, question: Question) -> str:
+    return f"to answer: {command('answer', runs, f'{run_id} {question.id} {kind_of_answer(question)}')}"
 
 
-def print_questions(store: RunStore, run: StoredRun) -> None:
+def print_questions(runs: Runs, run: StoredRun) -> None:
     for question in run.questions:
         output.note(question_text(question), "bold")
-        output.note(how_to_answer(store, run.id, question))
+        output.note(how_to_answer(runs, run.id, question))
 
 
-def print_waiting(store: RunStore, run: StoredRun) -> None:
+def print_waiting(runs: Runs, run: StoredRun) -> None:
     """For a run that is queued or suspended."""
     output.note(f"{run.status}: {one_line(run.meta.name, 80)} is {waits_for(run)}", "yellow")
-    print_questions(store, run)
+    print_questions(runs, run)
     if run.paused:
-        output.note(f"to let it go on: {command('unpause', store, run.id)}")
-    elif is_due(run) and run.launch.launcher == "cli":
-        output.note(f"to go on with it here: {command('unpause', store, run.id)}")
+        output.note(f"to let it go on: {command('unpause', runs, run.id)}")
+    elif needs_a_worker(run) and run.launch.launcher == "cli":
+        output.note(f"to go on with it here: {command('unpause', runs, run.id)}")
 
 
 def _quoted(text: str) -> str:

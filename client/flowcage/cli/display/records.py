@@ -2,12 +2,11 @@
 
 from typing import Any
 
-from flowcage.runs.results import stored_changes
-from flowcage.runs.view import CallView, PhaseView, RunView
+from flowcage.runs.client import RunDetails
+from flowcage.runs.view import CallView, PhaseView
 from flowcage.seam.events import Event, QuestionEvent
 from flowcage.seam.stored import StoredRun
 from flowcage.seam.workspace import Changes
-from flowcage.store.run_store import RunStore
 
 
 def run_record(run: StoredRun) -> dict[str, Any]:
@@ -26,20 +25,16 @@ def run_record(run: StoredRun) -> dict[str, Any]:
     }
 
 
-def stored_record(store: RunStore, run: StoredRun, view: RunView) -> dict[str, Any]:
-    return whole_record(run, view, store.value(run), stored_changes(store, run.id))
-
-
-def whole_record(run: StoredRun, view: RunView, value: Any, changes: Changes | None) -> dict[str, Any]:
-    attempt, so_far = view.latest, view.so_far()
-    return run_record(run) | {
+def whole_record(details: RunDetails) -> dict[str, Any]:
+    attempt, so_far = details.view.latest, details.view.so_far()
+    return run_record(details.run) | {
         "phases": [_phase_record(title, phase) for title, phase in attempt.phases.items()],
         "agents": [call_record(attempt.calls[seq]) for seq in sorted(attempt.calls)],
         "log": [event.message for event in attempt.log],
         "warnings": list(so_far.warnings),
         **so_far.model_dump(mode="json", include={"total_usage", "usage_by_model", "lost_cost"}),
-        "value": value,
-        "changes": changes_record(changes),
+        "value": details.value,
+        "changes": changes_record(details.changes),
     }
 
 

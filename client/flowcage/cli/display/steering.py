@@ -9,7 +9,6 @@ from flowcage.runs.client import Runs
 from flowcage.runs.view import AttemptView, CallView
 from flowcage.seam.errors import WorkflowError
 from flowcage.seam.text import one_line
-from flowcage.store.store import Store
 
 Act = Callable[[], Awaitable[str]]
 """Gives a line that says what it did."""
@@ -25,12 +24,12 @@ class _Doubt:
 class Steering:
     """`press` only decides, since the view is locked meanwhile. `carry_out` and `refresh` go to the store."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, runs: Runs) -> None:
         self.run_id = ""
         self.chosen: CallView | None = None
         self.transcript: list[str] | None = None
         """The chosen child's, while it is open."""
-        self._runs = Runs(store)
+        self._runs = runs
         self._doubt: _Doubt | None = None
         self._news = ""
         self._is_paused = False
@@ -69,16 +68,19 @@ class Steering:
 
     def refresh(self) -> None:
         """Somebody else may have paused it, and an open child's transcript grows."""
-        store = self._runs.store
         try:
-            self._is_paused = store.get(self.run_id).paused
-            if self.chosen and self.transcript is not None:
-                self.transcript = []
-                for title, turn in headed(store.transcript(self.run_id, self.chosen.seq)):
-                    lines = turn.text.split("\n", _LINES_OF_A_TURN)[:_LINES_OF_A_TURN]
-                    self.transcript += [title, *(f"  | {one_line(line, 400)}" for line in lines if line)]
+            asyncio.run(self._refresh())
         except WorkflowError as error:
             self._news = one_line(error.message)
+
+    async def _refresh(self) -> None:
+        self._is_paused = (await self._runs.get(self.run_id)).paused
+        if self.chosen and self.transcript is not None:
+            shown = []
+            for title, turn in headed(await self._runs.transcript(self.run_id, self.chosen.seq)):
+                lines = turn.text.split("\n", _LINES_OF_A_TURN)[:_LINES_OF_A_TURN]
+                shown += [title, *(f"  | {one_line(line, 400)}" for line in lines if line)]
+            self.transcript = shown
 
     def prompt(self) -> tuple[str, str]:
         """The last line, and its style."""

@@ -3,13 +3,12 @@
 import asyncio
 import json
 import os
+import select
 import sys
 import termios
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from typing import Any
-
-import anyio
 
 from flowcage.cli.display import output
 from flowcage.cli.display.keyboard import is_in_the_foreground
@@ -22,7 +21,6 @@ from flowcage.seam.questions import Question
 from flowcage.seam.text import well_formed
 from flowcage.seam.values import read_scalar
 
-_POLL_SECONDS = 0.2
 # A terminal cuts a longer line off without a word.
 _LONGEST_LINE = 4096
 
@@ -69,17 +67,15 @@ class Attendant:
         """It goes by the store, since other processes may answer, and a worker may go on with the run."""
         if not adopted:
             await self._asked.wait()
-        while True:
+        async for _ in runs.watch():
             # A store that fails is the engine's to report.
             with suppress(WorkflowError):
                 run = await runs.get(run_id)
                 if run.questions and not self._hung_up and has_a_terminal():
                     await self._prompt(runs, run_id, run.questions[0])
-                    continue
-                if needs_an_answer(run) and not (self._stays_awake and run.wakes_at):
+                elif needs_an_answer(run) and not (self._stays_awake and run.wakes_at):
                     self.gave_up = True
                     return
-            await asyncio.sleep(_POLL_SECONDS)
 
     async def _prompt(self, runs: Runs, run_id: str, question: Question) -> None:
         with self._quiet():
@@ -102,17 +98,14 @@ class Attendant:
                         return None
 
     async def _line_while_open(self, runs: Runs, run_id: str, question: Question) -> bytes | None:
-        loop, terminal, typed = asyncio.get_running_loop(), sys.stdin.fileno(), asyncio.Event()
-        loop.add_reader(terminal, typed.set)
-        try:
-            while not typed.is_set():
-                if question.id not in [each.id for each in (await runs.get(run_id)).questions]:
-                    output.note(f"question {question.id} is no longer open")
-                    return None
-                with anyio.move_on_after(_POLL_SECONDS):
-                    await typed.wait()
-        finally:
-            loop.remove_reader(terminal)
+        terminal = sys.stdin.fileno()
+        async for _ in runs.watch():
+            if select.select([terminal], [], [], 0)[0]:
+                break
+            run = await runs.get(run_id)
+            if question.id not in [each.id for each in run.questions]:
+                output.note(f"question {question.id} is no longer open")
+                return None
         with suppress(OSError):
             if line := os.read(terminal, _LONGEST_LINE):
                 return line

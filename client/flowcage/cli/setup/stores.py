@@ -1,5 +1,6 @@
 """Which run store a command uses."""
 
+import asyncio
 import os
 from pathlib import Path
 from typing import Literal
@@ -11,8 +12,10 @@ from flowcage.cli.setup.settings import refuse_idle_flags
 from flowcage.config import Config
 from flowcage.config.loading import load_trusted
 from flowcage.project.links import refuse_links_at_store
+from flowcage.runs import is_url
+from flowcage.runs.client import Runs
 from flowcage.seam.errors import WorkflowError, invalid
-from flowcage.store.run_store import RunStore, is_url
+from flowcage.seam.stored import StoredRun
 
 STORE_VARIABLE = "FLOWCAGE_STORE"
 
@@ -49,13 +52,19 @@ def store_for_new_runs(flags: Flags, config: Config) -> str | Path | None:
     return store_address(chosen)
 
 
-def open_store(flags: Flags) -> RunStore:
-    return RunStore(chosen_store(flags))
+def open_runs(flags: Flags) -> Runs:
+    return Runs(chosen_store(flags))
 
 
-def is_found_unasked(store: RunStore) -> bool:
-    """Whether a command with no --store and no --config would look in `store`."""
+def find_run(flags: Flags, run_id: str) -> tuple[Runs, StoredRun]:
+    """Open the chosen store, and look up a run by its id or the beginning of it."""
+    runs = open_runs(flags)
+    return runs, asyncio.run(runs.get(run_id))
+
+
+def is_found_unasked(runs: Runs) -> bool:
+    """Whether a command with no --store and no --config would use the store of `runs`."""
     try:
-        return open_store(Flags()).name == store.name
+        return open_runs(Flags()).name == runs.name
     except WorkflowError:
         return False

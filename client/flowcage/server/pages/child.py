@@ -1,5 +1,6 @@
 """One child, with its transcript."""
 
+from collections.abc import Sequence
 from xml.etree.ElementTree import Element
 
 from flowcage.report.children import about, took
@@ -7,26 +8,22 @@ from flowcage.report.contents import LONGEST_TEXT, Contents, call_texts, excerpt
 from flowcage.report.markup import tag
 from flowcage.runs.children import child_usage, headed
 from flowcage.runs.summary import phase_name, tokens_and_cost
-from flowcage.seam.errors import invalid
+from flowcage.runs.view import CallView
+from flowcage.seam.stored import StoredCall
 from flowcage.seam.text import one_line
 from flowcage.seam.turns import Turn
-from flowcage.server import discretion
 from flowcage.server.pages.parts import Page, activity, child_actions, link, pace, trail
 from flowcage.server.pages.questions import questions
-from flowcage.store.store import Store
 
 _TURNS = 60
 _LONGEST_TURN = 12_000
 
 
-def child_page(store: Store, seq: int, before: int | None, contents: Contents, *, discreet: bool) -> Page:
-    """`before` is the turn up to which it shows them; by default, the newest."""
-    run = contents.run
-    if (child := contents.view.latest.calls.get(seq)) is None:
-        raise invalid(f"run {run.id} has no child {seq}")
-    stored = dict(store.calls(run.id, child.key)).get(child.key) if child.key else None
-    turns = store.transcript(run.id, seq) if child.began else []
-    turns = list(map(discretion.turn, turns)) if discreet else turns
+def child_page(
+    contents: Contents, child: CallView, stored: StoredCall | None, turns: Sequence[Turn], before: int | None
+) -> Page:
+    """Draw one child. The transcript ends at the turn `before`, or else at the newest."""
+    run, seq = contents.run, child.seq
     facts = [
         child.phase and phase_name(child.phase),
         one_line(child.model or "", 60),
@@ -53,7 +50,7 @@ def child_page(store: Store, seq: int, before: int | None, contents: Contents, *
     return Page(name, content, pace(run))
 
 
-def _transcript(path: str, turns: list[Turn], before: int | None) -> Element:
+def _transcript(path: str, turns: Sequence[Turn], before: int | None) -> Element:
     every = list(enumerate(headed(turns)))
     end = min(before or len(every), len(every))
     start = max(0, end - _TURNS)

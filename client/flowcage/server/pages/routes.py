@@ -9,11 +9,12 @@ from anyio.to_thread import run_sync
 from fastapi import APIRouter, Query, Request, Response
 
 from flowcage.runs.view import CallStatus
+from flowcage.seam.errors import invalid
 from flowcage.seam.stored import Status
 from flowcage.server.pages.child import child_page
 from flowcage.server.pages.listing import listing
 from flowcage.server.pages.parts import Page
-from flowcage.server.pages.run import changes_page, opening_page, run_page
+from flowcage.server.pages.run import changes_page, run_page
 from flowcage.server.replies import reply
 from flowcage.server.service import BRIEF, Visiting
 
@@ -41,23 +42,28 @@ async def run(
     status: CallStatus | None = None,
     page: Annotated[int, Query(ge=0)] = 0,
 ) -> Response:
-    draw = partial(run_page, status=status, page=page, may_resume=visitor.may_resume)
-    meanwhile = partial(opening_page, may_resume=visitor.may_resume)
-    return await run_sync(_send, request, await visitor.look(run_id, draw, meanwhile))
+    async with visitor.contents(run_id, in_steps=True) as contents:
+        drawn = await run_sync(partial(run_page, contents, status=status, page=page, may_resume=visitor.may_resume))
+    return await run_sync(_send, request, drawn)
 
 
 @router.get("/runs/{run_id}/children/{seq}")
 async def child(
     request: Request, visitor: Visiting, run_id: str, seq: int, before: Annotated[int | None, Query(ge=1)] = None
 ) -> Response:
-    draw = partial(child_page, visitor.runs.store, seq, before, discreet=visitor.service.discreet)
-    page = await visitor.look(run_id, draw)
+    async with visitor.contents(run_id) as contents:
+        call = contents.view.latest.calls.get(seq)
+        if call is None:
+            raise invalid(f"run {contents.run.id} has no child {seq}")
+        stored = await visitor.runs.call(run_id, call.key)
+        turns = await visitor.transcript(run_id, seq) if call.began else ()
+        page = await run_sync(child_page, contents, call, stored, turns, before)
     return await run_sync(_send, request, page)
 
 
 @router.get("/runs/{run_id}/changes")
 async def changes(request: Request, visitor: Visiting, run_id: str) -> Response:
-    page = await run_sync(changes_page, await visitor.get(run_id), await visitor.changes(run_id))
+    page = await run_sync(changes_page, await visitor.get(run_id), await visitor.runs.changes(run_id))
     return await run_sync(_send, request, page)
 
 

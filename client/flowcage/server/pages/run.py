@@ -11,7 +11,7 @@ from flowcage.report.overview import figures, heading, log, losses, status_pill,
 from flowcage.report.timeline import dense_timeline, timeline
 from flowcage.runs.summary import count, ending_of, phase_name
 from flowcage.runs.view import CallStatus, CallView
-from flowcage.runs.waiting import WAITING, is_due, waits_for
+from flowcage.runs.waiting import WAITING, needs_a_worker, waits_for
 from flowcage.seam.spending import Usage
 from flowcage.seam.stored import StoredRun
 from flowcage.seam.text import one_line
@@ -26,6 +26,8 @@ _OPEN_FILES = 20
 
 
 def run_page(contents: Contents, *, status: CallStatus | None, page: int, may_resume: bool) -> Page:
+    if contents.share_read < 1:
+        return _loading_page(contents, may_resume=may_resume)
     draw = timeline if len(contents.paid) <= _MOST_BARS else dense_timeline
     return _page(
         contents,
@@ -40,9 +42,10 @@ def run_page(contents: Contents, *, status: CallStatus | None, page: int, may_re
     )
 
 
-def opening_page(contents: Contents, share_read: float, *, may_resume: bool) -> Page:
+def _loading_page(contents: Contents, *, may_resume: bool) -> Page:
     """A long run, until its events have been read. It can be answered and steered already."""
-    reading = tag("label.card.reading", "Reading its children and its log", tag("progress", value=f"{share_read:.2f}"))
+    bar = tag("progress", value=f"{contents.share_read:.2f}")
+    reading = tag("label.card.reading", "Reading its children and its log", bar)
     return _page(contents, 0, reading, losses(contents), may_resume=may_resume)
 
 
@@ -118,8 +121,8 @@ def _standing(run: StoredRun, *, has_worker: bool) -> Element | None:
         text = "Paused: no further child starts."
     elif run.status == "interrupted":
         text = "Its process has died, and it is waiting for a worker.", here
-    elif run.status in WAITING and (is_due(run) or not run.questions):
-        text = f"It is {waits_for(run)}.", here if is_due(run) else None
+    elif run.status in WAITING and (needs_a_worker(run) or not run.questions):
+        text = f"It is {waits_for(run)}.", here if needs_a_worker(run) else None
     else:
         return None
     return tag("p.standing.waiting", text)

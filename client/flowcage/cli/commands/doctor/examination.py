@@ -9,6 +9,7 @@ from flowcage.cli.setup.settings import configure
 from flowcage.cli.setup.stores import named_store, store_address
 from flowcage.config import Config
 from flowcage.config.sandboxes import DAEMON_SECONDS, DockerTable, SandboxTable
+from flowcage.runs.client import Runs
 from flowcage.sandbox.docker.daemon import NoDaemon, connect, explained
 from flowcage.sandbox.docker.doctor import container_findings, engine_name
 from flowcage.sandbox.docker.hardening import verify_daemon
@@ -17,7 +18,6 @@ from flowcage.sandbox.findings import Finding
 from flowcage.sandbox.kubernetes import KubernetesSandbox, checks
 from flowcage.sandbox.lanes import in_thread
 from flowcage.seam.errors import WorkflowError, invalid
-from flowcage.store.run_store import RunStore
 from flowcage.workspace.doctor import workspace_findings
 
 
@@ -29,7 +29,7 @@ async def examine(flags: Flags) -> AsyncIterator[Finding]:
     except WorkflowError as error:
         yield Finding("configuration", False, error.message)
         return
-    for finding in (*_providers(config), _store(config)):
+    for finding in (*_providers(config), await _store(config)):
         yield finding
     settings = config.sandbox.model_copy(update={"warm": 0})
     try:
@@ -58,15 +58,15 @@ def _providers(config: Config) -> Iterator[Finding]:
             yield Finding("provider", True, f"{name} has what it needs; it was not called")
 
 
-def _store(config: Config) -> Finding:
+async def _store(config: Config) -> Finding:
     if (chosen := named_store(Flags()) or config.store) is False:
         return Finding("store", True, "turned off, so runs cannot be resumed")
     try:
-        store = RunStore(store_address(chosen))
-        store.runs(limit=1)
+        runs = Runs(store_address(chosen))
+        await runs.list(limit=1)
     except WorkflowError as error:
         return Finding("store", False, error.message)
-    return Finding("store", True, store.name)
+    return Finding("store", True, runs.name)
 
 
 async def _process(settings: SandboxTable, why: str) -> AsyncIterator[Finding]:
