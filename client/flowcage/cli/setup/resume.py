@@ -1,5 +1,6 @@
 """The directory and the flags with which a stored run is resumed."""
 
+import asyncio
 import contextlib
 import dataclasses
 import os
@@ -14,26 +15,27 @@ from flowcage.cli.setup.settings import limit_changes, merge_settings, names_pro
 from flowcage.cli.setup.stored_flags import with_keys
 from flowcage.cli.setup.stores import chosen_store
 from flowcage.project.workflows import read_script
+from flowcage.runs.client import Runs
 from flowcage.seam.errors import WorkflowError, invalid
 from flowcage.seam.limits import Limits
 from flowcage.seam.text import one_line
-from flowcage.store.run_store import RunStore
 
 
 class ResumeSetup:
     """A run that the SDK started has stored neither, and takes those of this command."""
 
     def __init__(self, run: str, given: Flags) -> None:
-        store = RunStore(address := chosen_store(given))
-        self.run = store.get(run)
+        address = chosen_store(given)
+        runs = Runs(address)
+        self.run = asyncio.run(runs.get(run))
         self._given = given
-        self._plan = store.plan(self.run.id)
+        self._plan = asyncio.run(runs.plan(self.run.id))
         self._directory = Path(self.run.launch.directory or Path.cwd())
         earlier = self.run.launch.settings or {"provider": self._plan.subagent_provider}
         if unknown := earlier.keys() - set(ALL):
             raise invalid(f"run {self.run.id} uses {min(unknown)}, a setting of a newer flowcage; upgrade flowcage")
         self.flags = dataclasses.replace(
-            with_keys(overridden(Flags(**earlier), given)), store=str(store.path or address)
+            with_keys(overridden(Flags(**earlier), given)), store=str(runs.path or address)
         )
 
     def in_its_directory(self) -> contextlib.AbstractContextManager[None]:
