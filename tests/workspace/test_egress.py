@@ -88,18 +88,20 @@ async def test_https_reaches_a_listed_host_and_every_refusal_is_reported(kind, p
     ],
 )
 def test_a_listed_name_does_not_open_a_private_address(address):
-    assert not Allowlist(["example.com"]).reaches(address, 443)
+    assert not Allowlist(["example.com"]).allows_address(address, 443)
 
 
 def test_what_a_list_allows():
     allowlist = Allowlist(["Example.com.", "*.cdn.example", "10.0.0.5:8443", "[fd00:0::5]"])
-    assert all(allowlist.names(host, 443) for host in ("example.com", "a.b.cdn.example", "fd00::5"))
+    assert all(allowlist.allows_name(host, 443) for host in ("example.com", "a.b.cdn.example", "fd00::5"))
     assert not any(
-        allowlist.names(host, 443) for host in ("a.example.com", "evilcdn.example", "cdn.example", "10.0.0.5")
+        allowlist.allows_name(host, 443) for host in ("a.example.com", "evilcdn.example", "cdn.example", "10.0.0.5")
     )
-    assert not allowlist.names("example.com", 22)
-    assert all(allowlist.reaches(*target) for target in (("10.0.0.5", 8443), ("8.8.8.8", 443), ("2606:4700::1", 443)))
-    assert not allowlist.reaches("10.0.0.5", 443)
+    assert not allowlist.allows_name("example.com", 22)
+    assert all(
+        allowlist.allows_address(*target) for target in (("10.0.0.5", 8443), ("8.8.8.8", 443), ("2606:4700::1", 443))
+    )
+    assert not allowlist.allows_address("10.0.0.5", 443)
 
 
 @pytest.mark.parametrize(

@@ -9,40 +9,40 @@ DEFAULT_WARM = 2
 
 
 class SandboxInstance(ABC):
-    """One started runner. It serves one run, ever."""
+    """One started runner. It serves a single run and is never reused."""
 
     busy_core_share = 0.005
-    """With less CPU time than this, it is not computing."""
+    """The share of one core above which the runner counts as computing rather than idle."""
 
     @abstractmethod
     async def read(self) -> bytes:
-        """The next bytes of the runner's stdout, or `b""` once it has ended or the connection is lost."""
+        """Return the next bytes of the runner's stdout, or `b""` once it has ended or the connection is lost."""
 
     @abstractmethod
     async def write(self, data: bytes) -> None:
         """Write to the runner's stdin, waiting while it is full. May raise `OSError` once the runner is gone."""
 
     async def seal(self) -> None:  # noqa: B027
-        """Called once the runner is up and before it gets a script, to apply or verify the last limits."""
+        """Apply or verify the last limits. Called once the runner is up, before it gets a script."""
 
     async def cpu_time(self) -> float:
-        """The seconds of CPU that the runner has used, or 0 where that is unknown. Bounded; never raises."""
+        """Return the CPU seconds that the runner has used, or 0 if unknown. Takes bounded time and never raises."""
         return 0
 
     async def keep_alive(self) -> bool:
-        """Check on a runner that is at rest, and keep its connection open, at no cost to its `cpu_seconds`.
+        """Check on an idle runner and keep its connection open, without using any of its `cpu_seconds`.
 
-        False if that cannot be done, or all is not well. It never raises, but the caller must bound its wait.
+        Returns False if the check fails or is not supported. Never raises, but the caller must set a timeout.
         """
         return False
 
     @abstractmethod
     async def diagnose(self) -> WorkflowError | None:
-        """Why the runner ended or cannot be reached, or `None` if it is still running. Bounded; never raises."""
+        """Say why the runner ended or is unreachable; `None` if it still runs. Takes bounded time and never raises."""
 
     @abstractmethod
     async def destroy(self) -> None:
-        """Kill the runner and remove every trace of it. Bounded, safe to repeat, and never raises."""
+        """Kill the runner and remove what it used. Takes bounded time, is safe to repeat, and never raises."""
 
 
 class Sandbox(ABC):
@@ -58,5 +58,5 @@ class Sandbox(ABC):
         """Start a runner, or raise `SANDBOX_UNAVAILABLE`. If it fails or is cancelled, nothing is left."""
 
     async def prune(self) -> list[str]:
-        """Remove what dead engines left behind, and return its names. A live engine's instances are not touched."""
+        """Remove the instances that dead engines left behind, and return their names."""
         return []

@@ -1,4 +1,4 @@
-"""Namespaces around the process sandbox, with a root like the image's, and the cache that Deno finds there."""
+"""The bubblewrap command that isolates the process sandbox, and the code cache that Deno is given there."""
 
 import functools
 import hashlib
@@ -29,7 +29,7 @@ _working: set[str] = set()
 
 
 def bubblewrap_problem() -> str | None:
-    """Why bubblewrap cannot be used here, if so. Until it has worked once, a call tries it, and blocks for that."""
+    """Say why bubblewrap cannot be used here, or return `None`. Blocks for a test run until one has succeeded."""
     if sys.platform != "linux":
         return "bubblewrap needs Linux"
     bwrap = shutil.which("bwrap")
@@ -63,13 +63,16 @@ def _command(bwrap: str, *mounts: str) -> list[str]:
         *_root(),
         *mounts,
         *("--proc", "/proc", "--remount-ro", "/proc"),
-        # No device. A shell opens /dev/null to start a job, but never reads it, so a folder will do.
+        # No devices are mounted. A shell opens /dev/null to start a job but never reads it, so a folder will do.
         *("--dir", "/dev/null", "--remount-ro", "/", "--chdir", "/"),
     ]
 
 
 class Enclosure:
-    """Making one blocks, and needs a bubblewrap that works. It suits any limits with the same `memory_mb`."""
+    """A runner's bubblewrap command and code cache, which can be reused for any limits with the same `memory_mb`.
+
+    The constructor blocks while it fills the cache, and needs a bubblewrap that works.
+    """
 
     def __init__(self, limits: Limits) -> None:
         self._bwrap = shutil.which("bwrap") or "bwrap"
@@ -85,39 +88,39 @@ class Enclosure:
         return self.cache is not None and not self.cache.is_dir()
 
     def command(self) -> list[str]:
-        """To be followed by the runner's. The cache is read-only, so no run can leave anything for the next."""
+        """Return the prefix for the runner's command. The cache is read-only, so no run can affect the next."""
         return _command(self._bwrap, *(("--ro-bind-try", str(self.cache), _CACHE) if self.cache else ()))
 
 
 def _filled_cache(bwrap: str, deno: list[str]) -> Path:
-    # V8 takes compiled code only under the flags that it was compiled with, and those follow `memory_mb`.
+    # V8 accepts compiled code only under the flags that it was compiled with, and those depend on `memory_mb`.
     name = hashlib.sha256(repr((runner_digest(), deno)).encode()).hexdigest()[:16]
     cache = platformdirs.user_cache_path("flowcage") / "runner" / name
     if not cache.is_absolute():
-        raise RuntimeError("with no home, it would lie in the working directory, which may be a stranger's")
+        raise RuntimeError("there is no home folder, and the working directory may be untrusted")
     with _filling:
         if cache.is_dir():
             return cache
         cache.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         _remove_old(cache.parent)
         with tempfile.TemporaryDirectory(dir=cache.parent) as draft:
-            # Deno reads its databases only if it has nothing to write as it opens them, and the second start has.
+            # Deno can use a read-only database only if opening it needs no write, which is so after two starts.
             for _ in range(2):
                 _start_once([*_command(bwrap, "--bind", draft, _CACHE), *deno])
-            # Another process may have been first.
+            # Another process may have filled the same cache first.
             with suppress(OSError):
                 Path(draft).rename(cache)
     return cache.resolve(strict=True)
 
 
 def _start_once(command: list[str]) -> None:
-    """The runner is given no script, and ends when its input does."""
+    """Start the runner with no script, so that Deno compiles it. It exits when its input ends."""
     with (
         subprocess.Popen(command, env={}, stdin=PIPE, stdout=PIPE, stderr=DEVNULL) as runner,
         selectors.DefaultSelector() as selector,
     ):
         assert runner.stdout is not None
-        # Once it speaks, all of it has been compiled.
+        # By its first output, all of the runner has been compiled.
         selector.register(runner.stdout, selectors.EVENT_READ)
         selector.select(_SECONDS)
         try:

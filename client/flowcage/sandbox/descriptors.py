@@ -1,4 +1,4 @@
-"""Refusing a start while there are still descriptors to refuse it with."""
+"""Checking that enough file descriptors are free to start a sandbox."""
 
 import errno
 import os
@@ -12,7 +12,7 @@ _SPARE = 32
 
 
 def require_descriptors() -> None:
-    """gRPC does not report running out of them: it aborts the process."""
+    """Raise `SANDBOX_UNAVAILABLE` if few descriptors are free, since gRPC aborts the process when it runs out."""
     try:
         with ExitStack() as opened:
             for _ in range(_SPARE):

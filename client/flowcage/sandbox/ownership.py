@@ -11,7 +11,7 @@ from pathlib import Path
 MACHINE_LABEL = "flowcage.machine"
 PID_LABEL = "flowcage.pid"
 ABANDONED_SECONDS = 600
-"""A live engine removes a stopped sandbox at once. One that has lain this long is nobody's, on any machine."""
+"""A sandbox that has been stopped this long is an orphan on any machine, since a live engine removes it at once."""
 
 
 def owner_labels() -> dict[str, str]:
@@ -19,7 +19,7 @@ def owner_labels() -> dict[str, str]:
 
 
 def owner_is_dead(labels: Mapping[str, str]) -> bool:
-    """True only when that is certain: the owner's pid means something here, and no process has it."""
+    """Whether the owner is certainly dead: it ran in this pid namespace, and no process has its pid."""
     if labels.get(MACHINE_LABEL) != _process_space() or not re.fullmatch("[0-9]{1,9}", labels.get(PID_LABEL, "")):
         return False
     try:
@@ -32,7 +32,7 @@ def owner_is_dead(labels: Mapping[str, str]) -> bool:
 
 
 def _process_space() -> str:
-    """Names the set of processes among which our pid is unique. Containers on one machine each have their own."""
+    """Return an id for this machine, boot and pid namespace, within which a pid is unique."""
     parts = [socket.gethostname()]
     with suppress(OSError):
         parts += [Path("/proc/sys/kernel/random/boot_id").read_text(), str(Path("/proc/self/ns/pid").readlink())]

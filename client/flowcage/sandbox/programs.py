@@ -10,16 +10,16 @@ from flowcage.sandbox.runner import DENO
 from flowcage.seam.errors import unavailable
 
 LIBRARIES = "/runner-libraries"
-"""For `LD_LIBRARY_PATH`. Each distribution has its own places, and only its loader's cache knows them all."""
+"""The folder for `LD_LIBRARY_PATH`. Libraries are gathered here, since each distribution keeps them elsewhere."""
 _SECONDS = 60
 
 
 def program_files() -> dict[str, Path]:
-    """Each path in the runner's root, and where it is on this machine."""
+    """Map each path in the runner's root to its file on this machine."""
     programs = {"/bin/sh": Path("/bin/sh"), DENO: Path(find_deno_bin())}
     files = dict(programs)
     for program in programs.values():
-        # The program's own loader answers, unlike with ldd. It gets no LD_LIBRARY_PATH, as the runner gets none.
+        # Unlike ldd, this asks the program's own loader. It gets no LD_LIBRARY_PATH, since the runner gets none.
         listing = subprocess.run(
             [program],
             env={"LD_TRACE_LOADED_OBJECTS": "1"},
@@ -36,5 +36,5 @@ def _libraries(program: Path, listing: str) -> dict[str, Path]:
     if missing := re.findall(r"(\S+) => not found", listing):
         raise unavailable(f"{program} needs {', '.join(missing)}, which this machine lacks; install that library")
     found = re.findall(r"^\s*(?:(\S+) => )?(/.*) \(0x\w+\)$", listing, re.MULTILINE)
-    # What is named by its path, as the loader itself is, must stay at that path.
+    # A file that is loaded by its absolute path, such as the loader itself, must stay at that path.
     return {str(Path(LIBRARIES, name or path)): Path(path) for name, path in found}

@@ -18,7 +18,7 @@ ASSETS = _BUNDLED if _BUNDLED.is_dir() else Path(__file__).parents[3]
 RUNNER_DIR = ASSETS / "runner_image"
 
 DENO, MAIN = "/usr/bin/deno", "/runner/main.ts"
-"""Their places in a runner's own root."""
+"""The paths of Deno and of the runner's entry point inside a sandbox."""
 
 _FLAGS = ("--no-remote", "--no-npm", "--no-config", "--no-lock", "--no-prompt", "--quiet")
 # A code cache could never be saved, and making one would add a tenth to every start.
@@ -28,9 +28,9 @@ KILLED = 128 + signal.SIGKILL
 
 HEARTBEAT_SIGNAL, HEARTBEAT_ANSWER = "SIGUSR1", b"\n"
 """The shell answers this signal on stderr, which proves a connection without waking Deno."""
-# The limits are set again after the fork, since under gVisor one that is inherited never fires.
-# A trap runs only while the shell is in `wait`, which the signal cuts short.
-# A kill says nothing of its cause, and nor do some daemons, so the shell adds what the kernel has counted.
+# The limits are set again after the fork, since under gVisor an inherited limit never fires.
+# The trap runs only while the shell is in `wait`. The signal interrupts that, hence the loop.
+# Neither a SIGKILL nor every daemon gives a cause, so the shell prints the kernel's OOM count and the CPU times.
 _SUPERVISE = """
 limit || exit
 trap 'echo >&2' USR1
@@ -57,7 +57,7 @@ def runner_files() -> list[Path]:
 
 @functools.cache
 def runner_digest() -> str:
-    """Names this Deno and this runner, so that an upgrade never meets what was made for an older one."""
+    """Hash Deno's version and the runner's files, so that an upgrade never reuses an older image or cache."""
     digest = hashlib.sha256(version("deno").encode())
     for path in runner_files():
         digest.update(bytes(path.relative_to(RUNNER_DIR)) + hashlib.sha256(path.read_bytes()).digest())
@@ -65,9 +65,10 @@ def runner_digest() -> str:
 
 
 def runner_command(limits: Limits, deno: str = DENO, main: str = MAIN, *, code_cache: bool = False) -> list[str]:
-    """A shell sets the CPU limit, so that the kernel ends a spinning script even if the host is gone.
+    """Build the command that starts Deno under a shell, with a CPU limit.
 
-    Deno is the shell's child and not a container's first process, which would be immune to SIGXCPU.
+    The kernel enforces that limit, so a spinning script ends even if the host is gone. Deno is the shell's child
+    because a container's first process would be immune to SIGXCPU.
     """
     cpu = limits.cpu_seconds
     script = f"limit() {{ ulimit -c 0 && ulimit -f 0 && ulimit -St {cpu} && ulimit -Ht {cpu + 1}; }}{_SUPERVISE}"
@@ -95,7 +96,7 @@ class StderrTail:
 
     @property
     def flooded(self) -> bool:
-        """No honest runner says this much. An instance should then stop reading, and diagnose `stderr_flood()`."""
+        """Whether stderr is too long for an honest runner. An instance then stops reading: see `stderr_flood`."""
         return self._total > _STDERR_FLOOD
 
     def add(self, data: bytes) -> None:
@@ -106,12 +107,12 @@ class StderrTail:
 
     @property
     def counts_oom_kill(self) -> bool:
-        """It is the runner's only if the runner has a cgroup to itself."""
+        """Whether the shell reported an OOM kill. That is the runner's only if the runner has its own cgroup."""
         return re.search(r"^oom_kill [1-9]", str(self), re.MULTILINE) is not None
 
     @property
     def cpu_seconds(self) -> float:
-        """What a runner had used when it was killed, or 0."""
+        """The CPU time that the shell reported for a killed runner, or 0."""
         times = _CHILD_TIMES.search(str(self))
         return sum(map(operator.mul, map(float, times.groups()), (60, 1, 60, 1))) if times else 0
 
@@ -124,7 +125,7 @@ def stderr_flood() -> WorkflowError:
 
 
 def explain_exit(status: int, stderr: StderrTail, limits: Limits, *, oom_killed: bool = False) -> WorkflowError:
-    """`status` is in the shell's form: 128 plus the number of a fatal signal."""
+    """Turn a runner's exit into an error. For a fatal signal, `status` is 128 plus its number, as in a shell."""
     said = str(stderr)
     if oom_killed or any(phrase in said.lower() for phrase in _OUT_OF_MEMORY):
         return WorkflowError(

@@ -12,7 +12,7 @@ from flowcage.schemas.vetting import SchemaCost, patterns_of, resolve_ref, subsc
 
 _MOST_SCHEMA_BYTES = 64 << 10
 _SUPERLINEAR_BYTES = 4096
-# To measure or compare a string takes a small part of the time that it takes to visit as many values.
+# Measuring or comparing a string is far cheaper, byte for byte, than visiting values.
 _STRING_BYTES_PER_UNIT = 32
 # At worst a pattern takes 600 ns for each byte of text, and 0.3 ns more for each byte of its automaton.
 _PATTERN_WEIGHTS = {size: (2048 + size) / 800 for size in (1 << 10, 4 << 10, 8 << 10, 64 << 10)}
@@ -22,14 +22,14 @@ _DISJOINT = ("properties", "prefixItems")
 
 
 def of_listing(cost: SchemaCost, reply_json: str) -> float:
-    """To list the violations, each of which holds a copy of its value and of its rule."""
+    """Bound the work of listing the violations, each of which holds a copy of its value and of its rule."""
     if _is_unbounded(cost, reply_json):
         return math.inf
     return (cost.nodes + cost.rule_bytes // 8 + _HEAVIEST_PATTERN * cost.patterns) * len(reply_json)
 
 
 def of_verdict(schema: dict[str, Any], cost: SchemaCost, reply_json: str) -> float:
-    """To tell whether there is any."""
+    """Bound the work of telling whether the reply is valid."""
     if _is_unbounded(cost, reply_json):
         return math.inf
     pieces = reply_json.replace("\\\\", "..").replace('\\"', "..").split('"')
@@ -45,7 +45,7 @@ def _is_unbounded(cost: SchemaCost, reply_json: str) -> bool:
 
 
 def _pattern_weight(root: dict[str, Any], node: Any) -> float:
-    """Of all the patterns that any one string can meet."""
+    """Return the greatest total weight of the patterns that any one string can be checked against."""
     if not isinstance(node, dict):
         return 0
     together, apart = sum(map(_weight_of, patterns_of(node))), 0.0

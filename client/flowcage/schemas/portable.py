@@ -11,7 +11,7 @@ _NOT_AT_THE_ROOT = (*_BRANCHES, "const", "enum", "not")
 
 
 def portable(schema: dict[str, Any]) -> tuple[dict[str, Any], bool]:
-    """The schema to send, and whether it lacks a rule of the original. Most schemas need no change."""
+    """Return the schema to send, and whether it lacks a rule of the original. Most schemas need no change."""
     sent = copy.deepcopy(schema)
     _give_arrays_items(sent)
     properties = sent.setdefault("properties", {})
@@ -24,7 +24,7 @@ def portable(schema: dict[str, Any]) -> tuple[dict[str, Any], bool]:
     for name, rules in variants.items():
         properties.setdefault(name, rules[0] if len(rules) == 1 else {"anyOf": rules})
     if taken:
-        # It would now forbid what only a branch allowed.
+        # With the branches removed, this keyword would forbid the properties that only a branch allowed.
         sent.pop("unevaluatedProperties", None)
     return sent, bool(taken)
 

@@ -1,4 +1,4 @@
-"""Reading a structured answer out of what a child wrote. A near miss is mended, and then checked like any other."""
+"""Reading a structured answer out of what a child wrote. Common slips are repaired before it is checked."""
 
 import copy
 import re
@@ -14,18 +14,18 @@ from flowcage.seam.values import decode, refuse_rounding
 
 _FENCE = re.compile(r"^[ \t]*```[\w-]*|```[ \t\r]*$", re.MULTILINE)
 _OPENS_JSON = re.compile(r"\s*[\[{]")
-# What one string held may hold another.
-_MENDING_ROUNDS = 3
+# JSON that was sent as a string may itself hold such strings.
+_REPAIR_ROUNDS = 3
 
 
 class NotJson(ValueError):
-    """The text is no JSON value, or is over the limits."""
+    """The text is not a JSON value, or is over the limits."""
 
 
 async def read_answer(
     text: str, schema: dict[str, Any], limits: Limits, prepare: Callable[[Any], Any] = lambda value: value
 ) -> tuple[Any, list[str]]:
-    """The value, and each way in which it breaks `schema`. `prepare` is applied to whatever is parsed."""
+    """Return the value, and each way in which it breaks `schema`. `prepare` is applied to whatever is parsed."""
 
     def parse(written: str) -> Any:
         try:
@@ -36,17 +36,19 @@ async def read_answer(
     try:
         value = parse(text)
     except NotJson:
-        if len(pieces := _FENCE.split(text, maxsplit=3)) != 3:
+        pieces = _FENCE.split(text, maxsplit=3)
+        if len(pieces) != 3:
             raise
         value = parse(pieces[1])
     faults = left = await find_violations(schema, value)
     if not faults:
         return value, _rounded(value, limits)
     holder = [copy.deepcopy(value)]
-    for _ in range(_MENDING_ROUNDS):
+    for _ in range(_REPAIR_ROUNDS):
         if not _parse_strings(holder, [path for path, _ in left], parse):
             break
-        if not (left := await find_violations(schema, holder[0])):
+        left = await find_violations(schema, holder[0])
+        if not left:
             return holder[0], _rounded(holder[0], limits)
     return value, [violation_text(fault) for fault in faults]
 
@@ -60,7 +62,7 @@ def _rounded(value: Any, limits: Limits) -> list[str]:
 
 
 def _parse_strings(holder: list[Any], paths: list[list[str | int]], parse: Callable[[str], Any]) -> bool:
-    """Parse the lists and objects that were sent as strings where the schema objects. False if there are none."""
+    """Parse lists and objects that were sent as strings, at the paths of violations. Returns False if none were."""
     places = [place for path in paths if (place := _place(holder, path))]
     # A violation of `anyOf` does not say where inside the value it lies.
     candidates = [place for place in places if _holds_json(*place)] or [

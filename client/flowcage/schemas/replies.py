@@ -21,7 +21,7 @@ _workers: RunVar[anyio.CapacityLimiter] = RunVar("schema_workers")
 
 
 async def violations(schema: dict[str, Any], value: Any) -> list[str]:
-    """Each way in which the JSON `value` breaks a vetted `schema`, as "path: what is wrong"."""
+    """List each way in which the JSON `value` breaks a vetted `schema`, as "path: what is wrong"."""
     return [violation_text(found) for found in await find_violations(schema, value)]
 
 
@@ -42,7 +42,7 @@ async def find_violations(schema: dict[str, Any], value: Any) -> list[validator.
 
 
 async def _find_in_worker(request: str) -> list[validator.Violation]:
-    """A process, because a thread can be neither stopped nor bounded in memory."""
+    """Validate in a separate process, because a thread can be neither stopped nor limited in memory."""
     if _workers.get(None) is None:
         _workers.set(anyio.CapacityLimiter(2))
     async with _workers.get():

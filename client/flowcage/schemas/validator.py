@@ -31,7 +31,7 @@ def compile_schema(schema: dict[str, Any], patterns: int) -> jsonschema_rs.Valid
 
 
 def pattern_fits(pattern: str, size: int) -> bool:
-    """Whether its automaton takes at most `size` bytes."""
+    """Whether the pattern's automaton takes at most `size` bytes."""
     try:
         jsonschema_rs.validator_for({"pattern": pattern}, pattern_options=jsonschema_rs.RegexOptions(size_limit=size))
     except jsonschema_rs.ValidationError:
@@ -52,7 +52,7 @@ def find_violations(schema: dict[str, Any], value: Any, patterns: int) -> list[V
 
 
 def _well_formed(value: Any) -> Any:
-    """The validator takes UTF-8 only, so it is shown U+FFFD for a lone surrogate."""
+    """Replace lone surrogates with U+FFFD, since the validator accepts only UTF-8."""
     if isinstance(value, str):
         return value if value.isascii() else _SURROGATE.sub("\ufffd", value)
     if isinstance(value, dict):

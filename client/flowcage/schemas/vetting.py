@@ -21,7 +21,7 @@ MAX_PATH_TEXT = 2048
 MAX_EXPANDED_BYTES = 512 << 10
 _REPORTED_BYTES = 2048
 _MALFORMED = "this is not valid JSON Schema"
-# Asked about any other, the validator would go and fetch it.
+# The drafts that the validator knows. It would try to download any other.
 _DRAFT = re.compile(r"https?://json-schema\.org/(draft-0[467]|draft/2019-09|draft/2020-12)/schema#?")
 
 _ONE_SCHEMA = {
@@ -85,7 +85,7 @@ def vet_schema(schema: Any, max_nodes: int) -> None:
 
 
 def _faults(node: Any, path: _Path, draft: dict[str, Any]) -> Iterator[WorkflowError]:
-    """Checks one subschema at a time, since the validator's own report copies a fault again at every level."""
+    """Yield a schema's faults one subschema at a time, since the validator's report copies a fault at every level."""
     if not isinstance(node, dict):
         if not isinstance(node, bool) and path[-2:-1] != ("dependencies",):
             yield _refuse(path, "a schema must be an object, such as { type: 'string' }")
@@ -105,7 +105,7 @@ def _faults(node: Any, path: _Path, draft: dict[str, Any]) -> Iterator[WorkflowE
 
 
 def unknown_keywords(node: Any) -> Iterator[str]:
-    """JSON Schema ignores these, so a misspelt rule would go unchecked. Those with `x-` are meant as notes."""
+    """Yield the keywords that JSON Schema would ignore, such as a misspelt rule. Those with `x-` are deliberate."""
     if isinstance(node, dict):
         yield from (keyword for keyword in node if keyword not in KEYWORDS and not keyword.startswith("x-"))
         for _, child in subschemas(node):
@@ -113,6 +113,7 @@ def unknown_keywords(node: Any) -> Iterator[str]:
 
 
 def weigh(root: dict[str, Any], max_nodes: float = float("inf")) -> SchemaCost:
+    """Measure a schema. Raises `UNSUPPORTED_SCHEMA` if it is over a limit, or cannot be measured."""
     walk = _Walk(root, max_nodes)
     walk.visit(root, (), 0)
     return walk.cost

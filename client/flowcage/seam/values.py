@@ -34,7 +34,7 @@ def too_large(what: str, setting: str, limit: int) -> WorkflowError:
 def measure(text: bytes | bytearray, most_values: int) -> tuple[int, int]:
     """Count the values and the nesting of compact JSON without parsing it, which could take 25 times its size.
 
-    Gives up once the count is over `most_values`. For malformed text, the figures bound what a parser would build.
+    Stops once the count is over `most_values`. For malformed text, the figures bound what a parser would build.
     """
     unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"")
     values, depth, deepest, in_string, previous = 1, 0, 0, False, b""
@@ -65,7 +65,7 @@ def check_shape(text: bytes | bytearray, limits: Limits, what: str) -> None:
 
 
 def decode(text: bytes | bytearray, limits: Limits, what: str) -> Any:
-    """Parse untrusted JSON. Raises `ValueError` if it is malformed, and `SIZE_LIMIT` if it is too much."""
+    """Parse untrusted JSON. Raises `ValueError` if it is malformed, and `SIZE_LIMIT` if it is over a limit."""
     check_shape(text, limits, what)
     if len(text) > LONG_TEXT and _escaping_is_smaller(text):
         return _DECODER.decode(_escaped(text))
@@ -90,7 +90,7 @@ def _escaped(text: bytes | bytearray) -> str:
 
 
 def encode(value: Any, limits: Limits, what: str, *, exact: bool = False) -> str:
-    """`value` as ASCII JSON. Raises `ValueError` if it is not JSON, and `SIZE_LIMIT` if it is too much.
+    """Return `value` as ASCII JSON. Raises `ValueError` if it is not JSON, and `SIZE_LIMIT` if it is over a limit.
 
     `exact` also refuses an integer that JavaScript would round.
     """
@@ -108,16 +108,18 @@ def encode(value: Any, limits: Limits, what: str, *, exact: bool = False) -> str
 
 
 def refuse_rounding(value: Any, limits: Limits, what: str) -> None:
-    """Raises `Rounded`. `value` has been parsed from JSON within `limits`."""
+    """Raise `Rounded` if `value`, which was parsed within `limits`, holds an integer that JavaScript would round."""
     _check_plain(value, limits, what, exact=True)
 
 
 def read_scalar(written: str) -> Any:
-    """The number, boolean or null that a person typed, if JavaScript would print it the same. Otherwise the text."""
+    """Parse typed text as a number, boolean or null if JavaScript would print that the same. Otherwise keep it."""
     word = written.strip()
-    if re.fullmatch(r"true|false|null|0|-?[1-9][0-9]{0,15}", word) and abs((value := json.loads(word)) or 0) <= 2**53:
-        return value
-    # JavaScript writes smaller ones with an exponent.
+    if re.fullmatch(r"true|false|null|0|-?[1-9][0-9]{0,15}", word):
+        value = json.loads(word)
+        if abs(value or 0) <= 2**53:
+            return value
+    # JavaScript prints a fraction below 0.000001 with an exponent.
     is_fraction = re.fullmatch(r"-?(?!0\.0{6})[0-9]+\.[0-9]*[1-9]", word) and f"{Decimal(repr(float(word))):f}" == word
     return float(word) if is_fraction else written
 
@@ -127,12 +129,15 @@ def _text_size(text: str) -> int:
 
 
 def charged_size(text: bytes) -> int:
-    """Its length, but a control character counts the six bytes that it takes in JSON."""
+    """Return the length of `text`, counting a control character as the six bytes that it takes in JSON."""
     return 6 * len(text) - 5 * len(text.translate(None, _SIX_BYTES_ESCAPED))
 
 
 def _check_plain(root: Any, limits: Limits, what: str, exact: bool) -> None:
-    """`json` would turn a key of 1 into "1", and names no path when it refuses a value."""
+    """Raise unless `root` is plain JSON within the limits.
+
+    `json` alone would turn a key of 1 into "1", and names no path when it refuses a value.
+    """
     path: list[str | int] = []
     room = limits.max_json_values
 

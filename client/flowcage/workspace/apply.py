@@ -45,7 +45,7 @@ class Uncommitted(NamedTuple):
 
 
 async def undone_work(comparison: Comparison) -> list[str]:
-    """The files whose uncommitted changes the run took back, as `git stash` and `git clean` do."""
+    """List the files whose uncommitted changes the run reverted, as `git stash` and `git clean` do."""
     if comparison.commit is None:
         return []
     before, after = comparison.before, comparison.after
@@ -59,7 +59,7 @@ async def undone_work(comparison: Comparison) -> list[str]:
 
 
 async def apply_to_folder(comparison: Comparison, folder: Path) -> bool:
-    """Merge the changes into the files, and leave the index alone. False if they had the changes already."""
+    """Merge the changes into the folder's files, leaving the index alone. Returns False if they were already there."""
     if not folder.is_dir():
         raise NotApplied(f"{folder} is not a folder; if the checkout has moved, name it with --to")
     with tempfile.TemporaryDirectory(prefix="flowcage-") as scratch:
@@ -71,7 +71,8 @@ async def apply_to_folder(comparison: Comparison, folder: Path) -> bool:
 
 async def _apply(comparison: Comparison, folder: Path, scratch: Path) -> bool:
     # The user's own repository knows about line endings and filters.
-    if (prefix := await repository_prefix(folder)) is None:
+    prefix = await repository_prefix(folder)
+    if prefix is None:
         git = await Git.outside_repository(folder, scratch / "git", comparison.base.object_format)
     else:
         git = await Git.at_top(folder)
@@ -79,21 +80,22 @@ async def _apply(comparison: Comparison, folder: Path, scratch: Path) -> bool:
     command = ("-c", "apply.ignoreWhitespace=no", "apply", "--whitespace=nowarn", f"--directory={prefix or ''}")
     try:
         # This patch is made for the files as they are now, so git need not search for the place of any change.
-        if not (patch := await _merged_patch(comparison, current)):
+        patch = await _merged_patch(comparison, current)
+        if not patch:
             return False
         await git(*command, "--check", stdin=patch)
     except (Conflict, GitFailed) as conflict:
         can_branch = prefix is not None and comparison.commit is not None
         fix = _MERGE_A_BRANCH if can_branch else _MERGE_BY_HAND
-        rivals = current.keys() - comparison.before
-        if in_the_way := sorted(rivals.intersection(differing(current, comparison.after))):
+        new_in_folder = current.keys() - comparison.before
+        if in_the_way := sorted(new_in_folder.intersection(differing(current, comparison.after))):
             fix = f"The run made files of the same name as yours, so first move yours aside: {some(in_the_way)}"
         raise NotApplied(f"the changes conflict with what is in {folder} now ({conflict}). {fix}") from None
 
     backup = _Backup(folder, comparison.paths, scratch / "backup")
     try:
         await git(*command, stdin=patch)
-        # Only the real folder can show a way out through an ignored link, or through names that differ in case.
+        # A link may escape through an ignored link, or through names that differ in case. Only the folder shows that.
         links = [path for path in comparison.paths if path in comparison.after and comparison.after[path].mode == LINK]
         if escaping := [path for path in links if not _stays_inside(folder, path)]:
             raise NotApplied(f"these links would lead out of {folder}: {some(escaping)}")
@@ -104,10 +106,10 @@ async def _apply(comparison: Comparison, folder: Path, scratch: Path) -> bool:
 
 
 async def _current_files(comparison: Comparison, folder: Path, git: Git, prefix: str, scratch: Path) -> Listing:
-    """The changed paths as the folder has them now. Their content goes into the throwaway repository."""
+    """List the changed paths as the folder has them now, and copy their content into the temporary repository."""
     git = git.with_env(GIT_INDEX_FILE=scratch / "index", GIT_OBJECT_DIRECTORY=comparison.git.folder / "objects")
     present = [path for path in comparison.paths if _is_file(folder / path)]
-    # Where the disk cannot tell a file's mode or its line endings, git keeps those of the index.
+    # If the file system cannot tell a file's mode or its line endings, git keeps those of the index.
     await write_tree(git, await git.text("mktree"), present, comparison.after | comparison.before, prefix)
     named = join_paths([prefix + path for path in present])
     await git("-c", "core.safecrlf=false", "update-index", "--add", "-z", "--stdin", stdin=named)
@@ -116,7 +118,7 @@ async def _current_files(comparison: Comparison, folder: Path, git: Git, prefix:
 
 
 async def _merged_patch(comparison: Comparison, current: Listing) -> bytes:
-    """What `current` still lacks of the run's changes. Raises `Conflict` with the paths that cannot be merged."""
+    """Return a patch of the run's changes that `current` lacks. Raises `Conflict`, naming the paths that conflict."""
     git, merged, conflicts = comparison.git, {}, []
     for path in comparison.paths:
         try:
@@ -148,7 +150,7 @@ def _stays_inside(folder: Path, path: str) -> bool:
 
 
 class _Backup:
-    """git checks a whole patch first, but a full disk or a locked folder can still stop it halfway."""
+    """Copies of the files that a patch changes, since a full disk or a locked folder can stop git halfway."""
 
     def __init__(self, folder: Path, paths: list[str], place: Path) -> None:
         place.mkdir()
@@ -187,7 +189,8 @@ async def apply_to_branch(comparison: Comparison, folder: Path, branch: str, mes
 
 async def _commit(comparison: Comparison, folder: Path, branch: str, message: str, scratch: Path) -> Uncommitted:
     parent = comparison.commit
-    if not folder.is_dir() or (prefix := await repository_prefix(folder)) is None or parent is None:
+    prefix = await repository_prefix(folder) if folder.is_dir() else None
+    if prefix is None or parent is None:
         raise NotApplied(f"--branch needs a repository that had a commit when the run began, which {folder} is not")
     git = (await Git.at_top(folder)).with_env(GIT_INDEX_FILE=scratch / "index")
     ref = f"refs/heads/{branch}"

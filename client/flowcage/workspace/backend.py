@@ -21,7 +21,7 @@ class Backend(Workspace):
 
     @abstractmethod
     def instance(self) -> WorkspaceInstance:
-        """A new one, not yet started."""
+        """Return a new instance, not yet started."""
 
     async def capture(self) -> bytes:
         return await capture(self)

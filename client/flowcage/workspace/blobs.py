@@ -1,8 +1,15 @@
 """The stored form of a base and of a snapshot: one line of JSON, then a git pack.
 
-A state is a flat table. `refs/...` holds an object's id; and for each tree (`.` is the checkout, any other a worktree)
-`head:TREE` holds its HEAD file, `staged:TREE` and `files:TREE` git trees, `left_out:TREE` lines of text, and
-`start:TREE` the commit where a worktree began. A snapshot holds the entries that changed, with null for a removal.
+A state is a flat table of strings. TREE is `.` for the checkout, or the name of a worktree.
+
+    refs/...        the id of the object that the ref points to
+    head:TREE       the content of its HEAD file
+    staged:TREE     the git tree of its index
+    files:TREE      the git tree of its files
+    left_out:TREE   one line for each file that was not recorded
+    start:TREE      the commit where a worktree began
+
+A snapshot holds only the entries that changed, with null for a removal.
 """
 
 import json
@@ -43,7 +50,7 @@ class Base(_Blob):
     object_format: str
     state: State
     pack_bytes: int
-    """The pack's index follows it, which saves each reader from unpacking every object."""
+    """The size of the pack. Its index follows it in the blob, so that readers need not unpack every object."""
     shallow: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 

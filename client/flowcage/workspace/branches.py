@@ -17,7 +17,7 @@ _WORD = re.compile(rb"\w+")
 
 
 async def find_start(git: Git, base: Base, state: State, branch: str) -> tuple[str, str]:
-    """The user's commit that `branch` builds on, and its tree with the user's changes that the branch took along."""
+    """Return the user's commit that `branch` builds on, and that tree plus the user's changes that it committed."""
     tip = state[f"refs/heads/{branch}"]
     fork = base.state.get(f"refs/heads/{branch}") or await _fork_point(git, base, tip)
     committed = await list_tree(git, head_commit(base.state))
@@ -46,7 +46,7 @@ async def _fork_point(git: Git, base: Base, tip: str) -> str:
 
 
 async def _first_versions(git: Git, fork: str, tip: str) -> dict[str, Entry | None]:
-    """For each path that the commits change, what the first such commit made of it."""
+    """Map each path that the commits change to its version in the first commit that changes it."""
     options = ("--first-parent", "-m", "--format=", "--raw", "--no-abbrev", "--no-renames", "-z")
     fields = split_paths(await git("log", *options, "--end-of-options", f"{fork}..{tip}", "--", limit=_LONGEST_LOG))
     versions = {}
@@ -58,7 +58,7 @@ async def _first_versions(git: Git, fork: str, tip: str) -> dict[str, Entry | No
 
 
 async def _builds_on(git: Git, committed: Entry | None, users: Entry | None, runs: Entry | None) -> bool:
-    """Whether the run's version was made from the user's. In doubt it was not, since that can at worst conflict."""
+    """Whether the run's version was made from the user's. False when in doubt, which at worst causes a conflict."""
     if users is None or runs is None:
         return runs is None
     if users.oid == runs.oid:
@@ -83,7 +83,7 @@ async def _builds_on(git: Git, committed: Entry | None, users: Entry | None, run
 
 
 def _keeps(old: Sequence[bytes], users: Sequence[bytes], runs: Sequence[bytes]) -> bool:
-    """Whether `runs` has most of the words that the user added or, if there are none, lacks those that went."""
+    """Whether `runs` has most of the words that the user added or, if none were added, lacks those removed."""
     before, after, kept = (set(_WORD.findall(b"".join(lines))) for lines in (old, users, runs))
     if added := after - before:
         return 2 * len(added & kept) >= len(added)

@@ -60,7 +60,7 @@ class BubblewrapWorkspace(Backend):
     read_only: tuple[AbsolutePath, ...] = ()
 
     if TYPE_CHECKING:
-        # Or type checkers make one up from the fields, in which `folder` cannot come first.
+        # Otherwise type checkers derive a signature from the fields, in which `folder` cannot be positional.
         def __init__(self, folder: str | os.PathLike[str] = ".", **settings: Any) -> None: ...
 
     def instance(self) -> WorkspaceInstance:
@@ -87,13 +87,14 @@ def _python() -> str:
 
 
 def _command(settings: BubblewrapWorkspace, own_files: dict[str, int]) -> list[str]:
-    if sys.platform != "linux" or (bwrap := shutil.which("bwrap")) is None:
+    bwrap = shutil.which("bwrap")
+    if sys.platform != "linux" or bwrap is None:
         raise unavailable(
             "BubblewrapWorkspace (--shell) needs Linux and bubblewrap: install the package `bubblewrap`, "
             "or use DockerWorkspace (--shell-image IMAGE)"
         )
     visible, sizes, folder = _visible_paths(settings), file_systems(settings), settings.folder.resolve()
-    # The original stays out of sight even where it lies among the programs, as /usr/src/app does.
+    # The original folder is hidden even if it lies inside a visible path, as /usr/src/app does.
     hidden = [path / folder.relative_to(path.resolve()) for path in visible if folder.is_relative_to(path.resolve())]
     mounts = [(path, ["--ro-bind", str(path), str(path)]) for path in visible]
     mounts += [(path, ["--tmpfs", str(path)]) for path in hidden]
@@ -119,8 +120,8 @@ def _command(settings: BubblewrapWorkspace, own_files: dict[str, int]) -> list[s
     command += [_python(), "-I", "-S", "-c", Path(__file__).with_name("supervisor.py").read_text(), json.dumps(limits)]
     if os.getuid() != 0:
         return command
-    # Root would still be root to the machine's files, and exempt from the limit on processes. So nobody runs it, in
-    # a first set of mounts which puts the same paths within nobody's reach.
+    # Root would keep its rights over the machine's files, and be exempt from the process limit. So the user `nobody`
+    # runs bubblewrap, inside an outer set of mounts that makes the same paths reachable for that user.
     reach = [*map(str, visible), bwrap, *filter(None, [deno])]
     return [
         *(bwrap, "--bind", "/proc", "/proc", "--dev-bind", "/dev", "/dev", "--dir", "/tmp"),
@@ -163,7 +164,7 @@ class _Namespaces(WorkspaceInstance):
         )
 
     async def diagnose(self) -> str | None:
-        """The last words of bubblewrap or the supervisor, once they have ended."""
+        """Return the stderr of bubblewrap and the supervisor, once they have exited."""
         if self._process is not None and self._process.stderr is not None:
             with anyio.move_on_after(_EXIT_SECONDS):
                 await self._process.wait()
@@ -176,7 +177,7 @@ class _Namespaces(WorkspaceInstance):
         stream = _Pipes(to_stdin, {from_stdout: STDOUT, from_stderr: STDERR}, receiver)
         try:
             for end in (stdin, stdout, stderr):
-                # Or /dev/stderr could not be opened by a user other than the host's.
+                # Otherwise only the host's user could open /dev/stderr.
                 os.fchmod(end, 0o666)
             socket.send_fds(self._socket, [json.dumps(arguments).encode()], [stdin, stdout, stderr])
         except OSError:

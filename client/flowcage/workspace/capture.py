@@ -17,7 +17,7 @@ from flowcage.workspace.blobs import Base, State
 from flowcage.workspace.git import IDENTITY, Git, TooMuchOutput, join_paths, some, split_paths
 from flowcage.workspace.selection import git_for_plain_folder, repository_prefix, secrets_among
 
-# Fixed, so that an unchanged folder gives the same base.
+# Commit dates are fixed, so that an unchanged folder gives the same base.
 _DATE = "2000-01-01T00:00:00Z"
 
 
@@ -79,7 +79,7 @@ async def _pack(git: Git, state: State, shallow: list[str], scratch: Path, limit
     wanted = sorted({value for value in state.values() if not value.startswith("ref: ")})
     name = await replace(git, largest_file=limit).text(
         *("-c", "pack.packSizeLimit=0", "-c", "core.fsync=none", "pack-objects", "-q", "--revs"),
-        # No search for new deltas: it is slow, and its result varies.
+        # Do not search for new deltas: that is slow, and its result varies.
         *("--delta-base-offset", "--window=0", "--compression=1", str(scratch / "base")),
         stdin="".join(f"{line}\n" for line in (*(f"--shallow {oid}" for oid in shallow), *wanted)).encode(),
     )
@@ -88,7 +88,7 @@ async def _pack(git: Git, state: State, shallow: list[str], scratch: Path, limit
 
 
 async def _read_only(folder: Path, scratch: Path) -> Git:
-    """The user's repository, with a throwaway index and a throwaway place for new objects."""
+    """Open the user's repository with a temporary index and object folder, so that nothing is written to it."""
     index, objects = [await Git(folder).text("rev-parse", "--git-path", name) for name in ("index", "objects")]
     with suppress(FileNotFoundError):
         shutil.copy2(folder / index, scratch / "index")
@@ -107,14 +107,14 @@ async def _add_files(git: Git, settings: Workspace) -> list[str]:
             f"untracked files that look like secrets are not in the workspace: {some(sorted(secrets))}; "
             "`git add` one that the run should have"
         )
-    # A run store has its locks beside it, and holds the prompts and files of other runs.
+    # Run stores are left out, since they hold other runs' prompts and files. A store has a `-locks` folder beside it.
     stores = [path for path in changed if (git.folder / f"{path}-locks").is_dir()]
     private = {path for path in changed for store in stores if path == store or path.startswith(f"{store}-")}
     private |= secrets
     changed = [path for path in changed if path not in private]
     if not changed:
         return warnings
-    # Before git spends minutes on them.
+    # Check the size first, since git could spend minutes adding the files.
     if await anyio.to_thread.run_sync(_total_size, git.folder, changed) > settings.disk_mb * MIB:
         raise WorkflowError(
             ErrorCode.SIZE_LIMIT,
@@ -141,7 +141,7 @@ def _total_size(folder: Path, paths: list[str]) -> int:
 
 
 async def _history(git: Git, commit: str, depth: int) -> tuple[State, list[str]]:
-    """HEAD, the branches, the tags within reach, and the commits at which the history is cut."""
+    """Return HEAD, the branches and the tags within `depth` commits, and the commits at which the history is cut."""
     parents: dict[str, list[str]] = {}
     for tips in (["HEAD"], ["--branches", "--remotes"], ["--no-walk", "--branches"]):
         count = [] if "--no-walk" in tips else [f"--max-count={depth}"]

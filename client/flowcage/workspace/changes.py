@@ -1,6 +1,6 @@
 """Working out a run's changes on the host, from its stored base and snapshots.
 
-The snapshots are hostile. They go into a throwaway repository, and the patch is made afresh from what passes.
+The snapshots are untrusted. They go into a temporary repository, and a new patch is made of what passes the checks.
 """
 
 import os
@@ -31,22 +31,24 @@ _LISTING_GROWTH = 16 * MIB
 
 @dataclass(frozen=True)
 class Comparison:
+    """A run's files before and after, in a repository that lasts as long as the `compare` block."""
+
     base: Base
     git: Git
-    """The throwaway repository."""
+    """The temporary repository."""
     commit: str | None
     """The user's commit that the changes build on, if the folder was in a repository."""
     tree: str
     """The id of `before`."""
     before: Listing
     after: Listing
-    """`before`, with the changes that passed."""
+    """`before`, with the changes that passed the checks."""
     paths: list[str]
     changes: Changes
 
 
 async def read_changes(base: bytes, snapshots: Sequence[bytes], *, branch: str | None = None) -> Changes:
-    """The changes to the run's checkout, or those on one of its branches."""
+    """Return the changes to the run's checkout, or those on one of its branches."""
     if not snapshots and branch is None:
         return Changes()
     async with compare(base, snapshots, branch) as comparison:
@@ -94,7 +96,7 @@ async def _compare(git: Git, base: Base, state: State, branch: str | None, most_
             f"the run did not change a branch {one_line(branch)!r}; it changed: {some(branches, 20) or 'none'}"
         )
     before = await list_tree(git, old)
-    # Trees that name one another can describe more paths than there is room for.
+    # The listing is limited, since a few trees that refer to one another can describe a huge number of paths.
     after = await list_tree(git, new, limit=_LISTING_GROWTH + sum(4 * len(path) + 200 for path in before))
 
     refused = await anyio.to_thread.run_sync(_refusals, before, after, await _not_files(git, before, after), most_mb)
@@ -107,7 +109,7 @@ async def _compare(git: Git, base: Base, state: State, branch: str | None, most_
     new = await write_tree(git, old, wanted, after)
     paths = split_paths(await git("diff-tree", "-r", "-z", "--name-only", "--no-renames", old, new))
     refused |= dict.fromkeys(set(wanted) - set(paths), "git does not accept that path")
-    # Each line gains a sign, and a patch also holds what it removes.
+    # The patch's size limit allows for a sign on each line, and for the content that is removed.
     room = MIB + sum(3 * (before[p].size if p in before else 0) + 8 * len(p) + 512 for p in paths) + 3 * most_mb * MIB
     patch = await patch_between(git, old, new, limit=room)
 
@@ -124,7 +126,7 @@ async def _compare(git: Git, base: Base, state: State, branch: str | None, most_
 
 
 async def _not_files(git: Git, before: Listing, after: Listing) -> set[str]:
-    """The new objects that are missing or no blobs. git takes a tree's word for what its entries are."""
+    """Return the new objects that are missing or are not blobs. git does not verify the types in a tree's entries."""
     oids = list({entry.oid for path, entry in after.items() if before.get(path) != entry})
     kinds = await git.text("cat-file", "--batch-check", stdin="".join(f"{oid}\n" for oid in oids).encode())
     return {oid for oid, kind, *_ in map(str.split, kinds.splitlines()) if kind != "blob"}
@@ -142,10 +144,15 @@ def _refusals(before: Listing, after: Listing, not_files: set[str], most_mb: int
             refused[path] = "its content is missing, or is not a file's"
         elif not is_ordinary_path(path) or any("/".join(parts[:end]) in after for end in range(1, len(parts))):
             refused[path] = "not a path that a checkout can have"
-        elif entry.mode == LINK and (entry.size > _LONGEST_LINK or (links := links + 1) > _MOST_NEW_LINKS):
-            refused[path] = "a link that is too long, or one too many"
-        elif (room := room - entry.size) < 0:
-            refused[path] = f"over max_changes_mb ({most_mb})"
+        else:
+            if entry.mode == LINK and entry.size <= _LONGEST_LINK:
+                links += 1
+            if entry.mode == LINK and (entry.size > _LONGEST_LINK or links > _MOST_NEW_LINKS):
+                refused[path] = "a link that is too long, or one too many"
+                continue
+            room -= entry.size
+            if room < 0:
+                refused[path] = f"over max_changes_mb ({most_mb})"
     return refused
 
 
@@ -156,7 +163,7 @@ async def _links(git: Git, listing: Listing) -> dict[str, str]:
     output = await git("cat-file", "--batch=", stdin="".join(f"{entry.oid}\n" for entry in links.values()).encode())
     targets, at = {}, 1
     for path, entry in links.items():
-        # The system ends a target at its first NUL.
+        # The operating system ends a link's target at its first NUL.
         targets[path] = os.fsdecode(output[at : at + entry.size]).partition("\0")[0]
         at += entry.size + 2
     return targets

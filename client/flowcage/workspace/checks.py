@@ -1,4 +1,4 @@
-"""What a patch from a workspace may not do, and what in it deserves a second look. No I/O."""
+"""Checks on the paths and links in a patch: which are refused, and which the user should review. No I/O."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -36,8 +36,9 @@ def is_sensitive(path: str) -> bool:
 
 
 def sensitive_among(paths: Iterable[str], links: Mapping[str, str]) -> list[str]:
-    """With those that a link of such a name leads to."""
-    targets = tuple(f"{target}/" for path in links if is_sensitive(path) and (target := resolve(path, links)))
+    """Return the paths that are sensitive, or that a link with a sensitive name leads to."""
+    resolved = [resolve(path, links) for path in links if is_sensitive(path)]
+    targets = tuple(f"{target}/" for target in resolved if target)
     return [path for path in paths if is_sensitive(path) or f"{path}/".startswith(targets)]
 
 
@@ -48,7 +49,7 @@ def is_ordinary_path(path: str) -> bool:
 
 
 def resolve(path: str, links: Mapping[str, str]) -> str | None:
-    """Where `path` leads, given each link's target; `None` if out of the tree, into .git, or on and on."""
+    """Follow the links in `path`. Returns `None` if it leaves the tree, enters .git, or takes too many steps."""
     here: list[str] = []
     ahead = path.split("/")[::-1]
     for _ in range(_MOST_PARTS + 1):
@@ -73,7 +74,10 @@ def resolve(path: str, links: Mapping[str, str]) -> str | None:
 
 
 def links_leading_out(before: Mapping[str, str], after: Mapping[str, str]) -> set[str]:
-    """The changed links to refuse. An old link may lead out through a new one, or once one has been removed."""
+    """Return the changed links to refuse: those that lead out of the tree.
+
+    Adding or removing a link can also make another link lead out. Then every changed link is refused.
+    """
     changed = {path for path, _ in before.items() ^ after.items()}
     refused = {path for path in changed & after.keys() if resolve(path, after) is None}
     rest = {path: target for path, target in after.items() if path not in refused}

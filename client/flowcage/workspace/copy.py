@@ -30,7 +30,7 @@ _LAST_SNAPSHOT_SECONDS = 15
 
 
 def _tree_for(key: str) -> str:
-    """Nothing that a script wrote reaches a path or a branch's name."""
+    """Name a worktree by a hash, so that no text from a script reaches a path or a branch's name."""
     return hashlib.sha256(key.encode(errors="replace")).hexdigest()[:12]
 
 
@@ -125,7 +125,7 @@ class LiveCopy(_View, WorkspaceCopy):
         self._is_ready = self._closed = False
         self._deadline: asyncio.TimerHandle | None = None
         self._lock = asyncio.Lock()
-        """Held for all work on the journal."""
+        """Held for all use of the recorder."""
         self._changed: set[str] = set()
         self._changing: Counter[str] = Counter()
         self._occupied: set[str] = set()
@@ -164,7 +164,7 @@ class LiveCopy(_View, WorkspaceCopy):
             how = f"passed setup_timeout_ms ({timeout_ms})" if done.timed_out else f"exited with {done.exit_code}"
             said = f"{done.stdout[-500:]}\n{done.stderr[-1000:]}".strip()
             raise unavailable(f"the workspace's setup ({one_line(command)}) {how}: {one_line(said, 1500)}")
-        # What it did to kept files the first time is in the snapshots, under all that came after.
+        # The snapshots already hold what setup did to recorded files the first time, and every later change to them.
         if self._snapshots:
             await self._journal.undo_since_stored()
 
@@ -231,7 +231,7 @@ class LiveCopy(_View, WorkspaceCopy):
                 self._snapshots.append(blob)
 
     async def _observe(self, changed: set[str]) -> None:
-        """A command in the checkout may well have gone into a worktree, and one in a worktree to the checkout."""
+        """Rescan the trees that may have changed. A command can reach a worktree from the checkout, and the reverse."""
         if "." in changed or self.shells.has_background_jobs:
             await uninterrupted(self._journal.observe(self._journal.trees))
         elif changed:
@@ -249,7 +249,8 @@ class LiveCopy(_View, WorkspaceCopy):
             await self.leave_worktree(key)
 
     async def leave_worktree(self, key: str) -> None:
-        if (tree := _tree_for(key)) in self._occupied and not self._closed:
+        tree = _tree_for(key)
+        if tree in self._occupied and not self._closed:
             await uninterrupted(self._leave_worktree(tree))
 
     async def _enter_worktree(self, tree: str) -> None:
@@ -282,7 +283,7 @@ class LiveCopy(_View, WorkspaceCopy):
         self._changed.add(tree)
 
     async def _free_a_worktree(self) -> bool:
-        """Remove the oldest folder whose child has ended. Its work stays on its branch."""
+        """Remove the oldest worktree whose child has ended, if there is one. Its work stays on its branch."""
         for tree in self._journal.trees:
             if tree != "." and tree not in self._occupied:
                 await self._commit_worktree(tree)
@@ -319,7 +320,7 @@ class LiveCopy(_View, WorkspaceCopy):
             await self.aclose()
         if self._starting is None or self._closed:
             return
-        # A result must not wait long for a workspace that a command has jammed.
+        # A command can make git hang in the workspace, and the run's result must not wait long for that.
         self._deadline = asyncio.get_running_loop().call_later(_LAST_SNAPSHOT_SECONDS, self.shells.close)
         if self.shells.has_background_jobs:
             await self.shells.kill_background_jobs()

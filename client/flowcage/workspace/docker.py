@@ -38,12 +38,12 @@ from flowcage.workspace.instance import (
 from flowcage.workspace.shells import died
 
 T = TypeVar("T")
-# It ends when the host's stream does. While it waits for the subshell, it also reaps every orphan.
+# The first process ends when the host's stream does. While it waits for the subshell, it also reaps orphans.
 _FIRST_PROCESS = ["sh", "-c", "(while read -r _; do :; done); exit 0"]
-# Podman lets no command go without keys that detach it, and its own two would turn up in any binary input.
+# Podman requires detach keys for every exec, and its default pair would occur in binary input. So use a long sequence.
 _DETACH_KEYS = ",".join(f"ctrl-{key}" for key in "_^]_qz^x_]k^")
-_KILL_NEWS_SECONDS = 3
-# Each runtime has its own words for it.
+_OOM_EVENT_SECONDS = 3
+# Each runtime words this error differently.
 _NO_SHELL = re.compile(r'"sh": executable file not found|executable (file )?["`]sh["`]')
 
 
@@ -58,7 +58,7 @@ class DockerWorkspace(Backend):
     daemon_timeout: float = Field(default=60, gt=0, allow_inf_nan=False)
 
     if TYPE_CHECKING:
-        # Or type checkers make one up from the fields, in which `folder` cannot come first.
+        # Otherwise type checkers derive a signature from the fields, in which `folder` cannot be positional.
         def __init__(self, folder: str | os.PathLike[str] = ".", *, image: str, **settings: Any) -> None: ...
 
     def instance(self) -> WorkspaceInstance:
@@ -70,7 +70,7 @@ class DockerWorkspace(Backend):
 
 
 def _locked(image: str, runtime: str | None, entrypoint: Sequence[str], **host_config: Any) -> dict[str, Any]:
-    """A script's container, but for what is given. It removes itself, so a killed host leaves nothing."""
+    """Return a runner's container config with these overrides. It removes itself, so a killed host leaves nothing."""
     config = container_config(image, Limits(), runtime)
     config["HostConfig"] |= {"AutoRemove": True, **host_config}
     # With NetworkDisabled there is no /etc/hosts, and so no `localhost`. The network's mode is still `none`.
@@ -81,7 +81,7 @@ class _Container(WorkspaceInstance):
     def __init__(self, settings: DockerWorkspace) -> None:
         self._settings = settings
         self._name = f"flowcage-workspace-{secrets.token_hex(8)}"
-        # The first process is nobody's, and so out of this user's reach.
+        # The first process runs as `nobody`, so commands, which run as this user, cannot signal it.
         self._user = "{0}:{0}".format(random_user())
         self._api: docker.APIClient | None = None
         self._containers: list[str] = []
@@ -92,7 +92,8 @@ class _Container(WorkspaceInstance):
         self._out_of_memory = False
 
     async def _request(self, action: str, call: Callable[[docker.APIClient], T]) -> T:
-        if (api := self._api) is None:
+        api = self._api
+        if api is None:
             raise died("its container was removed")
         with explained(action):
             return await uninterrupted(in_thread("workspace", lambda: call(api)))
@@ -131,7 +132,7 @@ class _Container(WorkspaceInstance):
             self._memory_watch = asyncio.create_task(self._watch_memory(self._api))
 
     async def _watch_memory(self, api: docker.APIClient) -> None:
-        """The machine's kernel cannot tell gVisor's commands apart, and what it leaves of gVisor may hang."""
+        """Remove the container after an OOM kill. The kernel kills a part of gVisor itself, and the rest may hang."""
         if await out_of_memory(api, self._name):
             self._out_of_memory = True
             with suppress(WorkflowError):
@@ -165,7 +166,8 @@ class _Container(WorkspaceInstance):
 
         try:
             created = await self._request("run a command", create)
-            if (api := self._api) is None:
+            api = self._api
+            if api is None:
                 raise unavailable("its container was removed")
             with explained("run a command"), anyio.fail_after(api.timeout):
                 return _Attached(*await start_exec(api, created["Id"]), receiver)
@@ -174,14 +176,14 @@ class _Container(WorkspaceInstance):
 
     async def diagnose(self) -> str | None:
         if self._memory_watch is not None:
-            # The daemon may tell of the kill only after it has refused.
-            await asyncio.wait([self._memory_watch], timeout=_KILL_NEWS_SECONDS)
+            # The daemon may report the kill only after it has refused a request.
+            await asyncio.wait([self._memory_watch], timeout=_OOM_EVENT_SECONDS)
         if self._out_of_memory:
             return f"its commands used more than memory_mb ({self._settings.memory_mb}); raise that setting"
         return None
 
     async def spawn_deno(self, arguments: Sequence[str], receiver: Receiver) -> Stream:
-        """The user's image may have nothing that can listen, so the runner's image joins its network."""
+        """Start Deno in a second container on the same network, since the user's image may have no Deno."""
         if self._has_own_kernel:
             raise unavailable(
                 "allow_hosts needs two containers on one loopback, which a runtime with a kernel of its own, such as "
@@ -211,7 +213,7 @@ class _Container(WorkspaceInstance):
             for name in reversed(self._containers):
                 try:
                     remove_container(api, name)
-                    # It may be removing itself, in which case that returned early.
+                    # If the container is already removing itself, `remove_container` has returned early.
                     with suppress(docker.errors.DockerException, OSError):
                         api.wait(name, timeout=api.timeout, condition="removed")
                 except WorkflowError as error:
@@ -225,7 +227,7 @@ class _Ignore:
 
 
 class _Report:
-    """Takes the report of a `reporting` command off the stream, and passes on the rest."""
+    """A receiver that takes a `reporting` command's report off the stream, and passes on the rest."""
 
     def __init__(self, receiver: Receiver) -> None:
         self._receiver = receiver

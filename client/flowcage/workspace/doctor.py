@@ -14,11 +14,11 @@ from flowcage.workspace.instance import file_systems
 from flowcage.workspace.kubernetes.workspace import KubernetesWorkspace
 
 _WRITABLE = 'for place in / /etc /usr /var/tmp /run /dev; do [ -w "$place" ] && echo "$place"; done'
-# A process that was killed reads as running until it gets a processor to die on, so that state settles nothing.
+# A killed process shows as running until it is next scheduled, so this keeps polling while the state is R or D.
 _HAS_DIED = """read -r pid <left && while read -r _ _ state _ </proc/$pid/stat; do
   case $state in [ZX]) break ;; [RD]) ;; *) exit 1 ;; esac
 done"""
-# A pod has routes. It does not start unless they lead nowhere.
+# A pod always has routes, so they are not checked. It starts only if its traffic is blocked.
 _NETWORK_OF_A_POD = (
     Finding("workspace net", True, "a policy denies it all traffic, and it cannot reach the API server"),
     Finding(

@@ -1,7 +1,7 @@
 """`allow_hosts`: a CONNECT proxy on the host, which the workspace reaches through relay.js and one stream.
 
-A frame is a kind, a connection's id, a length and that many bytes. Each side may have `_WINDOW` frames of data
-unacknowledged on a connection, which bounds what either holds. The relay is not trusted to keep to that.
+A frame holds a kind, a connection id, a length and that many bytes. Each side may have `_WINDOW` unacknowledged data
+frames on a connection, which bounds its buffers. The relay is untrusted, so the host enforces that limit.
 """
 
 import asyncio
@@ -36,7 +36,10 @@ class HostRefused(Exception):
 
 
 async def addresses_for(allowlist: Allowlist, request_line: str) -> tuple[list[str], int]:
-    """Where a request may go. The proxy connects to these very addresses, so a second lookup cannot differ."""
+    """Return the allowed addresses and the port of a request, or raise `HostRefused`.
+
+    The proxy connects to exactly these addresses, so a second lookup cannot give a different one.
+    """
     method, target, *_ = (*request_line.split(" "), "")
     if method != "CONNECT":
         raise HostRefused(f"{one_line(target.partition('?')[0], 100)}: only HTTPS is allowed")
@@ -44,11 +47,11 @@ async def addresses_for(allowlist: Allowlist, request_line: str) -> tuple[list[s
         host, port = parse_target(target)
     except ValueError:
         raise HostRefused(f"{one_line(target, 100)}: it is not a host") from None
-    if not allowlist.names(host, port):
+    if not allowlist.allows_name(host, port):
         raise HostRefused(f"{one_line(target, 300)}: it is not in allow_hosts")
     found = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
     addresses = list(dict.fromkeys(str(entry[4][0]) for entry in found))
-    if allowed := [address for address in addresses if allowlist.reaches(address, port)]:
+    if allowed := [address for address in addresses if allowlist.allows_address(address, port)]:
         return allowed, port
     raise HostRefused(f"{target}: it is at the private address {addresses[0]}, which is not itself in allow_hosts")
 
@@ -88,7 +91,7 @@ class Proxy:
         return relay
 
     async def _serve(self, relay: "_Relay") -> None:
-        """A command may kill the relay, as `pkill deno` would."""
+        """Restart the relay whenever it ends, since a command such as `pkill deno` may kill it."""
         with suppress(WorkflowError):
             for _ in range(_MOST_RESTARTS):
                 try:
@@ -131,7 +134,8 @@ class _Relay:
             if size > _PIECE:
                 self.ended()
                 return
-            if len(self._buffer) < (end := _HEADER.size + size):
+            end = _HEADER.size + size
+            if len(self._buffer) < end:
                 return
             self._handle(kind, number, bytes(self._buffer[_HEADER.size : end]))
             del self._buffer[:end]
@@ -182,7 +186,7 @@ class _Connection:
         self._closed = asyncio.Event()
 
     def take(self, kind: int, data: bytes) -> bool:
-        """False if the frame breaks the rules."""
+        """Handle a frame from the relay. Returns False if it breaks the flow control."""
         try:
             if kind in (_DATA, _END):
                 self._inbox.put_nowait(data)
@@ -208,7 +212,10 @@ class _Connection:
             async with asyncio.timeout(_SECONDS):
                 request = b""
                 while b"\r\n\r\n" not in request:
-                    if len(request) > _LONGEST_REQUEST or not (data := await self._read()):
+                    if len(request) > _LONGEST_REQUEST:
+                        return
+                    data = await self._read()
+                    if not data:
                         return
                     request += data
                 line = request.partition(b"\r\n")[0].decode("latin-1")

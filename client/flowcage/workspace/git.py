@@ -1,4 +1,4 @@
-"""The host's git. It runs in the user's repository and in throwaway ones, never in a tree that a child could write."""
+"""Running git on the host: in the user's repository or a temporary one, never in a tree that a child could write."""
 
 import asyncio
 import os
@@ -48,30 +48,31 @@ class Git:
 
     @classmethod
     async def scratch(cls, place: Path, object_format: str = "sha1") -> "Git":
-        """An empty bare repository at `place`."""
+        """Create an empty bare repository at `place`."""
         await cls(place.parent)("init", "-q", "--bare", "--template=", f"--object-format={object_format}", str(place))
         return cls(place, {"GIT_DIR": str(place)})
 
     @classmethod
     async def outside_repository(cls, folder: Path, place: Path, object_format: str = "sha1") -> "Git":
-        """For a `folder` that has no repository: it is the work tree of an empty one at `place`."""
+        """Make `folder`, which has no repository, the work tree of a new empty one at `place`."""
         return cls(folder, (await cls.scratch(place, object_format)).env).with_env(GIT_WORK_TREE=folder)
 
     @classmethod
     async def at_top(cls, folder: Path) -> "Git":
-        """At the top of the checkout that holds `folder`."""
+        """Return a `Git` for the top of the checkout that holds `folder`."""
         return cls(Path(await cls(folder).text("rev-parse", "--show-toplevel")))
 
     async def text(self, *arguments: str, stdin: bytes = b"") -> str:
         return os.fsdecode(await self(*arguments, stdin=stdin)).removesuffix("\n")
 
     async def optional(self, *arguments: str) -> str | None:
+        """Like `text`, but return `None` if git fails."""
         with suppress(GitFailed):
             return await self.text(*arguments)
         return None
 
     async def __call__(self, *arguments: str, stdin: bytes | memoryview = b"", limit: int = 256 * MIB) -> bytes:
-        # Inside a git hook, the others would point every command at the wrong tree.
+        # Other GIT_ variables are dropped: inside a git hook, they would point every command at the wrong tree.
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("GIT_") or k.startswith(_KEPT_VARIABLES)}
         command = ["git", *(word for setting in _SETTINGS for word in ("-c", setting)), *arguments]
         if self.largest_file is not None:
@@ -134,5 +135,6 @@ def join_paths(paths: list[str]) -> bytes:
 
 
 def some(names: list[str] | tuple[str, ...], most: int = 5) -> str:
+    """Join the first few names for a message, and say how many more there are."""
     more = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(one_line(name) for name in names[:most]) + more

@@ -26,7 +26,7 @@ _FILES_NAMED = 3
 
 @asynccontextmanager
 async def working_directory(base: Path, request: AgentRequest) -> AsyncIterator[Path]:
-    """`base`, or for `isolation: 'worktree'` the same folder in a fresh checkout of its repository's HEAD.
+    """Yield `base`, or for `isolation: 'worktree'` the same folder in a fresh checkout of its repository's HEAD.
 
     On leaving, an unchanged worktree is removed. A changed one is kept, and the run is told where.
     """
@@ -35,7 +35,7 @@ async def working_directory(base: Path, request: AgentRequest) -> AsyncIterator[
         return
     worktree = await _Worktree.plan(base)
     await _warn_of_uncommitted_work(worktree.repository, request.warn)
-    # Before it exists, so that no kill can leave one that is not listed.
+    # Report the worktree before creating it, so that a kill cannot leave one that is not listed.
     request.report.worktree(str(worktree.path), worktree.branch)
     try:
         await request.report.stored()
@@ -45,7 +45,7 @@ async def working_directory(base: Path, request: AgentRequest) -> AsyncIterator[
 
 
 def branch_at(path: Path) -> str:
-    """The branch of the worktree that `working_directory` gave as `path`."""
+    """Return the branch of the worktree that `working_directory` gave as `path`."""
     return _branch(next(each.name for each in (path, *path.parents) if each.parent.match(FOLDER)))
 
 
@@ -86,7 +86,7 @@ async def _remove_or_keep(worktree: "_Worktree", request: AgentRequest) -> None:
 
 @dataclass
 class _Worktree:
-    """Its name is random: nothing that a script wrote reaches a path or an argument of git."""
+    """A git worktree on the host. Its name is random, so no text from a script reaches a path or git's arguments."""
 
     name: str
     repository: Path
@@ -96,9 +96,9 @@ class _Worktree:
     is_ready: bool = False
     _is_begun: bool = False
     _made: list[Path] = field(default_factory=list)
-    """What had to be made to hold it, innermost first."""
+    """The folders and the ignore file that were created to hold it, innermost first."""
     _filtered: dict[str, object] = field(default_factory=dict)
-    """Files that look changed from the start, since filters are off when we look, each with its version."""
+    """The version of each file that looks changed from the start, because the inspection runs with filters off."""
 
     @property
     def path(self) -> Path:
@@ -157,7 +157,7 @@ class _Worktree:
         return status.st_ino, status.st_size, status.st_ctime_ns
 
     async def _inspector(self) -> Inspector:
-        # Named outright, because the child could have pointed its `.git` file at a configuration of its own.
+        # The git folder is given explicitly, because the child could have pointed `.git` at its own configuration.
         return await Inspector.of(self.path, f"--git-dir={self._own_git_folder}", f"--work-tree={self.path}")
 
     async def has_uncommitted_work(self) -> bool:
@@ -180,7 +180,7 @@ class _Worktree:
         return bool(set(tips.split()) - {self.commit})
 
     async def remove(self) -> None:
-        """Not by `git worktree remove`, which looks into the tree with filters on, and refuses a half-made one."""
+        """Delete the worktree and its branch. `git worktree remove` would run filters, and refuse a half-made one."""
         if not self._is_begun:
             return
         async with self._lock():
@@ -195,7 +195,7 @@ class _Worktree:
 
     @asynccontextmanager
     async def _lock(self) -> AsyncIterator[None]:
-        """git trips over a worktree that is half made or half removed, by this process or by another."""
+        """Lock the repository's worktrees across processes, since git fails on one that is half made or removed."""
         flags = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW
         with os.fdopen(os.open(self.git_folder / "flowcage-worktrees.lock", flags, 0o666), "w") as file:
             while True:
@@ -208,7 +208,7 @@ class _Worktree:
 
 
 def _refuse_links(root: Path, path: Path) -> None:
-    """Even a link that stays in the repository could lead into `.git`."""
+    """Raise if a link lies between `root` and `path`. Even one that stays in the repository could lead into `.git`."""
     for step in (*reversed(path.parents), path):
         if root in step.parents and step.is_symlink():
             raise GitFailed(f"{step} is a link, which may have come with the repository; remove it")

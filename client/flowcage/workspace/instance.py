@@ -1,4 +1,4 @@
-"""All that a kind of workspace must supply: a locked place, and streams to programs in it."""
+"""What each kind of workspace must implement: an isolated environment, and streams to the programs in it."""
 
 import secrets
 from abc import ABC, abstractmethod
@@ -12,21 +12,23 @@ STDOUT, STDERR = 1, 2
 CHECKOUT = "/workspace/repo"
 WORKTREES = "/workspace/worktrees"
 SPARE_PROCESSES = 128
-"""What an instance allows beyond `processes`, so that a fork flood leaves room to kill it."""
+"""How many processes an instance allows beyond `processes`, so that there is room to kill a fork bomb."""
 
 
 def file_systems(settings: Workspace) -> dict[str, int]:
-    """The only writable places, with their sizes. /journal is apart, so that a full disk loses no change."""
+    """Return the only writable mounts, with their sizes. /journal is separate, so that a full disk loses no change."""
     disk = settings.disk_mb * MIB
     return {"/workspace": disk, "/journal": disk // 2, "/tmp": disk // 4, "/dev/shm": disk // 16}
 
 
 def random_user() -> int:
-    """An id for one workspace, since the kernel counts a user's processes across containers and pods."""
+    """Pick a user id for one workspace, since the kernel counts a user's processes across containers and pods."""
     return 20_000 + secrets.randbelow(40_000)
 
 
 class Receiver(Protocol):
+    """Receives a program's output."""
+
     def received(self, channel: int, data: bytes) -> None: ...
 
     def ended(self) -> None:
@@ -34,23 +36,23 @@ class Receiver(Protocol):
 
 
 class Stream(ABC):
-    """The way to a program's stdin."""
+    """A program's stdin."""
 
     @abstractmethod
     async def write(self, data: bytes | memoryview) -> None:
-        """Waits while the pipe is full. Raises `OSError` once the program is gone."""
+        """Write, waiting while the pipe is full. Raises `OSError` once the program is gone."""
 
     @abstractmethod
     def close(self) -> None:
-        """Let go of the program, which sees the end of its input. Safe to repeat."""
+        """Close the stream, so that the program sees the end of its input. Safe to repeat."""
 
 
 class WorkspaceInstance(ABC):
-    """One run's locked place: `file_systems`, no network, a user who is not root. It ends when its host does."""
+    """One run's isolated environment, with `file_systems`, no network and a non-root user. It ends with its host."""
 
     @abstractmethod
     async def start(self) -> None:
-        """Raises `SANDBOX_UNAVAILABLE`. The caller destroys the instance, however this ends."""
+        """Start the instance, or raise `SANDBOX_UNAVAILABLE`. The caller must destroy it in either case."""
 
     @abstractmethod
     async def spawn(self, arguments: Sequence[str], receiver: Receiver) -> Stream:
@@ -61,9 +63,9 @@ class WorkspaceInstance(ABC):
         """Start our own Deno where it shares the instance's loopback. Only `allow_hosts` needs it."""
 
     async def diagnose(self) -> str | None:
-        """Why no program starts, if the instance knows better than the program's own output."""
+        """Say why programs cannot start, if the instance knows more than a program's own output shows."""
         return None
 
     @abstractmethod
     async def destroy(self) -> None:
-        """Kill everything and leave no trace. Bounded, safe to repeat, and never raises."""
+        """Kill every program and remove the instance. Takes bounded time, is safe to repeat, and never raises."""

@@ -1,4 +1,4 @@
-"""A live copy's files and branches: restoring them from blobs, and recording them as blobs. See journal.sh."""
+"""Recording a live copy's files and branches as snapshots, and restoring them. The git commands are in snapshots.sh."""
 
 import os
 import re
@@ -27,17 +27,20 @@ class DiskFull(WorkflowError):
 
 
 class CopyJournal:
-    """One caller at a time. All that it reads from the workspace is untrusted."""
+    """Tracks a workspace's state and makes its snapshots.
+
+    It allows one caller at a time. All that it reads from the workspace is untrusted.
+    """
 
     def __init__(self, settings: Workspace, shells: Shells, warn: Warn) -> None:
         self._settings = settings
         self._shells = shells
         self._warn = warn
         self.state: State = {}
-        """As last seen."""
+        """The workspace's state when it was last scanned."""
         self._stored: State = {}
         self._unsure: set[str] = set()
-        """Entries of a snapshot that may or may not have been stored."""
+        """The keys of a snapshot that may or may not have been stored. The next snapshot repeats them."""
         self._stored_bytes = 0
         self._base_files = ""
         self._new_files: dict[str, dict[str, int]] = defaultdict(dict)
@@ -52,7 +55,8 @@ class CopyJournal:
         return os.fsdecode(bytes(answer.stdout)).strip()
 
     async def object_id(self, action: str, *words: str) -> str:
-        if not _OID.fullmatch(oid := await self.do(action, *words)):
+        oid = await self.do(action, *words)
+        if not _OID.fullmatch(oid):
             raise unavailable(f"cannot {action}: git gave {one_line(oid)!r}")
         return oid
 
@@ -149,7 +153,7 @@ class CopyJournal:
             self.state[f"head:{tree}"] = head
 
     async def _add(self, tree: str, entries: list[str]) -> None:
-        """`entries` are paths, after `? ` for a new file and `C ` for a changed one."""
+        """Add files to the recorder's index. Each entry is a path, after `? ` if it is new or `C ` if changed."""
         sizes = await self._sizes(tree, [entry[2:] for entry in entries])
         most, known = self._settings.max_changes_mb * MIB, self._new_files[tree]
         for path in (entry[2:] for entry in entries if entry[2:] not in sizes):
@@ -163,7 +167,7 @@ class CopyJournal:
         notes += [f"{one_line(path)}: over max_changes_mb ({most // MIB})" for path in (*grown, *dropped)]
         if not notes and len(entries) <= _FEW_PATHS:
             named = join_paths([f":(literal){entry[2:]}" for entry in entries])
-            # It saves a walk of the whole tree, but fails if one of them has gone or become a folder.
+            # Naming the paths saves a walk of the whole tree, but fails if one has gone or become a folder.
             if (await self._shells.call("add_files", tree, "-A", stdin=named)).status == 0:
                 return
         for option, left_out in (("-u", grown), ("-A", grown + nested + dropped))[not dropped :]:
@@ -187,7 +191,7 @@ class CopyJournal:
         return sizes
 
     async def prepare_snapshot(self) -> bytes | None:
-        """What `state` has that the stored snapshots lack. Call `snapshot_stored` once it is safe."""
+        """Return a snapshot of what has changed since the last stored one. Call `snapshot_stored` once it is stored."""
         keys = self._unsure | {key for key, _ in self.state.items() ^ self._stored.items()}
         if not keys:
             return None
@@ -213,13 +217,16 @@ class CopyJournal:
 
 
 def _group(path: str, size: int) -> str:
-    """A large file stands alone. Small ones go with their top folder, which is how generated files come."""
+    """Return the group that a file is kept or dropped with.
+
+    A large file is its own group. Small ones are grouped by top folder, since generated files come by the folder.
+    """
     top, slash, _ = path.partition("/")
     return path if size >= MIB else top + slash if slash else "*"
 
 
 def _groups_over(room: int, files: dict[str, int]) -> list[str]:
-    """The largest groups of `files`, without which the rest fit in `room`."""
+    """Return the largest groups of `files`, which must be dropped for the rest to fit in `room`."""
     groups: dict[str, int] = defaultdict(int)
     for path, size in files.items():
         groups[_group(path, size)] += size

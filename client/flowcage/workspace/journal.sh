@@ -13,7 +13,7 @@ locate() {
   else
     folder=/workspace/worktrees/$1 git_folder=$checkout/.git/worktrees/$1 own=/journal/tree-$1
   fi
-  # One request at a time uses our indexes, so a lock can only be that of a git which was killed.
+  # Only one request at a time uses our indexes, so any lock was left by a git that was killed.
   for lock in "$own".*.lock; do [ ! -e "$lock" ] || rm -f "$lock"; done
 }
 
@@ -88,7 +88,7 @@ scan() {
   head=
   [ -f "$git_folder/HEAD" ] && read -r head <"$git_folder/HEAD"
   printf '%s\n' "$head"
-  # A copy, since a child may be using the index. In the middle of a conflict it holds no tree.
+  # Use a copy, since a child may be using the index. During a merge conflict the index holds no tree.
   [ -f "$git_folder/index" ] && cat "$git_folder/index" >"$own.staged" &&
     GIT_INDEX_FILE=$own.staged joint_git write-tree 2>/dev/null || echo
   modified=
@@ -179,7 +179,7 @@ read_file() {
   head -c "$2" -- "$1"
 }
 
-# write_file PATH, with its content as input. A draft proves that there is room, so a full disk leaves the old file.
+# write_file PATH, with its content as input. A draft is written first, so that a full disk leaves the old file intact.
 write_file() {
   [ -d "$1" ] && exit 21
   draft=/workspace/.draft-$$ copy=/journal/draft-$$

@@ -42,7 +42,7 @@ class Text(NamedTuple):
 
 
 async def merge_file(git: Git, base: Entry | None, ours: Entry | None, theirs: Entry | None) -> Entry | None:
-    """`ours` with the change from `base` to `theirs`, or `Conflict`. `None` stands for no file."""
+    """Apply the change from `base` to `theirs` to `ours`, or raise `Conflict`. `None` stands for no file."""
     with suppress(Conflict):
         return _changed_side(base, ours, theirs)
     if not (base and ours and theirs and all(side.mode in REGULAR for side in (base, ours, theirs))):
@@ -56,7 +56,7 @@ async def merge_file(git: Git, base: Entry | None, ours: Entry | None, theirs: E
         return ours._replace(mode=mode)
     for hunk in set(by_them).difference(by_us):
         for edit in _touching(by_us, hunk.start, hunk.end):
-            # Added lines have no place but between their neighbours, so those must be as they were.
+            # An insertion is located only by its neighbouring lines, so those must be unchanged.
             if hunk.start == hunk.end or not (hunk.is_in_place or edit.is_in_place):
                 raise Conflict
     merged = _merge(old, mine, by_us, by_them)
@@ -72,8 +72,11 @@ def _changed_side(base: T, ours: T, theirs: T) -> T:
 
 
 async def read_text(git: Git, entry: Entry) -> Text:
-    """Raises `Conflict` for what has no lines to merge."""
-    if entry.mode not in REGULAR or b"\0" in (content := await git("cat-file", "blob", entry.oid)):
+    """Read a file's lines. Raises `Conflict` if it is binary, or not a regular file."""
+    if entry.mode not in REGULAR:
+        raise Conflict
+    content = await git("cat-file", "blob", entry.oid)
+    if b"\0" in content:
         raise Conflict
     return Text(entry.oid, tuple(io.BytesIO(content)))
 
@@ -90,7 +93,7 @@ async def find_hunks(git: Git, old: Text, new: Text) -> list[Hunk]:
 
 
 async def _has_change(git: Git, ours: Text, base: Text, theirs: Text, by_us: list[Hunk]) -> bool:
-    """Whether `ours` is as near to `theirs` as to `base`, and each part of the change could be taken out of it."""
+    """Whether `ours` already has their change: it is as near to `theirs` as to `base`, and each hunk can be undone."""
     since, undoing = await find_hunks(git, theirs, ours), await find_hunks(git, theirs, base)
     if _size(since) > _size(by_us) or not set(since).isdisjoint(undoing):
         return False
@@ -106,11 +109,11 @@ def _size(hunks: list[Hunk]) -> int:
 
 
 def _merge(base: Text, ours: Text, by_us: list[Hunk], by_them: list[Hunk]) -> bytes:
-    """Raises `Conflict` where our edits leave it open which of our lines one of their hunks is meant for."""
+    """Apply both sides' hunks. Raises `Conflict` if our edits make it unclear where one of their hunks belongs."""
     in_base, in_ours = Counter(base.lines), Counter(ours.lines)
     edited = {at for hunk in by_us for at in range(hunk.start, hunk.end)}
     unique = [at for at, line in enumerate(base.lines) if in_base[line] == 1]
-    # A diff can only be sure of a line that both sides have once. Between those it guesses.
+    # A diff can match a line with certainty only if each side has it once. Between such anchors it guesses.
     anchors = [at for at in unique if in_ours[base.lines[at]] == 1 and at not in edited]
     moved = {base.lines[at] for at in unique if at in edited and in_ours[base.lines[at]]}
     shared = set(by_them).intersection(by_us)
@@ -137,7 +140,7 @@ def _merge(base: Text, ours: Text, by_us: list[Hunk], by_them: list[Hunk]) -> by
 
 
 def _around(numbers: list[int], start: int, end: int) -> tuple[float, float]:
-    """The last of the sorted `numbers` before `start`, and the first from `end` on."""
+    """Return the last of the sorted `numbers` before `start`, and the first from `end` on."""
     before, after = bisect_left(numbers, start), bisect_left(numbers, end)
     return numbers[before - 1] if before else -inf, numbers[after] if after < len(numbers) else inf
 

@@ -12,12 +12,12 @@ from flowcage.project.links import repository_of
 from flowcage.project.secret_files import is_secret
 from flowcage.workspace.git import Git, split_paths
 
-# An ignore rule that goes by a name at any depth, as `*.log` does, and not by a place, or for everything.
+# Matches an ignore rule for a name at any depth, such as `*.log`, but not a rule for a path or for everything.
 _RULE_BY_NAME = re.compile(rb"^(?=[^\n]*\w)(?:\*\*/)?[^/\n]+/?\r?$", re.MULTILINE)
 
 
 async def repository_prefix(folder: Path) -> str | None:
-    """Where `folder` lies in its repository ("" at the top), or `None` if no repository takes an interest in it."""
+    """Return the path of `folder` in its repository ("" at the top), or `None` if it has none or is ignored by it."""
     try:
         facts = await Git(folder).text("rev-parse", "--absolute-git-dir", "--show-prefix")
     except GitFailed as error:
@@ -30,7 +30,10 @@ async def repository_prefix(folder: Path) -> str | None:
 
 
 async def git_for_plain_folder(folder: Path, place: Path) -> Git:
-    """For a folder with no `repository_prefix`. If a repository ignores the folder, its rules for names still hold."""
+    """Return a `Git` for a folder with no `repository_prefix`.
+
+    If a repository ignores the folder, that repository's ignore rules for names still apply inside it.
+    """
     git = await Git.outside_repository(folder, place)
     if top := repository_of(folder):
         above = [parent / ".gitignore" for parent in reversed(folder.parents) if parent.is_relative_to(top)]
@@ -54,7 +57,7 @@ async def secrets_among(folder: Path, untracked: list[str]) -> set[str]:
 
 
 async def visible_files(folder: Path, start: PurePosixPath) -> set[str]:
-    """The files at or under `start`, relative to `folder`. A repository inside the folder adds its own rules.
+    """Return the visible files at or under `start`, relative to `folder`. A nested repository adds its own rules.
 
     Both paths have their links resolved. Raises `GitFailed`, and `WorkflowError` if there is no git.
     """
@@ -80,7 +83,7 @@ def _folders_among(folder: Path, paths: set[str]) -> list[str]:
 
 
 async def _list(folder: Path, start: PurePosixPath) -> list[str]:
-    """Each path comes after a letter and a space. The letter is `?` if git does not track it."""
+    """List the files under `start`, each after a letter and a space. The letter is `?` for an untracked file."""
     command = ("ls-files", "-z", "-t", "--cached", "--others", "--exclude-standard", "--", f":(literal){start}")
     if await repository_prefix(folder) is not None:
         return split_paths(await Git(folder)(*command))

@@ -10,7 +10,7 @@ command_shell=$(command -v bash || command -v sh)
 serve() {
   mark=$1
   while IFS= read -r request; do
-    # Anything else is the rest of some input, whose reader was killed.
+    # A line without the mark is leftover input of a command that was killed.
     case $request in "$mark "*) ;; *) exit ;; esac
     eval "${request#* }"
     status=$?
@@ -19,7 +19,7 @@ serve() {
   done
 }
 
-# with_input BYTES FUNCTION...: exactly that much of our own input is the function's.
+# with_input BYTES FUNCTION...: runs the function with exactly that many bytes of this shell's input.
 with_input() {
   size=$1
   shift
@@ -49,7 +49,7 @@ run_command() {
 
 # The rest uses only built-in commands, so it works when no process can be started.
 
-# signal_tagged SIGNAL TAGS: succeeds if there were any, and lists them in $found.
+# signal_tagged SIGNAL TAGS: signals the processes with those tags, and lists them in $found. Fails if there are none.
 signal_tagged() {
   found=
   for process in /proc/[0-9]*; do
@@ -62,7 +62,7 @@ signal_tagged() {
   [ -n "$found" ]
 }
 
-# kill_commands TAGS GROUP...: stop them all first, or a fork flood would refill each place that a kill frees.
+# kill_commands TAGS GROUP...: stops them all before killing, or a fork bomb would replace each killed process.
 kill_commands() {
   tags=$1
   shift

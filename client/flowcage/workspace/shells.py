@@ -88,7 +88,7 @@ def _library() -> str:
 
 
 class _Shell:
-    """One shell. An answer ends with its mark, not with its pipes, which a background job may hold open."""
+    """One shell. A random mark ends each answer, since a background job may keep the pipes open."""
 
     def __init__(self) -> None:
         self.group = ""
@@ -104,8 +104,9 @@ class _Shell:
     async def start(self, instance: WorkspaceInstance) -> None:
         self._stream = await instance.spawn(_BOOTSTRAP, self)
         greeting = f"{_line('eval', _library())}; serve {self._mark.decode()}\n".encode()
+        answer = _answer()
         with anyio.move_on_after(_START_SECONDS):
-            await self.ask("echo $$", answer := _answer(), first=greeting)
+            await self.ask("echo $$", answer, first=greeting)
         self.group = str(answer.stdout).strip()
         if answer.status != 0 or not self.group.isdecimal():
             said = one_line(self.group) or answer.complaint
@@ -132,9 +133,10 @@ class _Shell:
         await self._done.wait()
 
     async def test(self, request: str) -> int:
-        """The status of a request that takes no time. A shell that hangs counts as killed."""
+        """Run a quick request, and return its status. A shell that hangs counts as killed."""
+        answer = _answer()
         with anyio.move_on_after(_PING_SECONDS):
-            await self.ask(request, answer := _answer())
+            await self.ask(request, answer)
         return answer.status
 
     def received(self, channel: int, data: bytes) -> None:
@@ -147,7 +149,7 @@ class _Shell:
         if len(status) >= 3:
             del self._unfinished[channel]
         else:
-            # What may be the start of the mark waits for the next piece.
+            # Hold back the last bytes until the next piece, since they may be the start of the mark.
             sure = len(text) if mark else max(0, len(text) - len(self._mark))
             text, self._unfinished[channel] = text[:sure], text[sure:] + mark + status
         self._output(channel).add(text)
@@ -174,6 +176,8 @@ class _Shell:
 
 
 class Shells:
+    """The pool of shells in one instance."""
+
     def __init__(self, instance: WorkspaceInstance, processes: int, warn: Warn) -> None:
         self._instance = instance
         self._processes = processes
@@ -191,7 +195,7 @@ class Shells:
         return bool(self._background)
 
     async def call(self, *words: str, stdin: bytes | memoryview = b"", limit: int = 16 * MIB) -> Answer:
-        """Call one of our own functions, again if a command killed it, as `pkill git` would."""
+        """Call a function of our shell library. Retries if a command kills it, as `pkill git` would."""
         for _ in range(_TRIES):
             shell, answer = await self._take(), _answer(limit)
             await self._ask(shell, "none", words, answer, stdin, _OWN_WORK_SECONDS + len(stdin) / MIB)
@@ -258,7 +262,7 @@ class Shells:
             await uninterrupted(self._kill(jobs))
 
     async def _kill(self, commands: Mapping[str, _Shell]) -> None:
-        """If they cannot be killed, the whole instance is: no command outlives its timeout."""
+        """Kill commands by their tags. If that fails, destroy the instance, so that no command outlives its timeout."""
         request = _line(
             "kill_commands", " ".join(commands), *(shell.group for shell in commands.values() if shell.alive)
         )
@@ -266,8 +270,9 @@ class Shells:
             # A command may kill the shell that was sent to kill it.
             for _ in range(_TRIES):
                 killer = await self._take()
+                answer = _answer()
                 with anyio.move_on_after(_START_SECONDS):
-                    await killer.ask(request, answer := _answer())
+                    await killer.ask(request, answer)
                 if answer.status == 0:
                     self._give_back(killer)
                     return
@@ -288,7 +293,8 @@ class Shells:
             return None
         shell, answered = self._idle.pop(), False
         try:
-            if answered := await shell.test(":") == 0:
+            answered = await shell.test(":") == 0
+            if answered:
                 return shell
         finally:
             if not answered:
@@ -301,7 +307,8 @@ class Shells:
     async def _new_shell(self) -> _Shell:
         if self._closed:
             raise died("its run has ended")
-        self._all.add(shell := _Shell())
+        shell = _Shell()
+        self._all.add(shell)
         try:
             await shell.start(self._instance)
         except BaseException:
@@ -324,7 +331,7 @@ class Shells:
         shell.close()
 
     def close(self) -> None:
-        """Whatever waits for a shell now fails."""
+        """Close every shell, which fails any request that is waiting for one."""
         self._closed = True
         while self._all:
             self._all.pop().close()

@@ -19,7 +19,7 @@ from contextlib import suppress
 
 _TICK_SECONDS = 0.05
 _INODE_BYTES = 1024
-# With less, each new shell would be killed in turn, and nothing would say why.
+# With less free memory than this, each new shell would be killed in turn, with no message to say why.
 _ROOM_FOR_SHELLS = 8 << 20
 _PR_SET_DUMPABLE, _PR_SET_SECCOMP, _SECCOMP_MODE_FILTER = 4, 22, 2
 # For each machine: its audit number, sched_setaffinity, then add_key, request_key, keyctl, bpf, perf_event_open,
@@ -66,7 +66,7 @@ def _limit_memory(limit: int, file_systems: list[str]) -> None:
     pids = [name for name in os.listdir("/proc") if name.isdigit() and name != "1"]  # noqa: PTH208
     used = {pid: _memory(pid, "status", (b"RssAnon:", b"RssShmem:")) for pid in pids}
     if sum(used.values()) > room:
-        # Slower to read, but it counts once what forked processes share.
+        # PSS is slower to read, but it counts memory that forked processes share only once.
         used = {pid: _memory(pid, "smaps_rollup", (b"Pss_Anon:", b"Pss_Shmem:")) or used[pid] for pid in pids}
     excess = sum(used.values()) - room
     for pid in sorted(used, key=used.__getitem__, reverse=True):

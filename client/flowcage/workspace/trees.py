@@ -24,7 +24,7 @@ Listing = dict[str, Entry]
 
 
 async def list_tree(git: Git, tree: str, *, limit: int = 256 * MIB) -> Listing:
-    """Folders are asked for too, so that a forged tree of empty folders also reaches `limit`."""
+    """List a tree's files. git prints folders too, so that a forged tree of empty folders also reaches `limit`."""
     return await anyio.to_thread.run_sync(_parse, await git("ls-tree", "-r", "-t", "-l", "-z", tree, limit=limit))
 
 
@@ -43,14 +43,14 @@ def differing(one: Listing, other: Listing) -> list[str]:
 
 
 def replacing(listing: Listing, paths: Iterable[str], source: Listing) -> Listing:
-    """`listing`, with `paths` as `source` has them, or without those that it lacks."""
+    """Return `listing` with `paths` taken from `source`. A path that `source` lacks is removed."""
     taken = set(paths)
     kept = {path: entry for path, entry in listing.items() if path not in taken}
     return kept | {path: source[path] for path in taken if path in source}
 
 
 async def write_tree(git: Git, start: str, paths: Sequence[str], listing: Listing, prefix: str = "") -> str:
-    """The tree `start`, with `paths` as `listing` has them. This overwrites the index."""
+    """Write the tree `start` with `paths` taken from `listing`, and return its id. This overwrites the index."""
     await git("read-tree", start)
     # Removals come first, since a file may take a folder's place.
     removed = [f"0 {'0' * len(start)}\t{prefix}{path}" for path in paths if path not in listing]

@@ -1,6 +1,6 @@
 """A container's stdin, stdout and stderr as asyncio streams.
 
-docker-py's own attach blocks, has no timeout, and can swallow the first bytes, so we make these requests.
+docker-py's own attach blocks, has no timeout, and can lose the first bytes, so this module makes the requests itself.
 """
 
 import asyncio
@@ -24,7 +24,7 @@ _HEADER = struct.Struct(">B3xI")
 
 
 async def attach(api: docker.APIClient, name: str) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
-    # Podman looks for the keys that detach even where there is no terminal.
+    # `detachKeys` is empty because Podman looks for them in the input even when there is no terminal.
     return await _upgrade(api, f"containers/{name}/attach?stream=1&stdin=1&stdout=1&stderr=1&detachKeys=")
 
 
@@ -33,7 +33,7 @@ async def start_exec(api: docker.APIClient, exec_id: str) -> tuple[asyncio.Strea
 
 
 async def out_of_memory(api: docker.APIClient, name: str) -> bool:
-    """Waits until the kernel has killed for memory in that container. False if the daemon stops telling."""
+    """Wait for an out-of-memory kill in the container. Returns False if the daemon's event stream ends first."""
     query = urlencode({"since": 1, "filters": json.dumps({"container": [name], "event": ["oom"]})})
     with suppress(OSError, asyncio.IncompleteReadError, asyncio.LimitOverrunError):
         reader, writer = await _dial(api)
@@ -67,7 +67,7 @@ async def _upgrade(
 
 
 async def _reason(reader: asyncio.StreamReader) -> str:
-    """The body of a refusal: JSON or plain text, and with no length if the daemon had taken over the connection."""
+    """Read the body of a refusal. It is JSON or plain text, and has no length once the connection is hijacked."""
     said = ""
     with suppress(OSError):
         said = (await asyncio.wait_for(reader.read(_REASON_BYTES), _REASON_SECONDS)).decode(errors="replace").strip()
@@ -90,7 +90,7 @@ async def _dial(api: docker.APIClient) -> tuple[asyncio.StreamReader, asyncio.St
 
 def _tls(api: docker.APIClient) -> ssl.SSLContext:
     context = ssl.create_default_context(cafile=api.verify if isinstance(api.verify, str) else None)
-    # As in the rest of docker-py, which verifies only under DOCKER_TLS_VERIFY.
+    # This matches docker-py, which verifies the certificate only under DOCKER_TLS_VERIFY.
     if not api.verify:
         context.check_hostname = False
         context.verify_mode = ssl.CERT_NONE

@@ -14,7 +14,7 @@ from flowcage.seam.text import one_line
 
 
 class NoDaemon(WorkflowError):
-    """Nothing answers, as opposed to a daemon that answers and refuses."""
+    """No daemon answers. A daemon that answers and refuses gives a plain `WorkflowError`."""
 
     reason = ""
     """The message without its advice."""
@@ -47,12 +47,12 @@ def _client(timeout: float, version: str) -> docker.APIClient:
     try:
         api = docker.from_env(timeout=timeout, version=version).api  # type: ignore[arg-type]
     except (docker.errors.DockerException, OSError, ImportError, ValueError) as error:
-        # Not NoDaemon: whoever named a daemon does not want a typing error to mean less isolation.
+        # Not `NoDaemon`, on which `--sandbox auto` falls back: a typo in DOCKER_HOST must not lead to less isolation.
         raise unavailable(
             f"cannot use Docker's settings ({_root_cause(error)}): check DOCKER_HOST, which takes unix:// or tcp://, "
             "DOCKER_CERT_PATH and the current Docker context"
         ) from error
-    # Or REQUESTS_CA_BUNDLE would replace Docker's own authority, and HTTP_PROXY would divert all but the attach.
+    # Otherwise REQUESTS_CA_BUNDLE would replace Docker's own CA, and HTTP_PROXY would divert every request but attach.
     api.trust_env = False
     return api
 
@@ -63,6 +63,7 @@ def is_podman(info: Mapping[str, Any]) -> bool:
 
 @contextmanager
 def explained(action: str) -> Iterator[None]:
+    """Turn docker-py's errors into `SANDBOX_UNAVAILABLE`, with a message that names `action`."""
     try:
         yield
     except docker.errors.APIError as error:

@@ -1,4 +1,4 @@
-"""The engine's name, and a look from inside a runner's container at the locks that no script could try."""
+"""The Docker checks of `flowcage doctor`: the engine's name, and the restrictions that a script cannot test."""
 
 from collections.abc import Mapping
 from typing import Any

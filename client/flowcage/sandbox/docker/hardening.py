@@ -16,7 +16,8 @@ _NOBODY = "65534:65534"
 _PIDS = 64
 CPU_PERIOD = 100_000
 _COVER = "ro,noexec,nosuid,nodev"
-# Podman mounts the first three writable, and the machine's subscription keys at the last. gVisor adds a /tmp too.
+# These paths get an empty read-only mount. Podman would mount the first three writable, and the machine's
+# subscription keys at the last. gVisor adds a /tmp too.
 _COVERED = dict.fromkeys(("/tmp", "/var/tmp", "/run", "/run/secrets"), _COVER)
 _PROXY_VARIABLES = [spell(f"{kind}_proxy") for kind in ("http", "https", "ftp", "no") for spell in (str, str.upper)]
 _SETTING_NAMES = {
@@ -28,7 +29,7 @@ _SETTING_NAMES = {
 
 
 def container_config(image: str, limits: Limits, runtime: str | None) -> dict[str, Any]:
-    """The body of the create request. Written out, since docker-py's helper adds proxy variables of the host's."""
+    """Build the body of the create request. docker-py's helper would add the host's proxy variables to it."""
     host_config = {
         "NetworkMode": "none",
         "IpcMode": "none",
@@ -38,7 +39,7 @@ def container_config(image: str, limits: Limits, runtime: str | None) -> dict[st
         "CapDrop": ["ALL"],
         "SecurityOpt": ["no-new-privileges"],
         "Memory": limits.memory_mb * MIB,
-        # Equal, or the container may use as much again in swap.
+        # Unless this equals Memory, the container may use as much again in swap.
         "MemorySwap": limits.memory_mb * MIB,
         "PidsLimit": _PIDS,
         # Docker always mounts /dev/mqueue, which would be the one place to write.
@@ -55,30 +56,34 @@ def container_config(image: str, limits: Limits, runtime: str | None) -> dict[st
         "User": _NOBODY,
         "Labels": owner_labels(),
         "Healthcheck": {"Test": ["NONE"]},
-        # Still a network namespace of its own, but the daemon skips setting one up, which halves the start.
+        # The container still gets its own network namespace, but the daemon skips the setup, which halves the start.
         "NetworkDisabled": True,
         "OpenStdin": True,
         "AttachStdin": True,
         # The runner sees the end of its input when the host goes away.
         "StdinOnce": True,
-        # With none named, the daemon takes any signal for a stop, and a heartbeat would unpause the container.
+        # Without a StopSignal the daemon treats any signal as a stop, so a heartbeat would unpause the container.
         "StopSignal": "SIGKILL",
         "HostConfig": host_config | ({"Runtime": runtime} if runtime else {}),
     }
 
 
 def adapted(config: Mapping[str, Any], info: Mapping[str, Any]) -> dict[str, Any]:
+    """Return `config` with the extra settings that this daemon's engine and runtime need."""
     host_config = dict(config["HostConfig"])
     if info.get("CgroupVersion") == "1" and "crun" in _runtime(config, info):
-        # It leaves the folder that holds the controllers writable.
+        # On cgroup v1, crun leaves the folder that holds the controllers writable.
         host_config["Tmpfs"] = host_config["Tmpfs"] | {"/sys/fs/cgroup": _COVER}
-    # Podman hands on its own proxies, which may have a password.
+    # Podman passes its own proxy variables into the container, and they may hold a password.
     blanked = {"Env": [f"{name}=" for name in _PROXY_VARIABLES]} if is_podman(info) else {}
     return {**config, **blanked, "HostConfig": host_config}
 
 
 def kernel_to_compare(config: Mapping[str, Any], info: Mapping[str, Any]) -> str | None:
-    """Under runc or crun, another kernel only means that the daemon's machine was upgraded since we asked."""
+    """Return the daemon's kernel version, to tell whether a container has a kernel of its own.
+
+    runc and crun always share the kernel, so for them this is `None`: a difference would only mean an upgrade.
+    """
     return None if re.search("runc|crun", _runtime(config, info)) else info.get("KernelVersion")
 
 
@@ -95,7 +100,10 @@ def verify_daemon(info: Mapping[str, Any]) -> None:
 
 
 def verify_container(wanted: Mapping[str, Any], inspected: Mapping[str, Any], warnings: list[str]) -> None:
-    """A daemon without some cgroup controller drops that limit with a mere warning, and it may not show inside."""
+    """Raise if the daemon dropped a setting, or mounted a volume.
+
+    A daemon that lacks a cgroup controller drops that limit with only a warning, and it may not show from inside.
+    """
     actual = _in_dockers_words(inspected["HostConfig"])
     dropped = [
         f"runtime {value}" if key == "Runtime" else _SETTING_NAMES.get(key, key)
@@ -112,7 +120,7 @@ def verify_container(wanted: Mapping[str, Any], inspected: Mapping[str, Any], wa
 
 
 def _in_dockers_words(host_config: Mapping[str, Any]) -> dict[str, Any]:
-    """Podman gives settings back in words of its own. Whether these took effect is verified inside the container."""
+    """Convert Podman's spelling of settings to Docker's. The container's own report shows that they took effect."""
     ulimits = host_config.get("Ulimits") or ()
     return {
         **host_config,

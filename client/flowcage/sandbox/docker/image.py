@@ -28,13 +28,13 @@ _BUILD_SECONDS = 600
 _LINES_SHOWN = 10
 _BUILDER_REMARK = re.compile(r"-+> |Removing intermediate container")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
-# Podman has Go's names for them, and Docker the kernel's.
+# Podman reports Go's names for architectures, and Docker the kernel's.
 _MACHINES = {"amd64": "x86_64", "arm64": "aarch64"}
 _progress = logging.getLogger("flowcage.image")
 
 
 def image_tag() -> str:
-    """Named by content, so that an upgrade never meets a stale runner."""
+    """Return a tag made from the image's content, so that an upgrade never uses a stale runner."""
     return f"flowcage-runner:{hashlib.sha256(runner_digest().encode() + _DOCKERFILE.read_bytes()).hexdigest()[:16]}"
 
 
@@ -62,7 +62,7 @@ def build_on(api: docker.APIClient, tag: str | None = None, base: str | None = N
     if base is not None and not has_image(api, base):
         _pull(api, base)
     _progress.info("building the image %s", tag)
-    # The base is there by now, and docker-py would ask every credential helper for every login.
+    # The base image is present by now. Without this, docker-py would ask every credential helper for every login.
     api._set_auth_headers = lambda headers: None  # type: ignore[attr-defined]
     with _context(with_programs=base is None) as context, explained("build the runner image"):
         step_output: deque[str] = deque(maxlen=_LINES_SHOWN)
@@ -103,7 +103,8 @@ def _pull(api: docker.APIClient, name: str) -> None:
             if "error" in update:
                 raise unavailable(f"pulling the image {name} failed: {one_line(update['error'], 500)}")
             line = ": ".join(filter(None, (update.get("id"), update.get("status"))))
-            if (detail := update.get("progressDetail") or {}).get("total", 0) > 0:
+            detail = update.get("progressDetail") or {}
+            if detail.get("total", 0) > 0:
                 line += f" {detail.get('current', 0) * 5 // detail['total'] * 20}% of {detail['total'] / MIB:.1f} MiB"
             if line not in shown:
                 shown.add(line)
@@ -115,7 +116,7 @@ def _login(image: str) -> dict[str, Any]:
     try:
         return docker.auth.load_config().resolve_authconfig(registry) or {}
     except Exception as error:
-        # A helper is anybody's program, and docker-py passes on whatever its output leads to.
+        # A credential helper is a third party's program, and its output can make docker-py raise any exception.
         _progress.warning("pulling without a login, since Docker's credential helper failed: %s", describe(error))
         return {}
 

@@ -1,6 +1,6 @@
-"""What is true inside a container. Its first process reports that, before anything untrusted has run there.
+"""A container's own report of its restrictions, which its first process prints before anything untrusted runs.
 
-Engines spell the same setting in different ways, and add mounts of their own that no inspection shows.
+Inspecting a container is not enough: engines spell settings differently, and add mounts that no inspection shows.
 """
 
 import re
@@ -35,18 +35,21 @@ _FIX = "use the daemon's default runtime and seccomp profile, and no plugin that
 
 
 def reporting(command: Sequence[str], shell: str = "/bin/sh") -> list[str]:
+    """Wrap `command` so that the report is printed before it starts."""
     return [shell, "-c", _REPORT, "sh", *command]
 
 
 @dataclass(frozen=True)
 class Inside:
+    """The text of a container's report, and the checks on it."""
+
     report: str
     daemon_kernel: str | None
-    """`None` if the runtime is known to share it, whatever the two say."""
+    """The daemon's kernel version, or `None` if the runtime is known to share that kernel."""
 
     @property
     def has_own_kernel(self) -> bool:
-        """As under gVisor or Kata."""
+        """Whether the container runs on a separate kernel, as under gVisor or Kata."""
         return bool(self.daemon_kernel) and self._values("Kernel") not in ([], [self.daemon_kernel])
 
     def findings(self, may_write: Collection[str] = ()) -> list[Finding]:
@@ -66,7 +69,7 @@ class Inside:
     def _privileges(self) -> Finding:
         claims = {"not root": self._shows(r"Uid:\s+[1-9]"), "no capabilities": self._shows(r"CapBnd:\s+0+$")}
         if self.has_own_kernel:
-            # No system call reaches the machine's kernel, and gVisor's has neither of the others to show.
+            # No system call reaches the machine's kernel, and gVisor reports neither NoNewPrivs nor Seccomp.
             claims["a kernel of its own"] = True
         else:
             claims |= {"no new privileges": self._shows(r"NoNewPrivs:\s+1"), "seccomp": self._shows(r"Seccomp:\s+2")}

@@ -26,7 +26,7 @@ _POLL_SECONDS = 0.05
 
 class DockerInstance(SandboxInstance):
     def __init__(self, api: docker.APIClient, limits: Limits) -> None:
-        # Named before it exists, so that even a create that timed out can be cleaned up.
+        # The name is chosen here, so that the container can be removed even if the create request times out.
         self.name = f"flowcage-{secrets.token_hex(8)}"
         self._api = api
         self._limits = limits
@@ -43,7 +43,7 @@ class DockerInstance(SandboxInstance):
     async def start(self, config: dict[str, Any]) -> None:
         with explained("create the container"):
             await in_thread("start", lambda: self._create(config))
-        # Attached first, or the runner's first bytes would be lost.
+        # Attach before starting, or the runner's first bytes would be lost.
         with explained("attach to the container"), anyio.fail_after(self._api.timeout):
             self._reader, self._writer = await attach(self._api, self.name)
         with explained("start the container"):
@@ -54,23 +54,26 @@ class DockerInstance(SandboxInstance):
         create_container(self._api, self.name, config)
 
     async def look_inside(self, daemon_kernel: str | None) -> Inside:
-        """Takes the report of a `reporting` command off the stream."""
+        """Read the report that a `reporting` command prints first. Later output is kept for `read`."""
         seen = b""
         with explained("pass on the container's output"), anyio.fail_after(self._api.timeout):
-            while REPORT_END not in seen and len(seen) < REPORT_BYTES and (data := await self.read()):
+            while REPORT_END not in seen and len(seen) < REPORT_BYTES:
+                data = await self.read()
+                if not data:
+                    break
                 seen += data
         report, ended, self._unread = seen.partition(REPORT_END)
         if not ended:
             raise unavailable(f"the container did not start: {await self.diagnose() or 'its shell gave no report'}")
         inside = Inside(report.decode(errors="replace"), daemon_kernel)
         if inside.has_own_kernel:
-            # That kernel works even when the runner does not.
+            # Such a kernel uses CPU time even while the runner is idle.
             self.busy_core_share = 0.1
             self._memory_watch = asyncio.create_task(self._watch_memory())
         return inside
 
     async def _watch_memory(self) -> None:
-        """gVisor may not notice that the machine's kernel has killed a part of it, and then hangs."""
+        """Cut the connection after an out-of-memory kill, since gVisor may hang when a part of it is killed."""
         if await out_of_memory(self._api, self.name) and self._writer is not None:
             self._out_of_memory = True
             self._writer.transport.abort()
@@ -80,7 +83,10 @@ class DockerInstance(SandboxInstance):
             self._unread = b""
             return unread
         with suppress(OSError):
-            while not self._stderr.flooded and (data := await self._reader.read(MIB)):
+            while not self._stderr.flooded:
+                data = await self._reader.read(MIB)
+                if not data:
+                    break
                 output = []
                 for channel, piece in self._streams.feed(data):
                     if channel == STDOUT:
@@ -118,7 +124,7 @@ class DockerInstance(SandboxInstance):
         if self._stderr.flooded:
             return stderr_flood()
         # The streams close a moment before the daemon records the exit.
-        patience = _OOM_POLLS
+        oom_polls_left = _OOM_POLLS
         for polls in range(_EXIT_POLLS + _OOM_POLLS + 1):
             try:
                 with explained("inspect the container"):
@@ -131,16 +137,16 @@ class DockerInstance(SandboxInstance):
                 return explain_exit(KILLED, self._stderr, self._limits, oom_killed=True)
             if state["Paused"]:
                 return WorkflowError(ErrorCode.SANDBOX_DIED, "the container was paused from outside")
-            # Podman, while it ends a container for somebody else, says that it does not run and has no status yet.
+            # While Podman stops a container for another client, it reports it as not running, with no exit code yet.
             ended = not state["Running"] and state["Status"] != "stopping"
             if ended and state["ExitCode"] == 0:
-                # A runner exits so when its input ends.
+                # A runner exits with 0 when its input ends.
                 return WorkflowError(ErrorCode.SANDBOX_DIED, "the sandbox exited, or the connection to it was cut")
             if ended:
                 # On cgroup v2 the daemon may learn of a kill for memory after it has recorded the exit.
-                if state["ExitCode"] != KILLED or not patience:
+                if state["ExitCode"] != KILLED or not oom_polls_left:
                     return explain_exit(state["ExitCode"], self._stderr, self._limits)
-                patience -= 1
+                oom_polls_left -= 1
             elif polls >= _EXIT_POLLS:
                 break
             await anyio.sleep(_POLL_SECONDS)
@@ -170,7 +176,7 @@ class DockerInstance(SandboxInstance):
 
 
 def create_container(api: docker.APIClient, name: str, config: dict[str, Any]) -> None:
-    """Raises if the daemon has dropped a setting. The caller removes the container, however this ends."""
+    """Create a container, and raise if the daemon dropped a setting. The caller must remove it, even on failure."""
     created = api.create_container_from_config(config, name)
     verify_container(config, api.inspect_container(name), created.get("Warnings") or [])
 
@@ -185,11 +191,11 @@ def remove_container(api: docker.APIClient, name: str) -> None:
                 # Somebody else may be removing it.
                 if _is_gone(error) or "already in progress" in str(error.explanation):
                     return
-                # Podman and gVisor may report a failure to kill a paused one, which has died all the same.
+                # Podman and gVisor may report that killing a paused container failed although it died, so retry once.
                 if not tries_left:
                     raise
 
 
 def _is_gone(error: docker.errors.APIError) -> bool:
-    """Podman gives 500 for one that goes while it answers."""
+    """Whether the container no longer exists. Podman answers 500 if it is removed during the request."""
     return error.status_code == 404 or "no such container" in str(error.explanation)

@@ -1,4 +1,4 @@
-"""Making sure that the cluster's admission controllers have not loosened a pod."""
+"""Checking that the cluster isolates a pod: admission has not loosened it, and network policies deny it traffic."""
 
 from collections.abc import Iterator
 from decimal import Decimal
@@ -8,7 +8,7 @@ from flowcage.seam.errors import unavailable
 
 _KEPT = ("restartPolicy", "automountServiceAccountToken", "enableServiceLinks")
 _NEVER_ON = ("hostNetwork", "hostPID", "hostIPC", "shareProcessNamespace")
-# Only a pod in which a stranger has a shell states these.
+# Only a workspace's pod, in which untrusted commands run, sets these.
 _KEPT_IF_STATED = ("dnsPolicy", "dnsConfig", "env", "envFrom")
 
 
@@ -21,7 +21,7 @@ def require_unloosened(role: Role, asked: Json, admitted: Json) -> None:
 
 
 def _loosened_fields(asked: Json, admitted: Json) -> Iterator[str]:
-    # The network policy and the sweep find pods by their labels.
+    # The network policy and `prune` find pods by their labels.
     yield from _differences("labels", asked["metadata"]["labels"], admitted["metadata"].get("labels", {}))
     wanted, spec = asked["spec"], admitted["spec"]
     yield from (name for name in _KEPT if spec.get(name) != wanted[name])
@@ -44,7 +44,7 @@ def _loosened_fields(asked: Json, admitted: Json) -> Iterator[str]:
 
 
 def _security(spec: Json, container: Json) -> Json:
-    """What applies to a container: its own settings override the pod's."""
+    """Return the security context that applies to a container: its own settings override the pod's."""
     return {**spec.get("securityContext", {}), **container.get("securityContext", {})}
 
 
@@ -63,7 +63,7 @@ def _loosened_in_container(wanted: Json, container: Json) -> Iterator[str]:
 
 
 def _amount(quantity: str | int) -> Decimal:
-    """The server rewrites 1024Mi as 1Gi."""
+    """Parse a quantity so that it can be compared, since the server rewrites 1024Mi as 1Gi."""
     from kubernetes.utils.quantity import parse_quantity
 
     return Decimal(parse_quantity(quantity))  # type: ignore[no-untyped-call]

@@ -1,6 +1,6 @@
-"""The few calls that flowcage makes to the API server.
+"""The client for the API server, with its credentials. Importing this module needs the `kubernetes` extra.
 
-They use aiohttp directly: the library's generated client takes seconds and over 100 MB to import, and its
+Requests use aiohttp directly: the library's generated client takes seconds and over 100 MB to import, and its
 WebSocket ignores a kubeconfig's proxy and TLS server name.
 """
 
@@ -34,7 +34,7 @@ class Api:
         self.credentials = credentials
         self.namespace = namespace
         self._pods = f"/api/v1/namespaces/{namespace}/pods"
-        # No `trust_env`: besides the proxy, it takes a password from ~/.netrc and sends that.
+        # `trust_env` stays off: besides reading the proxy, it would send a password from ~/.netrc.
         self._session = aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=_REQUEST_SECONDS))
 
     async def __aenter__(self) -> Self:
@@ -54,7 +54,7 @@ class Api:
         return await self._call("POST", self._pods, Permission("create", "pods"), params=params, json=pod)
 
     async def delete_pod(self, name: str) -> bool:
-        """Whether it was still there."""
+        """Delete a pod at once. Returns False if it was already gone."""
         try:
             await self._call(
                 "DELETE", f"{self._pods}/{name}", Permission("delete", "pods"), json={"gracePeriodSeconds": 0}
@@ -66,7 +66,7 @@ class Api:
         return True
 
     async def each(self, resource: str, *, group: str = "", labels: str = "") -> AsyncIterator[Json]:
-        """The namespace's objects of one kind, fetched a page at a time."""
+        """Yield the namespace's objects of one kind, fetching a page at a time."""
         path = f"{f'/apis/{group}' if group else '/api'}/v1/namespaces/{self.namespace}/{resource}"
         params = {"labelSelector": labels, "limit": _PAGE_SIZE}
         while True:
@@ -78,7 +78,7 @@ class Api:
             params["continue"] = page["metadata"]["continue"]
 
     async def follow_pod(self, name: str, until: Callable[[Json | None], bool]) -> None:
-        """Show `until` each state of the pod, `None` once it is gone, until it returns true."""
+        """Call `until` with each state of the pod, or with `None` once it is gone, until it returns true."""
         only = {"fieldSelector": f"metadata.name={name}"}
         while True:
             listed = await self._call("GET", self._pods, Permission("list", "pods"), params=only)
@@ -129,7 +129,7 @@ class Api:
         return ExecStream(socket)
 
     async def _exec_refusal(self, status: int) -> Refused:
-        # aiohttp drops the body of a refused handshake, so ask what it would have said.
+        # aiohttp drops the body of a refused handshake, so find the missing permission by asking for each.
         if status == HTTPStatus.FORBIDDEN:
             for permission in (Permission("get", "pods/exec"), Permission("create", "pods/exec")):
                 if not await self.allows(permission):
@@ -162,7 +162,7 @@ class Api:
                 raise Unreachable(credentials.server, describe(error)) from error
             if reply.status == HTTPStatus.UNAUTHORIZED and attempt == 1:
                 self.credentials.forget(credentials)
-            # The server is shedding load, or lost a race to update the quota. Either way it did nothing.
+            # The server is shedding load, or lost a race to update the quota. It did nothing, so a retry is safe.
             elif reply.status in (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.CONFLICT) and attempt < _ATTEMPTS:
                 await asyncio.sleep(_pause(attempt, reply.headers.get("Retry-After", "")))
             else:

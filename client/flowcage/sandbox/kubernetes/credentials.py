@@ -37,7 +37,7 @@ class Credentials:
 
 
 class CredentialCache:
-    """Engines on several event loops may share this, so loading happens in a thread, under a plain lock."""
+    """Caches credentials briefly. Several event loops may share it, so it loads in a thread, under a thread lock."""
 
     def __init__(self, kubeconfig: Path | None, context: str | None) -> None:
         self._kubeconfig = kubeconfig
@@ -91,7 +91,7 @@ def _load(kubeconfig: Path | None, context: str | None) -> Credentials:
             headers={"Authorization": authorization} if authorization else {},
             host_pod=_pod_bound_to(authorization) if in_cluster else None,
         )
-    except Exception as error:  # The loader lets every kind out: YAML, TLS, missing keys, a plugin's timeout.
+    except Exception as error:  # The loader raises many types: for YAML, TLS, missing keys, a plugin's timeout.
         source = "this pod's service account (is its token mounted?)" if in_cluster else f"the kubeconfig {paths}"
         raise unavailable(f"cannot use {source}: {one_line(describe(error), 500)}") from error
 
@@ -102,7 +102,7 @@ def _proxy_from_environment(server: str) -> str | None:
 
 
 def _pod_bound_to(token: str) -> HostPod | None:
-    """A pod's token names it exactly. Its host name may be anything, and says nothing of its uid."""
+    """Read this pod's identity from its token. Its host name may be anything, and does not give the uid."""
     claims = json.loads(base64.urlsafe_b64decode(token.split(".")[1] + "==")).get("kubernetes.io", {})
     if "pod" not in claims:
         return None

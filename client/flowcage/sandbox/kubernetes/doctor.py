@@ -40,7 +40,7 @@ _ONLY_THE_CLUSTER_KNOWS = (
 
 
 async def checks(sandbox: KubernetesSandbox) -> list[Finding]:
-    """One finding for each thing that runs depend on. It starts one pod, and removes it."""
+    """Return a finding for each thing that runs depend on. This starts one pod, and removes it."""
     settings = sandbox._settings
     async with sandbox._connect() as api:
         try:
@@ -75,7 +75,7 @@ async def _permissions(api: "Api") -> Finding:
 
 
 async def _pod_security(api: "Api", settings: KubernetesSettings) -> tuple[bool, str]:
-    """Offers, as a dry run, a pod that only "restricted" refuses. The namespace's label would not show exemptions."""
+    """Dry-run a pod that only the "restricted" standard refuses. The namespace's label would not show exemptions."""
     pod = runner_pod("flowcage-doctor", settings, Limits(), None)
     del pod["spec"]["containers"][0]["securityContext"]
     try:
@@ -110,7 +110,10 @@ async def _runner(sandbox: KubernetesSandbox) -> Finding:
     try:
         heard = b""
         with anyio.move_on_after(_RUNNER_SECONDS):
-            while len(heard) < len(_HTTP2_PREFACE) and (data := await instance.read()):
+            while len(heard) < len(_HTTP2_PREFACE):
+                data = await instance.read()
+                if not data:
+                    break
                 heard += data
         if heard.startswith(_HTTP2_PREFACE):
             return Finding("runner", True, f"a pod of {sandbox._settings.image} started and answered")

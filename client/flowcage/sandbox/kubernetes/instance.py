@@ -44,7 +44,7 @@ class KubernetesInstance(SandboxInstance):
         await self._stream.write(data)
 
     async def keep_alive(self) -> bool:
-        # The stream sees to its own traffic.
+        # The stream sends its own pings, so only the pod's status needs checking.
         with suppress(WorkflowError):
             return await self._pod.follow(lambda _: True, _DIAGNOSE_SECONDS) and status.is_running(self._pod.latest)
         return False
@@ -55,7 +55,7 @@ class KubernetesInstance(SandboxInstance):
             return stderr_flood()
         if stream.exit_status not in (None, KILLED):
             return explain_exit(stream.exit_status, stream.stderr, self._limits)
-        # The kernel, the node and an administrator all kill alike. Only the pod's last status tells them apart.
+        # A kill by the kernel, the node or an administrator looks the same. Only the pod's last status tells which.
         seconds = status.LAST_STATUS_SECONDS if stream.exit_status or stream.failure else _DIAGNOSE_SECONDS
         try:
             answered = await self._pod.follow(lambda pod: not stream.ended or status.has_stopped(pod), seconds)

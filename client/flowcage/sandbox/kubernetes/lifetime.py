@@ -1,4 +1,7 @@
-"""The life of one pod: create it, follow its status, delete it."""
+"""A pod's lifecycle: creating it, reading its status, deleting it, and removing the pods of dead engines.
+
+A pod that is gone is given as `None`.
+"""
 
 import asyncio
 import logging
@@ -23,7 +26,7 @@ _DESTROY_SECONDS = 15
 
 
 class OwnedPod:
-    """It owns `api` too, and closes it in `destroy`."""
+    """A pod that this process creates and deletes. It also owns `api`, and closes it in `destroy`."""
 
     def __init__(self, api: "Api", name: str, role: Role) -> None:
         self.api = api
@@ -35,8 +38,8 @@ class OwnedPod:
         self._removal: asyncio.Task[None] | None = None
 
     async def start(self, asked: Json, timeout_ms: int) -> Json:
-        """The pod, once it runs. The caller destroys it if this fails."""
-        # Were the request abandoned, the pod could come into being after our delete had found nothing.
+        """Create the pod, and return it once it runs. The caller must call `destroy` if this fails."""
+        # The request is shielded. If it were abandoned, the pod could appear after the delete had found nothing.
         self._creation = asyncio.create_task(self.api.create_pod(asked))
         self.latest = await asyncio.shield(self._creation)
         require_unloosened(self._role, asked, self.latest)
@@ -59,7 +62,7 @@ class OwnedPod:
         return answered
 
     async def destroy(self) -> None:
-        # A task of its own, which every caller waits for and no cancellation interrupts.
+        # Removal is a separate task, so that every caller can wait for it and no cancellation interrupts it.
         self._removal = self._removal or asyncio.create_task(self._remove())
         with anyio.CancelScope(shield=True):
             await asyncio.shield(self._removal)
@@ -70,7 +73,7 @@ class OwnedPod:
                 if await self._may_exist():
                     await self.api.delete_pod(self.name)
         except (WorkflowError, TimeoutError) as error:
-            # If we never saw it, the failure to create it has been reported, and this would only repeat that.
+            # If the pod was never seen, the failure to create it has been reported, and a warning would repeat that.
             if self.latest is not None:
                 logger.warning("pod %s was not deleted, and is left to the sweep: %s", self.name, describe(error))
         finally:
@@ -82,6 +85,6 @@ class OwnedPod:
         try:
             await self._creation
         except WorkflowError as error:
-            # Short of a plain no, it may be only the reply that was lost.
+            # Unless the server clearly refused, it may have created the pod and only the reply was lost.
             return not (isinstance(error, Refused) and error.status < HTTPStatus.INTERNAL_SERVER_ERROR)
         return True

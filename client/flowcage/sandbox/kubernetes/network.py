@@ -10,7 +10,10 @@ if TYPE_CHECKING:
 
 
 async def gap_in_policies(api: "Api", role: Role, labels: Mapping[str, str]) -> str | None:
-    """`None` if a pod with these labels is denied all traffic."""
+    """Say what traffic the policies allow a pod with these labels, or return `None` if they deny all.
+
+    This reads the policies only. It cannot tell whether the cluster enforces them.
+    """
     closed: set[str] = set()
     async for policy in api.each("networkpolicies", group="networking.k8s.io"):
         name, spec = policy["metadata"]["name"], policy["spec"]

@@ -1,4 +1,4 @@
-"""A locked pod; the runner's, and the two commands that run in it.
+"""The manifests of locked-down pods, and the commands that run in a runner's pod.
 
 The runner is started by exec, because all that a container's main process writes goes to the node's logs.
 """
@@ -19,13 +19,14 @@ RUNNER_NAME = "flowcage-runner"
 
 _NOBODY = 65534
 _UNTIMED_RUN_SECONDS = 24 * 3600
-# The ten minutes that a pod may wait in the pool, and one to wind up.
+# Ten minutes that a pod may wait in the pool, and one to shut down.
 _SPARE_SECONDS = 11 * 60
 
-# Nothing ever writes to the container's stdin. TERM must count as a failure, or the node forgets that it evicted us.
+# The main process only waits: nothing writes to its stdin. TERM must end it with a failure, or the pod's status
+# would not record an eviction.
 IDLE = "trap 'exit 143' TERM; trap 'exit 0' USR1; read -r _"
-# The pod ends with its runner, so one whose host has died stops by itself, and the node tells of an OOM kill.
-# Stopping it at once would lose the exit status; stdin ends only when that is delivered or the host is gone.
+# The pod stops after its runner, so that it ends by itself if the host dies, and the node reports an OOM kill.
+# Stopping at once would lose the exit status, so this waits for stdin to end: the status has arrived or the host died.
 _THEN_STOP_POD = '"$@"; code=$?; exec 3<&0; (while read -r _; do :; done; kill -USR1 1) <&3 >&- 2>&- & exit $code'
 
 
@@ -38,7 +39,7 @@ class HostPod(NamedTuple):
 
 
 class Role(NamedTuple):
-    """What a pod is for, as messages put it."""
+    """What a pod is for, and which setting gives its deadline. Both are used in error messages."""
 
     name: str
     deadline_setting: str
@@ -58,7 +59,7 @@ def runner_pod(name: str, settings: KubernetesSettings, limits: Limits, host: Ho
 
 
 def locked_pod(name: str, settings: ClusterSettings, host: HostPod | None, container: Json, seconds: float) -> Json:
-    """The node ends it once it has had its time to start, and `seconds` more."""
+    """Build a pod's manifest. The node ends the pod after `start_timeout_ms` plus `seconds`."""
     metadata: Json = {"name": name, "labels": {NAME_LABEL: RUNNER_NAME, **owner_labels()}}
     # An owner in another namespace counts as missing, and the cluster would delete the pod at once.
     if host and host.namespace == settings.namespace:
@@ -67,7 +68,7 @@ def locked_pod(name: str, settings: ClusterSettings, host: HostPod | None, conta
         "containers": [container],
         "restartPolicy": "Never",
         "activeDeadlineSeconds": min(math.ceil(settings.start_timeout_ms / 1000 + seconds), 2**31 - 1),
-        # With none, an evicted pod would vanish before we could read why.
+        # With no grace period, an evicted pod would vanish before the reason could be read.
         "terminationGracePeriodSeconds": 5,
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,
@@ -93,7 +94,7 @@ def locked_container(name: str, image: str, script: str, memory_mb: int, cpus: i
         "command": ["/bin/sh", "-c", script],
         "stdin": True,
         # All the memory is reserved, so that no script can push a node into evicting others. Scripts mostly wait,
-        # so little CPU is.
+        # so little CPU is reserved.
         "resources": {"requests": {"memory": memory, "cpu": "25m"}, "limits": {"memory": memory, "cpu": str(cpus)}},
         "securityContext": {
             "allowPrivilegeEscalation": False,

@@ -1,4 +1,4 @@
-"""What it means when the API server says no, or nothing."""
+"""The errors for an API server that refuses a request or cannot be reached."""
 
 import json
 from http import HTTPStatus

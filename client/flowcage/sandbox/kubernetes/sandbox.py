@@ -1,4 +1,4 @@
-"""The public face of the Kubernetes sandbox."""
+"""`KubernetesSandbox`: starts a pod for each run."""
 
 import os
 from collections.abc import Mapping, Sequence

@@ -16,7 +16,7 @@ Image = Annotated[str, Field(pattern=r"^\S+$")]
 class ClusterSettings(Frozen):
     """Which cluster, and where in it a pod goes.
 
-    What the API server checks well, such as the keys of a toleration, is left to it.
+    Values that the API server validates well, such as the keys of a toleration, are not validated here.
     """
 
     namespace: str = Field(default=DEFAULT_NAMESPACE, pattern=r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?$", max_length=63)
@@ -26,7 +26,7 @@ class ClusterSettings(Frozen):
     runtime_class: str | None = Field(default=None, min_length=1)
     node_selector: dict[str, str] | None = None
     tolerations: list[dict[str, str | StrictInt]] = Field(default_factory=list)
-    # Any longer, and another engine's sweep would take a pod that is still starting for an orphan.
+    # With a longer timeout, another engine's `prune` could take a pod that is still starting for an orphan.
     start_timeout_ms: int = Field(default=DEFAULT_START_TIMEOUT_MS, strict=True, ge=1, le=ABANDONED_SECONDS * 1000)
 
 

@@ -5,7 +5,7 @@ from flowcage.seam.errors import ErrorCode, WorkflowError
 from flowcage.seam.text import one_line
 
 LAST_STATUS_SECONDS = 60
-"""How long to wait for the status of a pod whose container was killed. The node first takes the whole pod down."""
+"""How long to wait for the status of a pod whose container was killed. The node first stops the whole pod."""
 
 _PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName")
 _HOPELESS = ("ErrImagePull", "ErrImageNeverPull", "InvalidImageName", "CreateContainerConfigError")
@@ -24,7 +24,7 @@ def was_oom_killed(pod: Json | None) -> bool:
 
 
 def cannot_start(pod: Json | None) -> bool:
-    """An unschedulable pod still can: a node may come free, or be added for it."""
+    """Whether the pod will never start. An unschedulable pod still may, since a node can come free or be added."""
     if pod is None or has_stopped(pod) or _laggard(pod).get("lastState"):
         return True
     waiting = _laggard(pod).get("state", {}).get("waiting", {})
@@ -67,7 +67,7 @@ def why_not_started(role: Role, pod: Json | None, timeout_ms: int) -> str:
 
 
 def stopped_from_outside(role: Role, pod: Json | None) -> WorkflowError | None:
-    """Set if the cluster, or somebody using it, is ending the pod or has done so."""
+    """Return an error if the cluster or one of its users is ending the pod, or has ended it."""
     if pod is None:
         return _died(f"the {role.name}'s pod was deleted from outside, by hand or by a drain of its node")
     name, status = pod["metadata"]["name"], pod["status"]
@@ -95,7 +95,7 @@ def _containers(pod: Json) -> list[Json]:
 
 
 def _laggard(pod: Json) -> Json:
-    """The status of the container that does not run, though it is not merely waiting for another."""
+    """Return the status of a container that is not running, preferring one that is not just waiting for another."""
     idle = [each for each in _containers(pod) if "running" not in each["state"]]
     return min(idle, key=lambda each: each["state"].get("waiting", {}).get("reason") == "PodInitializing", default={})
 

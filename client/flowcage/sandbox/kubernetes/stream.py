@@ -27,8 +27,11 @@ class ExecStream:
         """Why the cluster could not run the process or follow it to its end."""
 
     async def read(self) -> bytes:
-        """The next of stdout, or `b""` at the end. Stderr goes to `stderr`."""
-        while not self.stderr.flooded and (piece := await self.next_piece()):
+        """Return the next bytes of stdout, or `b""` at the end. Stderr is collected in `stderr`."""
+        while not self.stderr.flooded:
+            piece = await self.next_piece()
+            if piece is None:
+                break
             channel, data = piece
             if channel == _STDOUT:
                 return data
@@ -36,7 +39,7 @@ class ExecStream:
         return b""
 
     async def next_piece(self) -> tuple[int, bytes] | None:
-        """The next of stdout or stderr, with that file's number, or `None` at the end."""
+        """Return the next channel number and bytes, of stdout or stderr, or `None` at the end."""
         while not self.ended:
             message = await self._receive()
             # Every other kind of message reports that the connection is over.
@@ -56,7 +59,7 @@ class ExecStream:
         while True:
             with suppress(TimeoutError):
                 return (await self._socket.receive(_KEEP_ALIVE_SECONDS)).data
-            # Nothing else passes while a script is busy or at rest, and a load balancer would cut the idle line.
+            # A busy or idle script sends nothing, and a load balancer would close the idle connection. So send a ping.
             # No pong is awaited, unlike with aiohttp's own heartbeat: the server sends none while stdin is full.
             with suppress(OSError), anyio.move_on_after(1):
                 await self._socket.ping()

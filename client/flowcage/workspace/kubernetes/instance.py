@@ -54,7 +54,8 @@ class PodInstance(WorkspaceInstance):
         await require_no_network(pod.api, running["metadata"]["labels"], self._output)
 
     async def _output(self, container: str, arguments: Sequence[str]) -> str:
-        program = await self._exec(container, arguments, said := _Collector())
+        said = _Collector()
+        program = await self._exec(container, arguments, said)
         with anyio.move_on_after(_EXEC_SECONDS):
             await said.over.wait()
         if program.stream.exit_status != 0:
@@ -70,7 +71,7 @@ class PodInstance(WorkspaceInstance):
         return await self._spawn(KEEPER, [DENO, *arguments], receiver)
 
     async def _spawn(self, container: str, arguments: Sequence[str], receiver: Receiver) -> Stream:
-        """It waits for a sidecar that is starting again. With cgroup v2, running out of memory kills all of it."""
+        """Start a program, retrying while the sidecar restarts. On cgroup v2 an OOM kill ends the whole container."""
         deadline = anyio.current_time() + self._settings.start_timeout_ms / 1000
         while not self._lifeline.over.is_set():
             try:
@@ -83,7 +84,7 @@ class PodInstance(WorkspaceInstance):
         raise await self._why_it_ended()
 
     async def _exec(self, container: str, arguments: Sequence[str], receiver: Receiver) -> "_Program":
-        # A connection of its own, which can be dropped even while the program reads nothing.
+        # Each program gets its own connection, which can be dropped even while the program reads nothing.
         api = self._connect()
         try:
             stream = await api.exec(self._name, container, [*_ANNOUNCED, *arguments])
@@ -96,7 +97,8 @@ class PodInstance(WorkspaceInstance):
         except BaseException:
             await uninterrupted(api.close())
             raise
-        self._programs.add(program := _Program(api, stream, first[1:], receiver))
+        program = _Program(api, stream, first[1:], receiver)
+        self._programs.add(program)
         program.task.add_done_callback(lambda _: self._programs.discard(program))
         return program
 
@@ -116,7 +118,7 @@ class PodInstance(WorkspaceInstance):
 
     @staticmethod
     async def _await_last_status(pod: OwnedPod) -> str | None:
-        """Why there is none, if that is the API server's doing."""
+        """Wait for the pod's last status. Returns the API server's error, if there was one."""
         try:
             await pod.follow(status.has_stopped, status.LAST_STATUS_SECONDS)
         except WorkflowError as error:
@@ -133,7 +135,7 @@ class PodInstance(WorkspaceInstance):
         if self._last_look is not None:
             self._last_look.cancel()
         if is_connected:
-            # The node takes some seconds to stop a deleted pod.
+            # Kill the commands now, since the node takes some seconds to stop a deleted pod.
             with suppress(WorkflowError), anyio.move_on_after(_KILL_SECONDS):
                 await self._output(SIDECAR, ("/bin/sh", "-c", "kill -9 -1"))
         self._is_removed = True

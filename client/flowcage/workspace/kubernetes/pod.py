@@ -1,8 +1,8 @@
 """A workspace's pod, and the commands that start things in it.
 
-Exec cannot choose a user, so commands could keep their container's first process from ever ending. The pod's main
-container is therefore an idle one of the runner's image, which they cannot see, and which ends with the host's
-stream. Theirs is its sidecar: the node stops it with the main one, and starts it again if it dies alone.
+Exec cannot choose a user, so commands could keep their own container's first process from ever ending. The pod's main
+container is therefore an idle one of the runner's image, which commands cannot see, and which ends when the host's
+stream does. Commands run in a sidecar: the node stops it with the main container, and restarts it if it dies alone.
 """
 
 from collections.abc import Sequence
@@ -16,10 +16,11 @@ if TYPE_CHECKING:
 
 WORKSPACE = Role("workspace", "lifetime_ms")
 KEEPER, SIDECAR = CONTAINER, "workspace"
+# Runs in the main container, and stops it when the host's stream ends.
 LIFELINE = ("/bin/sh", "-c", "while read -r _; do :; done; kill -USR1 1")
 
 _KEEPER_MB, _KEEPER_WITH_RELAY_MB = 64, 256
-# Its output would be a way into the node's logs. While it waits for the subshell, it reaps every orphan.
+# The output is discarded so that commands cannot write to the node's logs. Waiting for the subshell reaps orphans.
 _FIRST_PROCESS = "exec >/dev/null 2>&1; until (read -r _); [ $? = 1 ]; do :; done"
 
 
@@ -34,7 +35,7 @@ def workspace_pod(name: str, settings: "KubernetesWorkspace", host: HostPod | No
             {"name": _volume(place), "emptyDir": {"medium": "Memory", "sizeLimit": str(size)}}
             for place, size in file_systems(settings).items()
         ],
-        # So that it is not told where the cluster's resolver is.
+        # This hides the address of the cluster's resolver.
         "dnsPolicy": "None",
         "dnsConfig": {"nameservers": ["127.0.0.1"]},
     }
@@ -59,7 +60,10 @@ def _volume(place: str) -> str:
 
 
 def _limits(settings: "KubernetesWorkspace") -> str:
-    """A pod has no setting for either. The one file that it can write on the node's disk is /dev/termination-log."""
+    """Return shell code that limits processes and file size, for which a pod has no setting.
+
+    The size limit is for /dev/termination-log, the only file that the pod can write on the node's disk.
+    """
     processes, blocks = settings.processes + SPARE_PROCESSES, file_systems(settings)["/workspace"] // 512
     return f"ulimit -f {blocks} && {{ ulimit -u {processes} 2>/dev/null || ulimit -p {processes}; }} || exit"
 

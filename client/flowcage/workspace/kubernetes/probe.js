@@ -1,5 +1,5 @@
 // Says whether this pod's network is "open" or "closed", by trying the one address that every pod is given: the API
-// server's. A policy may take a moment to cover a new pod, so an open one is tried again. See walls.py.
+// server's. A policy may take a moment to cover a new pod, so an open network is tried again. See isolation_checks.py.
 const [patienceMs, silenceMs] = Deno.args.map(Number);
 const hostname = Deno.env.get("KUBERNETES_SERVICE_HOST");
 const port = Number(Deno.env.get("KUBERNETES_SERVICE_PORT"));

@@ -1,4 +1,4 @@
-"""What a pod can ask for and a cluster may silently not do. Each is tried before any command runs."""
+"""Checks, made before any command runs, for restrictions that a cluster may accept and then not enforce."""
 
 import base64
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -16,13 +16,13 @@ if TYPE_CHECKING:
     from flowcage.sandbox.kubernetes.api import Api
 
 Output = Callable[[str, Sequence[str]], Awaitable[str]]
-"""What a command prints in the named container."""
+"""Runs a command in the named container, and returns its output."""
 
 _POLICY_DELAY_MS = 15_000
 # Long enough for a lost first packet to be sent again.
 _SILENCE_MS = 1500
 _MOUNTS = 'while read -r line; do echo "$line"; done </proc/mounts'
-# The kernel's own, and files that only root may write.
+# Writable mounts that are safe: the kernel's own, and files that only root may write.
 _HARMLESS = ("/proc", "/sys", "/dev", "/etc/hosts", "/etc/hostname", "/etc/resolv.conf")
 
 
@@ -40,12 +40,11 @@ async def require_no_network(api: "Api", labels: Mapping[str, str], output: Outp
 
 
 async def require_bounded_files(sizes: Mapping[str, int], output: Output) -> None:
-    mounts = {
-        place: (kind, options.split(","))
-        for _, place, kind, options, *_ in map(
-            str.split, (await output(SIDECAR, ["/bin/sh", "-c", _MOUNTS])).splitlines()
-        )
-    }
+    listing = await output(SIDECAR, ["/bin/sh", "-c", _MOUNTS])
+    mounts = {}
+    for line in listing.splitlines():
+        _, place, kind, joined_options, *_ = line.split()
+        mounts[place] = kind, joined_options.split(",")
     for place, size in sizes.items():
         kind, options = mounts.get(place, ("", []))
         if kind != "tmpfs" or f"size={size // 1024}k" not in options:

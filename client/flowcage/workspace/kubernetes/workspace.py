@@ -29,7 +29,7 @@ class KubernetesWorkspace(Backend, PodSettings):
     _credentials: "CredentialCache" = PrivateAttr()
 
     if TYPE_CHECKING:
-        # Or type checkers make one up from the fields, in which `folder` cannot come first.
+        # Otherwise type checkers derive a signature from the fields, in which `folder` cannot be positional.
         def __init__(
             self, folder: str | os.PathLike[str] = ".", *, image: str, runner_image: str, **settings: Any
         ) -> None: ...
