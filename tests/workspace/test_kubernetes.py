@@ -12,7 +12,7 @@ from unittest.mock import AsyncMock
 import pytest
 
 from flowcage import CommandProvider, Engine, KubernetesWorkspace, WorkflowError, load_config
-from flowcage.sandbox.kubernetes.admission import require_unloosened
+from flowcage.sandbox.kubernetes.isolation import require_unloosened
 from flowcage.sandbox.kubernetes.stream import ExecStream
 from flowcage.workspace.kubernetes.instance import PodInstance
 from flowcage.workspace.kubernetes.pod import SIDECAR, WORKSPACE, workspace_pod

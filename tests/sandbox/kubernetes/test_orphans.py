@@ -58,7 +58,7 @@ async def test_another_machines_pod_is_swept_once_it_has_long_been_stopped(clust
     sandbox = cluster.sandbox(namespace)
     assert await sandbox.prune() == []
     async with waiting_run(sandbox):
-        monkeypatch.setattr("flowcage.sandbox.kubernetes.orphans.ABANDONED_SECONDS", -1)
+        monkeypatch.setattr("flowcage.sandbox.kubernetes.lifecycle.ABANDONED_SECONDS", -1)
         monkeypatch.setattr("flowcage.sandbox.kubernetes.api._PAGE_SIZE", 1)
         assert await sandbox.prune() == [name]
 

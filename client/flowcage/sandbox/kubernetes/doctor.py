@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import anyio
 
 from flowcage.sandbox.findings import Finding
-from flowcage.sandbox.kubernetes.network import gap_in_policies
+from flowcage.sandbox.kubernetes.isolation import gap_in_policies
 from flowcage.sandbox.kubernetes.pod import NAME_LABEL, RUNNER, RUNNER_NAME, HostPod, runner_pod
 from flowcage.sandbox.kubernetes.refusals import MANIFESTS, Permission, Refused
 from flowcage.sandbox.kubernetes.sandbox import KubernetesSandbox

@@ -5,8 +5,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from flowcage.sandbox.base import SandboxInstance
-from flowcage.sandbox.kubernetes import status
-from flowcage.sandbox.kubernetes.lifetime import OwnedPod
+from flowcage.sandbox.kubernetes import lifecycle
 from flowcage.sandbox.kubernetes.pod import CONTAINER, RUNNER, exec_command, runner_pod
 from flowcage.sandbox.kubernetes.settings import KubernetesSettings
 from flowcage.sandbox.kubernetes.stream import ExecStream
@@ -28,7 +27,7 @@ class KubernetesInstance(SandboxInstance):
         self.name = f"flowcage-{secrets.token_hex(8)}"
         self._settings = settings
         self._limits = limits
-        self._pod = OwnedPod(api, self.name, RUNNER)
+        self._pod = lifecycle.OwnedPod(api, self.name, RUNNER)
 
     async def start(self) -> None:
         """The caller destroys the instance if this fails."""
@@ -46,7 +45,7 @@ class KubernetesInstance(SandboxInstance):
     async def keep_alive(self) -> bool:
         # The stream sends its own pings, so only the pod's status needs checking.
         with suppress(WorkflowError):
-            return await self._pod.follow(lambda _: True, _DIAGNOSE_SECONDS) and status.is_running(self._pod.latest)
+            return await self._pod.follow(lambda _: True, _DIAGNOSE_SECONDS) and lifecycle.is_running(self._pod.latest)
         return False
 
     async def diagnose(self) -> WorkflowError | None:
@@ -56,18 +55,18 @@ class KubernetesInstance(SandboxInstance):
         if stream.exit_status not in (None, KILLED):
             return explain_exit(stream.exit_status, stream.stderr, self._limits)
         # A kill by the kernel, the node or an administrator looks the same. Only the pod's last status tells which.
-        seconds = status.LAST_STATUS_SECONDS if stream.exit_status or stream.failure else _DIAGNOSE_SECONDS
+        seconds = lifecycle.LAST_STATUS_SECONDS if stream.exit_status or stream.failure else _DIAGNOSE_SECONDS
         try:
-            answered = await self._pod.follow(lambda pod: not stream.ended or status.has_stopped(pod), seconds)
+            answered = await self._pod.follow(lambda pod: not stream.ended or lifecycle.has_stopped(pod), seconds)
             trouble = None if answered else "the API server does not answer"
         except WorkflowError as error:
             trouble = error.message
-        if outside := status.stopped_from_outside(RUNNER, self._pod.latest):
+        if outside := lifecycle.stopped_from_outside(RUNNER, self._pod.latest):
             return outside
-        oom_killed = status.was_oom_killed(self._pod.latest)
+        oom_killed = lifecycle.was_oom_killed(self._pod.latest)
         if oom_killed or stream.exit_status is not None:
             return explain_exit(stream.exit_status or 0, stream.stderr, self._limits, oom_killed=oom_killed)
-        if not (stream.ended or trouble or status.has_stopped(self._pod.latest)):
+        if not (stream.ended or trouble or lifecycle.has_stopped(self._pod.latest)):
             return None
         cause = stream.failure or trouble or "the API server, the node or a proxy between them closed it"
         return WorkflowError(

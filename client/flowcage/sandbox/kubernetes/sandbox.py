@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from flowcage.sandbox.base import DEFAULT_WARM, Sandbox, SandboxInstance
 from flowcage.sandbox.kubernetes.instance import KubernetesInstance
-from flowcage.sandbox.kubernetes.orphans import remove_orphans
+from flowcage.sandbox.kubernetes.lifecycle import remove_orphans
 from flowcage.sandbox.kubernetes.settings import DEFAULT_NAMESPACE, DEFAULT_START_TIMEOUT_MS, KubernetesSettings
 from flowcage.seam.errors import invalid, needs_extra
 from flowcage.seam.limits import Limits
@@ -47,7 +47,7 @@ class KubernetesSandbox(Sandbox):
         except ValidationError as error:
             raise invalid(f"invalid Kubernetes settings: {faults_text(error.errors())}") from None
         with needs_extra("kubernetes", "KubernetesSandbox"):
-            from flowcage.sandbox.kubernetes.credentials import CredentialCache
+            from flowcage.sandbox.kubernetes.api import CredentialCache
         self._credentials = CredentialCache(self._settings.kubeconfig, self._settings.context)
 
     async def launch(self, limits: Limits) -> SandboxInstance:

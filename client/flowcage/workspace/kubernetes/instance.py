@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING
 
 import anyio
 
-from flowcage.sandbox.kubernetes import status
-from flowcage.sandbox.kubernetes.lifetime import OwnedPod
+from flowcage.sandbox.kubernetes import lifecycle
 from flowcage.sandbox.kubernetes.stream import ExecStream
 from flowcage.sandbox.runner import DENO
 from flowcage.seam.cleanup import uninterrupted
@@ -37,7 +36,7 @@ class PodInstance(WorkspaceInstance):
         self._settings = settings
         self._connect = connect
         self._name = f"flowcage-workspace-{secrets.token_hex(8)}"
-        self._pod: OwnedPod | None = None
+        self._pod: lifecycle.OwnedPod | None = None
         self._lifeline = _Collector()
         self._programs: set[_Program] = set()
         self._last_look: asyncio.Task[str | None] | None = None
@@ -46,7 +45,7 @@ class PodInstance(WorkspaceInstance):
 
     async def start(self) -> None:
         settings = self._settings
-        self._pod = pod = OwnedPod(self._connect(), self._name, WORKSPACE)
+        self._pod = pod = lifecycle.OwnedPod(self._connect(), self._name, WORKSPACE)
         asked = workspace_pod(self._name, settings, (await pod.api.credentials.get()).host_pod)
         running = await pod.start(asked, settings.start_timeout_ms)
         await self._exec(KEEPER, LIFELINE, self._lifeline)
@@ -112,15 +111,15 @@ class PodInstance(WorkspaceInstance):
         if self._last_look is None or self._last_look.cancelled():
             return died("its pod was removed")
         cause = self._last_look.result() or "the API server, the node or a proxy between them closed it"
-        if outside := status.stopped_from_outside(WORKSPACE, pod.latest):
+        if outside := lifecycle.stopped_from_outside(WORKSPACE, pod.latest):
             return WorkflowError(outside.code, died(outside.message).message)
         return died(f"the connection to pod {self._name} was lost ({one_line(cause, 600)})")
 
     @staticmethod
-    async def _await_last_status(pod: OwnedPod) -> str | None:
+    async def _await_last_status(pod: lifecycle.OwnedPod) -> str | None:
         """Wait for the pod's last status. Returns the API server's error, if there was one."""
         try:
-            await pod.follow(status.has_stopped, status.LAST_STATUS_SECONDS)
+            await pod.follow(lifecycle.has_stopped, lifecycle.LAST_STATUS_SECONDS)
         except WorkflowError as error:
             return error.message
         return None

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 
-from flowcage.sandbox.kubernetes.network import gap_in_policies
+from flowcage.sandbox.kubernetes.isolation import gap_in_policies
 from flowcage.sandbox.kubernetes.refusals import MANIFESTS
 from flowcage.sandbox.runner import DENO, DENO_FLAGS
 from flowcage.seam.errors import unavailable

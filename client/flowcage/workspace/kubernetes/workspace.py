@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import PrivateAttr
 
-from flowcage.sandbox.kubernetes.orphans import remove_orphans
+from flowcage.sandbox.kubernetes.lifecycle import remove_orphans
 from flowcage.sandbox.kubernetes.settings import Image
 from flowcage.seam.errors import needs_extra
 from flowcage.workspace.backend import Backend
@@ -14,8 +14,7 @@ from flowcage.workspace.kubernetes.instance import PodInstance
 from flowcage.workspace.kubernetes.settings import PodSettings
 
 if TYPE_CHECKING:
-    from flowcage.sandbox.kubernetes.api import Api
-    from flowcage.sandbox.kubernetes.credentials import CredentialCache
+    from flowcage.sandbox.kubernetes.api import Api, CredentialCache
 
 
 class KubernetesWorkspace(Backend, PodSettings):
@@ -36,7 +35,7 @@ class KubernetesWorkspace(Backend, PodSettings):
 
     def model_post_init(self, _: Any, /) -> None:
         with needs_extra("kubernetes", "KubernetesWorkspace"):
-            from flowcage.sandbox.kubernetes.credentials import CredentialCache
+            from flowcage.sandbox.kubernetes.api import CredentialCache
         self._credentials = CredentialCache(self.kubeconfig, self.context)
 
     def instance(self) -> WorkspaceInstance:
