@@ -10,7 +10,7 @@ from flowcage import WorkflowError
 from flowcage.workspace.apply import apply_to_branch, apply_to_folder
 from flowcage.workspace.blobs import Snapshot, final_state
 from flowcage.workspace.changes import compare, read_changes
-from flowcage.workspace.checks import is_sensitive, links_leading_out
+from flowcage.workspace.path_checks import is_sensitive, links_leading_out
 from tests.support.repositories import git
 from tests.support.workspaces import Stored
 

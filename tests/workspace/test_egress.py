@@ -122,11 +122,11 @@ async def test_a_relay_that_breaks_the_rules_is_cut_off(frames):
     relay = _Relay(Allowlist([]), print)
     with open(os.devnull) as relay.stream:  # noqa: PTH123
         relay.received(1, b"".join(struct.pack(">BII", *frame) for frame in frames))
-        assert relay.over.done()
+        assert relay.finished.done()
         await relay.aclose()
 
 
 async def test_a_frame_that_is_too_long_is_not_acted_on_even_if_it_has_all_come():
     relay = _Relay(Allowlist([]), print)
     relay.received(1, struct.pack(">BII", 0, 0, 65537) + bytes(65537))
-    assert (relay.over.done(), relay.ready.done()) == (True, False)
+    assert (relay.finished.done(), relay.ready.done()) == (True, False)

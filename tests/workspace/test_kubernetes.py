@@ -174,12 +174,12 @@ class TestOnTheCluster:
         assert "the policy out allows traffic" in await refusal(cluster.new_namespace(only_workspaces_may_call_out))
 
     async def test_it_does_not_start_where_the_policy_is_not_enforced(self, cluster, refusal, monkeypatch):
-        monkeypatch.setattr("flowcage.workspace.kubernetes.walls._POLICY_DELAY_MS", 1000)
+        monkeypatch.setattr("flowcage.workspace.kubernetes.isolation_checks._POLICY_DELAY_MS", 1000)
         assert "a network plugin that enforces policies" in await refusal(cluster.new_namespace(self.unenforced))
 
     @pytest.mark.parametrize("verdict", ["drop", "reject"])
     async def test_it_waits_for_a_policy_that_comes_late(self, cluster, stored, verdict, monkeypatch):
-        monkeypatch.setattr("flowcage.workspace.kubernetes.walls._POLICY_DELAY_MS", 50_000)
+        monkeypatch.setattr("flowcage.workspace.kubernetes.isolation_checks._POLICY_DELAY_MS", 50_000)
         namespace = cluster.new_namespace(self.unenforced)
         async with stored(namespace).attempt() as copy:
             command = asyncio.create_task(copy.run(REACH_THE_API_SERVER))

@@ -24,8 +24,8 @@ from flowcage.seam.text import one_line
 _CACHE = "/deno-cache"
 _SECONDS = 60
 _KEPT_SECONDS = 30 * 24 * 3600
-_filling = threading.Lock()
-_working: set[str] = set()
+_cache_lock = threading.Lock()
+_known_to_work: set[str] = set()
 
 
 def bubblewrap_problem() -> str | None:
@@ -33,16 +33,16 @@ def bubblewrap_problem() -> str | None:
     if sys.platform != "linux":
         return "bubblewrap needs Linux"
     bwrap = shutil.which("bwrap")
-    return _trial(bwrap) if bwrap else "bubblewrap is not installed"
+    return _probe(bwrap) if bwrap else "bubblewrap is not installed"
 
 
-def _trial(bwrap: str) -> str | None:
-    if bwrap in _working:
+def _probe(bwrap: str) -> str | None:
+    if bwrap in _known_to_work:
         return None
     command = [*_command(bwrap), DENO, "--version"]
     done = subprocess.run(command, env={}, stdin=DEVNULL, capture_output=True, timeout=_SECONDS, check=False)
     if done.returncode == 0:
-        _working.add(bwrap)
+        _known_to_work.add(bwrap)
         return None
     said = one_line(done.stderr.decode(errors="replace").strip() or f"status {done.returncode}")
     return f"bubblewrap does not work here ({said})"
@@ -98,7 +98,7 @@ def _filled_cache(bwrap: str, deno: list[str]) -> Path:
     cache = platformdirs.user_cache_path("flowcage") / "runner" / name
     if not cache.is_absolute():
         raise RuntimeError("there is no home folder, and the working directory may be untrusted")
-    with _filling:
+    with _cache_lock:
         if cache.is_dir():
             return cache
         cache.parent.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -14,9 +14,9 @@ from flowcage.seam.limits import MIB
 from flowcage.seam.text import one_line
 from flowcage.workspace.blobs import head_commit
 from flowcage.workspace.changes import Comparison
-from flowcage.workspace.checks import is_ordinary_path
 from flowcage.workspace.git import IDENTITY, Git, join_paths, some, split_paths
 from flowcage.workspace.merge import Conflict, merge_file
+from flowcage.workspace.path_checks import is_ordinary_path
 from flowcage.workspace.selection import repository_prefix, secrets_among
 from flowcage.workspace.trees import (
     LINK,

@@ -64,7 +64,7 @@ class BubblewrapWorkspace(Backend):
         def __init__(self, folder: str | os.PathLike[str] = ".", **settings: Any) -> None: ...
 
     def instance(self) -> WorkspaceInstance:
-        return _Namespaces(self)
+        return _BubblewrapInstance(self)
 
 
 def _visible_paths(settings: BubblewrapWorkspace) -> list[Path]:
@@ -130,12 +130,12 @@ def _command(settings: BubblewrapWorkspace, own_files: dict[str, int]) -> list[s
     ]
 
 
-class _Namespaces(WorkspaceInstance):
+class _BubblewrapInstance(WorkspaceInstance):
     def __init__(self, settings: BubblewrapWorkspace) -> None:
         self._settings = settings
         self._process: asyncio.subprocess.Process | None = None
         self._socket: socket.socket | None = None
-        self._last_words = b""
+        self._stderr = b""
 
     async def start(self) -> None:
         with ExitStack() as stack:
@@ -168,8 +168,8 @@ class _Namespaces(WorkspaceInstance):
         if self._process is not None and self._process.stderr is not None:
             with anyio.move_on_after(_EXIT_SECONDS):
                 await self._process.wait()
-                self._last_words += await self._process.stderr.read(4096)
-        return one_line(self._last_words.decode(errors="replace").strip()[-500:], 500) or None
+                self._stderr += await self._process.stderr.read(4096)
+        return one_line(self._stderr.decode(errors="replace").strip()[-500:], 500) or None
 
     async def spawn(self, arguments: Sequence[str], receiver: Receiver) -> Stream:
         assert self._socket is not None

@@ -19,8 +19,8 @@ from flowcage.seam.text import one_line, well_formed
 from flowcage.seam.workspace import Changes
 from flowcage.workspace.blobs import Base, Snapshot, State, final_state, head_commit
 from flowcage.workspace.branches import find_start
-from flowcage.workspace.checks import is_ordinary_path, links_leading_out, sensitive_among
 from flowcage.workspace.git import Git, some, split_paths
+from flowcage.workspace.path_checks import is_ordinary_path, links_leading_out, sensitive_among
 from flowcage.workspace.trees import LINK, REGULAR, Listing, differing, list_tree, patch_between, replacing, write_tree
 
 _FILES = (*REGULAR, LINK)

@@ -21,8 +21,8 @@ from flowcage.workspace.changes import read_changes
 from flowcage.workspace.egress import Proxy
 from flowcage.workspace.git import some
 from flowcage.workspace.instance import CHECKOUT, WORKTREES, WorkspaceInstance
-from flowcage.workspace.journal import CopyJournal, DiskFull
 from flowcage.workspace.shells import KILLED, Answer, Shells, died
+from flowcage.workspace.snapshots import DiskFull, SnapshotRecorder
 
 # Linux takes 128 KiB in one argument.
 _LONGEST_ARGUMENT = 120_000
@@ -98,7 +98,7 @@ def _raise_for_file(answer: Answer, path: str) -> None:
     if answer.status in (errno.ENOENT, errno.EISDIR):
         raise OSError(answer.status, os.strerror(answer.status), path)
     if answer.status != 0:
-        raise OSError(errno.EIO, answer.complaint.rpartition(": ")[2], path)
+        raise OSError(errno.EIO, answer.error_text.rpartition(": ")[2], path)
 
 
 class LiveCopy(_View, WorkspaceCopy):
@@ -118,7 +118,7 @@ class LiveCopy(_View, WorkspaceCopy):
         self._snapshots = list(snapshots)
         self._warn = warn
         self.shells = Shells(instance, settings.processes, warn)
-        self._journal = CopyJournal(settings, self.shells, warn)
+        self._recorder = SnapshotRecorder(settings, self.shells, warn)
         self._proxy = Proxy(instance, settings.allow_hosts, warn)
         self._base: asyncio.Future[bytes] | None = None
         self._starting: asyncio.Task[None] | None = None
@@ -148,9 +148,9 @@ class LiveCopy(_View, WorkspaceCopy):
     async def _start(self) -> None:
         base = self._base_blob()
         await self._instance.start()
-        if missing := (await self._journal.do("start the workspace", "missing_programs")).split():
+        if missing := (await self._recorder.call("start the workspace", "missing_programs")).split():
             raise unavailable(f"the workspace has no {some(missing)}: it needs sh, git and coreutils or BusyBox")
-        await self._journal.restore(await base, self._snapshots)
+        await self._recorder.restore(await base, self._snapshots)
         await self._proxy.start()
         if self.settings.setup is not None:
             await self._set_up(self.settings.setup)
@@ -166,7 +166,7 @@ class LiveCopy(_View, WorkspaceCopy):
             raise unavailable(f"the workspace's setup ({one_line(command)}) {how}: {one_line(said, 1500)}")
         # The snapshots already hold what setup did to recorded files the first time, and every later change to them.
         if self._snapshots:
-            await self._journal.undo_since_stored()
+            await self._recorder.undo_since_stored()
 
     @contextmanager
     def changing(self, tree: str) -> Iterator[None]:
@@ -220,22 +220,22 @@ class LiveCopy(_View, WorkspaceCopy):
         async with self._lock:
             changed, self._changed = self._changed, set()
             try:
-                await self._observe(changed | set(+self._changing))
-                blob = await uninterrupted(self._journal.prepare_snapshot())
+                await self._scan_changed(changed | set(+self._changing))
+                blob = await uninterrupted(self._recorder.prepare_snapshot())
             except BaseException:
                 self._changed |= changed
                 raise
             yield blob
             if blob is not None:
-                self._journal.snapshot_stored(blob)
+                self._recorder.snapshot_stored(blob)
                 self._snapshots.append(blob)
 
-    async def _observe(self, changed: set[str]) -> None:
+    async def _scan_changed(self, changed: set[str]) -> None:
         """Rescan the trees that may have changed. A command can reach a worktree from the checkout, and the reverse."""
         if "." in changed or self.shells.has_background_jobs:
-            await uninterrupted(self._journal.observe(self._journal.trees))
+            await uninterrupted(self._recorder.scan(self._recorder.trees))
         elif changed:
-            await uninterrupted(self._journal.observe({".", *changed}))
+            await uninterrupted(self._recorder.scan({".", *changed}))
 
     @asynccontextmanager
     async def worktree(self, key: str) -> AsyncIterator[WorkspaceView]:
@@ -254,20 +254,20 @@ class LiveCopy(_View, WorkspaceCopy):
             await uninterrupted(self._leave_worktree(tree))
 
     async def _enter_worktree(self, tree: str) -> None:
-        await self._journal.observe([".", tree])
-        if tree not in self._journal.trees:
+        await self._recorder.scan([".", tree])
+        if tree not in self._recorder.trees:
             await self._make_worktree(tree)
         self._occupied.add(tree)
 
     async def _make_worktree(self, tree: str) -> None:
-        journal, branch = self._journal, _branch(tree)
-        is_new = f"refs/heads/{branch}" not in journal.state
+        recorder, branch = self._recorder, _branch(tree)
+        is_new = f"refs/heads/{branch}" not in recorder.state
         try:
-            start, _, committed = (await journal.do("make a worktree", "checkout_commit")).partition("\n")
-            files = await journal.object_id("make a worktree", "branch_worktree", branch)
+            start, _, committed = (await recorder.call("make a worktree", "checkout_commit")).partition("\n")
+            files = await recorder.object_id("make a worktree", "branch_worktree", branch)
             while True:
                 try:
-                    await journal.check_out(tree, f"ref: refs/heads/{branch}", files, files)
+                    await recorder.check_out(tree, f"ref: refs/heads/{branch}", files, files)
                     break
                 except DiskFull:
                     await self.shells.call("remove_worktree", tree, "")
@@ -277,28 +277,28 @@ class LiveCopy(_View, WorkspaceCopy):
             await self.shells.call("remove_worktree", tree, branch if is_new else "")
             raise WorkflowError(ErrorCode.AGENT_START, error.message) from None
         if is_new:
-            journal.state[f"start:{tree}"] = start[:64]
-        if committed != journal.state["files:."]:
+            recorder.state[f"start:{tree}"] = start[:64]
+        if committed != recorder.state["files:."]:
             self._warn("the workspace has uncommitted changes, which a worktree does not: it starts from HEAD")
         self._changed.add(tree)
 
     async def _free_a_worktree(self) -> bool:
         """Remove the oldest worktree whose child has ended, if there is one. Its work stays on its branch."""
-        for tree in self._journal.trees:
+        for tree in self._recorder.trees:
             if tree != "." and tree not in self._occupied:
                 await self._commit_worktree(tree)
                 await self.shells.call("remove_worktree", tree, "")
-                self._journal.forget(tree)
+                self._recorder.forget(tree)
                 return True
         return False
 
     async def _commit_worktree(self, tree: str) -> str | None:
-        journal, branch = self._journal, _branch(tree)
-        await journal.observe([tree])
-        if tree not in journal.trees:
+        recorder, branch = self._recorder, _branch(tree)
+        await recorder.scan([tree])
+        if tree not in recorder.trees:
             return None
-        files = journal.state[f"files:{tree}"]
-        return await journal.object_id(f"commit the work on {branch}", "commit_worktree", tree, branch, files)
+        files = recorder.state[f"files:{tree}"]
+        return await recorder.object_id(f"commit the work on {branch}", "commit_worktree", tree, branch, files)
 
     async def _leave_worktree(self, tree: str) -> None:
         async with self._lock:
@@ -309,10 +309,10 @@ class LiveCopy(_View, WorkspaceCopy):
             except WorkflowError as error:
                 self._warn(f"{error}; its files are still in {WORKTREES}/{tree}")
                 return
-            state = self._journal.state
+            state = self._recorder.state
             if tip is not None and tip == state.get(f"start:{tree}") and f"left_out:{tree}" not in state:
                 await self.shells.call("remove_worktree", tree, _branch(tree))
-                self._journal.forget(tree)
+                self._recorder.forget(tree)
 
     async def finish(self) -> None:
         if self._starting is not None and not self._is_ready:

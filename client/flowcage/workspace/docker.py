@@ -18,8 +18,8 @@ from flowcage.sandbox.docker.attach import Demultiplexer, attach, out_of_memory,
 from flowcage.sandbox.docker.daemon import NoDaemon, connect, explained, is_podman
 from flowcage.sandbox.docker.hardening import CPU_PERIOD, adapted, container_config, kernel_to_compare, verify_daemon
 from flowcage.sandbox.docker.image import has_image
-from flowcage.sandbox.docker.inside import REPORT_BYTES, REPORT_END, Inside, reporting
 from flowcage.sandbox.docker.instance import create_container, remove_container
+from flowcage.sandbox.docker.self_report import REPORT_BYTES, REPORT_END, SelfReport, reporting
 from flowcage.sandbox.lanes import in_thread
 from flowcage.sandbox.runner import DENO
 from flowcage.seam.cleanup import uninterrupted
@@ -62,14 +62,14 @@ class DockerWorkspace(Backend):
         def __init__(self, folder: str | os.PathLike[str] = ".", *, image: str, **settings: Any) -> None: ...
 
     def instance(self) -> WorkspaceInstance:
-        return _Container(self)
+        return _DockerInstance(self)
 
     async def prune(self) -> list[str]:
         # Its containers carry the same labels as a script's.
         return await DockerSandbox(daemon_timeout=self.daemon_timeout).prune()
 
 
-def _locked(image: str, runtime: str | None, entrypoint: Sequence[str], **host_config: Any) -> dict[str, Any]:
+def _container_config(image: str, runtime: str | None, entrypoint: Sequence[str], **host_config: Any) -> dict[str, Any]:
     """Return a runner's container config with these overrides. It removes itself, so a killed host leaves nothing."""
     config = container_config(image, Limits(), runtime)
     config["HostConfig"] |= {"AutoRemove": True, **host_config}
@@ -77,7 +77,7 @@ def _locked(image: str, runtime: str | None, entrypoint: Sequence[str], **host_c
     return config | {"Entrypoint": reporting(entrypoint, "sh"), "NetworkDisabled": False, "WorkingDir": "/"}
 
 
-class _Container(WorkspaceInstance):
+class _DockerInstance(WorkspaceInstance):
     def __init__(self, settings: DockerWorkspace) -> None:
         self._settings = settings
         self._name = f"flowcage-workspace-{secrets.token_hex(8)}"
@@ -85,7 +85,7 @@ class _Container(WorkspaceInstance):
         self._user = "{0}:{0}".format(random_user())
         self._api: docker.APIClient | None = None
         self._containers: list[str] = []
-        self._lifeline: Stream | None = None
+        self._main_stream: Stream | None = None
         self._info: dict[str, Any] = {}
         self._has_own_kernel = False
         self._memory_watch: asyncio.Task[None] | None = None
@@ -111,7 +111,7 @@ class _Container(WorkspaceInstance):
         verify_daemon(self._info)
         if not await self._request("find the image", lambda api: has_image(api, settings.image)):
             raise unavailable(f"Docker has no image {settings.image!r} for the workspace; pull or build it first")
-        config = _locked(
+        config = _container_config(
             settings.image,
             settings.runtime,
             _FIRST_PROCESS,
@@ -123,7 +123,7 @@ class _Container(WorkspaceInstance):
         for place, size in file_systems(settings).items():
             config["HostConfig"]["Tmpfs"][place] = f"rw,exec,nosuid,nodev,mode=1777,size={size}"
         try:
-            self._lifeline = await self._run(self._name, config, _Ignore())
+            self._main_stream = await self._run(self._name, config, _DiscardOutput())
         except WorkflowError as error:
             if _NO_SHELL.search(error.message):
                 raise unavailable(f"the image {settings.image!r} has no sh: a workspace needs sh and git") from None
@@ -139,7 +139,7 @@ class _Container(WorkspaceInstance):
                 await self._request("stop the workspace", lambda api: remove_container(api, self._name))
 
     async def _run(self, name: str, config: dict[str, Any], receiver: Receiver) -> Stream:
-        config, report = adapted(config, self._info), _Report(receiver)
+        config, report = adapted(config, self._info), _ReportReader(receiver)
 
         def create(api: docker.APIClient) -> None:
             self._containers.append(name)
@@ -152,9 +152,9 @@ class _Container(WorkspaceInstance):
         try:
             await self._request("start the workspace's container", lambda api: api.start(name))
             with explained("pass on the workspace's output"), anyio.fail_after(self._settings.daemon_timeout):
-                inside = Inside(await report.text(), kernel_to_compare(config, self._info))
-            inside.verify(may_write=file_systems(self._settings))
-            self._has_own_kernel = inside.has_own_kernel
+                self_report = SelfReport(await report.text(), kernel_to_compare(config, self._info))
+            self_report.verify(may_write=file_systems(self._settings))
+            self._has_own_kernel = self_report.has_own_kernel
         except BaseException:
             stream.close()
             raise
@@ -190,7 +190,7 @@ class _Container(WorkspaceInstance):
                 "gVisor, does not allow: put what the workspace needs into its image, or use another runtime"
             )
         image = await in_thread("prepare", build_image, abandon=True)
-        config = _locked(image, self._settings.runtime, [DENO, *arguments])
+        config = _container_config(image, self._settings.runtime, [DENO, *arguments])
         name = f"{self._name}-relay-{len(self._containers)}"
         found = await self._request("find the workspace", lambda api: api.inspect_container(self._name))
         # Podman would not let a container remove itself while another names it.
@@ -205,8 +205,8 @@ class _Container(WorkspaceInstance):
             self._memory_watch.cancel()
         if api is not None:
             await uninterrupted(in_thread("remove", lambda: self._remove(api)))
-        if self._lifeline is not None:
-            self._lifeline.close()
+        if self._main_stream is not None:
+            self._main_stream.close()
 
     def _remove(self, api: docker.APIClient) -> None:
         with api:
@@ -220,13 +220,13 @@ class _Container(WorkspaceInstance):
                     logging.getLogger("flowcage").warning("%s; `flowcage prune` removes what is left", error)
 
 
-class _Ignore:
+class _DiscardOutput:
     def received(self, channel: int, data: bytes) -> None: ...
 
     def ended(self) -> None: ...
 
 
-class _Report:
+class _ReportReader:
     """A receiver that takes a `reporting` command's report off the stream, and passes on the rest."""
 
     def __init__(self, receiver: Receiver) -> None:

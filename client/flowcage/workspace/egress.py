@@ -82,9 +82,9 @@ class Proxy:
             ["run", *DENO_FLAGS, *program, str(_PORT), str(_WINDOW), str(_PIECE)], relay
         )
         try:
-            await asyncio.wait([relay.ready, relay.over], timeout=_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([relay.ready, relay.finished], timeout=_SECONDS, return_when=asyncio.FIRST_COMPLETED)
             if not relay.ready.done():
-                raise unavailable(f"the relay for allow_hosts did not start: {one_line(relay.complaint, 500)}")
+                raise unavailable(f"the relay for allow_hosts did not start: {one_line(relay.error_text, 500)}")
         except BaseException:
             await relay.aclose()
             raise
@@ -95,7 +95,7 @@ class Proxy:
         with suppress(WorkflowError):
             for _ in range(_MOST_RESTARTS):
                 try:
-                    await asyncio.wait([relay.over])
+                    await asyncio.wait([relay.finished])
                 finally:
                     await relay.aclose()
                 relay = await self._start_relay()
@@ -117,19 +117,19 @@ class _Relay:
         self.allowlist = allowlist
         self.warn = warn
         self.ready = asyncio.get_running_loop().create_future()
-        self.over = asyncio.get_running_loop().create_future()
-        self.complaint = ""
+        self.finished = asyncio.get_running_loop().create_future()
+        self.error_text = ""
         self._buffer = bytearray()
         self._connections: dict[int, _Connection] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
     def received(self, channel: int, data: bytes) -> None:
         if channel != STDOUT:
-            self.complaint = (self.complaint + data.decode(errors="replace"))[:1000]
+            self.error_text = (self.error_text + data.decode(errors="replace"))[:1000]
             return
-        if not self.over.done():
+        if not self.finished.done():
             self._buffer += data
-        while len(self._buffer) >= _HEADER.size and not self.over.done():
+        while len(self._buffer) >= _HEADER.size and not self.finished.done():
             kind, number, size = _HEADER.unpack_from(self._buffer)
             if size > _PIECE:
                 self.ended()
@@ -146,13 +146,15 @@ class _Relay:
             self.ready.set_result(None)
         elif kind == _OPEN and connection is None and len(self._tasks) < 2 * _MOST_CONNECTIONS:
             connection = self._connections[number] = _Connection(self, number)
-            task = asyncio.create_task(self._carry(number, connection, len(self._tasks) >= _MOST_CONNECTIONS))
+            task = asyncio.create_task(
+                self._serve_connection(number, connection, len(self._tasks) >= _MOST_CONNECTIONS)
+            )
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
-        elif kind == _OPEN or (connection is not None and not connection.take(kind, data)):
+        elif kind == _OPEN or (connection is not None and not connection.receive(kind, data)):
             self.ended()
 
-    async def _carry(self, number: int, connection: "_Connection", one_too_many: bool) -> None:
+    async def _serve_connection(self, number: int, connection: "_Connection", one_too_many: bool) -> None:
         with suppress(OSError):
             if one_too_many:
                 self.warn(f"the workspace was refused a connection: it has {_MOST_CONNECTIONS} open")
@@ -166,8 +168,8 @@ class _Relay:
         await self.stream.write(_HEADER.pack(kind, number, len(data)) + data)
 
     def ended(self) -> None:
-        if not self.over.done():
-            self.over.set_result(None)
+        if not self.finished.done():
+            self.finished.set_result(None)
 
     async def aclose(self) -> None:
         self.ended()
@@ -185,7 +187,7 @@ class _Connection:
         self._credit = asyncio.BoundedSemaphore(_WINDOW)
         self._closed = asyncio.Event()
 
-    def take(self, kind: int, data: bytes) -> bool:
+    def receive(self, kind: int, data: bytes) -> bool:
         """Handle a frame from the relay. Returns False if it breaks the flow control."""
         try:
             if kind in (_DATA, _END):
@@ -228,12 +230,12 @@ class _Connection:
             await self._reply("502 Bad Gateway", f"flowcage could not connect: {error.strerror or 'timed out'}\n")
             return
         writer.write(request.partition(b"\r\n\r\n")[2])
-        upward = asyncio.create_task(self._upward(writer))
-        ends = [asyncio.create_task(self._downward(reader)), asyncio.create_task(self._closed.wait())]
+        upload = asyncio.create_task(self._upload(writer))
+        ends = [asyncio.create_task(self._download(reader)), asyncio.create_task(self._closed.wait())]
         try:
             await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
         finally:
-            for task in (upward, *ends):
+            for task in (upload, *ends):
                 task.cancel()
             writer.transport.abort()
 
@@ -241,14 +243,14 @@ class _Connection:
         body = text.encode()
         await self._write(b"HTTP/1.1 %s\r\nContent-Length: %d\r\n\r\n%s" % (status.encode(), len(body), body))
 
-    async def _upward(self, writer: asyncio.StreamWriter) -> None:
+    async def _upload(self, writer: asyncio.StreamWriter) -> None:
         with suppress(OSError):
             while data := await self._read():
                 writer.write(data)
                 await writer.drain()
             writer.write_eof()
 
-    async def _downward(self, reader: asyncio.StreamReader) -> None:
+    async def _download(self, reader: asyncio.StreamReader) -> None:
         with suppress(OSError):
             await self._write(b"HTTP/1.1 200 Connection established\r\n\r\n")
             while data := await reader.read(_PIECE):

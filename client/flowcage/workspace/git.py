@@ -87,7 +87,7 @@ class Git:
             )
         except OSError as error:
             raise unavailable(f"a workspace needs git on this machine ({error.filename}: {error.strerror})") from None
-        output, complaints = bytearray(), bytearray()
+        output, stderr = bytearray(), bytearray()
 
         async def feed() -> None:
             assert process.stdin is not None
@@ -99,7 +99,7 @@ class Git:
         async def listen() -> None:
             assert process.stderr is not None
             async for piece in process.stderr:
-                complaints.extend(piece[: 4096 - len(complaints)])
+                stderr.extend(piece[: 4096 - len(stderr)])
 
         verb = next(word for word in arguments if word != "-c" and "=" not in word)
         helpers = [asyncio.create_task(feed()), asyncio.create_task(listen())]
@@ -115,7 +115,7 @@ class Git:
                     return bytes(output)
             if process.returncode == -signal.SIGXFSZ:
                 raise TooMuchOutput("git wrote too large a file")
-            said = complaints.decode(errors="replace").strip().replace("\n", "; ")
+            said = stderr.decode(errors="replace").strip().replace("\n", "; ")
             raise GitFailed(one_line(said, 1000) or f"git {verb} failed or took too long")
         finally:
             if process.returncode is None:

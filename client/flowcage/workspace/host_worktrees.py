@@ -128,7 +128,7 @@ class _Worktree:
     async def create(self) -> Path:
         try:
             async with self._lock():
-                self._make_room()
+                self._create_parent()
                 self._is_begun = True
                 add = ("worktree", "add", "--quiet", "-b", self.branch, str(self.path), self.commit)
                 await uninterrupted(git(self.repository, *add))
@@ -143,7 +143,7 @@ class _Worktree:
         self.is_ready = True
         return self.path / self.subfolder
 
-    def _make_room(self) -> None:
+    def _create_parent(self) -> None:
         ignore = self.path.with_name(".gitignore")
         if not is_home(self.repository):
             _refuse_links(self.repository, ignore)

@@ -14,7 +14,7 @@ function send(kind, id, data = []) {
   output.write(frame);
 }
 
-async function carry(id, socket) {
+async function forward(id, socket) {
   const connection = { socket, credit: WINDOW, wake() {}, written: Promise.resolve() };
   connections.set(id, connection);
   send(OPEN, id);
@@ -45,7 +45,7 @@ async function readExactly(size) {
   return data;
 }
 
-async function obey() {
+async function readFrames() {
   while (true) {
     const header = new DataView((await readExactly(9)).buffer);
     const [kind, id, data] = [header.getUint8(0), header.getUint32(1), await readExactly(header.getUint32(5))];
@@ -63,6 +63,6 @@ async function obey() {
 
 const listener = Deno.listen({ hostname: "127.0.0.1", port });
 send(READY, 0);
-obey();
+readFrames();
 let lastId = 0;
-for await (const socket of listener) carry(++lastId, socket);
+for await (const socket of listener) forward(++lastId, socket);

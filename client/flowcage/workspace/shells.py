@@ -69,7 +69,7 @@ class Answer:
     timed_out: bool = False
 
     @property
-    def complaint(self) -> str:
+    def error_text(self) -> str:
         return one_line(str(self.stderr).strip()[-400:], 400) or f"status {self.status}"
 
 
@@ -83,7 +83,7 @@ def _line(*words: str) -> str:
 
 @cache
 def _library() -> str:
-    source = "".join(Path(__file__).with_name(name).read_text() for name in ("shell.sh", "journal.sh"))
+    source = "".join(Path(__file__).with_name(name).read_text() for name in ("shell.sh", "snapshots.sh"))
     return "\n".join(line for line in map(str.strip, source.splitlines()) if line and not line.startswith("#"))
 
 
@@ -99,7 +99,7 @@ class _Shell:
         self._unfinished: dict[int, bytes] = {}
         self._done = asyncio.Event()
         self._on_output: Callable[[], None] | None = None
-        self._unasked = 0
+        self._background_bytes = 0
 
     async def start(self, instance: WorkspaceInstance) -> None:
         self._stream = await instance.spawn(_BOOTSTRAP, self)
@@ -109,7 +109,7 @@ class _Shell:
             await self.ask("echo $$", answer, first=greeting)
         self.group = str(answer.stdout).strip()
         if answer.status != 0 or not self.group.isdecimal():
-            said = one_line(self.group) or answer.complaint
+            said = one_line(self.group) or answer.error_text
             raise died(await instance.diagnose() or f"no shell starts in it ({said})")
 
     async def ask(
@@ -141,8 +141,8 @@ class _Shell:
 
     def received(self, channel: int, data: bytes) -> None:
         if channel not in self._unfinished:
-            self._unasked += len(data)
-            if self._unasked > _BACKGROUND_BYTES:
+            self._background_bytes += len(data)
+            if self._background_bytes > _BACKGROUND_BYTES:
                 self.close()
             return
         text, mark, status = (self._unfinished[channel] + data).partition(self._mark)

@@ -36,7 +36,7 @@ async def out_of_memory(api: docker.APIClient, name: str) -> bool:
     """Wait for an out-of-memory kill in the container. Returns False if the daemon's event stream ends first."""
     query = urlencode({"since": 1, "filters": json.dumps({"container": [name], "event": ["oom"]})})
     with suppress(OSError, asyncio.IncompleteReadError, asyncio.LimitOverrunError):
-        reader, writer = await _dial(api)
+        reader, writer = await _open_connection(api)
         try:
             writer.write(f"GET /v{api.api_version}/events?{query} HTTP/1.1\r\nHost: docker\r\n\r\n".encode())
             return bool(await reader.readuntil(b'"Action":"oom"'))
@@ -48,7 +48,7 @@ async def out_of_memory(api: docker.APIClient, name: str) -> bool:
 async def _upgrade(
     api: docker.APIClient, path: str, body: str = ""
 ) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
-    reader, writer = await _dial(api)
+    reader, writer = await _open_connection(api)
     try:
         writer.write(
             f"POST /v{api.api_version}/{path} HTTP/1.1\r\nHost: docker\r\nConnection: Upgrade\r\nUpgrade: tcp\r\n"
@@ -76,7 +76,7 @@ async def _reason(reader: asyncio.StreamReader) -> str:
     return f" ({one_line(said, 500)})" if said else ""
 
 
-async def _dial(api: docker.APIClient) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+async def _open_connection(api: docker.APIClient) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
     adapter, url = api.get_adapter(api.base_url), urlsplit(api.base_url)
     if isinstance(adapter, UnixHTTPAdapter):
         return await asyncio.open_unix_connection(adapter.socket_path)

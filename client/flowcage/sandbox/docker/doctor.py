@@ -8,8 +8,8 @@ import anyio
 from flowcage.sandbox.docker.daemon import connect, explained, is_podman
 from flowcage.sandbox.docker.hardening import adapted, container_config, kernel_to_compare
 from flowcage.sandbox.docker.image import image_tag
-from flowcage.sandbox.docker.inside import reporting
 from flowcage.sandbox.docker.instance import DockerInstance
+from flowcage.sandbox.docker.self_report import reporting
 from flowcage.sandbox.findings import Finding
 from flowcage.sandbox.lanes import in_thread
 from flowcage.seam.limits import Limits
@@ -46,7 +46,7 @@ async def container_findings(image: str | None, runtime: str | None, daemon_time
         instance, seen = DockerInstance(api, Limits()), b""
         try:
             await instance.start(adapted(config, info))
-            inside = await instance.look_inside(kernel_to_compare(config, info))
+            self_report = await instance.look_inside(kernel_to_compare(config, info))
             with anyio.move_on_after(_PROBE_SECONDS):
                 while data := await instance.read():
                     seen += data
@@ -55,6 +55,6 @@ async def container_findings(image: str | None, runtime: str | None, daemon_time
     holds, claim = 0 < seen.count(b"forked") < pids, f"forking stops before {pids} processes"
     detail = claim if holds else f"expected, and not found: {claim}"
     return [
-        *inside.findings(),
+        *self_report.findings(),
         Finding("process limit", holds, detail, "enable the pids cgroup on the daemon's machine"),
     ]

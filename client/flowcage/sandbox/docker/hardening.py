@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from flowcage.sandbox.docker.daemon import is_podman
-from flowcage.sandbox.docker.inside import reporting
+from flowcage.sandbox.docker.self_report import reporting
 from flowcage.sandbox.ownership import owner_labels
 from flowcage.sandbox.runner import runner_command
 from flowcage.seam.errors import unavailable
@@ -15,10 +15,10 @@ _NOBODY = "65534:65534"
 # Deno sizes its thread pools by the CPUs that it may use, and the quota below makes that one.
 _PIDS = 64
 CPU_PERIOD = 100_000
-_COVER = "ro,noexec,nosuid,nodev"
+_MASK_OPTIONS = "ro,noexec,nosuid,nodev"
 # These paths get an empty read-only mount. Podman would mount the first three writable, and the machine's
 # subscription keys at the last. gVisor adds a /tmp too.
-_COVERED = dict.fromkeys(("/tmp", "/var/tmp", "/run", "/run/secrets"), _COVER)
+_MASKED_PATHS = dict.fromkeys(("/tmp", "/var/tmp", "/run", "/run/secrets"), _MASK_OPTIONS)
 _PROXY_VARIABLES = [spell(f"{kind}_proxy") for kind in ("http", "https", "ftp", "no") for spell in (str, str.upper)]
 _SETTING_NAMES = {
     "Memory": "memory limit",
@@ -34,7 +34,7 @@ def container_config(image: str, limits: Limits, runtime: str | None) -> dict[st
         "NetworkMode": "none",
         "IpcMode": "none",
         "ReadonlyRootfs": True,
-        "Tmpfs": dict(_COVERED),
+        "Tmpfs": dict(_MASKED_PATHS),
         "Privileged": False,
         "CapDrop": ["ALL"],
         "SecurityOpt": ["no-new-privileges"],
@@ -73,7 +73,7 @@ def adapted(config: Mapping[str, Any], info: Mapping[str, Any]) -> dict[str, Any
     host_config = dict(config["HostConfig"])
     if info.get("CgroupVersion") == "1" and "crun" in _runtime(config, info):
         # On cgroup v1, crun leaves the folder that holds the controllers writable.
-        host_config["Tmpfs"] = host_config["Tmpfs"] | {"/sys/fs/cgroup": _COVER}
+        host_config["Tmpfs"] = host_config["Tmpfs"] | {"/sys/fs/cgroup": _MASK_OPTIONS}
     # Podman passes its own proxy variables into the container, and they may hold a password.
     blanked = {"Env": [f"{name}=" for name in _PROXY_VARIABLES]} if is_podman(info) else {}
     return {**config, **blanked, "HostConfig": host_config}
@@ -104,7 +104,7 @@ def verify_container(wanted: Mapping[str, Any], inspected: Mapping[str, Any], wa
 
     A daemon that lacks a cgroup controller drops that limit with only a warning, and it may not show from inside.
     """
-    actual = _in_dockers_words(inspected["HostConfig"])
+    actual = _normalized(inspected["HostConfig"])
     dropped = [
         f"runtime {value}" if key == "Runtime" else _SETTING_NAMES.get(key, key)
         for key, value in wanted["HostConfig"].items()
@@ -119,7 +119,7 @@ def verify_container(wanted: Mapping[str, Any], inspected: Mapping[str, Any], wa
         raise unavailable("the image declares a volume, which a script could fill; use an image without one")
 
 
-def _in_dockers_words(host_config: Mapping[str, Any]) -> dict[str, Any]:
+def _normalized(host_config: Mapping[str, Any]) -> dict[str, Any]:
     """Convert Podman's spelling of settings to Docker's. The container's own report shows that they took effect."""
     ulimits = host_config.get("Ulimits") or ()
     return {

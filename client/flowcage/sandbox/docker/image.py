@@ -26,7 +26,7 @@ from flowcage.seam.text import one_line
 _DOCKERFILE = ASSETS / "Dockerfile.runner"
 _BUILD_SECONDS = 600
 _LINES_SHOWN = 10
-_BUILDER_REMARK = re.compile(r"-+> |Removing intermediate container")
+_BUILDER_NOISE = re.compile(r"-+> |Removing intermediate container")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 # Podman reports Go's names for architectures, and Docker the kernel's.
 _MACHINES = {"amd64": "x86_64", "arm64": "aarch64"}
@@ -84,7 +84,7 @@ def build_on(api: docker.APIClient, tag: str | None = None, base: str | None = N
             if line.lower().startswith("step "):
                 _progress.info("%s", one_line(line, 80))
                 step_output.clear()
-            elif line and not _BUILDER_REMARK.match(line):
+            elif line and not _BUILDER_NOISE.match(line):
                 step_output.extend(_COLOUR.sub("", line).splitlines())
     return tag
 

@@ -13,7 +13,7 @@ from flowcage.sandbox.base import SandboxInstance
 from flowcage.sandbox.docker.attach import STDOUT, Demultiplexer, attach, out_of_memory
 from flowcage.sandbox.docker.daemon import explained
 from flowcage.sandbox.docker.hardening import verify_container
-from flowcage.sandbox.docker.inside import REPORT_BYTES, REPORT_END, Inside
+from flowcage.sandbox.docker.self_report import REPORT_BYTES, REPORT_END, SelfReport
 from flowcage.sandbox.lanes import in_thread
 from flowcage.sandbox.runner import HEARTBEAT_ANSWER, HEARTBEAT_SIGNAL, KILLED, StderrTail, explain_exit, stderr_flood
 from flowcage.seam.errors import ErrorCode, WorkflowError, unavailable
@@ -53,7 +53,7 @@ class DockerInstance(SandboxInstance):
         self._may_exist = True
         create_container(self._api, self.name, config)
 
-    async def look_inside(self, daemon_kernel: str | None) -> Inside:
+    async def look_inside(self, daemon_kernel: str | None) -> SelfReport:
         """Read the report that a `reporting` command prints first. Later output is kept for `read`."""
         seen = b""
         with explained("pass on the container's output"), anyio.fail_after(self._api.timeout):
@@ -65,12 +65,12 @@ class DockerInstance(SandboxInstance):
         report, ended, self._unread = seen.partition(REPORT_END)
         if not ended:
             raise unavailable(f"the container did not start: {await self.diagnose() or 'its shell gave no report'}")
-        inside = Inside(report.decode(errors="replace"), daemon_kernel)
-        if inside.has_own_kernel:
+        self_report = SelfReport(report.decode(errors="replace"), daemon_kernel)
+        if self_report.has_own_kernel:
             # Such a kernel uses CPU time even while the runner is idle.
             self.busy_core_share = 0.1
             self._memory_watch = asyncio.create_task(self._watch_memory())
-        return inside
+        return self_report
 
     async def _watch_memory(self) -> None:
         """Cut the connection after an out-of-memory kill, since gVisor may hang when a part of it is killed."""

@@ -26,8 +26,8 @@ from kubernetes.aio.client.configuration import Configuration
 from kubernetes.aio.client.rest import RESTClientObject
 from kubernetes.aio.config import incluster_config, kube_config
 
+from flowcage.sandbox.kubernetes.errors import Permission, Refused, Unreachable, forbidden
 from flowcage.sandbox.kubernetes.pod import HostPod, Json
-from flowcage.sandbox.kubernetes.refusals import Permission, Refused, Unreachable, forbidden
 from flowcage.sandbox.kubernetes.stream import ExecStream
 from flowcage.seam.errors import describe, unavailable
 from flowcage.seam.text import one_line
@@ -66,7 +66,7 @@ class CredentialCache:
     async def get(self) -> Credentials:
         return self._fresh() or await asyncio.to_thread(self._reload)
 
-    def forget(self, rejected: Credentials) -> None:
+    def invalidate(self, rejected: Credentials) -> None:
         if self._latest is rejected:
             self._latest = None
 
@@ -261,15 +261,15 @@ class Api:
             except (aiohttp.ClientError, TimeoutError) as error:
                 raise Unreachable(credentials.server, describe(error)) from error
             if reply.status == HTTPStatus.UNAUTHORIZED and attempt == 1:
-                self.credentials.forget(credentials)
+                self.credentials.invalidate(credentials)
             # The server is shedding load, or lost a race to update the quota. It did nothing, so a retry is safe.
             elif reply.status in (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.CONFLICT) and attempt < _ATTEMPTS:
-                await asyncio.sleep(_pause(attempt, reply.headers.get("Retry-After", "")))
+                await asyncio.sleep(_retry_delay(attempt, reply.headers.get("Retry-After", "")))
             else:
                 raise refusal
 
 
-def _pause(attempt: int, retry_after: str) -> float:
+def _retry_delay(attempt: int, retry_after: str) -> float:
     asked = min(int(retry_after), _LONGEST_RETRY_AFTER) if retry_after.isdecimal() else 0
     return max(0.1 * 2.0**attempt, asked) * random.uniform(1, 2)
 

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 import anyio
 
 from flowcage.sandbox.findings import Finding
+from flowcage.sandbox.kubernetes.errors import MANIFESTS, Permission, Refused
 from flowcage.sandbox.kubernetes.isolation import gap_in_policies
 from flowcage.sandbox.kubernetes.pod import NAME_LABEL, RUNNER, RUNNER_NAME, HostPod, runner_pod
-from flowcage.sandbox.kubernetes.refusals import MANIFESTS, Permission, Refused
 from flowcage.sandbox.kubernetes.sandbox import KubernetesSandbox
 from flowcage.sandbox.kubernetes.settings import KubernetesSettings
 from flowcage.seam.errors import WorkflowError
@@ -23,7 +23,7 @@ _NEEDED = (
 )
 _HTTP2_PREFACE = b"PRI * HTTP/2.0"
 _RUNNER_SECONDS = 30
-_ONLY_THE_CLUSTER_KNOWS = (
+_UNVERIFIABLE = (
     Finding(
         "network plugin",
         None,
@@ -56,7 +56,7 @@ async def checks(sandbox: KubernetesSandbox) -> list[Finding]:
             await _from_manifests("network policy", _network_policy(api)),
             await _from_manifests("quota", _quota(api)),
         ]
-    return [*findings, await _runner(sandbox), *_ownership(credentials.host_pod, settings), *_ONLY_THE_CLUSTER_KNOWS]
+    return [*findings, await _runner(sandbox), *_ownership(credentials.host_pod, settings), *_UNVERIFIABLE]
 
 
 async def _from_manifests(name: str, check: Awaitable[tuple[bool, str]]) -> Finding:
@@ -108,14 +108,14 @@ async def _runner(sandbox: KubernetesSandbox) -> Finding:
     except WorkflowError as error:
         return Finding("runner", False, error.message)
     try:
-        heard = b""
+        received = b""
         with anyio.move_on_after(_RUNNER_SECONDS):
-            while len(heard) < len(_HTTP2_PREFACE):
+            while len(received) < len(_HTTP2_PREFACE):
                 data = await instance.read()
                 if not data:
                     break
-                heard += data
-        if heard.startswith(_HTTP2_PREFACE):
+                received += data
+        if received.startswith(_HTTP2_PREFACE):
             return Finding("runner", True, f"a pod of {sandbox._settings.image} started and answered")
         detail = str(await instance.diagnose() or "the pod started, but no runner answered")
         return Finding("runner", False, detail, "build the image with `flowcage image build`")

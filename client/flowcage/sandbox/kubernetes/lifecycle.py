@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING
 
 import anyio
 
+from flowcage.sandbox.kubernetes.errors import Refused
 from flowcage.sandbox.kubernetes.isolation import require_unloosened
 from flowcage.sandbox.kubernetes.pod import CONTAINER, NAME_LABEL, RUNNER_NAME, Json, Role
-from flowcage.sandbox.kubernetes.refusals import Refused
 from flowcage.sandbox.ownership import ABANDONED_SECONDS, owner_is_dead
 from flowcage.seam.errors import ErrorCode, WorkflowError, describe, unavailable
 from flowcage.seam.text import one_line
@@ -30,7 +30,7 @@ LAST_STATUS_SECONDS = 60
 """How long to wait for the status of a pod whose container was killed. The node first stops the whole pod."""
 
 _PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName")
-_HOPELESS = ("ErrImagePull", "ErrImageNeverPull", "InvalidImageName", "CreateContainerConfigError")
+_PERMANENT_FAILURES = ("ErrImagePull", "ErrImageNeverPull", "InvalidImageName", "CreateContainerConfigError")
 
 
 class OwnedPod:
@@ -107,27 +107,27 @@ def has_stopped(pod: Json | None) -> bool:
 
 
 def was_oom_killed(pod: Json | None) -> bool:
-    return pod is not None and _laggard(pod).get("state", {}).get("terminated", {}).get("reason") == "OOMKilled"
+    return pod is not None and _idle_container(pod).get("state", {}).get("terminated", {}).get("reason") == "OOMKilled"
 
 
 def cannot_start(pod: Json | None) -> bool:
     """Whether the pod will never start. An unschedulable pod still may, since a node can come free or be added."""
-    if pod is None or has_stopped(pod) or _laggard(pod).get("lastState"):
+    if pod is None or has_stopped(pod) or _idle_container(pod).get("lastState"):
         return True
-    waiting = _laggard(pod).get("state", {}).get("waiting", {})
+    waiting = _idle_container(pod).get("state", {}).get("waiting", {})
     # A new node that gets many pods at once throttles its own pulls, and tries again.
-    return waiting.get("reason") in _HOPELESS and "QPS exceeded" not in waiting.get("message", "")
+    return waiting.get("reason") in _PERMANENT_FAILURES and "QPS exceeded" not in waiting.get("message", "")
 
 
 def why_not_started(role: Role, pod: Json | None, timeout_ms: int) -> str:
     if outside := stopped_from_outside(role, pod):
         return outside.message
     assert pod is not None
-    name, laggard = pod["metadata"]["name"], _laggard(pod)
+    name, container = pod["metadata"]["name"], _idle_container(pod)
     images = {
         each["name"]: each["image"] for each in (*pod["spec"]["containers"], *pod["spec"].get("initContainers", ()))
     }
-    image, state = images.get(laggard.get("name")), laggard.get("lastState") or laggard.get("state", {})
+    image, state = images.get(container.get("name")), container.get("lastState") or container.get("state", {})
     scheduled = _condition(pod, "PodScheduled")
     if scheduled.get("status") == "False":
         return (
@@ -140,9 +140,9 @@ def why_not_started(role: Role, pod: Json | None, timeout_ms: int) -> str:
             f"and check its name and image_pull_secrets ({_reason(state['waiting'])})"
         )
     if "terminated" in state:
-        need = "was made by `flowcage image build`" if laggard["name"] == CONTAINER else "has /bin/sh, and was built"
+        need = "was made by `flowcage image build`" if container["name"] == CONTAINER else "has /bin/sh, and was built"
         return (
-            f"the {laggard['name']}'s container stopped as it started: check that {image} {need} "
+            f"the {container['name']}'s container stopped as it started: check that {image} {need} "
             f"for the nodes' architecture ({_reason(state['terminated'])})"
         )
     if cannot_start(pod):
@@ -181,7 +181,7 @@ def _containers(pod: Json) -> list[Json]:
     return [*pod["status"].get("containerStatuses", ()), *pod["status"].get("initContainerStatuses", ())]
 
 
-def _laggard(pod: Json) -> Json:
+def _idle_container(pod: Json) -> Json:
     """Return the status of a container that is not running, preferring one that is not just waiting for another."""
     idle = [each for each in _containers(pod) if "running" not in each["state"]]
     return min(idle, key=lambda each: each["state"].get("waiting", {}).get("reason") == "PodInitializing", default={})

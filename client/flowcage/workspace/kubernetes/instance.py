@@ -16,8 +16,15 @@ from flowcage.seam.errors import WorkflowError, unavailable
 from flowcage.seam.limits import MIB
 from flowcage.seam.text import one_line
 from flowcage.workspace.instance import STDOUT, Receiver, Stream, WorkspaceInstance, file_systems
-from flowcage.workspace.kubernetes.pod import KEEPER, LIFELINE, SIDECAR, WORKSPACE, limited, workspace_pod
-from flowcage.workspace.kubernetes.walls import require_bounded_files, require_no_network
+from flowcage.workspace.kubernetes.isolation_checks import require_bounded_files, require_no_network
+from flowcage.workspace.kubernetes.pod import (
+    MAIN_CONTAINER,
+    SIDECAR,
+    STOP_ON_DISCONNECT,
+    WORKSPACE,
+    limited,
+    workspace_pod,
+)
 from flowcage.workspace.shells import Output, died
 
 if TYPE_CHECKING:
@@ -25,7 +32,7 @@ if TYPE_CHECKING:
     from flowcage.workspace.kubernetes.workspace import KubernetesWorkspace
 
 # An exec that fails is accepted like any other. So each program first sends a byte, to show that it has started.
-_ANNOUNCED = ("/bin/sh", "-c", 'printf . && exec "$@"', "sh")
+_SIGNAL_START = ("/bin/sh", "-c", 'printf . && exec "$@"', "sh")
 _EXEC_SECONDS = 60
 _KILL_SECONDS = 10
 _RETRY_SECONDS = 1
@@ -37,9 +44,9 @@ class PodInstance(WorkspaceInstance):
         self._connect = connect
         self._name = f"flowcage-workspace-{secrets.token_hex(8)}"
         self._pod: lifecycle.OwnedPod | None = None
-        self._lifeline = _Collector()
+        self._main_stream = _Collector()
         self._programs: set[_Program] = set()
-        self._last_look: asyncio.Task[str | None] | None = None
+        self._last_status: asyncio.Task[str | None] | None = None
         self._removal: asyncio.Task[None] | None = None
         self._is_removed = False
 
@@ -48,45 +55,45 @@ class PodInstance(WorkspaceInstance):
         self._pod = pod = lifecycle.OwnedPod(self._connect(), self._name, WORKSPACE)
         asked = workspace_pod(self._name, settings, (await pod.api.credentials.get()).host_pod)
         running = await pod.start(asked, settings.start_timeout_ms)
-        await self._exec(KEEPER, LIFELINE, self._lifeline)
+        await self._exec(MAIN_CONTAINER, STOP_ON_DISCONNECT, self._main_stream)
         await require_bounded_files(file_systems(settings), self._output)
         await require_no_network(pod.api, running["metadata"]["labels"], self._output)
 
     async def _output(self, container: str, arguments: Sequence[str]) -> str:
-        said = _Collector()
-        program = await self._exec(container, arguments, said)
+        output = _Collector()
+        program = await self._exec(container, arguments, output)
         with anyio.move_on_after(_EXEC_SECONDS):
-            await said.over.wait()
+            await output.finished.wait()
         if program.stream.exit_status != 0:
-            cause = one_line(str(said.stderr), 500) or "it was cut off"
-            fix = ": check that runner_image was made by `flowcage image build`" if container == KEEPER else ""
+            cause = one_line(str(output.stderr), 500) or "it was cut off"
+            fix = ": check that runner_image was made by `flowcage image build`" if container == MAIN_CONTAINER else ""
             raise unavailable(f"the trial of the {container}'s container in pod {self._name} failed{fix} ({cause})")
-        return str(said.stdout)
+        return str(output.stdout)
 
     async def spawn(self, arguments: Sequence[str], receiver: Receiver) -> Stream:
         return await self._spawn(SIDECAR, limited(self._settings, arguments), receiver)
 
     async def spawn_deno(self, arguments: Sequence[str], receiver: Receiver) -> Stream:
-        return await self._spawn(KEEPER, [DENO, *arguments], receiver)
+        return await self._spawn(MAIN_CONTAINER, [DENO, *arguments], receiver)
 
     async def _spawn(self, container: str, arguments: Sequence[str], receiver: Receiver) -> Stream:
         """Start a program, retrying while the sidecar restarts. On cgroup v2 an OOM kill ends the whole container."""
         deadline = anyio.current_time() + self._settings.start_timeout_ms / 1000
-        while not self._lifeline.over.is_set():
+        while not self._main_stream.finished.is_set():
             try:
                 return await self._exec(container, arguments, receiver)
             except WorkflowError as error:
                 if anyio.current_time() > deadline:
                     raise died(error.message) from None
             with anyio.move_on_after(_RETRY_SECONDS):
-                await self._lifeline.over.wait()
+                await self._main_stream.finished.wait()
         raise await self._why_it_ended()
 
     async def _exec(self, container: str, arguments: Sequence[str], receiver: Receiver) -> "_Program":
         # Each program gets its own connection, which can be dropped even while the program reads nothing.
         api = self._connect()
         try:
-            stream = await api.exec(self._name, container, [*_ANNOUNCED, *arguments])
+            stream = await api.exec(self._name, container, [*_SIGNAL_START, *arguments])
             first = b""
             with anyio.move_on_after(_EXEC_SECONDS):
                 first = await stream.read()
@@ -106,11 +113,11 @@ class PodInstance(WorkspaceInstance):
         assert pod is not None
         if self._removal is None:
             # Commands that wait together share one answer, and `destroy` ends the wait.
-            self._last_look = self._last_look or asyncio.create_task(self._await_last_status(pod))
-            await asyncio.wait([self._last_look])
-        if self._last_look is None or self._last_look.cancelled():
+            self._last_status = self._last_status or asyncio.create_task(self._await_last_status(pod))
+            await asyncio.wait([self._last_status])
+        if self._last_status is None or self._last_status.cancelled():
             return died("its pod was removed")
-        cause = self._last_look.result() or "the API server, the node or a proxy between them closed it"
+        cause = self._last_status.result() or "the API server, the node or a proxy between them closed it"
         if outside := lifecycle.stopped_from_outside(WORKSPACE, pod.latest):
             return WorkflowError(outside.code, died(outside.message).message)
         return died(f"the connection to pod {self._name} was lost ({one_line(cause, 600)})")
@@ -129,10 +136,10 @@ class PodInstance(WorkspaceInstance):
         await uninterrupted(self._removal)
 
     async def _remove(self) -> None:
-        is_connected = bool(self._programs) and not self._lifeline.over.is_set()
-        self._lifeline.over.set()
-        if self._last_look is not None:
-            self._last_look.cancel()
+        is_connected = bool(self._programs) and not self._main_stream.finished.is_set()
+        self._main_stream.finished.set()
+        if self._last_status is not None:
+            self._last_status.cancel()
         if is_connected:
             # Kill the commands now, since the node takes some seconds to stop a deleted pod.
             with suppress(WorkflowError), anyio.move_on_after(_KILL_SECONDS):
@@ -149,20 +156,20 @@ class PodInstance(WorkspaceInstance):
 class _Collector:
     def __init__(self) -> None:
         self.stdout, self.stderr = Output(MIB), Output(4096)
-        self.over = asyncio.Event()
+        self.finished = asyncio.Event()
 
     def received(self, channel: int, data: bytes) -> None:
         (self.stdout if channel == STDOUT else self.stderr).add(data)
 
     def ended(self) -> None:
-        self.over.set()
+        self.finished.set()
 
 
 class _Program(Stream):
     def __init__(self, api: "Api", stream: ExecStream, first: bytes, receiver: Receiver) -> None:
         self.stream = stream
         self._reading = asyncio.create_task(self._read(first, receiver))
-        self.task = asyncio.create_task(self._then_hang_up(api, receiver))
+        self.task = asyncio.create_task(self._close_when_read(api, receiver))
 
     async def _read(self, first: bytes, receiver: Receiver) -> None:
         if first:
@@ -171,7 +178,7 @@ class _Program(Stream):
             while piece := await self.stream.next_piece():
                 receiver.received(*piece)
 
-    async def _then_hang_up(self, api: "Api", receiver: Receiver) -> None:
+    async def _close_when_read(self, api: "Api", receiver: Receiver) -> None:
         try:
             await asyncio.wait([self._reading])
         finally:

@@ -15,19 +15,19 @@ if TYPE_CHECKING:
     from flowcage.workspace.kubernetes.workspace import KubernetesWorkspace
 
 WORKSPACE = Role("workspace", "lifetime_ms")
-KEEPER, SIDECAR = CONTAINER, "workspace"
+MAIN_CONTAINER, SIDECAR = CONTAINER, "workspace"
 # Runs in the main container, and stops it when the host's stream ends.
-LIFELINE = ("/bin/sh", "-c", "while read -r _; do :; done; kill -USR1 1")
+STOP_ON_DISCONNECT = ("/bin/sh", "-c", "while read -r _; do :; done; kill -USR1 1")
 
-_KEEPER_MB, _KEEPER_WITH_RELAY_MB = 64, 256
+_MAIN_MB, _MAIN_WITH_RELAY_MB = 64, 256
 # The output is discarded so that commands cannot write to the node's logs. Waiting for the subshell reaps orphans.
 _FIRST_PROCESS = "exec >/dev/null 2>&1; until (read -r _); [ $? = 1 ]; do :; done"
 
 
 def workspace_pod(name: str, settings: "KubernetesWorkspace", host: HostPod | None) -> Json:
-    keeper_mb = _KEEPER_WITH_RELAY_MB if settings.allow_hosts else _KEEPER_MB
-    keeper = locked_container(KEEPER, settings.runner_image, IDLE, keeper_mb)
-    pod = locked_pod(name, settings, host, keeper, settings.lifetime_ms / 1000)
+    main_mb = _MAIN_WITH_RELAY_MB if settings.allow_hosts else _MAIN_MB
+    main = locked_container(MAIN_CONTAINER, settings.runner_image, IDLE, main_mb)
+    pod = locked_pod(name, settings, host, main, settings.lifetime_ms / 1000)
     pod["metadata"]["labels"]["app.kubernetes.io/component"] = WORKSPACE.name
     pod["spec"] |= {
         "initContainers": [_sidecar(settings)],

@@ -1,6 +1,6 @@
 // Says whether this pod's network is "open" or "closed", by trying the one address that every pod is given: the API
 // server's. A policy may take a moment to cover a new pod, so an open network is tried again. See isolation_checks.py.
-const [patienceMs, silenceMs] = Deno.args.map(Number);
+const [retryMs, silenceMs] = Deno.args.map(Number);
 const hostname = Deno.env.get("KUBERNETES_SERVICE_HOST");
 const port = Number(Deno.env.get("KUBERNETES_SERVICE_PORT"));
 const BLOCKED = ["EACCES", "ECONNREFUSED", "EHOSTUNREACH", "ENETUNREACH", "EPERM", "ETIMEDOUT"];
@@ -24,6 +24,6 @@ async function silence() {
 
 if (!hostname || !port) throw new Error("the pod was given no address of the API server");
 let open;
-while ((open = await Promise.race([connects(), silence()])) && performance.now() < patienceMs) await sleep(250);
+while ((open = await Promise.race([connects(), silence()])) && performance.now() < retryMs) await sleep(250);
 console.log(open ? "open" : "closed");
 Deno.exit();

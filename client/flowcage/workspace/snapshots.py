@@ -19,14 +19,14 @@ _WORKTREE_GONE = 3
 _PATHS_AT_ONCE = 2000
 _FEW_PATHS = 50
 _LEAST_FILE_BYTES = 1024
-_JOURNAL_TO_CHANGES = 4
+_STORED_TO_CHANGES_RATIO = 4
 
 
 class DiskFull(WorkflowError):
     pass
 
 
-class CopyJournal:
+class SnapshotRecorder:
     """Tracks a workspace's state and makes its snapshots.
 
     It allows one caller at a time. All that it reads from the workspace is untrusted.
@@ -39,7 +39,7 @@ class CopyJournal:
         self.state: State = {}
         """The workspace's state when it was last scanned."""
         self._stored: State = {}
-        self._unsure: set[str] = set()
+        self._unconfirmed: set[str] = set()
         """The keys of a snapshot that may or may not have been stored. The next snapshot repeats them."""
         self._stored_bytes = 0
         self._base_files = ""
@@ -49,20 +49,20 @@ class CopyJournal:
     def trees(self) -> list[str]:
         return [key.removeprefix("files:") for key in self.state if key.startswith("files:")]
 
-    async def do(self, action: str, *words: str, stdin: bytes | memoryview = b"") -> str:
+    async def call(self, action: str, *words: str, stdin: bytes | memoryview = b"") -> str:
         answer = await self._shells.call(*words, stdin=stdin)
         self._check(action, answer)
         return os.fsdecode(bytes(answer.stdout)).strip()
 
     async def object_id(self, action: str, *words: str) -> str:
-        oid = await self.do(action, *words)
+        oid = await self.call(action, *words)
         if not _OID.fullmatch(oid):
             raise unavailable(f"cannot {action}: git gave {one_line(oid)!r}")
         return oid
 
     def _check(self, action: str, answer: Answer) -> None:
         if answer.stdout.dropped:
-            raise self._too_much(f"cannot {action}: there are too many files or branches")
+            raise self._size_error(f"cannot {action}: there are too many files or branches")
         if answer.status == 0:
             return
         if re.search("No space left|Out of diskspace|unable to write", str(answer.stderr)):
@@ -70,9 +70,9 @@ class CopyJournal:
                 ErrorCode.SIZE_LIMIT,
                 f"cannot {action}: the workspace's disk is full; raise its disk_mb ({self._settings.disk_mb})",
             )
-        raise unavailable(f"cannot {action}: {answer.complaint}")
+        raise unavailable(f"cannot {action}: {answer.error_text}")
 
-    def _too_much(self, what: str) -> WorkflowError:
+    def _size_error(self, what: str) -> WorkflowError:
         return WorkflowError(
             ErrorCode.SIZE_LIMIT,
             f"{what}; have git ignore what is generated, or raise the workspace's max_changes_mb "
@@ -84,11 +84,11 @@ class CopyJournal:
         for warning in base.warnings:
             self._warn(warning)
         action = "copy the folder into the workspace"
-        await self.do(action, "create", base.object_format, stdin="\n".join(base.shallow).encode())
-        await self.do(action, "add_base", "pack", stdin=pack[: base.pack_bytes])
-        await self.do(action, "add_base", "idx", stdin=pack[base.pack_bytes :])
+        await self.call(action, "create", base.object_format, stdin="\n".join(base.shallow).encode())
+        await self.call(action, "add_base", "pack", stdin=pack[: base.pack_bytes])
+        await self.call(action, "add_base", "idx", stdin=pack[base.pack_bytes :])
         for blob in snapshots:
-            await self.do(action, "add_snapshot", stdin=Snapshot.decode(blob)[1])
+            await self.call(action, "add_snapshot", stdin=Snapshot.decode(blob)[1])
         self.state = final_state(base, snapshots)
         self._stored, self._stored_bytes = dict(self.state), sum(map(len, snapshots))
         self._base_files = base.state["files:."]
@@ -96,41 +96,41 @@ class CopyJournal:
 
     async def undo_since_stored(self) -> None:
         """Put back the stored files and branches. Ignored files stay."""
-        await self.observe(self.trees)
+        await self.scan(self.trees)
         extra = [key for key in self.state if key.startswith("refs/") and key not in self._stored]
-        await self.do("restore the branches", "set_refs", stdin=os.fsencode("".join(f"delete {r}\n" for r in extra)))
+        await self.call("restore the branches", "set_refs", stdin=os.fsencode("".join(f"delete {r}\n" for r in extra)))
         self.state = dict(self._stored)
         await self._restore_state()
 
     async def _restore_state(self) -> None:
         refs = "".join(f"update {key} {oid}\n" for key, oid in self.state.items() if key.startswith("refs/"))
-        await self.do("restore the branches", "set_refs", stdin=os.fsencode(refs))
+        await self.call("restore the branches", "set_refs", stdin=os.fsencode(refs))
         for tree in self.trees:
             await self.check_out(tree, *(self.state[f"{part}:{tree}"] for part in ("head", "staged", "files")))
 
     async def check_out(self, tree: str, head: str, staged: str, files: str) -> None:
         action = "check out the folder's files" if tree == "." else "make a worktree"
-        await self.do(action, "restore", tree, head, staged, files)
+        await self.call(action, "restore", tree, head, staged, files)
         self.state |= {f"head:{tree}": head, f"staged:{tree}": staged, f"files:{tree}": files}
 
     def forget(self, tree: str) -> None:
         self.state = {key: value for key, value in self.state.items() if not key.endswith(f":{tree}")}
         self._new_files.pop(tree, None)
 
-    async def observe(self, trees: Iterable[str]) -> None:
+    async def scan(self, trees: Iterable[str]) -> None:
         for tree in trees:
             if f"files:{tree}" in self.state:
-                await self._observe_tree(tree)
+                await self._scan_tree(tree)
         answer = await self._shells.call("list_refs", limit=4 * MIB)
         if answer.status != 0:
-            self._warn(f"the workspace's repository is broken, so only its files are kept: {answer.complaint}")
+            self._warn(f"the workspace's repository is broken, so only its files are kept: {answer.error_text}")
             return
         self._check("list the workspace's branches", answer)
         lines = (line.partition(" ") for line in os.fsdecode(bytes(answer.stdout)).split("\n"))
         refs = {name: oid for oid, _, name in lines if _OID.fullmatch(oid) and _REF.fullmatch(name)}
         self.state = {key: value for key, value in self.state.items() if not key.startswith("refs/")} | refs
 
-    async def _observe_tree(self, tree: str) -> None:
+    async def _scan_tree(self, tree: str) -> None:
         action = "record the workspace's files"
         answer = await self._shells.call("scan", tree)
         if answer.status == _WORKTREE_GONE and tree != ".":
@@ -174,7 +174,7 @@ class CopyJournal:
             pathspecs = [".", *(f":(exclude,{'glob' if path == '*' else 'literal'}){path}" for path in left_out)]
             answer = await self._shells.call("add_files", tree, option, stdin=join_paths(pathspecs))
             if answer.status == 1:
-                notes.append(f"files that git could not read: {answer.complaint}")
+                notes.append(f"files that git could not read: {answer.error_text}")
             else:
                 self._check("record the workspace's files", answer)
         if notes:
@@ -192,7 +192,7 @@ class CopyJournal:
 
     async def prepare_snapshot(self) -> bytes | None:
         """Return a snapshot of what has changed since the last stored one. Call `snapshot_stored` once it is stored."""
-        keys = self._unsure | {key for key, _ in self.state.items() ^ self._stored.items()}
+        keys = self._unconfirmed | {key for key, _ in self.state.items() ^ self._stored.items()}
         if not keys:
             return None
         entries = {key: self.state.get(key) for key in keys}
@@ -203,16 +203,16 @@ class CopyJournal:
         most = self._settings.max_changes_mb * MIB
         answer = await self._shells.call("pack", *sorted(similar)[:10], stdin=request.encode(), limit=2 * most)
         if answer.stdout.dropped:
-            raise self._too_much("the commits and staged files in the workspace are too large to keep")
+            raise self._size_error("the commits and staged files in the workspace are too large to keep")
         self._check("record the workspace's files", answer)
         blob = Snapshot(entries=entries, max_changes_mb=self._settings.max_changes_mb).encode(bytes(answer.stdout))
-        if self._stored_bytes + len(blob) > _JOURNAL_TO_CHANGES * most:
-            raise self._too_much(f"the run has stored {_JOURNAL_TO_CHANGES} times its limit of changes")
-        self._unsure = keys
+        if self._stored_bytes + len(blob) > _STORED_TO_CHANGES_RATIO * most:
+            raise self._size_error(f"the run has stored {_STORED_TO_CHANGES_RATIO} times its limit of changes")
+        self._unconfirmed = keys
         return blob
 
     def snapshot_stored(self, blob: bytes) -> None:
-        self._stored, self._unsure = dict(self.state), set()
+        self._stored, self._unconfirmed = dict(self.state), set()
         self._stored_bytes += len(blob)
 
 

@@ -40,7 +40,7 @@ def reporting(command: Sequence[str], shell: str = "/bin/sh") -> list[str]:
 
 
 @dataclass(frozen=True)
-class Inside:
+class SelfReport:
     """The text of a container's report, and the checks on it."""
 
     report: str

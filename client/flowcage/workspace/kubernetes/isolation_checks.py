@@ -5,17 +5,17 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 
+from flowcage.sandbox.kubernetes.errors import MANIFESTS
 from flowcage.sandbox.kubernetes.isolation import gap_in_policies
-from flowcage.sandbox.kubernetes.refusals import MANIFESTS
 from flowcage.sandbox.runner import DENO, DENO_FLAGS
 from flowcage.seam.errors import unavailable
 from flowcage.seam.text import one_line
-from flowcage.workspace.kubernetes.pod import KEEPER, SIDECAR, WORKSPACE
+from flowcage.workspace.kubernetes.pod import MAIN_CONTAINER, SIDECAR, WORKSPACE
 
 if TYPE_CHECKING:
     from flowcage.sandbox.kubernetes.api import Api
 
-Output = Callable[[str, Sequence[str]], Awaitable[str]]
+RunCommand = Callable[[str, Sequence[str]], Awaitable[str]]
 """Runs a command in the named container, and returns its output."""
 
 _POLICY_DELAY_MS = 15_000
@@ -23,15 +23,15 @@ _POLICY_DELAY_MS = 15_000
 _SILENCE_MS = 1500
 _MOUNTS = 'while read -r line; do echo "$line"; done </proc/mounts'
 # Writable mounts that are safe: the kernel's own, and files that only root may write.
-_HARMLESS = ("/proc", "/sys", "/dev", "/etc/hosts", "/etc/hostname", "/etc/resolv.conf")
+_SAFE_WRITABLE = ("/proc", "/sys", "/dev", "/etc/hosts", "/etc/hostname", "/etc/resolv.conf")
 
 
-async def require_no_network(api: "Api", labels: Mapping[str, str], output: Output) -> None:
+async def require_no_network(api: "Api", labels: Mapping[str, str], output: RunCommand) -> None:
     if gap := await gap_in_policies(api, WORKSPACE, labels):
         raise unavailable(f"the workspace would have a network, so it will not be used: {gap} (see {MANIFESTS})")
     source = base64.b64encode(Path(__file__).with_name("probe.js").read_bytes()).decode()
     probe = ["--allow-net", "--allow-env", f"data:text/javascript;base64,{source}"]
-    said = await output(KEEPER, [DENO, "run", *DENO_FLAGS, *probe, str(_POLICY_DELAY_MS), str(_SILENCE_MS)])
+    said = await output(MAIN_CONTAINER, [DENO, "run", *DENO_FLAGS, *probe, str(_POLICY_DELAY_MS), str(_SILENCE_MS)])
     if said.strip() != "closed":
         raise unavailable(
             "the workspace's pod can reach the API server though a NetworkPolicy forbids it, so it will not be used: "
@@ -39,7 +39,7 @@ async def require_no_network(api: "Api", labels: Mapping[str, str], output: Outp
         )
 
 
-async def require_bounded_files(sizes: Mapping[str, int], output: Output) -> None:
+async def require_bounded_files(sizes: Mapping[str, int], output: RunCommand) -> None:
     listing = await output(SIDECAR, ["/bin/sh", "-c", _MOUNTS])
     mounts = {}
     for line in listing.splitlines():
@@ -53,7 +53,7 @@ async def require_bounded_files(sizes: Mapping[str, int], output: Output) -> Non
                 "used: it needs the feature SizeMemoryBackedVolumes, and a runtime that mounts an emptyDir as it is"
             )
     for place, (kind, options) in mounts.items():
-        if "rw" in options and kind != "tmpfs" and not any(map(PurePosixPath(place).is_relative_to, _HARMLESS)):
+        if "rw" in options and kind != "tmpfs" and not any(map(PurePosixPath(place).is_relative_to, _SAFE_WRITABLE)):
             raise unavailable(
                 f"the workspace could write to the node's disk at {one_line(place)}, so it will not be used: "
                 "its image must have no VOLUME"
