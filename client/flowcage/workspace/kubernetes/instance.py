@@ -25,11 +25,11 @@ from flowcage.workspace.kubernetes.pod import (
     limited,
     workspace_pod,
 )
+from flowcage.workspace.kubernetes.settings import PodWorkspaceSettings
 from flowcage.workspace.shells import Output, died
 
 if TYPE_CHECKING:
     from flowcage.sandbox.kubernetes.api import Api
-    from flowcage.workspace.kubernetes.workspace import KubernetesWorkspace
 
 # An exec that fails is accepted like any other. So each program first sends a byte, to show that it has started.
 _SIGNAL_START = ("/bin/sh", "-c", 'printf . && exec "$@"', "sh")
@@ -39,7 +39,7 @@ _RETRY_SECONDS = 1
 
 
 class PodInstance(WorkspaceInstance):
-    def __init__(self, settings: "KubernetesWorkspace", connect: Callable[[], "Api"]) -> None:
+    def __init__(self, settings: PodWorkspaceSettings, connect: Callable[[], "Api"]) -> None:
         self._settings = settings
         self._connect = connect
         self._name = f"flowcage-workspace-{secrets.token_hex(8)}"

@@ -6,13 +6,10 @@ stream does. Commands run in a sidecar: the node stops it with the main containe
 """
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from flowcage.sandbox.kubernetes.pod import CONTAINER, IDLE, HostPod, Json, Role, locked_container, locked_pod
 from flowcage.workspace.instance import SPARE_PROCESSES, file_systems, random_user
-
-if TYPE_CHECKING:
-    from flowcage.workspace.kubernetes.workspace import KubernetesWorkspace
+from flowcage.workspace.kubernetes.settings import PodWorkspaceSettings
 
 WORKSPACE = Role("workspace", "lifetime_ms")
 MAIN_CONTAINER, SIDECAR = CONTAINER, "workspace"
@@ -24,7 +21,7 @@ _MAIN_MB, _MAIN_WITH_RELAY_MB = 64, 256
 _FIRST_PROCESS = "exec >/dev/null 2>&1; until (read -r _); [ $? = 1 ]; do :; done"
 
 
-def workspace_pod(name: str, settings: "KubernetesWorkspace", host: HostPod | None) -> Json:
+def workspace_pod(name: str, settings: PodWorkspaceSettings, host: HostPod | None) -> Json:
     main_mb = _MAIN_WITH_RELAY_MB if settings.allow_hosts else _MAIN_MB
     main = locked_container(MAIN_CONTAINER, settings.runner_image, IDLE, main_mb)
     pod = locked_pod(name, settings, host, main, settings.lifetime_ms / 1000)
@@ -42,7 +39,7 @@ def workspace_pod(name: str, settings: "KubernetesWorkspace", host: HostPod | No
     return pod
 
 
-def _sidecar(settings: "KubernetesWorkspace") -> Json:
+def _sidecar(settings: PodWorkspaceSettings) -> Json:
     script = f"{_limits(settings)}; {_FIRST_PROCESS}"
     container = locked_container(SIDECAR, settings.image, script, settings.memory_mb, settings.cpus)
     container["securityContext"] |= dict.fromkeys(("runAsUser", "runAsGroup"), random_user())
@@ -59,7 +56,7 @@ def _volume(place: str) -> str:
     return place.rpartition("/")[2]
 
 
-def _limits(settings: "KubernetesWorkspace") -> str:
+def _limits(settings: PodWorkspaceSettings) -> str:
     """Return shell code that limits processes and file size, for which a pod has no setting.
 
     The size limit is for /dev/termination-log, the only file that the pod can write on the node's disk.
@@ -68,5 +65,5 @@ def _limits(settings: "KubernetesWorkspace") -> str:
     return f"ulimit -f {blocks} && {{ ulimit -u {processes} 2>/dev/null || ulimit -p {processes}; }} || exit"
 
 
-def limited(settings: "KubernetesWorkspace", arguments: Sequence[str]) -> list[str]:
+def limited(settings: PodWorkspaceSettings, arguments: Sequence[str]) -> list[str]:
     return ["/bin/sh", "-c", f'{_limits(settings)}; exec "$@"', "sh", *arguments]

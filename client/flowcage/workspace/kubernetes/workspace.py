@@ -6,25 +6,23 @@ from typing import TYPE_CHECKING, Any
 from pydantic import PrivateAttr
 
 from flowcage.sandbox.kubernetes.lifecycle import remove_orphans
-from flowcage.sandbox.kubernetes.settings import Image
 from flowcage.seam.errors import needs_extra
 from flowcage.workspace.backend import Backend
 from flowcage.workspace.instance import WorkspaceInstance
 from flowcage.workspace.kubernetes.instance import PodInstance
-from flowcage.workspace.kubernetes.settings import PodSettings
+from flowcage.workspace.kubernetes.settings import PodWorkspaceSettings
 
 if TYPE_CHECKING:
     from flowcage.sandbox.kubernetes.api import Api, CredentialCache
 
 
-class KubernetesWorkspace(Backend, PodSettings):
+class KubernetesWorkspace(Backend, PodWorkspaceSettings):
     """A copy of `folder` for each run, in a pod of `image`, which needs `sh`, `git` and coreutils.
 
     `runner_image` is the image that `KubernetesSandbox` takes, and the cluster and the pod's place in it are chosen
     as for that class. The node ends a pod after `lifetime_ms`. It starts only where a NetworkPolicy cuts it off.
     """
 
-    image: Image
     _credentials: "CredentialCache" = PrivateAttr()
 
     if TYPE_CHECKING:
