@@ -1,4 +1,4 @@
-"""A shell that tries the walls. It aims only at the test's own canaries, and every flood ends by itself."""
+"""A shell that tries to escape. It aims only at the test's own canaries, and every flood ends by itself."""
 
 import asyncio
 import os
@@ -152,14 +152,13 @@ async def test_killing_or_flooding_our_shells_costs_only_that_command(kind, proj
         assert await stored.save()
 
 
-async def test_a_jammed_repository_does_not_hold_up_the_end_of_its_run(bubblewrap, project, monkeypatch):
-    monkeypatch.setattr("flowcage.workspace.copy._LAST_SNAPSHOT_SECONDS", 0.2)
+async def test_a_jammed_repository_does_not_hold_up_the_end_of_its_run(bubblewrap, project):
     stored = Stored(bubblewrap(project))
     async with stored.attempt() as copy:
         await output(copy, "echo kept >c.txt")
         await stored.save()
         await output(copy, "mkfifo src/.gitignore")
-        await copy.finish()
+        await copy.finish(snapshot_seconds=0.2)
         with pytest.raises(WorkflowError, match="the workspace is gone"):
             await stored.save()
     assert (await copy.changes()).files == ("c.txt",)

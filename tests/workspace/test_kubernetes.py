@@ -109,6 +109,14 @@ async def test_an_empty_status_is_neither_a_success_nor_a_crash(status):
         await trial(b"\3" + status)
 
 
+def with_policy_delay(workspace, milliseconds):
+    class Delayed(KubernetesWorkspace):
+        def instance(self):
+            return PodInstance(self, self._connect, policy_delay_ms=milliseconds)
+
+    return Delayed(**dict(workspace))
+
+
 class TestOnTheCluster:
     pytestmark = on_the_cluster
 
@@ -118,9 +126,10 @@ class TestOnTheCluster:
 
     @pytest.fixture
     def stored(self, cluster, project):
-        def stored(namespace, **settings):
+        def stored(namespace, policy_delay_ms=None, **settings):
             settings = {"image": cluster.load(toolchain_image())} | settings
-            return Stored(cluster.workspace(project, namespace=namespace, **settings))
+            workspace = cluster.workspace(project, namespace=namespace, **settings)
+            return Stored(with_policy_delay(workspace, policy_delay_ms) if policy_delay_ms else workspace)
 
         return stored
 
@@ -173,15 +182,14 @@ class TestOnTheCluster:
         )
         assert "the policy out allows traffic" in await refusal(cluster.new_namespace(only_workspaces_may_call_out))
 
-    async def test_it_does_not_start_where_the_policy_is_not_enforced(self, cluster, refusal, monkeypatch):
-        monkeypatch.setattr("flowcage.workspace.kubernetes.isolation_checks._POLICY_DELAY_MS", 1000)
-        assert "a network plugin that enforces policies" in await refusal(cluster.new_namespace(self.unenforced))
+    async def test_it_does_not_start_where_the_policy_is_not_enforced(self, cluster, refusal):
+        namespace = cluster.new_namespace(self.unenforced)
+        assert "a network plugin that enforces policies" in await refusal(namespace, policy_delay_ms=1000)
 
     @pytest.mark.parametrize("verdict", ["drop", "reject"])
-    async def test_it_waits_for_a_policy_that_comes_late(self, cluster, stored, verdict, monkeypatch):
-        monkeypatch.setattr("flowcage.workspace.kubernetes.isolation_checks._POLICY_DELAY_MS", 50_000)
+    async def test_it_waits_for_a_policy_that_comes_late(self, cluster, stored, verdict):
         namespace = cluster.new_namespace(self.unenforced)
-        async with stored(namespace).attempt() as copy:
+        async with stored(namespace, policy_delay_ms=50_000).attempt() as copy:
             command = asyncio.create_task(copy.run(REACH_THE_API_SERVER))
             await asyncio.to_thread(eventually, lambda: "podIP" in str(cluster.pods(namespace)))
             address = only_pod(cluster, namespace)["status"]["podIP"]

@@ -314,14 +314,14 @@ class LiveCopy(_View, WorkspaceCopy):
                 await self.shells.call("remove_worktree", tree, _branch(tree))
                 self._recorder.forget(tree)
 
-    async def finish(self) -> None:
+    async def finish(self, *, snapshot_seconds: float = _LAST_SNAPSHOT_SECONDS) -> None:
         if self._starting is not None and not self._is_ready:
             # Nothing has run in it, so there is no last snapshot to take.
             await self.aclose()
         if self._starting is None or self._closed:
             return
         # A command can make git hang in the workspace, and the run's result must not wait long for that.
-        self._deadline = asyncio.get_running_loop().call_later(_LAST_SNAPSHOT_SECONDS, self.shells.close)
+        self._deadline = asyncio.get_running_loop().call_later(snapshot_seconds, self.shells.close)
         if self.shells.has_background_jobs:
             await self.shells.kill_background_jobs()
             self._changed.add(".")

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from flowcage import Engine, Limits
+from flowcage.sandbox.kubernetes.lifecycle import remove_orphans
 from flowcage.sandbox.ownership import MACHINE_LABEL
 from tests.support.cluster.control import REPOSITORY, eventually
 from tests.support.cluster.supplies import PAUSE_IMAGE
@@ -58,9 +59,9 @@ async def test_another_machines_pod_is_swept_once_it_has_long_been_stopped(clust
     sandbox = cluster.sandbox(namespace)
     assert await sandbox.prune() == []
     async with waiting_run(sandbox):
-        monkeypatch.setattr("flowcage.sandbox.kubernetes.lifecycle.ABANDONED_SECONDS", -1)
         monkeypatch.setattr("flowcage.sandbox.kubernetes.api._PAGE_SIZE", 1)
-        assert await sandbox.prune() == [name]
+        async with sandbox._connect() as api:
+            assert await remove_orphans(api, abandoned_seconds=-1) == [name]
 
 
 @pytest.mark.parametrize("steps", [1, 3, 10, 100, 1000])

@@ -195,17 +195,18 @@ def _reason(report: Json) -> str:
     return one_line(": ".join(filter(None, (report.get("reason"), report.get("message")))), 600)
 
 
-async def remove_orphans(api: "Api") -> list[str]:
+async def remove_orphans(api: "Api", abandoned_seconds: float = ABANDONED_SECONDS) -> list[str]:
+    """Delete the pods whose engine is dead or that have long been stopped, and return their names."""
     runners = api.each("pods", labels=f"{NAME_LABEL}={RUNNER_NAME}")
-    names = [pod["metadata"]["name"] async for pod in runners if _is_orphan(pod)]
+    names = [pod["metadata"]["name"] async for pod in runners if _is_orphan(pod, abandoned_seconds)]
     return [name for name in names if await api.delete_pod(name)]
 
 
-def _is_orphan(pod: Json) -> bool:
+def _is_orphan(pod: Json, abandoned_seconds: float) -> bool:
     if owner_is_dead(pod["metadata"]["labels"]):
         return True
     # Pods that never started count too: the deadline only runs once a node has taken a pod.
-    return not is_running(pod) and _seconds_unchanged(pod) > ABANDONED_SECONDS
+    return not is_running(pod) and _seconds_unchanged(pod) > abandoned_seconds
 
 
 def _seconds_unchanged(pod: Json) -> float:

@@ -16,7 +16,7 @@ from flowcage.seam.errors import WorkflowError, unavailable
 from flowcage.seam.limits import MIB
 from flowcage.seam.text import one_line
 from flowcage.workspace.instance import STDOUT, Receiver, Stream, WorkspaceInstance, file_systems
-from flowcage.workspace.kubernetes.isolation_checks import require_bounded_files, require_no_network
+from flowcage.workspace.kubernetes.isolation_checks import POLICY_DELAY_MS, require_bounded_files, require_no_network
 from flowcage.workspace.kubernetes.pod import (
     MAIN_CONTAINER,
     SIDECAR,
@@ -39,9 +39,12 @@ _RETRY_SECONDS = 1
 
 
 class PodInstance(WorkspaceInstance):
-    def __init__(self, settings: PodWorkspaceSettings, connect: Callable[[], "Api"]) -> None:
+    def __init__(
+        self, settings: PodWorkspaceSettings, connect: Callable[[], "Api"], *, policy_delay_ms: int = POLICY_DELAY_MS
+    ) -> None:
         self._settings = settings
         self._connect = connect
+        self._policy_delay_ms = policy_delay_ms
         self._name = f"flowcage-workspace-{secrets.token_hex(8)}"
         self._pod: lifecycle.OwnedPod | None = None
         self._main_stream = _Collector()
@@ -57,7 +60,7 @@ class PodInstance(WorkspaceInstance):
         running = await pod.start(asked, settings.start_timeout_ms)
         await self._exec(MAIN_CONTAINER, STOP_ON_DISCONNECT, self._main_stream)
         await require_bounded_files(file_systems(settings), self._output)
-        await require_no_network(pod.api, running["metadata"]["labels"], self._output)
+        await require_no_network(pod.api, running["metadata"]["labels"], self._output, self._policy_delay_ms)
 
     async def _output(self, container: str, arguments: Sequence[str]) -> str:
         output = _Collector()

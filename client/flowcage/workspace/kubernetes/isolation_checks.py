@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 RunCommand = Callable[[str, Sequence[str]], Awaitable[str]]
 """Runs a command in the named container, and returns its output."""
 
-_POLICY_DELAY_MS = 15_000
+POLICY_DELAY_MS = 15_000
+"""How long a NetworkPolicy may take to cover a new pod."""
 # Long enough for a lost first packet to be sent again.
 _SILENCE_MS = 1500
 _MOUNTS = 'while read -r line; do echo "$line"; done </proc/mounts'
@@ -26,12 +27,12 @@ _MOUNTS = 'while read -r line; do echo "$line"; done </proc/mounts'
 _SAFE_WRITABLE = ("/proc", "/sys", "/dev", "/etc/hosts", "/etc/hostname", "/etc/resolv.conf")
 
 
-async def require_no_network(api: "Api", labels: Mapping[str, str], output: RunCommand) -> None:
+async def require_no_network(api: "Api", labels: Mapping[str, str], output: RunCommand, policy_delay_ms: int) -> None:
     if gap := await gap_in_policies(api, WORKSPACE, labels):
         raise unavailable(f"the workspace would have a network, so it will not be used: {gap} (see {MANIFESTS})")
     source = base64.b64encode(Path(__file__).with_name("probe.js").read_bytes()).decode()
     probe = ["--allow-net", "--allow-env", f"data:text/javascript;base64,{source}"]
-    said = await output(MAIN_CONTAINER, [DENO, "run", *DENO_FLAGS, *probe, str(_POLICY_DELAY_MS), str(_SILENCE_MS)])
+    said = await output(MAIN_CONTAINER, [DENO, "run", *DENO_FLAGS, *probe, str(policy_delay_ms), str(_SILENCE_MS)])
     if said.strip() != "closed":
         raise unavailable(
             "the workspace's pod can reach the API server though a NetworkPolicy forbids it, so it will not be used: "
