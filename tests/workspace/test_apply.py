@@ -224,7 +224,8 @@ OPENED = VIEW.replace("False", "True")
     ids=["same", "above", "below", "comment", "before", "after", "twin", "same-line", "removed", "swapped"],
 )
 async def test_a_change_lands_in_its_own_function_once_or_not_at_all(bubblewrap, project, users, merged):
-    (views := project / "views.py").write_text(VIEW + DELETE)
+    views = project / "views.py"
+    views.write_text(VIEW + DELETE)
     stored = Stored(bubblewrap(project))
     await stored.after("sed -i '4s/False/True/' views.py")
     views.write_text(users)
@@ -256,7 +257,8 @@ def guarded(name, guards="@route\n@login_required\n"):
     ids=["copied", "moved", "removed", "half-made", "new-heading"],
 )
 async def test_a_change_whose_place_is_in_doubt_is_a_conflict(bubblewrap, project, base, runs, users):
-    (views := project / "views.py").write_text(base)
+    views = project / "views.py"
+    views.write_text(base)
     stored = Stored(bubblewrap(project))
     await stored.after(f"printf '{runs}' >views.py")
     views.write_text(users)
@@ -267,12 +269,14 @@ async def test_a_change_whose_place_is_in_doubt_is_a_conflict(bubblewrap, projec
 
 @pytest.mark.parametrize(("added", "later"), [("step\n", ""), ("new\n", "later\n")])
 async def test_an_added_line_arrives_once(bubblewrap, project, added, later):
-    (steps := project / "steps").write_text("start\nstep\nstep\nend\n")
+    steps = project / "steps"
+    steps.write_text("start\nstep\nstep\nend\n")
     stored = Stored(bubblewrap(project))
     await stored.after(f"printf 'start\nstep\nstep\n{added}end\n' >steps")
     steps.write_text("START\nstep\nstep\nend\n")
     assert (await apply(stored, project), steps.read_text()) == (True, f"START\nstep\nstep\n{added}end\n")
-    steps.write_text(edited := f"START\nstep\nstep\n{added}{later}end\n")
+    edited = f"START\nstep\nstep\n{added}{later}end\n"
+    steps.write_text(edited)
     assert (await apply(stored, project), steps.read_text()) == (False, edited)
 
 
@@ -300,7 +304,8 @@ async def test_edits_to_different_lines_always_merge_and_merge_once(bubblewrap, 
 
 async def test_a_merge_keeps_the_checkouts_line_endings_and_both_sides_modes(bubblewrap, project):
     (project / ".gitattributes").write_text("*.bat eol=crlf\n")
-    (script := project / "src/run.bat").write_bytes(b"a\r\nb\r\nc\r\n")
+    script = project / "src/run.bat"
+    script.write_bytes(b"a\r\nb\r\nc\r\n")
     stored = Stored(bubblewrap(project))
     await stored.after("sed -i s/c/C/ src/run.bat; chmod +x src/run.bat; echo more >>a.txt")
     script.write_bytes(b"A\r\nb\r\nc\r\n")
@@ -358,7 +363,8 @@ async def test_a_branch_gives_only_the_runs_own_work(bubblewrap, project, work):
 
 
 async def test_a_branch_that_put_the_users_edit_aside_does_not_undo_it(bubblewrap, project):
-    (ten := project / "ten.txt").write_text(TEN)
+    ten = project / "ten.txt"
+    ten.write_text(TEN)
     git(project, "add", "-A")
     git(project, "commit", "-m", "ten")
     ten.write_text(TEN.replace("8", "user"))

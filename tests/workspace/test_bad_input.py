@@ -55,8 +55,9 @@ async def test_an_image_that_is_missing_or_lacks_git_or_a_shell(project):
     )
     assert "the workspace has no git" in await refusal(DockerWorkspace(project, image=build_image()))
     with real_daemon() as api:
-        tarfile.open(fileobj=(empty := io.BytesIO()), mode="w").close()
-        api.import_image_from_data(empty.getvalue(), name := f"flowcage-test-empty-{os.getpid()}")
+        empty, name = io.BytesIO(), f"flowcage-test-empty-{os.getpid()}"
+        tarfile.open(fileobj=empty, mode="w").close()
+        api.import_image_from_data(empty.getvalue(), name)
         try:
             assert "has no sh" in await refusal(DockerWorkspace(project, image=name))
         finally:

@@ -47,7 +47,8 @@ def test_a_check_from_before_a_rerun_childs_edit_is_not_reused_in_silence(cli, s
 
 def test_the_report_spells_out_a_files_name(cli):
     done = run(cli, r"echo x >café.txt; echo x >$(printf 'a\342\200\256b'); echo done", *SHELL)
-    cli("report", done.run_id, "-o", report := cli.home / "report.html")
+    report = cli.home / "report.html"
+    cli("report", done.run_id, "-o", report)
     assert ">café.txt<" in report.read_text()
     assert "\u202e" not in report.read_text()
 
@@ -57,7 +58,8 @@ def test_changes_reach_the_checkout_only_through_apply(cli, project):
     assert (done.value, git(project, "status", "--porcelain")) == ("done", "")
     assert f"flowcage apply {done.run_id}" in done.stderr
     with cli.start("diff", done.run_id, encoding=None) as diff:
-        subprocess.run(["git", "apply", "--check"], input=(patch := diff.stdout.read()), cwd=project, check=True)
+        patch = diff.stdout.read()
+        subprocess.run(["git", "apply", "--check"], input=patch, cwd=project, check=True)
     assert b"+caf\xe9 \x1b[2J <b>\r\n" in patch
     listed = cli("diff", done.run_id, "--json").value
     assert listed == {"files": ["a.txt"], "branches": ["side"], "sensitive": [], "left_out": []}

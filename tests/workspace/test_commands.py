@@ -83,7 +83,8 @@ async def test_a_remote_daemon_needs_none_of_the_hosts_files(project, monkeypatc
     workspace = workspace_kind("docker")(project)
     with DaemonProxy(tcp=True) as proxy:
         monkeypatch.setenv("DOCKER_HOST", proxy.url)
-        async with (stored := Stored(workspace)).attempt() as copy:
+        stored = Stored(workspace)
+        async with stored.attempt() as copy:
             await output(copy, "cat >>a.txt", stdin=b"more\n")
             await stored.save()
             assert [container["Mounts"] for container in containers()] == [[]]

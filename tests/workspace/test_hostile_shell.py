@@ -27,7 +27,8 @@ async def test_it_sees_no_file_variable_or_listener_of_the_host(kind, project, t
     git(project, "remote", "add", "origin", "https://user:CANARY@example.invalid/x")
     monkeypatch.setenv("FLOWCAGE_CANARY", "CANARY")
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        async with Stored(workspace := kind(project)).attempt() as copy:
+        workspace = kind(project)
+        async with Stored(workspace).attempt() as copy:
             search = f"env; cat /proc/*/environ {tmp_path}/canary {project}/.env; grep -r CANARY /workspace /journal"
             seen = await copy.run(f"{search} /run")
             assert "HOME=" in seen.stdout
@@ -64,7 +65,8 @@ async def test_it_cannot_make_a_user_namespace_on_this_machines_kernel(kind, pro
 
 async def test_a_memory_hog_dies_alone_or_under_gvisor_ends_the_workspace(kind, project):
     take_too_much = "python3 -c \"import time; kept = b'x' * (400 << 20); time.sleep(30)\""
-    async with Stored(workspace := kind(project, **SMALL)).attempt() as copy:
+    workspace = kind(project, **SMALL)
+    async with Stored(workspace).attempt() as copy:
         if under_gvisor(workspace):
             with pytest.raises(WorkflowError, match=r"used more than memory_mb \(192\)"):
                 await copy.run(take_too_much)

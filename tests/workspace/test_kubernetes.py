@@ -226,7 +226,8 @@ class TestOnTheCluster:
 
     async def test_its_files_outlive_its_container(self, cluster, namespace, stored):
         """With cgroup v2 a memory hog takes the whole container with it. This cluster has v1, so the test kills it."""
-        async with (kept := stored(namespace)).attempt() as copy:
+        kept = stored(namespace)
+        async with kept.attempt() as copy:
             await output(copy, "echo kept >c.txt; mkfifo /tmp/started")
             command = asyncio.create_task(copy.run("echo >/tmp/started; sleep 99"))
             await output(copy, "cat /tmp/started")
@@ -248,7 +249,8 @@ class TestOnTheCluster:
     async def test_a_pod_that_is_ended_says_why_and_is_rebuilt(
         self, cluster, namespace, stored, interference, code, said
     ):
-        async with (kept := stored(namespace, lifetime_ms=600_000)).attempt() as copy:
+        kept = stored(namespace, lifetime_ms=600_000)
+        async with kept.attempt() as copy:
             await output(copy, "echo kept >c.txt")
             await kept.save()
             pod = only_pod(cluster, namespace)

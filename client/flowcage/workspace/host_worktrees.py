@@ -135,7 +135,8 @@ class _Worktree:
             _refuse_links(self.path, self.path / self.subfolder)
             # A folder with no tracked file is not part of a checkout.
             (self.path / self.subfolder).mkdir(parents=True, exist_ok=True)
-            if (inspector := await self._inspector()).has_filters:
+            inspector = await self._inspector()
+            if inspector.has_filters:
                 changes = await inspector.changes()
                 self._filtered = {path: self._version(path) for path, state in changes.items() if state == " M"}
         except (GitFailed, OSError) as error:

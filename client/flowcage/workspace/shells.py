@@ -49,7 +49,8 @@ class Output:
         room = self._limit // 2 - len(self._head)
         self._head += data[:room]
         self._tail += data[room:]
-        if (excess := len(self._head) + len(self._tail) - self._limit) > 0:
+        excess = len(self._head) + len(self._tail) - self._limit
+        if excess > 0:
             del self._tail[:excess]
             self.dropped += excess
 

@@ -47,7 +47,8 @@ def broken_helper(tmp_path, monkeypatch):
 
 @pytest.fixture
 def tag():
-    yield (name := f"flowcage-test:{secrets.token_hex(4)}")
+    name = f"flowcage-test:{secrets.token_hex(4)}"
+    yield name
     with real_daemon() as api, suppress(docker.errors.NotFound):
         api.remove_image(name, noprune=True)
 
