@@ -146,9 +146,8 @@ class _Relay:
             self.ready.set_result(None)
         elif kind == _OPEN and connection is None and len(self._tasks) < 2 * _MOST_CONNECTIONS:
             connection = self._connections[number] = _Connection(self, number)
-            task = asyncio.create_task(
-                self._serve_connection(number, connection, len(self._tasks) >= _MOST_CONNECTIONS)
-            )
+            one_too_many = len(self._tasks) >= _MOST_CONNECTIONS
+            task = asyncio.create_task(self._serve_connection(number, connection, one_too_many))
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
         elif kind == _OPEN or (connection is not None and not connection.receive(kind, data)):
