@@ -17,7 +17,7 @@ _NOT_STRUCTURE = bytes(byte for byte in range(256) if byte not in b"[]{},")
 _DEPTH_STEP = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
 _ASCII = bytes(range(128))
 _NEVER_JSON = re.compile(rb"[\x00-\x08\x0b\x0c\x0e-\x1f]|\\[\x80-\xff]")
-# What the encoder does to ASCII. A NUL stands in for the backslash until the other escapes are undone.
+# Undoes the encoder's escapes of ASCII characters. A NUL stands in for the backslash until the others are undone.
 _ASCII_ESCAPES = (("\\\\", "\0"), *((json.dumps(char)[1:-1], char) for char in '"\t\n\r\x7f'), ("\0", "\\"))
 _SIX_BYTES_ESCAPED = bytes(byte for byte in range(128) if len(json.dumps(chr(byte))) == 8)
 
@@ -67,6 +67,8 @@ def check_shape(text: bytes | bytearray, limits: Limits, what: str) -> None:
 def decode(text: bytes | bytearray, limits: Limits, what: str) -> Any:
     """Parse untrusted JSON. Raises `ValueError` if it is malformed, and `SIZE_LIMIT` if it is over a limit."""
     check_shape(text, limits, what)
+    # One emoji makes Python hold a whole text at four bytes a character, so such a text is parsed from ASCII escapes.
+    # Without that, test_host_memory.py's largest flood adds 261 MiB to the host, not 201. The bound is 256.
     if len(text) > LONG_TEXT and _escaping_is_smaller(text):
         return _DECODER.decode(_escaped(text))
     return _DECODER.decode(text.decode())
@@ -77,7 +79,7 @@ def _escaping_is_smaller(text: bytes | bytearray) -> bool:
 
 
 def _escaped(text: bytes | bytearray) -> str:
-    """The same JSON in ASCII, without ever holding all of it at four bytes a character."""
+    """Return the same JSON in ASCII, without ever holding all of it at four bytes a character."""
     if _NEVER_JSON.search(text.replace(b"\\\\", b"")):
         raise ValueError("it holds a control character or a bad escape")
     pieces = []
