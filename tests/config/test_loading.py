@@ -6,11 +6,11 @@ import pytest
 
 from flowcage import AgentReply, DockerSandbox, Limits, WorkflowError
 from flowcage.config import load_config
-from flowcage.config.providers import AcpTable, CommandTable, McpServerTable, ModelTable
+from flowcage.config.providers import AcpTable, CommandTable, ModelTable
 from flowcage.config.sandboxes import DockerTable, KubernetesTable
 from flowcage.providers.acp import AcpProvider
 from flowcage.providers.command import CommandProvider
-from flowcage.providers.model import McpServer, ModelProvider
+from flowcage.providers.model import ModelProvider
 from flowcage.sandbox.kubernetes import KubernetesSandbox
 from flowcage.testing.model_server import Call, ModelServer
 
@@ -120,7 +120,6 @@ def test_settings_for_a_sandbox_choose_it():
     ("table", "configured"),
     [
         (ModelTable, ModelProvider),
-        (McpServerTable, McpServer),
         (CommandTable, CommandProvider),
         (AcpTable, AcpProvider),
         (DockerTable, DockerSandbox),
@@ -129,7 +128,7 @@ def test_settings_for_a_sandbox_choose_it():
 )
 def test_every_setting_of_a_class_has_a_key(table, configured):
     keys = {key.replace("acp_command", "command") for key in table.model_fields}
-    settings = getattr(configured, "model_fields", None) or inspect.signature(configured).parameters
+    settings = inspect.signature(configured).parameters
     assert keys == set(settings) - {"agent_types", "api_key", "warm"}
 
 
@@ -152,6 +151,18 @@ def test_every_setting_of_a_class_has_a_key(table, configured):
         ("[providers.a]\ncommand = 'y'\nworkspace = '.'", "workspace does not go with command"),
         ("[providers.a]\ncommand = 1", "providers.a.command: must be a string, or a list of strings"),
         ("[providers.a]\nacp_command = 'x'\nenv = {KEY = ['sk-secret']}", "env.KEY: must be a string"),
+        ("[providers.a]\nacp_command = 'x'\nenv = {'A=' = 'sk-secret'}", "env: 'A=' must be a name with no '='"),
+        ("[providers.a]\nacp_command = 'x'\nenv = 'sk-secret'", "env: must be a table"),
+        ("[providers.a]\nacp_command = 'x'\nmax_processes = 0", "max_processes: must be greater than or equal to 1"),
+        ("[providers.a]\ncommand = 'x'\nworkspace_only = 'no'", "workspace_only: must be true or false"),
+        ("[providers.a]\nmodel = 'x'\nmcp_servers = [{command = 'x', args = 'y'}]", "args: must be a list"),
+        ("[providers.a]\nmodel = 'x'\nmcp_servers = [{name = 'x'}]", "mcp_servers[0]: give either command or url"),
+        ("[agent_types.a]\nmodel = 'x'", "agent_types.a.prompt: is required"),
+        ("[agent_types.a]\nprompt = 'x'\nmax_turns = '3'", "max_turns: must be a whole number"),
+        ("[sandbox.docker]\ndaemon_timeout = 0", "sandbox.docker.daemon_timeout: must be greater than 0"),
+        ("[sandbox.docker]\nwarm = 1", "it belongs under [sandbox]"),
+        ("[workspace]\nenv = 'sk-secret'", "workspace.env: must be a table"),
+        ("[workspace.kubernetes]", "workspace.kubernetes.runner_image: is required"),
         ("[limits]\nmemory_mb = '64'", "limits.memory_mb: must be a whole number, with no quotes"),
         ("[limits]\nmemory_mb = 1", "limits.memory_mb: must be greater than or equal to 48"),
         ("[sandbox]\nkind = 'vm'", "sandbox.kind: must be 'docker', 'process' or 'kubernetes'"),

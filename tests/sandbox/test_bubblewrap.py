@@ -103,7 +103,7 @@ async def test_the_limits_hold_with_it_and_without(working, bubblewrap, script, 
 def test_it_says_which_protection_it_has(working):
     assert ProcessSandbox().protection().startswith("bubblewrap")
     assert ProcessSandbox(bubblewrap=False).protection() == "only Deno's permissions, since bubblewrap is turned off"
-    with pytest.raises(WorkflowError, match="bubblewrap must be True, False or None"):
+    with pytest.raises(WorkflowError, match="bubblewrap: Input should be a valid boolean"):
         ProcessSandbox(bubblewrap="no")
 
 

@@ -8,11 +8,10 @@ from pydantic import BeforeValidator, Field, PlainValidator, ValidationInfo
 
 from flowcage.config.providers import ProviderTable
 from flowcage.config.sandboxes import SandboxTable
-from flowcage.config.tables import Table, path_from_file, refuse_unknown_keys
+from flowcage.config.tables import Table, path_from_file, refuse_unknown_keys, table_of
 from flowcage.config.workspaces import WorkspaceTable
 from flowcage.project.links import refuse_links_at_store
 from flowcage.providers.agent_types import AgentType
-from flowcage.seam.agents import Effort
 from flowcage.seam.errors import WorkflowError, misconfigured
 from flowcage.seam.limits import Limits
 from flowcage.seam.providers import ProviderLike
@@ -22,14 +21,9 @@ if TYPE_CHECKING:
     from flowcage.engine.engine import Engine
 
 
-class AgentTypeTable(Table):
-    prompt: str
-    model: str | None = None
+class AgentTypeTable(table_of(AgentType)):  # type: ignore[misc]
     tools: list[str] | None = None
     disallowed_tools: list[str] | None = None
-    isolation: Literal["worktree"] | None = None
-    max_turns: int | None = Field(default=None, ge=1)
-    effort: Effort | None = None
 
 
 def _has_known_limits(table: object) -> object:

@@ -7,27 +7,25 @@ from pydantic import Field, model_validator
 from flowcage.config.tables import FilePath, Table, table_of
 from flowcage.sandbox.base import DEFAULT_WARM, Sandbox
 from flowcage.sandbox.kubernetes.settings import KubernetesSettings
+from flowcage.sandbox.settings import DockerSettings, ProcessSettings
 from flowcage.seam.errors import misconfigured
 
 if TYPE_CHECKING:
     from flowcage.sandbox.process import ProcessSandbox
 
-DAEMON_SECONDS = 30
-"""For the CLI's own requests to the daemon, where `daemon_timeout` is not set."""
+DAEMON_SECONDS = DockerSettings.daemon_timeout
+"""The timeout of the CLI's own requests to the daemon, where `daemon_timeout` is not set."""
 
 
-class DockerTable(Table):
-    image: str | None = Field(default=None, min_length=1)
-    runtime: str | None = Field(default=None, min_length=1)
-    daemon_timeout: float | None = Field(default=None, gt=0, allow_inf_nan=False)
+class DockerTable(table_of(DockerSettings, without=("warm",))):  # type: ignore[misc]
+    pass
 
 
-class ProcessTable(Table):
-    bubblewrap: bool | None = None
+class ProcessTable(table_of(ProcessSettings, without=("warm",))):  # type: ignore[misc]
+    pass
 
 
 class KubernetesTable(table_of(KubernetesSettings)):  # type: ignore[misc]
-    image: str
     kubeconfig: FilePath | None = None
 
 
@@ -37,7 +35,7 @@ class SandboxTable(Table):
     docker: DockerTable | None = None
     kubernetes: KubernetesTable | None = None
     process: ProcessTable | None = None
-    """It does not choose that sandbox, which is the weakest, and it also holds for a fallback to it."""
+    """This table does not choose the process sandbox, which is the weakest. It also applies after a fallback."""
 
     @model_validator(mode="after")
     def _is_unambiguous(self) -> Self:
@@ -47,7 +45,7 @@ class SandboxTable(Table):
 
     @property
     def chosen(self) -> Literal["docker", "process", "kubernetes"] | None:
-        """Whoever wrote settings for a sandbox means to use it, and not to fall back to another."""
+        """The sandbox that `kind` names, or else the one that has a table: its settings rule out a fallback."""
         return self.kind or ("docker" if self.docker else "kubernetes" if self.kubernetes else None)
 
     def build(self) -> Sandbox:

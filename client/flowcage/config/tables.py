@@ -1,13 +1,15 @@
 """What every table of the file has in common: strict types, known keys, and paths that start at the file."""
 
 from collections.abc import Iterable
+from dataclasses import MISSING, fields
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_type_hints
 
 from pydantic import (
     BaseModel,
     BeforeValidator,
     ConfigDict,
+    Field,
     ValidationError,
     ValidationInfo,
     create_model,
@@ -27,6 +29,7 @@ _WORDING = {
     "missing": "is required",
     "model_type": "must be a table",
     "string_type": "must be a string, in quotes",
+    "tuple_type": "must be a list, in square brackets",
 }
 
 
@@ -43,7 +46,7 @@ def refuse_unknown_keys(table: object, known: Iterable[str]) -> None:
 
 
 class Table(BaseModel):
-    """A key that is left out is `None` here, so that each default lives only in the class that it configures."""
+    """A table of the file. A key that is left out is `None`, so that its default stays in the class that it sets up."""
 
     model_config = ConfigDict(frozen=True, strict=True, defer_build=True)
 
@@ -57,12 +60,26 @@ class Table(BaseModel):
         return {key: value for key, value in self if value is not None}
 
 
-def table_of(settings: type[BaseModel]) -> type[Table]:
-    """A table with the keys and the checks of `settings`, in which each may be left out."""
-    fields: dict[str, Any] = {
-        name: (field.rebuild_annotation() | None, None) for name, field in settings.model_fields.items()
-    }
-    return create_model(f"{settings.__name__}Table", __base__=Table, **fields)
+def table_of(settings: type, *, without: tuple[str, ...] = ()) -> type[Table]:
+    """Make a table with the keys and the checks of `settings`, which is a dataclass or a pydantic model.
+
+    A subclass declares a key again only if TOML writes it differently, such as a list for a tuple.
+    """
+    keys: dict[str, Any] = {}
+    for name, annotation, is_required in _fields(settings):
+        if name in without:
+            continue
+        # A value may be a secret, so none is shown.
+        keys[name] = (annotation, Field(repr=False)) if is_required else (annotation | None, Field(None, repr=False))
+    return create_model(f"{settings.__name__}Table", __base__=Table, **keys)
+
+
+def _fields(settings: Any) -> list[tuple[str, Any, bool]]:
+    """The name and type of each field, and whether it is required."""
+    if issubclass(settings, BaseModel):
+        return [(name, each.rebuild_annotation(), each.is_required()) for name, each in settings.model_fields.items()]
+    types = get_type_hints(settings, include_extras=True)
+    return [(each.name, types[each.name], each.default is each.default_factory is MISSING) for each in fields(settings)]
 
 
 def path_from_file(written: object, info: ValidationInfo) -> Path:
@@ -85,11 +102,11 @@ FilePath = Annotated[Path, BeforeValidator(path_from_file)]
 
 
 def explain(error: ValidationError, homes: dict[str, str] | None = None) -> str:
-    """Every fault, with no value in it: one may be a secret. `homes` gives the table in which a key belongs."""
+    """Describe every fault, without its value, which may be a secret. `homes` says in which table each key belongs."""
     faults = []
     for fault in error.errors(include_url=False, include_input=False):
         cause = fault.get("ctx", {}).get("error")
-        if isinstance(cause, UnknownKey) and homes and cause.key in homes and "mcp_servers" not in fault["loc"]:
+        if isinstance(cause, UnknownKey) and homes and cause.key in homes:
             reason = f"unknown key {cause.key!r} here; it belongs {homes[cause.key]}"
         else:
             reason = str(cause or _WORDING.get(fault["type"], fault["msg"].replace("Input should", "must")))

@@ -12,12 +12,6 @@ def checked_count(setting: str, value: int) -> int:
     return value
 
 
-def checked_switch(setting: str, value: bool) -> bool:
-    if type(value) is not bool:
-        raise misconfigured(f"{setting} must be True or False, not {value!r}")
-    return value
-
-
 def existing_folder(cwd: str | os.PathLike[str] | None) -> Path:
     folder = Path(os.path.expanduser(cwd or ".")).resolve()
     if not folder.is_dir():

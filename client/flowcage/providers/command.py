@@ -8,16 +8,19 @@ import shlex
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import anyio
+from pydantic import SkipValidation, StrictBool
 
 from flowcage.providers.agent_types import AgentType, AgentTypes, apply_agent_type, check_agent_types
 from flowcage.providers.capture import named
-from flowcage.providers.checks import checked_switch, existing_folder
+from flowcage.providers.checks import existing_folder
 from flowcage.providers.placement import enter_place, vet_place
 from flowcage.providers.process import (
+    Command,
     HostProcess,
     command_identity,
     command_words,
@@ -31,7 +34,8 @@ from flowcage.seam.agents import AgentFailed, AgentReply, AgentRequest, FailureK
 from flowcage.seam.errors import WorkflowError, invalid, misconfigured
 from flowcage.seam.keys import Redactor
 from flowcage.seam.limits import MIB
-from flowcage.seam.providers import Child
+from flowcage.seam.providers import Child, Provider
+from flowcage.seam.settings import takes_settings
 from flowcage.seam.text import clip, one_line, well_formed
 
 # Linux refuses to start a program with a variable of 128 KiB.
@@ -52,35 +56,41 @@ class _UsageFile(Usage):
     model: str | None = None
 
 
-class CommandProvider:
-    """Runs `command` once for each child: in the run's workspace, or with none, on the host and with its environment.
+@dataclass(frozen=True, repr=False)
+class CommandSettings:
+    """The arguments of `CommandProvider`, and the keys of its table in flowcage.toml."""
+
+    command: Command
+    _: KW_ONLY
+    cwd: str | os.PathLike[str] | None = None
+    agent_types: SkipValidation[AgentTypes | None] = None
+    enforces_restrictions: StrictBool = False
+    workspace_only: StrictBool = False
+
+
+class CommandProvider(Provider):
+    """Runs `command` once for each child: in the run's workspace if it has one, else on the host, with its environment.
 
     A string is split into words as a shell would split it, but no shell runs it. The call's schema and options are
-    in `FLOWCAGE_*` variables, which docs/providers.md lists. `enforces_restrictions` is your word that it obeys
+    in `FLOWCAGE_*` variables, which docs/providers.md lists. `enforces_restrictions` is your promise that it obeys
     `FLOWCAGE_TOOLS`, `FLOWCAGE_DISALLOWED_TOOLS` and `FLOWCAGE_MAX_TURNS`; without it, a call with any is refused.
     `workspace_only` is for a program that the host does not have, or must never run.
     """
 
-    def __init__(
-        self,
-        command: str | Sequence[str],
-        *,
-        cwd: str | os.PathLike[str] | None = None,
-        agent_types: AgentTypes | None = None,
-        enforces_restrictions: bool = False,
-        workspace_only: bool = False,
-    ) -> None:
-        self._enforces_restrictions = checked_switch("enforces_restrictions", enforces_restrictions)
-        self._cwd = existing_folder(cwd)
-        self._words = command_words(command)
-        self.identity = command_identity("command", command, self._cwd)
-        self._host_command = (
-            () if checked_switch("workspace_only", workspace_only) else find_command(command, self._cwd)
-        )
-        self._agent_types = check_agent_types(agent_types)
+    @takes_settings(CommandSettings, misconfigured)
+    def __init__(self, settings: CommandSettings) -> None:
+        self._enforces_restrictions = settings.enforces_restrictions
+        self._cwd = existing_folder(settings.cwd)
+        self._words = command_words(settings.command)
+        self._identity = command_identity("command", settings.command, self._cwd)
+        self._host_command = () if settings.workspace_only else find_command(settings.command, self._cwd)
+        self._agent_types = check_agent_types(settings.agent_types)
+
+    @property
+    def identity(self) -> str:
+        return self._identity
 
     def vet(self, request: AgentRequest) -> None:
-        """Raise and warn as `open` would, with nothing started. A dry run calls it."""
         request, agent_type = self._apply_agent_type(request)
         _variables(request, agent_type)
         vet_place(request, self._cwd)

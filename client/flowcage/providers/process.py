@@ -12,9 +12,11 @@ from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from subprocess import DEVNULL, PIPE
+from typing import Annotated
 
 import anyio
 from anyio.to_thread import run_sync
+from pydantic import PlainValidator
 
 from flowcage.project.git import REPOSITORY_VARIABLES
 from flowcage.providers import descendants
@@ -37,14 +39,23 @@ exec "$1" -I -S "$2" "$leader" "$3"
 """
 
 
-def command_words(command: str | Sequence[str]) -> tuple[str, ...]:
+def _is_command(command: object) -> object:
+    if isinstance(command, Sequence) and all(isinstance(word, str) for word in command):
+        return command
+    raise ValueError("must be a string, or a list of strings")
+
+
+Command = Annotated[str | Sequence[str], PlainValidator(_is_command)]
+
+
+def command_words(command: Command) -> tuple[str, ...]:
     words = _split(command) if isinstance(command, str) else command
-    if not (isinstance(words, Sequence) and words and all(isinstance(w, str) and "\0" not in w for w in words)):
+    if not words or any("\0" in word for word in words):
         raise _unusable(command, "give a program and its arguments, as one string or a list of strings")
     return tuple(words)
 
 
-def find_command(command: str | Sequence[str], cwd: Path, search_path: str | None = None) -> tuple[str, ...]:
+def find_command(command: Command, cwd: Path, search_path: str | None = None) -> tuple[str, ...]:
     """The words of `command`, the first as an absolute path, so that it means the same in a worktree."""
     words = command_words(command)
     program = words[0]
@@ -55,7 +66,7 @@ def find_command(command: str | Sequence[str], cwd: Path, search_path: str | Non
     return (str(Path(found).absolute()), *words[1:])
 
 
-def command_identity(kind: str, command: str | Sequence[str], cwd: Path, env: Mapping[str, str] | None = None) -> str:
+def command_identity(kind: str, command: Command, cwd: Path, env: Mapping[str, str] | None = None) -> str:
     """Its arguments may hold a key, so only a digest of them is shown, and a new key does not change that."""
     program, *arguments = command_words(command)
     if "/" in program:

@@ -15,12 +15,14 @@ from typing import IO
 import anyio
 from deno import find_deno_bin
 
-from flowcage.sandbox.base import DEFAULT_WARM, Sandbox, SandboxInstance
+from flowcage.sandbox.base import Sandbox, SandboxInstance
 from flowcage.sandbox.bubblewrap import Enclosure, bubblewrap_problem
 from flowcage.sandbox.lanes import in_thread
 from flowcage.sandbox.runner import RUNNER_DIR, StderrTail, explain_exit, runner_command, stderr_flood
+from flowcage.sandbox.settings import ProcessSettings
 from flowcage.seam.errors import WorkflowError, invalid, unavailable
 from flowcage.seam.limits import MIB, Limits
+from flowcage.seam.settings import takes_settings
 
 # Nothing can be created below a device, so Deno has nowhere to keep a cache or a script's storage.
 _ENVIRONMENT = {"DENO_DIR": "/dev/null/deno", "TMPDIR": "/dev/null/tmp", "NO_COLOR": "1", "TZ": "UTC"}
@@ -38,15 +40,14 @@ class ProcessSandbox(Sandbox):
     without that, and `False` never uses it.
     """
 
-    def __init__(self, *, warm: int = DEFAULT_WARM, bubblewrap: bool | None = None) -> None:
-        super().__init__(warm=warm)
-        if bubblewrap is not None and not isinstance(bubblewrap, bool):
-            raise invalid(f"bubblewrap must be True, False or None, not {bubblewrap!r}")
-        self._bubblewrap = bubblewrap
+    @takes_settings(ProcessSettings, invalid)
+    def __init__(self, settings: ProcessSettings) -> None:
+        super().__init__(warm=settings.warm)
+        self._bubblewrap = settings.bubblewrap
         self._enclosures: dict[int, Enclosure | None] = {}
 
     def protection(self) -> str:
-        """What stands around Deno on this machine, in words. Raises if bubblewrap is required and does not work."""
+        """Describe how Deno is isolated on this machine. Raises if bubblewrap is required and does not work."""
         if problem := self._why_no_bubblewrap():
             return f"only Deno's permissions, since {problem}"
         return "bubblewrap's empty root, no network and pids of its own"
@@ -105,7 +106,10 @@ def _descendants(pid: int) -> list[int]:
 
 
 class ProcessInstance(SandboxInstance):
-    """Deno, below a shell and perhaps bubblewrap. Not an asyncio subprocess, which costs a thread on Python 3.11."""
+    """One Deno process, started by a shell and perhaps by bubblewrap.
+
+    It is not an asyncio subprocess, because each of those costs a thread on Python 3.11.
+    """
 
     def __init__(self, command: list[str], limits: Limits) -> None:
         self._limits = limits
@@ -183,7 +187,8 @@ class ProcessInstance(SandboxInstance):
         return None
 
     async def _exit_status(self) -> int:
-        # Stderr ends when all the processes do. Until the first is reaped, its id cannot pass to another group.
+        # Stderr closes once all the processes have ended. The first is reaped only then, so that its pid, which is
+        # also the id of their group, cannot be reused while any is left.
         if self._stderr_drained is not None:
             await asyncio.wait([self._stderr_drained])
         while (status := self._process.poll()) is None:
@@ -191,15 +196,16 @@ class ProcessInstance(SandboxInstance):
         return status
 
     def _kill(self) -> None:
-        """The child alone if possible, so that it is reaped: in a container, nobody may be there to reap an orphan.
+        """Kill the first process's child if it has one, and otherwise the whole group.
 
-        Bubblewrap's child is the first process of its namespace, and takes the others with it.
+        The first process then reaps that child. In a container, there may be no init process to reap an orphan.
+        Bubblewrap's child is pid 1 of its namespace, so the other processes die with it.
         """
         first = self._process.pid
         if self._process.returncode is not None:
             return
         with suppress(OSError):
-            # Stopped, it can neither start a child nor reap it behind our back.
+            # While it is stopped, it cannot start or reap a child between the listing and the kill.
             os.kill(first, signal.SIGSTOP)
             if children := _children(first):
                 for pid in children:

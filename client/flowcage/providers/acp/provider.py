@@ -1,21 +1,24 @@
 """The ACP provider's settings, and the life of one child."""
 
 import os
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
-from dataclasses import replace
-from typing import get_args
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Annotated
+
+from pydantic import AfterValidator, Field, SkipValidation, StrictBool, StrictInt, StrictStr
 
 from flowcage.providers.acp.permissions import Permissions
 from flowcage.providers.acp.slots import Slots
 from flowcage.providers.agent_types import AgentType, AgentTypes, apply_agent_type, check_agent_types
-from flowcage.providers.checks import checked_count, checked_switch, existing_folder
+from flowcage.providers.checks import existing_folder
 from flowcage.providers.placement import vet_place
-from flowcage.providers.process import command_identity, find_command, host_process, inherited_environment
+from flowcage.providers.process import Command, command_identity, find_command, host_process, inherited_environment
 from flowcage.providers.tool_rules import refuse_unenforceable
 from flowcage.seam.agents import AgentRequest
 from flowcage.seam.errors import ErrorCode, WorkflowError, misconfigured, needs_extra
-from flowcage.seam.providers import Child
+from flowcage.seam.providers import Child, Provider
+from flowcage.seam.settings import takes_settings
 from flowcage.workspace.host_worktrees import working_directory
 
 NO_WORKSPACE = (
@@ -24,39 +27,54 @@ NO_WORKSPACE = (
 )
 
 
-class AcpProvider:
+def _can_be_passed(env: Mapping[str, str]) -> Mapping[str, str]:
+    for name, value in env.items():
+        # The value may be a key, so it is never shown.
+        if "=" in name or "\0" in name + value:
+            raise ValueError(f"{name!r} must be a name with no '=', and neither it nor its value may hold a NUL")
+    return env
+
+
+@dataclass(frozen=True, repr=False)
+class AcpSettings:
+    """The arguments of `AcpProvider`, and the keys of its table in flowcage.toml."""
+
+    command: Command
+    _: KW_ONLY
+    cwd: str | os.PathLike[str] | None = None
+    env: Annotated[Mapping[StrictStr, StrictStr], AfterValidator(_can_be_passed)] | None = None
+    permissions: Permissions = "deny"
+    max_processes: Annotated[StrictInt, Field(ge=1)] = 4
+    agent_types: SkipValidation[AgentTypes | None] = None
+    enforces_restrictions: StrictBool = False
+
+
+class AcpProvider(Provider):
     """Starts `command` once for each child, and gives it one prompt in one ACP session.
 
     `env` is added to the host's environment. `permissions` answers what the agent asks for: it does not confine an
     agent that acts without asking. Children beyond `max_processes` wait, whichever run they belong to.
-    `enforces_restrictions` is your word that it asks before it uses a tool; without it, an agent type that lists its
-    tools is refused.
+    `enforces_restrictions` is your promise that it asks before it uses a tool; without it, an agent type that lists
+    its tools is refused.
     """
 
-    def __init__(
-        self,
-        command: str | Sequence[str],
-        *,
-        cwd: str | os.PathLike[str] | None = None,
-        env: Mapping[str, str] | None = None,
-        permissions: Permissions = "deny",
-        max_processes: int = 4,
-        agent_types: AgentTypes | None = None,
-        enforces_restrictions: bool = False,
-    ) -> None:
-        if permissions not in get_args(Permissions):
-            raise misconfigured(f"permissions must be one of {', '.join(get_args(Permissions))}, not {permissions!r}")
-        self._processes = Slots(checked_count("max_processes", max_processes))
-        self._env = _checked_variables({} if env is None else env)
-        self._cwd = existing_folder(cwd)
-        self._command = find_command(command, self._cwd, self._env.get("PATH"))
-        self.identity = command_identity("ACP agent", command, self._cwd, self._env)
-        self._permissions = permissions
-        self._asks_first = checked_switch("enforces_restrictions", enforces_restrictions)
-        self._agent_types = check_agent_types(agent_types)
+    @takes_settings(AcpSettings, misconfigured)
+    def __init__(self, settings: AcpSettings) -> None:
+        self._processes = Slots(settings.max_processes)
+        self._env = dict(settings.env or {})
+        self._cwd = existing_folder(settings.cwd)
+        self._command = find_command(settings.command, self._cwd, self._env.get("PATH"))
+        self._identity = command_identity("ACP agent", settings.command, self._cwd, self._env)
+        self._permissions = settings.permissions
+        self._asks_first = settings.enforces_restrictions
+        self._agent_types = check_agent_types(settings.agent_types)
         with needs_extra("acp", "the ACP provider"):
             from flowcage.providers.acp.session import open_session
         self._open_session = open_session
+
+    @property
+    def identity(self) -> str:
+        return self._identity
 
     def vet(self, request: AgentRequest) -> None:
         """Raise and warn as `open` would, with nothing started. Only a running agent can say which models it has."""
@@ -83,13 +101,3 @@ class AcpProvider:
             self._open_session(process, cwd, request, agent_type, self._permissions) as session,
         ):
             yield session
-
-
-def _checked_variables(env: object) -> dict[str, str]:
-    if not isinstance(env, Mapping):
-        raise misconfigured("env must map the names of variables to strings")
-    for name, value in env.items():
-        # The value may be a key, so it is never shown.
-        if not (isinstance(name, str) and isinstance(value, str)) or "=" in name or "\0" in name + value:
-            raise misconfigured(f"env[{name!r}] must be a string with no NUL character, under a name with no '='")
-    return dict(env)

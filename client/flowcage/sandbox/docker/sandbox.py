@@ -1,6 +1,5 @@
 """`DockerSandbox`: finds the daemon and the image, and starts a container per run."""
 
-import math
 import threading
 import time
 from contextlib import suppress
@@ -11,15 +10,17 @@ from typing import Any, NamedTuple
 
 import docker
 
-from flowcage.sandbox.base import DEFAULT_WARM, Sandbox, SandboxInstance
+from flowcage.sandbox.base import Sandbox, SandboxInstance
 from flowcage.sandbox.docker.daemon import connect, explained
 from flowcage.sandbox.docker.hardening import adapted, container_config, kernel_to_compare, verify_daemon
 from flowcage.sandbox.docker.image import build_on, has_image, image_tag
 from flowcage.sandbox.docker.instance import DockerInstance, remove_container
 from flowcage.sandbox.lanes import in_thread
 from flowcage.sandbox.ownership import ABANDONED_SECONDS, MACHINE_LABEL, owner_is_dead
+from flowcage.sandbox.settings import DockerSettings
 from flowcage.seam.errors import WorkflowError, invalid, unavailable
 from flowcage.seam.limits import Limits
+from flowcage.seam.settings import takes_settings
 
 
 class _Daemon(NamedTuple):
@@ -35,30 +36,21 @@ class DockerSandbox(Sandbox):
     that the daemon knows, such as gVisor's `runsc`. `daemon_timeout` bounds each request, in seconds.
     """
 
-    def __init__(
-        self,
-        *,
-        image: str | None = None,
-        runtime: str | None = None,
-        warm: int = DEFAULT_WARM,
-        daemon_timeout: float = 30,
-    ) -> None:
-        super().__init__(warm=warm)
-        if not isinstance(daemon_timeout, int | float) or not 0 < daemon_timeout < math.inf:
-            raise invalid(f"daemon_timeout must be a number of seconds over 0, not {daemon_timeout!r}")
-        self._image = image
-        self._runtime = runtime
-        self._timeout = daemon_timeout
+    @takes_settings(DockerSettings, invalid)
+    def __init__(self, settings: DockerSettings) -> None:
+        super().__init__(warm=settings.warm)
+        self._settings = settings
         self._lock = threading.Lock()
         self._ready: _Daemon | None = None
         self._failure: tuple[float, WorkflowError] | None = None
 
     async def launch(self, limits: Limits) -> SandboxInstance:
-        # A cancelled caller does not wait for a build. It finishes for the next one, and starts no container.
+        # A cancelled caller does not wait for an image build. The build goes on for the next caller.
         daemon = self._ready or await in_thread("prepare", partial(self._prepare, time.monotonic()), abandon=True)
         instance = DockerInstance(daemon.api, limits)
         try:
-            await instance.start(config := adapted(self._config(daemon.image, limits), daemon.info))
+            config = adapted(self._config(daemon.image, limits), daemon.info)
+            await instance.start(config)
             (await instance.look_inside(kernel_to_compare(config, daemon.info))).verify()
         except BaseException as error:
             if isinstance(error, WorkflowError):
@@ -69,11 +61,11 @@ class DockerSandbox(Sandbox):
         return instance
 
     def _config(self, image: str, limits: Limits) -> dict[str, Any]:
-        return container_config(image, limits, self._runtime)
+        return container_config(image, limits, self._settings.runtime)
 
     def _prepare(self, asked_at: float) -> _Daemon:
         with self._lock:
-            # Those who waited through a failed attempt share its failure, or each would wait out a timeout in turn.
+            # Callers that waited for the lock during a failed attempt share its error, or each would time out in turn.
             if self._failure is not None and self._failure[0] > asked_at:
                 raise copy(self._failure[1])
             try:
@@ -84,13 +76,14 @@ class DockerSandbox(Sandbox):
             return ready
 
     def _find_image(self) -> _Daemon:
-        api = connect(self._timeout)
-        image = self._image or image_tag()
+        api = connect(self._settings.daemon_timeout)
+        image = self._settings.image or image_tag()
         try:
             with explained("describe itself"):
-                verify_daemon(info := api.info())
+                info = api.info()
+                verify_daemon(info)
             if not has_image(api, image):
-                if self._image:
+                if self._settings.image:
                     raise unavailable(f"Docker has no image {image!r}; pull it, or run `flowcage image build`")
                 build_on(api)
         except BaseException:
@@ -103,7 +96,7 @@ class DockerSandbox(Sandbox):
 
     def _prune(self) -> list[str]:
         removed = []
-        with connect(self._timeout) as api, explained("list containers"):
+        with connect(self._settings.daemon_timeout) as api, explained("list containers"):
             for container in api.containers(all=True, filters={"label": MACHINE_LABEL}):
                 if owner_is_dead(container["Labels"]) or _abandoned(api, container):
                     remove_container(api, container["Id"])
@@ -112,7 +105,10 @@ class DockerSandbox(Sandbox):
 
 
 def _abandoned(api: docker.APIClient, container: dict[str, Any]) -> bool:
-    """Without its host, a runner stops by itself. This finds those whose host we cannot see."""
+    """Whether a container has been stopped for long, which finds orphans whose host we cannot check on.
+
+    A runner stops by itself once its host is gone.
+    """
     if container["State"] not in ("created", "exited", "dead"):
         return False
     with suppress(docker.errors.NotFound):

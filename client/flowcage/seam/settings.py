@@ -1,0 +1,42 @@
+"""Constructors whose arguments are declared once, in a dataclass that also gives the keys of flowcage.toml."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from pydantic import TypeAdapter, ValidationError
+
+from flowcage.seam.errors import WorkflowError
+from flowcage.seam.text import faults_text
+
+P = ParamSpec("P")
+S = TypeVar("S")
+
+# Building a validator takes far longer than using it.
+_validator_for = functools.cache(TypeAdapter[Any])
+
+
+def takes_settings(
+    settings: Callable[P, S], error: Callable[[str], WorkflowError]
+) -> Callable[[Callable[[Any, S], None]], Callable[Concatenate[Any, P], None]]:
+    """Decorate an `__init__(self, settings)`, so that callers pass the fields of the dataclass `settings` instead.
+
+    The values are validated against the fields' types, and a bad one raises `error`.
+    """
+    fields = inspect.signature(settings)
+
+    def decorate(init: Callable[[Any, S], None]) -> Any:
+        def validating_init(self: Any, *args: Any, **kwargs: Any) -> None:
+            given = fields.bind(*args, **kwargs).arguments
+            try:
+                checked = _validator_for(settings).validate_python(given)
+            except ValidationError as faults:
+                raise error(f"{type(self).__name__}: {faults_text(faults.errors())}") from None
+            init(self, checked)
+
+        self_parameter = inspect.Parameter("self", inspect.Parameter.POSITIONAL_OR_KEYWORD)
+        vars(validating_init)["__signature__"] = inspect.Signature([self_parameter, *fields.parameters.values()])
+        return validating_init
+
+    return decorate
