@@ -126,20 +126,14 @@ async def test_cancelling_ends_the_whole_group_and_keeps_the_usage(tmp_path, set
     pids = named_pipe(tmp_path / "pids")
     # Reading a byte of the prompt waits until the child has been handed over.
     provider = shell(f"{setup} head -c 1; {REPORT_USAGE}; sleep 300 & echo $$ $! > pids; wait", cwd=tmp_path)
-    children = []
-
-    async def work():
-        async with provider.open(AgentRequest(prompt="x" * 1_000_000)) as child:
-            children.append(child)
-            await child.reply()
-
-    task = asyncio.create_task(work())
+    report = Reports()
+    task = asyncio.create_task(ask(provider, "x" * 1_000_000, report=report))
     started = (await pids.read_text()).split()
     task.cancel()
     with pytest.raises(asyncio.CancelledError):
         await task
     await wait_until_gone(*started)
-    assert children[0].usage.output_tokens == 4
+    assert report.totals == [Usage(input_tokens=3, output_tokens=4)]
 
 
 @pytest.mark.parametrize("setup", ["", "trap '' TERM;"], ids=["polite", "ignores SIGTERM"])

@@ -151,7 +151,7 @@ async def test_an_acp_agent_is_held_to_its_types_tools(repository):
 
 @pytest.mark.parametrize("setting", ["enforces_restrictions", "workspace_only"])
 def test_a_commands_switch_is_not_guessed_from_text(setting):
-    with pytest.raises(WorkflowError, match=f"{setting} must be True or False"):
+    with pytest.raises(WorkflowError, match=f"{setting}: Input should be a valid boolean"):
         CommandProvider("cat", **{setting: "false"})
 
 

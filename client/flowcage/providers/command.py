@@ -1,4 +1,4 @@
-"""Any program as the child: the prompt on its stdin, the reply on its stdout."""
+"""The provider whose children are any program, with the prompt on its stdin and the reply on its stdout."""
 
 import asyncio
 import json
@@ -44,7 +44,7 @@ _MAX_USAGE_BYTES = 4096
 _USAGE_POLL_SECONDS = 1
 _USAGE_POLL_SECONDS_UNDER_A_CEILING = 0.2
 _LAST_READING_SECONDS = 2
-_FLOOD_KEPT = 4000
+_OVERLONG_OUTPUT_KEPT = 4000
 _LABEL_KEPT = 1000
 _BAD_USAGE = (
     'FLOWCAGE_USAGE_FILE must hold {"input_tokens": N, "output_tokens": N}, '
@@ -62,7 +62,7 @@ class CommandSettings:
 
     command: Command
     _: KW_ONLY
-    cwd: str | os.PathLike[str] | None = None
+    cwd: SkipValidation[str | os.PathLike[str] | None] = None
     agent_types: SkipValidation[AgentTypes | None] = None
     enforces_restrictions: StrictBool = False
     workspace_only: StrictBool = False
@@ -113,7 +113,8 @@ class CommandProvider(Provider):
         variables = _variables(request, agent_type)
         async with enter_place(request, self._cwd) as place:
             variables["FLOWCAGE_BRANCH"] = place.branch
-            if (cwd := place.folder) is None:
+            cwd = place.folder
+            if cwd is None:
                 yield _WorkspaceChild(place.request, self._words, self._cwd, variables)
                 return
             with TemporaryDirectory(prefix="flowcage-") as scratch:
@@ -128,7 +129,7 @@ class CommandProvider(Provider):
                         yield child
                 finally:
                     # A command may report once more while it is being stopped.
-                    await child.keep_usage()
+                    await child.report_usage()
 
 
 def _variables(request: AgentRequest, agent_type: AgentType) -> dict[str, str | None]:
@@ -149,7 +150,7 @@ def _variables(request: AgentRequest, agent_type: AgentType) -> dict[str, str | 
         "FLOWCAGE_SEQ": str(request.seq),
         "FLOWCAGE_CALL_KEY": request.key or None,
     }
-    return {name: value and _checked(name, well_formed(value)) for name, value in values.items()}
+    return {name: value and _checked_variable(name, well_formed(value)) for name, value in values.items()}
 
 
 def _compact(value: object) -> str:
@@ -157,11 +158,11 @@ def _compact(value: object) -> str:
 
 
 def _for_display(text: str) -> str:
-    """A default label is a piece of the prompt, and no prompt should fail its call."""
+    """Make a label fit in a variable. A default label is part of the prompt, and no prompt should fail its call."""
     return clip(text, _LABEL_KEPT).replace("\0", "\ufffd")
 
 
-def _checked(name: str, value: str) -> str:
+def _checked_variable(name: str, value: str) -> str:
     if "\0" in value:
         fault = "holds a NUL character; remove it"
     elif len(value.encode()) > _MAX_VARIABLE_BYTES:
@@ -174,6 +175,8 @@ def _checked(name: str, value: str) -> str:
 
 
 class _CommandChild(ABC):
+    """What a command has in common on the host and in a workspace: its usage, and the parsing of its stdout."""
+
     redactor: Redactor
 
     def __init__(self, request: AgentRequest) -> None:
@@ -182,40 +185,57 @@ class _CommandChild(ABC):
 
     @abstractmethod
     async def _run(self) -> bytes:
-        """The stdout of a command that succeeded."""
+        """Run the command to its end, and return its stdout. Raises `AgentFailed` unless it succeeded."""
 
     @abstractmethod
-    async def keep_usage(self) -> bool:
-        """Passes on the command's latest report. False if that cannot be read, as when only half of it is written."""
+    async def _read_usage_file(self) -> bytes:
+        """Raises `FileNotFoundError` if the command has written none."""
 
-    def _report(self, text: bytes) -> None:
-        written = _UsageFile.model_validate_json(text)
-        if (usage := Usage(**written.model_dump(exclude={"model"}))) != self._usage:
+    async def report_usage(self) -> bool:
+        """Report what the usage file holds now. False if it is unreadable, as when only half of it is written."""
+        try:
+            written = _UsageFile.model_validate_json(await self._read_usage_file())
+        except FileNotFoundError:
+            return True
+        except (ValueError, OSError):
+            return False
+        usage = Usage(**written.model_dump(exclude={"model"}))
+        if usage != self._usage:
             self._usage = usage
             if written.model:
                 self._request.report.model(self.redactor.text(written.model))
             self._request.report.usage(usage)
+        return True
 
     async def _watch_usage(self) -> None:
         seconds = _USAGE_POLL_SECONDS_UNDER_A_CEILING if self._request.meter.has_ceiling else _USAGE_POLL_SECONDS
         while True:
             await asyncio.sleep(seconds)
-            # The command itself will say that its workspace is gone.
+            # If the workspace is gone, the command fails with that error.
             with suppress(WorkflowError):
-                await self.keep_usage()
+                await self.report_usage()
 
     async def reply(self) -> AgentReply:
         watching = asyncio.create_task(self._watch_usage())
         try:
             output = await self._run()
+        except asyncio.CancelledError:
+            # A child that is stopped has still used what it wrote since the last poll.
+            with anyio.move_on_after(_LAST_READING_SECONDS, shield=True), suppress(WorkflowError):
+                await self.report_usage()
+            raise
         finally:
             watching.cancel()
+        return await self._parse(output)
+
+    async def _parse(self, output: bytes) -> AgentReply:
         try:
             text = output.decode("utf-8-sig")
         except UnicodeDecodeError as error:
             reason = f"the command's stdout is not UTF-8 (at byte {error.start}): make it write UTF-8"
             raise self._failed(reason, "invalid_output", output) from None
-        if (schema := self._request.schema) is None:
+        schema = self._request.schema
+        if schema is None:
             if not text.strip():
                 self._request.warn(f"the command for {named(self._request)} printed nothing, so its reply is empty")
             return AgentReply(text=self.redactor.reply(text.removesuffix("\n"), self._request.warn), usage=self._usage)
@@ -234,9 +254,9 @@ class _CommandChild(ABC):
         raw_text = self.redactor.error(output.decode(errors="backslashreplace"))[:most]
         return AgentFailed(reason, kind=kind, raw_text=raw_text or None, usage=self._usage)
 
-    def _flooded(self, output: bytes | bytearray) -> AgentFailed:
+    def _too_long(self, output: bytes | bytearray) -> AgentFailed:
         reason = f"the command wrote more than the limit max_value_bytes ({self._request.limits.max_value_bytes})"
-        return self._failed(reason, "invalid_output", output[:MIB], _FLOOD_KEPT)
+        return self._failed(reason, "invalid_output", output[:MIB], _OVERLONG_OUTPUT_KEPT)
 
 
 class _HostChild(_CommandChild):
@@ -250,23 +270,12 @@ class _HostChild(_CommandChild):
     def id(self) -> str:
         return f"pid-{self.process.pid}"
 
-    @property
-    def usage(self) -> Usage | None:
-        """The engine reads this as it stops the child."""
-        self._read_usage()
-        return self._usage
-
-    async def keep_usage(self) -> bool:
-        return self._read_usage()
-
-    def _read_usage(self) -> bool:
-        try:
-            if self.usage_file.is_file():
-                with self.usage_file.open("rb") as file:
-                    self._report(file.read(_MAX_USAGE_BYTES))
-        except (ValueError, OSError):
-            return False
-        return True
+    async def _read_usage_file(self) -> bytes:
+        # Opening a pipe would block the event loop.
+        if not self.usage_file.is_file():
+            raise FileNotFoundError(self.usage_file)
+        with self.usage_file.open("rb") as file:
+            return file.read(_MAX_USAGE_BYTES)
 
     async def _run(self) -> bytes:
         self.process.on_output = self._request.report.activity
@@ -278,8 +287,9 @@ class _HostChild(_CommandChild):
             output += chunk
             # The final newline is not part of the reply.
             if len(output) > most + 1:
-                raise self._flooded(output)
-        status, is_usage_readable = await self.process.wait(), await self.keep_usage()
+                raise self._too_long(output)
+        status = await self.process.wait()
+        is_usage_readable = await self.report_usage()
         if status != 0:
             raise self._failed(f"the command {await self.process.describe_exit()}", "error", output)
         self.process.has_finished = True
@@ -289,7 +299,7 @@ class _HostChild(_CommandChild):
 
 
 class _WorkspaceChild(_CommandChild):
-    """It gets the call's variables, and none of the host's."""
+    """A command inside the run's workspace. It gets the call's variables, and none of the host's."""
 
     def __init__(self, request: AgentRequest, words: Sequence[str], cwd: Path, variables: dict[str, str | None]):
         super().__init__(request)
@@ -303,33 +313,24 @@ class _WorkspaceChild(_CommandChild):
         self._cwd = str(cwd.relative_to(original)) if cwd.is_relative_to(original) else None
         self._variables = {name: os.fsencode(value).decode() for name, value in variables.items() if value is not None}
 
-    async def keep_usage(self) -> bool:
-        try:
-            with suppress(FileNotFoundError):
-                self._report(await self._view.read(self._usage_file, max_bytes=_MAX_USAGE_BYTES))
-        except (ValueError, OSError):
-            return False
-        return True
+    async def _read_usage_file(self) -> bytes:
+        return await self._view.read(self._usage_file, max_bytes=_MAX_USAGE_BYTES)
 
     async def _run(self) -> bytes:
-        # Outside `try`: a child that is stopped before the workspace is ready has no report to wait for.
-        await self._view.start()
-        try:
-            done = await self._view.run(
-                self._command,
-                cwd=self._cwd,
-                stdin=well_formed(self._request.prompt).encode(),
-                env=self._variables | {"FLOWCAGE_USAGE_FILE": self._usage_file},
-                max_output_bytes=(most := self._request.limits.max_value_bytes + 1),
-                on_output=self._request.report.activity,
-            )
-            output, is_usage_readable = done.raw_stdout, await self.keep_usage()
-        except asyncio.CancelledError:
-            with anyio.move_on_after(_LAST_READING_SECONDS, shield=True), suppress(WorkflowError):
-                await self.keep_usage()
-            raise
+        # The final newline is not part of the reply.
+        most = self._request.limits.max_value_bytes + 1
+        done = await self._view.run(
+            self._command,
+            cwd=self._cwd,
+            stdin=well_formed(self._request.prompt).encode(),
+            env=self._variables | {"FLOWCAGE_USAGE_FILE": self._usage_file},
+            max_output_bytes=most,
+            on_output=self._request.report.activity,
+        )
+        output = done.raw_stdout
+        is_usage_readable = await self.report_usage()
         if len(output) > most:
-            raise self._flooded(output)
+            raise self._too_long(output)
         if done.exit_code != 0:
             said = one_line(self.redactor.error(done.stderr).strip()[-1000:], 1000)
             reason = f"the command exited with status {done.exit_code}: {said}"

@@ -174,13 +174,13 @@ async def test_a_command_that_never_answers_fails_the_start(monkeypatch):
         await ask(AcpProvider("sleep 300"))
 
 
-@pytest.mark.parametrize(("last_step", "patience", "usage"), [("await_cancel", 600, USAGE), ("hang", 0.1, None)])
-async def test_cancelling_ends_the_turn_and_the_process(tmp_path, monkeypatch, last_step, patience, usage):
+@pytest.mark.parametrize(("last_step", "patience", "totals"), [("await_cancel", 600, [USAGE]), ("hang", 0.1, [])])
+async def test_cancelling_ends_the_turn_and_the_process(tmp_path, monkeypatch, last_step, patience, totals):
     monkeypatch.setattr(STOP_SECONDS, patience)
-    working, children = named_pipe(tmp_path / "working"), []
+    working, children, report = named_pipe(tmp_path / "working"), [], Reports()
 
     async def work():
-        request = AgentRequest(prompt=steps(["write", "working"], [last_step]))
+        request = AgentRequest(prompt=steps(["write", "working"], [last_step]), report=report)
         async with AcpProvider(AGENT, cwd=tmp_path).open(request) as child:
             children.append(child)
             await child.reply()
@@ -189,7 +189,7 @@ async def test_cancelling_ends_the_turn_and_the_process(tmp_path, monkeypatch, l
         tasks.start_soon(work)
         await working.read_text()
         tasks.cancel_scope.cancel()
-    assert (is_running(children[0].id), children[0].usage) == (False, usage)
+    assert (is_running(children[0].id), report.totals) == (False, totals)
 
 
 async def test_processes_are_capped():
@@ -230,7 +230,7 @@ async def test_the_cap_holds_across_event_loops_and_passes_over_a_cancelled_wait
     "settings", [{"permissions": "yes"}, {"max_processes": 0}, {"env": {"PORT": 80}}, {"env": ["A=b"]}]
 )
 def test_bad_settings_are_refused(settings):
-    with pytest.raises(WorkflowError, match=f"^{next(iter(settings))}.* must") as raised:
+    with pytest.raises(WorkflowError, match=f"^AcpProvider: {next(iter(settings))}.* should be") as raised:
         AcpProvider(AGENT, **settings)
     assert raised.value.code == "CONFIG_INVALID"
 

@@ -41,7 +41,7 @@ class AcpSettings:
 
     command: Command
     _: KW_ONLY
-    cwd: str | os.PathLike[str] | None = None
+    cwd: SkipValidation[str | os.PathLike[str] | None] = None
     env: Annotated[Mapping[StrictStr, StrictStr], AfterValidator(_can_be_passed)] | None = None
     permissions: Permissions = "deny"
     max_processes: Annotated[StrictInt, Field(ge=1)] = 4

@@ -76,7 +76,7 @@ class AgentSession:
         turns: TurnWriter,
     ) -> None:
         self.id = ""
-        self.usage: Usage | None = None
+        self._usage: Usage | None = None
         self.server = None
         if request.schema is not None:
             self.server = CaptureServer(Capture(request, process.redactor.json), request.limits, self._stop_turn)
@@ -133,7 +133,7 @@ class AgentSession:
             await self._take_turn(message)
             if self._client.last_message.strip():
                 text = self._redactor.reply(self._client.last_message, self._request.warn)
-                return AgentReply(text=text, usage=self.usage)
+                return AgentReply(text=text, usage=self._usage)
             message = "You ended your turn without a message. Give your answer now."
         raise self._failed("invalid_output", f"after {_MOST_REMINDERS} reminders, the agent had still said nothing")
 
@@ -148,7 +148,7 @@ class AgentSession:
                     reminder = f"Answer with one JSON object, and nothing else, that fits: {as_json(capture.schema)}"
                 message = await capture.offer(self._client.last_message, reminder=reminder) or ""
         if (failure := capture.failure) is None:
-            return AgentReply(structured=capture.value, usage=self.usage)
+            return AgentReply(structured=capture.value, usage=self._usage)
         reason = failure.reason if server.was_listed else f"{_NO_SERVER}, and {failure.reason}"
         raise self._failed(failure.kind, reason, failure.raw_text)
 
@@ -197,8 +197,8 @@ class AgentSession:
         self._report_usage()
 
     def _report_usage(self) -> None:
-        self.usage = self._tokens.model_copy(update={"cost": self._cost})
-        self._request.report.usage(self.usage)
+        self._usage = self._tokens.model_copy(update={"cost": self._cost})
+        self._request.report.usage(self._usage)
 
     async def close(self) -> None:
         if self._turn is not None:
@@ -239,4 +239,4 @@ class AgentSession:
             raw_text = raw_text or self.server.capture.failure.raw_text
         redact = self._redactor.error
         raw_text = redact(raw_text or self._client.last_message) or None
-        return AgentFailed(redact(reason), kind=kind, raw_text=raw_text, usage=self.usage)
+        return AgentFailed(redact(reason), kind=kind, raw_text=raw_text, usage=self._usage)
