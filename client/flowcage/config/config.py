@@ -12,10 +12,10 @@ from flowcage.config.tables import Table, path_from_file, refuse_unknown_keys, t
 from flowcage.config.workspaces import WorkspaceTable
 from flowcage.project.links import refuse_links_at_store
 from flowcage.providers.agent_types import AgentType
+from flowcage.runs import is_url, refuse_a_switch
 from flowcage.seam.errors import WorkflowError, misconfigured
 from flowcage.seam.limits import Limits
 from flowcage.seam.providers import ProviderLike
-from flowcage.store.run_store import is_url, refuse_a_switch
 
 if TYPE_CHECKING:
     from flowcage.engine.engine import Engine
