@@ -9,7 +9,7 @@ import pytest
 
 from flowcage.providers.acp import AcpProvider
 from flowcage.providers.acp.permissions import grants, is_capture_tool
-from flowcage.providers.acp.slots import Slots
+from flowcage.providers.acp.provider import Slots
 from flowcage.seam.agents import AgentFailed, AgentRequest, Usage
 from flowcage.seam.errors import WorkflowError
 from tests.support.billing import Turns

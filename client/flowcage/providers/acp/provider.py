@@ -1,15 +1,17 @@
 """The ACP provider's settings, and the life of one child."""
 
+import asyncio
 import os
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+import threading
+from collections.abc import AsyncIterator, Callable, Mapping
+from concurrent.futures import Future, InvalidStateError
+from contextlib import AbstractContextManager, asynccontextmanager, nullcontext, suppress
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Annotated
 
 from pydantic import AfterValidator, Field, SkipValidation, StrictBool, StrictInt, StrictStr
 
 from flowcage.providers.acp.permissions import Permissions
-from flowcage.providers.acp.slots import Slots
 from flowcage.providers.agent_types import AgentType, AgentTypes, apply_agent_type, check_agent_types
 from flowcage.providers.checks import existing_folder
 from flowcage.providers.placement import vet_place
@@ -101,3 +103,32 @@ class AcpProvider(Provider):
             self._open_session(process, cwd, request, agent_type, self._permissions) as session,
         ):
             yield session
+
+
+class Slots:
+    def __init__(self, count: int) -> None:
+        self._count = count
+        self._lock = threading.Lock()
+        self.queue: list[Future[None]] = []
+        """In order of arrival. The first `count` hold a slot."""
+
+    @asynccontextmanager
+    async def hold(self, waiting: Callable[[], AbstractContextManager[None]] = nullcontext) -> AsyncIterator[None]:
+        turn: Future[None] = Future()
+        with self._lock:
+            self.queue.append(turn)
+            self._admit()
+        try:
+            with waiting():
+                await asyncio.wrap_future(turn)
+            yield
+        finally:
+            with self._lock:
+                self.queue.remove(turn)
+                self._admit()
+
+    def _admit(self) -> None:
+        for turn in self.queue[: self._count]:
+            # It has been admitted before, or is cancelled and about to leave.
+            with suppress(InvalidStateError):
+                turn.set_result(None)

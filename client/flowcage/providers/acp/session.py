@@ -1,33 +1,38 @@
 """One ACP session: the handshake, its turns, and what their ending means for the script."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
-from typing import cast
+from typing import NamedTuple, cast
 
 import acp
 import anyio
-from acp.schema import Implementation, McpServerStdio, PromptResponse, TextContentBlock
+from acp.schema import (
+    Implementation,
+    McpServerStdio,
+    PromptResponse,
+    SessionConfigOptionSelect,
+    SessionConfigSelectGroup,
+    SessionConfigSelectOption,
+    TextContentBlock,
+)
 from pydantic import ValidationError
 
 from flowcage.providers.acp.capture_server import INSTRUCTION, CaptureServer
-from flowcage.providers.acp.client import SessionClient
-from flowcage.providers.acp.options import choose_effort, choose_model, current_model
+from flowcage.providers.acp.client import SessionClient, TurnWriter
 from flowcage.providers.acp.permissions import Permissions
-from flowcage.providers.acp.turns import TurnWriter
-from flowcage.providers.acp.usage import turn_usage
-from flowcage.providers.agent_types import AgentType
+from flowcage.providers.agent_types import AgentType, claude_tier
 from flowcage.providers.briefing import about_worktree
 from flowcage.providers.capture import CAPTURE_TOOL, Capture
 from flowcage.providers.heartbeat import busy
 from flowcage.providers.process import HostProcess
 from flowcage.seam.agents import AgentFailed, AgentReply, AgentRequest, FailureKind, Usage
 from flowcage.seam.cleanup import uninterrupted
-from flowcage.seam.errors import ErrorCode, WorkflowError
-from flowcage.seam.text import as_json, clip, well_formed
+from flowcage.seam.errors import ErrorCode, WorkflowError, invalid
+from flowcage.seam.text import as_json, clip, one_line, well_formed
 from flowcage.workspace.host_worktrees import branch_at
 
 START_SECONDS = 60
@@ -240,3 +245,103 @@ class AgentSession:
         redact = self._redactor.error
         raw_text = redact(raw_text or self._client.last_message) or None
         return AgentFailed(redact(reason), kind=kind, raw_text=raw_text, usage=self._usage)
+
+
+class Choice(NamedTuple):
+    setting: str
+    value: str
+    names: tuple[str, ...]
+    group: str | None
+    is_current: bool
+
+    def __str__(self) -> str:
+        return self.names[0] if self.group is None else f"{self.names[0]} (provider {self.group})"
+
+
+def choose_model(offered: Sequence[object], request: AgentRequest) -> Choice | None:
+    """An agent's groups of models stand for providers."""
+    model = request.model
+    if model is None and request.provider is None:
+        return None
+    everything = choices = _choices(offered, "model")
+    if not choices:
+        request.warn("the ACP agent offers no choice of model, so `model` and `provider` have no effect")
+        return None
+    if request.provider is not None:
+        choices = [choice for choice in choices if choice.group == request.provider]
+        if not choices:
+            raise _not_offered("provider", request.provider, everything)
+    if model is not None:
+        tier = claude_tier(model)
+        named = [choice for choice in choices if model.lower() in choice.names]
+        if named := named or [choice for choice in choices if tier and tier in map(claude_tier, choice.names)]:
+            choices = named
+        elif tier:
+            request.warn(f"the ACP agent has no model {model!r}, so its default is used")
+        else:
+            raise _not_offered("model", model, choices)
+    return max(choices, key=lambda choice: choice.is_current)
+
+
+def current_model(offered: Sequence[object]) -> str | None:
+    return next((choice.value for choice in _choices(offered, "model") if choice.is_current), None)
+
+
+def choose_effort(offered: Sequence[object], request: AgentRequest) -> Choice | None:
+    if request.effort is None:
+        return None
+    chosen = next((choice for choice in _choices(offered, "thought_level") if request.effort in choice.names), None)
+    if chosen is None:
+        request.warn(f"the ACP agent does not offer the effort {request.effort!r}, so its default is used")
+    return chosen
+
+
+def _choices(offered: Sequence[object], category: str) -> list[Choice]:
+    def choice(setting: SessionConfigOptionSelect, option: SessionConfigSelectOption, group: str | None) -> Choice:
+        names = (option.name.lower(), option.value.lower())
+        return Choice(setting.id, option.value, names, group, option.value == setting.current_value)
+
+    choices: list[Choice] = []
+    for setting in offered:
+        if isinstance(setting, SessionConfigOptionSelect) and setting.category == category:
+            for entry in setting.options:
+                if isinstance(entry, SessionConfigSelectGroup):
+                    choices += [choice(setting, option, entry.group) for option in entry.options]
+                else:
+                    choices.append(choice(setting, entry, None))
+    return choices
+
+
+def _not_offered(option: str, name: str, choices: list[Choice]) -> WorkflowError:
+    models = clip(", ".join(map(str, choices)), 2000)
+    return invalid(f"agent(): the ACP agent has no {option} '{one_line(name)}'; it offers {models}")
+
+
+def turn_usage(response: PromptResponse, context_sizes: Sequence[int], warn: Callable[[str], None]) -> Usage | None:
+    if (used := response.usage) is None:
+        return _from_meta(response.field_meta)
+    # Some agents count thoughts inside the output, or cached tokens inside the input. The total tells which.
+    cached, thoughts = (used.cached_read_tokens or 0) + (used.cached_write_tokens or 0), used.thought_tokens or 0
+    apart = used.total_tokens - used.input_tokens - used.output_tokens
+    usage = Usage(
+        input_tokens=used.input_tokens + (cached if apart >= cached and apart != thoughts else 0),
+        output_tokens=used.output_tokens + (thoughts if apart in (thoughts, cached + thoughts) else 0),
+        cache_read_tokens=used.cached_read_tokens or 0,
+        cache_write_tokens=used.cached_write_tokens or 0,
+    )
+    # Codex's adapter. Each earlier request used as many tokens as the context held after it.
+    if len(context_sizes) > 1 and used.total_tokens == context_sizes[-1]:
+        warn(
+            "the ACP agent reports the usage of only its last request to its model: "
+            "the tokens of the others are all counted as input, so a budget sees too few"
+        )
+        return usage + Usage(input_tokens=sum(context_sizes[:-1]))
+    return usage
+
+
+def _from_meta(meta: object) -> Usage | None:
+    """Gemini CLI's place for it."""
+    match meta:
+        case {"quota": {"token_count": {"input_tokens": int(sent), "output_tokens": int(written)}}}:
+            return Usage(input_tokens=max(0, sent), output_tokens=max(0, written))
+    return None
