@@ -1,4 +1,4 @@
-"""The whole file, and the engine that it describes."""
+"""`Config`: the settings of a whole flowcage.toml, and the engine that they describe."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -45,7 +45,7 @@ def _store_or_false(written: object, info: ValidationInfo) -> Path | str | Liter
 
 
 class Config(Table):
-    """Checked settings. Nothing is imported, read or started until `engine()` is called."""
+    """The validated settings of a file. No tool is imported and nothing is started until `engine()` is called."""
 
     providers: dict[str, ProviderTable] = Field(default_factory=dict)
     agent_types: dict[str, AgentTypeTable] = Field(default_factory=dict)
@@ -56,7 +56,7 @@ class Config(Table):
     """A `str` is a URL, which may hold a password."""
 
     def engine(self, providers: Mapping[str, ProviderLike] | None = None) -> "Engine":
-        """A new engine, to use in `async with`. Your own `providers` come before the file's."""
+        """Build a new engine, to use in `async with`. Your own `providers` come before the file's."""
         from flowcage.engine.engine import Engine
 
         own = dict(providers or {})

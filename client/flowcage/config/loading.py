@@ -1,4 +1,4 @@
-"""Finding and reading the files."""
+"""Finding and reading flowcage.toml."""
 
 import os
 import tomllib
@@ -12,7 +12,7 @@ from flowcage.config.config import Config
 from flowcage.config.providers import KINDS
 from flowcage.config.sandboxes import DockerTable, KubernetesTable, ProcessTable, SandboxTable
 from flowcage.config.tables import explain
-from flowcage.config.trust import lay_over, lay_over_for_sandbox
+from flowcage.config.trust import merge_untrusted, merge_untrusted_for_sandbox
 from flowcage.config.workspaces import PodTable, WorkspaceTable
 from flowcage.project.links import leads_out
 from flowcage.seam.errors import misconfigured
@@ -22,17 +22,17 @@ FILE_NAME = "flowcage.toml"
 
 
 def load_config(path: str | os.PathLike[str] | None = None) -> Config:
-    """The settings in the file at `path`, and in no other.
+    """Read the settings in the file at `path`, and in no other. Raises `CONFIG_INVALID`.
 
-    Without a path: those in the user's config folder, with the working directory's `flowcage.toml` laid over them.
-    That one may choose models and tighten limits, but nothing that reaches further. Raises `CONFIG_INVALID`.
+    Without a path, read the file in the user's config folder, and merge the working directory's `flowcage.toml` into
+    it. The latter is not trusted: it may add models and agent types and lower limits, but grant no further power.
     """
-    return _load(path, lay_over)
+    return _load(path, merge_untrusted)
 
 
 def load_for_sandbox(path: str | os.PathLike[str] | None) -> Config:
     """As `load_config`, for a command that uses no provider and no store."""
-    return _load(path, lay_over_for_sandbox)
+    return _load(path, merge_untrusted_for_sandbox)
 
 
 def _load(path: str | os.PathLike[str] | None, merge: Callable[[Config, Config, Path], Config]) -> Config:
@@ -52,7 +52,7 @@ def _load(path: str | os.PathLike[str] | None, merge: Callable[[Config, Config, 
 
 
 def load_trusted(path: str | os.PathLike[str] | None = None) -> Config:
-    """As `load_config`, but with no look at the working directory."""
+    """As `load_config`, but ignore the working directory's file."""
     if path is not None:
         return _read(Path(path).absolute())
     return _read(user_file()) if os.path.lexists(user_file()) else Config()
@@ -70,13 +70,13 @@ def _read(path: Path) -> Config:
     except UnicodeDecodeError as error:
         raise misconfigured(f"{path} is not UTF-8 text; save it as UTF-8") from error
     except ValidationError as error:
-        raise misconfigured(f"{path}: {explain(error, _homes())}") from None
+        raise misconfigured(f"{path}: {explain(error, _places_of_keys())}") from None
     except (ValueError, RecursionError) as error:
         raise misconfigured(f"{path} is not valid TOML: {error}") from None
 
 
-def _homes() -> dict[str, str]:
-    """Where each key belongs, for one that is spelt right and stands in the wrong table."""
+def _places_of_keys() -> dict[str, str]:
+    """The table in which each key belongs, for the error about a valid key in the wrong table."""
     tables: list[tuple[type[BaseModel], str]] = [
         (PodTable, "under [workspace.kubernetes]"),
         (WorkspaceTable, "under [workspace]"),
@@ -88,5 +88,5 @@ def _homes() -> dict[str, str]:
         *((kind, "under [providers.NAME]") for kind in KINDS.values()),
         (Config, "at the top of the file, before any [table]"),
     ]
-    homes = {key: home for table, home in tables for key in table.model_fields}
-    return homes | {"image": "under [sandbox.docker] or [sandbox.kubernetes]"}
+    places = {key: place for table, place in tables for key in table.model_fields}
+    return places | {"image": "under [sandbox.docker] or [sandbox.kubernetes]"}

@@ -83,6 +83,7 @@ def _fields(settings: Any) -> list[tuple[str, Any, bool]]:
 
 
 def path_from_file(written: object, info: ValidationInfo) -> Path:
+    """Resolve a path against the file's folder, which is the validation's context."""
     if isinstance(written, Path):
         return written
     if not isinstance(written, str) or not written or "\0" in written:
@@ -101,13 +102,13 @@ def path_from_file(written: object, info: ValidationInfo) -> Path:
 FilePath = Annotated[Path, BeforeValidator(path_from_file)]
 
 
-def explain(error: ValidationError, homes: dict[str, str] | None = None) -> str:
-    """Describe every fault, without its value, which may be a secret. `homes` says in which table each key belongs."""
+def explain(error: ValidationError, places: dict[str, str] | None = None) -> str:
+    """Describe every fault, without its value, which may be a secret. `places` says in which table each key belongs."""
     faults = []
     for fault in error.errors(include_url=False, include_input=False):
         cause = fault.get("ctx", {}).get("error")
-        if isinstance(cause, UnknownKey) and homes and cause.key in homes:
-            reason = f"unknown key {cause.key!r} here; it belongs {homes[cause.key]}"
+        if isinstance(cause, UnknownKey) and places and cause.key in places:
+            reason = f"unknown key {cause.key!r} here; it belongs {places[cause.key]}"
         else:
             reason = str(cause or _WORDING.get(fault["type"], fault["msg"].replace("Input should", "must")))
         faults.append(f"{one_line(path_text(fault['loc']))}: {reason}" if fault["loc"] else reason)

@@ -1,4 +1,4 @@
-"""What a file may do when nobody named it: it came with a folder, and anyone may have written it."""
+"""The rules for a flowcage.toml that was only found in the working directory, which anyone may have written."""
 
 import logging
 import math
@@ -12,7 +12,7 @@ from flowcage.seam.errors import misconfigured
 from flowcage.seam.limits import Limits, slot_count, stall_seconds
 from flowcage.seam.text import one_line
 
-# A list of what is harmless, so that a key added later is refused until someone has thought about it.
+# An allowlist, so that a key added later is refused until someone has decided that it is harmless.
 _HARMLESS_PROVIDER_KEYS = {
     "model",
     "aliases",
@@ -28,6 +28,7 @@ _HARMLESS_PROVIDER_KEYS = {
     "max_concurrent_requests",
     "max_tokens_per_minute",
 }
+# Only for the error message.
 _DANGERS = {
     "command": "start a command",
     "acp_command": "start a command",
@@ -41,18 +42,18 @@ _DANGERS = {
 }
 
 
-def lay_over(own: Config, found: Config, path: Path) -> Config:
-    """The user's `own` settings with those of the file `found` at `path`, unless that asks for too much."""
+def merge_untrusted(own: Config, found: Config, path: Path) -> Config:
+    """Merge the settings `found` at `path` into the user's `own`. Raises if they ask for more than is allowed."""
     merged = own.with_limits(found.limits.model_dump(exclude_unset=True))
     refused = [
-        *_from_providers_and_store(found),
-        *_from_sandbox(own, found),
+        *_provider_and_store_violations(found),
+        *_sandbox_violations(own, found),
         *_raised_limits(own.limits, merged.limits),
     ]
     if refused:
         raise misconfigured(_refusal(path, refused))
     added = {name: table for name, table in found.providers.items() if name not in own.providers}
-    _say_what_gives_way(own, found, path)
+    _warn_of_name_clashes(own, found, path)
     changes = {
         # The first is the default, so the user's own come first.
         "providers": own.providers | added,
@@ -62,17 +63,16 @@ def lay_over(own: Config, found: Config, path: Path) -> Config:
     return merged.model_copy(update=changes)
 
 
-def lay_over_for_sandbox(own: Config, found: Config, path: Path) -> Config:
-    """As `lay_over`, without the file's providers, workspace and store. What it would refuse there is a warning."""
-    merged = lay_over(
-        own, found.model_copy(update={"providers": {}, "store": None, "workspace": WorkspaceTable()}), path
-    )
-    if refused := list(_from_providers_and_store(found)):
+def merge_untrusted_for_sandbox(own: Config, found: Config, path: Path) -> Config:
+    """As `merge_untrusted`, but drop the file's providers, workspace and store, and only warn of violations there."""
+    used = found.model_copy(update={"providers": {}, "store": None, "workspace": WorkspaceTable()})
+    merged = merge_untrusted(own, used, path)
+    if refused := list(_provider_and_store_violations(found)):
         logging.getLogger("flowcage").warning("not used here, but a run would refuse this: %s", _refusal(path, refused))
     return merged
 
 
-def _say_what_gives_way(own: Config, found: Config, path: Path) -> None:
+def _warn_of_name_clashes(own: Config, found: Config, path: Path) -> None:
     kept = [f"providers.{name}" for name in found.providers if name in own.providers]
     kept += [f"agent_types.{name}" for name in found.agent_types if name in own.agent_types]
     if kept:
@@ -91,7 +91,7 @@ def _refusal(path: Path, refused: list[str]) -> str:
     )
 
 
-def _from_providers_and_store(found: Config) -> Iterator[str]:
+def _provider_and_store_violations(found: Config) -> Iterator[str]:
     for name, table in found.providers.items():
         for key in table.given():
             if key not in _HARMLESS_PROVIDER_KEYS:
@@ -102,7 +102,7 @@ def _from_providers_and_store(found: Config) -> Iterator[str]:
         yield "move the store or turn it off (store)"
 
 
-def _from_sandbox(own: Config, found: Config) -> Iterator[str]:
+def _sandbox_violations(own: Config, found: Config) -> Iterator[str]:
     kept_or_stricter = {own.sandbox.chosen} if own.sandbox.chosen == "kubernetes" else {own.sandbox.chosen, "docker"}
     for key, value in found.sandbox.given().items():
         if key != "kind" or value not in kept_or_stricter:
@@ -111,11 +111,13 @@ def _from_sandbox(own: Config, found: Config) -> Iterator[str]:
 
 def _raised_limits(before: Limits, after: Limits) -> Iterator[str]:
     for name in Limits.model_fields:
-        if getattr(after, name) != getattr(before, name) and _in_effect(after, name) > _in_effect(before, name):
+        if getattr(after, name) != getattr(before, name) and _effective_limit(after, name) > _effective_limit(
+            before, name
+        ):
             yield f"raise a limit (limits.{name})"
 
 
-def _in_effect(limits: Limits, name: str) -> float:
+def _effective_limit(limits: Limits, name: str) -> float:
     if name == "max_concurrent_agents":
         return slot_count(limits)
     if name == "stall_timeout_ms":

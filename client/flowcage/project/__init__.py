@@ -1,1 +1,1 @@
-"""Files that a script may ask for by name, and the rule that keeps it inside their folders."""
+"""Reading a project that may be a stranger's: its saved workflows, agent types, plugins and instructions."""

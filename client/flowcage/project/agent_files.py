@@ -18,11 +18,11 @@ from flowcage.seam.text import one_line
 READING_TOOLS = ("Read", "Glob", "Grep")
 
 _MOST_BYTES = 1 << 20
-# Settings are parsed on the event loop.
+# Settings are parsed on the event loop, so each must be short.
 _LONGEST_SETTING = 16_000
 _FRONT_MATTER = re.compile(r"\s*---+[^\S\n]*\n(.*?)^---+[^\S\n]*$", re.DOTALL | re.MULTILINE)
 _ENTRY = re.compile(r"""^["']?([A-Za-z][\w-]*)["']?[^\S\n]*:""", re.MULTILINE)
-# What was meant as a restriction, however it is indented or punctuated.
+# A line that was meant as a restriction, however it is indented or punctuated.
 _RESTRICTION = re.compile(
     r"""^[^\w\n#]*((?:(?:dis)?allowed[-_ ]?)?tools|isolation|max[-_ ]?turns|permission[-_ ]?mode)[^\w\n]{0,4}?[:=：]""",
     re.MULTILINE | re.IGNORECASE,
@@ -34,11 +34,11 @@ _HEADER_LIKE = re.compile(r"\W*$|```\w+$|[ \t-]|[^\w#]*+\w[\w-]*+(?: \w+)?\W{0,4
 # A rule such as `Bash(git add, git commit)` is one tool.
 _TOOL = re.compile(r"""[^\s,;，、("']+(?:[ \t]*\([^)]*\))?""")
 _TOOL_NAME = re.compile(r"[\w*]([\w*./:-]*[\w*])?", re.ASCII)
-_KEYS_THAT_ACT = {"model", "effort", "tools", "disallowedtools", "isolation", "maxturns"}
+_APPLIED_KEYS = {"model", "effort", "tools", "disallowedtools", "isolation", "maxturns"}
 _RESTRICTING_KEYS = ("tools", "disallowedtools", "isolation", "maxturns", "permissionmode")
-# Those of Claude Code that take no tool away.
+# Claude Code's permission modes that take no tool away.
 _OTHER_PERMISSION_MODES = ("", "default", "acceptedits", "auto", "bypasspermissions", "delegate", "dontask", "manual")
-_KEYS_THAT_DESCRIBE = {"name", "description", "color"}
+_DESCRIPTIVE_KEYS = {"name", "description", "color"}
 
 
 class _Unusable(Exception):
@@ -49,12 +49,12 @@ class _Unusable(Exception):
 class AgentFile:
     path: Path
     plugin_root: Path | None
-    rival: Path | None = None
+    duplicate: Path | None = None
     """Another file in its folder that claims the same name."""
 
 
 def agent_files(folders: Sequence[Folder]) -> dict[str, AgentFile]:
-    """Each name that `folders` offer. A script's text is only ever a key of this table."""
+    """Map each agent name in `folders` to its file. A script's text is only looked up here, never used as a path."""
     found: dict[str, AgentFile] = {}
     for folder in folders:
         by_name: dict[str, AgentFile] = {}
@@ -84,7 +84,10 @@ def _declared_name(path: Path) -> str | None:
 
 @functools.lru_cache(maxsize=4096)
 def _name_in(path: Path, version: object) -> str | None:
-    """A file with a fault still holds its name, so that the fault is reported and no other agent stands in."""
+    """Read the `name` in a file's front matter. `version` is only part of the cache's key.
+
+    A broken file still claims its name, so that its fault is reported and no other agent is used in its place.
+    """
     with path.open(encoding="utf-8-sig", errors="replace") as file:
         text = file.read(_MOST_BYTES).lstrip()
     header = _FRONT_MATTER.match(text)
@@ -96,7 +99,7 @@ def _name_in(path: Path, version: object) -> str | None:
 
 
 def undecodable(files: dict[str, AgentFile]) -> list[Path]:
-    """Files whose `name` cannot be known."""
+    """The files that cannot be read as text, so that their `name` is unknown."""
     paths = []
     for path in {file.path for file in files.values() if _declared_name(file.path) is None}:
         try:
@@ -107,12 +110,12 @@ def undecodable(files: dict[str, AgentFile]) -> list[Path]:
 
 
 def read_agent_file(file: AgentFile, warn: Callable[[str], None]) -> dict[str, Any]:
-    """The fields of its `AgentType`. A restriction that is unclear, or that nothing here applies, is an error."""
+    """Read the fields of an `AgentType`. A restriction that is unclear, or that flowcage cannot apply, is an error."""
     fields, unused = _read(file.path)
-    if file.rival:
-        if _restrictions(fields) != _restrictions(_read(file.rival)[0]):
-            raise _unusable(file.path, f"{file.rival} has the same name and other restrictions; rename one")
-        warn(f"{file.path} and {file.rival} give the same name, and the first is used")
+    if file.duplicate:
+        if _restrictions(fields) != _restrictions(_read(file.duplicate)[0]):
+            raise _unusable(file.path, f"{file.duplicate} has the same name and other restrictions; rename one")
+        warn(f"{file.path} and {file.duplicate} give the same name, and the first is used")
     if unused:
         warn(f"{file.path} has settings that flowcage does not apply: {', '.join(sorted(unused))}")
     if file.plugin_root:
@@ -155,7 +158,10 @@ def _text(path: Path) -> str:
 
 
 def _entries(front_matter: str) -> tuple[str, list[tuple[str, str]]]:
-    """Entry by entry, after whatever precedes the first, because descriptions in real files are often not YAML."""
+    """Split front matter into the text before its first entry, and the key and raw value of each entry.
+
+    It is not parsed as a whole, because descriptions in real files are often not valid YAML.
+    """
     before, *pieces = _ENTRY.split(textwrap.dedent(front_matter))
     return before, list(zip(pieces[::2], pieces[1::2], strict=True))
 
@@ -202,7 +208,7 @@ def _parse(text: str) -> tuple[dict[str, Any], list[str]]:
 
 
 def _settings(front_matter: str) -> tuple[dict[str, object], list[str]]:
-    """The values that act, under keys in lower case with no `-` or `_`, and the keys that have no effect."""
+    """Return the values that apply, under keys in lower case with no `-` or `_`, and the keys that have no effect."""
     before, entries = _entries(front_matter)
     _refuse_stray_restriction(before.replace(",", "\n"))
     values: dict[str, object] = {}
@@ -214,9 +220,10 @@ def _settings(front_matter: str) -> tuple[dict[str, object], list[str]]:
             _refuse_stray_restriction(written.partition("\n")[2])
         if key in values:
             raise _Unusable(f"it sets {spelt} twice; keep one")
-        if key in _KEYS_THAT_ACT:
+        mode = str(_value(spelt, written)).lower() if key == "permissionmode" else ""
+        if key in _APPLIED_KEYS:
             values[key] = _value(spelt, written)
-        elif key == "permissionmode" and (mode := str(_value(spelt, written)).lower()) not in _OTHER_PERMISSION_MODES:
+        elif key == "permissionmode" and mode not in _OTHER_PERMISSION_MODES:
             if mode != "plan":
                 raise _Unusable(f"its {spelt} is not known; for a child that only reads, write `{spelt}: plan`")
             values[key] = mode
@@ -226,7 +233,7 @@ def _settings(front_matter: str) -> tuple[dict[str, object], list[str]]:
             raise _Unusable(f"{spelt} looks like a restriction, and is not known; write tools or disallowedTools")
         elif key != "permissionmode" and difflib.get_close_matches(key, _RESTRICTING_KEYS, cutoff=0.8):
             raise _Unusable(f"{spelt} looks like a misspelt restriction; correct it, or remove it")
-        elif key not in _KEYS_THAT_DESCRIBE:
+        elif key not in _DESCRIPTIVE_KEYS:
             unused.append(spelt)
     return values, unused
 
@@ -257,16 +264,17 @@ def _tool_names(key: str, tools: object) -> tuple[str, ...] | None:
     if not all(isinstance(each, str) for each in listed):
         raise _Unusable(f"{key} must be names, separated by commas or in a list")
     text = ", ".join(map(str, listed))
-    # What is left of `Bash(git diff` would be the whole of Bash.
+    # An unclosed `Bash(git diff` would be read as plain `Bash`, which grants all of it.
     if "(" in _TOOL.sub("", text):
         raise _Unusable(f"{key} has a bracket that is not closed, or follows no name; write `Bash(git diff:*)`")
-    if (unclear := unclear_rule(rules := split_rules([text]))) is not None:
+    rules = split_rules([text])
+    if unclear := unclear_rule(rules):
         raise _Unusable(f"{key} has {unclear}")
     return rules
 
 
 def unclear_rule(rules: Iterable[str]) -> str | None:
-    """The first whose name could be no tool's, with the fix. Such a rule would forbid nothing."""
+    """Describe the first rule whose name no tool could have, with the fix. Such a rule would forbid nothing."""
     for rule in rules:
         if not _TOOL_NAME.fullmatch(rule.partition("(")[0].strip()):
             return (
@@ -276,5 +284,5 @@ def unclear_rule(rules: Iterable[str]) -> str | None:
 
 
 def split_rules(written: Iterable[str]) -> tuple[str, ...]:
-    """One text may hold several, as `Bash, Write` does."""
+    """Split texts into single rules. One text may hold several, as `Bash, Write` does."""
     return tuple(rule for text in written for rule in _TOOL.findall(text))

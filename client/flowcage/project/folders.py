@@ -19,9 +19,9 @@ _MOST_ENTRIES = 20_000
 @dataclass(frozen=True)
 class Folder:
     path: Path
-    """A plugin's manifest may also name a single file."""
+    """A folder, or a single file that a plugin's manifest names."""
     is_users: bool = False
-    """It is in the home folder, so its links are the user's own and may lead anywhere."""
+    """Whether it is in the home folder, where links are the user's own and may lead anywhere."""
     plugin: str | None = None
     plugin_root: Path | None = None
 
@@ -37,7 +37,7 @@ class Folder:
             return False
 
     def files(self, suffixes: Sequence[str], *, deep: bool = False) -> Iterator[Path]:
-        """In order of name, and a folder's own files before those below it."""
+        """The files with one of `suffixes`, sorted by name, with a folder's own files before those below it."""
         if self.path.suffix in suffixes and self.holds(self.path):
             yield self.path
         seen: set[Path] = set()
@@ -76,15 +76,19 @@ def search_folders(start: Path, *relative: str, confined: bool = False) -> list[
 
 
 def stays_inside(path: Path, base: Path, *, confined: bool = False) -> bool:
-    """If it does not, the user is told. A script is not, or it could probe for files."""
-    # Several tenants' projects may lie in one repository.
-    if leaves := not real(path).is_relative_to(real(base)) if confined else leads_out(path, base):
-        _say_passed_over(path)
+    """Whether `path` stays inside the project at `base` once links are followed.
+
+    If it does not, a warning is logged for the user. The script is not told, or it could probe for files.
+    """
+    # A tenant is held to its own folder, since several tenants' projects may lie in one repository.
+    leaves = not real(path).is_relative_to(real(base)) if confined else leads_out(path, base)
+    if leaves:
+        _warn_once_of_link(path)
     return not leaves
 
 
 @functools.lru_cache(maxsize=256)
-def _say_passed_over(path: Path) -> None:
+def _warn_once_of_link(path: Path) -> None:
     logging.getLogger("flowcage").warning(
         "%s is not read: it leads out of the project. Only links in your home folder may lead anywhere",
         one_line(str(path), 1000),

@@ -1,4 +1,4 @@
-"""The host's git, in a folder that a stranger or a child has written."""
+"""Running the host's git in a folder that a stranger or a child has written."""
 
 import os
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ import anyio
 from flowcage.project.links import real
 from flowcage.seam.text import one_line
 
-# Set inside a git hook, where they would point every command at the wrong tree.
+# git sets these for its hooks. If flowcage runs in a hook, they would point every command at the wrong tree.
 REPOSITORY_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_PREFIX")
 # A clone can hold a folder that looks like a bare repository, whose config names other folders and commands.
 _ALWAYS = ("-c", "safe.bareRepository=explicit", "-c", "core.fsmonitor=")
@@ -23,10 +23,13 @@ class GitFailed(Exception):
 
 
 async def git(folder: Path, *arguments: str, variables: Mapping[str, str] | None = None) -> str:
-    """Runs the repository's hooks and filters, as the user's own git would. To only look, use `Inspector`."""
+    """Run git, and return its output. Raises `GitFailed`.
+
+    The repository's hooks and filters run, as they would for the user. To only read, use `Inspector`.
+    """
     inherited = {name: value for name, value in os.environ.items() if name not in REPOSITORY_VARIABLES}
     try:
-        # In a session of its own, so that Ctrl-C at the terminal does not stop it midway.
+        # git gets a session of its own, so that Ctrl-C at the terminal does not stop it midway.
         done = await anyio.run_process(
             ["git", *_ALWAYS, *arguments],
             stdin=DEVNULL,
@@ -44,7 +47,10 @@ async def git(folder: Path, *arguments: str, variables: Mapping[str, str] | None
 
 
 def refuse_posing_folder(folder: Path, git_folder: str) -> None:
-    """What `safe.bareRepository` does, for git before 2.38. `git_folder` is the one that git found from `folder`."""
+    """Refuse a folder inside what git takes for a bare repository, as `safe.bareRepository` does from git 2.38 on.
+
+    `git_folder` is the repository that git found from `folder`.
+    """
     if real(folder).is_relative_to(real(Path(git_folder))):
         raise GitFailed(f"{one_line(git_folder, 1000)} poses as a repository of its own; name the checkout around it")
 
@@ -58,7 +64,7 @@ class Inspector:
         self._options = options
         settings = {"core.hooksPath": os.devnull, "log.showSignature": "false", "core.quotePath": "false"}
         settings |= {f"{name}.{key}": value for name in filters for key, value in _FILTER_OFF.items()}
-        # Not `-c`, which would cut a filter's name at an equals sign.
+        # The settings go in variables, because `-c` would cut a filter's name at an equals sign.
         self._variables = {"GIT_OPTIONAL_LOCKS": "0", "GIT_ALLOW_PROTOCOL": "", "GIT_NO_LAZY_FETCH": "1"}
         inherited = int(os.environ.get("GIT_CONFIG_COUNT") or 0)
         self._variables["GIT_CONFIG_COUNT"] = str(inherited + len(settings))
@@ -74,7 +80,7 @@ class Inspector:
         return await git(self._folder, *self._options, *arguments, variables=self._variables)
 
     async def status(self, *options: str) -> str:
-        """Of this folder and what is below it."""
+        """The output of `git status` for this folder and those below it."""
         plain = ("--untracked-files=normal", "--no-renames", "--ignore-submodules=dirty")
         return await self.ask("-c", "color.status=false", "status", *plain, *options, "--", ".")
 

@@ -13,11 +13,11 @@ _CODE = re.compile(r"```.*?(?:```|\Z)|`[^`\n]*`", re.DOTALL)
 _IMPORT = re.compile(r"(?<!\S)@([\w./~-]*[\w~-])")
 
 Read = Callable[[str], Awaitable[bytes]]
-"""Takes a path from the project's folder. Raises `OSError`."""
+"""Reads the file at a path relative to the project's folder. Raises `OSError`."""
 
 
 async def read_instructions(read: Read, warn: Callable[[str], None]) -> str:
-    """The files, and those that they import with `@path`, each under its name."""
+    """Join the instruction files, and those that they import with `@path`, into one text with a heading for each."""
     texts: dict[str, str] = {}
 
     async def load(name: str) -> None:

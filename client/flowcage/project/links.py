@@ -1,4 +1,4 @@
-"""Links that came with a repository. Anyone may have made them, so none is followed out of it."""
+"""Checks on symbolic links. Anyone may have made those in a repository, so none is followed out of it."""
 
 import os
 from pathlib import Path
@@ -39,7 +39,10 @@ def leads_out(path: Path, folder: Path) -> bool:
 
 
 def refuse_link_out(path: str | Path) -> None:
-    """For a path that the user wrote: they chose its text, but not what a clone has put there."""
+    """Refuse a path that goes through a link out of a repository.
+
+    This is for paths that the user wrote: they chose the text, but not the links that a clone has put there.
+    """
     written = Path(path).absolute()
     for step in (*reversed(written.parents), written):
         repository = repository_of(step.parent) if os.path.islink(step) else None  # noqa: PTH114  (never raises)
@@ -51,7 +54,7 @@ def refuse_link_out(path: str | Path) -> None:
 
 
 def refuse_links_at_store(path: str | Path) -> None:
-    """A store is a file, or `runs.db` in a folder, and keeps its locks and its log beside it."""
+    """As `refuse_link_out`, for a store: the file or the folder's `runs.db`, and the locks and logs beside it."""
     for file in (path, Path(path, "runs.db")):
         for suffix in ("", "-locks", "-wal", "-shm", "-journal"):
             refuse_link_out(f"{file}{suffix}")

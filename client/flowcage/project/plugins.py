@@ -17,8 +17,9 @@ _MOST_BYTES = 1 << 20
 def plugin_folders(
     kind: Literal["agents", "workflows"], project: Path, script: str | None, *, confined: bool = False
 ) -> list[Folder]:
-    """Those of the plugin that holds the script, of the one that holds the project, and of the installed ones.
+    """The folders in which plugins keep their agents or workflows.
 
+    The plugin that holds the script comes first, then the one that holds the project, then the installed ones.
     A `confined` search is a tenant's, and finds a plugin only if the project itself is one.
     """
     plugins: dict[str, list[Folder]] = {}
@@ -41,7 +42,7 @@ def _roots(project: Path, script: str | None, confined: bool) -> list[tuple[Path
     """Each plugin's folder, with its name if its manifest gives none."""
     if confined:
         return [(project, project.name)] if _root_above(project) == project else []
-    # A filename may be only a label.
+    # A script's filename may be only a label, with no such file.
     starts = [real(Path(script)).parent] if script and os.path.isfile(script) else []  # noqa: PTH113
     holding = [(root, root.name) for start in (*starts, project) if (root := _root_above(start))]
     return [*holding, *_installed(project)]
@@ -52,7 +53,7 @@ def _root_above(folder: Path) -> Path | None:
 
 
 def _installed(project: Path) -> Iterator[tuple[Path, str]]:
-    """By the user's own records alone: a clone's settings cannot name a folder."""
+    """The plugins installed in Claude Code. Only the user's own records are read, so a clone cannot name a folder."""
     installed = _read_object(claude_home() / "plugins/installed_plugins.json").get("plugins")
     if not isinstance(installed, dict):
         return

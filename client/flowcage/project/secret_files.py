@@ -30,8 +30,11 @@ _LONGEST_PEM = 1 << 20
 
 
 def _is_named_as_secret(folder: Path, path: str) -> bool:
-    """`path` is relative to `folder`, which is absolute and may itself lie in a place such as `~/.aws`."""
-    # An editor's backup, such as `.env~` or `#.env#`, holds the same.
+    """Whether a file's name or location marks it as a secret.
+
+    `path` is relative to `folder`, which is absolute and may itself lie in a place such as `~/.aws`.
+    """
+    # An editor's backup, such as `.env~` or `#.env#`, holds the same secrets.
     name = PurePosixPath(path).name.casefold().strip("~#")
     if _PLACES.search(f"{folder}/{path}".casefold()):
         return True
@@ -39,10 +42,10 @@ def _is_named_as_secret(folder: Path, path: str) -> bool:
 
 
 def is_secret(folder: Path, path: str) -> bool:
-    """By its name, or because it is a private key. This blocks."""
+    """Whether a file is named like a secret, or holds a private key. This reads the file, and so blocks."""
     if not _is_named_as_secret(folder, path):
         return _PRIVATE_KEY.search(_beginning(folder / path, _BYTES_EXAMINED)) is not None
-    # Certificates and public keys come in such files too.
+    # A .pem file may hold only a certificate or a public key, which is no secret.
     pem = _beginning(folder / path, _LONGEST_PEM) if path.endswith(".pem") else b""
     return b"PRIVATE KEY" in pem or len(pem) == _LONGEST_PEM or not _PUBLIC_PEM.search(pem)
 

@@ -1,5 +1,6 @@
-"""Saved workflows. `script` is the file of the script that asks, which may be part of a plugin.
+"""Finding and reading saved workflows.
 
+In these functions, `script` is the file of the script that asks, which may be part of a plugin.
 A `confined` search is a tenant's, and finds only what `project` itself holds.
 """
 
@@ -17,7 +18,7 @@ _SUFFIXES = (".js", ".mjs")
 
 
 def saved_workflows(project: Path, script: str | None = None, *, confined: bool = False) -> dict[str, Path]:
-    """Each name with its file. A script's text is only ever a key of this table."""
+    """Map each workflow's name to its file. A name from a script is only looked up here, never used as a path."""
     found: dict[str, Path] = {}
     for folder in _folders(project, script, confined):
         for path in folder.files(_SUFFIXES):

@@ -66,13 +66,16 @@ BUILT_IN = {
 
 
 def claude_tier(model: str | None) -> str | None:
-    """The alias for one of Claude's models. A provider that lacks both uses its default."""
+    """The tier, such as `sonnet`, of one of Claude's model names, or `None` for any other name.
+
+    A provider that has neither the model nor its tier uses its default model.
+    """
     found = _CLAUDE_MODEL.fullmatch(model.lower()) if model else None
     return found[1] if found else None
 
 
 def check_agent_types(configured: AgentTypes | None) -> dict[str, AgentType]:
-    """A provider's `agent_types` setting, whose entries may be plain data, or `CONFIG_INVALID`."""
+    """Validate a provider's `agent_types` setting, whose entries may be dicts. Raises `CONFIG_INVALID`."""
     if configured is None:
         return {}
     try:
@@ -92,10 +95,10 @@ def find_agent_type(
     script: str | None = None,
     confined_to: Sequence[Path] | None = None,
 ) -> AgentType:
-    """The host's own definition, else the nearest file's or a plugin's, else a built-in one.
+    """Look up an agent type: in `configured`, then in the nearest file, then in plugins, then among the built-in ones.
 
     `warn` is told of settings in the file that have no effect here. `script` is the file of the script that asks.
-    `confined_to` takes the place of `project`, with none of its parents and no home folder.
+    With `confined_to`, only those folders are searched, and not `project`, their parents or the home folder.
     """
     configured = configured or {}
     if name in configured:
@@ -123,14 +126,14 @@ def find_agent_type(
 def apply_agent_type(
     request: AgentRequest, configured: Mapping[str, AgentType], project: Path
 ) -> tuple[AgentRequest, AgentType]:
-    """The request with its agent type's options filled in, and that type, or one that changes nothing.
+    """Return the request with its agent type's options filled in, and that type.
 
-    The call's own model and effort win. Restrictions add up.
+    A call that names no type gets `general-purpose`. The call's own model and effort win, and restrictions add up.
     """
     name = request.agent_type
     found = BUILT_IN["general-purpose"]
     if name is not None:
-        # In the user's folder, never in the run's copy of it, where a child could rewrite a sibling's restrictions.
+        # Search the user's folder and never the run's copy, where a child could rewrite a sibling's restrictions.
         if request.workspace is not None and not real(project).is_relative_to(real(request.workspace.original)):
             project = request.workspace.original
         found = find_agent_type(name, configured, project, request.warn, request.filename, request.confined_to)

@@ -1,4 +1,4 @@
-"""Refusing a constructor's bad settings."""
+"""Checks of a constructor's arguments, which raise `CONFIG_INVALID`."""
 
 import os
 from pathlib import Path

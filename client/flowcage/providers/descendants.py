@@ -1,10 +1,10 @@
-"""Finding and signalling all that a host command has started, also in other process groups and sessions.
+"""Finding and signalling every process that a host command has started, also in other process groups and sessions.
 
-A process counts if it has the command's tag among its variables, is in the command's session, or has a parent that
-counts. That takes Linux's /proc; elsewhere only the command's own process group is reached.
+A process is a descendant if it has the command's tag among its variables, is in the command's session, or has a parent
+that is a descendant. That needs Linux's /proc; elsewhere only the command's own process group is reached.
 
-Run as a program, with the command's pid and tag, this ends them for a host that has died. So it imports nothing of
-flowcage.
+If the host dies, a watchdog runs this file as a program, with the command's pid and tag, to end the descendants. That
+is why it imports nothing of flowcage.
 """
 
 import os
@@ -22,12 +22,12 @@ class _Process(NamedTuple):
     parent: int
     session: int
     started: int
-    """With the pid, it tells a process from a later one that has the same."""
+    """The start time, which tells a process from a later one that reuses its pid."""
     has_tag: bool
 
 
 class Descendants:
-    """Its methods block."""
+    """The descendants of the process `leader`. The methods block, so call them in a thread."""
 
     def __init__(self, leader: int, tag: str) -> None:
         self._leader = leader
@@ -35,7 +35,7 @@ class Descendants:
         self._known: set[tuple[int, int]] = set()
 
     def find(self) -> set[int]:
-        """Those that are alive. Each is remembered, so it still counts once its parent has gone."""
+        """The pids of the live descendants. Each is remembered, so it is still found after its parent has exited."""
         processes = self._read_processes()
         found = {
             pid
@@ -51,7 +51,7 @@ class Descendants:
         self._signal(self.find(), signal.SIGTERM)
 
     def kill(self) -> None:
-        """They are stopped first, or one could start another between the search and the kill."""
+        """Kill them all. They are stopped first, or one could start another between the search and the kill."""
         stopped: set[int] = set()
         while more := self.find() - stopped:
             self._signal(more, signal.SIGSTOP)
@@ -59,7 +59,7 @@ class Descendants:
         self._signal(stopped, signal.SIGKILL)
 
     def _signal(self, pids: set[int], number: signal.Signals) -> None:
-        # Each gets it once, since a second SIGTERM makes some programs skip their clean-up.
+        # Each process gets the signal once, since a second SIGTERM makes some programs skip their clean-up.
         for pid in pids if sys.platform == "linux" else [-self._leader]:
             # macOS answers EPERM when only zombies are left.
             with suppress(ProcessLookupError, PermissionError):
@@ -69,7 +69,7 @@ class Descendants:
         processes = {}
         for folder in Path("/proc").glob("[0-9]*"):
             with suppress(OSError):
-                # The name comes before these, in brackets, and may itself hold any character.
+                # These fields follow the program's name, which is in brackets and may itself hold any character.
                 state, parent, _, session, *rest = (folder / "stat").read_bytes().rpartition(b") ")[2].split()
                 if state not in (b"Z", b"X"):
                     processes[int(folder.name)] = _Process(

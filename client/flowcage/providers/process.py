@@ -1,4 +1,4 @@
-"""Host programs that work as children: finding one, and running it so that nothing of it is left behind."""
+"""Finding a child's program on the host, and running it so that it leaves no process behind."""
 
 import asyncio
 import hashlib
@@ -32,7 +32,9 @@ _STDERR_SHOWN = 2000
 _STDERR_KEPT = 1 << 15
 _BUFFER_BYTES = 1 << 20
 _POLL_SECONDS = 0.02
-# Its stdin ends after one line only if the host has died. A parent-death signal would not reach the whole group.
+# The watchdog ends a program's descendants if the host dies. The host writes it two lines: the program's pid, and an
+# empty one once the program has been stopped. If stdin ends between them, the host is dead. A parent-death signal would
+# not reach the whole group.
 _WATCHDOG = """
 read -r leader && [ "$leader" ] && ! read -r dismissed || exit 0
 exec "$1" -I -S "$2" "$leader" "$3"
@@ -56,7 +58,7 @@ def command_words(command: Command) -> tuple[str, ...]:
 
 
 def find_command(command: Command, cwd: Path, search_path: str | None = None) -> tuple[str, ...]:
-    """The words of `command`, the first as an absolute path, so that it means the same in a worktree."""
+    """Split `command` into words, with the program as an absolute path, so that it is also found in a worktree."""
     words = command_words(command)
     program = words[0]
     found = shutil.which(cwd / os.path.expanduser(program) if "/" in program else program, path=search_path)
@@ -67,7 +69,11 @@ def find_command(command: Command, cwd: Path, search_path: str | None = None) ->
 
 
 def command_identity(kind: str, command: Command, cwd: Path, env: Mapping[str, str] | None = None) -> str:
-    """Its arguments may hold a key, so only a digest of them is shown, and a new key does not change that."""
+    """Describe a command for `Provider.identity`.
+
+    The arguments may hold a key, so only a digest of them is shown. Keys are redacted first, so a new key gives the
+    same digest.
+    """
     program, *arguments = command_words(command)
     if "/" in program:
         program = os.path.normpath(cwd / os.path.expanduser(program))
@@ -83,7 +89,7 @@ def _split(command: str) -> list[str]:
         words = shlex.split(command)
     except ValueError as error:
         raise _unusable(command, f"its quoting is broken ({error})") from None
-    # One in quotes, as in cut -d '|', is meant as an argument.
+    # An operator in quotes, as in cut -d '|', is meant as an argument.
     if operators := _SHELL_OPERATORS.intersection(words, command.split()):
         raise _unusable(command, f"no shell runs it, so {min(operators)} would be an argument; wrap it in sh -c '...'")
     return words
@@ -94,7 +100,7 @@ def _unusable(command: object, reason: str) -> WorkflowError:
 
 
 def inherited_environment(request: AgentRequest, cwd: Path) -> dict[str, str]:
-    # The store's URL opens every run's prompts and replies.
+    # The store's URL would give access to every run's prompts and replies.
     dropped = ("FLOWCAGE_STORE", *(REPOSITORY_VARIABLES if request.isolation else ()))
     return {name: value for name, value in os.environ.items() if name not in dropped} | {"PWD": str(cwd)}
 
@@ -108,7 +114,7 @@ class HostProcess(asyncio.subprocess.SubprocessStreamProtocol):
     def __init__(self, redactor: Redactor) -> None:
         super().__init__(limit=_BUFFER_BYTES, loop=asyncio.get_running_loop())
         self.redactor = redactor
-        """For all that the program prints."""
+        """Removes keys from all that the program prints."""
         self._subprocess: asyncio.SubprocessTransport | None = None
         self._watchdog: asyncio.subprocess.Process | None = None
         self.on_output: Callable[[], None] = lambda: None
@@ -127,7 +133,7 @@ class HostProcess(asyncio.subprocess.SubprocessStreamProtocol):
 
     async def start(self, command: Sequence[str], cwd: Path, env: Mapping[str, str]) -> None:
         watchdog = ("/bin/sh", "-c", _WATCHDOG, "sh", sys.executable, descendants.__file__, self._tag)
-        # In a session of its own, to outlive a signal to the host's group.
+        # The watchdog gets a session of its own, to outlive a signal to the host's group.
         self._watchdog = await asyncio.create_subprocess_exec(
             *watchdog, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL, start_new_session=True
         )
@@ -145,9 +151,10 @@ class HostProcess(asyncio.subprocess.SubprocessStreamProtocol):
     async def describe_exit(self) -> str:
         status = await self.wait()
         how = f"exited with status {status}" if status >= 0 else f"was killed by signal {-status}"
-        return how + self.last_words()
+        return how + self.stderr_suffix()
 
-    def last_words(self) -> str:
+    def stderr_suffix(self) -> str:
+        """The end of stderr, redacted, to append to an error message."""
         said = self.redactor.error(self._stderr_tail.decode(errors="replace"))[-_STDERR_SHOWN:].strip()
         return f": {said}" if said else ""
 
@@ -160,17 +167,17 @@ class HostProcess(asyncio.subprocess.SubprocessStreamProtocol):
         if self._subprocess is None:
             return
         if not self.has_finished:
-            family = descendants.Descendants(self.pid, self._tag)
+            started = descendants.Descendants(self.pid, self._tag)
             # SIGTERM first, so that each can clean up.
-            await run_sync(family.terminate)
+            await run_sync(started.terminate)
             with anyio.move_on_after(GRACE_SECONDS):
                 await self._exited.wait()
-                while await run_sync(family.find):
+                while await run_sync(started.find):
                     await anyio.sleep(_POLL_SECONDS)
-            await run_sync(family.kill)
+            await run_sync(started.kill)
             with anyio.move_on_after(GRACE_SECONDS):
                 await self._exited.wait()
-        # Closing alone would wait for the unread part of a prompt to be taken.
+        # Closing alone would wait for the program to read the rest of its prompt.
         if self.stdin.transport.get_write_buffer_size():
             self.stdin.transport.abort()
         self._subprocess.close()
@@ -206,7 +213,7 @@ class HostProcess(asyncio.subprocess.SubprocessStreamProtocol):
 
 @asynccontextmanager
 async def host_process(command: Sequence[str], cwd: Path, env: Mapping[str, str]) -> AsyncIterator[HostProcess]:
-    # The call's own variables are the script's text.
+    # The FLOWCAGE_ variables hold the script's own text, which must not be redacted as if it were a key.
     added = {name: value for name, value in env.items() if not name.startswith("FLOWCAGE_")}
     process = HostProcess(Redactor.for_environment(added))
     try:

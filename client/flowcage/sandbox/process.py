@@ -191,9 +191,9 @@ class ProcessInstance(SandboxInstance):
         # also the id of their group, cannot be reused while any is left.
         if self._stderr_drained is not None:
             await asyncio.wait([self._stderr_drained])
-        while (status := self._process.poll()) is None:
+        while self._process.poll() is None:
             await asyncio.sleep(_POLL_SECONDS)
-        return status
+        return self._process.returncode
 
     def _kill(self) -> None:
         """Kill the first process's child if it has one, and otherwise the whole group.

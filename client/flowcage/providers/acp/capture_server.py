@@ -30,10 +30,10 @@ INSTRUCTION = (
 
 
 class CaptureServer:
-    """`on_settled` runs after the first valid call, or after the last try."""
+    """Serves the tool that takes the answer. `on_settled` runs after the first valid call, or after the last try."""
 
     def __init__(self, capture: Capture, limits: Limits, on_settled: Callable[[], Awaitable[None]]) -> None:
-        # An agent may escape every character.
+        # In JSON, an agent may escape every character, as six bytes.
         self._longest_message = 6 * limits.max_value_bytes + MIB
         self.capture = capture
         self.was_listed = False
@@ -42,7 +42,10 @@ class CaptureServer:
 
     @asynccontextmanager
     async def serve(self) -> AsyncIterator[McpServerStdio]:
-        """Every ACP agent can start a stdio server, and the folder keeps other users away from the socket."""
+        """Listen on a Unix socket, and yield the command of a relay from stdio to it.
+
+        Stdio is the one transport that every ACP agent supports. The socket's private folder keeps other users out.
+        """
         with TemporaryDirectory(prefix="flowcage-") as folder:
             path = str(Path(folder, "capture"))
             async with await anyio.create_unix_listener(path) as listener:
@@ -103,4 +106,4 @@ class _SocketLines:
             await self._connection.send(text.encode())
 
     async def flush(self) -> None:
-        """`write` keeps nothing back."""
+        """Does nothing, since `write` has no buffer."""

@@ -1,4 +1,4 @@
-"""The calls that an agent makes to its client: progress, and requests for permission."""
+"""Our side of an ACP session: the agent's progress, which is stored as turns, and its requests for permission."""
 
 import asyncio
 import math
@@ -31,12 +31,15 @@ from flowcage.seam.turns import Turn
 
 
 class TurnWriter:
-    """An agent does not wait for its client, so turns are stored behind it, in their order."""
+    """Stores an agent's messages and tool calls as turns. They are for people to read: an interrupted agent restarts.
+
+    An agent does not wait for its client, so the turns are written in the background, in their order.
+    """
 
     def __init__(self, request: AgentRequest, redactor: Redactor) -> None:
         self.redactor = redactor
         self._transcript = request.transcript
-        self._words: list[str] = []
+        self._text: list[str] = []
         self._results: dict[str, str] = {}
         """The latest output of each call that has not ended."""
         self._stored_calls: set[str] = set()
@@ -46,16 +49,16 @@ class TurnWriter:
     def add(self, **fields: Any) -> None:
         self._writing = asyncio.create_task(self._write(self._writing, Turn(**self.redactor.json(fields))))
 
-    def say(self, text: str) -> None:
-        self._words.append(text)
+    def add_text(self, text: str) -> None:
+        self._text.append(text)
 
     def end_message(self, usage: Usage | None = None) -> None:
-        if self._words or usage:
-            self.add(kind="reply", text="".join(self._words), usage=usage)
-            self._words = []
+        if self._text or usage:
+            self.add(kind="reply", text="".join(self._text), usage=usage)
+            self._text = []
 
-    def see_call(self, update: ToolCallStart | ToolCallProgress, name: str) -> None:
-        """Some agents announce a call before they know its arguments."""
+    def add_tool_call(self, update: ToolCallStart | ToolCallProgress, name: str) -> None:
+        """Store a tool call, and later its result. Some agents announce a call before they know its arguments."""
         call_id, has_ended = update.tool_call_id, update.status in ("completed", "failed")
         if call_id in self._ended_calls:
             return
@@ -101,7 +104,7 @@ _LONGEST_RESULT = 50_000
 
 
 class SessionClient:
-    """Offers the agent no files and no terminal: the SDK refuses the methods that are missing here."""
+    """Handles the agent's calls. It offers no files and no terminal: the SDK refuses the methods that it lacks."""
 
     def __init__(
         self,
@@ -116,29 +119,29 @@ class SessionClient:
         self._on_cost = on_cost
         self._tools = tools
         self._stop = stop
-        self.overstep: str | None = None
+        self.violation: str | None = None
         """How the agent went beyond its agent type's `tools`, for which it was stopped."""
         self._permissions = permissions
         self._request = request
         self._warn = request.warn
         self._running: dict[str, ExitStack] = {}
         self.context_sizes: list[int] = []
-        """In tokens, after each of the turn's requests to its model, if the agent says."""
+        """The tokens in the context after each of this turn's model requests, if the agent reports them."""
         self._tool_calls: dict[str, _ToolCall] = {}
         self._chunks: list[str] = []
-        self._has_moved_on = False
+        self._has_called_tool = False
         self.is_stopping = False
 
     @property
     def last_message(self) -> str:
-        """What the agent said before a tool call is commentary, unless it said nothing afterwards."""
+        """The agent's last message. Text before a tool call is only commentary, unless no text follows the call."""
         return "".join(self._chunks)
 
     def begin_turn(self) -> None:
         self._chunks, self.context_sizes = [], []
 
     def end_tool_calls(self) -> None:
-        """An agent that goes on without saying that a call has ended must not look busy for ever."""
+        """Treat all tool calls as ended, so that one whose end is never reported cannot hide a stall."""
         while self._running:
             self._running.popitem()[1].close()
 
@@ -151,25 +154,25 @@ class SessionClient:
                 self._on_cost(update.cost.amount)
         elif isinstance(update, AgentMessageChunk) and isinstance(update.content, TextContentBlock):
             self.end_tool_calls()
-            if self._has_moved_on:
-                self._chunks, self._has_moved_on = [], False
+            if self._has_called_tool:
+                self._chunks, self._has_called_tool = [], False
             self._chunks.append(update.content.text)
-            self._turns.say(update.content.text)
+            self._turns.add_text(update.content.text)
         elif isinstance(update, ToolCallStart | ToolCallProgress):
-            self._has_moved_on |= isinstance(update, ToolCallStart)
-            call = self._remember(update)
-            self._turns.see_call(update, call.name or call.title)
-            self._follow(update, call)
+            self._has_called_tool |= isinstance(update, ToolCallStart)
+            call = self._update_call(update)
+            self._turns.add_tool_call(update, call.name or call.title)
+            self._track_running(update, call)
             if update.status == "completed":
-                await self._judge_finished(call)
+                await self._check_finished_call(call)
 
-    async def _judge_finished(self, call: _ToolCall) -> None:
+    async def _check_finished_call(self, call: _ToolCall) -> None:
         name = self._turns.redactor.text(call.name or call.title)
         if call.kind in EDITING_KINDS and not grants(self._permissions, call.kind):
             self._warn("the ACP agent changed files without asking; confine it with its own settings")
         is_exempt = call.was_asked_for or is_capture_tool(call.kind, name, is_mcp=call.is_mcp)
         if not (is_exempt or is_listed(self._tools, call.kind, name)):
-            self.overstep = (
+            self.violation = (
                 f"the agent was stopped: without asking, it used a tool ({one_line(name, 80)}) that agent type "
                 f"{self._request.agent_type!r} does not list; set the agent to ask first"
             )
@@ -180,13 +183,13 @@ class SessionClient:
     ) -> RequestPermissionResponse:
         if self.is_stopping:
             return _answer(None)
-        call = self._remember(tool_call)
+        call = self._update_call(tool_call)
         is_mcp = call.is_mcp or meta.get("is_mcp_tool_approval") is True
         call.was_asked_for = True
         name = call.name or call.title
         listed = is_listed(self._tools, call.kind, name)
         if (listed and grants(self._permissions, call.kind)) or is_capture_tool(call.kind, name, is_mcp=is_mcp):
-            # An agent may save an "always" in the user's own settings.
+            # Never "always", which an agent may save in the user's own settings.
             wanted = "allow_once"
         else:
             wanted = "reject_once"
@@ -198,16 +201,16 @@ class SessionClient:
             self._warn("the ACP agent offered no way to allow a tool only once, so its request was not granted")
         return _answer(chosen)
 
-    def _follow(self, update: ToolCallStart | ToolCallProgress, call: _ToolCall) -> None:
-        """An agent says nothing while its tool runs."""
+    def _track_running(self, update: ToolCallStart | ToolCallProgress, call: _ToolCall) -> None:
+        """Mark the child as busy while a tool runs, since an agent sends nothing in that time."""
         if update.status in ("completed", "failed"):
             self._running.pop(update.tool_call_id, ExitStack()).close()
         elif isinstance(update, ToolCallStart) and update.tool_call_id not in self._running:
             self._running[update.tool_call_id] = running = ExitStack()
             running.enter_context(busy(self._request, one_line(self._turns.redactor.text(call.title), 120)))
 
-    def _remember(self, update: ToolCallStart | ToolCallProgress | ToolCallUpdate) -> _ToolCall:
-        """A later message about a call carries only what has changed."""
+    def _update_call(self, update: ToolCallStart | ToolCallProgress | ToolCallUpdate) -> _ToolCall:
+        """Merge an update into what is known of its call. A later update carries only what has changed."""
         call = self._tool_calls.setdefault(update.tool_call_id, _ToolCall())
         call.kind = update.kind or call.kind
         call.name = update.name or call.name

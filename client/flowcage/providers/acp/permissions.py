@@ -27,7 +27,7 @@ _CAPTURE_NAME = re.compile(
 
 
 def is_listed(tools: Sequence[str] | None, kind: str | None, name: str) -> bool:
-    """Whether an agent type's `tools` cover a call. A rule about only some uses of a tool covers none."""
+    """Whether an agent type's `tools` allow a call. A rule for only some uses, like `Bash(git:*)`, allows none."""
     if tools is None or kind == "think":
         return True
     listed = {our_name(tool) for tool in tools}
@@ -45,8 +45,9 @@ def grants(permissions: Permissions, kind: str | None) -> bool:
 
 
 def is_capture_tool(kind: str | None, name: str, *, is_mcp: bool = False) -> bool:
-    """Agents decorate an MCP tool's name each in their own way. A command that only mentions it is not the tool.
+    """Whether a tool call is to the tool that takes the structured answer.
 
-    `is_mcp` is the agent's own word for it. Codex gives an MCP tool the same kind as a command.
+    Each agent decorates an MCP tool's name in its own way, and a shell command that only mentions the name must not
+    match. `is_mcp` says that the agent marked the call as an MCP call, since Codex gives those a command's kind.
     """
     return (is_mcp or kind in (None, "other")) and _CAPTURE_NAME.fullmatch(name) is not None

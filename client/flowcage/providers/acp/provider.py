@@ -1,4 +1,4 @@
-"""The ACP provider's settings, and the life of one child."""
+"""`AcpProvider`: its settings, and how it starts and stops one child. Importing this needs no extra."""
 
 import asyncio
 import os
@@ -106,11 +106,16 @@ class AcpProvider(Provider):
 
 
 class Slots:
+    """A fair semaphore that works across event loops.
+
+    Each blocking `flowcage.run` has a loop of its own, and they may share a provider.
+    """
+
     def __init__(self, count: int) -> None:
         self._count = count
         self._lock = threading.Lock()
         self.queue: list[Future[None]] = []
-        """In order of arrival. The first `count` hold a slot."""
+        """One entry for each holder or waiter, in order of arrival. The first `count` hold a slot."""
 
     @asynccontextmanager
     async def hold(self, waiting: Callable[[], AbstractContextManager[None]] = nullcontext) -> AsyncIterator[None]:
@@ -129,6 +134,6 @@ class Slots:
 
     def _admit(self) -> None:
         for turn in self.queue[: self._count]:
-            # It has been admitted before, or is cancelled and about to leave.
+            # The future is already done if it holds a slot, or was cancelled and is about to leave the queue.
             with suppress(InvalidStateError):
                 turn.set_result(None)

@@ -1,4 +1,4 @@
-"""One ACP session: the handshake, its turns, and what their ending means for the script."""
+"""One ACP session: the handshake, the choice of model and effort, its turns, and the tokens that they use."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -94,18 +94,18 @@ class AgentSession:
         self._cost: float | None = None
         self._has_prompted = False
         self._client = SessionClient(permissions, request, agent_type.tools, self._stop_turn, turns, self._set_cost)
-        self._place = ""
+        self._worktree_note = ""
         self._agent = acp.connect_to_agent(cast(acp.Client, self._client), process.stdin, process.stdout)
         self._turn: asyncio.Task[PromptResponse] | None = None
 
     async def start(self, cwd: Path, capture_server: McpServerStdio | None) -> None:
-        self._place = about_worktree(cwd, branch_at(cwd)) if self._request.isolation else ""
+        self._worktree_note = about_worktree(cwd, branch_at(cwd)) if self._request.isolation else ""
         try:
             with anyio.fail_after(START_SECONDS), busy(self._request, "starting the agent"):
                 await self._handshake(cwd, capture_server)
             return
         except TimeoutError:
-            problem = f"gave no answer in {START_SECONDS} s{self._process.last_words()}"
+            problem = f"gave no answer in {START_SECONDS} s{self._process.stderr_suffix()}"
         except _AGENT_ERRORS as error:
             problem = await self._explain(error)
         raise WorkflowError(ErrorCode.AGENT_START, f"the command did not start an ACP session; it {problem}")
@@ -120,17 +120,19 @@ class AgentSession:
         created = await self._agent.new_session(cwd=str(cwd), mcp_servers=[capture_server] if capture_server else [])
         self.id = created.session_id
         offered = created.config_options or []
-        if (choice := choose_model(offered, self._request)) and not choice.is_current:
+        choice = choose_model(offered, self._request)
+        if choice and not choice.is_current:
             # The efforts on offer depend on the model.
             changed = await self._agent.set_config_option(choice.setting, self.id, choice.value)
             offered = changed.config_options
-        if model := choice.value if choice else current_model(offered):
+        model = choice.value if choice else current_model(offered)
+        if model:
             self._request.report.model(self._redactor.text(model))
         if choice := choose_effort(offered, self._request):
             await self._agent.set_config_option(choice.setting, self.id, choice.value)
 
     async def reply(self) -> AgentReply:
-        parts = (self._agent_type.prompt, self._place, self._request.prompt, INSTRUCTION if self.server else "")
+        parts = (self._agent_type.prompt, self._worktree_note, self._request.prompt, INSTRUCTION if self.server else "")
         message = "\n\n".join(filter(None, parts))
         if self.server:
             return await self._ask_for_a_value(self.server, message)
@@ -152,26 +154,27 @@ class AgentSession:
                     self._request.warn(f"{_NO_SERVER}, so its answer is read from its message")
                     reminder = f"Answer with one JSON object, and nothing else, that fits: {as_json(capture.schema)}"
                 message = await capture.offer(self._client.last_message, reminder=reminder) or ""
-        if (failure := capture.failure) is None:
+        failure = capture.failure
+        if failure is None:
             return AgentReply(structured=capture.value, usage=self._usage)
         reason = failure.reason if server.was_listed else f"{_NO_SERVER}, and {failure.reason}"
         raise self._failed(failure.kind, reason, failure.raw_text)
 
     async def _take_turn(self, message: str) -> None:
-        """Raises unless the agent ended its turn in good order, or had no more tries to make."""
+        """Send `message`, and wait for the turn. Raises if it ends early, unless the structured answer is settled."""
         self._client.begin_turn()
         if self._has_prompted:
             self._turns.add(kind="note", text=message)
         else:
             self._turns.add(kind="start", text=self._agent_type.prompt)
         self._has_prompted = True
-        # A task, so that a cancelled turn can still end in good order and report its usage.
+        # The prompt runs in a task, so that after a cancel the agent can still end its turn and report its usage.
         self._turn = asyncio.create_task(self._prompt(message))
         await asyncio.wait([self._turn])
         with self._request.report.waiting():
             await self._turns.flush()
-        if self._client.overstep:
-            raise self._failed("error", self._client.overstep)
+        if self._client.violation:
+            raise self._failed("error", self._client.violation)
         if self.server and self.server.capture.is_settled:
             return
         try:
@@ -197,7 +200,7 @@ class AgentSession:
             self._turns.end_message(used)
 
     def _set_cost(self, dollars: float) -> None:
-        """Of the whole session so far."""
+        """Report the cost of the whole session so far."""
         self._cost = max(dollars, self._cost or 0)
         self._report_usage()
 
@@ -210,13 +213,13 @@ class AgentSession:
             await self._stop_turn()
             await asyncio.wait([self._turn])
             if not self._turn.cancelled():
-                self._turn.exception()  # Seen, so that asyncio does not log it.
+                self._turn.exception()  # Retrieved, so that asyncio does not log it.
         await self._agent.close()
         self._client.end_tool_calls()
         await self._turns.flush()
 
     async def _stop_turn(self) -> None:
-        """Ask the agent to end its turn, and soon stop waiting for it."""
+        """Ask the agent to end its turn, and stop waiting for it after `_STOP_SECONDS`."""
         if self._turn is None or self._turn.done() or self._client.is_stopping:
             return
         self._client.is_stopping = True
@@ -225,7 +228,7 @@ class AgentSession:
             await self._agent.cancel(session_id=self.id)
 
     async def _explain(self, error: Exception) -> str:
-        """What the agent did wrong. A missing login would fail every child alike, so it is raised instead."""
+        """Describe what the agent did wrong. A missing login would fail every child, so it is raised instead."""
         if isinstance(error, acp.RequestError):
             said = clip(
                 self._redactor.error(str(error) if error.data is None else f"{error} {as_json(error.data)}"), 2000
@@ -237,7 +240,7 @@ class AgentSession:
             return f"sent a malformed {error.title}"
         with anyio.move_on_after(_STOP_SECONDS):
             return await self._process.describe_exit()
-        return f"closed its stdout{self._process.last_words()}"
+        return f"closed its stdout{self._process.stderr_suffix()}"
 
     def _failed(self, kind: FailureKind, reason: str, raw_text: str | None = None) -> AgentFailed:
         if self.server and self.server.capture.failure and not self._client.last_message:
@@ -248,6 +251,8 @@ class AgentSession:
 
 
 class Choice(NamedTuple):
+    """One value that the agent offers for a setting of its session, such as a model."""
+
     setting: str
     value: str
     names: tuple[str, ...]
@@ -259,7 +264,7 @@ class Choice(NamedTuple):
 
 
 def choose_model(offered: Sequence[object], request: AgentRequest) -> Choice | None:
-    """An agent's groups of models stand for providers."""
+    """Find the call's model among those offered. The call's `provider` names one of the agent's groups of models."""
     model = request.model
     if model is None and request.provider is None:
         return None
@@ -274,7 +279,9 @@ def choose_model(offered: Sequence[object], request: AgentRequest) -> Choice | N
     if model is not None:
         tier = claude_tier(model)
         named = [choice for choice in choices if model.lower() in choice.names]
-        if named := named or [choice for choice in choices if tier and tier in map(claude_tier, choice.names)]:
+        if tier and not named:
+            named = [choice for choice in choices if tier in map(claude_tier, choice.names)]
+        if named:
             choices = named
         elif tier:
             request.warn(f"the ACP agent has no model {model!r}, so its default is used")
@@ -318,7 +325,9 @@ def _not_offered(option: str, name: str, choices: list[Choice]) -> WorkflowError
 
 
 def turn_usage(response: PromptResponse, context_sizes: Sequence[int], warn: Callable[[str], None]) -> Usage | None:
-    if (used := response.usage) is None:
+    """The tokens that one turn used. ACP leaves them optional, and each agent reports them in its own way."""
+    used = response.usage
+    if used is None:
         return _from_meta(response.field_meta)
     # Some agents count thoughts inside the output, or cached tokens inside the input. The total tells which.
     cached, thoughts = (used.cached_read_tokens or 0) + (used.cached_write_tokens or 0), used.thought_tokens or 0
@@ -329,7 +338,7 @@ def turn_usage(response: PromptResponse, context_sizes: Sequence[int], warn: Cal
         cache_read_tokens=used.cached_read_tokens or 0,
         cache_write_tokens=used.cached_write_tokens or 0,
     )
-    # Codex's adapter. Each earlier request used as many tokens as the context held after it.
+    # Codex's adapter reports only its last request. Each earlier one used as many tokens as the context held after it.
     if len(context_sizes) > 1 and used.total_tokens == context_sizes[-1]:
         warn(
             "the ACP agent reports the usage of only its last request to its model: "
@@ -340,7 +349,7 @@ def turn_usage(response: PromptResponse, context_sizes: Sequence[int], warn: Cal
 
 
 def _from_meta(meta: object) -> Usage | None:
-    """Gemini CLI's place for it."""
+    """Read the usage from `_meta`, where Gemini CLI puts it."""
     match meta:
         case {"quota": {"token_count": {"input_tokens": int(sent), "output_tokens": int(written)}}}:
             return Usage(input_tokens=max(0, sent), output_tokens=max(0, written))

@@ -1,4 +1,4 @@
-"""Making up a value for a schema: build a likely one, let the validator judge it, and try again if need be."""
+"""Making up a value for a schema: build a likely one, validate it, and try again if need be."""
 
 import json
 import math
@@ -16,7 +16,7 @@ from flowcage.schemas.vetting import resolve_ref, weigh
 from flowcage.seam.text import clip, path_text
 
 _MOST_WORK = 400_000
-"""In units of about one generated character, which bounds both the time and the size of the value."""
+"""Bounds both the time and the size of a value. One unit is about one generated character."""
 _MOST_PATTERN_WORK = 40_000
 _WORK_PER_VALUE = 10
 _WORK_PER_CHECK = 50
@@ -40,7 +40,7 @@ _KEYWORDS_OF = {
     "string": {"minLength", "maxLength", "pattern", "format"},
 }
 _ALL_TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
-# What is built for a schema of only these keywords needs no check of its own.
+# A value that is built for a schema with only these keywords is always valid.
 _ALWAYS_MET = {
     *("type", "properties", "required", "additionalProperties", "items", "minItems", "maxItems"),
     *("minimum", "maximum", "minLength", "maxLength"),
@@ -64,9 +64,9 @@ class _OutOfWork(Exception):
 
 async def sample(schema: dict[str, Any], random: Random) -> Any:
     """A value that is valid under a vetted `schema`, decided by `random` alone. Raises `Unsatisfied`."""
-    weigh(schema)  # Refuses recursion, which would never finish being written out.
+    weigh(schema)  # Refuses a recursive schema, whose references could never all be inlined.
     try:
-        # The work is counted, but the validator's share of it cannot be.
+        # The sampler counts its own work, but only a timeout can bound the validator's.
         with anyio.fail_after(_MOST_SECONDS):
             return await _Sampler(schema, random).root()
     except (_OutOfWork, TimeoutError):
@@ -74,7 +74,7 @@ async def sample(schema: dict[str, Any], random: Random) -> Any:
 
 
 def _without_references(node: Any, root: _Part) -> Any:
-    """Each subschema of the result can be checked on its own."""
+    """Inline every `$ref`, so that each subschema of the result can be validated on its own."""
     if isinstance(node, list):
         return [_without_references(item, root) for item in node]
     if not isinstance(node, dict):
@@ -109,7 +109,7 @@ class _Sampler:
             return await self._guess(schemas, path)
         return await self._checked_value(schemas, self._draft | {"allOf": list(schemas)}, path)
 
-    async def _checked_value(self, schemas: Sequence[Any], judge: _Part, path: _Path) -> Any:
+    async def _checked_value(self, schemas: Sequence[Any], whole: _Part, path: _Path) -> Any:
         for _ in range(_ATTEMPTS):
             try:
                 value = await self._guess(schemas, path)
@@ -118,7 +118,7 @@ class _Sampler:
                 continue
             self._spend(_WORK_PER_CHECK)
             await anyio.lowlevel.checkpoint()
-            faults = await violations(judge, value)
+            faults = await violations(whole, value)
             if not faults:
                 return value
             failure = Unsatisfied(path, f"no guess was valid; the last failed with {faults[0]}")
@@ -137,7 +137,8 @@ class _Sampler:
         self._spend(_WORK_PER_VALUE)
         parts = [part for schema in schemas for part in self._choose_branches(schema, path)]
         types = [name for name in _ALL_TYPES if all(_allows_type(part, name) for part in parts)]
-        if listed := [part["enum"] if "const" not in part else [part["const"]] for part in parts if _is_listed(part)]:
+        listed = [part["enum"] if "const" not in part else [part["const"]] for part in parts if _is_listed(part)]
+        if listed:
             return self._listed_value(min(listed, key=len), types, path)
         match self._choose_type(parts, types, path):
             case "object":
@@ -151,7 +152,7 @@ class _Sampler:
             case "null":
                 return None
             case name:
-                number = bounded_number(parts, self._random, integer=name == "integer")
+                number = _bounded_number(parts, self._random, integer=name == "integer")
                 if number is None:
                     raise Unsatisfied(path, f"no {name} is within the bounds")
                 return number
@@ -223,7 +224,7 @@ class _Sampler:
             own = [part["properties"][name]] if name in part.get("properties", {}) else []
             for pattern, schema in part.get("patternProperties", {}).items():
                 self._spend(_WORK_PER_CHECK)
-                # The validator's engine, because Python's can take exponential time.
+                # Use the validator's regular expressions, because Python's can take exponential time.
                 if not await violations({"pattern": pattern}, name):
                     own.append(schema)
             schemas += own or ([part["additionalProperties"]] if "additionalProperties" in part else [])
@@ -268,7 +269,8 @@ class _Sampler:
             return await self._value(schemas, path)
         for _ in range(_ATTEMPTS * (1 + len(seen))):
             item = await self._value(schemas, path)
-            if (key := json.dumps(item, sort_keys=True)) not in seen:
+            key = json.dumps(item, sort_keys=True)
+            if key not in seen:
                 seen.add(key)
                 return item
         raise Unsatisfied(path, "found no item that differs from the earlier ones")
@@ -294,7 +296,7 @@ class _Sampler:
         return text
 
     def _plain_text(self, path: _Path, least: int, most: float) -> str:
-        """Named after its property, so that a reader can follow it through the script."""
+        """A string that is named after its property, so that a reader can follow it through the script."""
         name = next((step for step in reversed(path) if isinstance(step, str)), "text")
         text = f"{name[:40]}-{self._random.getrandbits(24):06x}".ljust(least, "x")
         return text[len(text) - int(min(most, len(text))) :]
@@ -337,7 +339,7 @@ def _dependents(parts: list[_Part], name: str) -> list[str]:
 
 
 def _tuple_schemas(part: _Part) -> list[Any]:
-    """Before draft 2020-12, `prefixItems` was a list in `items`."""
+    """The schemas of an array's first items. Before draft 2020-12, `prefixItems` was a list in `items`."""
     return list(part["items"] if isinstance(part.get("items"), list) else part.get("prefixItems", []))
 
 
@@ -348,7 +350,7 @@ def _item_schema(part: _Part, index: int) -> Any:
     return part.get("additionalItems" if isinstance(part.get("items"), list) else "items")
 
 
-def bounded_number(parts: Sequence[dict[str, Any]], random: Random, *, integer: bool) -> int | float | None:
+def _bounded_number(parts: Sequence[dict[str, Any]], random: Random, *, integer: bool) -> int | float | None:
     """A number that all of `parts` allow, and small if it may be. `None` if there is none."""
     lower = list(_bounds(parts, "minimum", "exclusiveMinimum"))
     upper = list(_bounds(parts, "maximum", "exclusiveMaximum"))

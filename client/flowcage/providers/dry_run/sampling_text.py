@@ -1,4 +1,4 @@
-"""Made-up strings that fit a `format` or a `pattern`. The caller checks them: these are good guesses."""
+"""Made-up strings that fit a `format` or a `pattern`. They are only guesses, which the caller validates."""
 
 import re
 import string
