@@ -4,7 +4,7 @@ from flowcage import Usage
 from flowcage.runs.view import RunView
 from flowcage.seam import events
 from flowcage.seam.meta import parse_meta
-from flowcage.seam.results import ChildFailure, Worktree
+from flowcage.seam.results import ChildFailure, DroppedItem, Worktree
 
 RUN = events.RunInfo(id="a", meta=parse_meta({"name": "n", "description": "d", "phases": [{"title": "Later"}]}))
 
@@ -77,3 +77,22 @@ def test_worktrees_outlast_an_attempt_and_the_log_can_be_bounded():
     feed(events.UnknownEvent, type="workflow/later")
     assert feed.view.so_far().worktrees == (kept,)
     assert [event.message for event in feed.view.latest.log] == ["y", "z"]
+
+
+def test_a_call_that_never_got_a_child_has_failed():
+    feed, failure = Feed(), ChildFailure(seq=1, label="call", kind="error", reason="no")
+    feed.queue(1)
+    feed(events.AgentUnstartedEvent, "key 1", seq=1, label="call", phase="Scan", failure=failure)
+    call, so_far = feed.view.latest.calls[1], feed.view.so_far()
+    assert (call.status, call.failure, call.began, call.key) == ("failed", failure, None, "key 1")
+    assert (so_far.agents_started, so_far.agents_ran, so_far.losses) == (1, 0, 1)
+
+
+def test_the_summary_so_far_has_retries_and_the_counts_that_no_other_event_tells():
+    feed = Feed()
+    feed.end(1, "failed", failure=ChildFailure(seq=1, label="call", kind="error", reason="no"))
+    feed.end(2, recovers=(1,))
+    feed(events.DroppedEvent, item=DroppedItem(hook="parallel", index=0, stage=0, error="e"), count=1)
+    feed(events.CountsEvent, agents_started=5, commands_started=1, dropped_count=9)
+    so_far = feed.view.so_far()
+    assert (so_far.agents_started, so_far.commands_started, so_far.lost_calls, so_far.losses) == (5, 1, (), 9)

@@ -5,6 +5,7 @@ import json
 import subprocess
 
 from flowcage import AgentFailed, AgentReply, BubblewrapWorkspace, Turn, Usage
+from flowcage.runs.records import fields_of, whole_record
 from tests.support.bench import sql
 from tests.support.engines import META, never
 from tests.support.served import Served
@@ -122,6 +123,16 @@ async def test_a_long_run_can_be_answered_before_it_has_been_read(served, monkey
     first, second = [(await served.api.get(f"{served.url}/view/runs/{run_id}")).text for _ in range(2)]
     assert [text in first for text in ("data-answer", "Reading its", "the last of 300")] == [True, True, False]
     assert [text in second for text in ("data-answer", "Reading its", "the last of 300")] == [True, False, True]
+
+
+async def test_the_api_and_the_cli_give_a_run_and_a_child_alike(served):
+    await served.runs.wait(run_id := await served.submit("return await agent('a')"))
+    details = await served.runs.details(await served.runs.get(run_id))
+    printed = json.loads(json.dumps(whole_record(details), default=fields_of))
+    record = (await served.api.get(f"/runs/{run_id}")).json()
+    assert record == {key: printed[key] for key in record}
+    assert (await served.api.get(f"/runs/{run_id}/children")).json() == printed["agents"]
+    assert not {"origin", "launch", "scope"} & printed.keys()
 
 
 async def test_the_patch_applies(tmp_path, project, bubblewrap):

@@ -33,12 +33,12 @@ def instrument(
         spans = Spans(tracer, include_text, lambda run_id: measures.runs_here(run_id))
         runs = None if engine.store is None else Runs(engine.store)
         stop_metrics = Metrics.of(meter_provider or get_meter_provider()).add(measures, runs)
-        stops = [engine.subscribe(spans.see), spans.end_all, stop_metrics]
+        stops = [engine.subscribe(spans.on_event), spans.end_all, stop_metrics]
     elif meter_provider is not None:
         raise invalid(f"only an Engine has metrics; leave out meter_provider for a {type(engine).__name__}")
     else:
         spans = Spans(tracer, include_text, lambda run_id: True)
-        stops = [engine.subscribe(spans.see), spans.end_all]
+        stops = [engine.subscribe(spans.on_event), spans.end_all]
 
     def stop() -> None:
         while stops:

@@ -5,10 +5,10 @@ from xml.etree.ElementTree import Element
 
 from flowcage.report.contents import Contents, most_telling
 from flowcage.report.markup import Content, duration, opened, tag
-from flowcage.report.overview import LINE_LENGTH, paid_usage, tokens
+from flowcage.report.overview import LINE_LENGTH, tokens
 from flowcage.report.timeline import by_phase
 from flowcage.runs.summary import cost_of, count, phase_name, tokens_and_cost
-from flowcage.runs.view import CallView
+from flowcage.runs.view import CallView, paid_usage
 from flowcage.seam.spending import Usage
 from flowcage.seam.text import clip, one_line
 
@@ -48,8 +48,8 @@ def _phase(contents: Contents, title: str | None, children: list[CallView], is_o
 
 
 def _child(contents: Contents, child: CallView) -> Element:
-    paid, texts = child.original or child, contents.call_texts.get(child, {})
-    usage = contents.usages.get(child) or paid.usage or Usage()
+    texts = contents.call_texts.get(child, {})
+    usage = child.total_usage
     summary = tag(
         "summary",
         tag("span.quiet", f"#{child.seq}"),

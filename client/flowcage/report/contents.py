@@ -6,12 +6,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 
-from flowcage.runs.children import child_usage, headed
+from flowcage.runs.children import headed
 from flowcage.runs.client import Runs
 from flowcage.runs.view import AttemptView, CallView, RunView
 from flowcage.seam.results import RunSummary
 from flowcage.seam.spec import Plan
-from flowcage.seam.spending import Usage
 from flowcage.seam.stored import StoredCall, StoredRun
 from flowcage.seam.turns import Turn
 from flowcage.seam.workspace import Changes
@@ -42,8 +41,6 @@ class Contents:
     call_texts: dict[CallView, dict[str, str]] = field(default_factory=dict)
     turns: dict[CallView, list[tuple[str, str]]] = field(default_factory=dict)
     """Each with its heading."""
-    usages: dict[CallView, Usage] = field(default_factory=dict)
-    """Over all attempts."""
     texts: dict[str, str] = field(default_factory=dict)
     changes: Changes | None = None
     share_read: float = 1
@@ -52,7 +49,7 @@ class Contents:
     def length(self, attempt: AttemptView) -> float:
         """In seconds, so far."""
         goes_on = attempt is self.view.latest and self.run.status == "running" and attempt.summary is None
-        return max(attempt.last_heard, self.now if goes_on else 0) - attempt.began
+        return max(attempt.last_event_at, self.now if goes_on else 0) - attempt.began
 
 
 def outline(run: StoredRun, view: RunView, plan: Plan) -> Contents:
@@ -78,7 +75,6 @@ async def read_contents(runs: Runs, run: StoredRun) -> Contents:
     await runs.visit_calls(run.id, add_texts)
     for child in listed.values():
         turns = await runs.transcript(run.id, child.seq) if child.began else ()
-        contents.usages[child] = child_usage(child, turns)
         contents.turns[child] = _fitted(turns, _ALL_TURNS // len(listed))
     contents.texts = run_texts(contents.plan, await runs.value_json(run))
     contents.changes = details.changes

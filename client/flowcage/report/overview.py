@@ -1,14 +1,15 @@
 """The parts that the report and the live page both have: the heading, the figures, the losses and the log."""
 
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 from xml.etree.ElementTree import Element
 
 from flowcage.report.contents import Contents, excerpt
 from flowcage.report.markup import Content, duration, opened, tag
 from flowcage.runs.summary import count, dollars, ending_of, is_used, spend_lines, worktree_lines
-from flowcage.runs.view import CallView
+from flowcage.runs.view import CallStatus, paid_usage
 from flowcage.runs.waiting import is_over
 from flowcage.seam.results import ChildFailure, DroppedItem
 from flowcage.seam.spending import Usage
@@ -49,33 +50,42 @@ def figure(name: str, value: str, *note: Content) -> Element:
 
 
 def figures(contents: Contents) -> Content:
-    summary, statuses = contents.summary, contents.view.latest.statuses
-    lengths = [contents.length(attempt) for attempt in contents.view.attempts.values()]
+    summary, attempt = contents.summary, contents.view.latest
+    lengths = [contents.length(each) for each in contents.view.attempts.values()]
     resumed = len(lengths) > 1
-    used = contents.view.latest.usage
+    used = attempt.usage
     ever = paid_usage(contents.paid) if resumed else used
     saved = paid_usage(child.original for child in contents.children if child.original)
-    called, dropped = summary.agents_started, summary.dropped_count
-    counts = {
-        "ran": summary.agents_ran - statuses["running"],
-        "running": statuses["running"],
-        "never started" if is_over(contents.run) else "queued": called - summary.agents_ran - summary.agents_reused,
-    }
-    progress = ", ".join(f"{number:,} {word}" for word, number in counts.items() if number or word == "ran")
+    dropped = summary.dropped_count
+    agents = _progress(contents, summary.agents_started, summary.agents_ran, summary.agents_reused, attempt.agents)
+    commands = _progress(
+        contents, summary.commands_started, summary.commands_ran, summary.commands_reused, attempt.commands
+    )
+    reused = attempt.statuses["reused"]
     budget = contents.plan.budget
     output = f"{used.output_tokens:,}" + (f" of {budget:,}" if budget else "")
     cards = tag(
         "dl.figures",
-        figure("Children", f"{called:,}", progress),
-        figure("Reused", f"{statuses['reused']:,}", f"{count(tokens(saved), 'token')} saved") if resumed else None,
+        figure("Children", f"{summary.agents_started:,}", agents),
+        figure("Commands", f"{summary.commands_started:,}", commands) if summary.commands_started else None,
+        figure("Reused", f"{reused:,}", f"{count(tokens(saved), 'token')} saved") if resumed else None,
         figure("Failed", f"{len(summary.failures):,}", f"and {dropped:,} dropped" if dropped else ""),
         figure("Tokens", f"{tokens(used):,}", f"{used.input_tokens:,} in, {output} out"),
-        # A release that kept no total knew no prices.
-        _cost(contents, summary.total_usage if is_used(summary.total_usage) else ever, resumed=resumed),
+        _cost(contents, summary.total_usage, resumed=resumed),
         figure("Time", duration(lengths[-1]), ""),
         figure("All attempts", f"{tokens(ever):,}", f"tokens, in {duration(sum(lengths))}") if resumed else None,
     )
     return cards, [tag("p.quiet.spend", line) for line in spend_lines(summary)]
+
+
+def _progress(contents: Contents, accepted: int, started: int, reused: int, statuses: Counter[CallStatus]) -> str:
+    """Say how many of the agents, or of the commands, have run, are running and have not started."""
+    counts = {
+        "ran": started - statuses["running"],
+        "running": statuses["running"],
+        "never started" if is_over(contents.run) else "queued": accepted - started - reused,
+    }
+    return ", ".join(f"{number:,} {word}" for word, number in counts.items() if number or word == "ran")
 
 
 def _cost(contents: Contents, spent: Usage, *, resumed: bool) -> Element | None:
@@ -98,7 +108,7 @@ def losses(contents: Contents) -> Element | None:
 
     summary = contents.summary
     lists = [
-        _lines("Failed children", summary.failures, failure_line),
+        _lines("Failed calls" if summary.commands_started else "Failed children", summary.failures, failure_line),
         _lines("Dropped items", summary.dropped, dropped_line),
         _lines("Warnings", summary.warnings, lambda text: tag("span", clip(text, LINE_LENGTH))),
         _lines("Kept worktrees", list(worktree_lines(summary)), lambda text: tag("span", text)),
@@ -114,7 +124,7 @@ def log(contents: Contents, *, is_open: bool) -> Element | None:
     attempt = contents.view.latest
     entries = [(event.number, event.time, event.message) for event in attempt.log]
     entries += [(event.number, event.time, f"phase: {event.title}") for event in attempt.phase_changes]
-    title = "Log" if len(entries) == attempt.lines_heard else f"Log, the last of {attempt.lines_heard:,} lines"
+    title = "Log" if len(entries) == attempt.line_count else f"Log, the last of {attempt.line_count:,} lines"
     return _lines(title, sorted(entries), line, is_open=is_open)
 
 
@@ -134,10 +144,6 @@ def _lines(
     summary = tag("summary", title, tag("span.quiet", f"{len(items):,}"))
     state = opened(len(items) <= _OPEN_LINES if is_open is None else is_open)
     return tag("details.card", summary, tag("ul.lines", rows), data_key=title.partition(",")[0], **state)
-
-
-def paid_usage(children: Iterable[CallView]) -> Usage:
-    return Usage.total(child.usage for child in children if child.usage and not child.replayed)
 
 
 def tokens(usage: Usage) -> int:

@@ -3,21 +3,8 @@
 from collections.abc import Iterator, Sequence
 
 from flowcage.runs.summary import tokens_and_cost
-from flowcage.runs.view import CallView
-from flowcage.seam.spending import Usage
 from flowcage.seam.text import one_line
 from flowcage.seam.turns import Turn
-
-
-def child_usage(call: CallView, turns: Sequence[Turn]) -> Usage:
-    """The events of an attempt that was killed lag behind its turns, and a request that failed has no turn."""
-    reported = {each.attempt: each.usage for each in call.paid_attempts() if each.usage}
-    parts = []
-    for attempt in {*reported, *(turn.attempt for turn in turns)}:
-        recorded = Usage.total(turn.usage for turn in turns if turn.usage and turn.attempt == attempt)
-        both = reported.get(attempt, Usage()), recorded
-        parts.append(max(both, key=lambda usage: usage.input_tokens + usage.output_tokens))
-    return Usage.total(parts)
 
 
 def headed(turns: Sequence[Turn]) -> Iterator[tuple[str, Turn]]:

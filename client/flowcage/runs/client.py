@@ -13,7 +13,7 @@ import anyio
 from anyio.to_thread import run_sync
 
 from flowcage.runs.results import changes_of, read_result
-from flowcage.runs.view import RunView
+from flowcage.runs.view import RunDetails, RunView
 from flowcage.runs.waiting import WAITING, has_ended, is_stranded, needs_an_answer
 from flowcage.schemas.replies import violations
 from flowcage.seam import values
@@ -24,7 +24,7 @@ from flowcage.seam.meta import Meta, parse_meta
 from flowcage.seam.questions import Approval, Question
 from flowcage.seam.results import RunResult
 from flowcage.seam.spec import Plan, SubmitOptions, check_numbers, make_plan
-from flowcage.seam.spending import Spend
+from flowcage.seam.spending import Spend, Usage
 from flowcage.seam.stored import Status, StoredCall, StoredEvent, StoredRun
 from flowcage.seam.turns import Turn
 from flowcage.seam.workspace import Changes
@@ -54,16 +54,6 @@ class RunPage:
 
     def __getitem__(self, index: int) -> StoredRun:
         return self.runs[index]
-
-
-@dataclass(frozen=True)
-class RunDetails:
-    """A run's record, together with the view of its events and what it has produced."""
-
-    run: StoredRun
-    view: RunView
-    value: Any
-    changes: Changes | None
 
 
 class Runs:
@@ -285,6 +275,12 @@ class Runs:
         except WorkflowError as error:
             changes = Changes(left_out=(f"everything: {error}",))
         return RunDetails(run, view, await self.value(run), changes)
+
+    async def total_usage(self, run: StoredRun) -> Usage:
+        """Give what a run has used so far, in all attempts."""
+        if run.summary is not None:
+            return run.summary.total_usage
+        return (await self.usage(run.id)).total
 
     async def add_spend(self, view: RunView, run: StoredRun) -> None:
         """Correct a view by the store's charges. The events of a child that was cut short may lack its last usage."""

@@ -64,13 +64,29 @@ def phase_name(title: str | None) -> str:
     return "(no phase)" if title is None else one_line(title, 80)
 
 
+def call_noun(summary: RunSummary) -> str:
+    """Give the word for a run's failed calls. A failure does not say whether it was an agent or a command."""
+    return "call" if summary.commands_started else "agent"
+
+
+def agents_and_commands(summary: RunSummary) -> str:
+    """Count a run's calls in words, as in "3 agents and 1 command"."""
+    agents = count(summary.agents_started, "agent")
+    return f"{agents} and {count(summary.commands_started, 'command')}" if summary.commands_started else agents
+
+
 def ending_of(summary: RunSummary) -> str:
     """Its `stop_reason`, in words that cannot pass for plain success if something was lost."""
     return "completed with losses" if summary.stop_reason == "completed" and summary.losses else summary.stop_reason
 
 
 def account(summary: RunSummary) -> list[str]:
-    return [*_failures(summary), *_drops(summary), *_warnings(summary), *_usage(summary)]
+    return [*loss_lines(summary), *_warnings(summary), *_usage(summary)]
+
+
+def loss_lines(summary: RunSummary) -> list[str]:
+    """List a run's failed calls and dropped items, grouped by their cause."""
+    return [*_failures(summary), *_drops(summary)]
 
 
 def _failures(summary: RunSummary) -> Iterator[str]:
@@ -79,7 +95,8 @@ def _failures(summary: RunSummary) -> Iterator[str]:
     if lost := summary.lost_calls:
         # A failure that stopped the run gave the script nothing.
         gave = " and gave null" if summary.stop_reason == "completed" else ""
-        yield f"{len(lost):,} of {count(summary.agents_started, 'agent')} failed{gave}:"
+        calls = count(summary.agents_started + summary.commands_started, call_noun(summary))
+        yield f"{len(lost):,} of {calls} failed{gave}:"
         yield from _by_cause(
             (f"{failure.kind}: {failure.reason}", f"#{failure.seq} {one_line(failure.label, 60)}") for failure in lost
         )
@@ -121,6 +138,9 @@ def _warnings(summary: RunSummary) -> Iterator[str]:
 def _usage(summary: RunSummary) -> Iterator[str]:
     if summary.agents_reused:
         yield f"Agents reused from the earlier attempt: {summary.agents_reused:,}. Run now: {summary.agents_ran:,}."
+    if summary.commands_reused:
+        reused, ran = summary.commands_reused, summary.commands_ran
+        yield f"Commands reused from the earlier attempt: {reused:,}. Run now: {ran:,}."
     if summary.usage.input_tokens or summary.usage.output_tokens:
         yield f"Tokens: {summary.usage.input_tokens:,} in, {summary.usage.output_tokens:,} out."
     if is_used(summary.usage):

@@ -1,34 +1,39 @@
-"""How a run stands, folded from its events one at a time. It does no I/O, and a live and a stored run fold alike."""
+"""The state of a run, folded from its events one at a time. It does no I/O, so live and stored runs fold alike."""
 
 from collections import Counter, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from flowcage.runs.waiting import is_over
 from flowcage.seam import events
-from flowcage.seam.agents import Usage
+from flowcage.seam.events import CallKind
 from flowcage.seam.meta import Meta
 from flowcage.seam.questions import Question
-from flowcage.seam.results import ChildFailure, DroppedItem, RunSummary, Worktree
-from flowcage.seam.spending import CallSpend, Spend
+from flowcage.seam.results import ChildFailure, RunSummary
+from flowcage.seam.spending import CallSpend, Spend, Usage
 from flowcage.seam.stored import StoredRun
+from flowcage.seam.tally import Tally
+from flowcage.seam.workspace import Changes
 
 CallStatus = Literal["queued", "running", "completed", "reused", "failed", "cancelled", "interrupted", "unstarted"]
-"""A failure that was replayed is `failed`. The last two are what `running` and `queued` become if the run is gone."""
+"""A replayed failure is `failed`. When an attempt stops, `running` becomes `interrupted`, and `queued` `unstarted`."""
+
+CallEvent = events.AgentQueuedEvent | events.AgentStartEvent | events.AgentEndEvent | events.AgentUnstartedEvent
 
 
 @dataclass(eq=False, slots=True)
 class CallView:
-    """One `agent()` call, in one attempt."""
+    """One `agent()` or `sh()` call, in one attempt."""
 
     attempt: int
     seq: int
+    kind: CallKind
     label: str
     phase: str | None
     status: CallStatus = "queued"
     model: str | None = None
-    """The one that the script named, and once the call has ended, the one that answered."""
+    """The model that the script named, and once the call has ended, the one that answered."""
     key: str | None = None
     began: float | None = None
     ended: float | None = None
@@ -37,58 +42,94 @@ class CallView:
     failure: ChildFailure | None = None
     replayed: bool = False
     original: "CallView | None" = None
-    """For a replayed call, the one that was paid for, if the view has seen it."""
+    """For a replayed call: the call that was paid for, if the view has seen it."""
     earlier: "CallView | None" = None
-    """For one that ran, the same call when it last did."""
+    """For a call that ran: the same call in the last attempt that also ran it."""
 
-    def paid_attempts(self) -> Iterator["CallView"]:
-        """Latest first."""
+    @property
+    def total_usage(self) -> Usage:
+        """What this call has cost over all attempts."""
+        return paid_usage(self._paid_attempts())
+
+    def _paid_attempts(self) -> Iterator["CallView"]:
         call = self.original if self.replayed else self
         while call is not None:
             yield call
             call = call.earlier
 
 
+def paid_usage(calls: Iterable[CallView]) -> Usage:
+    """Add up the usage of those calls that were not replayed."""
+    return Usage.total(call.usage for call in calls if call.usage and not call.replayed)
+
+
 @dataclass
-class PhaseView:
-    entered: bool = False
+class CallCounts:
+    """How many calls have each status."""
+
     statuses: Counter[CallStatus] = field(default_factory=Counter)
+    """Of agents and commands together."""
+    commands: Counter[CallStatus] = field(default_factory=Counter)
+    """Of commands alone."""
+
+    @property
+    def agents(self) -> Counter[CallStatus]:
+        return self.statuses - self.commands
+
+    @property
+    def succeeded(self) -> int:
+        return self.statuses["completed"] + self.statuses["reused"]
+
+    def count(self, call: CallView, change: int) -> None:
+        self.statuses[call.status] += change
+        if call.kind == "command":
+            self.commands[call.status] += change
+
+
+@dataclass
+class PhaseView(CallCounts):
+    entered: bool = False
+    started: int = 0
     models: Counter[str | None] = field(default_factory=Counter)
-    """Of the calls that have started."""
+    """How many agents have started on each model."""
     running: dict[int, CallView] = field(default_factory=dict)
 
+    @property
+    def unfinished(self) -> int:
+        """How many calls have started and have no outcome."""
+        return self.statuses["running"] + self.statuses["interrupted"]
 
-@dataclass
-class AttemptView:
-    number: int
-    began: float
-    last_heard: float
+
+@dataclass(kw_only=True)
+class AttemptView(CallCounts):
+    number: int = 0
+    began: float = 0
+    last_event_at: float = 0
     summary: RunSummary | None = None
+    tally: Tally = field(default_factory=Tally)
+    """The attempt's failures, dropped items, warnings and worktrees."""
     calls: dict[int, CallView] = field(default_factory=dict)
-    statuses: Counter[CallStatus] = field(default_factory=Counter)
     phases: dict[str | None, PhaseView] = field(default_factory=dict)
-    """The declared ones, then the others as they appear. `None` holds the calls outside any phase."""
+    """The declared phases, then the others as they appear. `None` holds the calls outside any phase."""
     phase: str | None = None
     phase_changes: deque[events.PhaseEvent] = field(default_factory=deque)
     log: deque[events.LogEvent] = field(default_factory=deque)
-    lines_heard: int = 0
-    """Of those two, which may keep only the last."""
-    warnings: dict[str, None] = field(default_factory=dict)
-    dropped: list[DroppedItem] = field(default_factory=list)
+    line_count: int = 0
+    """How many phase changes and log lines there have been. The two queues may keep only the last."""
     questions: dict[str, Question] = field(default_factory=dict)
-    """The open ones, by id."""
+    """The open questions, by id."""
     suspension: events.SuspendedEvent | None = None
-    """While it is suspended. Its running calls stay `running`, since they go on when it does."""
+    """Set while the run is suspended. Its running calls stay `running`, since they go on when it does."""
 
     @property
     def usage(self) -> Usage:
-        """What this attempt has paid for, by running children too. Summed when asked, which is rarer than events."""
-        return Usage.total(call.usage for call in self.calls.values() if call.usage and not call.replayed)
+        """What this attempt has paid for, running children included."""
+        return paid_usage(self.calls.values())
 
     @property
     def may_lack_usage(self) -> bool:
-        """Whether a call has not completed, so that its events may lack its last usage."""
-        return self.statuses["completed"] + self.statuses["reused"] < len(self.calls)
+        """Whether any call has not succeeded, so that its events may lack its last usage."""
+        return self.succeeded < len(self.calls)
 
     def correct_usage(self, charged: Mapping[str, CallSpend]) -> None:
         """Raise the usage of the calls that did not complete to what the store has charged under their keys."""
@@ -100,8 +141,8 @@ class AttemptView:
                 call.usage = spend.usage
                 call.model = spend.model or call.model
 
-    def abandon(self) -> None:
-        """No more events will come, so nothing is running or waiting."""
+    def close(self) -> None:
+        """Mark that no more events will come, so that nothing counts as running or waiting."""
         self.questions.clear()
         self.suspension = None
         for call in self.calls.values():
@@ -109,33 +150,31 @@ class AttemptView:
                 self._set_status(call, "unstarted" if call.status == "queued" else "interrupted")
 
     def apply(self, event: events.Event) -> None:
-        self.last_heard = max(self.last_heard, event.time)
+        self.last_event_at = max(self.last_event_at, event.time)
         match event:
             case events.AgentQueuedEvent():
-                self._call(event)
+                self._call_of(event)
             case events.AgentStartEvent():
                 self._start(event)
-            case events.AgentProgressEvent() if call := self.calls.get(event.seq):
+            case events.AgentProgressEvent() if event.seq in self.calls:
+                call = self.calls[event.seq]
                 call.activity = event.activity or call.activity
                 call.usage = event.usage or call.usage
             case events.AgentEndEvent():
-                call = self._start(event)
-                call.ended, call.failure, call.activity = event.time, event.failure, ""
-                call.model = event.model or call.model
-                self._set_status(call, "reused" if event.reused and event.outcome == "completed" else event.outcome)
-                call.usage = event.usage or call.usage
+                self._end(event)
+            case events.AgentUnstartedEvent():
+                call = self._call_of(event)
+                call.ended = event.time
+                call.failure = event.failure
+                self._set_status(call, "failed")
             case events.PhaseEvent():
                 self.phase = event.title
                 self.phase_changes.append(event)
-                self.lines_heard += 1
+                self.line_count += 1
                 self._enter(event.title)
             case events.LogEvent():
                 self.log.append(event)
-                self.lines_heard += 1
-            case events.WarningEvent():
-                self.warnings[event.message] = None
-            case events.DroppedEvent():
-                self.dropped.append(event.item)
+                self.line_count += 1
             case events.QuestionEvent():
                 self.questions[event.question.id] = event.question
             case events.AnswerEvent():
@@ -145,8 +184,9 @@ class AttemptView:
             case events.ContinuedEvent():
                 self.suspension = None
             case events.EndEvent():
-                self.summary = RunSummary(**{name: getattr(event, name) for name in RunSummary.model_fields})
-                self.abandon()
+                self.summary = summary_of(event)
+                self.close()
+        self.tally.add(event)
 
     def _enter(self, title: str | None) -> PhaseView:
         if title not in self.phases:
@@ -154,28 +194,47 @@ class AttemptView:
         self.phases[title].entered = True
         return self.phases[title]
 
-    def _call(self, event: events.AgentQueuedEvent | events.AgentStartEvent | events.AgentEndEvent) -> CallView:
+    def _call_of(self, event: CallEvent) -> CallView:
         if event.seq not in self.calls:
-            self.calls[event.seq] = CallView(self.number, event.seq, event.label, event.phase)
-            self.statuses["queued"] += 1
-            self._enter(event.phase).statuses["queued"] += 1
+            call = CallView(self.number, event.seq, event.kind, event.label, event.phase)
+            self.calls[event.seq] = call
+            self.count(call, 1)
+            self._enter(event.phase).count(call, 1)
         return self.calls[event.seq]
 
-    def _start(self, event: events.AgentStartEvent | events.AgentEndEvent) -> CallView:
-        """An end also serves as the start, which is missing if a full disk refused it."""
-        call = self._call(event)
+    def _start(self, event: events.AgentStartEvent | events.AgentEndEvent) -> None:
+        call = self._call_of(event)
+        if call.began is not None:
+            return
+        call.began = event.time
+        call.model = event.model
+        call.replayed = event.reused
+        phase = self.phases[call.phase]
+        phase.started += 1
+        if call.kind == "agent":
+            phase.models[event.model] += 1
+        self._set_status(call, "running")
+
+    def _end(self, event: events.AgentEndEvent) -> None:
+        call = self._call_of(event)
         if call.began is None:
-            call.began, call.model, call.replayed = event.time, event.model, event.reused
-            self.phases[call.phase].models[event.model] += 1
-            self._set_status(call, "running")
-        return call
+            # The start is missing if a full disk refused it, so the end serves as both.
+            self._start(event)
+            self.tally.apply(events.AgentStartEvent, dict(event))
+        call.ended = event.time
+        call.failure = event.failure
+        call.activity = ""
+        call.model = event.model or call.model
+        call.usage = event.usage or call.usage
+        self._set_status(call, "reused" if event.reused and event.outcome == "completed" else event.outcome)
 
     def _set_status(self, call: CallView, status: CallStatus) -> None:
         phase = self.phases[call.phase]
-        for statuses in (self.statuses, phase.statuses):
-            statuses[call.status] -= 1
-            statuses[status] += 1
+        self.count(call, -1)
+        phase.count(call, -1)
         call.status = status
+        self.count(call, 1)
+        phase.count(call, 1)
         if status == "running":
             phase.running[call.seq] = call
         else:
@@ -183,78 +242,78 @@ class AttemptView:
 
 
 class RunView:
-    """Give `apply` a run's events in their order, from the start of any attempt. Each costs the same.
+    """A run over all its attempts. Give `apply` the run's events in order, from the start of any attempt.
 
     `log_lines` is how many of each attempt's last log lines and phase changes to keep; by default, all.
     """
 
     def __init__(self, *, log_lines: int | None = None) -> None:
         self.attempts: dict[int, AttemptView] = {}
-        self.latest = AttemptView(0, 0, 0)
+        self.latest = AttemptView()
         """Empty until the first event."""
-        self.worktrees: dict[str, Worktree] = {}
-        """Those that exist, by path."""
         self.spend: Spend | None = None
-        """The store's own account, which a kill cannot leave behind as it does the events."""
+        """The total of the store's charges, if it has been read. After a kill the events may tell of less."""
         self._log_lines = log_lines
         self._paid_for: dict[str, CallView] = {}
 
     def apply(self, event: events.Event, call_key: str | None = None) -> None:
-        """A stored event has a `call_key`, which joins a replayed call to the one that was paid for."""
+        """Fold in one event. A stored event has a `call_key`, which joins a replayed call to the one paid for."""
         if event.attempt != self.latest.number or not self.attempts:
             self._begin_attempt(event.attempt, event.time, event.run.meta)
         self.latest.apply(event)
-        match event:
-            case events.AgentStartEvent() if call_key is not None:
-                call = self.latest.calls[event.seq]
-                call.key = call_key
-                if call.replayed:
-                    call.original = self._paid_for.get(call_key)
-                elif self._paid_for.get(call_key) is not call:
-                    call.earlier, self._paid_for[call_key] = self._paid_for.get(call_key), call
-            case events.WorktreeEvent(kept=True):
-                self.worktrees[event.worktree.path] = event.worktree
-            case events.WorktreeEvent():
-                self.worktrees.pop(event.worktree.path, None)
+        if call_key is not None and isinstance(event, events.AgentStartEvent | events.AgentUnstartedEvent):
+            self._link(self.latest.calls[event.seq], call_key)
 
     def catch_up(self, run: StoredRun) -> None:
-        """Add what the run's record says and no event does: a killed run stores no last event, and perhaps no first."""
+        """Add what only the run's record says. A killed run stores no last event, and perhaps no first one."""
         if run.attempt != self.latest.number or not self.attempts:
             self._begin_attempt(run.attempt, run.started_at, run.meta)
         if is_over(run):
             self.latest.summary = run.summary
-            self.latest.abandon()
+            self.latest.close()
 
     def so_far(self) -> RunSummary:
-        """The latest attempt's summary. For one that has stored none, what a cancel would now give."""
+        """Give the latest attempt's summary, or if it has none, the summary that a cancel would give now."""
         attempt = self.latest
         if attempt.summary is not None:
             return attempt.summary
-        started = [call for call in attempt.calls.values() if call.began is not None]
         spend = self.spend or Spend(total=Usage.total(each.usage for each in self.attempts.values()))
-        return RunSummary(
-            stop_reason="cancelled",
-            agents_started=len(attempt.calls),
-            agents_ran=sum(not call.replayed for call in started),
-            agents_reused=sum(call.replayed for call in started),
-            usage=spend.total if attempt.number == 1 else attempt.usage,
-            total_usage=spend.total,
-            usage_by_model=spend.by_model,
-            lost_cost=spend.lost_cost,
-            failures=tuple(sorted((call.failure for call in started if call.failure), key=lambda each: each.seq)),
-            dropped=tuple(attempt.dropped),
-            dropped_count=len(attempt.dropped),
-            warnings=tuple(attempt.warnings),
-            worktrees=tuple(self.worktrees.values()),
-        )
+        usage = spend.total if attempt.number == 1 else attempt.usage
+        return attempt.tally.summary(usage, spend, stop_reason="cancelled")
+
+    def _link(self, call: CallView, key: str) -> None:
+        call.key = key
+        last_paid = self._paid_for.get(key)
+        if call.replayed:
+            call.original = last_paid
+        elif last_paid is not call:
+            call.earlier = last_paid
+            self._paid_for[key] = call
 
     def _begin_attempt(self, number: int, time: float, meta: Meta) -> None:
-        self.latest.abandon()
+        self.latest.close()
         self.latest = self.attempts[number] = AttemptView(
-            number,
-            time,
-            time,
+            number=number,
+            began=time,
+            last_event_at=time,
+            # Worktrees outlast the attempt that made them.
+            tally=Tally(self.latest.tally.worktrees.values()),
             phases={phase.title: PhaseView() for phase in meta.phases},
             phase_changes=deque(maxlen=self._log_lines),
             log=deque(maxlen=self._log_lines),
         )
+
+
+@dataclass(frozen=True)
+class RunDetails:
+    """A run's record, together with the view of its events and what it has produced."""
+
+    run: StoredRun
+    view: RunView
+    value: Any
+    changes: Changes | None
+
+
+def summary_of(ending: RunSummary) -> RunSummary:
+    """Copy only the summary's fields out of an `EndEvent` or a `RunResult`."""
+    return RunSummary(**{name: getattr(ending, name) for name in RunSummary.model_fields})

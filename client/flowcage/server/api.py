@@ -12,6 +12,7 @@ from fastapi.responses import StreamingResponse
 from fastapi.security import HTTPBearer
 
 from flowcage.report.contents import Contents
+from flowcage.runs import records
 from flowcage.runs.client import EVENTS_AT_ONCE
 from flowcage.runs.view import CallStatus
 from flowcage.runs.waiting import is_over
@@ -23,7 +24,7 @@ from flowcage.seam.stored import Status
 from flowcage.seam.turns import Turn
 from flowcage.seam.workspace import Changes
 from flowcage.server import discretion, shapes
-from flowcage.server.replies import encode, fields_of, reply
+from flowcage.server.replies import encode, reply
 from flowcage.server.service import ANSWERING, BRIEF, LASTING, Visiting, Visitor
 
 STREAM_SECONDS = 300.0
@@ -46,7 +47,7 @@ Limit = Annotated[int, Query(ge=1, le=1000)]
 Moment = Annotated[float | None, Query(allow_inf_nan=False, description="In seconds since the epoch")]
 
 
-@brief.post("/runs", status_code=202, response_model=shapes.Run)
+@brief.post("/runs", status_code=202, response_model=records.Run)
 async def submit(visitor: Visiting, body: shapes.Submission) -> Response:
     """Queue a run for a worker."""
     if not visitor.service.may_submit:
@@ -57,7 +58,7 @@ async def submit(visitor: Visiting, body: shapes.Submission) -> Response:
             raise invalid(f"max_cost must be at most this server's own ceiling of {ceiling:g}")
         options["max_cost"] = body.max_cost or ceiling
     run = await visitor.runs.submit(body.script, filename="workflow.js", **options)
-    return reply(shapes.Run.of(visitor.shown(run), await visitor.spent(run)), 202)
+    return reply(records.Run.of(visitor.shown(run), await visitor.runs.total_usage(run)), 202)
 
 
 @brief.get("/runs", response_model=shapes.RunList)
@@ -66,13 +67,13 @@ async def list_runs(
 ) -> Response:
     """Newest first. `waiting` keeps those that are paused or have a question. `cursor` gives the next page."""
     page = await visitor.runs.list(status=status, waiting=waiting, limit=limit, cursor=cursor)
-    return reply({"runs": [shapes.Run.of(*each) for each in await visitor.costs(page)], "cursor": page.cursor})
+    return reply({"runs": [records.Run.of(*each) for each in await visitor.costs(page)], "cursor": page.cursor})
 
 
-@brief.get("/runs/{run_id}", response_model=shapes.Run)
+@brief.get("/runs/{run_id}", response_model=records.Run)
 async def get_run(visitor: Visiting, run_id: str) -> Response:
     run = await visitor.get(run_id)
-    return reply(shapes.Run.of(run, await visitor.spent(run)))
+    return reply(records.Run.of(run, await visitor.runs.total_usage(run)))
 
 
 @brief.delete("/runs/{run_id}", status_code=204)
@@ -92,7 +93,7 @@ async def result(visitor: Visiting, run_id: str, wait: Annotated[float, Query(ge
             break
     if run.summary is None:
         raise WorkflowError(ErrorCode.RUN_ACTIVE, f"run {run.id} is still {run.status}; ask again, with ?wait=60")
-    return reply(fields_of(run.summary) | {"value": await visitor.runs.value(run)})
+    return reply(records.fields_of(run.summary) | {"value": await visitor.runs.value(run)})
 
 
 @brief.get("/runs/{run_id}/events", response_model=list[shapes.Event])
@@ -136,8 +137,8 @@ async def _follow(visitor: Visitor, run_id: str, after: int) -> AsyncIterator[st
             except WorkflowError:
                 # The run may have been removed. The client is told why when it connects again.
                 return
-            records = filter(None, (_event_record(visitor, stored.event) for stored in found))
-            text = "".join(f"id: {record['number']}\ndata: {encode(record)}\n\n" for record in records)
+            shown = filter(None, (_event_record(visitor, stored.event) for stored in found))
+            text = "".join(f"id: {record['number']}\ndata: {encode(record)}\n\n" for record in shown)
             if text or anyio.current_time() > last_sent + _SILENT_SECONDS:
                 yield text or ":\n\n"
                 last_sent = anyio.current_time()
@@ -148,8 +149,8 @@ async def _follow(visitor: Visitor, run_id: str, after: int) -> AsyncIterator[st
 
 
 def _event_record(visitor: Visitor, event: Event) -> dict[str, Any] | None:
-    shown = discretion.event(event) if visitor.service.discreet else event
-    return None if shown is None else {name: value for name, value in fields_of(shown).items() if name != "run"}
+    shown = discretion.redact_event(event) if visitor.service.discreet else event
+    return None if shown is None else records.event_record(shown)
 
 
 @answering.post("/runs/{run_id}/questions/{question_id}/answer", status_code=204)
@@ -193,7 +194,7 @@ async def resume(visitor: Visiting, run_id: str, body: shapes.Resumption | None 
         await engine.flush()
 
 
-@brief.get("/runs/{run_id}/children", response_model=list[shapes.Child])
+@brief.get("/runs/{run_id}/children", response_model=list[records.Child])
 async def children(
     visitor: Visiting, run_id: str, status: CallStatus | None = None, after: After = 0, limit: Limit = 100
 ) -> Response:
@@ -201,7 +202,7 @@ async def children(
 
     def chosen(contents: Contents) -> Response:
         calls = (call for call in contents.children if call.seq > after and status in (None, call.status))
-        return reply([shapes.Child.of(call) for call in islice(calls, limit)])
+        return reply([records.Child.of(call) for call in islice(calls, limit)])
 
     async with visitor.contents(run_id) as contents:
         return await run_sync(chosen, contents)
@@ -226,10 +227,10 @@ async def restart_child(visitor: Visiting, run_id: str, seq: Seq) -> None:
     await visitor.runs.restart_child(run_id, seq)
 
 
-@brief.get("/runs/{run_id}/changes", response_model=shapes.ChangedFiles)
+@brief.get("/runs/{run_id}/changes", response_model=records.ChangedFiles)
 async def changes(visitor: Visiting, run_id: str) -> Response:
     """What the run has changed in its workspace so far."""
-    return reply(shapes.ChangedFiles.of(await _changes(visitor, run_id)))
+    return reply(records.ChangedFiles.of(await _changes(visitor, run_id)))
 
 
 @brief.get(

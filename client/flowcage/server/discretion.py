@@ -1,4 +1,7 @@
-"""A run as its tenant may see it. The host's and the providers' words may name addresses, variables and files."""
+"""Hiding host details from tenants. The host's and the providers' texts may name addresses, variables and files.
+
+Only the listed events and summary fields are shown, so one that is added later stays hidden until it is listed.
+"""
 
 from typing import TypeVar
 
@@ -7,41 +10,75 @@ from flowcage.seam.errors import ErrorCode
 from flowcage.seam.results import ChildFailure, RunSummary
 from flowcage.seam.turns import Turn
 
-S = TypeVar("S", bound=RunSummary)
+Summary = TypeVar("Summary", bound=RunSummary)
 WITHHELD = "the service keeps the details"
-# These speak of the script and its limits alone. `None` is the script's own throw.
-_ABOUT_THE_SCRIPT = {
+
+# The messages of these errors are only about the script and its limits. `None` is the script's own throw.
+_SHOWN_ERRORS = {
     None,
-    *(ErrorCode.META_INVALID, ErrorCode.SCRIPT_PARSE, ErrorCode.INVALID_ARGUMENT, ErrorCode.RESULT_UNSERIALIZABLE),
-    *(ErrorCode.UNSUPPORTED_OPTION, ErrorCode.UNSUPPORTED_SCHEMA, ErrorCode.AGENT_CAP, ErrorCode.ITEM_CAP),
-    *(ErrorCode.BUDGET_EXCEEDED, ErrorCode.COST_LIMIT, ErrorCode.MEMORY_LIMIT, ErrorCode.CPU_LIMIT),
-    *(ErrorCode.TIMEOUT, ErrorCode.SIZE_LIMIT, ErrorCode.CANCELLED),
+    ErrorCode.AGENT_CAP,
+    ErrorCode.BUDGET_EXCEEDED,
+    ErrorCode.CANCELLED,
+    ErrorCode.COST_LIMIT,
+    ErrorCode.CPU_LIMIT,
+    ErrorCode.INVALID_ARGUMENT,
+    ErrorCode.ITEM_CAP,
+    ErrorCode.MEMORY_LIMIT,
+    ErrorCode.META_INVALID,
+    ErrorCode.RESULT_UNSERIALIZABLE,
+    ErrorCode.SCRIPT_PARSE,
+    ErrorCode.SIZE_LIMIT,
+    ErrorCode.TIMEOUT,
+    ErrorCode.UNSUPPORTED_OPTION,
+    ErrorCode.UNSUPPORTED_SCHEMA,
+}
+_SHOWN_EVENTS = (
+    events.AgentQueuedEvent,
+    events.AgentStartEvent,
+    events.AnswerEvent,
+    events.ContinuedEvent,
+    events.CountsEvent,
+    events.DroppedEvent,
+    events.LogEvent,
+    events.PhaseEvent,
+    events.QuestionEvent,
+    events.StartEvent,
+    events.SuspendedEvent,
+)
+_SHOWN_SUMMARY_FIELDS = {
+    # What an `EndEvent` has besides.
+    *("type", "run", "number", "time", "attempt"),
+    *("stop_reason", "error_code", "error_limit", "error_seq"),
+    *("agents_started", "agents_ran", "agents_reused", "commands_started", "commands_ran", "commands_reused"),
+    *("usage", "total_usage", "usage_by_model", "lost_cost"),
+    *("recovered", "dropped", "dropped_count"),
 }
 
 
-def summary(whole: S) -> S:
-    error = whole.error if whole.error_code in _ABOUT_THE_SCRIPT else WITHHELD
-    failures = tuple(map(_failure, whole.failures))
-    return whole.model_copy(update={"error": error, "failures": failures, "warnings": (), "worktrees": ()})
+def redact_summary(summary: Summary) -> Summary:
+    """Copy a summary or an `EndEvent`, with its defaults in place of the fields that are not shown."""
+    shown = {name: value for name, value in summary if name in _SHOWN_SUMMARY_FIELDS}
+    error = summary.error if summary.error_code in _SHOWN_ERRORS else WITHHELD
+    return type(summary)(**shown, error=error, failures=tuple(map(_redact_failure, summary.failures)))
 
 
-def event(whole: events.Event) -> events.Event | None:
-    match whole:
-        case events.WarningEvent() | events.WorktreeEvent() | events.UnknownEvent():
-            return None
+def redact_event(event: events.Event) -> events.Event | None:
+    """Give the event as a tenant may see it, or `None` if a tenant may not see it at all."""
+    match event:
         case events.AgentProgressEvent():
-            return whole.model_copy(update={"activity": ""})
-        case events.AgentEndEvent() if whole.failure:
-            return whole.model_copy(update={"failure": _failure(whole.failure)})
+            return event.model_copy(update={"activity": ""})
+        case events.AgentEndEvent() | events.AgentUnstartedEvent():
+            return event.model_copy(update={"failure": event.failure and _redact_failure(event.failure)})
         case events.EndEvent():
-            return summary(whole)
-    return whole
+            return redact_summary(event)
+    return event if type(event) in _SHOWN_EVENTS else None
 
 
-def turn(whole: Turn) -> Turn:
-    is_the_hosts = whole.text and (whole.failed or whole.kind == "start")
-    return whole.model_copy(update={"text": WITHHELD}) if is_the_hosts else whole
+def redact_turn(turn: Turn) -> Turn:
+    """Hide a system prompt, and the text of a turn that failed."""
+    is_from_host = turn.failed or turn.kind == "start"
+    return turn.model_copy(update={"text": WITHHELD}) if turn.text and is_from_host else turn
 
 
-def _failure(whole: ChildFailure) -> ChildFailure:
-    return whole.model_copy(update={"reason": WITHHELD, "raw_text": None})
+def _redact_failure(failure: ChildFailure) -> ChildFailure:
+    return ChildFailure(seq=failure.seq, label=failure.label, kind=failure.kind, reason=WITHHELD)

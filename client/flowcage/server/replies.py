@@ -7,9 +7,9 @@ from typing import Any
 
 from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
-from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
+from flowcage.runs.records import fields_of
 from flowcage.seam.errors import ErrorCode, WorkflowError
 from flowcage.seam.text import one_line, path_text
 
@@ -27,11 +27,6 @@ _STATUSES = {
 def encode(value: object) -> str:
     """In ASCII, since a script's JSON may hold half a character, which neither UTF-8 nor pydantic can."""
     return json.dumps(value, separators=(",", ":"), default=fields_of)
-
-
-def fields_of(model: BaseModel) -> dict[str, Any]:
-    declared = type(model).model_fields
-    return {(declared[name].alias if name in declared else None) or name: value for name, value in model}
 
 
 def reply(value: object, status: int = 200) -> Response:

@@ -13,7 +13,6 @@ from fastapi import Depends, HTTPException, Request
 from flowcage.engine.engine import Engine
 from flowcage.report.contents import Contents
 from flowcage.runs.client import RunPage, Runs
-from flowcage.runs.summary import is_used
 from flowcage.seam.spending import Usage
 from flowcage.seam.stored import StoredRun
 from flowcage.seam.turns import Turn
@@ -61,20 +60,17 @@ class Visitor:
         return self.shown(await self.runs.get(run_id))
 
     def shown(self, run: StoredRun) -> StoredRun:
-        return replace(run, summary=discretion.summary(run.summary)) if self.service.discreet and run.summary else run
+        """Give the run as this request may see it."""
+        if self.service.discreet and run.summary:
+            return replace(run, summary=discretion.redact_summary(run.summary))
+        return run
 
     async def costs(self, page: RunPage) -> list[tuple[StoredRun, Usage]]:
-        return [(self.shown(run), await self.spent(run)) for run in page]
-
-    async def spent(self, run: StoredRun) -> Usage:
-        """In all attempts. A release that kept no total has only its last attempt's."""
-        if run.summary is None:
-            return (await self.runs.usage(run.id)).total
-        return run.summary.total_usage if is_used(run.summary.total_usage) else run.summary.usage
+        return [(self.shown(run), await self.runs.total_usage(run)) for run in page]
 
     async def transcript(self, run_id: str, seq: int) -> tuple[Turn, ...]:
         turns = await self.runs.transcript(run_id, seq)
-        return tuple(map(discretion.turn, turns)) if self.service.discreet else turns
+        return tuple(map(discretion.redact_turn, turns)) if self.service.discreet else turns
 
     @asynccontextmanager
     async def contents(self, run_id: str, *, in_steps: bool = False) -> AsyncIterator[Contents]:

@@ -4,14 +4,9 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from flowcage.runs.view import CallStatus, CallView
+from flowcage.runs.records import Run
 from flowcage.seam.dialects import DialectName
-from flowcage.seam.meta import Meta
-from flowcage.seam.questions import Question
-from flowcage.seam.results import ChildFailure, RunSummary
-from flowcage.seam.spending import Usage
-from flowcage.seam.stored import Status, StoredRun
-from flowcage.seam.workspace import Changes
+from flowcage.seam.results import RunSummary
 
 
 class _Request(BaseModel):
@@ -58,32 +53,6 @@ class Refusal(BaseModel):
     message: str
 
 
-class Run(BaseModel):
-    """Times are seconds since the epoch. `usage` is of all attempts so far."""
-
-    id: str
-    name: str
-    meta: Meta
-    status: Status
-    losses: int | None
-    """Once it has ended: the failed calls that no retry made good, and the dropped items."""
-    attempt: int
-    created_at: float
-    started_at: float
-    ended_at: float | None
-    paused: bool
-    wakes_at: float | None
-    questions: tuple[Question, ...]
-    usage: Usage
-    summary: RunSummary | None
-
-    @staticmethod
-    def of(run: StoredRun, usage: Usage) -> "Run":
-        # Never its origin, which has the host's folders and commands.
-        stored = {name: getattr(run, name) for name in Run.model_fields.keys() - {"name", "usage", "losses"}}
-        return Run(name=run.meta.name, usage=usage, losses=run.summary.losses if run.summary else None, **stored)
-
-
 class RunList(BaseModel):
     runs: list[Run]
     cursor: str | None
@@ -102,32 +71,3 @@ class Event(BaseModel):
     number: int
     attempt: int
     time: float
-
-
-class Child(BaseModel):
-    seq: int
-    label: str
-    phase: str | None
-    model: str | None
-    status: CallStatus
-    activity: str
-    started_at: float | None
-    ended_at: float | None
-    usage: Usage | None
-    failure: ChildFailure | None
-
-    @staticmethod
-    def of(call: CallView) -> "Child":
-        same = {name: getattr(call, name) for name in Child.model_fields.keys() - {"started_at", "ended_at"}}
-        return Child(started_at=call.began, ended_at=call.ended, **same)
-
-
-class ChangedFiles(BaseModel):
-    files: tuple[str, ...]
-    branches: tuple[str, ...]
-    sensitive: tuple[str, ...]
-    left_out: tuple[str, ...]
-
-    @staticmethod
-    def of(changes: Changes) -> "ChangedFiles":
-        return ChangedFiles(**changes.model_dump(exclude={"patch"}))

@@ -120,7 +120,7 @@ class _CachedView:
                 if stored.attempt > run.attempt:
                     # The run has been resumed since its record was read.
                     return
-                event = discretion.event(stored.event) if self._discreet else stored.event
+                event = discretion.redact_event(stored.event) if self._discreet else stored.event
                 if event is not None:
                     self._view.apply(event, stored.call_key)
                 self.last_event = stored.id

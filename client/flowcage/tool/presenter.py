@@ -9,7 +9,7 @@ from typing import Any
 
 import anyio.to_thread
 
-from flowcage.runs.summary import account, count, worktree_lines
+from flowcage.runs.summary import account, agents_and_commands, call_noun, count, worktree_lines
 from flowcage.runs.view import RunView
 from flowcage.runs.waiting import SUSPENDED_FOR
 from flowcage.seam.errors import ErrorCode, invalid
@@ -42,7 +42,7 @@ class Presenter:
         if offset >= len(whole):
             raise invalid(f"offset {offset} is past the end of the result, which has {len(whole)} characters")
 
-        heading = f"{_subject(run_id, name)} completed with {count(summary.agents_started, 'agent')}"
+        heading = f"{_subject(run_id, name)} completed with {agents_and_commands(summary)}"
         heading += f", and {summary.losses:,} lost." if summary.losses else "."
         notes = [f"From character {offset} of {len(whole)}:"] if offset else self._notes(run_id, summary)
         if isinstance(summary, RunResult) and summary.changes:
@@ -131,18 +131,19 @@ class Presenter:
             return account(summary)
         notes = ["Some items were lost, so the result may be incomplete. Say so when you report it.", *account(summary)]
         if self.result_tool and summary.lost_calls:
-            notes.append(f'To retry only the failed agents, pass "resumeFromRunId": "{run_id}".')
+            notes.append(f'To retry only the failed {call_noun(summary)}s, pass "resumeFromRunId": "{run_id}".')
         return notes
 
     def _stopped(self, run_id: str, name: str, summary: RunSummary, view: RunView) -> ToolResult:
         code = summary.error_code
+        has_calls = summary.agents_started or summary.commands_started
         ending = "did not finish" if summary.stop_reason == "cancelled" else "failed"
         reason = (f"{code}: " if code else "") + well_formed(clip(summary.error or "", ERROR_LENGTH))
-        lines = [f"{_subject(run_id, name)} {ending} after {count(summary.agents_started, 'agent')}.", reason]
+        lines = [f"{_subject(run_id, name)} {ending} after {agents_and_commands(summary)}.", reason]
         lines += [*self._fitted([*account(summary), *worktree_lines(summary)]), advice(code)]
         if self.result_tool and code in (ErrorCode.BUDGET_EXCEEDED, ErrorCode.COST_LIMIT):
             lines.append(f'It covers resumes too. Once the user has raised it, pass "resumeFromRunId": "{run_id}".')
-        elif self.result_tool and summary.agents_started and code != ErrorCode.STORE_FAILED:
+        elif self.result_tool and has_calls and code != ErrorCode.STORE_FAILED:
             lines.append(_how_to_resume(run_id))
         result = brief(
             run_id, summary.stop_reason, *filter(None, lines), *self._fitted(_last_log_lines(view)), is_error=True

@@ -2,13 +2,14 @@
 
 import asyncio
 import logging
+from collections import Counter
 from collections.abc import Awaitable
 from contextlib import AsyncExitStack, ExitStack, suppress
 
 from flowcage.engine.engine import Engine
 from flowcage.engine.run.handle import Run
 from flowcage.runs.summary import cost_of
-from flowcage.runs.view import RunView
+from flowcage.runs.view import CallStatus, RunView
 from flowcage.seam.events import Event, SuspendedEvent
 from flowcage.seam.results import RunResult
 from flowcage.seam.text import one_line
@@ -23,13 +24,23 @@ _background: set[asyncio.Task[None]] = set()
 
 
 def progress_line(view: RunView) -> str:
-    attempt, statuses = view.latest, view.latest.statuses
-    phase = f"phase {one_line(attempt.phase, 80)}; " if attempt.phase else ""
+    """Say in one line how far a run has got."""
+    attempt = view.latest
+    parts = [f"phase {one_line(attempt.phase, 80)}"] if attempt.phase else []
+    parts.append(f"agents: {_counts(attempt.agents)}")
+    if attempt.commands.total():
+        parts.append(f"commands: {_counts(attempt.commands)}")
+    if cost := cost_of(attempt.usage):
+        parts.append(cost)
+    if attempt.log:
+        parts.append(f"last log: {one_line(attempt.log[-1].message)}")
+    return "; ".join(parts)
+
+
+def _counts(statuses: Counter[CallStatus]) -> str:
     done = statuses["completed"] + statuses["reused"]
     queued = f", {statuses['queued']} queued" if statuses["queued"] else ""
-    log = f"; last log: {one_line(attempt.log[-1].message)}" if attempt.log else ""
-    cost = f"; {spent}" if (spent := cost_of(attempt.usage)) else ""
-    return f"{phase}agents: {done} done, {statuses['failed']} failed, {statuses['running']} running{queued}{cost}{log}"
+    return f"{done} done, {statuses['failed']} failed, {statuses['running']} running{queued}"
 
 
 async def see_through(
@@ -38,6 +49,7 @@ async def see_through(
     """Wait for a run to start and settle. It is disposed however this ends.
 
     A run that is suspended for something other than its own timer has no result yet, and goes to the background.
+    Nor has one that the engine has left to another worker.
     """
     view, changed, waiting = RunView(log_lines=LOG_LINES), asyncio.Event(), asyncio.Event()
 
@@ -61,7 +73,8 @@ async def see_through(
                 keep_in_background(run)
                 return run, None, view
     # Asked again, for what children reported while they were disposed.
-    return run, await run.result(), view
+    result = await run.result()
+    return run, None if result.stop_reason == "left" else result, view
 
 
 def keep_in_background(run: Run) -> None:

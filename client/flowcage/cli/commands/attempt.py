@@ -9,16 +9,16 @@ from flowcage.cli.display import output
 from flowcage.cli.display.advice import how_to_resume, how_to_take
 from flowcage.cli.display.progress import progress
 from flowcage.cli.display.questions import print_waiting
-from flowcage.cli.display.records import whole_record
 from flowcage.cli.display.summary import exit_code, print_dry_run, print_summary
 from flowcage.cli.setup.answers import Attendant
 from flowcage.cli.setup.flags import Flags
 from flowcage.cli.setup.signals import run_interruptibly
 from flowcage.engine.engine import Engine
 from flowcage.engine.run.handle import Run
-from flowcage.runs.client import RunDetails, Runs
-from flowcage.runs.view import RunView
-from flowcage.seam.results import RunResult, RunSummary
+from flowcage.runs.client import Runs
+from flowcage.runs.records import whole_record
+from flowcage.runs.view import RunDetails, RunView, summary_of
+from flowcage.seam.results import RunResult
 from flowcage.seam.stored import StoredRun
 
 
@@ -52,10 +52,12 @@ def attempt(
             await run.leave()
 
         run, result, seconds = run_interruptibly(_see_through(engine, begin, let_go, attend if runs else None))
-    if runs and attendant.gave_up:
+    if result.stop_reason == "left":
+        assert runs is not None
         record = asyncio.run(runs.get(run.id))
         if record.summary is None:
             return _report_waiting(runs, record, as_json=as_json)
+        # Somebody has answered or cancelled it since, and it has ended elsewhere.
         result = asyncio.run(runs.wait(run.id))
     if as_json:
         record = _as_stored(run, result, view)
@@ -116,8 +118,8 @@ def _as_stored(run: Run, result: RunResult, view: RunView) -> StoredRun:
         attempt=attempt.number,
         created_at=attempt.began,
         started_at=attempt.began,
-        ended_at=attempt.last_heard,
-        summary=RunSummary(**{name: getattr(result, name) for name in RunSummary.model_fields}),
+        ended_at=attempt.last_event_at,
+        summary=summary_of(result),
         origin={},
     )
 

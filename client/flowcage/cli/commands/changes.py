@@ -38,12 +38,13 @@ def _stored(flags: Flags, run_id: str) -> tuple["StoredRun", bytes, list[bytes]]
 def diff(flags: Flags, run_id: RunId, source: Source = None, as_json: AsJson = False) -> None:
     """Print what a run changed in its workspace, as a patch for `git apply`."""
     from flowcage.cli.setup.signals import run_interruptibly
+    from flowcage.runs.records import ChangedFiles
     from flowcage.workspace.changes import read_changes
 
     _, base, snapshots = _stored(flags, run_id)
     changes = run_interruptibly(read_changes(base, snapshots, branch=source))
     if as_json:
-        output.out_json(changes.model_dump(mode="json", exclude={"patch"}))
+        output.out_json(ChangedFiles.of(changes))
         return
     output.out_bytes(changes.patch)
     _name_what_matters(changes, source)

@@ -79,7 +79,7 @@ def resume(
     script: Annotated[str | None, Option("--script", metavar="FILE|NAME", help="Use this edited script.")] = None,
     args: _Args = None,
     budget: Annotated[
-        str | None, Option("--budget", metavar="TOKENS|none", help="Output tokens for the calls that are not reused.")
+        str | None, Option("--budget", metavar="TOKENS|none", help="A new budget, for all attempts together.")
     ] = None,
     max_cost: Annotated[
         str | None, Option("--max-cost", metavar="DOLLARS|none", help="A new ceiling, for all attempts together.")

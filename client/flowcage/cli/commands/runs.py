@@ -26,7 +26,6 @@ def runs(
     """List the stored runs, newest first."""
     import asyncio
 
-    from flowcage.cli.display.records import run_record
     from flowcage.cli.display.stored import local_time
     from flowcage.cli.setup.stores import open_runs
     from flowcage.runs.summary import count
@@ -34,7 +33,7 @@ def runs(
     stored = open_runs(flags)
     listed, has_more = asyncio.run(_newest(stored, every=every))
     if as_json:
-        output.out_json([run_record(run) for run in listed])
+        output.out_json(asyncio.run(_records(stored, listed)))
     elif listed:
         output.out(f"{'ID':16}  {'STATUS':11}  {'STARTED':19}  {'TOOK':>9}  {'AGENTS':>6}  NAME")
         for run in listed:
@@ -51,6 +50,12 @@ def runs(
         output.note(f"there are no runs in {stored.name}")
     if has_more:
         output.note("there are older runs too; --all lists them")
+
+
+async def _records(runs: "Runs", listed: list["StoredRun"]) -> list[object]:
+    from flowcage.runs import records
+
+    return [records.Run.of(run, await runs.total_usage(run)) for run in listed]
 
 
 async def _newest(runs: "Runs", *, every: bool) -> tuple[list["StoredRun"], bool]:
@@ -79,9 +84,9 @@ def show(
     import asyncio
 
     from flowcage.cli.display.child import print_child
-    from flowcage.cli.display.records import whole_record
     from flowcage.cli.display.stored import local_time, phase_line, print_ending
     from flowcage.cli.setup.stores import find_run
+    from flowcage.runs.records import whole_record
 
     runs, run = find_run(flags, run_id)
     if child is not None:

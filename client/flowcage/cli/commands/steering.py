@@ -104,12 +104,11 @@ def restart_child(flags: Flags, run_id: RunId, seq: _Seq, detach: _Detach = Fals
 
 def _list_questions(flags: Flags, run_id: str, *, as_json: bool) -> None:
     from flowcage.cli.display.questions import how_to_answer, question_text
-    from flowcage.cli.display.records import run_record
     from flowcage.cli.setup.stores import find_run
 
     runs, run = find_run(flags, run_id)
     if as_json:
-        output.out_json(run_record(run)["questions"])
+        output.out_json(run.questions)
     elif not run.questions:
         output.note(f"run {run.id} has no open question; its status is {run.status}")
     for question in () if as_json else run.questions:
@@ -141,8 +140,8 @@ def _steer(
     import asyncio
 
     from flowcage.cli.display.questions import print_questions, print_waiting
-    from flowcage.cli.display.records import whole_record
     from flowcage.cli.setup.stores import open_runs
+    from flowcage.runs.records import whole_record
     from flowcage.runs.waiting import WAITING
 
     runs = open_runs(flags)

@@ -1,7 +1,6 @@
 """`flowcage watch`."""
 
-import json
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
 
@@ -31,28 +30,26 @@ def watch(
 
     from flowcage.cli.display.advice import command
     from flowcage.cli.display.progress import progress
-    from flowcage.cli.display.records import changes_record, event_record, run_record
     from flowcage.cli.display.stored import print_ending
     from flowcage.cli.display.summary import exit_code
     from flowcage.cli.setup.stores import find_run
+    from flowcage.runs.records import event_record, result_record
     from flowcage.runs.view import RunView
     from flowcage.runs.waiting import WAITING, waits_for
 
     runs, run = find_run(flags, run_id)
-    view = RunView(log_lines=0)
     try:
         if as_json:
-            run = asyncio.run(runs.follow(run, lambda event: _json_line(event_record(event))))
-            details = asyncio.run(runs.details(run, view))
-            changes = changes_record(details.changes)
-            _json_line({"type": "run", **run_record(run), "value": details.value, "changes": changes})
+            run = asyncio.run(runs.follow(run, lambda event: output.out_json_line(event_record(event))))
+            output.out_json_line({"type": "run"} | result_record(asyncio.run(runs.details(run))))
         else:
+            view = RunView(log_lines=0)
             if run.status == "queued":
                 output.note(f"queued: it is {waits_for(run)}")
             with progress(view, runs, warnings=True) as shown:
                 run = asyncio.run(_follow_and_ask(runs, run, shown))
             view.catch_up(run)
-            print_ending(runs, asyncio.run(runs.details(run, view)), shown_warnings=view.latest.warnings)
+            print_ending(runs, asyncio.run(runs.details(run, view)), shown_warnings=view.latest.tally.warnings)
     except KeyboardInterrupt:
         output.note(f"stopped watching; to stop the run too: {command('cancel', runs, run.id)}")
         raise Exit(output.CANCELLED) from None
@@ -75,7 +72,3 @@ async def _follow_and_ask(runs: "Runs", run: "StoredRun", shown: "EventDisplay")
         return await runs.follow(run, shown.see, can_be_answered=lambda: not attending.done())
     finally:
         attending.cancel()
-
-
-def _json_line(record: dict[str, Any]) -> None:
-    output.out(json.dumps(record, ensure_ascii=False))

@@ -4,7 +4,7 @@ import shlex
 
 from flowcage.cli.setup.stores import is_found_unasked
 from flowcage.runs.client import Runs
-from flowcage.runs.summary import count
+from flowcage.runs.summary import call_noun, count
 from flowcage.seam.errors import ErrorCode
 from flowcage.seam.results import RunSummary
 from flowcage.seam.workspace import Changes
@@ -46,12 +46,13 @@ def how_to_resume(runs: Runs, run_id: str, summary: RunSummary | None) -> str | 
     resume = command("resume", runs, run_id)
     if summary is None or summary.stop_reason == "cancelled":
         return f"to go on, reusing the finished calls: {resume}"
+    failed = f"the failed {call_noun(summary)}s"
     if summary.stop_reason == "completed":
         dependents = "add --rerun-dependents if later calls read their files"
-        return f"to run only the failed agents again ({dependents}): {resume}" if summary.lost_calls else None
+        return f"to run only {failed} again ({dependents}): {resume}" if summary.lost_calls else None
     if summary.error_code is None and summary.lost_calls:
         # The script may only have tripped over a failed agent's null.
-        return f"to run the failed agents again (add {_EDIT} if the script is at fault): {resume}"
+        return f"to run {failed} again (add {_EDIT} if the script is at fault): {resume}"
     if summary.error_limit == "max_identical_failures":
         return f"once that is fixed, to go on (add --keep-failures if only those items are at fault): {resume}"
     change = _change(summary.error_code, summary.error_limit)

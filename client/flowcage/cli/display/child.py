@@ -1,9 +1,9 @@
 """One child of a stored run, for `show --child`."""
 
 from flowcage.cli.display import output
-from flowcage.cli.display.records import call_record
-from flowcage.runs.children import child_usage, headed
+from flowcage.runs.children import headed
 from flowcage.runs.client import Runs
+from flowcage.runs.records import Child, fields_of
 from flowcage.runs.summary import tokens_and_cost
 from flowcage.seam.errors import invalid
 from flowcage.seam.stored import StoredRun
@@ -16,13 +16,13 @@ async def print_child(runs: Runs, run: StoredRun, seq: int, *, as_json: bool) ->
         has = f"its children are numbered up to {max(view.latest.calls)}" if view.latest.calls else "it has none"
         raise invalid(f"run {run.id} has no child {seq}: {has}")
     turns = await runs.transcript(run.id, seq)
-    usage = child_usage(call, turns)
+    usage = call.total_usage
     stored = await runs.call(run.id, call.key)
     prompt = stored.prompt if stored else None
     reply = stored.reply_json if stored and call.status in ("completed", "reused") else None
     if as_json:
         listed = [turn.model_dump(mode="json", exclude={"state"}) for turn in turns]
-        output.out_json(call_record(call) | {"prompt": prompt, "total_usage": usage.model_dump(), "turns": listed})
+        output.out_json(fields_of(Child.of(call)) | {"prompt": prompt, "total_usage": usage, "turns": listed})
         return
     doing = f" ({one_line(call.activity)})" if call.status == "running" and call.activity else ""
     output.out(f"#{seq} {one_line(call.label, 80)}: {call.status}{doing}")

@@ -22,6 +22,7 @@ from flowcage.runs.summary import cost_of, count, phase_name
 from flowcage.runs.view import CallStatus, CallView, PhaseView, RunView
 from flowcage.seam.events import (
     AgentEndEvent,
+    AgentUnstartedEvent,
     ContinuedEvent,
     Event,
     LogEvent,
@@ -35,7 +36,7 @@ _REDRAW_SECONDS = 0.1
 _REFRESH_SECONDS = 1.0
 _MOST_ROWS = 12
 _CHOICES_SHOWN = 8
-_SCROLLING = (StartEvent, ContinuedEvent, LogEvent, WarningEvent, QuestionEvent)
+_SCROLLING = (StartEvent, ContinuedEvent, LogEvent, WarningEvent, QuestionEvent, AgentUnstartedEvent)
 _COUNTED: tuple[tuple[CallStatus, str, str], ...] = (
     ("completed", "done", "green"),
     ("reused", "reused", "green"),
@@ -201,7 +202,7 @@ class LiveTable:
             return Text("-", "dim")
         if not self._ended.is_set() and (phase.running or phase.statuses["queued"] or title == self._view.latest.phase):
             return self._spinner
-        if phase.statuses["completed"] + phase.statuses["reused"] < phase.statuses.total():
+        if phase.succeeded < phase.statuses.total():
             return Text("!", "yellow")
         return Text("+" if output.console().options.ascii_only else "✓", "green")
 
@@ -211,6 +212,8 @@ def _line(text: str, style: str) -> Text:
 
 
 def _counts(phase: PhaseView) -> Text:
-    return Text(", ").join(
-        Text(f"{phase.statuses[status]:,} {word}", style) for status, word, style in _COUNTED if phase.statuses[status]
-    )
+    statuses = phase.statuses
+    parts = [Text(f"{statuses[status]:,} {word}", style) for status, word, style in _COUNTED if statuses[status]]
+    if phase.commands.total():
+        parts.append(Text(f"including {count(phase.commands.total(), 'command')}", "dim"))
+    return Text(", ").join(parts)

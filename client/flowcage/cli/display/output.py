@@ -47,9 +47,21 @@ def _answering() -> Iterator[None]:
 
 
 def out_json(value: Any) -> None:
-    """Indented for a terminal, and one line for a program."""
+    """Write a value as JSON on stdout: indented for a terminal, and on one line for a program."""
     indent = 2 if is_terminal(sys.stdout) else None
-    out(json.dumps(value, ensure_ascii=False, indent=indent))
+    out(json.dumps(value, ensure_ascii=False, indent=indent, default=_fields_of))
+
+
+def out_json_line(value: Any) -> None:
+    """Write a value as one line of JSON on stdout, even for a terminal."""
+    out(json.dumps(value, ensure_ascii=False, default=_fields_of))
+
+
+def _fields_of(model: Any) -> dict[str, Any]:
+    # Imported here, since `flowcage --help` must not load pydantic.
+    from flowcage.runs.records import fields_of
+
+    return fields_of(model)
 
 
 def note(text: str, style: str = "") -> None:

@@ -14,6 +14,7 @@ from flowcage.seam.events import (
     AgentEndEvent,
     AgentQueuedEvent,
     AgentStartEvent,
+    AgentUnstartedEvent,
     AnswerEvent,
     ContinuedEvent,
     Event,
@@ -24,6 +25,7 @@ from flowcage.seam.events import (
     SuspendedEvent,
     WarningEvent,
 )
+from flowcage.seam.results import ChildFailure
 from flowcage.seam.text import clip, one_line
 
 _LOG_LENGTH = 4000
@@ -96,9 +98,14 @@ def _event_line(event: Event) -> str | None:
             return f"#{event.seq} queued: {one_line(event.label, 80)}"
         case AgentStartEvent() if not event.reused:
             return f"#{event.seq} started: {one_line(event.label, 80)}"
+        case AgentUnstartedEvent():
+            return f"#{event.seq} failed to start: {one_line(event.label, 80)}{_cause(event.failure)}"
         case AgentEndEvent():
-            why = f" ({event.failure.kind}: {one_line(event.failure.reason, 300)})" if event.failure else ""
             how = event.outcome if not event.reused else "failed earlier" if event.failure else "reused"
             cost = f" ({dollars(event.usage.cost)})" if event.usage and event.usage.cost and not event.reused else ""
-            return f"#{event.seq} {how}{cost}: {one_line(event.label, 80)}{why}"
+            return f"#{event.seq} {how}{cost}: {one_line(event.label, 80)}{_cause(event.failure)}"
     return None
+
+
+def _cause(failure: ChildFailure | None) -> str:
+    return f" ({failure.kind}: {one_line(failure.reason, 300)})" if failure else ""

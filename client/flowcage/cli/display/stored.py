@@ -8,9 +8,9 @@ from flowcage.cli.display.advice import command, how_to_resume, how_to_take
 from flowcage.cli.display.progress import doing, warning_line
 from flowcage.cli.display.questions import print_questions, print_waiting
 from flowcage.cli.display.summary import costs, print_losses, print_spend, print_summary
-from flowcage.runs.client import RunDetails, Runs
-from flowcage.runs.summary import phase_name
-from flowcage.runs.view import PhaseView
+from flowcage.runs.client import Runs
+from flowcage.runs.summary import count, phase_name
+from flowcage.runs.view import PhaseView, RunDetails
 from flowcage.runs.waiting import WAITING
 
 _MOST_RUNNING = 64
@@ -19,16 +19,17 @@ _MOST_RUNNING = 64
 def phase_line(title: str | None, phase: PhaseView) -> str:
     statuses = phase.statuses
     numbers = {
-        "completed": statuses["completed"] + statuses["reused"],
+        "completed": phase.succeeded,
         "failed": statuses["failed"],
         "cancelled": statuses["cancelled"],
-        "unfinished": statuses["running"] + statuses["interrupted"],
+        "unfinished": phase.unfinished,
         "queued": statuses["queued"],
         "never started": statuses["unstarted"],
     }
     counts = [f"{number:,} {word}" for word, number in numbers.items() if number]
     reused = f" ({statuses['reused']:,} reused)" if statuses["reused"] else ""
-    return f"  {phase_name(title)}: {', '.join(counts) or 'no agents'}{reused}"
+    commands = f", including {count(phase.commands.total(), 'command')}" if phase.commands.total() else ""
+    return f"  {phase_name(title)}: {', '.join(counts) or 'no agents'}{reused}{commands}"
 
 
 def print_ending(runs: Runs, details: RunDetails, shown_warnings: Container[str] = ()) -> None:

@@ -57,7 +57,6 @@ class Attendant:
         self._stays_awake = stays_awake
         self._asked = asyncio.Event()
         self._hung_up = False
-        self.gave_up = False
 
     def see(self, event: Event) -> None:
         if isinstance(event, QuestionEvent):
@@ -74,7 +73,6 @@ class Attendant:
                 if run.questions and not self._hung_up and has_a_terminal():
                     await self._prompt(runs, run_id, run.questions[0])
                 elif needs_an_answer(run) and not (self._stays_awake and run.wakes_at):
-                    self.gave_up = True
                     return
 
     async def _prompt(self, runs: Runs, run_id: str, question: Question) -> None:

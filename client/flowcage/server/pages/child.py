@@ -6,7 +6,7 @@ from xml.etree.ElementTree import Element
 from flowcage.report.children import about, took
 from flowcage.report.contents import LONGEST_TEXT, Contents, call_texts, excerpt
 from flowcage.report.markup import tag
-from flowcage.runs.children import child_usage, headed
+from flowcage.runs.children import headed
 from flowcage.runs.summary import phase_name, tokens_and_cost
 from flowcage.runs.view import CallView
 from flowcage.seam.stored import StoredCall
@@ -28,7 +28,7 @@ def child_page(
         child.phase and phase_name(child.phase),
         one_line(child.model or "", 60),
         took(contents, child),
-        tokens_and_cost(child_usage(child, turns)),
+        tokens_and_cost(child.total_usage),
     ]
     name = f"#{seq} {one_line(child.label, 120)}"
     texts = call_texts(run, child, stored, LONGEST_TEXT) if stored else {}
