@@ -14,7 +14,7 @@ from flowcage.report.contents import outline
 from flowcage.report.markup import tag
 from flowcage.report.overview import figures
 from flowcage.runs.records import whole_record
-from flowcage.runs.summary import loss_lines
+from flowcage.runs.text import loss_lines
 from flowcage.runs.view import RunDetails, RunView
 from flowcage.seam import events
 from flowcage.seam.meta import parse_meta

@@ -8,7 +8,7 @@ from flowcage.seam import events
 from flowcage.seam.errors import ErrorCode
 from flowcage.seam.meta import parse_meta
 from flowcage.seam.results import ChildFailure, Worktree
-from flowcage.server.discretion import WITHHELD, redact_event
+from flowcage.server.redaction import WITHHELD, redact_event
 from tests.support.engines import META
 
 RUN = events.RunInfo(id="a", meta=parse_meta(META))

@@ -12,10 +12,8 @@ import typer
 
 from flowcage.cli.commands import (
     changes,
-    copying,
     dsh,
     mcp,
-    report,
     run,
     runs,
     sandbox,
@@ -47,8 +45,8 @@ app.command()(steering.stop_child)
 app.command()(steering.restart_child)
 app.command()(runs.cancel)
 app.command()(runs.rm)
-app.command("copy-store")(copying.copy_store)
-app.command()(report.report)
+app.command("copy-store")(runs.copy_store)
+app.command()(runs.report)
 app.command()(changes.diff)
 app.command()(changes.apply)
 app.command()(worker.worker)

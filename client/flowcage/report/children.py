@@ -7,7 +7,7 @@ from flowcage.report.contents import Contents, most_telling
 from flowcage.report.markup import Content, duration, opened, tag
 from flowcage.report.overview import LINE_LENGTH, tokens
 from flowcage.report.timeline import by_phase
-from flowcage.runs.summary import cost_of, count, phase_name, tokens_and_cost
+from flowcage.runs.text import cost_of, count, phase_name, tokens_and_cost
 from flowcage.runs.view import CallView, paid_usage
 from flowcage.seam.spending import Usage
 from flowcage.seam.text import clip, one_line

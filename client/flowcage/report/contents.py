@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 
-from flowcage.runs.children import headed
 from flowcage.runs.client import Runs
+from flowcage.runs.text import with_headings
 from flowcage.runs.view import AttemptView, CallView, RunView
 from flowcage.seam.results import RunSummary
 from flowcage.seam.spec import Plan
@@ -116,7 +116,7 @@ def excerpt(text: str, length: int) -> str:
 
 
 def _fitted(turns: Sequence[Turn], room: int) -> list[tuple[str, str]]:
-    lines = [(heading, turn.text) for heading, turn in headed(turns)]
+    lines = [(heading, turn.text) for heading, turn in with_headings(turns)]
     half = max(1, room // _SHORTEST_TURN // 2)
     if (hidden := len(lines) - 2 * half) > 0:
         lines[half:-half] = [(f"Left out here: {hidden:,} more. `flowcage show RUN --child N` has them all", "")]

@@ -8,7 +8,7 @@ from xml.etree.ElementTree import Element
 
 from flowcage.report.contents import Contents, excerpt
 from flowcage.report.markup import Content, duration, opened, tag
-from flowcage.runs.summary import count, dollars, ending_of, is_used, spend_lines, worktree_lines
+from flowcage.runs.text import count, dollars, ending_of, is_used, spend_lines, worktree_lines
 from flowcage.runs.view import CallStatus, paid_usage
 from flowcage.runs.waiting import is_over
 from flowcage.seam.results import ChildFailure, DroppedItem

@@ -10,7 +10,7 @@ from xml.etree.ElementTree import Element
 
 from flowcage.report.contents import Contents, most_telling
 from flowcage.report.markup import Content, duration, tag
-from flowcage.runs.summary import ending_of, phase_name
+from flowcage.runs.text import ending_of, phase_name
 from flowcage.runs.view import AttemptView, CallView
 from flowcage.seam.stored import StoredRun
 from flowcage.seam.text import one_line

@@ -23,17 +23,17 @@ from flowcage.seam.spending import Spend
 from flowcage.seam.stored import Status
 from flowcage.seam.turns import Turn
 from flowcage.seam.workspace import Changes
-from flowcage.server import discretion, shapes
+from flowcage.server import bodies, redaction
 from flowcage.server.replies import encode, reply
-from flowcage.server.service import ANSWERING, BRIEF, LASTING, Visiting, Visitor
+from flowcage.server.service import ANSWERING, BRIEF, LASTING, Context, RequestContext
 
 STREAM_SECONDS = 300.0
 # Hundreds of clients may be waiting, and a busy run changes the store far more often than this.
 _PAUSE_SECONDS = 0.1
 _SILENT_SECONDS = 15
 _REFUSALS: dict[int | str, dict[str, Any]] = {
-    "4XX": {"model": shapes.Refusal, "description": "Refused, and nothing has changed"},
-    503: {"model": shapes.Refusal, "description": "The store, a sandbox or a provider cannot be used"},
+    "4XX": {"model": bodies.Refusal, "description": "Refused, and nothing has changed"},
+    503: {"model": bodies.Refusal, "description": "The store, a sandbox or a provider cannot be used"},
 }
 # Only for the description. The guard has checked it by now.
 _BEARER = Depends(HTTPBearer(auto_error=False))
@@ -48,60 +48,60 @@ Moment = Annotated[float | None, Query(allow_inf_nan=False, description="In seco
 
 
 @brief.post("/runs", status_code=202, response_model=records.Run)
-async def submit(visitor: Visiting, body: shapes.Submission) -> Response:
+async def submit(context: Context, body: bodies.Submission) -> Response:
     """Queue a run for a worker."""
-    if not visitor.service.may_submit:
+    if not context.service.may_submit:
         raise HTTPException(403, "this server only shows and steers runs; to submit one, start it with a provider")
     options = {name: getattr(body, name) for name in body.model_fields_set - {"script"}}
-    if (ceiling := visitor.service.max_cost) is not None:
+    if (ceiling := context.service.max_cost) is not None:
         if (body.max_cost or 0) > ceiling:
             raise invalid(f"max_cost must be at most this server's own ceiling of {ceiling:g}")
         options["max_cost"] = body.max_cost or ceiling
-    run = await visitor.runs.submit(body.script, filename="workflow.js", **options)
-    return reply(records.Run.of(visitor.shown(run), await visitor.runs.total_usage(run)), 202)
+    run = await context.runs.submit(body.script, filename="workflow.js", **options)
+    return reply(records.Run.of(context.shown(run), await context.runs.total_usage(run)), 202)
 
 
-@brief.get("/runs", response_model=shapes.RunList)
+@brief.get("/runs", response_model=bodies.RunList)
 async def list_runs(
-    visitor: Visiting, status: Status | None = None, waiting: bool = False, limit: Limit = 50, cursor: str | None = None
+    context: Context, status: Status | None = None, waiting: bool = False, limit: Limit = 50, cursor: str | None = None
 ) -> Response:
     """Newest first. `waiting` keeps those that are paused or have a question. `cursor` gives the next page."""
-    page = await visitor.runs.list(status=status, waiting=waiting, limit=limit, cursor=cursor)
-    return reply({"runs": [records.Run.of(*each) for each in await visitor.costs(page)], "cursor": page.cursor})
+    page = await context.runs.list(status=status, waiting=waiting, limit=limit, cursor=cursor)
+    return reply({"runs": [records.Run.of(*each) for each in await context.costs(page)], "cursor": page.cursor})
 
 
 @brief.get("/runs/{run_id}", response_model=records.Run)
-async def get_run(visitor: Visiting, run_id: str) -> Response:
-    run = await visitor.get(run_id)
-    return reply(records.Run.of(run, await visitor.runs.total_usage(run)))
+async def get_run(context: Context, run_id: str) -> Response:
+    run = await context.get(run_id)
+    return reply(records.Run.of(run, await context.runs.total_usage(run)))
 
 
 @brief.delete("/runs/{run_id}", status_code=204)
-async def remove(visitor: Visiting, run_id: str) -> None:
+async def remove(context: Context, run_id: str) -> None:
     """Erase a run that is not running."""
-    await visitor.runs.remove(run_id)
+    await context.runs.remove(run_id)
 
 
-@lasting.get("/runs/{run_id}/result", response_model=shapes.Result)
-async def result(visitor: Visiting, run_id: str, wait: Annotated[float, Query(ge=0, le=60)] = 0) -> Response:
+@lasting.get("/runs/{run_id}/result", response_model=bodies.Result)
+async def result(context: Context, run_id: str, wait: Annotated[float, Query(ge=0, le=60)] = 0) -> Response:
     """409 if the run has not ended after `wait` seconds."""
     deadline = anyio.current_time() + wait
-    async for _ in visitor.runs.watch(_PAUSE_SECONDS):
-        async with visitor.service.turns:
-            run = await visitor.get(run_id)
-        if run.summary is not None or anyio.current_time() >= deadline or visitor.service.closing:
+    async for _ in context.runs.watch(_PAUSE_SECONDS):
+        async with context.service.turns:
+            run = await context.get(run_id)
+        if run.summary is not None or anyio.current_time() >= deadline or context.service.closing:
             break
     if run.summary is None:
         raise WorkflowError(ErrorCode.RUN_ACTIVE, f"run {run.id} is still {run.status}; ask again, with ?wait=60")
-    return reply(records.fields_of(run.summary) | {"value": await visitor.runs.value(run)})
+    return reply(records.fields_of(run.summary) | {"value": await context.runs.value(run)})
 
 
-@brief.get("/runs/{run_id}/events", response_model=list[shapes.Event])
-async def events(visitor: Visiting, run_id: str, after: After = 0, limit: Limit = 1000) -> Response:
+@brief.get("/runs/{run_id}/events", response_model=list[bodies.Event])
+async def events(context: Context, run_id: str, after: After = 0, limit: Limit = 1000) -> Response:
     """Those whose `number` is above `after`."""
     found = []
-    async for event in visitor.runs.events(run_id, after=after):
-        if record := _event_record(visitor, event):
+    async for event in context.runs.events(run_id, after=after):
+        if record := _event_record(context, event):
             found.append(record)
         if len(found) == limit:
             break
@@ -112,16 +112,16 @@ async def events(visitor: Visiting, run_id: str, after: After = 0, limit: Limit 
     "/runs/{run_id}/stream", response_class=StreamingResponse, responses={200: {"content": {"text/event-stream": {}}}}
 )
 async def stream(
-    visitor: Visiting, run_id: str, after: After = 0, last_event_id: Annotated[int, Header(ge=0, lt=2**31)] = 0
+    context: Context, run_id: str, after: After = 0, last_event_id: Annotated[int, Header(ge=0, lt=2**31)] = 0
 ) -> Response:
     """The events as they come, as server-sent events. It ends with the run, or after five minutes: connect again."""
-    run = await visitor.get(run_id)
-    return StreamingResponse(_follow(visitor, run.id, max(after, last_event_id)), media_type="text/event-stream")
+    run = await context.get(run_id)
+    return StreamingResponse(_follow(context, run.id, max(after, last_event_id)), media_type="text/event-stream")
 
 
-async def _follow(visitor: Visitor, run_id: str, after: int) -> AsyncIterator[str]:
+async def _follow(context: RequestContext, run_id: str, after: int) -> AsyncIterator[str]:
     """It reads the store only as fast as its client reads the stream, so nothing piles up for a slow one."""
-    service, runs = visitor.service, visitor.runs
+    service, runs = context.service, context.runs
     deadline = anyio.current_time() + STREAM_SECONDS
     last_sent = -math.inf
     async for _ in runs.watch(_PAUSE_SECONDS):
@@ -137,7 +137,7 @@ async def _follow(visitor: Visitor, run_id: str, after: int) -> AsyncIterator[st
             except WorkflowError:
                 # The run may have been removed. The client is told why when it connects again.
                 return
-            shown = filter(None, (_event_record(visitor, stored.event) for stored in found))
+            shown = filter(None, (_event_record(context, stored.event) for stored in found))
             text = "".join(f"id: {record['number']}\ndata: {encode(record)}\n\n" for record in shown)
             if text or anyio.current_time() > last_sent + _SILENT_SECONDS:
                 yield text or ":\n\n"
@@ -148,42 +148,42 @@ async def _follow(visitor: Visitor, run_id: str, after: int) -> AsyncIterator[st
             return
 
 
-def _event_record(visitor: Visitor, event: Event) -> dict[str, Any] | None:
-    shown = discretion.redact_event(event) if visitor.service.discreet else event
+def _event_record(context: RequestContext, event: Event) -> dict[str, Any] | None:
+    shown = redaction.redact_event(event) if context.service.redacts else event
     return None if shown is None else records.event_record(shown)
 
 
 @answering.post("/runs/{run_id}/questions/{question_id}/answer", status_code=204)
-async def answer(visitor: Visiting, run_id: str, question_id: str, body: shapes.Answer) -> None:
+async def answer(context: Context, run_id: str, question_id: str, body: bodies.Answer) -> None:
     """Answer a question, or approve or refuse a tool call. 400 if that is late, repeated or does not fit."""
-    await visitor.runs.answer(run_id, question_id, body.answer)
+    await context.runs.answer(run_id, question_id, body.answer)
 
 
 @brief.post("/runs/{run_id}/cancel", status_code=204)
-async def cancel(visitor: Visiting, run_id: str, body: shapes.Cancellation | None = None) -> None:
-    await visitor.runs.cancel(run_id, body.reason if body else None)
+async def cancel(context: Context, run_id: str, body: bodies.Cancellation | None = None) -> None:
+    await context.runs.cancel(run_id, body.reason if body else None)
 
 
 @brief.post("/runs/{run_id}/pause", status_code=204)
-async def pause(visitor: Visiting, run_id: str) -> None:
+async def pause(context: Context, run_id: str) -> None:
     """No further child starts."""
-    await visitor.runs.pause(run_id)
+    await context.runs.pause(run_id)
 
 
 @brief.post("/runs/{run_id}/unpause", status_code=204)
-async def unpause(visitor: Visiting, run_id: str) -> None:
-    await visitor.runs.unpause(run_id)
+async def unpause(context: Context, run_id: str) -> None:
+    await context.runs.unpause(run_id)
 
 
 @lasting.post("/runs/{run_id}/resume", status_code=204)
-async def resume(visitor: Visiting, run_id: str, body: shapes.Resumption | None = None) -> None:
+async def resume(context: Context, run_id: str, body: bodies.Resumption | None = None) -> None:
     """Queue another attempt of a run that has ended. It reuses the finished calls, and keeps the run's limits."""
-    run, engine = await visitor.get(run_id), visitor.service.engine
-    if engine is None or not visitor.may_resume:
+    run, engine = await context.get(run_id), context.service.engine
+    if engine is None or not context.may_resume:
         raise HTTPException(403, f"this server runs no children; resume it with `flowcage resume {run.id}`")
     if not is_over(run):
         raise WorkflowError(ErrorCode.RUN_ACTIVE, f"run {run.id} is still {run.status}; unpause, answer or cancel it")
-    ceilings = [(await visitor.runs.plan(run.id)).max_cost, visitor.service.max_cost]
+    ceilings = [(await context.runs.plan(run.id)).max_cost, context.service.max_cost]
     options = ResumeOptions(
         keep_failures=bool(body and body.keep_failures), max_cost=min(filter(None, ceilings), default=None)
     )
@@ -196,7 +196,7 @@ async def resume(visitor: Visiting, run_id: str, body: shapes.Resumption | None 
 
 @brief.get("/runs/{run_id}/children", response_model=list[records.Child])
 async def children(
-    visitor: Visiting, run_id: str, status: CallStatus | None = None, after: After = 0, limit: Limit = 100
+    context: Context, run_id: str, status: CallStatus | None = None, after: After = 0, limit: Limit = 100
 ) -> Response:
     """The latest attempt's calls whose `seq` is above `after`."""
 
@@ -204,55 +204,55 @@ async def children(
         calls = (call for call in contents.children if call.seq > after and status in (None, call.status))
         return reply([records.Child.of(call) for call in islice(calls, limit)])
 
-    async with visitor.contents(run_id) as contents:
+    async with context.contents(run_id) as contents:
         return await run_sync(chosen, contents)
 
 
 @brief.get("/runs/{run_id}/children/{seq}/transcript", response_model=list[Turn])
-async def transcript(visitor: Visiting, run_id: str, seq: Seq, after: After = 0, limit: Limit = 1000) -> Response:
+async def transcript(context: Context, run_id: str, seq: Seq, after: After = 0, limit: Limit = 1000) -> Response:
     """A child's turns, but for the first `after`."""
-    turns = await visitor.transcript(run_id, seq)
+    turns = await context.transcript(run_id, seq)
     return reply(turns[after : after + limit])
 
 
 @brief.post("/runs/{run_id}/children/{seq}/stop", status_code=204)
-async def stop_child(visitor: Visiting, run_id: str, seq: Seq) -> None:
+async def stop_child(context: Context, run_id: str, seq: Seq) -> None:
     """Its call gives null."""
-    await visitor.runs.stop_child(run_id, seq)
+    await context.runs.stop_child(run_id, seq)
 
 
 @brief.post("/runs/{run_id}/children/{seq}/restart", status_code=204)
-async def restart_child(visitor: Visiting, run_id: str, seq: Seq) -> None:
+async def restart_child(context: Context, run_id: str, seq: Seq) -> None:
     """It begins again from its prompt."""
-    await visitor.runs.restart_child(run_id, seq)
+    await context.runs.restart_child(run_id, seq)
 
 
 @brief.get("/runs/{run_id}/changes", response_model=records.ChangedFiles)
-async def changes(visitor: Visiting, run_id: str) -> Response:
+async def changes(context: Context, run_id: str) -> Response:
     """What the run has changed in its workspace so far."""
-    return reply(records.ChangedFiles.of(await _changes(visitor, run_id)))
+    return reply(records.ChangedFiles.of(await _changes(context, run_id)))
 
 
 @brief.get(
     "/runs/{run_id}/patch", response_class=Response, responses={200: {"content": {"application/octet-stream": {}}}}
 )
-async def patch(visitor: Visiting, run_id: str) -> Response:
+async def patch(context: Context, run_id: str) -> Response:
     """The changes, for `git apply`."""
-    return Response((await _changes(visitor, run_id)).patch, media_type="application/octet-stream")
+    return Response((await _changes(context, run_id)).patch, media_type="application/octet-stream")
 
 
-async def _changes(visitor: Visitor, run_id: str) -> Changes:
-    if (found := await visitor.runs.changes(run_id)) is None:
+async def _changes(context: RequestContext, run_id: str) -> Changes:
+    if (found := await context.runs.changes(run_id)) is None:
         raise invalid(f"run {run_id} has used no private workspace, so it has no changes")
     return found
 
 
 @brief.get("/runs/{run_id}/usage", response_model=Spend)
-async def run_usage(visitor: Visiting, run_id: str) -> Response:
-    return reply(await visitor.runs.usage(run_id))
+async def run_usage(context: Context, run_id: str) -> Response:
+    return reply(await context.runs.usage(run_id))
 
 
 @brief.get("/usage", response_model=Spend)
-async def usage(visitor: Visiting, since: Moment = None, until: Moment = None) -> Response:
+async def usage(context: Context, since: Moment = None, until: Moment = None) -> Response:
     """Of all runs, by the times of their requests."""
-    return reply(await visitor.runs.usage(since=since or 0, until=math.inf if until is None else until))
+    return reply(await context.runs.usage(since=since or 0, until=math.inf if until is None else until))

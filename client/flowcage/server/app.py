@@ -52,7 +52,7 @@ def create_app(
         exception_handlers=replies.HANDLERS,
         generate_unique_id_function=lambda route: route.name,
     )
-    app.state.service = Service(runs, engine, max_cost, submit, discreet=scope is not None and not show_host_details)
+    app.state.service = Service(runs, engine, max_cost, submit, redacts=scope is not None and not show_host_details)
     app.add_middleware(Guard, token=token, find_scope=scope, hosts=host_names(hosts), public=assets.PUBLIC)
     for router in (assets.router, routes.router, api.brief, api.lasting, api.answering):
         app.include_router(router)

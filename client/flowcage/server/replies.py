@@ -45,7 +45,7 @@ async def _refused(request: Request, error: HTTPException) -> Response:
 
 async def _failed(request: Request, error: WorkflowError) -> Response:
     status, message = _STATUSES.get(error.code, 503), error.message
-    if status == 503 and request.app.state.service.discreet:
+    if status == 503 and request.app.state.service.redacts:
         logging.getLogger("flowcage").warning("a request failed: %s", message)
         message = "the service cannot do that now; its log has the cause"
     return reply({"code": error.code, "message": message}, status)

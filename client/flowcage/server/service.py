@@ -16,7 +16,7 @@ from flowcage.runs.client import RunPage, Runs
 from flowcage.seam.spending import Usage
 from flowcage.seam.stored import StoredRun
 from flowcage.seam.turns import Turn
-from flowcage.server import discretion
+from flowcage.server import redaction
 from flowcage.server.guard import SCOPE_KEY
 from flowcage.server.views import Views
 
@@ -32,7 +32,7 @@ class Service:
     engine: Engine | None
     max_cost: float | None
     may_submit: bool
-    discreet: bool
+    redacts: bool
     closing: bool = False
     """Set it, and the streams end."""
     turns: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_TURNS))
@@ -40,10 +40,10 @@ class Service:
     answering: WeakValueDictionary[str | None, asyncio.Lock] = field(default_factory=WeakValueDictionary)
 
     def __post_init__(self) -> None:
-        self.views = Views(discreet=self.discreet)
+        self.views = Views(redacts=self.redacts)
 
 
-class Visitor:
+class RequestContext:
     """A request that has passed the guard. All that it reads comes through its own `runs`."""
 
     def __init__(self, request: Request) -> None:
@@ -61,8 +61,8 @@ class Visitor:
 
     def shown(self, run: StoredRun) -> StoredRun:
         """Give the run as this request may see it."""
-        if self.service.discreet and run.summary:
-            return replace(run, summary=discretion.redact_summary(run.summary))
+        if self.service.redacts and run.summary:
+            return replace(run, summary=redaction.redact_summary(run.summary))
         return run
 
     async def costs(self, page: RunPage) -> list[tuple[StoredRun, Usage]]:
@@ -70,7 +70,7 @@ class Visitor:
 
     async def transcript(self, run_id: str, seq: int) -> tuple[Turn, ...]:
         turns = await self.runs.transcript(run_id, seq)
-        return tuple(map(discretion.redact_turn, turns)) if self.service.discreet else turns
+        return tuple(map(redaction.redact_turn, turns)) if self.service.redacts else turns
 
     @asynccontextmanager
     async def contents(self, run_id: str, *, in_steps: bool = False) -> AsyncIterator[Contents]:
@@ -80,33 +80,33 @@ class Visitor:
             yield contents
 
 
-async def _visitor(request: Request) -> Visitor:
-    return Visitor(request)
+async def _context(request: Request) -> RequestContext:
+    return RequestContext(request)
 
 
-Visiting = Annotated[Visitor, Depends(_visitor)]
+Context = Annotated[RequestContext, Depends(_context)]
 
 
-async def _take_a_turn(visitor: Visiting) -> AsyncIterator[None]:
-    async with visitor.service.turns:
+async def _take_a_turn(context: Context) -> AsyncIterator[None]:
+    async with context.service.turns:
         yield
 
 
-async def _answer_in_turn(visitor: Visiting) -> AsyncIterator[None]:
+async def _answer_in_turn(context: Context) -> AsyncIterator[None]:
     """The check against a schema may take long, so an answer keeps only its own scope's waiting."""
-    async with visitor.service.answering.setdefault(visitor.scope, asyncio.Lock()):
+    async with context.service.answering.setdefault(context.scope, asyncio.Lock()):
         yield
 
 
-async def _hold_a_stream(visitor: Visiting) -> AsyncIterator[None]:
-    streams = visitor.service.streams
-    if streams[visitor.scope] >= MOST_STREAMS_OF_A_SCOPE or streams.total() >= _MOST_STREAMS:
+async def _hold_a_stream(context: Context) -> AsyncIterator[None]:
+    streams = context.service.streams
+    if streams[context.scope] >= MOST_STREAMS_OF_A_SCOPE or streams.total() >= _MOST_STREAMS:
         raise HTTPException(429, "too many streams and waits are open; close one", {"retry-after": "1"})
-    streams += Counter([visitor.scope])
+    streams += Counter([context.scope])
     try:
         yield
     finally:
-        streams -= Counter([visitor.scope])
+        streams -= Counter([context.scope])
 
 
 # A turn ends before the reply is sent, so that a client which reads slowly holds none.

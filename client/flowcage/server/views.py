@@ -13,7 +13,7 @@ from flowcage.runs.client import Runs
 from flowcage.runs.view import RunView
 from flowcage.runs.waiting import is_over
 from flowcage.seam.stored import StoredRun
-from flowcage.server import discretion
+from flowcage.server import redaction
 
 _RUNS_KEPT = 16
 _LOG_LINES = 200
@@ -24,8 +24,8 @@ _SPEND_SHARE = 0.05
 
 
 class Views:
-    def __init__(self, *, discreet: bool) -> None:
-        self._entry_for = lru_cache(_RUNS_KEPT)(lambda run_id: _CachedView(discreet))
+    def __init__(self, *, redacts: bool) -> None:
+        self._entry_for = lru_cache(_RUNS_KEPT)(lambda run_id: _CachedView(redacts))
 
     @asynccontextmanager
     async def open(self, runs: Runs, run: StoredRun, *, in_steps: bool = False) -> AsyncIterator[Contents]:
@@ -51,9 +51,9 @@ class Views:
 
 
 class _CachedView:
-    def __init__(self, discreet: bool) -> None:
+    def __init__(self, redacts: bool) -> None:
         self.lock = asyncio.Lock()
-        self._discreet = discreet
+        self._discreet = redacts
         self._previous: Contents | None = None
         self._reset()
 
@@ -120,7 +120,7 @@ class _CachedView:
                 if stored.attempt > run.attempt:
                     # The run has been resumed since its record was read.
                     return
-                event = discretion.redact_event(stored.event) if self._discreet else stored.event
+                event = redaction.redact_event(stored.event) if self._discreet else stored.event
                 if event is not None:
                     self._view.apply(event, stored.call_key)
                 self.last_event = stored.id

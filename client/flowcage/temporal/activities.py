@@ -13,8 +13,8 @@ from flowcage.engine.worker import Worker
 from flowcage.runs.client import Runs
 from flowcage.runs.waiting import WAITING, needs_a_worker
 from flowcage.seam.errors import ErrorCode, WorkflowError, describe
-from flowcage.temporal.waker import Waker
-from flowcage.temporal.workflow import ADVANCE, CANCEL, Standing
+from flowcage.temporal.signals import SignalSender
+from flowcage.temporal.workflow import ADVANCE, CANCEL, AdvanceResult
 
 # Temporal's SDK sends only as many as the timeout needs.
 _HEARTBEAT_SECONDS = 0.5
@@ -23,12 +23,12 @@ _HEARTBEAT_SECONDS = 0.5
 class Activities:
     worker: Worker
 
-    def __init__(self, runs: Runs, waker: Waker) -> None:
+    def __init__(self, runs: Runs, signals: SignalSender) -> None:
         self._runs = runs
-        self._waker = waker
+        self._signals = signals
 
     @activity.defn(name=ADVANCE)
-    async def advance(self, run_id: str) -> Standing:
+    async def advance(self, run_id: str) -> AdvanceResult:
         """Until the run ends or is suspended. However Temporal stops the activity, the run is drained and kept."""
         with _heartbeats(), _only_codes(run_id):
             if (await self._runs.get(run_id)).id != run_id:
@@ -36,10 +36,10 @@ class Activities:
             await self.worker.serve_one(run_id)
             run = await self._runs.get_settled(run_id)
         if run.summary is not None:
-            return Standing(run.status, run.summary.error_code, losses=run.summary.losses)
+            return AdvanceResult(run.status, run.summary.error_code, losses=run.summary.losses)
         if run.status in WAITING and not needs_a_worker(run):
-            self._waker.fell_asleep(run_id, run.wakes_at)
-            return Standing(run.status, wakes_in=run.wakes_at and max(0.001, run.wakes_at - time.time()))
+            self._signals.fell_asleep(run_id, run.wakes_at)
+            return AdvanceResult(run.status, wakes_in=run.wakes_at and max(0.001, run.wakes_at - time.time()))
         # A retry adds nothing to the history, and frees the slot meanwhile.
         why = "its scope has all the runs that it may, or see the worker's log"
         why = why if run.status in WAITING else "another process has it, or had it a moment ago"

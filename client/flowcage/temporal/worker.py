@@ -17,8 +17,8 @@ from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 from flowcage.engine.engine import Engine
 from flowcage.seam.errors import invalid, misconfigured
 from flowcage.temporal.activities import Activities
+from flowcage.temporal.signals import SignalSender
 from flowcage.temporal.starting import TASK_QUEUE
-from flowcage.temporal.waker import Waker
 from flowcage.temporal.workflow import RunWorkflow
 
 
@@ -36,15 +36,15 @@ def as_worker(
     if not (isinstance(task_queue, str) and task_queue):
         raise invalid(f"a task queue's name is a non-empty string, not {task_queue!r}")
     runs = engine.runs()
-    waker = Waker(client, runs)
-    activities = Activities(runs, waker)
+    signals = SignalSender(client, runs)
+    activities = Activities(runs, signals)
 
     @asynccontextmanager
     async def working() -> AsyncIterator[None]:
         activities.worker = engine.work(drain_seconds=drain_seconds, lease_seconds=lease_seconds, keep_days=keep_days)
         activities.worker.chooses = False
         async with activities.worker:
-            watching = asyncio.create_task(waker.watch())
+            watching = asyncio.create_task(signals.watch())
             try:
                 yield
             finally:

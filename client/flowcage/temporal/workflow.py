@@ -25,7 +25,7 @@ class RunOrder:
 
 
 @dataclass(frozen=True)
-class Standing:
+class AdvanceResult:
     """A run that has ended, or waits."""
 
     status: str
@@ -54,21 +54,21 @@ class RunWorkflow:
         if workflow.info().workflow_id != (expected := workflow_id(order.run_id)):
             message = f"the workflow's id must be {expected}, or no answer would wake it"
             raise ApplicationError(message, type="INVALID_ARGUMENT", non_retryable=True)
-        while (standing := await self._advance(order)).status in ("queued", "suspended"):
-            await self._sleep(order, standing.wakes_in)
+        while (state := await self._advance(order)).status in ("queued", "suspended"):
+            await self._sleep(order, state.wakes_in)
             if workflow.info().is_continue_as_new_suggested():
                 workflow.continue_as_new(order)
-        if standing.status != "completed":
-            message = f"run {order.run_id} ended as {standing.status}; `flowcage show {order.run_id}` says why"
-            raise ApplicationError(message, type=standing.error_code or "SCRIPT_ERROR", non_retryable=True)
-        return standing.losses or None
+        if state.status != "completed":
+            message = f"run {order.run_id} ended as {state.status}; `flowcage show {order.run_id}` says why"
+            raise ApplicationError(message, type=state.error_code or "SCRIPT_ERROR", non_retryable=True)
+        return state.losses or None
 
-    async def _advance(self, order: RunOrder) -> Standing:
+    async def _advance(self, order: RunOrder) -> AdvanceResult:
         self._woken = False
-        advancing: asyncio.Task[Standing] = workflow.start_activity(
+        advancing: asyncio.Task[AdvanceResult] = workflow.start_activity(
             ADVANCE,
             order.run_id,
-            result_type=Standing,
+            result_type=AdvanceResult,
             start_to_close_timeout=_LONGEST_ADVANCE,
             heartbeat_timeout=timedelta(seconds=order.heartbeat_seconds),
             retry_policy=_RETRIES,

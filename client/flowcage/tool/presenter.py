@@ -9,7 +9,7 @@ from typing import Any
 
 import anyio.to_thread
 
-from flowcage.runs.summary import account, agents_and_commands, call_noun, count, worktree_lines
+from flowcage.runs.text import account, agents_and_commands, call_noun, count, worktree_lines
 from flowcage.runs.view import RunView
 from flowcage.runs.waiting import SUSPENDED_FOR
 from flowcage.seam.errors import ErrorCode, invalid

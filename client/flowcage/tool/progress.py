@@ -8,7 +8,7 @@ from contextlib import AsyncExitStack, ExitStack, suppress
 
 from flowcage.engine.engine import Engine
 from flowcage.engine.run.handle import Run
-from flowcage.runs.summary import cost_of
+from flowcage.runs.text import cost_of
 from flowcage.runs.view import CallStatus, RunView
 from flowcage.seam.events import Event, SuspendedEvent
 from flowcage.seam.results import RunResult

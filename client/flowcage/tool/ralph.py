@@ -6,7 +6,7 @@ from typing import Any
 
 from flowcage.engine.engine import Engine
 from flowcage.providers.checks import checked_count
-from flowcage.runs.summary import account, count
+from flowcage.runs.text import account, count
 from flowcage.seam.errors import misconfigured
 from flowcage.seam.results import RunResult
 from flowcage.seam.spending import check_dollars

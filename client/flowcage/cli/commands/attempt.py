@@ -7,10 +7,10 @@ from contextlib import ExitStack, nullcontext
 
 from flowcage.cli.display import output
 from flowcage.cli.display.advice import how_to_resume, how_to_take
+from flowcage.cli.display.answers import AnswerPrompt
 from flowcage.cli.display.progress import progress
 from flowcage.cli.display.questions import print_waiting
 from flowcage.cli.display.summary import exit_code, print_dry_run, print_summary
-from flowcage.cli.setup.answers import Attendant
 from flowcage.cli.setup.flags import Flags
 from flowcage.cli.setup.signals import run_interruptibly
 from flowcage.engine.engine import Engine
@@ -26,12 +26,12 @@ def attempt(
     engine: Engine,
     flags: Flags,
     begin: Callable[[], Awaitable[Run]],
-    let_go: Callable[[str], None] | None,
+    on_started: Callable[[str], None] | None,
     *,
     as_json: bool,
     adopted: StoredRun | None = None,
 ) -> int:
-    """`let_go` is given for a background run, and is told its id once it has started.
+    """`on_started` is given for a background run, and is told its id once it has started.
 
     `adopted` is the run, if its attempt began in another process.
     """
@@ -42,16 +42,16 @@ def attempt(
     else:
         view = RunView(log_lines=log_lines)
     with ExitStack() as display:
-        shown = None if let_go else display.enter_context(progress(view, runs, warnings=False))
-        attendant = Attendant(shown.quiet if shown else nullcontext, stays_awake=let_go is not None)
-        for listener in [*([shown.see] if shown else []), attendant.see]:
+        shown = None if on_started else display.enter_context(progress(view, runs, warnings=False))
+        prompt = AnswerPrompt(shown.quiet if shown else nullcontext, stays_awake=on_started is not None)
+        for listener in [*([shown.see] if shown else []), prompt.see]:
             engine.subscribe(listener)
 
         async def attend(run: Run) -> None:
-            await attendant.until_nobody_can_answer(engine.runs(), run.id, adopted=adopted is not None)
+            await prompt.until_nobody_can_answer(engine.runs(), run.id, adopted=adopted is not None)
             await run.leave()
 
-        run, result, seconds = run_interruptibly(_see_through(engine, begin, let_go, attend if runs else None))
+        run, result, seconds = run_interruptibly(_see_through(engine, begin, on_started, attend if runs else None))
     if result.stop_reason == "left":
         assert runs is not None
         record = asyncio.run(runs.get(run.id))
@@ -85,16 +85,16 @@ def _report_waiting(runs: Runs, run: StoredRun, *, as_json: bool) -> int:
 async def _see_through(
     engine: Engine,
     begin: Callable[[], Awaitable[Run]],
-    let_go: Callable[[str], None] | None,
+    on_started: Callable[[str], None] | None,
     attend: Callable[[Run], Coroutine[None, None, None]] | None,
 ) -> tuple[Run, RunResult, float]:
     began = time.monotonic()
     result = None
     try:
         async with engine, await begin() as run:
-            if let_go is not None:
+            if on_started is not None:
                 await engine.flush()
-                let_go(run.id)
+                on_started(run.id)
             attending = asyncio.create_task(attend(run)) if attend else None
             result = await _result_of(run)
             if attending is not None:

@@ -23,7 +23,7 @@ def _stored(flags: Flags, run_id: str) -> tuple["StoredRun", bytes, list[bytes]]
     import asyncio
 
     from flowcage.cli.setup.stores import find_run
-    from flowcage.runs.summary import ending_of
+    from flowcage.runs.text import ending_of
 
     runs, run = find_run(flags, run_id)
     base, snapshots = asyncio.run(runs.workspace(run.id))
@@ -86,7 +86,7 @@ def apply(
 
     from flowcage.cli.setup.signals import run_interruptibly
     from flowcage.project.links import refuse_link_out
-    from flowcage.runs.summary import count
+    from flowcage.runs.text import count
     from flowcage.workspace.apply import NotApplied, apply_to_branch, apply_to_folder, undone_work
     from flowcage.workspace.changes import compare
     from flowcage.workspace.git import some

@@ -44,7 +44,7 @@ def run(
     Exits with 0 if it completed, 1 if it failed, 2 if it could not start, 3 if it completed with losses, 4 if it waits
     for `flowcage answer`, and 130 if it was cancelled.
     """
-    let_go = detached(as_json) if detach else None
+    on_started = detached(as_json) if detach else None
     from flowcage.cli.commands.attempt import attempt
     from flowcage.cli.setup.engines import build_engine
     from flowcage.cli.setup.inputs import RALPH, load_args, load_json, load_script
@@ -69,7 +69,7 @@ def run(
         raise invalid(
             "--detach needs the store, or the result would be lost; leave out --no-store, --dry-run and store = false"
         )
-    raise Exit(attempt(engine, flags, lambda: engine.start(text, **options), let_go, as_json=as_json))
+    raise Exit(attempt(engine, flags, lambda: engine.start(text, **options), on_started, as_json=as_json))
 
 
 @takes_flags(*all_but("dry_run", "no_store", *DRY_RUN_DETAILS))
@@ -97,7 +97,7 @@ def resume(
 
     It runs in its first directory and with its earlier flags. Flags given here override those.
     """
-    let_go = detached(as_json) if detach else None
+    on_started = detached(as_json) if detach else None
     from flowcage.cli.commands.attempt import attempt
     from flowcage.cli.setup.engines import build_engine
     from flowcage.cli.setup.inputs import load_args, load_script
@@ -123,7 +123,7 @@ def resume(
         engine = build_engine(setup.flags, config=config, scope=setup.run.scope)
         options |= setup.options(next(iter(engine.providers)))
         raise Exit(
-            attempt(engine, setup.flags, lambda: engine.resume(setup.run.id, **options), let_go, as_json=as_json)
+            attempt(engine, setup.flags, lambda: engine.resume(setup.run.id, **options), on_started, as_json=as_json)
         )
 
 

@@ -6,7 +6,7 @@ from typer import Argument, Exit, Option
 
 from flowcage.cli.display import output
 from flowcage.cli.setup.flags import STORE, AsJson, Flags, RunId, takes_flags
-from flowcage.seam.errors import ErrorCode, WorkflowError
+from flowcage.seam.errors import ErrorCode, WorkflowError, invalid
 from flowcage.seam.text import one_line
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ def runs(
 
     from flowcage.cli.display.stored import local_time
     from flowcage.cli.setup.stores import open_runs
-    from flowcage.runs.summary import count
+    from flowcage.runs.text import count
 
     stored = open_runs(flags)
     listed, has_more = asyncio.run(_newest(stored, every=every))
@@ -83,8 +83,7 @@ def show(
     """
     import asyncio
 
-    from flowcage.cli.display.child import print_child
-    from flowcage.cli.display.stored import local_time, phase_line, print_ending
+    from flowcage.cli.display.stored import local_time, phase_line, print_child, print_ending
     from flowcage.cli.setup.stores import find_run
     from flowcage.runs.records import whole_record
 
@@ -160,3 +159,56 @@ def rm(
             output.out(f"removed {run_id}")
     if as_json:
         output.out_json({"removed": list(found)})
+
+
+@takes_flags(*STORE)
+def report(
+    flags: Flags,
+    run_id: RunId,
+    file: Annotated[
+        str | None, Option("--output", "-o", metavar="FILE", help="Where to write it. Default: flowcage-RUN.html.")
+    ] = None,
+) -> None:
+    """Write a run as one HTML page, and print the page's path.
+
+    The page holds prompts and replies, so only you may read the file.
+    """
+    import asyncio
+    from pathlib import Path
+
+    from flowcage.cli.setup.stores import find_run
+    from flowcage.report.files import write_report
+
+    runs, run = find_run(flags, run_id)
+    path = Path(f"flowcage-{run.id}.html" if file is None else file)
+    asyncio.run(write_report(runs, run, path))
+    output.out(str(path))
+
+
+@takes_flags(*STORE)
+def copy_store(
+    flags: Flags,
+    target: Annotated[str, Argument(metavar="TARGET", help="A postgresql:// URL, or a file.")],
+    as_json: AsJson = False,
+) -> None:
+    """Copy all runs into another store, such as one in PostgreSQL.
+
+    Stop the workers first. The runs stay where they were too, and one that TARGET has already is left as it is there.
+    """
+    import asyncio
+
+    from flowcage.cli.setup.stores import open_runs
+    from flowcage.runs.text import count
+
+    if not target:
+        raise invalid("TARGET is empty; give a postgresql:// URL or a path")
+    source, other = open_runs(flags), open_runs(Flags(store=target))
+    if not asyncio.run(source.list(limit=1)):
+        raise invalid(f"there are no runs in {source.name}; name the store to copy with --store")
+    outcomes = asyncio.run(source.copy_to(other))
+    copied, skipped = ([run for run, is_new in outcomes.items() if is_new == wanted] for wanted in (True, False))
+    if as_json:
+        output.out_json({"copied": copied, "skipped": skipped})
+    else:
+        already = f"; it had {len(skipped):,} already" if skipped else ""
+        output.out(f"copied {count(len(copied), 'run')} from {source.name} to {other.name}{already}")

@@ -43,7 +43,7 @@ def answer(
         return _list_questions(flags, run_id, as_json=as_json)
 
     async def give(runs: "Runs", run: "StoredRun") -> str:
-        from flowcage.cli.setup.answers import read_answer
+        from flowcage.cli.display.answers import read_answer
 
         question = await runs.question(run.id, words[0]) if len(words) == 2 else _only_question(run, words)
         await runs.answer(run.id, question.id, read_answer(question, words[-1]))
@@ -136,7 +136,7 @@ def _steer(
     """`act` gives a line that says what it did."""
     from flowcage.cli.commands.run import detached
 
-    let_go = detached(as_json) if detach else None
+    on_started = detached(as_json) if detach else None
     import asyncio
 
     from flowcage.cli.display.questions import print_questions, print_waiting
@@ -158,15 +158,15 @@ def _steer(
 
     run = asyncio.run(act_and_look())
     if _is_ours_to_take(run):
-        raise Exit(_go_on(flags, run, let_go, as_json=as_json))
+        raise Exit(_go_on(flags, run, on_started, as_json=as_json))
     if as_json:
         output.out_json(whole_record(asyncio.run(runs.details(run))))
     elif run.status in WAITING:
         print_waiting(runs, run)
     else:
         print_questions(runs, run)
-    if let_go is not None:
-        let_go(run.id)
+    if on_started is not None:
+        on_started(run.id)
 
 
 def _is_ours_to_take(run: "StoredRun") -> bool:
@@ -176,7 +176,7 @@ def _is_ours_to_take(run: "StoredRun") -> bool:
     return run.launch.launcher == "cli" and (needs_a_worker(run) or (run.status == "interrupted" and not run.paused))
 
 
-def _go_on(flags: Flags, run: "StoredRun", let_go: Callable[[str], None] | None, *, as_json: bool) -> int:
+def _go_on(flags: Flags, run: "StoredRun", on_started: Callable[[str], None] | None, *, as_json: bool) -> int:
     from flowcage.cli.commands.attempt import attempt
     from flowcage.cli.display.advice import command
     from flowcage.cli.setup.engines import build_engine
@@ -188,7 +188,7 @@ def _go_on(flags: Flags, run: "StoredRun", let_go: Callable[[str], None] | None,
         setup = ResumeSetup(run.id, flags)
         with setup.in_its_directory():
             engine = build_engine(setup.flags, scope=run.scope)
-            return attempt(engine, setup.flags, lambda: engine.adopt(run.id), let_go, as_json=as_json, adopted=run)
+            return attempt(engine, setup.flags, lambda: engine.adopt(run.id), on_started, as_json=as_json, adopted=run)
     except WorkflowError:
         output.note(f"that is stored, but the run cannot go on here yet; later: {command('unpause', runs, run.id)}")
         raise

@@ -62,12 +62,12 @@ def watch(
 async def _follow_and_ask(runs: "Runs", run: "StoredRun", shown: "EventDisplay") -> "StoredRun":
     import asyncio
 
-    from flowcage.cli.setup.answers import Attendant, has_a_terminal
+    from flowcage.cli.display.answers import AnswerPrompt, has_a_terminal
 
     if not has_a_terminal():
         return await runs.follow(run, shown.see)
-    attendant = Attendant(shown.quiet, stays_awake=False)
-    attending = asyncio.create_task(attendant.until_nobody_can_answer(runs, run.id, adopted=True))
+    prompt = AnswerPrompt(shown.quiet, stays_awake=False)
+    attending = asyncio.create_task(prompt.until_nobody_can_answer(runs, run.id, adopted=True))
     try:
         return await runs.follow(run, shown.see, can_be_answered=lambda: not attending.done())
     finally:

@@ -69,7 +69,7 @@ def worker(
 
 
 def note_event(event: "Event") -> None:
-    from flowcage.runs.summary import ending_of
+    from flowcage.runs.text import ending_of
     from flowcage.seam.events import ContinuedEvent, EndEvent, StartEvent, SuspendedEvent
 
     match event:

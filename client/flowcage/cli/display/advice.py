@@ -4,7 +4,7 @@ import shlex
 
 from flowcage.cli.setup.stores import is_found_unasked
 from flowcage.runs.client import Runs
-from flowcage.runs.summary import call_noun, count
+from flowcage.runs.text import call_noun, count
 from flowcage.seam.errors import ErrorCode
 from flowcage.seam.results import RunSummary
 from flowcage.seam.workspace import Changes

@@ -16,9 +16,8 @@ from rich.text import Text
 
 from flowcage.cli.display import output
 from flowcage.cli.display.keyboard import Keyboard
-from flowcage.cli.display.progress import doing
 from flowcage.cli.display.steering import Steering, unfinished
-from flowcage.runs.summary import cost_of, count, phase_name
+from flowcage.runs.text import call_line, cost_of, count, phase_name
 from flowcage.runs.view import CallStatus, CallView, PhaseView, RunView
 from flowcage.seam.events import (
     AgentEndEvent,
@@ -175,7 +174,9 @@ class LiveTable:
         calls, most = sorted({*others, chosen}, key=lambda call: call.seq), min(room, _CHOICES_SHOWN)
         first = max(0, min(calls.index(chosen) - most // 2, len(calls) - most))
         lines = [
-            _line(f"{'>' if call is chosen else ' '} {call.status} {doing(call)}", "bold" if call is chosen else "dim")
+            _line(
+                f"{'>' if call is chosen else ' '} {call.status} {call_line(call)}", "bold" if call is chosen else "dim"
+            )
             for call in calls[first : first + most]
         ]
         if transcript is not None:
@@ -185,7 +186,7 @@ class LiveTable:
     def _children(self, room: int) -> list[Text]:
         """A line for each child that says what it is doing, as far as the terminal has room."""
         running = (call for phase in self._view.latest.phases.values() for call in phase.running.values())
-        lines = [f"  {doing(call)}" for call in running if call.activity]
+        lines = [f"  {call_line(call)}" for call in running if call.activity]
         if len(lines) > room:
             lines[room - 1 :] = [f"  and {len(lines) - room + 1:,} more"]
         return [_line(line, "dim") for line in lines]

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from flowcage.cli.display import output
 from flowcage.runs.client import Runs
-from flowcage.runs.summary import cost_of, dollars
-from flowcage.runs.view import CallView, RunView
+from flowcage.runs.text import dollars
+from flowcage.runs.view import RunView
 from flowcage.runs.waiting import SUSPENDED_FOR
 from flowcage.seam.events import (
     AgentEndEvent,
@@ -63,12 +63,6 @@ def progress(view: RunView, runs: Runs | None, *, warnings: bool) -> Iterator[Ev
             yield EventDisplay(table.see, table.quiet)
     else:
         yield EventDisplay(print_line)
-
-
-def doing(call: CallView) -> str:
-    parts = (one_line(call.activity, 120), cost_of(call.usage) if call.usage else None)
-    now = "; ".join(filter(None, parts))
-    return f"#{call.seq} {one_line(call.label, 48)}" + (f" ({now})" if now else "")
 
 
 def warning_line(warning: str) -> str:

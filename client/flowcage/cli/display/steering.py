@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from flowcage.runs.children import headed
 from flowcage.runs.client import Runs
+from flowcage.runs.text import with_headings
 from flowcage.runs.view import AttemptView, CallView
 from flowcage.seam.errors import WorkflowError
 from flowcage.seam.text import one_line
@@ -16,7 +16,7 @@ _LINES_OF_A_TURN = 4
 
 
 @dataclass
-class _Doubt:
+class _Confirmation:
     question: str
     act: Act
 
@@ -30,19 +30,19 @@ class Steering:
         self.transcript: list[str] | None = None
         """The chosen child's, while it is open."""
         self._runs = runs
-        self._doubt: _Doubt | None = None
+        self._confirmation: _Confirmation | None = None
         self._news = ""
         self._is_paused = False
 
     def press(self, key: str, attempt: AttemptView) -> Act | None:
-        doubt, self._doubt, self._news = self._doubt, None, ""
-        if doubt is not None:
-            return doubt.act if key == "y" else None
+        confirmation, self._confirmation, self._news = self._confirmation, None, ""
+        if confirmation is not None:
+            return confirmation.act if key == "y" else None
         match key, self.chosen:
             case "p", _:
                 return self._toggle_pause
             case "c", _:
-                self._doubt = _Doubt("cancel the run?", self._cancel)
+                self._confirmation = _Confirmation("cancel the run?", self._cancel)
             case "up" | "down", _:
                 self._move(attempt, forward=key == "down")
             case "escape", _:
@@ -50,9 +50,13 @@ class Steering:
             case "enter", CallView():
                 self.transcript = [] if self.transcript is None else None
             case "x", CallView(seq=seq) as child:
-                self._doubt = _Doubt(f"stop {_name(child)}, so that it gives null?", lambda: self._stop(seq))
+                self._confirmation = _Confirmation(
+                    f"stop {_name(child)}, so that it gives null?", lambda: self._stop(seq)
+                )
             case "r", CallView(seq=seq) as child:
-                self._doubt = _Doubt(f"restart {_name(child)} from its prompt?", lambda: self._restart(seq))
+                self._confirmation = _Confirmation(
+                    f"restart {_name(child)} from its prompt?", lambda: self._restart(seq)
+                )
             case "enter" | "x" | "r", None:
                 self._news = "first choose a child, with the arrow keys"
         return None
@@ -77,15 +81,15 @@ class Steering:
         self._is_paused = (await self._runs.get(self.run_id)).paused
         if self.chosen and self.transcript is not None:
             shown = []
-            for title, turn in headed(await self._runs.transcript(self.run_id, self.chosen.seq)):
+            for title, turn in with_headings(await self._runs.transcript(self.run_id, self.chosen.seq)):
                 lines = turn.text.split("\n", _LINES_OF_A_TURN)[:_LINES_OF_A_TURN]
                 shown += [title, *(f"  | {one_line(line, 400)}" for line in lines if line)]
             self.transcript = shown
 
     def prompt(self) -> tuple[str, str]:
         """The last line, and its style."""
-        if self._doubt is not None:
-            return f"{self._doubt.question} y/n", "bold yellow"
+        if self._confirmation is not None:
+            return f"{self._confirmation.question} y/n", "bold yellow"
         child = f"enter {'open' if self.transcript is None else 'close'}, x stop, r restart, " if self.chosen else ""
         keys = f"up/down choose a child, {child}{'p go on (paused)' if self._is_paused else 'p pause'}, c cancel"
         return (self._news, "yellow") if self._news else (keys, "dim")

@@ -5,13 +5,17 @@ from collections.abc import Container
 
 from flowcage.cli.display import output
 from flowcage.cli.display.advice import command, how_to_resume, how_to_take
-from flowcage.cli.display.progress import doing, warning_line
+from flowcage.cli.display.progress import warning_line
 from flowcage.cli.display.questions import print_questions, print_waiting
 from flowcage.cli.display.summary import costs, print_losses, print_spend, print_summary
 from flowcage.runs.client import Runs
-from flowcage.runs.summary import count, phase_name
+from flowcage.runs.records import Child, fields_of
+from flowcage.runs.text import call_line, count, phase_name, tokens_and_cost, with_headings
 from flowcage.runs.view import PhaseView, RunDetails
 from flowcage.runs.waiting import WAITING
+from flowcage.seam.errors import invalid
+from flowcage.seam.stored import StoredRun
+from flowcage.seam.text import one_line
 
 _MOST_RUNNING = 64
 
@@ -54,7 +58,7 @@ def print_ending(runs: Runs, details: RunDetails, shown_warnings: Container[str]
     print_questions(runs, run)
     if run.status == "running":
         for call in [call for call in view.latest.calls.values() if call.status == "running"][:_MOST_RUNNING]:
-            output.note(f"  {doing(call)}")
+            output.note(f"  {call_line(call)}")
         output.note(f"so far: {costs(summary)}")
         output.note(f"running{', and paused' if run.paused else ''}; to follow it: {command('watch', runs, run.id)}")
     elif advice := how_to_resume(runs, run.id, run.summary):
@@ -63,3 +67,35 @@ def print_ending(runs: Runs, details: RunDetails, shown_warnings: Container[str]
 
 def local_time(seconds: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))
+
+
+async def print_child(runs: Runs, run: StoredRun, seq: int, *, as_json: bool) -> None:
+    view = await runs.view(run)
+    if (call := view.latest.calls.get(seq)) is None:
+        has = f"its children are numbered up to {max(view.latest.calls)}" if view.latest.calls else "it has none"
+        raise invalid(f"run {run.id} has no child {seq}: {has}")
+    turns = await runs.transcript(run.id, seq)
+    usage = call.total_usage
+    stored = await runs.call(run.id, call.key)
+    prompt = stored.prompt if stored else None
+    reply = stored.reply_json if stored and call.status in ("completed", "reused") else None
+    if as_json:
+        listed = [turn.model_dump(mode="json", exclude={"state"}) for turn in turns]
+        output.out_json(fields_of(Child.of(call)) | {"prompt": prompt, "total_usage": usage, "turns": listed})
+        return
+    doing = f" ({one_line(call.activity)})" if call.status == "running" and call.activity else ""
+    output.out(f"#{seq} {one_line(call.label, 80)}: {call.status}{doing}")
+    if prompt is not None:
+        _section("Prompt", prompt)
+    for heading, turn in with_headings(turns):
+        _section(heading, turn.text)
+    if call.failure:
+        _section(f"Failed ({call.failure.kind})", call.failure.reason)
+    elif reply and not turns:
+        _section("Reply", reply)
+    output.out(f"\nIn all: {tokens_and_cost(usage) or 'no usage was reported'}")
+
+
+def _section(heading: str, text: str) -> None:
+    """Indented, so that no line of a model's or a tool's can pass for a heading."""
+    output.out(f"\n{heading}" + "".join(f"\n    {line}" for line in text.split("\n") if text))

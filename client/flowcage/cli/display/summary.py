@@ -1,7 +1,7 @@
 """The lines that end a run: what it lost, what it cost, and how it ended."""
 
 from flowcage.cli.display import output
-from flowcage.runs.summary import (
+from flowcage.runs.text import (
     count,
     ending_of,
     is_used,

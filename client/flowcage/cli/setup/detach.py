@@ -21,14 +21,14 @@ def detach() -> Callable[[str], None]:
     os.close(from_child)
     os.setsid()
 
-    def let_go(run_id: str) -> None:
+    def on_started(run_id: str) -> None:
         # Whoever reads our output, as $(...) does, waits until the last process has closed it.
         for stream in filter(None, (sys.stdin, sys.stdout, sys.stderr)):
             output.discard(stream)
         with os.fdopen(to_parent, "w") as pipe:
             pipe.write(run_id)
 
-    return let_go
+    return on_started
 
 
 def _await_start(child: int, from_child: int) -> int:

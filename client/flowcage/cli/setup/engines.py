@@ -6,8 +6,8 @@ from typing import Any
 
 from flowcage.cli.display import output
 from flowcage.cli.setup.flags import Flags
+from flowcage.cli.setup.resume import without_keys
 from flowcage.cli.setup.settings import choose_provider, configure, names_provider
-from flowcage.cli.setup.stored_flags import without_keys
 from flowcage.cli.setup.stores import store_for_new_runs
 from flowcage.config import Config
 from flowcage.config.providers import ModelTable

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import os
+import re
 import shlex
 from pathlib import Path
 from typing import Any
@@ -12,13 +13,15 @@ from flowcage.cli.display import output
 from flowcage.cli.setup.flags import ALL, LOSS, MODEL_DETAILS, PROVIDER_CHOICES, SHELL, Flags
 from flowcage.cli.setup.inputs import shortened
 from flowcage.cli.setup.settings import limit_changes, merge_settings, names_provider
-from flowcage.cli.setup.stored_flags import with_keys
 from flowcage.cli.setup.stores import chosen_store
 from flowcage.project.workflows import read_script
 from flowcage.runs.client import Runs
-from flowcage.seam.errors import WorkflowError, invalid
+from flowcage.seam.errors import WorkflowError, invalid, misconfigured
+from flowcage.seam.keys import NAMED_KEY, naming_keys
 from flowcage.seam.limits import Limits
 from flowcage.seam.text import one_line
+
+_COMMANDS = ("agent_command", "acp_command")
 
 
 class ResumeSetup:
@@ -95,3 +98,18 @@ def _replaced_flags(earlier: Flags, given: Flags) -> set[str]:
         # The folder of a private copy is for every kind of provider.
         replaced -= {"workspace"}
     return replaced
+
+
+def without_keys(given: dict[str, Any]) -> dict[str, Any]:
+    return given | {name: naming_keys(given[name]) for name in _COMMANDS if name in given}
+
+
+def with_keys(flags: Flags) -> Flags:
+    def value(reference: re.Match[str]) -> str:
+        if not os.environ.get(reference[1]):
+            raise misconfigured(f"the run's command holds the key in {reference[1]}, which is not stored; set it again")
+        return os.environ[reference[1]]
+
+    given = flags.given()
+    commands: dict[str, Any] = {name: NAMED_KEY.sub(value, given[name]) for name in _COMMANDS if name in given}
+    return dataclasses.replace(flags, **commands)

@@ -6,8 +6,7 @@ from xml.etree.ElementTree import Element
 from flowcage.report.children import about, took
 from flowcage.report.contents import LONGEST_TEXT, Contents, call_texts, excerpt
 from flowcage.report.markup import tag
-from flowcage.runs.children import headed
-from flowcage.runs.summary import phase_name, tokens_and_cost
+from flowcage.runs.text import phase_name, tokens_and_cost, with_headings
 from flowcage.runs.view import CallView
 from flowcage.seam.stored import StoredCall
 from flowcage.seam.text import one_line
@@ -51,7 +50,7 @@ def child_page(
 
 
 def _transcript(path: str, turns: Sequence[Turn], before: int | None) -> Element:
-    every = list(enumerate(headed(turns)))
+    every = list(enumerate(with_headings(turns)))
     end = min(before or len(every), len(every))
     start = max(0, end - _TURNS)
     rows = (

@@ -5,7 +5,7 @@ from xml.etree.ElementTree import Element
 
 from flowcage.report.markup import Content, duration, tag
 from flowcage.report.overview import status_pill
-from flowcage.runs.summary import cost_of
+from flowcage.runs.text import cost_of
 from flowcage.runs.waiting import WAITING, waits_for
 from flowcage.seam.spending import Usage
 from flowcage.seam.stored import Status, StoredRun

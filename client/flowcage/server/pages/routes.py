@@ -16,7 +16,7 @@ from flowcage.server.pages.listing import listing
 from flowcage.server.pages.parts import Page
 from flowcage.server.pages.run import changes_page, run_page
 from flowcage.server.replies import reply
-from flowcage.server.service import BRIEF, Visiting
+from flowcage.server.service import BRIEF, Context
 
 router = APIRouter(prefix="/view", dependencies=[BRIEF], include_in_schema=False)
 _WAITING_SHOWN = 20
@@ -25,45 +25,45 @@ _RUNS_SHOWN = 40
 
 @router.get("/")
 async def runs(
-    request: Request, visitor: Visiting, status: Status | None = None, waiting: bool = False, cursor: str | None = None
+    request: Request, context: Context, status: Status | None = None, waiting: bool = False, cursor: str | None = None
 ) -> Response:
-    first = None if status or waiting or cursor else await visitor.runs.list(waiting=True, limit=_WAITING_SHOWN)
-    rest = await visitor.runs.list(status=status, waiting=waiting, limit=_RUNS_SHOWN, cursor=cursor)
-    rows, has_more = (await visitor.costs(first), first.cursor is not None) if first else ([], False)
-    page = listing(rows, has_more, await visitor.costs(rest), rest.cursor, status=status, waiting=waiting)
+    first = None if status or waiting or cursor else await context.runs.list(waiting=True, limit=_WAITING_SHOWN)
+    rest = await context.runs.list(status=status, waiting=waiting, limit=_RUNS_SHOWN, cursor=cursor)
+    rows, has_more = (await context.costs(first), first.cursor is not None) if first else ([], False)
+    page = listing(rows, has_more, await context.costs(rest), rest.cursor, status=status, waiting=waiting)
     return await run_sync(_send, request, page)
 
 
 @router.get("/runs/{run_id}")
 async def run(
     request: Request,
-    visitor: Visiting,
+    context: Context,
     run_id: str,
     status: CallStatus | None = None,
     page: Annotated[int, Query(ge=0)] = 0,
 ) -> Response:
-    async with visitor.contents(run_id, in_steps=True) as contents:
-        drawn = await run_sync(partial(run_page, contents, status=status, page=page, may_resume=visitor.may_resume))
+    async with context.contents(run_id, in_steps=True) as contents:
+        drawn = await run_sync(partial(run_page, contents, status=status, page=page, may_resume=context.may_resume))
     return await run_sync(_send, request, drawn)
 
 
 @router.get("/runs/{run_id}/children/{seq}")
 async def child(
-    request: Request, visitor: Visiting, run_id: str, seq: int, before: Annotated[int | None, Query(ge=1)] = None
+    request: Request, context: Context, run_id: str, seq: int, before: Annotated[int | None, Query(ge=1)] = None
 ) -> Response:
-    async with visitor.contents(run_id) as contents:
+    async with context.contents(run_id) as contents:
         call = contents.view.latest.calls.get(seq)
         if call is None:
             raise invalid(f"run {contents.run.id} has no child {seq}")
-        stored = await visitor.runs.call(run_id, call.key)
-        turns = await visitor.transcript(run_id, seq) if call.began else ()
+        stored = await context.runs.call(run_id, call.key)
+        turns = await context.transcript(run_id, seq) if call.began else ()
         page = await run_sync(child_page, contents, call, stored, turns, before)
     return await run_sync(_send, request, page)
 
 
 @router.get("/runs/{run_id}/changes")
-async def changes(request: Request, visitor: Visiting, run_id: str) -> Response:
-    page = await run_sync(changes_page, await visitor.get(run_id), await visitor.runs.changes(run_id))
+async def changes(request: Request, context: Context, run_id: str) -> Response:
+    page = await run_sync(changes_page, await context.get(run_id), await context.runs.changes(run_id))
     return await run_sync(_send, request, page)
 
 

@@ -9,7 +9,7 @@ from flowcage.report.contents import Contents
 from flowcage.report.markup import Content, tag
 from flowcage.report.overview import figures, heading, log, losses, status_pill, text_card
 from flowcage.report.timeline import dense_timeline, timeline
-from flowcage.runs.summary import count, ending_of, phase_name
+from flowcage.runs.text import count, ending_of, phase_name
 from flowcage.runs.view import CallStatus, CallView
 from flowcage.runs.waiting import WAITING, needs_a_worker, waits_for
 from flowcage.seam.spending import Usage

@@ -1,6 +1,6 @@
 // @ts-check
 /// <reference lib="dom" />
-// Reads a form that pages/fields.py made. It gives JSON as text, so that no number is rounded on the way.
+// Reads a form that pages/questions.py made. It gives JSON as text, so that no number is rounded on the way.
 
 /**
  * `undefined` for an optional field that was left empty. Throws if a field for JSON holds none.

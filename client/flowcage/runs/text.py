@@ -1,10 +1,12 @@
 """What a run lost, warned of and cost, in few enough words for a model's context or a terminal."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
+from flowcage.runs.view import CallView
 from flowcage.seam.results import RunSummary
 from flowcage.seam.spending import Usage
 from flowcage.seam.text import one_line
+from flowcage.seam.turns import Turn
 
 _CAUSES_SHOWN = 15
 _NAMES_SHOWN = 10
@@ -73,6 +75,12 @@ def agents_and_commands(summary: RunSummary) -> str:
     """Count a run's calls in words, as in "3 agents and 1 command"."""
     agents = count(summary.agents_started, "agent")
     return f"{agents} and {count(summary.commands_started, 'command')}" if summary.commands_started else agents
+
+
+def call_line(call: CallView) -> str:
+    parts = (one_line(call.activity, 120), cost_of(call.usage) if call.usage else None)
+    now = "; ".join(filter(None, parts))
+    return f"#{call.seq} {one_line(call.label, 48)}" + (f" ({now})" if now else "")
 
 
 def ending_of(summary: RunSummary) -> str:
@@ -154,3 +162,25 @@ def worktree_lines(summary: RunSummary) -> Iterator[str]:
         yield f"The worktree of #{kept.seq} {one_line(kept.label, 60)} is kept at {where}"
     if len(summary.worktrees) > _WORKTREES_SHOWN:
         yield f"And {count(len(summary.worktrees) - _WORKTREES_SHOWN, 'more worktree')}: `git worktree list` has them."
+
+
+def with_headings(turns: Sequence[Turn]) -> Iterator[tuple[str, Turn]]:
+    """Each turn with a line that says what it is."""
+    for place, turn in enumerate(turns):
+        tool = one_line(turn.tool or "", 80)
+        heading = {
+            "start": "Started again, with the system prompt" if place else "System prompt",
+            "reply": ("Unreadable reply" if turn.failed else "Reply") + _about_reply(turn),
+            "tool_call": f"Call of {tool}",
+            "tool_result": f"{'Error from' if turn.failed else 'Result of'} {tool}",
+            "note": "From the host",
+        }[turn.kind]
+        if place and turn.attempt != turns[place - 1].attempt:
+            heading = f"Attempt {turn.attempt}. {heading}"
+        if place or turn.kind != "start" or turn.text:
+            yield heading, turn
+
+
+def _about_reply(turn: Turn) -> str:
+    model = f" from {one_line(turn.model, 80)}" if turn.model else ""
+    return model + (f" ({tokens_and_cost(turn.usage)})" if turn.usage else "")

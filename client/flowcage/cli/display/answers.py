@@ -46,7 +46,7 @@ def read_answer(question: Question, written: str) -> Any:
         return written
 
 
-class Attendant:
+class AnswerPrompt:
     """Looks after the questions of the run that this command has. Subscribe its `see`.
 
     `quiet` keeps the progress off the screen. With `stays_awake`, a run that will wake by itself is never given up.

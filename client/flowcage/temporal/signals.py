@@ -18,7 +18,7 @@ _SIGNAL_TIMEOUT = timedelta(seconds=10)
 _AWAKE = -math.inf
 
 
-class Waker:
+class SignalSender:
     """Every worker has one, and each signals: none can know that another has."""
 
     def __init__(self, client: Client, runs: Runs) -> None:
