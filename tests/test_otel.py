@@ -104,7 +104,8 @@ async def test_text_is_exported_on_request(engine, tracing, exporter):
 
 async def test_a_cancelled_run_and_its_resume(engine, tracing, exporter):
     instrument(engine, tracer_provider=tracing)
-    engine.subscribe(heard := EventRecorder())
+    heard = EventRecorder()
+    engine.subscribe(heard)
     async with await engine.start("await agent('good'); await agent('hang')", meta=META) as run:
         await heard.wait_for("agent-start", seq=2)
     await (await engine.resume(run.id, script="await agent('good')")).result()
@@ -115,7 +116,8 @@ async def test_a_cancelled_run_and_its_resume(engine, tracing, exporter):
 
 
 async def test_tracing_may_begin_and_stop_while_runs_are_live(engine, tracing, exporter, caplog):
-    engine.subscribe(heard := EventRecorder())
+    heard = EventRecorder()
+    engine.subscribe(heard)
     async with await engine.start("await agent('hang')", meta=META):
         stop = instrument(engine, tracer_provider=tracing)
         async with await engine.start("await agent('hang')", meta=META):

@@ -45,7 +45,8 @@ async def test_requests_retries_and_spend_are_counted_by_scope(tmp_path):
         model = ModelProvider("m", base_url=server.url, prices={"m": {"input": 1, "output": 4}})
         async with seen.engine(model, tmp_path) as engine, engine.work():
             runs = engine.runs("acme")
-            await runs.wait((run := await runs.submit(ONE, meta=META)).id)
+            run = await runs.submit(ONE, meta=META)
+            await runs.wait(run.id)
             await (await engine.resume(run.id)).result()
     assert seen.points("flowcage.requests") == {"m refused acme": 1, "m answered acme": 1}
     assert seen.points("flowcage.retries") == {"m acme": 1}

@@ -25,12 +25,13 @@ def check_token(token: object, name: str) -> None:
 
 
 def bears(authorization: str, token: str) -> bool:
+    """Whether an Authorization header has this bearer token. The comparison takes constant time."""
     scheme, _, sent = authorization.partition(" ")
     return scheme.lower() == "bearer" and hmac.compare_digest(sent.encode(), token.encode())
 
 
 class Address:
-    """From `[IP:]PORT`. With no IP it is loopback."""
+    """An address to listen on, parsed from `[IP:]PORT`. With no IP it is loopback."""
 
     def __init__(self, written: str) -> None:
         host, _, port = written.rpartition(":")
@@ -52,10 +53,10 @@ class Address:
             raise misconfigured(
                 f"cannot listen on {self._written}: {error.strerror}; choose another address"
             ) from error
-        # Connections inherit these. Without the first, a body waits for its headers to be acknowledged.
+        # Connections inherit these options. Without TCP_NODELAY, a body waits for its headers to be acknowledged.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         if sys.platform == "linux":
-            # A client that lost its network closes nothing, and only leaves pings unanswered.
+            # A client that loses its network never closes its connection, so one that acknowledges nothing is dropped.
             listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNANSWERED_MS)
         return listener
 
@@ -63,5 +64,5 @@ class Address:
 class Uvicorn(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """Signals are left to the owner of the engine: uvicorn would wait for every run to finish."""
+        """Leave signals to the engine's owner, since uvicorn would wait for every run to finish."""
         yield

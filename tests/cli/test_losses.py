@@ -29,7 +29,8 @@ def test_the_page_of_a_runs_changes_shows_its_losses(cli):
 
 
 def test_allowing_losses_holds_for_the_run_until_it_is_taken_back(cli):
-    done = cli("run", script := cli.write("check.js", CHECK), *FAILING, "--allow-loss")
+    script = cli.write("check.js", CHECK)
+    done = cli("run", script, *FAILING, "--allow-loss")
     then = [("watch",), ("watch", "--fail-on-loss"), ("resume",), ("resume", "--fail-on-loss"), ("resume",)]
     assert [done.returncode, *(cli(*words, done.run_id).returncode for words in then)] == [0, 0, 3, 0, 3, 3]
     assert "contradict" in cli("run", script, *FAILING, "--allow-loss", "--fail-on-loss").stderr

@@ -18,7 +18,8 @@ def test_a_run_stops_at_its_ceiling_goes_on_and_shows_a_childs_turns(cli):
     cli.write("notes.txt", f"the key is {KEY}")
     cli.write("read.js", "return await agent('Read it')")
     env = {"TEST_KEY": KEY}
-    with ModelServer(bill := Billing(reader, output_tokens=1000)) as server:
+    bill = Billing(reader, output_tokens=1000)
+    with ModelServer(bill) as server:
         model = f"model = 'm'\nbase_url = '{server.url}'\napi_key_env = 'TEST_KEY'\nworkspace = '.'\n{PRICES}"
         cli.write("flowcage.toml", f"[providers.main]\n{model}")
         stopped = cli("run", "read.js", *FLAGS, "--max-cost", "0.028", env=env)

@@ -73,7 +73,8 @@ def test_doctor_without_a_daemon_or_a_key_tries_the_fallback(cli, tmp_path):
 
 def test_doctor_refuses_a_linked_store_as_a_run_would(cli, tmp_path):
     (tmp_path / "clone/.git").mkdir(parents=True)
-    (store := tmp_path / "clone/runs.db").symlink_to(tmp_path / "elsewhere.db")
+    store = tmp_path / "clone/runs.db"
+    store.symlink_to(tmp_path / "elsewhere.db")
     cli.write(cli.user_config, "[sandbox.kubernetes]\nimage = 'runner:1'\nkubeconfig = 'missing'")
     done = cli("doctor", env={"FLOWCAGE_STORE": str(store)})
     assert (verdicts(done)["store"], "is a link" in done.stdout) == ("FAIL", True)

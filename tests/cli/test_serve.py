@@ -23,7 +23,8 @@ def client(url, token):
 def test_with_a_provider_it_runs_scripts_and_its_children_never_see_the_token(cli):
     flags = ("--http", "0", "--agent-command", "env", "--sandbox", "process")
     with cli.start("serve", *flags, env={"FLOWCAGE_TOKEN": TOKEN}) as process:
-        with client(link := process.stdout.readline().strip(), TOKEN) as api:
+        link = process.stdout.readline().strip()
+        with client(link, TOKEN) as api:
             run_id = api.post("/runs", json={"script": "return await agent('x')"}).json()["id"]
             seen = api.get(f"/runs/{run_id}/result?wait=60").json()["value"]
             assert ("PATH=" in seen, TOKEN in seen + link) == (True, False)

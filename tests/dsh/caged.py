@@ -33,7 +33,8 @@ class Model:
             self.results = request.tool_results
             step = self.steps[len(self.results)] if len(self.results) < len(self.steps) else "All done"
             return step(self.results) if callable(step) else step
-        self.children.append(task := re.search(r"child:(\w+)", request.prompt)[1])
+        task = re.search(r"child:(\w+)", request.prompt)[1]
+        self.children.append(task)
         if request.tool_results:
             return "done"
         special = {"hangs": self.hang, "fails": Error(400, "no"), "port": Call("structured_output", {"port": 4711})}

@@ -91,7 +91,8 @@ def test_dshs_own_tool_runs_scripts_in_flowcage(caged):
     assert "MEMORY_LIMIT" in greedy
     assert value_in(job) == "later by m"
     assert_ended(caged.events("broken"), "error", [])
-    assert_ended(events := caged.events("fan-out"), "completed", ["completed"] * 4 + ["failed"] * 2)
+    events = caged.events("fan-out")
+    assert_ended(events, "completed", ["completed"] * 4 + ["failed"] * 2)
     run = caged.run("fan-out")
     assert events[1:4] == [("log", f"flowcage run {run.id}"), ("phase", "Ask"), ("log", "asking")]
     assert set(run.origin["dsh"]) == {"run", "session"}
@@ -114,7 +115,8 @@ def test_a_cancel_from_either_side_stops_the_script_and_its_children(caged):
     def start_again(results):
         assert model.hang.closed.wait(60)
         until(lambda: caged.events("killed")[-1][0] == "end")
-        hangs.append(hang := Hang())
+        hang = Hang()
+        hangs.append(hang)
         model.hang = hang
         return workflow(HANGS, "cancelled")
 
@@ -161,7 +163,8 @@ def test_dsh_outlives_flowcage_and_the_run_can_be_resumed(caged):
     assert value_in(model.results[1]) == "next by m"
     assert_ended(caged.events("victim"), "error", ["completed", "cancelled"])
     until(lambda: not containers(engine))
-    assert (run := caged.run("victim")).status == "interrupted"
+    run = caged.run("victim")
+    assert run.status == "interrupted"
     assert caged.cli("resume", run.id, "--agent-command", "cat").value == ["paid by m", "child:hangs"]
 
 
@@ -201,7 +204,8 @@ def test_nothing_outlives_dsh(caged):
         dsh.kill()
         until(lambda: not is_running(engine))
     assert not containers(engine)
-    assert (run := caged.run("test")).status == "cancelled"
+    run = caged.run("test")
+    assert run.status == "cancelled"
     assert "DeepSeek Harness has gone" in run.summary.error
 
 

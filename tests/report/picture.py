@@ -32,7 +32,8 @@ async def audit(store):
     async def model(request):
         nonlocal quota
         await asyncio.sleep(chance.uniform(1, 4.5))
-        if (quota := quota - 1) == 0:
+        quota = quota - 1
+        if quota == 0:
             raise WorkflowError("QUOTA_EXHAUSTED", "the daily quota is used up")
         if request.label == "verify webhooks/api.py":
             raise AgentFailed("it used all of its 30 turns without giving an answer", kind="turn_limit")

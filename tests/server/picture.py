@@ -74,9 +74,11 @@ async def main(folder):
         settings = {"limits": Limits(max_concurrent_agents=6), "workspace": BubblewrapWorkspace(project)}
         async with Served(Path(scratch), provider=scripted_model(stalled), **settings) as served:
             runs = served.runs
-            await runs.wait(fix := (await runs.submit(FIX, args=EDIT)).id)
+            fix = (await runs.submit(FIX, args=EDIT)).id
+            await runs.wait(fix)
             await runs.wait((await runs.submit("throw new Error('no feed is named')", filename="digest.js")).id)
-            await served.event(release := (await runs.submit(RELEASE)).id, "question")
+            release = (await runs.submit(RELEASE)).id
+            await served.event(release, "question")
             audit = (await runs.submit(SCRIPT, args=FILES, max_cost=5)).id
             asker = (await served.event(audit, "question")).question.seq
             await stalled.wait()

@@ -77,7 +77,8 @@ async def test_steering_and_a_resume_that_keeps_the_ceiling(tmp_path):
         run_id = await served.submit(script, {"slow": slow, "first": paid}, max_cost=2)
 
         async def post(path, status=204):
-            assert (reply := await served.api.post(f"/runs/{run_id}/{path}")).status_code == status, reply.text
+            reply = await served.api.post(f"/runs/{run_id}/{path}")
+            assert reply.status_code == status, reply.text
 
         await served.event(run_id, "agent-start", seq=2)
         await post("resume", 409)
@@ -116,8 +117,8 @@ async def test_a_kept_view_follows_a_run_that_dies_and_is_put_back(tmp_path):
             assert await statuses() == [expected, "failed"]
 
 
-async def test_a_long_run_can_be_answered_before_it_has_been_read(served, monkeypatch):
-    monkeypatch.setattr("flowcage.server.views.EVENTS_WORTH_WAITING_FOR", 5)
+async def test_a_long_run_can_be_answered_before_it_has_been_read(served):
+    served.app.state.service.bounds.events_before_first_page = 5
     run_id = await served.submit("for (let n = 0; n < 300; n++) log('line ' + n); await ask('Well?')")
     await served.event(run_id, "question")
     first, second = [(await served.api.get(f"{served.url}/view/runs/{run_id}")).text for _ in range(2)]
@@ -126,7 +127,8 @@ async def test_a_long_run_can_be_answered_before_it_has_been_read(served, monkey
 
 
 async def test_the_api_and_the_cli_give_a_run_and_a_child_alike(served):
-    await served.runs.wait(run_id := await served.submit("return await agent('a')"))
+    run_id = await served.submit("return await agent('a')")
+    await served.runs.wait(run_id)
     details = await served.runs.details(await served.runs.get(run_id))
     printed = json.loads(json.dumps(whole_record(details), default=fields_of))
     record = (await served.api.get(f"/runs/{run_id}")).json()
@@ -137,7 +139,8 @@ async def test_the_api_and_the_cli_give_a_run_and_a_child_alike(served):
 
 async def test_the_patch_applies(tmp_path, project, bubblewrap):
     async with Served(tmp_path, workspace=BubblewrapWorkspace(project)) as served:
-        await served.runs.wait(run_id := await served.submit(r"await sh(`printf 'caf\\351\\n' >> a.txt`)"))
+        run_id = await served.submit(r"await sh(`printf 'caf\\351\\n' >> a.txt`)")
+        await served.runs.wait(run_id)
         assert (await served.api.get(f"/runs/{run_id}/changes")).json()["files"] == ["a.txt"]
         patch = (await served.api.get(f"/runs/{run_id}/patch")).content
     subprocess.run(["git", "apply"], input=patch, cwd=project, check=True)

@@ -10,12 +10,12 @@ import pytest
 from fastapi import FastAPI, HTTPException
 
 from flowcage import AgentFailed, Scope, Turn, WorkflowError
-from flowcage.server import api, create_app, guard, service
+from flowcage.server import api, create_app
 from flowcage.server.pages import routes
 from tests.support.engines import META, echo, until
 from tests.support.served import TOKEN, Served
 
-ROUTERS = (api.brief, api.lasting, api.answering, routes.router)
+ROUTERS = (api.short_routes, api.long_routes, api.answer_routes, routes.router)
 ROUTES = [(min(route.methods), route.path) for each in ROUTERS for route in each.routes]
 
 
@@ -105,8 +105,8 @@ async def stalled(served, request_line, more=""):
         yield client
 
 
-async def test_stalled_and_vanished_clients_hold_up_no_run_and_are_bounded(served, monkeypatch):
-    monkeypatch.setattr(service, "MOST_STREAMS_OF_A_SCOPE", 2)
+async def test_stalled_and_vanished_clients_hold_up_no_run_and_are_bounded(served):
+    served.app.state.service.bounds.streams_per_scope = 2
     script = "await ask('Go?'); for (let n = 0; n < 7; n++) log('é'.repeat(5e5)); await ask('On?'); return 1"
     run_id, streams = await served.submit(script), served.app.state.service.streams
     question = (await served.event(run_id, "question")).question
@@ -125,8 +125,8 @@ async def test_stalled_and_vanished_clients_hold_up_no_run_and_are_bounded(serve
     await until(lambda: not streams)
 
 
-async def test_a_client_that_stalls_is_given_up(idle, monkeypatch):
-    monkeypatch.setattr(guard, "PATIENCE_SECONDS", 0.05)
+async def test_a_client_that_stalls_is_given_up(idle):
+    idle.app.state.service.bounds.patience_seconds = 0.05
     async with stalled(idle, "POST /api/runs", "Content-Length: 9\r\n") as client:
         assert b" 408 " in await asyncio.get_running_loop().sock_recv(client, 100)
     run_id, begun = await idle.submit("return 1"), []

@@ -233,11 +233,12 @@ async def test_hostile_text_in_every_field_stays_text_and_fits_a_phone(tmp_path,
             await page.evaluate("document.body.innerHTML = 'x'")
 
 
-async def test_a_large_run_is_a_small_page_in_which_one_failure_shows(tmp_path, visit, monkeypatch):
-    monkeypatch.setattr("flowcage.server.views.EVENTS_WORTH_WAITING_FOR", 100)
+async def test_a_large_run_is_a_small_page_in_which_one_failure_shows(tmp_path, visit):
     script = "await parallel(Array.from({length: 1000}, (_, n) => () => agent(`call ${n + 1}.`)))"
     async with Served(tmp_path) as served:
-        await served.runs.wait(run_id := await served.submit(script, {"call 777.": AgentFailed("no")}))
+        served.app.state.service.bounds.events_before_first_page = 100
+        run_id = await served.submit(script, {"call 777.": AgentFailed("no")})
+        await served.runs.wait(run_id)
         page = await visit(served, f"/runs/{run_id}")
         await expect(page.locator(".bar.failed")).to_have_count(1)
         assert await page.locator("main *").count() < 1500

@@ -38,11 +38,12 @@ def schemathesis(tmp_path):
         pytest.param(["--max-examples", "50"], marks=pytest.mark.opt_in("schemathesis"), id="long"),
     ],
 )
-async def test_no_request_causes_a_server_error(tmp_path, monkeypatch, schemathesis, phases):
-    monkeypatch.setattr("flowcage.server.api.STREAM_SECONDS", 0.01)
+async def test_no_request_causes_a_server_error(tmp_path, schemathesis, phases):
     async with Served(tmp_path, works=False) as served:
+        served.app.state.service.bounds.stream_seconds = 0.01
         async with served.engine.work(drain_seconds=0):
-            await served.runs.wait(ended := await served.submit("log('x'); return await agent('a')"))
+            ended = await served.submit("log('x'); return await agent('a')")
+            await served.runs.wait(ended)
             asking = await served.submit("await Promise.all([agent('slow'), ask('Well?')])", {"slow": never})
             question = (await served.event(asking, "question")).question.id
         (tmp_path / "schemathesis.toml").write_text(SETTINGS.format(ended=ended, asking=asking, question=question))

@@ -42,7 +42,8 @@ class Site:
         return [request.prompt for request in self.model.requests]
 
     def gate(self, prompt):
-        self.model.replies = {prompt: (gate := Gate()), **self.model.replies}
+        gate = Gate()
+        self.model.replies = {prompt: gate, **self.model.replies}
         return gate
 
     @asynccontextmanager

@@ -75,7 +75,8 @@ async def test_a_pause_holds_a_run_before_it_begins_and_between_children(site):
     run = await site.submit("return [await agent('first'), await agent('second')]")
     await site.runs.pause(run.id)
     async with site.worker():
-        await asleep(handle := await site.start(run))
+        handle = await site.start(run)
+        await asleep(handle)
         assert site.asked == []
         await site.runs.unpause(run.id)
         await gate.reached.wait()
@@ -161,7 +162,8 @@ async def test_the_history_holds_nothing_that_a_run_says(site, monkeypatch):
         run = await site.runs.submit(talks, meta=meta, dialect="claude-code", args="CANARY args", key="CANARY key")
         with monkeypatch.context() as broken:
             broken.setattr("flowcage.store.queue.Queue.find", lambda *_: int("canary fault".upper()))
-            seen = [(await retried_for(handle := await site.start(run))).SerializeToString()]
+            handle = await site.start(run)
+            seen = [(await retried_for(handle)).SerializeToString()]
         await asleep(handle)
         await answer(site, run, "CANARY answer")
         assert await site.value(run, handle) == ["CANARY args", "CANARY reply", "CANARY answer"]
@@ -227,7 +229,8 @@ async def test_a_users_workflow_has_a_run_as_its_child(site):
         return await site.client.start_workflow(Parent.run, args=[run.id, site.queue], id=run.id, task_queue=site.queue)
 
     async with site.worker(workflows=[Parent]):
-        parent = await start_parent(run := await site.submit(ASKS))
+        run = await site.submit(ASKS)
+        parent = await start_parent(run)
         await site.when(run, "suspended")
         await answer(site, run)
         assert await parent.result() == "completed"
@@ -235,7 +238,8 @@ async def test_a_users_workflow_has_a_run_as_its_child(site):
         mistaken = await site.client.start_workflow(Parent.run, args=[7, site.queue], id="7", task_queue=site.queue)
         assert (await failure(mistaken)).type == "INVALID_ARGUMENT"
 
-        parent = await start_parent(run := await site.submit(ASKS))
+        run = await site.submit(ASKS)
+        parent = await start_parent(run)
         await site.when(run, "suspended")
         await parent.terminate()
         assert (await site.runs.wait(run.id)).stop_reason == "cancelled"

@@ -19,7 +19,8 @@ class Rounds:
 
     async def __call__(self, request):
         self.prompts.append(request.prompt)
-        if (reply := next(self.reports)) is None:
+        reply = next(self.reports)
+        if reply is None:
             raise AgentFailed("out of turns", kind="turn_limit")
         return AgentReply(structured=reply)
 

@@ -1,7 +1,7 @@
 """The table of commands, and the one place where an error becomes a message.
 
-`flowcage --help` imports every module named here, so each imports what is slow (pydantic, asyncio, rich, the
-engine) inside its commands.
+`flowcage --help` imports every module named here. So those modules import slow packages (pydantic, asyncio, rich and
+the engine) inside their commands.
 """
 
 import io
@@ -98,7 +98,7 @@ def main() -> None:
         output.error(error.message, error.code)
         sys.exit(output.NOT_STARTED)
     except OSError as error:
-        # Such as an unreadable folder of workflows. Only asking for the working directory fails with no file name.
+        # An example is an unreadable folder of workflows. A missing file with no name is the working directory.
         vanished = isinstance(error, FileNotFoundError) and error.filename is None
         output.error("the working directory no longer exists; change to one that does" if vanished else str(error))
         sys.exit(output.NOT_STARTED)

@@ -116,7 +116,7 @@ class Run {
     const env = withoutProjectVariables(this.ctx);
     const cwd = await workingDirectory.ensure(parent, stopped);
     stopped.throwIfAborted();
-    // In a group of its own, so that what a Ctrl-C means is up to dsh. If dsh dies, the socket closes.
+    // The process gets its own group, so that dsh decides what a Ctrl-C means. If dsh dies, the socket closes.
     const flowcage = spawn(program, words, { cwd, env, detached: true, stdio: ["ignore", "ignore", "pipe", "pipe"] });
     await once(flowcage, "spawn").catch((error) => {
       throw new Error(`flowcage did not start; if it has moved, run \`flowcage dsh patch\` again: ${error.message}`);
@@ -129,7 +129,7 @@ class Run {
       said = (said + text).slice(-LAST_WORDS);
       logger.warn(`flowcage: ${text.trimEnd()}`);
     });
-    // A broken socket means a dead process, of which `closed` says more.
+    // A broken socket means that the process has died, which `closed` reports with more detail.
     socket.on("error", () => {});
     createInterface({ input: socket }).on("error", () => {}).on("line", (line) => {
       const message = parseWhole(line);

@@ -1,4 +1,4 @@
-"""From a profile as dsh composes it, to the patch that puts flowcage wherever it has its own engine."""
+"""Writing the patch that puts flowcage wherever a profile of dsh has its own workflow engine."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ _JS = "tag:yaml.org,2002:js"
 
 @dataclass(frozen=True)
 class _Expression:
-    """dsh evaluates it; here it is only copied."""
+    """A JavaScript expression in a profile. dsh evaluates it, and here it is only copied."""
 
     source: str
 
@@ -37,7 +37,7 @@ _Dumper.add_representer(str, lambda dumper, data: dumper.represent_scalar("tag:y
 
 
 def make_patch(profile: str, command: Sequence[str], flags: Sequence[str]) -> str:
-    """`profile` is what `dsh --dump-config` prints. `command` and then `flags` start the process of a run."""
+    """Build the patch for a `profile` as `dsh --dump-config` prints it. `command` and `flags` start a run's process."""
     try:
         rows = yaml.load(profile, _Loader)
     except yaml.YAMLError as error:
@@ -48,7 +48,8 @@ def make_patch(profile: str, command: Sequence[str], flags: Sequence[str]) -> st
     patch: list[dict[str, Any]] = []
     inserted = [{"id": "flowcage-guard", "name": _module("guard.mjs")}]
     for row in rows:
-        if (ours := _replaced(row, launch)) == row:
+        ours = _replaced(row, launch)
+        if ours == row:
             continue
         if "id" not in row:
             raise misconfigured(f"the row of {row.get('name')} in dsh's profile has no id, so no patch can change it")
@@ -57,7 +58,7 @@ def make_patch(profile: str, command: Sequence[str], flags: Sequence[str]) -> st
             patch.append({"id": row["id"], "disabled": True})
             inserted.append(ours | {"id": f"flowcage-{row['id']}"})
         else:
-            # Nor can it reach into an agent preset, so it repeats the whole.
+            # A patch cannot change part of an agent preset, so it repeats the whole config.
             patch.append({"id": row["id"], "config": ours["config"]})
     if not patch:
         raise misconfigured(
@@ -76,7 +77,7 @@ def _replaced(node: Any, launch: dict[str, Any]) -> Any:
         return {key: _replaced(value, launch) for key, value in node.items()}
     if node.get("disabled") is True:
         return node
-    # Its provider and its limits still hold.
+    # The row's own settings, which choose the provider and the limits, are passed on.
     return node | {"name": _module("engine.mjs"), "config": launch | {"settings": node.get("config") or {}}}
 
 

@@ -1,4 +1,4 @@
-"""dsh, at the other end of a socket. It is also the provider: each child is one of its subagents."""
+"""The connection to dsh. It is also the run's provider: each child is one of dsh's subagents."""
 
 import asyncio
 import itertools
@@ -16,7 +16,7 @@ _FAILURES: dict[str, FailureKind] = {"max-tokens": "token_limit", "refusal": "re
 
 
 class SubagentError(Exception):
-    """dsh's own words."""
+    """An error that dsh reported, with its message."""
 
 
 class Peer:
@@ -28,20 +28,25 @@ class Peer:
         self._listening = True
 
     def send(self, message: Message) -> None:
-        """It never waits. What a run can send is bounded by its limits."""
+        """Send a message without waiting. The buffer stays bounded, since the run's limits bound what it sends."""
         if not self._writer.is_closing():
             self._writer.write(json.dumps(message).encode() + b"\n")
 
     async def receive(self) -> Message | None:
-        """`None` once dsh has gone, even in the middle of a line."""
+        """Read the next message, or `None` once dsh has gone, even in the middle of a line."""
         try:
             return dict(json.loads(await self._reader.readuntil()))
         except (asyncio.IncompleteReadError, ConnectionError):
             return None
 
     async def until_cancelled(self) -> str:
-        """Hands the children their messages, and gives the reason. From then on dsh disposes of them unasked."""
-        while (message := await self.receive()) and "child" in message:
+        """Pass each child its messages until dsh cancels the run or goes, and return the reason.
+
+        From then on dsh disposes of the children without being asked.
+        """
+        while message := await self.receive():
+            if "child" not in message:
+                break
             if inbox := self._inboxes.get(message["child"]):
                 inbox.put_nowait(message)
         self._listening = False
@@ -76,15 +81,18 @@ class _Subagent:
 
     async def reply(self) -> AgentReply:
         ended = await _next(self.inbox, "ended")
-        if (why := ended["stopReason"]) == "completed":
+        why = ended["stopReason"]
+        if why == "completed":
             return AgentReply(text=ended["text"], structured=ended.get("structured"))
         reason = f"dsh's subagent {self.id} ended with '{why}': {ended.get('diagnostic') or 'its session says why'}"
         raise AgentFailed(reason, kind=_FAILURES.get(why, "error"), raw_text=ended["text"] or None)
 
 
 async def _next(inbox: asyncio.Queue[Message], expected: str) -> Any:
-    # Anything else comes with a cancel, which is about to end this task.
-    while expected not in (message := await inbox.get()):
+    """Wait for the message of this kind. Other kinds come only with a cancel, which is about to end this task."""
+    while True:
+        message = await inbox.get()
+        if expected in message:
+            return message[expected]
         if "fault" in message:
             raise SubagentError(message["fault"])
-    return message[expected]

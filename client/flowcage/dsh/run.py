@@ -1,4 +1,4 @@
-"""One run, for as long as dsh waits for it."""
+"""Serving one run for dsh, for as long as dsh waits for it."""
 
 import asyncio
 import socket
@@ -14,7 +14,7 @@ from flowcage.seam.results import RunResult, cancelled_message
 from flowcage.seam.spec import StartOptions
 
 MakeEngine = Callable[[Mapping[str, ProviderLike], Mapping[str, Any]], Engine]
-"""From the providers and the store's origin."""
+"""Builds the engine from its providers and the notes to store with the run."""
 # dsh is trusted, and the engine's own limits refuse what is too large, with a better message.
 _LONGEST_LINE = 2**31
 
@@ -35,7 +35,7 @@ async def serve_run(connection: socket.socket, make_engine: MakeEngine) -> None:
 
 
 async def _run(engine: Engine, peer: Peer, start: Message) -> RunResult:
-    # By name, so that no worker on the same store goes on with the run with children of its own.
+    # The provider is named, so that no worker on the same store goes on with the run with its own provider.
     options = StartOptions(meta=start["meta"], dialect="harness", subagent_provider="dsh")
     if "args" in start:
         options["args"] = start["args"]
@@ -57,10 +57,10 @@ async def _run(engine: Engine, peer: Peer, start: Message) -> RunResult:
 
 
 def _forward(peer: Peer, event: Event) -> None:
-    """The plugin announces the start and the end itself, since it must do so even if this process fails."""
+    """Send an event to dsh. The plugin announces the start and the end itself, even if this process fails."""
     match event:
         case StartEvent():
-            # dsh needs an id before a sandbox has parsed the script, so the two differ.
+            # dsh needs an id before a sandbox has parsed the script, so its id differs from ours, which is logged.
             peer.send({"event": "workflow/log", "payload": f"flowcage run {event.run.id}"})
         case PhaseEvent():
             peer.send({"event": event.type, "payload": event.title})

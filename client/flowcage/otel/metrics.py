@@ -21,7 +21,7 @@ _COUNTERS: dict[Counted, tuple[str, str]] = {
 
 
 class Metrics:
-    """A provider keeps only the first callback of a gauge, so all of its engines share one of these."""
+    """The instruments of one meter provider. It keeps only a gauge's first callback, so all its engines share these."""
 
     @staticmethod
     @cache
@@ -42,7 +42,7 @@ class Metrics:
             meter.create_observable_gauge(f"flowcage.{name}", [observe], unit, description)
 
     def add(self, measures: Measures, runs: Runs | None) -> Callable[[], None]:
-        """Until the returned function is called."""
+        """Measure an engine until the returned function is called."""
         self._engines[measures] = runs
         measures.counters.add(self._count)
 
@@ -84,7 +84,7 @@ class Metrics:
         return [pool.census() for measures in list(self._engines) if (pool := measures.pool)]
 
     def _depths(self) -> list[tuple[str, str, int, float]]:
-        """Of open engines' stores. Several may share one."""
+        """Read the queues of the open engines' stores. A store that several engines share counts once."""
         stores = [runs for measures, runs in list(self._engines.items()) if runs and measures.pool]
         rows = {(runs.name, *row[:2]): row for runs in stores for row in runs.queue_depth()}
         return list(rows.values())

@@ -15,12 +15,12 @@ _LOOKS = {"+": "added", "-": "removed", " ": "same"}
 
 
 def changes_section(changes: Changes, *, open_files: int = 0) -> Element:
-    """With more files than `open_files`, they start folded."""
+    """Draw a run's changes. With more files than `open_files`, they start folded."""
 
     def note(kind: str, title: str, lines: tuple[str, ...]) -> Element | None:
         return tag(kind, clip("\n".join([title, *map(one_line, lines)]), _LONGEST_PATCH)) if lines else None
 
-    # No line of a file's content starts like this, since each has a sign before it.
+    # No line of a file's content matches this, since each begins with +, - or a space.
     patches = re.split(rb"^diff --git ", changes.patch, maxsplit=_MOST_FILES + 1, flags=re.MULTILINE)[1:]
     hidden = len(patches) > _MOST_FILES
     return tag(
@@ -51,7 +51,7 @@ def _file(patch: bytes, *, is_open: bool) -> Element:
 
 
 def _coloured(text: str) -> Iterator[Element]:
-    """From the first hunk on, with whatever says that the file is new, gone or has another mode."""
+    """Draw a file's hunks, after any header lines that say that it is new, deleted or has another mode."""
     head, found, hunks = text.partition("\n@@")
     notes = [line for line in head.split("\n") if line and not line.startswith(("index ", "--- ", "+++ "))]
     lines = [*notes, *(clip(f"@@{hunks}", _LONGEST_PATCH).removesuffix("\n").split("\n") if found else ())]

@@ -3,7 +3,7 @@
 from collections import Counter
 from xml.etree.ElementTree import Element
 
-from flowcage.report.contents import Contents, most_telling
+from flowcage.report.contents import Contents, within_limit
 from flowcage.report.markup import Content, duration, opened, tag
 from flowcage.report.overview import LINE_LENGTH, tokens
 from flowcage.report.timeline import by_phase
@@ -17,7 +17,7 @@ _OPEN_CHILDREN = 60
 
 
 def children_section(contents: Contents) -> Element:
-    listed = most_telling(contents.children)
+    listed = within_limit(contents.children)
     filters = [
         tag("label", tag("input", type="radio", name="only", value=status), f"{status} {number:,}")
         for status, number in Counter(child.status for child in listed).most_common()
@@ -37,7 +37,8 @@ def children_section(contents: Contents) -> Element:
 
 def _phase(contents: Contents, title: str | None, children: list[CallView], is_open: bool) -> Element:
     counts = [f"{number:,} {status}" for status, number in Counter(child.status for child in children).most_common()]
-    used = f" · {count(number, 'token')}" if (number := tokens(paid_usage(children))) else ""
+    number = tokens(paid_usage(children))
+    used = f" · {count(number, 'token')}" if number else ""
     summary = tag("summary", tag("bdi", phase_name(title)), tag("span.quiet", ", ".join(counts) + used))
     return tag(
         "details.card.phase",
@@ -61,7 +62,7 @@ def _child(contents: Contents, child: CallView) -> Element:
         "div.inside",
         about(child, texts),
         _turns(contents.turns.get(child, []), usage),
-        # On the inside, so that a link to it unfolds the child and its phase.
+        # The id is on the inner element, so that a link to it unfolds the child and its phase.
         id=f"child-{child.seq}",
     )
     return tag(f"details.child.is-{child.status}", summary, inside)
@@ -75,7 +76,7 @@ def _turns(turns: list[tuple[str, str]], usage: Usage) -> Element | None:
 
 
 def measures(contents: Contents, child: CallView, usage: Usage) -> Content:
-    """The last cells of a child's row."""
+    """Draw the last cells of a child's row: its tokens, cost, duration and status."""
     return (
         tag("span.number.wide", f"{usage.input_tokens:,} in, {usage.output_tokens:,} out" if tokens(usage) else None),
         tag("span.number.wide", cost_of(usage)),
@@ -85,7 +86,7 @@ def measures(contents: Contents, child: CallView, usage: Usage) -> Content:
 
 
 def took(contents: Contents, child: CallView) -> str | None:
-    """So far, if it is running."""
+    """Give a child's duration, which for a running child is the time so far."""
     paid, attempt = child.original or child, contents.view.latest
     ended = attempt.began + contents.length(attempt) if child.status == "running" else paid.ended
     return duration(ended - paid.began) if paid.began and ended else None

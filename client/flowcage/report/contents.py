@@ -1,4 +1,4 @@
-"""A run's view and its stored texts, cut to a size that a page can hold."""
+"""Reading what a page shows of a run, with its texts cut to a size that a page can hold."""
 
 import json
 import time
@@ -17,43 +17,45 @@ from flowcage.seam.workspace import Changes
 
 MOST_CHILDREN = 5000
 LONGEST_TEXT = 30_000
-# In characters, shared equally among the prompts, replies and schemas.
+# The characters that all prompts, replies and schemas share equally.
 _ALL_TEXTS = 6_000_000
 _LONGEST_INDENTED = 200_000
-# Likewise among the children's turns.
+# The characters that all children's turns share equally.
 _ALL_TURNS = 4_000_000
 _SHORTEST_TURN = 200
 
 
 @dataclass
 class Contents:
+    """All that the report, or the live page, shows of one run."""
+
     run: StoredRun
     view: RunView
     plan: Plan
     summary: RunSummary
     paid: list[CallView]
-    """The children of every attempt that were not replayed, by their start."""
+    """The calls of every attempt that started and were not replayed, in the order of their start."""
     children: list[CallView]
     """The calls of the latest attempt, by `seq`."""
     now: float
     link: Callable[[int], str | None] = lambda seq: None
-    """From a child's number to the place that shows it."""
+    """Gives the link to a child, by its number."""
     call_texts: dict[CallView, dict[str, str]] = field(default_factory=dict)
     turns: dict[CallView, list[tuple[str, str]]] = field(default_factory=dict)
-    """Each with its heading."""
+    """Each child's turns, as pairs of a heading and a text."""
     texts: dict[str, str] = field(default_factory=dict)
     changes: Changes | None = None
     share_read: float = 1
     """How much of the run's events the server has read. Below 1, the view is still empty."""
 
     def length(self, attempt: AttemptView) -> float:
-        """In seconds, so far."""
+        """Give an attempt's duration so far, in seconds."""
         goes_on = attempt is self.view.latest and self.run.status == "running" and attempt.summary is None
         return max(attempt.last_event_at, self.now if goes_on else 0) - attempt.began
 
 
 def outline(run: StoredRun, view: RunView, plan: Plan) -> Contents:
-    """All that needs no further reading."""
+    """Build the contents that need nothing more from the store."""
     calls = [call for attempt in view.attempts.values() for call in attempt.calls.values()]
     paid = sorted((call for call in calls if call.began and not call.replayed), key=attrgetter("attempt", "began"))
     children = [view.latest.calls[seq] for seq in sorted(view.latest.calls)]
@@ -61,9 +63,10 @@ def outline(run: StoredRun, view: RunView, plan: Plan) -> Contents:
 
 
 async def read_contents(runs: Runs, run: StoredRun) -> Contents:
+    """Read all the contents of a report."""
     details = await runs.details(run)
     contents = outline(run, details.view, await runs.plan(run.id))
-    shown = most_telling(contents.children)
+    shown = within_limit(contents.children)
     listed = {child.key: child for child in shown}
     contents.link = {child.seq: f"#child-{child.seq}" for child in shown}.get
     room = min(LONGEST_TEXT, _ALL_TEXTS // (3 * len(listed) + 1))
@@ -84,7 +87,7 @@ async def read_contents(runs: Runs, run: StoredRun) -> Contents:
 def call_texts(run: StoredRun, child: CallView, call: StoredCall, room: int) -> dict[str, str]:
     options = dict(call.options)
     schema = options.pop("schema", None)
-    # A child that is still running has only an earlier attempt's record, of which the reply is not its own.
+    # The stored call of a child that is still running may be an earlier attempt's, whose reply is not this child's.
     answered = call.reply_json and (child.status == "reused" or call.attempt == run.attempt)
     texts = {
         "Prompt": call.prompt,
@@ -101,14 +104,14 @@ def run_texts(plan: Plan, value_json: str | None) -> dict[str, str]:
     return {title: excerpt(text, 4 * LONGEST_TEXT) for title, text in whole.items() if text}
 
 
-def most_telling(children: list[CallView]) -> list[CallView]:
-    """At most `MOST_CHILDREN`, in their order. Those that gave no reply are the last to be left out."""
+def within_limit(children: list[CallView]) -> list[CallView]:
+    """Keep at most `MOST_CHILDREN`, in their order. Successful ones are left out first."""
     kept = set(sorted(children, key=lambda child: child.status in ("completed", "reused"))[:MOST_CHILDREN])
     return [child for child in children if child in kept]
 
 
 def excerpt(text: str, length: int) -> str:
-    """Both ends of a long text, since a prompt's question is as often at its end."""
+    """Cut out the middle of a long text. The end is kept too, since a prompt's question is often there."""
     if len(text) <= length:
         return text
     half = length // 2
@@ -116,9 +119,11 @@ def excerpt(text: str, length: int) -> str:
 
 
 def _fitted(turns: Sequence[Turn], room: int) -> list[tuple[str, str]]:
+    """Cut a child's turns to about `room` characters in all."""
     lines = [(heading, turn.text) for heading, turn in with_headings(turns)]
     half = max(1, room // _SHORTEST_TURN // 2)
-    if (hidden := len(lines) - 2 * half) > 0:
+    hidden = len(lines) - 2 * half
+    if hidden > 0:
         lines[half:-half] = [(f"Left out here: {hidden:,} more. `flowcage show RUN --child N` has them all", "")]
     each = min(LONGEST_TEXT, max(_SHORTEST_TURN, room // (len(lines) + 1)))
     return [(heading, excerpt(text, each)) for heading, text in lines]

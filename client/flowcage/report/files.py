@@ -13,7 +13,7 @@ from flowcage.seam.stored import StoredRun
 
 
 async def write_report(runs: Runs, run: StoredRun, path: Path) -> None:
-    """An earlier report or an empty file is replaced, whole or not at all. No other file is."""
+    """Write a run's report, whole or not at all. It replaces an earlier report or an empty file, and no other."""
     refuse_link_out(path.parent)
     page = render(await read_contents(runs, run))
     _write(page, path, runs)

@@ -1,4 +1,4 @@
-"""The page is built as a tree, never from strings, so no text can become markup."""
+"""Building HTML as a tree, never from strings, so that no text can become markup."""
 
 from collections.abc import Iterable
 from xml.etree.ElementTree import Element
@@ -9,7 +9,7 @@ Content = Element | str | None | Iterable["Content"]
 
 
 def tag(name: str, /, *content: Content, **attributes: object) -> Element:
-    """`name` may carry classes, as in `div.row.failed`."""
+    """Build an element. `name` may carry classes, as in `div.row.failed`."""
     name, *classes = name.split(".")
     element = Element(name, {key.replace("_", "-"): printable(str(value)) for key, value in attributes.items()})
     if classes:
@@ -31,7 +31,7 @@ def _append(parent: Element, content: Content) -> None:
 
 
 def opened(is_open: bool) -> dict[str, str]:
-    """The attributes of a `details`."""
+    """Give the attributes that make a `details` element open or closed."""
     return {"open": ""} if is_open else {}
 
 

@@ -89,7 +89,8 @@ def _progress(contents: Contents, accepted: int, started: int, reused: int, stat
 
 
 def _cost(contents: Contents, spent: Usage, *, resumed: bool) -> Element | None:
-    if (ceiling := contents.plan.max_cost) is None:
+    ceiling = contents.plan.max_cost
+    if ceiling is None:
         return figure("Cost", dollars(spent.cost), "in all attempts" if resumed else "") if is_used(spent) else None
     counted = (spent.cost or 0) + contents.summary.lost_cost
     meter = tag("progress", value=f"{min(1, counted / ceiling):.3f}", aria_label="Share of the ceiling")

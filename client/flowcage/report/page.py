@@ -1,4 +1,4 @@
-"""The page. It has no script and loads nothing; its policy forbids both, should any text ever slip through."""
+"""The report's page. It has no script and loads nothing, and its policy forbids both in case a text slips through."""
 
 import base64
 import hashlib

@@ -8,7 +8,7 @@ from heapq import heappop, heappush
 from itertools import groupby, islice, starmap
 from xml.etree.ElementTree import Element
 
-from flowcage.report.contents import Contents, most_telling
+from flowcage.report.contents import Contents, within_limit
 from flowcage.report.markup import Content, duration, tag
 from flowcage.runs.text import ending_of, phase_name
 from flowcage.runs.view import AttemptView, CallView
@@ -27,7 +27,7 @@ _THINNEST_BAR = 0.15
 
 @dataclass(frozen=True)
 class _Stretch:
-    """An attempt's part of the width."""
+    """The part of the timeline's width that one attempt takes up, in percent."""
 
     attempt: AttemptView
     length: float
@@ -41,19 +41,19 @@ class _Stretch:
 
 _Stretches = dict[int, _Stretch]
 _Draw = Callable[[list[CallView], _Stretches, dict[CallView, str]], tuple[Content, int]]
-"""Gives a phase's bars, and their height."""
+"""A function that gives a phase's bars, and their height."""
 
 
 def timeline(contents: Contents) -> Element:
-    """With a bar for each child."""
+    """Draw the timeline with a bar for each child."""
     stretches = _lay_out(contents)
-    drawn = most_telling([child for child in contents.paid if child.attempt in stretches])
+    drawn = within_limit([child for child in contents.paid if child.attempt in stretches])
     links = {child.key: contents.link(child.seq) for child in contents.children}
     return _section(contents, stretches, drawn, partial(_bars, links=links))
 
 
 def dense_timeline(contents: Contents) -> Element:
-    """As large for any number of children: a bar stands for those that followed one another and ended alike."""
+    """Draw a timeline whose size does not grow with the children: one bar joins neighbours that ended alike."""
     stretches = _lay_out(contents)
     return _section(contents, stretches, [child for child in contents.paid if child.attempt in stretches], _cells)
 
@@ -80,7 +80,7 @@ def _section(contents: Contents, stretches: _Stretches, children: list[CallView]
 
 
 def by_phase(contents: Contents, children: list[CallView]) -> dict[str | None, list[CallView]]:
-    """The declared phases in their order, then the others as they appear."""
+    """Group children by phase: the declared phases in their order, then the others as they appear."""
     groups: dict[str | None, list[CallView]] = {phase.title: [] for phase in contents.run.meta.phases}
     for child in children:
         groups.setdefault(child.phase, []).append(child)
@@ -88,6 +88,7 @@ def by_phase(contents: Contents, children: list[CallView]) -> dict[str | None, l
 
 
 def _look(child: CallView, reused: bool, latest_attempt: int) -> str:
+    """Give a bar's CSS class."""
     if reused:
         return "reused"
     return "unused" if child.status == "completed" and child.attempt < latest_attempt else child.status
@@ -96,7 +97,7 @@ def _look(child: CallView, reused: bool, latest_attempt: int) -> str:
 def _lay_out(contents: Contents) -> _Stretches:
     attempts = list(contents.view.attempts.values())[-_MOST_ATTEMPTS:]
     lengths = [max(contents.length(attempt), 0.001) for attempt in attempts]
-    # By duration, but even the shortest has room for its caption.
+    # Widths follow durations, but even the shortest attempt has room for its caption.
     weights = [max(length, max(lengths) / 3) for length in lengths]
     scale = (100 - _GAP * (len(attempts) - 1)) / sum(weights)
     stretches, left = {}, 0.0
@@ -110,14 +111,15 @@ def _axis(stretches: _Stretches, run: StoredRun) -> Element:
     def caption(stretch: _Stretch) -> Element:
         attempt = stretch.attempt
         text = f"Attempt {attempt.number} · {duration(stretch.length)} · {_ending(attempt, run)}"
-        # A nested picture cuts off what does not fit.
+        # A nested svg element cuts off the text that does not fit.
         return tag("svg", tag("text", text, tag("title", text), y=14), **_span(stretch.left, stretch.width))
 
     return tag("svg.axis", map(caption, stretches.values()), width="100%", height=20)
 
 
 def _ending(attempt: AttemptView, run: StoredRun) -> str:
-    if (summary := attempt.summary) is None:
+    summary = attempt.summary
+    if summary is None:
         return run.status if attempt.number == run.attempt else "interrupted"
     return (summary.stop_reason == "error" and summary.error_code) or ending_of(summary)
 
@@ -137,15 +139,16 @@ def _bars(
             hint += f" · {one_line(child.failure.reason)}"
         span = _span(left, max(stretch.place(ended) - left, _THINNEST_BAR))
         shape = tag(f"rect.bar.{looks[child]}", tag("title", hint), y=4 + lanes[child] * pitch, height=pitch, **span)
-        # The list below is the way in by keyboard.
-        return tag("a", shape, href=target, tabindex=-1) if (target := links.get(child.key)) else shape
+        # Bars are not in the tab order, since the list below reaches the same children.
+        target = links.get(child.key)
+        return tag("a", shape, href=target, tabindex=-1) if target else shape
 
     return map(bar, children), count * pitch
 
 
 def _cells(children: list[CallView], stretches: _Stretches, looks: dict[CallView, str]) -> tuple[Content, int]:
     grid: defaultdict[int, list[str | None]] = defaultdict(lambda: [None] * _COLUMNS)
-    # What went wrong is painted last, so that no success hides it.
+    # Failures are painted last, so that no success hides one.
     for child, lane in sorted(_pack(children, stretches), key=lambda each: each[0].status != "completed"):
         stretch, (began, ended) = stretches[child.attempt], _interval(child, stretches)
         first, last = int(stretch.place(began) * _COLUMNS / 100), int(stretch.place(ended) * _COLUMNS / 100)
@@ -166,14 +169,15 @@ def _pitch(lanes: int) -> int:
 
 
 def _pack(children: list[CallView], stretches: _Stretches) -> Iterator[tuple[CallView, int]]:
-    """Each child in the first lane that is free when it starts."""
+    """Put each child in the first lane that is free when it starts."""
     busy: list[tuple[float, int]] = []
     free = list(range(_MOST_LANES))
     for child in children:
         began, ended = _interval(child, stretches)
         while busy and (busy[0][0] <= began or not free):
             heappush(free, heappop(busy)[1])
-        heappush(busy, (ended, lane := heappop(free)))
+        lane = heappop(free)
+        heappush(busy, (ended, lane))
         yield child, lane
 
 

@@ -34,14 +34,17 @@ from flowcage.store.run_store import RunStore
 T = TypeVar("T")
 StoreLike = str | PathLike[str] | RunStore
 EVENTS_AT_ONCE = 1000
+_BACKOFF_FACTOR = 4
+_LONGEST_BACKOFF_SECONDS = 0.1
 _LONGEST_PAGE = 1000
+_CURSOR = re.compile(r"(\d{1,12}(?:\.\d{1,20})?)-([0-9a-f]{16})")
 _STATUSES = get_args(Status)
 _YES_OR_NO = {"yes": True, "y": True, "true": True, "no": False, "n": False, "false": False}
 
 
 @dataclass(frozen=True)
 class RunPage:
-    """Newest first. Give `cursor` to `list` for the next page; it is `None` on the last."""
+    """One page of runs, newest first. Give `cursor` to `Runs.list` for the next page; it is `None` on the last."""
 
     runs: tuple[StoredRun, ...]
     cursor: str | None
@@ -57,9 +60,10 @@ class RunPage:
 
 
 class Runs:
-    """With a `scope`, it knows only that scope's runs, and only by their whole ids. Without one it knows all.
+    """Submits, reads and steers stored runs. It needs no engine, and holds nothing open.
 
-    It needs no engine and holds nothing open. `engine.runs()` gives one that also checks a scope and its limits.
+    With a `scope`, it knows only that scope's runs, and only by their whole ids. Without one it knows all runs.
+    `engine.runs()` gives one that also checks a scope and its limits.
     """
 
     def __init__(self, store: StoreLike, *, scope: str | None = None) -> None:
@@ -87,18 +91,19 @@ class Runs:
         limits = await self.find_limits() if self.find_limits else None
         plan = make_plan(Plan(needs_scope=self.needs_scope), script, options, limits or Limits())
         check_numbers(plan, limits)
-        # Only a sandbox can read a header, so until the run begins it may have a name that stands in.
+        # Only a sandbox can read the script's header, so until the run begins it is named after its file.
         name = PurePath(plan.filename or "").stem or "workflow"
         meta = Meta(name=name, description="Not read yet") if plan.meta is None else parse_meta(plan.meta)
         return await self._change(self.store.submit, plan, meta, key)
 
     async def get(self, run_id: str) -> StoredRun:
+        """Read a run's record."""
         return await run_sync(self.store.get, run_id)
 
     async def list(
         self, *, status: Status | None = None, waiting: bool = False, limit: int = 50, cursor: str | None = None
     ) -> RunPage:
-        """`waiting` keeps those that wait for a person: with an open question, or paused."""
+        """List runs, newest first. `waiting` keeps only those that are paused or have an open question."""
         if status is not None and status not in _STATUSES:
             raise invalid(f"status must be one of {', '.join(_STATUSES)}, not {status!r}")
         if type(limit) is not int or not 1 <= limit <= _LONGEST_PAGE:
@@ -109,7 +114,7 @@ class Runs:
         return RunPage(tuple(runs[:limit]), f"{last.created_at!r}-{last.id}" if last else None)
 
     async def events(self, run_id: str, *, after: int = 0, follow: bool = False) -> AsyncIterator[Event]:
-        """Those whose `number` is above `after`. With `follow` it waits for more, until the run has ended."""
+        """Yield the events whose `number` is above `after`. With `follow`, wait for more until the run has ended."""
         if type(after) is not int or not 0 <= after < 2**62:
             raise invalid(f"after must be the number of an event, or 0, not {after!r}")
         async for _ in self.watch():
@@ -123,7 +128,7 @@ class Runs:
                 return
 
     async def wait(self, run_id: str) -> RunResult:
-        """Until the run has ended. One that is queued, suspended or interrupted needs a worker for that."""
+        """Wait until a run has ended, and give its result. A queued, suspended or interrupted run needs a worker."""
         async for _ in self.watch():
             run = await self.get_settled(run_id)
             if run.ended_at is not None:
@@ -131,39 +136,46 @@ class Runs:
         return await read_result(self.store, run)
 
     async def answer(self, run_id: str, question_id: str, answer: Any) -> None:
-        """Raises `INVALID_ARGUMENT`, and changes nothing, if it is late, repeated or not what was asked for."""
+        """Answer an open question.
+
+        Raises `INVALID_ARGUMENT`, and changes nothing, if the answer is late, repeated or does not fit.
+        """
         question = await self.question(run_id, question_id)
         limits = await self.find_limits() if self.find_limits else Limits()
         await self._change(self.store.answer, run_id, question_id, await _checked(question, answer, limits))
 
     async def cancel(self, run_id: str, reason: str | None = None) -> None:
-        """It holds in every state. A run that has ended stays as it is."""
+        """Cancel a run, whatever its state. A run that has ended stays as it is."""
         await self._change(self.store.request_cancel, run_id, str(reason or ""))
 
     async def pause(self, run_id: str) -> None:
-        """No further child starts. Once those that are running have ended, the run is suspended."""
+        """Start no further child. Once the running ones have ended, the run is suspended."""
         await self._change(self.store.set_paused, run_id, True)
 
     async def unpause(self, run_id: str) -> None:
         await self._change(self.store.set_paused, run_id, False)
 
     async def stop_child(self, run_id: str, seq: int) -> None:
-        """Its call gives `null`."""
+        """Stop one child, so that its call gives `null`."""
         await self._change(self.store.steer_child, run_id, _checked_seq(seq), "stop_child")
 
     async def restart_child(self, run_id: str, seq: int) -> None:
-        """It begins again from its prompt."""
+        """Make one child begin again from its prompt."""
         await self._change(self.store.steer_child, run_id, _checked_seq(seq), "restart_child")
 
     async def remove(self, run_id: str) -> None:
-        """Raises `RUN_ACTIVE` while it is running."""
+        """Erase a run. Raises `RUN_ACTIVE` while it is running."""
         await self._change(self.store.remove, run_id)
 
     async def usage(self, run_id: str | None = None, *, since: float = 0, until: float = float("inf")) -> Spend:
-        """Of one run, or of all that are stored. The times are those of the requests, in seconds since the epoch."""
+        """Add up what one run, or all runs, have used.
+
+        `since` and `until` select requests by their time, in seconds since the epoch.
+        """
         return await run_sync(self.store.spend, run_id, since, until)
 
     async def transcript(self, run_id: str, seq: int) -> tuple[Turn, ...]:
+        """Read a child's turns over all attempts, without the provider's private state."""
         turns = await run_sync(self.store.transcript, run_id, _checked_seq(seq))
         return tuple(turn.model_copy(update={"state": None}) for turn in turns)
 
@@ -213,8 +225,12 @@ class Runs:
     async def watch(self, pause: float = 0) -> AsyncIterator[None]:
         """Yield at once, and then whenever the store may have changed, but at least `pause` seconds apart."""
         async for _ in self.store.watch():
+            began = anyio.current_time()
             yield
-            await anyio.sleep(pause)
+            # A busy engine changes the store all the time, and many watchers could then starve it. So each waits
+            # several times as long as its last look took, which grows with the load.
+            backoff = min(_LONGEST_BACKOFF_SECONDS, _BACKOFF_FACTOR * (anyio.current_time() - began))
+            await anyio.sleep(max(pause, backoff))
 
     async def get_settled(self, run_id: str) -> StoredRun:
         """Like `get`, but also stores the last events of a run whose owner died before it could obey a cancel.
@@ -242,12 +258,12 @@ class Runs:
         first_attempt = run.attempt
         last_seen = 0
         deadline = anyio.current_time() + seconds
-        is_fresh = True
+        is_first_look = True
         async for _ in self.watch():
             # The first look uses the caller's record, so that a run which has ended since is not followed further.
-            if not is_fresh:
+            if not is_first_look:
                 run = await self.get(run.id)
-            is_fresh = False
+            is_first_look = False
             if on_event is not None:
                 # The status was read before the events, so none of an ended run's is missed.
                 async for event in self.events(run.id, after=last_seen):
@@ -354,6 +370,7 @@ class Runs:
 
 
 async def _checked(question: Question, answer: Any, limits: Limits) -> str:
+    """Check an answer against its question, and return it as JSON."""
     if question.tool is not None:
         Approval.read(answer)
     elif question.answer_schema is None and not isinstance(answer, str):
@@ -362,12 +379,16 @@ async def _checked(question: Question, answer: Any, limits: Limits) -> str:
         text = values.encode(answer, limits, "the answer", exact=True)
     except ValueError as error:
         raise invalid(str(error)) from None
-    if question.answer_schema is not None and (faults := await violations(question.answer_schema, json.loads(text))):
-        meant = _YES_OR_NO.get(answer.strip().lower()) if isinstance(answer, str) else None
-        if meant is not None and not await violations(question.answer_schema, meant):
-            return json.dumps(meant)
-        raise invalid(f"the answer breaks the schema of question {question.id}: {'; '.join(faults)}")
-    return text
+    if question.answer_schema is None:
+        return text
+    faults = await violations(question.answer_schema, json.loads(text))
+    if not faults:
+        return text
+    # A person may type "yes" where the schema wants a boolean.
+    meant = _YES_OR_NO.get(answer.strip().lower()) if isinstance(answer, str) else None
+    if meant is not None and not await violations(question.answer_schema, meant):
+        return json.dumps(meant)
+    raise invalid(f"the answer breaks the schema of question {question.id}: {'; '.join(faults)}")
 
 
 def _checked_seq(seq: object) -> int:
@@ -377,6 +398,7 @@ def _checked_seq(seq: object) -> int:
 
 
 def _read_cursor(cursor: str) -> tuple[float, str]:
-    if not (isinstance(cursor, str) and (found := re.fullmatch(r"(\d{1,12}(?:\.\d{1,20})?)-([0-9a-f]{16})", cursor))):
+    found = _CURSOR.fullmatch(cursor) if isinstance(cursor, str) else None
+    if found is None:
         raise invalid("that is not a cursor that `list` gave")
     return float(found[1]), found[2]

@@ -1,4 +1,4 @@
-"""What a run lost, warned of and cost, in few enough words for a model's context or a terminal."""
+"""Short texts about a run, for a terminal, a page or a model's context."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -32,7 +32,7 @@ def is_used(usage: Usage) -> bool:
 
 
 def cost_of(usage: Usage) -> str:
-    """Empty if nothing was used."""
+    """Give the cost in words, or an empty string if nothing was used."""
     if not is_used(usage):
         return ""
     return "cost unknown" if usage.cost is None else dollars(usage.cost)
@@ -46,7 +46,7 @@ def tokens_and_cost(usage: Usage) -> str:
 
 
 def spend_lines(summary: RunSummary) -> Iterator[str]:
-    """What the cost of the latest attempt alone does not tell."""
+    """Yield what the latest attempt's cost leaves out: earlier attempts, each model, and lost requests."""
     total = summary.total_usage
     by_model = {model: usage for model, usage in summary.usage_by_model.items() if is_used(usage)}
     if is_used(total) and _rounded(total) != _rounded(summary.usage):
@@ -78,17 +78,19 @@ def agents_and_commands(summary: RunSummary) -> str:
 
 
 def call_line(call: CallView) -> str:
+    """Name a call, with what it is doing and what it has cost so far."""
     parts = (one_line(call.activity, 120), cost_of(call.usage) if call.usage else None)
     now = "; ".join(filter(None, parts))
     return f"#{call.seq} {one_line(call.label, 48)}" + (f" ({now})" if now else "")
 
 
 def ending_of(summary: RunSummary) -> str:
-    """Its `stop_reason`, in words that cannot pass for plain success if something was lost."""
+    """Give a run's `stop_reason`, changed so that a run with losses cannot pass for a plain success."""
     return "completed with losses" if summary.stop_reason == "completed" and summary.losses else summary.stop_reason
 
 
 def account(summary: RunSummary) -> list[str]:
+    """List a run's losses, warnings and usage."""
     return [*loss_lines(summary), *_warnings(summary), *_usage(summary)]
 
 
@@ -101,7 +103,7 @@ def _failures(summary: RunSummary) -> Iterator[str]:
     if summary.recovered:
         yield f"{count(len(summary.recovered), 'failed call')} then succeeded in a retry."
     if lost := summary.lost_calls:
-        # A failure that stopped the run gave the script nothing.
+        # If the run did not complete, the failure may have stopped it, and then the script got no `null`.
         gave = " and gave null" if summary.stop_reason == "completed" else ""
         calls = count(summary.agents_started + summary.commands_started, call_noun(summary))
         yield f"{len(lost):,} of {calls} failed{gave}:"
@@ -165,7 +167,7 @@ def worktree_lines(summary: RunSummary) -> Iterator[str]:
 
 
 def with_headings(turns: Sequence[Turn]) -> Iterator[tuple[str, Turn]]:
-    """Each turn with a line that says what it is."""
+    """Yield each turn with a heading that says what it is."""
     for place, turn in enumerate(turns):
         tool = one_line(turn.tool or "", 80)
         heading = {

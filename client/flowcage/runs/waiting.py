@@ -1,4 +1,4 @@
-"""What a run that has not ended is waiting for."""
+"""Questions about a stored run's status: whether it has ended, and what it is waiting for."""
 
 import time
 
@@ -21,27 +21,31 @@ def has_ended(run: StoredRun) -> bool:
 
 
 def is_over(run: StoredRun) -> bool:
-    """It waits for nothing: it has ended, or its process has died."""
+    """Whether the run has ended or its process has died, so that no more events are on their way."""
     return run.summary is not None or run.status == "interrupted"
 
 
 def needs_a_worker(run: StoredRun) -> bool:
-    """Nothing but an engine is missing for it to go on."""
+    """Whether the run is queued or has woken, and lacks only an engine to go on with it."""
     woken = run.wakes_at is not None and run.wakes_at <= time.time()
     return not run.paused and (run.status == "queued" or woken)
 
 
 def needs_an_answer(run: StoredRun) -> bool:
+    """Whether the run is suspended, and has nothing to do but wait for a person's answer."""
     return run.status == "suspended" and bool(run.questions) and not needs_a_worker(run)
 
 
 def is_stranded(run: StoredRun) -> bool:
-    """A command's run that woke a while ago. The command has gone, and there is seldom a worker."""
+    """Whether a run that the CLI started woke a while ago, and nothing has taken it up.
+
+    Its command has exited, and such a store seldom has a worker, so waiting for it is pointless.
+    """
     return run.launch.launcher == "cli" and run.wakes_at is not None and run.wakes_at < time.time() - _STRANDED_SECONDS
 
 
 def waits_for(run: StoredRun) -> str:
-    """For a run that is `WAITING`, as in "it is ..."."""
+    """Say what a queued or suspended run is waiting for, in words that can follow "it is"."""
     if run.paused:
         return "paused"
     if needs_a_worker(run):

@@ -25,9 +25,8 @@ from flowcage.seam.turns import Turn
 from flowcage.seam.workspace import Changes
 from flowcage.server import bodies, redaction
 from flowcage.server.replies import encode, reply
-from flowcage.server.service import ANSWERING, BRIEF, LASTING, Context, RequestContext
+from flowcage.server.service import ANSWER_REQUEST, LONG_REQUEST, SHORT_REQUEST, Context, RequestContext
 
-STREAM_SECONDS = 300.0
 # Hundreds of clients may be waiting, and a busy run changes the store far more often than this.
 _PAUSE_SECONDS = 0.1
 _SILENT_SECONDS = 15
@@ -35,11 +34,11 @@ _REFUSALS: dict[int | str, dict[str, Any]] = {
     "4XX": {"model": bodies.Refusal, "description": "Refused, and nothing has changed"},
     503: {"model": bodies.Refusal, "description": "The store, a sandbox or a provider cannot be used"},
 }
-# Only for the description. The guard has checked it by now.
+# This only puts the token into the OpenAPI description. The guard has already checked it.
 _BEARER = Depends(HTTPBearer(auto_error=False))
-brief = APIRouter(prefix="/api", dependencies=[_BEARER, BRIEF], responses=_REFUSALS)
-lasting = APIRouter(prefix="/api", dependencies=[_BEARER, LASTING], responses=_REFUSALS)
-answering = APIRouter(prefix="/api", dependencies=[_BEARER, ANSWERING], responses=_REFUSALS)
+short_routes = APIRouter(prefix="/api", dependencies=[_BEARER, SHORT_REQUEST], responses=_REFUSALS)
+long_routes = APIRouter(prefix="/api", dependencies=[_BEARER, LONG_REQUEST], responses=_REFUSALS)
+answer_routes = APIRouter(prefix="/api", dependencies=[_BEARER, ANSWER_REQUEST], responses=_REFUSALS)
 
 Seq = Annotated[int, Path(ge=1, lt=2**31)]
 After = Annotated[int, Query(ge=0, lt=2**31)]
@@ -47,13 +46,14 @@ Limit = Annotated[int, Query(ge=1, le=1000)]
 Moment = Annotated[float | None, Query(allow_inf_nan=False, description="In seconds since the epoch")]
 
 
-@brief.post("/runs", status_code=202, response_model=records.Run)
+@short_routes.post("/runs", status_code=202, response_model=records.Run)
 async def submit(context: Context, body: bodies.Submission) -> Response:
     """Queue a run for a worker."""
     if not context.service.may_submit:
         raise HTTPException(403, "this server only shows and steers runs; to submit one, start it with a provider")
     options = {name: getattr(body, name) for name in body.model_fields_set - {"script"}}
-    if (ceiling := context.service.max_cost) is not None:
+    ceiling = context.service.max_cost
+    if ceiling is not None:
         if (body.max_cost or 0) > ceiling:
             raise invalid(f"max_cost must be at most this server's own ceiling of {ceiling:g}")
         options["max_cost"] = body.max_cost or ceiling
@@ -61,33 +61,36 @@ async def submit(context: Context, body: bodies.Submission) -> Response:
     return reply(records.Run.of(context.shown(run), await context.runs.total_usage(run)), 202)
 
 
-@brief.get("/runs", response_model=bodies.RunList)
+@short_routes.get("/runs", response_model=bodies.RunList)
 async def list_runs(
     context: Context, status: Status | None = None, waiting: bool = False, limit: Limit = 50, cursor: str | None = None
 ) -> Response:
-    """Newest first. `waiting` keeps those that are paused or have a question. `cursor` gives the next page."""
+    """List runs, newest first.
+
+    `waiting` keeps those that are paused or have a question. `cursor` gives the next page.
+    """
     page = await context.runs.list(status=status, waiting=waiting, limit=limit, cursor=cursor)
     return reply({"runs": [records.Run.of(*each) for each in await context.costs(page)], "cursor": page.cursor})
 
 
-@brief.get("/runs/{run_id}", response_model=records.Run)
+@short_routes.get("/runs/{run_id}", response_model=records.Run)
 async def get_run(context: Context, run_id: str) -> Response:
     run = await context.get(run_id)
     return reply(records.Run.of(run, await context.runs.total_usage(run)))
 
 
-@brief.delete("/runs/{run_id}", status_code=204)
+@short_routes.delete("/runs/{run_id}", status_code=204)
 async def remove(context: Context, run_id: str) -> None:
     """Erase a run that is not running."""
     await context.runs.remove(run_id)
 
 
-@lasting.get("/runs/{run_id}/result", response_model=bodies.Result)
+@long_routes.get("/runs/{run_id}/result", response_model=bodies.Result)
 async def result(context: Context, run_id: str, wait: Annotated[float, Query(ge=0, le=60)] = 0) -> Response:
-    """409 if the run has not ended after `wait` seconds."""
+    """Give a run's result, or 409 if the run has not ended after `wait` seconds."""
     deadline = anyio.current_time() + wait
     async for _ in context.runs.watch(_PAUSE_SECONDS):
-        async with context.service.turns:
+        async with context.service.request_slots:
             run = await context.get(run_id)
         if run.summary is not None or anyio.current_time() >= deadline or context.service.closing:
             break
@@ -96,9 +99,9 @@ async def result(context: Context, run_id: str, wait: Annotated[float, Query(ge=
     return reply(records.fields_of(run.summary) | {"value": await context.runs.value(run)})
 
 
-@brief.get("/runs/{run_id}/events", response_model=list[bodies.Event])
+@short_routes.get("/runs/{run_id}/events", response_model=list[bodies.Event])
 async def events(context: Context, run_id: str, after: After = 0, limit: Limit = 1000) -> Response:
-    """Those whose `number` is above `after`."""
+    """List the events whose `number` is above `after`."""
     found = []
     async for event in context.runs.events(run_id, after=after):
         if record := _event_record(context, event):
@@ -108,21 +111,27 @@ async def events(context: Context, run_id: str, after: After = 0, limit: Limit =
     return reply(found)
 
 
-@lasting.get(
+@long_routes.get(
     "/runs/{run_id}/stream", response_class=StreamingResponse, responses={200: {"content": {"text/event-stream": {}}}}
 )
 async def stream(
     context: Context, run_id: str, after: After = 0, last_event_id: Annotated[int, Header(ge=0, lt=2**31)] = 0
 ) -> Response:
-    """The events as they come, as server-sent events. It ends with the run, or after five minutes: connect again."""
+    """Send a run's events as server-sent events.
+
+    The stream ends with the run, or after five minutes: then connect again.
+    """
     run = await context.get(run_id)
     return StreamingResponse(_follow(context, run.id, max(after, last_event_id)), media_type="text/event-stream")
 
 
 async def _follow(context: RequestContext, run_id: str, after: int) -> AsyncIterator[str]:
-    """It reads the store only as fast as its client reads the stream, so nothing piles up for a slow one."""
+    """Yield the stream's text.
+
+    The store is read only as fast as the client reads, so nothing piles up for a slow one.
+    """
     service, runs = context.service, context.runs
-    deadline = anyio.current_time() + STREAM_SECONDS
+    deadline = anyio.current_time() + service.bounds.stream_seconds
     last_sent = -math.inf
     async for _ in runs.watch(_PAUSE_SECONDS):
         has_more = True
@@ -130,7 +139,7 @@ async def _follow(context: RequestContext, run_id: str, after: int) -> AsyncIter
             if anyio.current_time() >= deadline or service.closing:
                 return
             try:
-                async with service.turns:
+                async with service.request_slots:
                     # The status is read first, because by the time a run has ended all its events are stored.
                     run = await runs.get_settled(run_id)
                     found = await runs.stored_events(run_id, after)
@@ -153,29 +162,29 @@ def _event_record(context: RequestContext, event: Event) -> dict[str, Any] | Non
     return None if shown is None else records.event_record(shown)
 
 
-@answering.post("/runs/{run_id}/questions/{question_id}/answer", status_code=204)
+@answer_routes.post("/runs/{run_id}/questions/{question_id}/answer", status_code=204)
 async def answer(context: Context, run_id: str, question_id: str, body: bodies.Answer) -> None:
     """Answer a question, or approve or refuse a tool call. 400 if that is late, repeated or does not fit."""
     await context.runs.answer(run_id, question_id, body.answer)
 
 
-@brief.post("/runs/{run_id}/cancel", status_code=204)
+@short_routes.post("/runs/{run_id}/cancel", status_code=204)
 async def cancel(context: Context, run_id: str, body: bodies.Cancellation | None = None) -> None:
     await context.runs.cancel(run_id, body.reason if body else None)
 
 
-@brief.post("/runs/{run_id}/pause", status_code=204)
+@short_routes.post("/runs/{run_id}/pause", status_code=204)
 async def pause(context: Context, run_id: str) -> None:
-    """No further child starts."""
+    """Start no further child."""
     await context.runs.pause(run_id)
 
 
-@brief.post("/runs/{run_id}/unpause", status_code=204)
+@short_routes.post("/runs/{run_id}/unpause", status_code=204)
 async def unpause(context: Context, run_id: str) -> None:
     await context.runs.unpause(run_id)
 
 
-@lasting.post("/runs/{run_id}/resume", status_code=204)
+@long_routes.post("/runs/{run_id}/resume", status_code=204)
 async def resume(context: Context, run_id: str, body: bodies.Resumption | None = None) -> None:
     """Queue another attempt of a run that has ended. It reuses the finished calls, and keeps the run's limits."""
     run, engine = await context.get(run_id), context.service.engine
@@ -189,16 +198,16 @@ async def resume(context: Context, run_id: str, body: bodies.Resumption | None =
     )
     with anyio.CancelScope(shield=True):
         attempt = await engine.resume(run.id, **options)
-        # From here on it is a worker's, like any other run, and outlives this process.
+        # Leaving the run hands it to a worker, like any other, so that it outlives this process.
         await attempt.leave()
         await engine.flush()
 
 
-@brief.get("/runs/{run_id}/children", response_model=list[records.Child])
+@short_routes.get("/runs/{run_id}/children", response_model=list[records.Child])
 async def children(
     context: Context, run_id: str, status: CallStatus | None = None, after: After = 0, limit: Limit = 100
 ) -> Response:
-    """The latest attempt's calls whose `seq` is above `after`."""
+    """List the latest attempt's calls whose `seq` is above `after`."""
 
     def chosen(contents: Contents) -> Response:
         calls = (call for call in contents.children if call.seq > after and status in (None, call.status))
@@ -208,51 +217,52 @@ async def children(
         return await run_sync(chosen, contents)
 
 
-@brief.get("/runs/{run_id}/children/{seq}/transcript", response_model=list[Turn])
+@short_routes.get("/runs/{run_id}/children/{seq}/transcript", response_model=list[Turn])
 async def transcript(context: Context, run_id: str, seq: Seq, after: After = 0, limit: Limit = 1000) -> Response:
-    """A child's turns, but for the first `after`."""
+    """List a child's turns, without the first `after`."""
     turns = await context.transcript(run_id, seq)
     return reply(turns[after : after + limit])
 
 
-@brief.post("/runs/{run_id}/children/{seq}/stop", status_code=204)
+@short_routes.post("/runs/{run_id}/children/{seq}/stop", status_code=204)
 async def stop_child(context: Context, run_id: str, seq: Seq) -> None:
-    """Its call gives null."""
+    """Stop a child, so that its call gives null."""
     await context.runs.stop_child(run_id, seq)
 
 
-@brief.post("/runs/{run_id}/children/{seq}/restart", status_code=204)
+@short_routes.post("/runs/{run_id}/children/{seq}/restart", status_code=204)
 async def restart_child(context: Context, run_id: str, seq: Seq) -> None:
-    """It begins again from its prompt."""
+    """Make a child begin again from its prompt."""
     await context.runs.restart_child(run_id, seq)
 
 
-@brief.get("/runs/{run_id}/changes", response_model=records.ChangedFiles)
+@short_routes.get("/runs/{run_id}/changes", response_model=records.ChangedFiles)
 async def changes(context: Context, run_id: str) -> Response:
-    """What the run has changed in its workspace so far."""
+    """List what the run has changed in its workspace so far."""
     return reply(records.ChangedFiles.of(await _changes(context, run_id)))
 
 
-@brief.get(
+@short_routes.get(
     "/runs/{run_id}/patch", response_class=Response, responses={200: {"content": {"application/octet-stream": {}}}}
 )
 async def patch(context: Context, run_id: str) -> Response:
-    """The changes, for `git apply`."""
+    """Give the run's changes as a patch for `git apply`."""
     return Response((await _changes(context, run_id)).patch, media_type="application/octet-stream")
 
 
 async def _changes(context: RequestContext, run_id: str) -> Changes:
-    if (found := await context.runs.changes(run_id)) is None:
+    found = await context.runs.changes(run_id)
+    if found is None:
         raise invalid(f"run {run_id} has used no private workspace, so it has no changes")
     return found
 
 
-@brief.get("/runs/{run_id}/usage", response_model=Spend)
+@short_routes.get("/runs/{run_id}/usage", response_model=Spend)
 async def run_usage(context: Context, run_id: str) -> Response:
     return reply(await context.runs.usage(run_id))
 
 
-@brief.get("/usage", response_model=Spend)
+@short_routes.get("/usage", response_model=Spend)
 async def usage(context: Context, since: Moment = None, until: Moment = None) -> Response:
-    """Of all runs, by the times of their requests."""
+    """Add up what all runs have used. `since` and `until` select requests by their time."""
     return reply(await context.runs.usage(since=since or 0, until=math.inf if until is None else until))

@@ -26,7 +26,7 @@ def create_app(
     submit: bool = True,
     show_host_details: bool = False,
 ) -> FastAPI:
-    """The runs of an engine or a store. It starts no worker, and needs no lifespan, so it can be mounted anywhere.
+    """Build an ASGI app for the runs of an engine or a store. It starts no worker, and needs no lifespan.
 
     A request must bear `token`, and `scope` must give a name for it; at least one of the two is required. With
     `scope` it then sees that scope's runs alone, and without `show_host_details` no text that may describe the host.
@@ -45,15 +45,19 @@ def create_app(
     app = FastAPI(
         title="flowcage",
         version=version("flowcage"),
-        # These two load their code from elsewhere.
+        # FastAPI's two documentation pages would load code from other sites.
         docs_url=None,
         redoc_url=None,
         redirect_slashes=False,
         exception_handlers=replies.HANDLERS,
         generate_unique_id_function=lambda route: route.name,
     )
-    app.state.service = Service(runs, engine, max_cost, submit, redacts=scope is not None and not show_host_details)
-    app.add_middleware(Guard, token=token, find_scope=scope, hosts=host_names(hosts), public=assets.PUBLIC)
-    for router in (assets.router, routes.router, api.brief, api.lasting, api.answering):
+    service = app.state.service = Service(
+        runs, engine, max_cost, submit, redacts=scope is not None and not show_host_details
+    )
+    app.add_middleware(
+        Guard, token=token, find_scope=scope, hosts=host_names(hosts), public=assets.PUBLIC, bounds=service.bounds
+    )
+    for router in (assets.router, routes.router, api.short_routes, api.long_routes, api.answer_routes):
         app.include_router(router)
     return app

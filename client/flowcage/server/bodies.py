@@ -1,4 +1,4 @@
-"""The bodies of the API's requests and replies."""
+"""The bodies of the API's requests, and of those replies that `runs/records.py` does not have."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from flowcage.seam.results import RunSummary
 
 
 class _Request(BaseModel):
-    """An unknown key is refused, so nobody believes that they have chosen a file, a command or a limit."""
+    """A request's body. An unknown key is refused, so nobody believes that they have chosen a file or a command."""
 
     model_config = ConfigDict(extra="forbid", strict=True, use_attribute_docstrings=True)
 
@@ -63,7 +63,7 @@ class Result(RunSummary):
 
 
 class Event(BaseModel):
-    """With the fields of its `type`."""
+    """An event, which also has the fields of its `type`."""
 
     model_config = ConfigDict(extra="allow")
 

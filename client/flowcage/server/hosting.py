@@ -17,6 +17,7 @@ _LAST_SECONDS = 2
 
 @asynccontextmanager
 async def hosted(app: FastAPI, listener: socket.socket) -> AsyncIterator[None]:
+    """Serve `app` on `listener` while the block lasts."""
     config = uvicorn.Config(
         app,
         log_config=None,

@@ -1,4 +1,4 @@
-"""JSON replies, and what becomes of each error."""
+"""JSON replies, and the HTTP status of each error."""
 
 import json
 import logging
@@ -25,7 +25,7 @@ _STATUSES = {
 
 
 def encode(value: object) -> str:
-    """In ASCII, since a script's JSON may hold half a character, which neither UTF-8 nor pydantic can."""
+    """Encode as JSON in ASCII, since a script's JSON may hold a lone surrogate, which UTF-8 cannot."""
     return json.dumps(value, separators=(",", ":"), default=fields_of)
 
 

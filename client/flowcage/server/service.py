@@ -1,4 +1,4 @@
-"""What the app has, and what one request may see and take of it."""
+"""The app's shared state, each request's view of it, and the limits on concurrent requests."""
 
 import asyncio
 from collections import Counter
@@ -17,34 +17,35 @@ from flowcage.seam.spending import Usage
 from flowcage.seam.stored import StoredRun
 from flowcage.seam.turns import Turn
 from flowcage.server import redaction
-from flowcage.server.guard import SCOPE_KEY
+from flowcage.server.guard import SCOPE_KEY, Bounds
 from flowcage.server.views import Views
 
-# A worker in this process draws on the same 40 threads, and must always find one.
-_TURNS = 8
-MOST_STREAMS_OF_A_SCOPE = 32
-_MOST_STREAMS = 256
+# A worker in this process uses the same pool of 40 threads, and must always find a free one.
+_CONCURRENT_REQUESTS = 8
 
 
 @dataclass
 class Service:
+    """The state that all requests share. With `redacts`, replies hide host details."""
+
     runs: Runs
     engine: Engine | None
     max_cost: float | None
     may_submit: bool
     redacts: bool
+    bounds: Bounds = field(default_factory=Bounds)
     closing: bool = False
-    """Set it, and the streams end."""
-    turns: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_TURNS))
+    """Set when the server stops, which ends the streams."""
+    request_slots: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_CONCURRENT_REQUESTS))
     streams: Counter[str | None] = field(default_factory=Counter)
-    answering: WeakValueDictionary[str | None, asyncio.Lock] = field(default_factory=WeakValueDictionary)
+    answer_locks: WeakValueDictionary[str | None, asyncio.Lock] = field(default_factory=WeakValueDictionary)
 
     def __post_init__(self) -> None:
-        self.views = Views(redacts=self.redacts)
+        self.views = Views(self.bounds, redacts=self.redacts)
 
 
 class RequestContext:
-    """A request that has passed the guard. All that it reads comes through its own `runs`."""
+    """A request that has passed the guard. It reads only through its own `runs`, which is confined to its scope."""
 
     def __init__(self, request: Request) -> None:
         self.service: Service = request.app.state.service
@@ -66,6 +67,7 @@ class RequestContext:
         return run
 
     async def costs(self, page: RunPage) -> list[tuple[StoredRun, Usage]]:
+        """Pair each run of a page with what it has used."""
         return [(self.shown(run), await self.runs.total_usage(run)) for run in page]
 
     async def transcript(self, run_id: str, seq: int) -> tuple[Turn, ...]:
@@ -87,20 +89,20 @@ async def _context(request: Request) -> RequestContext:
 Context = Annotated[RequestContext, Depends(_context)]
 
 
-async def _take_a_turn(context: Context) -> AsyncIterator[None]:
-    async with context.service.turns:
+async def _hold_a_slot(context: Context) -> AsyncIterator[None]:
+    async with context.service.request_slots:
         yield
 
 
-async def _answer_in_turn(context: Context) -> AsyncIterator[None]:
-    """The check against a schema may take long, so an answer keeps only its own scope's waiting."""
-    async with context.service.answering.setdefault(context.scope, asyncio.Lock()):
+async def _hold_the_answer_lock(context: Context) -> AsyncIterator[None]:
+    """Take one answer at a time for each scope, so that a slow check against a schema delays no other scope."""
+    async with context.service.answer_locks.setdefault(context.scope, asyncio.Lock()):
         yield
 
 
 async def _hold_a_stream(context: Context) -> AsyncIterator[None]:
-    streams = context.service.streams
-    if streams[context.scope] >= MOST_STREAMS_OF_A_SCOPE or streams.total() >= _MOST_STREAMS:
+    streams, bounds = context.service.streams, context.service.bounds
+    if streams[context.scope] >= bounds.streams_per_scope or streams.total() >= bounds.streams:
         raise HTTPException(429, "too many streams and waits are open; close one", {"retry-after": "1"})
     streams += Counter([context.scope])
     try:
@@ -109,7 +111,7 @@ async def _hold_a_stream(context: Context) -> AsyncIterator[None]:
         streams -= Counter([context.scope])
 
 
-# A turn ends before the reply is sent, so that a client which reads slowly holds none.
-BRIEF = Depends(_take_a_turn, scope="function")
-ANSWERING = Depends(_answer_in_turn, scope="function")
-LASTING = Depends(_hold_a_stream)
+# With `scope="function"` a slot is freed before the reply is sent, so a client that reads slowly holds none.
+SHORT_REQUEST = Depends(_hold_a_slot, scope="function")
+ANSWER_REQUEST = Depends(_hold_the_answer_lock, scope="function")
+LONG_REQUEST = Depends(_hold_a_stream)

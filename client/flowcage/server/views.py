@@ -14,17 +14,18 @@ from flowcage.runs.view import RunView
 from flowcage.runs.waiting import is_over
 from flowcage.seam.stored import StoredRun
 from flowcage.server import redaction
+from flowcage.server.guard import Bounds
 
 _RUNS_KEPT = 16
 _LOG_LINES = 200
-EVENTS_WORTH_WAITING_FOR = 4000
 _EVENTS_IN_A_STEP = 30_000
 # Adding up a run's charges may take at most this share of the time.
 _SPEND_SHARE = 0.05
 
 
 class Views:
-    def __init__(self, *, redacts: bool) -> None:
+    def __init__(self, bounds: Bounds, *, redacts: bool) -> None:
+        self._bounds = bounds
         self._entry_for = lru_cache(_RUNS_KEPT)(lambda run_id: _CachedView(redacts))
 
     @asynccontextmanager
@@ -42,7 +43,7 @@ class Views:
             entry.reset_if_outdated(run, last_event)
             if in_steps:
                 await entry.read_a_step(runs, run)
-            if in_steps and last_event - entry.last_event > EVENTS_WORTH_WAITING_FOR:
+            if in_steps and last_event - entry.last_event > self._bounds.events_before_first_page:
                 contents = await entry.outline(runs, run, RunView())
                 contents.share_read = entry.last_event / last_event
                 yield contents

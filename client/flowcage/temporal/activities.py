@@ -1,4 +1,4 @@
-"""What the workflow asks of an engine. All that these return or raise goes into Temporal's history."""
+"""The workflow's activities. All that they return or raise goes into Temporal's history."""
 
 import asyncio
 import logging
@@ -16,7 +16,7 @@ from flowcage.seam.errors import ErrorCode, WorkflowError, describe
 from flowcage.temporal.signals import SignalSender
 from flowcage.temporal.workflow import ADVANCE, CANCEL, AdvanceResult
 
-# Temporal's SDK sends only as many as the timeout needs.
+# Temporal's SDK throttles heartbeats, and sends only as many as the timeout needs.
 _HEARTBEAT_SECONDS = 0.5
 
 
@@ -29,7 +29,7 @@ class Activities:
 
     @activity.defn(name=ADVANCE)
     async def advance(self, run_id: str) -> AdvanceResult:
-        """Until the run ends or is suspended. However Temporal stops the activity, the run is drained and kept."""
+        """Serve a run until it ends or is suspended. If Temporal stops the activity, the run is drained and kept."""
         with _heartbeats(), _only_codes(run_id):
             if (await self._runs.get(run_id)).id != run_id:
                 raise WorkflowError(ErrorCode.RUN_NOT_FOUND, f"{run_id} is only the beginning of a run's id")
@@ -40,7 +40,7 @@ class Activities:
         if run.status in WAITING and not needs_a_worker(run):
             self._signals.fell_asleep(run_id, run.wakes_at)
             return AdvanceResult(run.status, wakes_in=run.wakes_at and max(0.001, run.wakes_at - time.time()))
-        # A retry adds nothing to the history, and frees the slot meanwhile.
+        # Raising makes Temporal retry, which adds nothing to the history and frees the slot meanwhile.
         why = "its scope has all the runs that it may, or see the worker's log"
         why = why if run.status in WAITING else "another process has it, or had it a moment ago"
         raise ApplicationError(f"not now: {why}", type="NOT_NOW", category=ApplicationErrorCategory.BENIGN)
@@ -67,7 +67,7 @@ def _heartbeats() -> Iterator[None]:
 
 @contextmanager
 def _only_codes(run_id: str) -> Iterator[None]:
-    """An error's text may quote a run, so it goes to the log alone."""
+    """Pass on only an error's code. Its text may quote a run, so it goes to the log alone."""
     try:
         yield
     except Exception as error:

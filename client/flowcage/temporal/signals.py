@@ -1,4 +1,4 @@
-"""Signals the workflow of a waiting run that was answered, unpaused or ended in the store, by whatever process."""
+"""Signalling the workflow of a waiting run that any process has answered, unpaused or ended in the store."""
 
 import logging
 import math
@@ -19,7 +19,7 @@ _AWAKE = -math.inf
 
 
 class SignalSender:
-    """Every worker has one, and each signals: none can know that another has."""
+    """Watches the store and sends the signals. Every worker has one, since none can know that another has sent them."""
 
     def __init__(self, client: Client, runs: Runs) -> None:
         self._client = client
@@ -29,7 +29,7 @@ class SignalSender:
         self._unsent: set[str] = set()
 
     def fell_asleep(self, run_id: str, until: float | None) -> None:
-        """It may be over before the next look, which would then see no change."""
+        """Note a run that has begun to wait. It may wake before the next look, which would then see no change."""
         self._asleep[run_id] = until
 
     async def watch(self) -> None:

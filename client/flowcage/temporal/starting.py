@@ -50,7 +50,7 @@ async def execute_run(
     heartbeat_seconds: float = 30,
     **options: Any,
 ) -> int | None:
-    """In a workflow: drive a submitted run to its end, as a child, and give the number of its losses, if any.
+    """Run a submitted run to its end as a child of the calling workflow, and give its number of losses, if any.
 
     `options` go to `execute_child_workflow`.
     """
@@ -80,6 +80,7 @@ def _order(run_id: str, heartbeat_seconds: float) -> RunOrder:
 
 
 def _by_scope(priority: Priority, scope: str | None) -> Priority:
+    """Use the scope as the fairness key, unless the caller has chosen one."""
     if scope is None or priority.fairness_key:
         return priority
     name = str(scope).encode(errors="backslashreplace")

@@ -32,7 +32,7 @@ def as_worker(
     keep_days: float | None = None,
     **options: Any,
 ) -> Worker:
-    """In place of `engine.work()`, whose settings it has. `options` go to Temporal's `Worker`."""
+    """Build a Temporal worker to use in place of `engine.work()`. `options` go to Temporal's `Worker`."""
     if not (isinstance(task_queue, str) and task_queue):
         raise invalid(f"a task queue's name is a non-empty string, not {task_queue!r}")
     runs = engine.runs()
@@ -58,7 +58,7 @@ def as_worker(
         workflow_runner=_importing_flowcage_once,
         run_context=working,
     )
-    # The runs that have no sandbox yet belong in Temporal's queue, where they are ordered and any worker can have them.
+    # Runs that have no sandbox yet should wait in Temporal's queue, which orders them and offers them to any worker.
     options.setdefault("disable_eager_activity_execution", True)
     if "tuner" not in options:
         options.setdefault("max_concurrent_activities", engine.limits.max_concurrent_runs)
@@ -66,7 +66,7 @@ def as_worker(
 
 
 async def connect() -> Client:
-    """To where Temporal's own variables and `temporal.toml` say."""
+    """Connect to the server that Temporal's own environment variables or `temporal.toml` name."""
     try:
         settings = ClientConfig.load_client_connect_config()
         if not settings.get("target_host"):
@@ -80,7 +80,7 @@ async def connect() -> Client:
 
 
 def _importing_flowcage_once(runner: WorkflowRunner | None) -> WorkflowRunner:
-    """Temporal's own sandbox would import the engine and gRPC again for every workflow."""
+    """Exempt flowcage from Temporal's sandbox, which would import the engine and gRPC again for every workflow."""
     runner = runner or SandboxedWorkflowRunner()
     if isinstance(runner, SandboxedWorkflowRunner):
         return dataclasses.replace(runner, restrictions=runner.restrictions.with_passthrough_modules("flowcage"))

@@ -10,9 +10,10 @@ from temporalio.common import RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError
 
 ADVANCE, CANCEL, WAKE = "flowcage.advance", "flowcage.cancel", "wake"
-# A wake is a worker's signal, and is lost if none was up. So a waiting run is looked at this often regardless.
+# Workers send the wake signal, so it is lost if none is up. A waiting run is therefore also checked this often.
 _RECHECK_SECONDS = 3600
-# For ever: the store gives up on a run that kills its workers, and knows whether it got any further meanwhile.
+# There is no limit on retries. The store gives up on a run that kills its workers, since it knows whether the run got
+# further.
 _RETRIES = RetryPolicy(maximum_interval=timedelta(seconds=10))
 # Temporal needs some limit. The heartbeat finds dead workers, and `run_timeout_ms` bounds a run.
 _LONGEST_ADVANCE = timedelta(days=365)
@@ -26,7 +27,7 @@ class RunOrder:
 
 @dataclass(frozen=True)
 class AdvanceResult:
-    """A run that has ended, or waits."""
+    """The state of a run that has ended or is waiting."""
 
     status: str
     error_code: str | None = None
@@ -45,19 +46,22 @@ class RunWorkflow:
 
     @workflow.signal(name=WAKE)
     def wake(self) -> None:
-        """Says only that the store is worth another look, so one too many does no harm."""
+        """Make the workflow look at the store again. One signal too many does no harm."""
         self._woken = True
 
     @workflow.run
     async def run(self, order: RunOrder) -> int | None:
-        """Gives the number of calls and items that the run lost, or `None` if it lost nothing."""
-        if workflow.info().workflow_id != (expected := workflow_id(order.run_id)):
+        """Serve the run to its end. Returns how many calls and items it lost, or `None` if it lost nothing."""
+        expected = workflow_id(order.run_id)
+        if workflow.info().workflow_id != expected:
             message = f"the workflow's id must be {expected}, or no answer would wake it"
             raise ApplicationError(message, type="INVALID_ARGUMENT", non_retryable=True)
-        while (state := await self._advance(order)).status in ("queued", "suspended"):
+        state = await self._advance(order)
+        while state.status in ("queued", "suspended"):
             await self._sleep(order, state.wakes_in)
             if workflow.info().is_continue_as_new_suggested():
                 workflow.continue_as_new(order)
+            state = await self._advance(order)
         if state.status != "completed":
             message = f"run {order.run_id} ended as {state.status}; `flowcage show {order.run_id}` says why"
             raise ApplicationError(message, type=state.error_code or "SCRIPT_ERROR", non_retryable=True)
@@ -83,7 +87,7 @@ class RunWorkflow:
                 await advancing
             raise
         except ActivityError as error:
-            # So that a caller finds every code in the same place.
+            # The cause is raised, so that a caller finds every error's code in the same place.
             raise error.cause or error from None
 
     async def _sleep(self, order: RunOrder, seconds: float | None) -> None:
@@ -97,6 +101,9 @@ class RunWorkflow:
 
 
 async def _cancel(order: RunOrder) -> None:
-    """Through the store, since an activity hears of a cancel only with a heartbeat. Local, so it needs no free slot."""
+    """Cancel the run in the store, since an activity hears of a cancel only at a heartbeat.
+
+    It is a local activity, so that it needs no free slot.
+    """
     timeout = timedelta(seconds=30)
     await workflow.execute_local_activity(CANCEL, order.run_id, start_to_close_timeout=timeout, retry_policy=_RETRIES)

@@ -1,4 +1,4 @@
-"""For testing code that runs workflows. See docs/testing.md."""
+"""Helpers for testing code that runs workflows. See docs/testing.md."""
 
 from typing import TYPE_CHECKING, Any
 

@@ -28,7 +28,8 @@ class RunnerContainer(DockerContainer):
             raise ValueError("a RunnerContainer's settings are fixed; use a DockerContainer to choose your own")
         client = self.get_docker_client().client
         with explained("start the container"):
-            verify_daemon(info := client.info())
+            info = client.info()
+            verify_daemon(info)
             self._config = adapted(self._config, info)
             created = client.api.create_container_from_config(self._config, self._name)
             self._container = client.containers.get(created["Id"])

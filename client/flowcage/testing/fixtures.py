@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 @pytest.fixture
 def flowcage_provider() -> ScriptedProvider:
-    """Has no reply until the test adds some to its `replies`."""
+    """A `ScriptedProvider`, which has no reply until the test adds some to its `replies`."""
     return ScriptedProvider()
 
 
@@ -37,7 +37,7 @@ def flowcage_limits() -> Limits:
 
 @pytest.fixture
 def flowcage_sandbox() -> Sandbox:
-    """With a pool, as an engine has by default."""
+    """A Docker sandbox with one warm container, as an engine has by default."""
     return DockerSandbox(warm=1)
 
 
@@ -59,13 +59,13 @@ async def flowcage_engine(
 
 @pytest.fixture
 def flowcage_store(tmp_path_factory: pytest.TempPathFactory) -> RunStore:
-    """Empty, and apart from `tmp_path`, which a test may use as a workspace."""
+    """An empty store. It is outside `tmp_path`, which a test may use as a workspace."""
     return RunStore(tmp_path_factory.mktemp("flowcage-store"))
 
 
 @pytest.fixture
 def flowcage_model_server() -> Iterator[ModelServer]:
-    """Echoes each prompt until the test sets its `handler`."""
+    """A running `ModelServer`, which echoes each prompt until the test sets its `handler`."""
     with ModelServer() as server:
         yield server
 

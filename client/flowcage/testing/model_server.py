@@ -111,7 +111,7 @@ def _text(content: str | list[Json]) -> str:
 
 
 def in_turn(*replies: Answer) -> Callable[[Request], Answer]:
-    """A handler that gives each of `replies` once, in order."""
+    """Make a handler that gives each of `replies` once, in order."""
     remaining = iter(replies)
     return lambda request: next(remaining)
 
@@ -160,7 +160,7 @@ class _Connection(BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
 
     def log_message(self, format: str, *args: object) -> None:
-        """Quiet: `requests` is the log."""
+        """Log nothing, since `ModelServer.requests` has every request."""
 
     def handle(self) -> None:
         self.server.connections.add(self.connection)
@@ -234,6 +234,6 @@ class _Connection(BaseHTTPRequestHandler):
 
 
 def events_of(request: Request, reply: Reply) -> list[str]:
-    """The stream of `reply`, for a handler that sends it as a `Raw`."""
+    """Give the events that stream `reply`, for a handler that sends them as a `Raw`."""
     build, stream = APIS[request.path]
     return list(stream(build(request.model, reply)))

@@ -9,7 +9,7 @@ _TYPES = [kind.model_fields["type"].default for kind in get_args(Event) if kind 
 
 
 class EventRecorder:
-    """Subscribe it to an engine. A type may be given as `"workflow/log"` or as `"log"`."""
+    """A listener that keeps every event. Its methods take a type as `"workflow/log"` or as `"log"`."""
 
     def __init__(self) -> None:
         self.events: list[Event] = []
@@ -18,11 +18,12 @@ class EventRecorder:
     def __call__(self, event: Event) -> None:
         self.events.append(event)
         while self._waiters:
-            if not (waiter := self._waiters.pop()).done():
+            waiter = self._waiters.pop()
+            if not waiter.done():
                 waiter.set_result(None)
 
     def of(self, type: str, **fields: Any) -> list[Any]:
-        """The events of this type whose fields have these values."""
+        """List the events of this type whose fields have these values."""
         wanted = "workflow/" + type.removeprefix("workflow/")
         if wanted not in _TYPES:
             raise ValueError(f"no event has the type {type!r}; there are: {', '.join(_TYPES)}")
@@ -34,13 +35,13 @@ class EventRecorder:
 
     async def wait_for(self, type: str, *, count: int = 1, **fields: Any) -> Any:
         """Wait until there are `count` such events, past ones included, and return the last of them."""
-        while len(found := self.of(type, **fields)) < count:
+        while len(self.of(type, **fields)) < count:
             self._waiters.append(asyncio.get_running_loop().create_future())
             await self._waiters[-1]
-        return found[count - 1]
+        return self.of(type, **fields)[count - 1]
 
     def assert_paired(self) -> None:
-        """Every run began first and ended last, once, and every child that started has ended, once."""
+        """Assert that every run began and ended once, and that every child that started has ended once."""
         running: dict[str, set[int]] = {}
         for event in self.events:
             run_id = event.run.id

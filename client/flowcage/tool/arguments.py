@@ -21,12 +21,12 @@ _FAULTS_SHOWN = 10
 
 
 def parameters(properties: dict[str, dict[str, Any]], required: list[str]) -> dict[str, Any]:
-    """An input schema. It stays flat, since some model APIs refuse `anyOf` at the root."""
+    """Build an input schema. It stays flat, since some model APIs refuse `anyOf` at the root."""
     return {"type": "object", "properties": properties, "required": required, "additionalProperties": False}
 
 
 def decoded(value: Any) -> Any:
-    """What `value` spells if it is JSON text, else `value` itself."""
+    """Parse `value` if it is JSON text, and otherwise return it unchanged."""
     try:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):
@@ -34,7 +34,10 @@ def decoded(value: Any) -> Any:
 
 
 def checked_arguments(arguments: Mapping[str, Any] | str, schema: dict[str, Any]) -> dict[str, Any]:
-    """`arguments` with JSON text decoded and blanks left out, as models send both. Reports all faults at once."""
+    """Check a call's arguments, and report all faults at once.
+
+    Models send JSON as text and blanks for unused parameters, so the first is decoded and the second left out.
+    """
     given = decoded(arguments)
     if not isinstance(given, Mapping):
         raise invalid(f"the arguments must be one JSON object, not {_kind(given)}")
@@ -52,7 +55,7 @@ def checked_arguments(arguments: Mapping[str, Any] | str, schema: dict[str, Any]
 
 
 def _is_blank(value: Any, rules: dict[str, Any]) -> bool:
-    """Some models fill in every parameter, and say "none" with an empty value."""
+    """Whether a value is empty. Some models fill in every parameter, and mean "none" by an empty value."""
     if isinstance(value, dict) and "required" in rules:
         return not value or (value.keys() >= set(rules["required"]) and not any(value.values()))
     return value is None or (isinstance(value, str) and not value.strip())
@@ -70,7 +73,8 @@ def _typed(value: Any, rules: dict[str, Any]) -> Any:
 
 
 def _faults(key: str, value: Any, rules: dict[str, Any]) -> Iterator[str]:
-    if "type" in rules and type(value) is not (wanted := _TYPES[rules["type"]]):
+    wanted = _TYPES[rules["type"]] if "type" in rules else None
+    if wanted is not None and type(value) is not wanted:
         wrap = ' (wrap it: {"items": [...]})' if wanted is dict and isinstance(value, list) else ""
         yield f"{key} must be {_WORDS[wanted]}, not {_kind(value)}{wrap}"
     elif "minimum" in rules and value < rules["minimum"]:

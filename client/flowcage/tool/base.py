@@ -1,4 +1,4 @@
-"""What every tool is, to the framework that offers it to a model."""
+"""The base class of tools, and the form of their results."""
 
 import json
 import re
@@ -14,7 +14,7 @@ from flowcage.tool.arguments import checked_arguments
 
 OnProgress = Callable[[str], Awaitable[object]]
 ERROR_LENGTH = 4000
-# An answer's fixed words take some of this. A lower max_result_chars bounds only the value.
+# The least room for a whole answer, whose fixed words need some. A lower max_result_chars cuts only the value.
 LEAST_ROOM = 1000
 # Model APIs allow 64 characters, and a companion's suffix takes 7.
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,57}")
@@ -25,7 +25,7 @@ class ToolResult:
     text: str
     """What to show the model."""
     data: dict[str, Any]
-    """The same facts as JSON, and no more of them: some clients show a model this instead of the text."""
+    """The same facts as JSON, and no others, since some clients show a model this instead of the text."""
     is_error: bool = False
     value: Any = field(default=None, repr=False)
     """A completed run's whole value, however little of it the model is shown."""
@@ -44,7 +44,7 @@ class Tool(ABC):
     """The longest answer that it gives, if the host has chosen that."""
 
     def title(self, arguments: Mapping[str, Any] | str) -> str:
-        """One line for the card of a call. The arguments may be incomplete or invalid."""
+        """Give one line for a client to show for a call. The arguments may be incomplete or invalid."""
         return self.name
 
     async def call(
@@ -69,11 +69,11 @@ class Tool(ABC):
 
     @abstractmethod
     async def _answer(self, arguments: dict[str, Any], parent: Any, on_progress: OnProgress | None) -> ToolResult:
-        """`arguments` fit `input_schema`. A `WorkflowError` becomes a tool error."""
+        """Answer a call whose `arguments` fit `input_schema`. A `WorkflowError` becomes a tool error."""
 
 
 def _shortened(error: ToolResult, room: int) -> ToolResult:
-    """Its text is its notes, of which the longest are cut."""
+    """Cut an error's longest notes until it fits in `room`. Its text is those notes, joined."""
 
     def within(length: int) -> ToolResult:
         notes = [clip(note, length) for note in error.data["notes"]]
@@ -86,12 +86,12 @@ def _shortened(error: ToolResult, room: int) -> ToolResult:
 
 
 def size_of(result: ToolResult) -> int:
-    """In the longer of its two forms. A client counts UTF-16 units, and may escape all that is not ASCII."""
+    """Measure the longer of a result's two forms. A client counts UTF-16 units, and may escape all but ASCII."""
     return max(len(result.text.encode("utf-16-le", "replace")) // 2, len(json.dumps(result.data)))
 
 
 def advice(code: ErrorCode | None) -> str:
-    """What a model should do, where the error's own message is addressed to a person."""
+    """Tell a model what to do about an error, whose own message is written for a person."""
     match code:
         case ErrorCode.SCRIPT_PARSE | ErrorCode.META_INVALID:
             return "Correct this and call again."
@@ -118,7 +118,7 @@ def checked_name(name: str) -> str:
 
 
 def with_companions(tools: Iterable[Tool]) -> dict[str, Tool]:
-    """All that an adapter must offer, by name."""
+    """Collect the tools that an adapter must offer, companions included, by name."""
     named: dict[str, Tool] = {}
     for tool in tools:
         for offered in (tool, *tool.companions):

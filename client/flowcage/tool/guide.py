@@ -10,7 +10,7 @@ from flowcage.seam.limits import Limits, slot_count
 from flowcage.seam.text import clip, well_formed
 from flowcage.tool.arguments import parameters
 
-# Claude Code cuts a tool's description here. It leaves those of the parameters whole.
+# Claude Code cuts a tool's description at this length, but leaves those of its parameters whole.
 _DESCRIPTION_BYTES = 2048
 _SAVED_LISTED = 100
 
@@ -147,11 +147,14 @@ class Guide:
 
     @property
     def _takes_name(self) -> bool:
-        """Also with none saved yet, since one may be saved later, unless `script` could then no longer be required."""
+        """Whether the tool has the parameter `name`.
+
+        It has even with no workflow saved yet, since one may be saved later, unless that alone makes `script` optional.
+        """
         return self.has_header and bool(self.saved or self.result_tool)
 
     def _laid_out(self) -> tuple[str, list[str]]:
-        """The description, and the facts that it has no room for. It always holds what a valid script needs."""
+        """Give the description, and the facts that do not fit in it. What a valid script needs always fits."""
         options = ", ".join(sorted(self.dialect.options))
         schemas = _FULL_SCHEMAS if self.dialect.full_schemas else _SUBSET
         lines = [self._opening(), _HOOKS.format(options=options) + (_SH if self.has_workspace else ""), schemas]

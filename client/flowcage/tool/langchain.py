@@ -8,7 +8,10 @@ from flowcage.tool.base import Tool, with_companions
 
 
 def as_tools(*tools: Tool) -> list[BaseTool]:
-    """For `create_agent(tools=...)`, companions included. They are async only: use `ainvoke` or `astream`."""
+    """Adapt tools and their companions for `create_agent(tools=...)`.
+
+    They are async only: use `ainvoke` or `astream`.
+    """
     return [_adapt(tool) for tool in with_companions(tools).values()]
 
 

@@ -21,7 +21,7 @@ _CLAUDE_CODE_CHARS = 50_000
 
 
 def as_server(*tools: Tool) -> Server[Any]:
-    """A server for any transport, companions included. The usage policies are its instructions."""
+    """Build an MCP server for tools and their companions. Their usage policies are its instructions."""
     offered = with_companions(tools)
 
     async def list_tools(context: ServerRequestContext[Any], params: object) -> types.ListToolsResult:
@@ -55,9 +55,12 @@ def as_server(*tools: Tool) -> Server[Any]:
 async def _while_connected(
     context: ServerRequestContext[Any], answering: Coroutine[Any, Any, ToolResult]
 ) -> ToolResult:
-    """Protocols before 2026 keep a call going when its HTTP client has gone, though nobody can get the answer."""
+    """Await the answer, but cancel it if the HTTP client disconnects.
+
+    Versions of MCP before 2026 keep such a call going, though nobody can get its answer.
+    """
     request = context.request
-    # Only a server with an event store can close a stream, and there the client may come back for the answer.
+    # Only a server with an event store has `close_sse_stream`, and there the client may come back for the answer.
     if not isinstance(request, Request) or context.close_sse_stream is not None:
         return await answering
     with anyio.CancelScope() as scope:

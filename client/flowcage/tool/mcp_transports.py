@@ -20,7 +20,7 @@ TOKEN_VARIABLE = "FLOWCAGE_MCP_TOKEN"
 
 
 async def serve_stdio(server: Server[Any]) -> None:
-    """Until stdin closes. Meanwhile, whatever else is written to stdout goes to stderr."""
+    """Serve until stdin closes. Meanwhile, anything else that is written to stdout goes to stderr."""
     try:
         async with stdio_server() as (reader, writer):
             await server.run(reader, writer, server.create_initialization_options())
@@ -36,7 +36,7 @@ def _report_unless_broken_pipe(unraisable: "sys.UnraisableHookArgs") -> None:
 
 
 class HttpListener:
-    """Checks `address`, which is `[HOST:]PORT`, and binds it. Every request must bear `token`."""
+    """Serves MCP over HTTP at `address`, which is `[IP:]PORT` and is bound at once. Each request needs `token`."""
 
     def __init__(self, address: str, token: str) -> None:
         check_token(token, TOKEN_VARIABLE)
@@ -46,9 +46,9 @@ class HttpListener:
         self.url = f"http://{place.host}:{self._socket.getsockname()[1]}/mcp"
 
     async def serve(self, server: Server[Any]) -> None:
-        """Until cancelled."""
+        """Serve until cancelled."""
         security = TransportSecuritySettings(
-            # A page that rebinds its name to this address has no token, and a proxy passes on a name of its own.
+            # The token already stops DNS rebinding, and a proxy may pass on any Host.
             validate_host=False,
             allowed_origins=[f"http://{host}{port}" for host in LOOPBACK for port in ("", ":*")],
         )
@@ -57,7 +57,7 @@ class HttpListener:
 
 
 def _behind_token(app: ASGIApp, token: str) -> ASGIApp:
-    """The SDK's own check needs an OAuth issuer to point clients to, and a shared secret has none."""
+    """Require a bearer token. The MCP SDK's own check needs an OAuth issuer, and a shared secret has none."""
 
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http" and not bears(Headers(scope=scope).get("authorization", ""), token):

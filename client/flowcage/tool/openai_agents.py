@@ -9,7 +9,7 @@ from flowcage.tool.base import Tool, with_companions
 
 
 def as_tools(*tools: Tool) -> list[agents.Tool]:
-    """For `Agent(tools=...)`, companions included. A child's `parent` is the call's `ToolContext`."""
+    """Adapt tools and their companions for `Agent(tools=...)`. A child's `parent` is the call's `ToolContext`."""
     return [_adapt(tool) for tool in with_companions(tools).values()]
 
 

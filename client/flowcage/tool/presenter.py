@@ -1,4 +1,4 @@
-"""The state of a run, as the result of a tool call."""
+"""Turning the state of a run into the result of a tool call."""
 
 import json
 from bisect import bisect_right
@@ -21,7 +21,7 @@ from flowcage.tool.base import ERROR_LENGTH, LEAST_ROOM, ToolResult, advice, siz
 
 # MCP's libraries refuse JSON nested about as deep as a script may return it.
 _DEEPEST_DATA = 64
-# Values times depth. Indenting could otherwise turn 1 MB of nested lists into 200 MB of spaces.
+# The limit on values times depth. Indenting could otherwise turn 1 MB of nested lists into 200 MB of spaces.
 _MOST_INDENTS = 4_000_000
 _LOG_LINE_LENGTH = 1000
 _QUESTIONS_SHOWN = 10
@@ -36,6 +36,7 @@ class Presenter:
     async def settled(
         self, run_id: str, name: str, summary: RunSummary, value: Any, view: RunView, offset: int = 0
     ) -> ToolResult:
+        """Present a run that has ended, with as much of its value from `offset` on as fits."""
         if summary.stop_reason != "completed":
             return self._stopped(run_id, name, summary, view)
         whole, fits_data = await anyio.to_thread.run_sync(_spell, value)
@@ -64,7 +65,8 @@ class Presenter:
 
         def longest_that_fits() -> ToolResult:
             ends = range(offset + 1, min(len(whole), offset + self.max_chars) + 1)
-            if size_of(longest := up_to(ends[-1])) <= self._room:
+            longest = up_to(ends[-1])
+            if size_of(longest) <= self._room:
                 return longest
             fitting = bisect_right(ends[:-1], self._room, key=lambda end: size_of(up_to(end)))
             return up_to(ends[max(0, fitting - 1)])
@@ -73,11 +75,11 @@ class Presenter:
 
     @property
     def _room(self) -> int:
-        """For a whole answer."""
+        """The most characters of a whole answer."""
         return max(self.max_chars, LEAST_ROOM)
 
     def _fitted(self, notes: list[str]) -> list[str]:
-        """As many of `notes` as leave most of the room to the rest."""
+        """Keep as many of `notes` as leave most of the room for the rest of the answer."""
         room = max(self.max_chars // 3, LEAST_ROOM // 2)
         sizes = list(accumulate(len(json.dumps(note)) + 2 for note in notes))
         kept = bisect_right(sizes, room)
@@ -92,7 +94,7 @@ class Presenter:
         )
 
     def suspended(self, run_id: str, name: str, view: RunView) -> ToolResult:
-        """It may have gone on again by now."""
+        """Present a run that was suspended or left. It may have gone on again by now."""
         state = SUSPENDED_FOR[view.latest.suspension.reason] if view.latest.suspension else "going on"
         return self.waiting(run_id, name, "suspended", state, list(view.latest.questions.values()))
 
@@ -180,7 +182,7 @@ def _how_to_resume(run_id: str) -> str:
 
 
 def _spell(value: Any) -> tuple[str, bool]:
-    """`value` as text that can be encoded, and whether any JSON library would also carry it as a value."""
+    """Give `value` as text that can be encoded, and whether every JSON library could also carry it as a value."""
     compact = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
     # A lone surrogate becomes its JSON escape.
     encoded = compact.encode(errors="backslashreplace")

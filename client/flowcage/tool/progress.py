@@ -43,13 +43,13 @@ def _counts(statuses: Counter[CallStatus]) -> str:
     return f"{done} done, {statuses['failed']} failed, {statuses['running']} running{queued}"
 
 
-async def see_through(
+async def run_to_the_end(
     engine: Engine, starting: Awaitable[Run], on_progress: OnProgress | None
 ) -> tuple[Run, RunResult | None, RunView]:
-    """Wait for a run to start and settle. It is disposed however this ends.
+    """Start a run and wait for its result. The run is disposed however this ends, unless it goes on.
 
-    A run that is suspended for something other than its own timer has no result yet, and goes to the background.
-    Nor has one that the engine has left to another worker.
+    The result is `None` if the run is suspended for something other than its own timer, and so goes to the background,
+    or if the engine has left it to another worker.
     """
     view, changed, waiting = RunView(log_lines=LOG_LINES), asyncio.Event(), asyncio.Event()
 
@@ -63,7 +63,7 @@ async def see_through(
     async with AsyncExitStack() as owning:
         run = await owning.enter_async_context(await starting)
         with ExitStack() as undo:
-            # Only the start is missed: the script begins once this task has yielded.
+            # The listener misses only the start event, since the script begins once this task has yielded.
             undo.callback(engine.subscribe(listen))
             if on_progress is not None:
                 heading = f"{one_line(run.meta.name, 80)} ({run.id})"
@@ -72,21 +72,25 @@ async def see_through(
                 owning.pop_all()
                 keep_in_background(run)
                 return run, None, view
-    # Asked again, for what children reported while they were disposed.
+    # The result is read again, since children may have reported more usage while they were disposed.
     result = await run.result()
     return run, None if result.stop_reason == "left" else result, view
 
 
 def keep_in_background(run: Run) -> None:
+    """Let a run go on, and dispose it when it ends."""
+
     async def dispose_when_settled() -> None:
         async with run:
             await run.result()
 
-    _background.add(task := asyncio.create_task(dispose_when_settled()))
+    task = asyncio.create_task(dispose_when_settled())
+    _background.add(task)
     task.add_done_callback(_background.discard)
 
 
 async def _settles(run: Run, waiting: asyncio.Event) -> bool:
+    """Wait until the run has a result or `waiting` is set, and return whether it has one."""
     settled, suspended = asyncio.create_task(run.result()), asyncio.create_task(waiting.wait())
     try:
         await asyncio.wait([settled, suspended], return_when=asyncio.FIRST_COMPLETED)
@@ -100,7 +104,7 @@ async def _settles(run: Run, waiting: asyncio.Event) -> bool:
 
 
 async def _report(heading: str, view: RunView, changed: asyncio.Event, on_progress: OnProgress) -> None:
-    """A slow receiver gets fewer reports, and never holds up the run."""
+    """Send a line of progress whenever the run changes. A slow receiver gets fewer, and never holds up the run."""
     try:
         while True:
             changed.clear()

@@ -8,7 +8,7 @@ from flowcage.tool.base import Tool, with_companions
 
 
 def as_tools(*tools: Tool) -> list[pydantic_ai.Tool[Any]]:
-    """For `Agent(tools=...)`, companions included. A child's `parent` is the call's `RunContext`."""
+    """Adapt tools and their companions for `Agent(tools=...)`. A child's `parent` is the call's `RunContext`."""
     return [_adapt(tool) for tool in with_companions(tools).values()]
 
 
@@ -16,7 +16,7 @@ def _adapt(tool: Tool) -> pydantic_ai.Tool[Any]:
     async def call(context: pydantic_ai.RunContext[Any], /, **arguments: Any) -> str:
         result = await tool.call(arguments, parent=context)
         if result.is_error:
-            # Not ModelRetry, which by default ends the parent's run at its second mistake.
+            # ModelRetry would, by default, end the parent's run at its second mistake.
             raise pydantic_ai.ToolFailed(result.text)
         return result.text
 

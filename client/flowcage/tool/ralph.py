@@ -14,7 +14,7 @@ from flowcage.seam.text import encodable, well_formed
 from flowcage.tool.arguments import parameters
 from flowcage.tool.base import OnProgress, Tool, ToolResult, advice, checked_name
 from flowcage.tool.presenter import Presenter
-from flowcage.tool.progress import see_through
+from flowcage.tool.progress import run_to_the_end
 
 _MOST_ROUNDS = 256
 _MOST_CHARS = 16_384
@@ -79,7 +79,7 @@ class RalphTool(Tool):
             budget=self._budget,
             max_cost=self._max_cost,
         )
-        run, result, view = await see_through(self._engine, starting, on_progress)
+        run, result, view = await run_to_the_end(self._engine, starting, on_progress)
         if result is None:
             return Presenter(_MOST_CHARS, None).suspended(run.id, run.meta.name, view)
         return _present(run.id, result)

@@ -21,9 +21,9 @@ from flowcage.tool.base import OnProgress, Tool, ToolResult, checked_name
 from flowcage.tool.companions import CancelTool, ResultTool, find_own_run
 from flowcage.tool.guide import Guide
 from flowcage.tool.presenter import Presenter
-from flowcage.tool.progress import keep_in_background, see_through
+from flowcage.tool.progress import keep_in_background, run_to_the_end
 
-# Guesses, for a title or a message only. The header is really found and read in the sandbox.
+# These patterns only guess, for a title or a message. The header is really parsed in the sandbox.
 _HEADER = re.compile(r"export\s+const\s+meta\b")
 _HEADER_NAME = re.compile(_HEADER.pattern + r""".{0,2000}?\bname["']?\s*:\s*(["'`])(.{1,200}?)\1""", re.DOTALL)
 _HEADER_SEARCH_CHARS = 20_000
@@ -66,7 +66,7 @@ class WorkflowTool(Tool):
         self._runs = None if engine.store is None else engine.runs()
         self._host_options: dict[str, Any] = {"subagent_provider": subagent_provider, "budget": budget}
         if max_cost is not None:
-            # Otherwise a resumed run keeps its own: a model must not lift a ceiling by finding a tool without one.
+            # Passing `None` would lift a resumed run's ceiling, which a model could do by finding a tool that has none.
             self._host_options["max_cost"] = max_cost
             getattr(_provider(engine, subagent_provider), "check_prices", lambda: None)()
         result_tool = f"{name}_result" if self._runs else None
@@ -98,20 +98,20 @@ class WorkflowTool(Tool):
 
     def title(self, arguments: Mapping[str, Any] | str) -> str:
         match decoded(arguments):
-            case {"meta": meta} if isinstance(meta := decoded(meta), dict) and isinstance(meta.get("name"), str):
-                subject = meta["name"]
-            case {"script": str(script)} if header := _HEADER_NAME.search(script[:_HEADER_SEARCH_CHARS]):
-                subject = header[2]
+            case {"meta": meta} if _name_in_meta(meta) is not None:
+                subject = _name_in_meta(meta)
+            case {"script": str(script)} if _name_in_header(script):
+                subject = _name_in_header(script)
             case {"name": str(saved)} if saved.strip():
                 subject = saved
             case {"resumeFromRunId": str(run_id)} if run_id.strip():
                 subject = f"resume {run_id}"
             case _:
                 return self.name
-        return f"{self.name}: {one_line(subject, 80)}"
+        return f"{self.name}: {one_line(subject or '', 80)}"
 
     def _checked(self, arguments: Mapping[str, Any] | str) -> dict[str, Any]:
-        # Asking for `meta` first would only lead the model on to the refusal of the header.
+        # Report a stray header before the missing `meta`, or the model would need two more tries.
         match decoded(arguments):
             case {"script": str(script), **rest} if not (rest.get("meta") or rest.get("resumeFromRunId")):
                 if self._is_stray_header(script):
@@ -120,10 +120,11 @@ class WorkflowTool(Tool):
 
     async def _answer(self, arguments: dict[str, Any], parent: Any, on_progress: OnProgress | None) -> ToolResult:
         if arguments.get("run_in_background"):
-            keep_in_background(run := await self._start(arguments, parent))
+            run = await self._start(arguments, parent)
+            keep_in_background(run)
             await self._engine.flush()
             return self._presenter.running(run.id, run.meta.name, "has started in the background")
-        run, result, view = await see_through(self._engine, self._start(arguments, parent), on_progress)
+        run, result, view = await run_to_the_end(self._engine, self._start(arguments, parent), on_progress)
         if result is None:
             return self._presenter.suspended(run.id, run.meta.name, view)
         return await self._presenter.settled(run.id, run.meta.name, result, result.value, view)
@@ -169,14 +170,27 @@ class WorkflowTool(Tool):
         return options
 
     async def _read_saved(self, name: str) -> tuple[str, str]:
-        if (project := await self._engine.find_project()) is None:
+        project = await self._engine.find_project()
+        if project is None:
             raise invalid("there are no saved workflows here; give script")
         path = await run_sync(partial(find_by_name, project, name, confined=self._engine.serves_a_tenant))
-        # The whole path, by which the script of a plugin finds its own agents.
+        # A plugin's script needs its whole path as its filename, to find the plugin's agents.
         return str(path), await run_sync(read_script, path, self._engine.limits.max_script_bytes)
 
     def _is_stray_header(self, script: str) -> bool:
         return not self._guide.has_header and bool(_HEADER.search(script))
+
+
+def _name_in_meta(meta: Any) -> str | None:
+    match decoded(meta):
+        case {"name": str(name)}:
+            return name
+    return None
+
+
+def _name_in_header(script: str) -> str | None:
+    found = _HEADER_NAME.search(script[:_HEADER_SEARCH_CHARS])
+    return found[2] if found else None
 
 
 def _no_header() -> WorkflowError:
@@ -185,7 +199,7 @@ def _no_header() -> WorkflowError:
 
 
 def _require_header(script: str) -> None:
-    """The engine's own message would also suggest passing `meta`, which this dialect's tool does not take."""
+    """Refuse a script with no header. The engine's message would suggest `meta`, which this tool does not take."""
     if not _HEADER.search(script):
         raise WorkflowError(
             ErrorCode.META_INVALID, "begin the script with export const meta = { name: '...', description: '...' }"

@@ -1,4 +1,4 @@
-"""Seeing one attempt of a run through, from its start to the command's exit code."""
+"""Running one attempt of a run in this process, from its start to the command's exit code."""
 
 import asyncio
 import time
@@ -31,9 +31,10 @@ def attempt(
     as_json: bool,
     adopted: StoredRun | None = None,
 ) -> int:
-    """`on_started` is given for a background run, and is told its id once it has started.
+    """Start a run with `begin`, show it until it ends or is left, and return the exit code.
 
-    `adopted` is the run, if its attempt began in another process.
+    A background run has `on_started`, which is called with its id. `adopted` is the run's record if its attempt began
+    in another process.
     """
     runs = None if engine.store is None else engine.runs()
     log_lines = None if as_json else 0
@@ -44,14 +45,16 @@ def attempt(
     with ExitStack() as display:
         shown = None if on_started else display.enter_context(progress(view, runs, warnings=False))
         prompt = AnswerPrompt(shown.quiet if shown else nullcontext, stays_awake=on_started is not None)
-        for listener in [*([shown.see] if shown else []), prompt.see]:
-            engine.subscribe(listener)
+        if shown:
+            engine.subscribe(shown.on_event)
+        engine.subscribe(prompt.on_event)
 
-        async def attend(run: Run) -> None:
+        async def prompt_then_leave(run: Run) -> None:
             await prompt.until_nobody_can_answer(engine.runs(), run.id, adopted=adopted is not None)
             await run.leave()
 
-        run, result, seconds = run_interruptibly(_see_through(engine, begin, on_started, attend if runs else None))
+        beside = prompt_then_leave if runs else None
+        run, result, seconds = run_interruptibly(_run_to_the_end(engine, begin, on_started, beside))
     if result.stop_reason == "left":
         assert runs is not None
         record = asyncio.run(runs.get(run.id))
@@ -70,7 +73,8 @@ def attempt(
     print_summary(result, seconds)
     if result.changes:
         output.note(how_to_take(result.changes, runs, run.id))
-    if runs and (advice := how_to_resume(runs, run.id, result)):
+    advice = how_to_resume(runs, run.id, result) if runs else None
+    if advice:
         output.note(advice)
     return exit_code(result, allow_loss=flags.allow_loss)
 
@@ -82,12 +86,13 @@ def _report_waiting(runs: Runs, run: StoredRun, *, as_json: bool) -> int:
     return output.WAITING
 
 
-async def _see_through(
+async def _run_to_the_end(
     engine: Engine,
     begin: Callable[[], Awaitable[Run]],
     on_started: Callable[[str], None] | None,
-    attend: Callable[[Run], Coroutine[None, None, None]] | None,
+    beside: Callable[[Run], Coroutine[None, None, None]] | None,
 ) -> tuple[Run, RunResult, float]:
+    """Open the engine and run to the end. Returns the run, its result and the seconds that it took."""
     began = time.monotonic()
     result = None
     try:
@@ -95,20 +100,20 @@ async def _see_through(
             if on_started is not None:
                 await engine.flush()
                 on_started(run.id)
-            attending = asyncio.create_task(attend(run)) if attend else None
+            side_task = asyncio.create_task(beside(run)) if beside else None
             result = await _result_of(run)
-            if attending is not None:
-                attending.cancel()
+            if side_task is not None:
+                side_task.cancel()
     except asyncio.CancelledError:
         # A signal during the clean-up must not cost a result that has been paid for.
         if result is None:
             raise
-    # Asked again, for what children reported while they were disposed.
+    # The result is read again, since children may have reported more usage while they were disposed.
     return run, await run.result(), time.monotonic() - began
 
 
 def _as_stored(run: Run, result: RunResult, view: RunView) -> StoredRun:
-    """There may be no store to ask."""
+    """Build a record from the result, since the run may have no store."""
     attempt = view.latest
     assert result.stop_reason != "left"
     return StoredRun(
@@ -125,6 +130,7 @@ def _as_stored(run: Run, result: RunResult, view: RunView) -> StoredRun:
 
 
 async def _result_of(run: Run) -> RunResult:
+    """Wait for the result. A signal cancels the run, which then still gives one."""
     try:
         return await run.result()
     except asyncio.CancelledError as interruption:

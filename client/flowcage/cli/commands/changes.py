@@ -20,6 +20,7 @@ Source = Annotated[
 
 
 def _stored(flags: Flags, run_id: str) -> tuple["StoredRun", bytes, list[bytes]]:
+    """Read a run's record, the base of its workspace and its snapshots. Warns if its work may be half done."""
     import asyncio
 
     from flowcage.cli.setup.stores import find_run
@@ -29,7 +30,8 @@ def _stored(flags: Flags, run_id: str) -> tuple["StoredRun", bytes, list[bytes]]
     base, snapshots = asyncio.run(runs.workspace(run.id))
     if base is None:
         raise invalid(f"run {run.id} used no private workspace, so it has no changes; --shell gives a run one")
-    if (status := ending_of(run.summary) if run.summary else run.status) != "completed":
+    status = ending_of(run.summary) if run.summary else run.status
+    if status != "completed":
         output.note(f"note: run {run.id} has the status {status}, so its work may be half done", "yellow")
     return run, base, list(snapshots)
 
@@ -108,7 +110,8 @@ def apply(
 
     async def put() -> str:
         async with compare(base, snapshots, source) as comparison:
-            refuse_link_out(folder := Path(to or comparison.base.folder))
+            folder = Path(to or comparison.base.folder)
+            refuse_link_out(folder)
             if branch is not None:
                 message = f"{one_line(run.meta.name, 50)} (run {run.id})"
                 uncommitted, secrets = await apply_to_branch(comparison, folder, branch, message)

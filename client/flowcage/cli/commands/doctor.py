@@ -1,4 +1,4 @@
-"""The order of the checks. One that fails ends those that depend on it."""
+"""The checks of `flowcage doctor`, which end with scripts that break each limit on purpose in a real sandbox."""
 
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
@@ -28,7 +28,8 @@ from flowcage.seam.results import RunResult
 from flowcage.workspace.doctor import workspace_findings
 
 _PATIENCE_MS = 30_000
-# Bounded, so that it does no harm where the limit is missing. Buffers, because V8's own heap limit does not see them.
+# It takes only 256 MB, so that it does no harm where the limit is missing. It uses buffers, which V8's own heap limit
+# does not count.
 _MEMORY_FLOOD = """
 const held = []
 try {
@@ -41,9 +42,11 @@ return 'allowed'
 
 
 async def examine(flags: Flags) -> AsyncIterator[Finding]:
+    """Yield the findings in order. A check that fails skips those that depend on it."""
     try:
         config = configure(flags)
-        if (workspace := config.workspace.build()) is None and flags.workspace:
+        workspace = config.workspace.build()
+        if workspace is None and flags.workspace:
             raise invalid("--workspace has an effect here only with --shell or --shell-image")
     except WorkflowError as error:
         yield Finding("configuration", False, error.message)
@@ -78,7 +81,8 @@ def _providers(config: Config) -> Iterator[Finding]:
 
 
 async def _store(config: Config) -> Finding:
-    if (chosen := named_store(Flags()) or config.store) is False:
+    chosen = named_store(Flags()) or config.store
+    if chosen is False:
         return Finding("store", True, "turned off, so runs cannot be resumed")
     try:
         runs = Runs(store_address(chosen))

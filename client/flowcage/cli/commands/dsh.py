@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from flowcage.seam.providers import ProviderLike
 
 _FLAGS = ("sandbox", "limit", "config", "store", "no_store")
-# With -P, Python imports nothing from the project, in which dsh starts the process.
+# dsh starts the process in the user's project, and -P keeps Python from importing anything from there.
 _ENGINE = ("-P", "-c", "from flowcage.cli import main; main()", "dsh", "engine")
 _SOCKET = 3
 _DUMP_SECONDS = 120
@@ -52,7 +52,7 @@ def patch(
 
 @takes_flags(*_FLAGS)
 def engine(flags: Flags) -> None:
-    """One run, for the plugin that the patch loads."""
+    """Serve one run for the plugin that the patch loads."""
     import socket
 
     from flowcage.cli.setup.signals import run_interruptibly
@@ -65,7 +65,8 @@ def engine(flags: Flags) -> None:
     def make_engine(providers: Mapping[str, "ProviderLike"], origin: Mapping[str, Any]) -> "Engine":
         config = _configure(flags)
         store = None
-        if (address := store_for_new_runs(flags, config)) is not None:
+        address = store_for_new_runs(flags, config)
+        if address is not None:
             store = RunStore(address, origin, launch=Launch("dsh", str(Path.cwd())))
         sandbox = config.sandbox.model_copy(update={"warm": 0}).build()
         return Engine(providers, limits=config.limits, sandbox=sandbox, store=store)
@@ -107,6 +108,7 @@ def _dump(dsh: str, profile: str) -> str:
 
 
 def _for_any_directory(flags: Flags) -> list[str]:
+    """Spell out the flags with absolute paths, since dsh may start in any directory."""
     from flowcage.cli.setup.stores import STORE_VARIABLE, store_address
     from flowcage.runs import is_url
 

@@ -53,7 +53,7 @@ def mcp(
     from flowcage.tool.mcp_transports import TOKEN_VARIABLE, HttpListener, serve_stdio
 
     refuse_auto(flags, "a server")
-    # Taken out, since children that are commands inherit the environment, and could then start runs of their own.
+    # The token is removed from the environment, or a child that is a command could start runs of its own.
     token = os.environ.pop(TOKEN_VARIABLE, None)
     config = configure(flags)
     engine = build_engine(flags, config=config, server=True, scope=f"mcp:{Path.cwd()}")
@@ -83,6 +83,7 @@ def mcp(
 
 
 def _about_agents(flags: Flags, config: "Config") -> str:
+    """Describe what this server's agents can do, for the tool's description."""
     from flowcage.cli.setup.settings import choose_provider
     from flowcage.config.providers import ModelTable
 
@@ -107,13 +108,16 @@ def _about_agents(flags: Flags, config: "Config") -> str:
 
 
 async def _serve_until_stopped(engine: "Engine", serve: Callable[[], Coroutine[Any, Any, None]], place: str) -> None:
-    """However it stops, the engine closes first: runs are stored as cancelled, and no sandbox or child is left."""
+    """Serve until the client leaves or a signal comes.
+
+    The engine always closes first, so that runs are stored as cancelled and no sandbox or child is left.
+    """
     import asyncio
 
     loop = asyncio.get_running_loop()
     signals: asyncio.Queue[signal.Signals] = asyncio.Queue()
     for number in _STOP_SIGNALS:
-        # Under nohup it is ignored, and should stay so.
+        # nohup ignores SIGHUP, which should stay so.
         if signal.getsignal(number) != signal.SIG_IGN:
             loop.add_signal_handler(number, signals.put_nowait, number)
     async with engine:

@@ -128,6 +128,7 @@ def resume(
 
 
 def detached(as_json: bool) -> Callable[[str], None]:
+    """Fork into the background, and return the function to call once the run has started."""
     if as_json:
         raise invalid(
             "--json prints an ended run, which --detach does not wait for; use `flowcage show RUN --json` later"

@@ -1,4 +1,4 @@
-"""`flowcage runs`, `show`, `cancel` and `rm`: managing stored runs."""
+"""`flowcage runs`, `show`, `cancel`, `rm`, `report` and `copy-store`: managing stored runs."""
 
 from typing import TYPE_CHECKING, Annotated
 

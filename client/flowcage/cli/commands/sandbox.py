@@ -64,7 +64,7 @@ def prune(flags: Flags) -> None:
 
     config = configure(flags, sandbox_only=True)
     sweeps = [] if config.sandbox.chosen == "process" else [config.sandbox.build().prune]
-    # A workspace's containers and pods are found as a script's are, wherever its script ran.
+    # A workspace may use containers or pods even if its script ran in another kind of sandbox.
     if pod := config.workspace.kubernetes:
         sweeps.append(KubernetesWorkspace(image=pod.runner_image, **pod.given()).prune)
     elif config.workspace.image and config.sandbox.chosen not in (None, "docker"):

@@ -56,7 +56,7 @@ def serve(
         from flowcage.server import create_app
         from flowcage.server.hosting import hosted
 
-    # Taken out, since children that are commands inherit the environment, and could then approve their own calls.
+    # The token is removed from the environment, or a child that is a command could approve its own tool calls.
     given = os.environ.pop(TOKEN_VARIABLE, None)
     if given is not None:
         check_token(given, TOKEN_VARIABLE)
@@ -70,7 +70,7 @@ def serve(
     drain = _DRAIN_SECONDS if drain_seconds is None else drain_seconds
 
     async def until_stopped() -> None:
-        # The page goes last, so that it shows the drain.
+        # The HTTP server stops last, so that the page shows the drain.
         async with AsyncExitStack() as stack:
             listener = stack.enter_context(address.listen())
             runs = app.state.service.runs
@@ -97,7 +97,7 @@ def serve(
 
 
 def _engine(flags: Flags, no_worker: bool, own_options: list[str]) -> "Engine | None":
-    """`None` if the server is only to show and steer."""
+    """Build the server's engine, or return `None` if the server is only to show and steer runs."""
     from flowcage.cli.setup.engines import build_engine
     from flowcage.cli.setup.settings import configure, names_provider, refuse_auto
 

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from flowcage.seam.questions import Question
     from flowcage.seam.stored import StoredRun
 
-# Workers, and the command that started a run, look four times a second.
+# How long to wait for a worker, or the command that started the run, to take it up. They look several times a second.
 _OTHERS_FIRST_SECONDS = 1.0
 _Detach = Annotated[bool, Option("--detach", help="Print the run's id, and go on with the run in the background.")]
 _AsJson = Annotated[bool, Option("--json", help="Print the run's whole record as JSON.")]
@@ -133,7 +133,7 @@ def _only_question(run: "StoredRun", words: list[str]) -> "Question":
 def _steer(
     flags: Flags, run_id: str, act: Callable[["Runs", "StoredRun"], Awaitable[str]], *, detach: bool, as_json: bool
 ) -> None:
-    """`act` gives a line that says what it did."""
+    """Do `act`, print the line that it returns, and go on with the run here if no other process does."""
     from flowcage.cli.commands.run import detached
 
     on_started = detached(as_json) if detach else None
@@ -170,13 +170,14 @@ def _steer(
 
 
 def _is_ours_to_take(run: "StoredRun") -> bool:
-    """Only a command's run has stored what its children are."""
+    """Whether this command can go on with the run. Only a run that the CLI started has stored its provider's flags."""
     from flowcage.runs.waiting import needs_a_worker
 
     return run.launch.launcher == "cli" and (needs_a_worker(run) or (run.status == "interrupted" and not run.paused))
 
 
 def _go_on(flags: Flags, run: "StoredRun", on_started: Callable[[str], None] | None, *, as_json: bool) -> int:
+    """Continue the run's attempt in this process, and return the exit code."""
     from flowcage.cli.commands.attempt import attempt
     from flowcage.cli.display.advice import command
     from flowcage.cli.setup.engines import build_engine

@@ -65,10 +65,10 @@ async def _follow_and_ask(runs: "Runs", run: "StoredRun", shown: "EventDisplay")
     from flowcage.cli.display.answers import AnswerPrompt, has_a_terminal
 
     if not has_a_terminal():
-        return await runs.follow(run, shown.see)
+        return await runs.follow(run, shown.on_event)
     prompt = AnswerPrompt(shown.quiet, stays_awake=False)
-    attending = asyncio.create_task(prompt.until_nobody_can_answer(runs, run.id, adopted=True))
+    prompting = asyncio.create_task(prompt.until_nobody_can_answer(runs, run.id, adopted=True))
     try:
-        return await runs.follow(run, shown.see, can_be_answered=lambda: not attending.done())
+        return await runs.follow(run, shown.on_event, can_be_answered=lambda: not prompting.done())
     finally:
-        attending.cancel()
+        prompting.cancel()

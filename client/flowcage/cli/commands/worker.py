@@ -69,6 +69,7 @@ def worker(
 
 
 def note_event(event: "Event") -> None:
+    """Print a line when a run starts, continues, is suspended or ends."""
     from flowcage.runs.text import ending_of
     from flowcage.seam.events import ContinuedEvent, EndEvent, StartEvent, SuspendedEvent
 

@@ -1,4 +1,4 @@
-"""The command to type next."""
+"""Advice on which command to type next."""
 
 import shlex
 
@@ -28,10 +28,12 @@ _CHANGES = {
 
 
 def command(name: str, runs: Runs, run_id: str) -> str:
+    """Spell out a command for a run, with `--store` unless that store would be found without it."""
     return f"flowcage {name} {run_id}" + ("" if is_found_unasked(runs) else f" --store {shlex.quote(runs.name)}")
 
 
 def how_to_take(changes: Changes, runs: Runs | None, run_id: str) -> str:
+    """Say how to read and apply a run's changes."""
     branches = "1 branch" if len(changes.branches) == 1 else f"{len(changes.branches):,} branches"
     changed = f"the workspace has changes to {count(len(changes.files), 'file')}"
     if changes.branches:
@@ -42,7 +44,7 @@ def how_to_take(changes: Changes, runs: Runs | None, run_id: str) -> str:
 
 
 def how_to_resume(runs: Runs, run_id: str, summary: RunSummary | None) -> str | None:
-    """An interrupted run has no `summary`."""
+    """Say how to resume a run, or return `None` if there is no need. An interrupted run has no `summary`."""
     resume = command("resume", runs, run_id)
     if summary is None or summary.stop_reason == "cancelled":
         return f"to go on, reusing the finished calls: {resume}"
@@ -51,7 +53,7 @@ def how_to_resume(runs: Runs, run_id: str, summary: RunSummary | None) -> str | 
         dependents = "add --rerun-dependents if later calls read their files"
         return f"to run only {failed} again ({dependents}): {resume}" if summary.lost_calls else None
     if summary.error_code is None and summary.lost_calls:
-        # The script may only have tripped over a failed agent's null.
+        # The script may have thrown only because a failed agent gave `null`.
         return f"to run {failed} again (add {_EDIT} if the script is at fault): {resume}"
     if summary.error_limit == "max_identical_failures":
         return f"once that is fixed, to go on (add --keep-failures if only those items are at fault): {resume}"
@@ -63,7 +65,7 @@ def how_to_resume(runs: Runs, run_id: str, summary: RunSummary | None) -> str | 
 
 
 def _change(code: ErrorCode | None, limit: str | None) -> str | None:
-    """The flag without which a resume would fail in the same way. `None` if the cause lies outside the run."""
+    """Give the flag without which a resume would fail in the same way, or `None` if the cause is outside the run."""
     if limit == "budget" and code != ErrorCode.BUDGET_EXCEEDED:
         # The provider reports no usage, so no budget would do.
         return "--budget none"

@@ -1,4 +1,4 @@
-"""Answers as a person types them: in a command line, or at a prompt while the run goes on."""
+"""Reading a person's answers, from a command line or from a prompt while the run goes on."""
 
 import asyncio
 import json
@@ -21,21 +21,26 @@ from flowcage.seam.questions import Question
 from flowcage.seam.text import well_formed
 from flowcage.seam.values import read_scalar
 
-# A terminal cuts a longer line off without a word.
+_PAUSE_SECONDS = 0.1
+# A terminal silently cuts off a longer line.
 _LONGEST_LINE = 4096
 
 
 def read_answer(question: Question, written: str) -> Any:
-    """Text, or JSON where there is a schema. There, text that does not begin like JSON needs no quotes."""
+    """Turn typed text into an answer.
+
+    It is parsed as JSON if the question has a schema, but text that does not begin like JSON needs no quotes.
+    """
     if well_formed(written) != written:
         raise invalid("the answer is not UTF-8 text; set the terminal to UTF-8")
-    if question.tool is not None or (schema := question.answer_schema) is None:
+    schema = question.answer_schema
+    if question.tool is not None or schema is None:
         return written
     if schema.get("type") == "string" and not written.startswith('"'):
         return written
     if written in schema.get("enum", ()):
         return written
-    # Where text will do, 3.10 is more likely a version than a number.
+    # Where the schema allows text, 3.10 is more likely a version than a number.
     if "string" in schema.get("type", ()) and not written.startswith(("{", "[", '"')):
         return read_scalar(written)
     try:
@@ -47,9 +52,10 @@ def read_answer(question: Question, written: str) -> Any:
 
 
 class AnswerPrompt:
-    """Looks after the questions of the run that this command has. Subscribe its `see`.
+    """Asks a run's questions on the terminal. Subscribe its `on_event` to the engine.
 
-    `quiet` keeps the progress off the screen. With `stays_awake`, a run that will wake by itself is never given up.
+    `quiet` keeps the progress display off the screen while a person types. With `stays_awake`, it keeps waiting for a
+    run that will wake by itself.
     """
 
     def __init__(self, quiet: Callable[[], AbstractContextManager[object]], *, stays_awake: bool) -> None:
@@ -58,16 +64,19 @@ class AnswerPrompt:
         self._asked = asyncio.Event()
         self._hung_up = False
 
-    def see(self, event: Event) -> None:
+    def on_event(self, event: Event) -> None:
         if isinstance(event, QuestionEvent):
             self._asked.set()
 
     async def until_nobody_can_answer(self, runs: Runs, run_id: str, *, adopted: bool) -> None:
-        """It goes by the store, since other processes may answer, and a worker may go on with the run."""
+        """Prompt for each question, and return once the run needs an answer that cannot be typed here.
+
+        It reads the store rather than events, since another process may answer, or go on with the run.
+        """
         if not adopted:
             await self._asked.wait()
-        async for _ in runs.watch():
-            # A store that fails is the engine's to report.
+        async for _ in runs.watch(_PAUSE_SECONDS):
+            # The engine reports a failing store, so that is not repeated here.
             with suppress(WorkflowError):
                 run = await runs.get(run_id)
                 if run.questions and not self._hung_up and has_a_terminal():
@@ -77,13 +86,14 @@ class AnswerPrompt:
 
     async def _prompt(self, runs: Runs, run_id: str, question: Question) -> None:
         with self._quiet():
-            # What was typed before the question was shown is no answer to it.
+            # Input typed before the question was shown must not count as its answer.
             with suppress(termios.error):
                 termios.tcflush(sys.stdin, termios.TCIFLUSH)
             output.note(question_text(question), "bold")
             while True:
                 output.note(f"your answer ({kind_of_answer(question)}), or Ctrl-D to give it later:", "cyan")
-                if (line := await self._line_while_open(runs, run_id, question)) is None:
+                line = await self._line_while_open(runs, run_id, question)
+                if line is None:
                     return None
                 try:
                     if len(line) >= _LONGEST_LINE:
@@ -96,6 +106,7 @@ class AnswerPrompt:
                         return None
 
     async def _line_while_open(self, runs: Runs, run_id: str, question: Question) -> bytes | None:
+        """Wait for a typed line. Returns `None` after Ctrl-D, or if the question closes meanwhile."""
         terminal = sys.stdin.fileno()
         async for _ in runs.watch():
             if select.select([terminal], [], [], 0)[0]:

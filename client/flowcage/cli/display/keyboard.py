@@ -20,14 +20,17 @@ _NAMES = {
 
 
 class Keyboard:
-    """Ctrl-C and Ctrl-Z work as ever."""
+    """Reads single keys without echo. Ctrl-C and Ctrl-Z still send their signals."""
 
     def __init__(self) -> None:
         self._terminal = sys.stdin.fileno()
         self._as_found: list[Any] | None = None
 
     def take(self) -> None:
-        """Until `release`. Call it again and again, since a shell sets its own mode while we are stopped."""
+        """Put the terminal into single-key mode until `release`.
+
+        Call it repeatedly, since a shell restores its own mode while this process is stopped.
+        """
         with suppress(OSError, termios.error):
             mode = termios.tcgetattr(self._terminal)
             if is_in_the_foreground() and (self._as_found is None or mode[tty.LFLAG] & termios.ICANON):
@@ -35,7 +38,7 @@ class Keyboard:
                 tty.setcbreak(self._terminal, termios.TCSAFLUSH)
 
     def keys(self) -> list[str]:
-        """Those pressed since the last call, while it is taken."""
+        """Return the keys that were pressed since the last call."""
         with suppress(OSError):
             if self._as_found and is_in_the_foreground() and select.select([self._terminal], [], [], 0)[0]:
                 return _named(os.read(self._terminal, 4096))
@@ -49,7 +52,7 @@ class Keyboard:
 
 
 def is_in_the_foreground() -> bool:
-    """A job in a shell's background would be stopped by reading."""
+    """Whether this process may read the terminal. A shell's background job is stopped if it tries."""
     try:
         return os.tcgetpgrp(sys.stdin.fileno()) == os.getpgrp()
     except OSError:
@@ -57,7 +60,7 @@ def is_in_the_foreground() -> bool:
 
 
 def _named(typed: bytes) -> list[str]:
-    """One key, or one that is held down. Anything else was pasted, or meant for the shell, and steers nothing."""
+    """Name one key, which may be held down. Any other input was pasted or meant for the shell, and is `other`."""
     for code, name in _NAMES.items():
         if not typed.replace(code, b""):
             return [name] * typed.count(code)

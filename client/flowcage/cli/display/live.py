@@ -48,9 +48,9 @@ _COUNTED: tuple[tuple[CallStatus, str, str], ...] = (
 
 
 class LiveTable:
-    """Logs and failures scroll by above it. A thread draws, so a flood of events costs no more than a trickle.
+    """Draws the table, with log lines and failures scrolling above it.
 
-    With `steering`, that thread also reads the keys.
+    A thread draws at a fixed rate, so many events cost no more than few. With `steering`, it also reads the keys.
     """
 
     def __init__(self, view: RunView, line_for: Callable[[Event], str | None], steering: Steering | None) -> None:
@@ -76,18 +76,20 @@ class LiveTable:
         self._ended.set()
         self._thread.join()
 
-    def see(self, event: Event) -> None:
+    def on_event(self, event: Event) -> None:
         with self._lock:
             self._view.apply(event)
             if self._steering:
                 self._steering.run_id = event.run.id
             failed = isinstance(event, AgentEndEvent) and event.failure
             scrolls = failed or isinstance(event, _SCROLLING)
-            if scrolls and (line := self._line_for(event)):
+            line = self._line_for(event) if scrolls else None
+            if line:
                 self._lines.append(line)
 
     @contextmanager
     def quiet(self) -> Iterator[None]:
+        """Clear the table and stop drawing, so that a person can type."""
         with self._drawing, suppress(OSError):
             self._is_quiet = True
             self._release_keys()
@@ -114,7 +116,7 @@ class LiveTable:
             self._live.stop()
 
     def _steer(self) -> None:
-        """The store may be slow, so it is asked with no lock held that the run's own thread needs."""
+        """Handle the pressed keys. The store may be slow, so it is called without the lock that events need."""
         if not (self._steering and self._keyboard and self._steering.run_id):
             return
         with self._drawing:
@@ -158,7 +160,8 @@ class LiveTable:
         usage = self._view.latest.usage
         tokens = usage.input_tokens + usage.output_tokens
         footer = f"  {timedelta(seconds=int(seconds))}" + (f", {count(tokens, 'token')}" if tokens else "")
-        footer += f", {cost}" if (cost := cost_of(usage)) else ""
+        if cost := cost_of(usage):
+            footer += f", {cost}"
         if suspension := self._view.latest.suspension:
             footer += f", suspended ({suspension.reason})"
         steering = self._steering
@@ -169,7 +172,7 @@ class LiveTable:
         return Group(table, *self._children(room), *last)
 
     def _choice(self, chosen: CallView, transcript: list[str] | None, room: int) -> list[Text]:
-        """The children around the chosen one, or the end of its transcript."""
+        """Draw the children around the chosen one, or the end of its transcript."""
         others = unfinished(self._view.latest) if transcript is None else []
         calls, most = sorted({*others, chosen}, key=lambda call: call.seq), min(room, _CHOICES_SHOWN)
         first = max(0, min(calls.index(chosen) - most // 2, len(calls) - most))
@@ -184,7 +187,7 @@ class LiveTable:
         return lines
 
     def _children(self, room: int) -> list[Text]:
-        """A line for each child that says what it is doing, as far as the terminal has room."""
+        """Draw a line for each child that reports what it is doing, as far as the terminal has room."""
         running = (call for phase in self._view.latest.phases.values() for call in phase.running.values())
         lines = [f"  {call_line(call)}" for call in running if call.activity]
         if len(lines) > room:
@@ -192,7 +195,7 @@ class LiveTable:
         return [_line(line, "dim") for line in lines]
 
     def _rows(self) -> list[tuple[str | None, PhaseView]]:
-        """All phases if they fit, else those around the current one."""
+        """Choose the phases to draw: all if they fit, else those around the current one."""
         attempt = self._view.latest
         at = list(attempt.phases).index(attempt.phase) if attempt.phase in attempt.phases else 0
         first = max(0, min(at - _MOST_ROWS // 2, len(attempt.phases) - _MOST_ROWS))

@@ -18,13 +18,13 @@ COMPLETED, FAILED, NOT_STARTED, LOST_ITEMS, WAITING, CANCELLED = 0, 1, 2, 3, 4, 
 
 
 def out(text: str) -> None:
-    """A line of the command's answer, on stdout."""
+    """Write a line of the command's answer on stdout."""
     with _answering():
         _write(sys.stdout, text)
 
 
 def out_bytes(data: bytes) -> None:
-    """Exact for a file or a program, and escaped for a terminal."""
+    """Write bytes on stdout: unchanged for a file or a program, and escaped for a terminal."""
     if not hasattr(sys.stdout, "buffer") or is_terminal(sys.stdout):
         for line in data.decode(errors="replace").split("\n")[:-1]:
             out(line)
@@ -40,7 +40,7 @@ def _answering() -> Iterator[None]:
         yield
     except OSError as problem:
         discard(sys.stdout)
-        # A reader that has left, such as `head`, has all that it wanted.
+        # A reader that closes the pipe early, such as `head`, is no error.
         if not isinstance(problem, BrokenPipeError):
             error(f"cannot write to stdout: {problem.strerror}")
             sys.exit(FAILED)
@@ -65,14 +65,14 @@ def _fields_of(model: Any) -> dict[str, Any]:
 
 
 def note(text: str, style: str = "") -> None:
-    """A line about the command's work, on stderr. `style` is rich's, and applies on a terminal only."""
+    """Write a line about the command's work on stderr. `style` is a rich style, and applies only on a terminal."""
     try:
         if is_terminal(sys.stderr):
             console().print(printable(text), style=style, soft_wrap=True)
         else:
             _write(sys.stderr, text)
     except OSError:
-        # Nobody is watching any more, which is no reason to lose the run.
+        # The terminal or pipe has gone, which is no reason to lose the run.
         discard(sys.stderr)
 
 
@@ -81,7 +81,7 @@ def error(message: str, code: str | None = None) -> None:
 
 
 def indented(message: str) -> str:
-    """Every further line is indented, so that none of a script's can pass for one of ours."""
+    """Indent every line but the first, so that a script's line cannot pass for one of ours."""
     return re.sub(r"\n(?! )", "\n  ", message)
 
 
@@ -103,7 +103,7 @@ def show_logs() -> None:
 
 @cache
 def console() -> "Console":
-    """The terminal on stderr. It reads no markup in what it prints."""
+    """Give the rich console on stderr. It reads no markup in what it prints."""
     from rich.console import Console
 
     return Console(stderr=True, markup=False, emoji=False, highlight=False)
@@ -114,7 +114,7 @@ def is_terminal(stream: TextIO | None) -> bool:
 
 
 def discard(stream: TextIO) -> None:
-    """From now on the stream leads nowhere. Python's own last flush then has nothing to complain of."""
+    """Point a stream at the null device, so that Python's flush at exit does not fail."""
     nowhere = os.open(os.devnull, os.O_RDWR)
     os.dup2(nowhere, stream.fileno())
     os.close(nowhere)

@@ -33,17 +33,17 @@ _LOG_LENGTH = 4000
 
 @dataclass(frozen=True)
 class EventDisplay:
-    see: Callable[[Event], None]
+    on_event: Callable[[Event], None]
     """Applies an event to the view, and shows it."""
     quiet: Callable[[], AbstractContextManager[object]] = nullcontext
-    """Inside it nothing is redrawn, so that a person can type."""
+    """Gives a block in which nothing is redrawn, so that a person can type."""
 
 
 @contextmanager
 def progress(view: RunView, runs: Runs | None, *, warnings: bool) -> Iterator[EventDisplay]:
-    """`summary.print_summary` tells how the run ended. On a terminal, keys steer a run that is in `runs`.
+    """Show a run's events while the block lasts. On a terminal, keys steer the run through `runs`.
 
-    The process that owns a run needs no `warnings`, since its log shows them.
+    The process that owns a run passes `warnings=False`, since its log already shows them.
     """
 
     def line_for(event: Event) -> str | None:
@@ -60,7 +60,7 @@ def progress(view: RunView, runs: Runs | None, *, warnings: bool) -> Iterator[Ev
 
         steering = Steering(runs) if runs and output.is_terminal(sys.stdin) else None
         with LiveTable(view, line_for, steering) as table:
-            yield EventDisplay(table.see, table.quiet)
+            yield EventDisplay(table.on_event, table.quiet)
     else:
         yield EventDisplay(print_line)
 
@@ -84,7 +84,7 @@ def _event_line(event: Event) -> str | None:
         case PhaseEvent():
             return f"phase: {one_line(event.title)}"
         case LogEvent():
-            # Indented, so that no line of a script's can pass for one of ours.
+            # Further lines are indented, so that a script's line cannot pass for one of ours.
             return "log: " + clip(event.message, _LOG_LENGTH).replace("\n", "\n     ")
         case WarningEvent():
             return warning_line(event.message)

@@ -1,4 +1,4 @@
-"""A run's questions, for the person who is to answer them. A script or a model wrote every word."""
+"""Printing a run's questions. A script or a model wrote their text, so it is quoted."""
 
 import time
 
@@ -12,7 +12,7 @@ from flowcage.seam.text import exact_json, one_line
 
 
 def question_text(question: Question) -> str:
-    """Nothing is cut, since a person must see all that they agree to."""
+    """Spell out a question. Nothing is cut, since a person must see all that they agree to."""
     if question.tool is not None:
         tool = exact_json(question.tool)
         lines = [f"question {question.id}: may child #{question.seq} call the tool {tool} with these arguments?"]
@@ -41,7 +41,7 @@ def print_questions(runs: Runs, run: StoredRun) -> None:
 
 
 def print_waiting(runs: Runs, run: StoredRun) -> None:
-    """For a run that is queued or suspended."""
+    """Say what a queued or suspended run is waiting for, and how to let it go on."""
     output.note(f"{run.status}: {one_line(run.meta.name, 80)} is {waits_for(run)}", "yellow")
     print_questions(runs, run)
     if run.paused:
@@ -51,5 +51,5 @@ def print_waiting(runs: Runs, run: StoredRun) -> None:
 
 
 def _quoted(text: str) -> str:
-    """So that no line of theirs can pass for one of ours."""
+    """Put a bar before each line, so that it cannot pass for one of ours."""
     return "\n".join(f"  | {line}" for line in text.split("\n"))

@@ -1,4 +1,4 @@
-"""What the keys do under the live table, and the lines that say so."""
+"""What the keys do under the live table, and the prompt line that shows them."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -11,24 +11,29 @@ from flowcage.seam.errors import WorkflowError
 from flowcage.seam.text import one_line
 
 Act = Callable[[], Awaitable[str]]
-"""Gives a line that says what it did."""
+"""An action on the run. It returns a line that says what it did."""
 _LINES_OF_A_TURN = 4
 
 
 @dataclass
 class _Confirmation:
+    """An action that is carried out only if the next key is `y`."""
+
     question: str
     act: Act
 
 
 class Steering:
-    """`press` only decides, since the view is locked meanwhile. `carry_out` and `refresh` go to the store."""
+    """The state of the keys.
+
+    `press` only decides on an action, since the view is locked meanwhile. `carry_out` and `refresh` call the store.
+    """
 
     def __init__(self, runs: Runs) -> None:
         self.run_id = ""
         self.chosen: CallView | None = None
         self.transcript: list[str] | None = None
-        """The chosen child's, while it is open."""
+        """The lines of the chosen child's transcript, while it is open."""
         self._runs = runs
         self._confirmation: _Confirmation | None = None
         self._news = ""
@@ -71,7 +76,7 @@ class Steering:
         self._news = asyncio.run(tried())
 
     def refresh(self) -> None:
-        """Somebody else may have paused it, and an open child's transcript grows."""
+        """Read whether the run is paused, which another process may change, and the open transcript."""
         try:
             asyncio.run(self._refresh())
         except WorkflowError as error:
@@ -87,7 +92,7 @@ class Steering:
             self.transcript = shown
 
     def prompt(self) -> tuple[str, str]:
-        """The last line, and its style."""
+        """Give the last line of the display, and its style."""
         if self._confirmation is not None:
             return f"{self._confirmation.question} y/n", "bold yellow"
         child = f"enter {'open' if self.transcript is None else 'close'}, x stop, r restart, " if self.chosen else ""
@@ -95,7 +100,10 @@ class Steering:
         return (self._news, "yellow") if self._news else (keys, "dim")
 
     def _move(self, attempt: AttemptView, *, forward: bool) -> None:
-        """The choice stays on a child that ends, so that no key meant for it reaches another."""
+        """Choose the next or the previous unfinished child.
+
+        The choice stays on a child that ends, so that a key meant for it never reaches another.
+        """
         at, seqs = self.chosen.seq if self.chosen else 0, [call.seq for call in unfinished(attempt)]
         before, after = [seq for seq in seqs if seq < at], [seq for seq in seqs if seq > at]
         if nearest := after[:1] if forward or not self.chosen else before[-1:]:

@@ -1,4 +1,4 @@
-"""A stored run, as lines for a person."""
+"""Printing a stored run, or one of its children, for a person."""
 
 import time
 from collections.abc import Container
@@ -37,6 +37,7 @@ def phase_line(title: str | None, phase: PhaseView) -> str:
 
 
 def print_ending(runs: Runs, details: RunDetails, shown_warnings: Container[str] = ()) -> None:
+    """Print a run's value on stdout, and on stderr how it ended or how it stands."""
     run, view = details.run, details.view
     if run.status == "completed":
         output.out_json(details.value)
@@ -70,8 +71,10 @@ def local_time(seconds: float) -> str:
 
 
 async def print_child(runs: Runs, run: StoredRun, seq: int, *, as_json: bool) -> None:
+    """Print one child's prompt, turns and cost, for `show --child`."""
     view = await runs.view(run)
-    if (call := view.latest.calls.get(seq)) is None:
+    call = view.latest.calls.get(seq)
+    if call is None:
         has = f"its children are numbered up to {max(view.latest.calls)}" if view.latest.calls else "it has none"
         raise invalid(f"run {run.id} has no child {seq}: {has}")
     turns = await runs.transcript(run.id, seq)
@@ -97,5 +100,5 @@ async def print_child(runs: Runs, run: StoredRun, seq: int, *, as_json: bool) ->
 
 
 def _section(heading: str, text: str) -> None:
-    """Indented, so that no line of a model's or a tool's can pass for a heading."""
+    """Print a heading and its text, indented so that a model's or a tool's line cannot pass for a heading."""
     output.out(f"\n{heading}" + "".join(f"\n    {line}" for line in text.split("\n") if text))

@@ -25,7 +25,7 @@ def exit_code(summary: RunSummary, *, allow_loss: bool) -> int:
 
 
 def print_losses(summary: RunSummary) -> None:
-    """Also names the worktrees that are left."""
+    """Print the failed calls, the dropped items and the worktrees that were kept."""
     # A child that ended the run gave the script no `null`, and the run's error already quotes it.
     failures = tuple(failure for failure in summary.failures if failure.seq != summary.error_seq)
     if lost := loss_lines(summary.model_copy(update={"failures": failures})):
@@ -35,7 +35,7 @@ def print_losses(summary: RunSummary) -> None:
 
 
 def print_summary(summary: RunSummary, seconds: float) -> None:
-    """Warnings are left out, since each has been shown as it came."""
+    """Print how a run ended. Warnings are left out, since each was shown as it came."""
     print_losses(summary)
     if summary.stop_reason == "error":
         output.error(summary.error or "", summary.error_code or "in the script")

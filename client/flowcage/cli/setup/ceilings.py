@@ -21,12 +21,13 @@ def dollars_or_none(written: str) -> float | None:
 
 
 def server_ceiling(written: str | None, engine: "Engine") -> float | None:
-    """Nobody watches the runs of a server, so those on a model that has a price get a ceiling unasked."""
+    """Choose the ceiling of a server's runs. Nobody watches them, so on a priced model they get one by default."""
     from flowcage.providers.model.provider import ModelProvider
 
     if written is not None:
         return dollars_or_none(written)
-    if not isinstance(provider := next(iter(engine.providers.values())), ModelProvider):
+    provider = next(iter(engine.providers.values()))
+    if not isinstance(provider, ModelProvider):
         return None
     try:
         provider.check_prices()

@@ -1,4 +1,4 @@
-"""Carrying on in the background, once the caller has seen the run start."""
+"""Going on with a run in the background, once the caller has seen it start."""
 
 import os
 import signal
@@ -22,7 +22,7 @@ def detach() -> Callable[[str], None]:
     os.setsid()
 
     def on_started(run_id: str) -> None:
-        # Whoever reads our output, as $(...) does, waits until the last process has closed it.
+        # A reader of our output, such as $(...), waits until the last process has closed it.
         for stream in filter(None, (sys.stdin, sys.stdout, sys.stderr)):
             output.discard(stream)
         with os.fdopen(to_parent, "w") as pipe:
@@ -32,6 +32,7 @@ def detach() -> Callable[[str], None]:
 
 
 def _await_start(child: int, from_child: int) -> int:
+    """Wait in the parent until the child has started its run or has exited, and return the exit code."""
     for each in (signal.SIGINT, signal.SIGTERM):
         signal.signal(each, lambda received, _: os.kill(child, received))
     with os.fdopen(from_child) as pipe:

@@ -1,4 +1,4 @@
-"""From flags to an `Engine`."""
+"""Building an `Engine` from flags."""
 
 import dataclasses
 from pathlib import Path
@@ -23,7 +23,7 @@ from flowcage.store.run_store import RunStore
 def build_engine(
     flags: Flags, *, config: Config | None = None, server: bool = False, scope: str | None = None
 ) -> Engine:
-    """Each stored run belongs to `scope`, and keeps what `flowcage resume` needs to build this engine again.
+    """Build a command's engine. Its stored runs belong to `scope`, and keep the flags that a resume needs.
 
     A `server` keeps sandboxes warm and never falls back to the process sandbox, and neither do resumes of its runs.
     `config` is `configure(flags)`, for a caller that already has it.
@@ -58,9 +58,10 @@ def chosen_provider(flags: Flags, config: Config) -> ProviderLike:
 
 
 def cold_sandbox(flags: Flags, config: Config) -> Sandbox:
-    """The sandbox of a command that ends with its work, so that nothing is worth starting ahead of need."""
+    """Build a sandbox that starts nothing ahead of need, for a command that exits after its work."""
     settings = config.sandbox.model_copy(update={"warm": 0})
-    if not (is_auto(flags, config) and (reason := _missing_daemon())):
+    reason = _missing_daemon() if is_auto(flags, config) else None
+    if not reason:
         return settings.build()
     sandbox = settings.build_process()
     output.note(f"warning: {reason}; using the process sandbox, which has {sandbox.protection()}", "yellow")
@@ -72,7 +73,10 @@ def is_auto(flags: Flags, config: Config) -> bool:
 
 
 def _missing_daemon() -> str | None:
-    """Why no daemon answers. One that answers and then refuses is not missing, and is never worked around."""
+    """Say why no Docker daemon answers, or return `None` if one does.
+
+    A daemon that answers and then refuses is not missing, and never leads to the fallback.
+    """
     from flowcage.sandbox.docker.daemon import NoDaemon, connect
 
     try:
@@ -83,7 +87,8 @@ def _missing_daemon() -> str | None:
 
 
 def _store(flags: Flags, config: Config, scope: str | None) -> RunStore | None:
-    if (address := store_for_new_runs(flags, config)) is None:
+    address = store_for_new_runs(flags, config)
+    if address is None:
         return None
     kept = {name: value for name, value in flags.given().items() if name != "store"}
     return RunStore(address, scope=scope, launch=Launch("cli", str(Path.cwd()), without_keys(kept)))

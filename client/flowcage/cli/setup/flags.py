@@ -121,7 +121,7 @@ def spelt(name: str) -> str:
 
 
 def split_limit(setting: str) -> tuple[str, str]:
-    """The name and the value in `--limit NAME=VALUE`."""
+    """Split the `NAME=VALUE` of a `--limit`."""
     name, _, value = setting.partition("=")
     return name.strip().replace("-", "_"), value.strip()
 

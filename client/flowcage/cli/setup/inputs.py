@@ -1,4 +1,4 @@
-"""Scripts and JSON, as a command line names them."""
+"""Reading the scripts and the JSON that a command line names."""
 
 import json
 import os
@@ -15,28 +15,28 @@ from flowcage.seam.text import one_line, well_formed
 from flowcage.seam.values import read_scalar
 
 RALPH = Path(__file__).parents[2] / "tool" / "ralph.js"
-# Also inside the quotes that cmd.exe leaves in place, or that a word processor has curled.
+# Text that begins like JSON, even inside quotes that cmd.exe has left in place or a word processor has curled.
 _MEANT_AS_JSON = re.compile(r"""[\s\ufeff]*(\\?"|['‘“`\\]*[{\[])""")
 
 
 def load_script(written: str, limits: Limits) -> tuple[str, str]:
-    """The text of a file or else of a saved workflow, and the file's name for messages."""
+    """Read a file, or else a saved workflow. Returns its text, and its file's name for messages."""
     refuse_link_out(written)
     path = _find_script(written)
     text = read_script(path, limits.max_script_bytes)
-    # It would run, and return null. But it is far more likely what a failed download or redirect left.
+    # An empty script would run and return null, but is far more likely the result of a failed download or redirect.
     if not text.strip():
         raise invalid(f"{path} is empty; write the script into it")
     return text, str(path)
 
 
 def named_workflows() -> dict[str, Path]:
-    """A saved workflow hides a bundled one of its name."""
+    """Find the workflows that can be run by name. A saved one hides a bundled one of the same name."""
     return {"ralph": RALPH} | {name: shortened(path, Path.cwd()) for name, path in saved_workflows(Path.cwd()).items()}
 
 
 def _find_script(written: str) -> Path:
-    # Not pathlib's tests, which raise for a name that is too long, such as a script pasted in place of its file.
+    # pathlib's tests would raise for a name that is too long, such as a script pasted in place of its file's name.
     if os.path.lexists(written) and not os.path.isdir(written):  # noqa: PTH112
         return Path(written)
     named = named_workflows()
@@ -54,7 +54,7 @@ def shortened(path: Path, directory: Path) -> Path:
 
 
 def load_args(written: str) -> Any:
-    """The value of `--args`: as `load_json`, but what does not even begin like JSON is text."""
+    """Read the value of `--args` as `load_json` does, except that what does not begin like JSON is text."""
     if not written.strip():
         raise invalid("--args is empty; give it a value, or leave it out")
     if written.startswith("@") or _MEANT_AS_JSON.match(written):
@@ -67,7 +67,7 @@ def load_args(written: str) -> Any:
 
 
 def load_json(flag: str, written: str, advice: str = "") -> Any:
-    """The value of a flag that takes `JSON` or `@FILE`."""
+    """Read the value of a flag that takes `JSON` or `@FILE`."""
     if not written.startswith("@"):
         fix = f"""quote it for the shell, as in {flag} '{{"name": "value"}}', or name a file: {flag} @FILE"""
         return _parse(os.fsencode(written), flag, fix + advice)

@@ -25,7 +25,10 @@ _COMMANDS = ("agent_command", "acp_command")
 
 
 class ResumeSetup:
-    """A run that the SDK started has stored neither, and takes those of this command."""
+    """Works out the directory and the flags for a resume.
+
+    A run that the SDK started has stored neither, and takes those of this command.
+    """
 
     def __init__(self, run: str, given: Flags) -> None:
         address = chosen_store(given)
@@ -50,10 +53,10 @@ class ResumeSetup:
         return str(shortened(Path(filename).absolute(), self._directory))
 
     def warn_if_edited(self, limits: Limits) -> None:
-        """Whoever has mended the file expects the mended script to run."""
+        """Warn if the script's file has changed, since whoever edited it expects the new script to run."""
         path = self._directory / (self._plan.filename or "")
         with contextlib.suppress(OSError, WorkflowError):
-            # A pipe would be waited for.
+            # Reading a pipe would block.
             if path.is_file() and read_script(path, limits.max_script_bytes) != self._plan.script:
                 name = one_line(shlex.quote(str(shortened(path, Path.cwd()))), 4096)
                 output.note(
@@ -62,8 +65,8 @@ class ResumeSetup:
                 )
 
     def options(self, provider: str) -> dict[str, Any]:
-        """Overrides of what the SDK or the tool may have stored with the run. `provider` is the engine's only one."""
-        # To name it is to agree that it may be another than the run began with.
+        """Give the options that override those stored with the run. `provider` is the engine's only one."""
+        # A user who names a provider agrees that it may differ from the one that the run began with.
         is_chosen = names_provider(self._given) or self._given.base_url is not None
         options: dict[str, Any] = {"subagent_provider": provider if is_chosen else None}
         if "max_total_agents" in limit_changes(self._given):
@@ -72,7 +75,7 @@ class ResumeSetup:
 
 
 def overridden(earlier: Flags, given: Flags) -> Flags:
-    """The flags of a resume: the stored ones, changed by those that are given now."""
+    """Give the flags of a resume: the stored ones, changed by those that are given now."""
     changes = given.given()
     for name in changes.keys() & {"config", "workspace"}:
         changes[name] = str(Path(changes[name]).absolute())
@@ -84,7 +87,7 @@ def overridden(earlier: Flags, given: Flags) -> Flags:
 
 
 def _replaced_flags(earlier: Flags, given: Flags) -> set[str]:
-    """The stored flags that make a choice which the given ones make anew."""
+    """Find the stored flags that the given ones replace, because they make the same choice."""
     replaced: set[str] = set()
     if given.agent_command or given.acp_command or given.provider:
         replaced |= {*PROVIDER_CHOICES, *MODEL_DETAILS}
@@ -101,10 +104,16 @@ def _replaced_flags(earlier: Flags, given: Flags) -> set[str]:
 
 
 def without_keys(given: dict[str, Any]) -> dict[str, Any]:
+    """Replace each key in the commands by the name of its variable, before the flags are stored.
+
+    The shell has already put the key itself into `--agent-command "agent --key $KEY"`.
+    """
     return given | {name: naming_keys(given[name]) for name in _COMMANDS if name in given}
 
 
 def with_keys(flags: Flags) -> Flags:
+    """Put the keys from the environment back into the commands of stored flags."""
+
     def value(reference: re.Match[str]) -> str:
         if not os.environ.get(reference[1]):
             raise misconfigured(f"the run's command holds the key in {reference[1]}, which is not stored; set it again")

@@ -23,7 +23,7 @@ _VENDOR_KEYS = {*_SERVER_KEYS, "base_url", "extra_body", "context_window"}
 
 
 def configure(flags: Flags, *, sandbox_only: bool = False) -> Config:
-    """The files' settings, with the limits and the sandbox that `flags` ask for.
+    """Load the config files, and apply the limits, the sandbox and the workspace that `flags` ask for.
 
     A `sandbox_only` command uses no store, and no provider unless a flag names one.
     """
@@ -48,7 +48,10 @@ def configure(flags: Flags, *, sandbox_only: bool = False) -> Config:
 
 
 def _workspace(flags: Flags, table: WorkspaceTable) -> WorkspaceTable:
-    """Without a flag or a table that asks for a private copy, --workspace only lets a model read."""
+    """Apply the flags to `[workspace]`.
+
+    Unless something asks for a private copy, `--workspace` is not for this table.
+    """
     if not (flags.shell or flags.shell_image or table.folder):
         return table
     changes: dict[str, object] = {}
@@ -66,7 +69,7 @@ def _workspace(flags: Flags, table: WorkspaceTable) -> WorkspaceTable:
 
 
 def model_details(flags: Flags, config: Config) -> dict[str, Any]:
-    """The given flags that only a model takes. The folder of a private workspace is for every kind of child."""
+    """Give the flags that only a model takes. `--workspace` is not one if it names a private copy."""
     names = {*MODEL_DETAILS} - ({"workspace"} if config.workspace.folder else set())
     return {name: value for name, value in flags.given().items() if name in names}
 
@@ -81,6 +84,7 @@ def refuse_auto(flags: Flags, who: str) -> None:
 
 
 def refuse_idle_flags(flags: Flags) -> None:
+    """Refuse flags that are empty, contradict each other or could have no effect."""
     given = flags.given()
     for name, value in given.items():
         # Most likely a shell variable that is not set.
@@ -130,7 +134,7 @@ def merge_settings(earlier: Mapping[str, Any], changes: Mapping[str, Any]) -> di
 
 
 def choose_provider(flags: Flags, config: Config) -> tuple[str, AnyProviderTable]:
-    """The name and settings of the one provider that a command uses."""
+    """Give the name and the settings of the one provider that a command uses."""
     name, table = _base_provider(flags, config)
     changes = model_details(flags, config) | ({"model": flags.model} if flags.model else {})
     if isinstance(table, ModelTable):
@@ -150,7 +154,7 @@ def choose_provider(flags: Flags, config: Config) -> tuple[str, AnyProviderTable
 
 
 def _base_provider(flags: Flags, config: Config) -> tuple[str, AnyProviderTable]:
-    """The provider that the flags choose, before any flag changes its settings."""
+    """Give the provider that the flags choose, before any flag changes its settings."""
     name, table = _named_or_first(flags, config)
     if flags.agent_command:
         return "command", CommandTable(command=flags.agent_command)

@@ -1,4 +1,4 @@
-"""Ctrl-C, SIGTERM and a closed terminal all cancel, and leave time to clean up."""
+"""Turning Ctrl-C, SIGTERM and a closed terminal into a cancel, which leaves time to clean up."""
 
 import asyncio
 import signal
@@ -13,7 +13,10 @@ T = TypeVar("T")
 
 
 def run_interruptibly(work: Coroutine[Any, Any, T]) -> T:
-    """The first signal cancels `work`. Later ones do nothing: wrappers often deliver one key press twice."""
+    """Run `work`, and cancel it at the first signal.
+
+    Later signals do nothing, since wrappers often deliver one key press twice.
+    """
 
     async def guarded() -> T:
         loop, task = asyncio.get_running_loop(), asyncio.ensure_future(work)
@@ -26,7 +29,7 @@ def run_interruptibly(work: Coroutine[Any, Any, T]) -> T:
                 task.cancel(f"interrupted by {received.name}")
 
         for each in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            # nohup asks for exactly this one to be ignored.
+            # nohup ignores SIGHUP, which should stay so.
             if each != signal.SIGHUP or signal.getsignal(each) != signal.SIG_IGN:
                 loop.add_signal_handler(each, interrupt, each)
         return await task

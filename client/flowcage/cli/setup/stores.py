@@ -25,7 +25,7 @@ def default_store_path() -> Path:
 
 
 def named_store(flags: Flags) -> str | None:
-    """Either of these comes before a config file's."""
+    """Give the store that `--store` or the environment names. Either overrides a config file."""
     if not flags.store and os.environ.get(STORE_VARIABLE) == "":
         raise invalid(f"{STORE_VARIABLE} is empty; give it a path or a postgresql:// URL, or unset it")
     return flags.store or os.environ.get(STORE_VARIABLE)
@@ -38,18 +38,19 @@ def store_address(chosen: str | Path | Literal[False] | None) -> str | Path:
 
 
 def chosen_store(flags: Flags) -> str | Path:
-    """Where to look for runs: the store that was named, else the trusted config file's, else the default."""
+    """Choose where to look for runs: the named store, else the trusted config file's, else the default."""
     refuse_idle_flags(flags)
     configured = load_trusted(flags.config).store if flags.config or not named_store(flags) else None
     return store_address(named_store(flags) or configured)
 
 
 def store_for_new_runs(flags: Flags, config: Config) -> str | Path | None:
-    """`None` if they are not to be kept."""
+    """Choose where to store new runs, or return `None` if they are not to be stored."""
     # A dry run is never stored, or a resume would take its made-up replies for real ones.
-    if flags.dry_run or flags.no_store or (chosen := named_store(flags) or config.store) is False:
+    if flags.dry_run or flags.no_store:
         return None
-    return store_address(chosen)
+    chosen = named_store(flags) or config.store
+    return None if chosen is False else store_address(chosen)
 
 
 def open_runs(flags: Flags) -> Runs:

@@ -19,7 +19,7 @@ _FILTERS = ("running", "queued", "suspended", "interrupted", "completed", "error
 def listing(
     first: Rows, has_more_waiting: bool, rest: Rows, cursor: str | None, *, status: Status | None, waiting: bool
 ) -> Page:
-    """`first` are those that wait for a person."""
+    """Draw the list of runs. `first` are those that wait for a person."""
     options = [("all", link("/"), not (status or waiting)), ("waiting", link("/", waiting=1), waiting)]
     options += [(each, link("/", status=each), each == status) for each in _FILTERS]
     shown = {run.id for run, _ in first}

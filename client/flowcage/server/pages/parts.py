@@ -1,4 +1,4 @@
-"""What several views have."""
+"""The parts that several of the page's views share."""
 
 from dataclasses import dataclass
 from urllib.parse import urlencode
@@ -15,10 +15,11 @@ class Page:
     title: str
     content: Element
     seconds: float
-    """After which the browser asks again."""
+    """How long the browser waits before it asks again."""
 
 
 def pace(run: StoredRun) -> float:
+    """Give the seconds between refreshes of a run's page."""
     return 0.5 if run.summary is None else 3
 
 
@@ -28,13 +29,13 @@ def link(path: str, **query: object) -> str:
 
 
 def trail(run: StoredRun | None = None) -> Element:
-    """The way back."""
+    """Draw the links back to the list, and to the run."""
     here = tag("a", tag("bdi", one_line(run.meta.name, 60)), href=link(f"/runs/{run.id}")) if run else None
     return tag("nav.trail", tag("a", "Runs", href=link("/")), here, aria_label="Back")
 
 
 def choices(name: str, options: list[tuple[str, str, bool]]) -> Element:
-    """Links of which one is the current one: each a text, a target, and whether it is."""
+    """Draw a row of links. Each option is a text, a target, and whether it is the current one."""
     links = [
         tag("a", text, href=target, data_key=target, aria_current=str(is_current).lower())
         for text, target, is_current in options
@@ -43,7 +44,7 @@ def choices(name: str, options: list[tuple[str, str, bool]]) -> Element:
 
 
 def action(look: str, text: str, path: str, *, confirm: str = "", **attributes: str) -> Element:
-    """A button that posts to the API."""
+    """Draw a button that posts to the API."""
     return tag(f"button{look}", text, type="button", data_post=f"api/runs/{path}", data_confirm=confirm, **attributes)
 
 

@@ -1,4 +1,9 @@
-"""Open questions and tool calls. Nothing in them is cut, since a person must see all that they agree to."""
+"""Forms for open questions and tool calls. Nothing in them is cut, since a person must see all that they agree to.
+
+A form's fields come from the question's JSON Schema, and static/answers.js reads each by its `data-kind`. The server
+checks the answer against the whole schema, so whatever has no field of its own gets one for JSON. No `pattern` goes to
+the browser, where a script's pattern could hang the tab.
+"""
 
 import json
 import math
@@ -38,7 +43,7 @@ def _card(run: StoredRun, question: Question) -> Element:
         "article.card.question.waiting",
         tag("h2", title, tag("span.quiet", until) if until else None),
         _question(question, path) if question.tool is None else _approval(run, question, path),
-        # The browser leaves it alone from then on, with whatever has been typed.
+        # The browser never updates this element, so what has been typed stays.
         data_key=question.id,
         data_fixed="",
     )
@@ -67,7 +72,7 @@ def _question(question: Question, path: str) -> Content:
 def _approval(run: StoredRun, question: Question, path: str) -> Content:
     arguments = exact_json(question.arguments, 2)
     child = tag("a", f"Child #{question.seq}", href=link(f"/runs/{run.id}/children/{question.seq}"))
-    # A letter of another alphabet can look just like one of ours.
+    # A letter of another alphabet can look exactly like an ASCII one.
     escaped = tag(
         "details",
         tag("summary", "These have characters outside ASCII. See them spelt out"),
@@ -94,7 +99,10 @@ def _fault() -> Element:
 
 
 def field(schema: Any, name: str, *, required: bool, depth: int = 0, enforced: bool = True) -> Element:
-    """Inside an optional object a field may be `required`, and yet all of them may stay empty."""
+    """Draw the field for a schema.
+
+    Inside an optional object, a `required` field is not `enforced`, and may stay empty.
+    """
     if not isinstance(schema, dict):
         return json_field(name, required=required and enforced)
     kind, items, properties = schema.get("type"), schema.get("items"), schema.get("properties")
@@ -106,8 +114,8 @@ def field(schema: Any, name: str, *, required: bool, depth: int = 0, enforced: b
         control = tag("label.field", caption, tag("textarea", rows=1, **needed), data_kind="text")
     elif kind in ("integer", "number"):
         control = tag("label.field", caption, tag("input", **_range(schema), **needed), data_kind="number")
-    elif kind == "array" and (options := _options(items)):
-        boxes = [tag("label", tag("input", type="checkbox", value=value), text) for value, text in options]
+    elif kind == "array" and _options(items):
+        boxes = [tag("label", tag("input", type="checkbox", value=value), text) for value, text in _options(items)]
         control = tag("fieldset.field", tag("legend", caption), boxes, data_kind="several")
     elif kind == "array" and isinstance(items, dict) and items.get("type") == "string":
         hint = tag("span.quiet", "One on each line")
@@ -145,7 +153,7 @@ def _caption(schema: dict[str, Any], name: str, *, required: bool) -> Content:
 
 
 def _options(schema: Any) -> list[tuple[str, str]]:
-    """Each value as JSON, with its text."""
+    """List the values that a schema allows, each as JSON and as text. Empty unless it allows only a few."""
     if not isinstance(schema, dict):
         return []
     values = [schema["const"]] if "const" in schema else schema.get("enum")
@@ -170,6 +178,7 @@ def _range(schema: dict[str, Any]) -> dict[str, object]:
     is_whole = schema["type"] == "integer"
     attributes: dict[str, object] = {"type": "number", "step": 1 if is_whole else "any"}
     for name, keyword, inward in (("min", "minimum", math.ceil), ("max", "maximum", math.floor)):
-        if isinstance(bound := schema.get(keyword), int | float):
+        bound = schema.get(keyword)
+        if isinstance(bound, int | float):
             attributes[name] = inward(bound) if is_whole else bound
     return attributes

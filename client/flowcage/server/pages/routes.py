@@ -1,4 +1,4 @@
-"""Where the page's script gets each view. These are no part of the API."""
+"""The routes from which the page's script gets each view. They are not part of the API."""
 
 import hashlib
 from functools import partial
@@ -16,9 +16,9 @@ from flowcage.server.pages.listing import listing
 from flowcage.server.pages.parts import Page
 from flowcage.server.pages.run import changes_page, run_page
 from flowcage.server.replies import reply
-from flowcage.server.service import BRIEF, Context
+from flowcage.server.service import SHORT_REQUEST, Context
 
-router = APIRouter(prefix="/view", dependencies=[BRIEF], include_in_schema=False)
+router = APIRouter(prefix="/view", dependencies=[SHORT_REQUEST], include_in_schema=False)
 _WAITING_SHOWN = 20
 _RUNS_SHOWN = 40
 
@@ -68,6 +68,7 @@ async def changes(request: Request, context: Context, run_id: str) -> Response:
 
 
 def _send(request: Request, page: Page) -> Response:
+    """Send a view, or 304 if the browser already has it."""
     response = reply({"title": page.title, "seconds": page.seconds, "tree": _tree(page.content)})
     etag = f'"{hashlib.sha256(response.body).hexdigest()[:32]}"'
     if request.headers.get("if-none-match") == etag:
@@ -77,7 +78,7 @@ def _send(request: Request, page: Page) -> Response:
 
 
 def _tree(element: Element) -> list[object]:
-    """`[name, attributes, children]`, where a child is a text or another tree."""
+    """Turn an element into `[name, attributes, children]`, where a child is a text or another such list."""
     children: list[object] = [element.text]
     for child in element:
         children += [_tree(child), child.tail]

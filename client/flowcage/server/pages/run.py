@@ -43,7 +43,7 @@ def run_page(contents: Contents, *, status: CallStatus | None, page: int, may_re
 
 
 def _loading_page(contents: Contents, *, may_resume: bool) -> Page:
-    """A long run, until its events have been read. It can be answered and steered already."""
+    """Draw a long run whose events are still being read. It can already be answered and steered."""
     bar = tag("progress", value=f"{contents.share_read:.2f}")
     reading = tag("label.card.reading", "Reading its children and its log", bar)
     return _page(contents, 0, reading, losses(contents), may_resume=may_resume)
@@ -56,7 +56,7 @@ def _page(contents: Contents, seconds: float, first: Content, middle: Content, *
         "main",
         trail(),
         heading(contents, _controls(contents, may_resume=may_resume)),
-        _standing(run, has_worker=may_resume),
+        _why_idle(run, has_worker=may_resume),
         questions(run, run.questions),
         first,
         tag("section.result", text_card("Result", result, is_open=True)) if result else None,
@@ -90,7 +90,7 @@ def changes_page(run: StoredRun, changes: Changes | None) -> Page:
         if changes is None
         else changes_section(changes, open_files=_OPEN_FILES),
     )
-    # Each look runs git.
+    # Each refresh runs git, so they are rare.
     return Page(f"Changes · {one_line(run.meta.name, 80)}", content, 5 if run.summary is None else 60)
 
 
@@ -111,9 +111,9 @@ def _controls(contents: Contents, *, may_resume: bool) -> Element:
     return tag("div.controls", buttons)
 
 
-def _standing(run: StoredRun, *, has_worker: bool) -> Element | None:
-    """Why nothing is happening, where no question says so."""
-    # A command's run is seldom in a store that has a worker.
+def _why_idle(run: StoredRun, *, has_worker: bool) -> Element | None:
+    """Say why nothing is happening, unless a question already shows that."""
+    # A run that the CLI started is seldom in a store that has a worker.
     is_left = run.launch.launcher == "cli" and not has_worker
     here = (" To go on with it: ", tag("code", f"flowcage unpause {run.id}")) if is_left else None
     text: Content

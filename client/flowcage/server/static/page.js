@@ -1,15 +1,15 @@
 // @ts-check
 /// <reference lib="dom" />
-// Asks for the view that the address names, again and again, and posts what a person decides.
-// The server keeps nothing for us, so after any break the next request is all that it takes.
+// Polls for the view that the address names, and posts a person's answers and actions.
+// The server keeps no state for a tab, so after any break the next request is enough to recover.
 import { fieldsIn, read } from "./answers.js";
 import { patchChildren } from "./tree.js";
 
 const RETRY_MS = 1000;
 const PATIENCE_MS = 60_000;
-// A question may appear, or move, under a finger that was on its way to another.
+// A question may appear or move just before a click that was meant for another, so such a click is ignored.
 const SETTLING_MS = 700;
-// Not a cookie, which every other port of this host would be sent too.
+// The token is not kept in a cookie, which the browser would also send to every other port of this host.
 const TOKEN = `flowcage token ${location.pathname}`;
 
 const find = (/** @type {string} */ selector) => /** @type {HTMLElement} */ (document.querySelector(selector));
@@ -161,7 +161,7 @@ async function post(control, path, body) {
   posting.delete(control);
   const place = control.closest("form")?.querySelector(".fault");
   if (place) place.textContent = fault;
-  // The form is about to go if somebody else has answered first, and its complaint must outlast it.
+  // If somebody else has answered first, the form is about to disappear, and the error must outlast it.
   await refresh(AbortSignal.timeout(PATIENCE_MS)).catch(() => {});
   say("#fault", place?.isConnected ? "" : fault);
   poll();
@@ -201,7 +201,7 @@ find("#sign-out").addEventListener("click", () => {
 find("#fault").addEventListener("click", () => say("#fault", ""));
 
 function arrive() {
-  // After the #, so that it is in no request and no log.
+  // The token comes after the #, so that it is in no request and no log.
   const token = location.hash.match(/^#token=([!-~]+)$/)?.[1];
   if (token) {
     localStorage.setItem(TOKEN, token);
