@@ -13,7 +13,7 @@ from flowcage import Engine, ModelProvider, Runs, Scope, Spend, WorkflowError, c
 
 TENANTS: dict[str, str] = json.loads(os.environ["TENANTS"])  # by the secret that each sends as X-Token
 # Errors, failures and warnings may quote the host's addresses, so a tenant gets only these fields.
-PUBLIC = {"type", "title", "seq", "label", "outcome", "question", "reason", "stop_reason", "error_code"}
+PUBLIC = {"type", "title", "seq", "kind", "label", "outcome", "question", "reason", "stop_reason", "error_code"}
 
 
 def refund(order: int) -> str:

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Coroutine
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, nullcontext, suppress
 
 from flowcage.cli.display import output
 from flowcage.cli.display.advice import how_to_resume, how_to_take
@@ -18,6 +18,7 @@ from flowcage.engine.run.handle import Run
 from flowcage.runs.client import Runs
 from flowcage.runs.records import whole_record
 from flowcage.runs.view import RunDetails, RunView, summary_of
+from flowcage.seam.errors import WorkflowError
 from flowcage.seam.results import RunResult
 from flowcage.seam.stored import StoredRun
 
@@ -63,7 +64,7 @@ def attempt(
         # Somebody has answered or cancelled it since, and it has ended elsewhere.
         result = asyncio.run(runs.wait(run.id))
     if as_json:
-        record = _as_stored(run, result, view)
+        record = _as_stored(run, result, view, runs)
         view.catch_up(record)
         output.out_json(whole_record(RunDetails(record, view, result.value, result.changes)))
     elif result.stop_reason == "completed":
@@ -112,16 +113,21 @@ async def _run_to_the_end(
     return run, await run.result(), time.monotonic() - began
 
 
-def _as_stored(run: Run, result: RunResult, view: RunView) -> StoredRun:
-    """Build a record from the result, since the run may have no store."""
+def _as_stored(run: Run, result: RunResult, view: RunView, runs: Runs | None) -> StoredRun:
+    """Build a record from the result, since the run may have no store, or one that has failed."""
     attempt = view.latest
     assert result.stop_reason != "left"
+    created_at = attempt.began
+    if runs is not None:
+        # Only the store knows when a resumed run's first attempt was made.
+        with suppress(WorkflowError):
+            created_at = asyncio.run(runs.get(run.id)).created_at
     return StoredRun(
         id=run.id,
         meta=run.meta,
         status=result.stop_reason,
         attempt=attempt.number,
-        created_at=attempt.began,
+        created_at=created_at,
         started_at=attempt.began,
         ended_at=attempt.last_event_at,
         summary=summary_of(result),
