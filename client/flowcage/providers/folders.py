@@ -95,8 +95,11 @@ class HostFolder:
 
     async def write(self, path: str, content: bytes) -> None:
         real = self._resolve(path)
-        if real.exists() and not real.is_file():
-            raise IsADirectoryError
+        if real.exists():
+            # Only by a path at which `read` finds the file, since that is what refuses an ignored or secret one.
+            self._resolve_existing(path)
+            if not real.is_file():
+                raise IsADirectoryError
         real.parent.mkdir(parents=True, exist_ok=True)
         real.write_bytes(content)
         self._written.add(real)

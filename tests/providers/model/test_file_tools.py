@@ -100,6 +100,14 @@ async def test_no_tool_leaves_the_folder(workspace, root, path):
     assert [file.read_text() for file in (root.parent / "outside").iterdir()] == ["secret\n"]
 
 
+@pytest.mark.parametrize("path", [".env", ".env/", "missing/../.env", "README.md/../.env"])
+async def test_no_spelling_of_a_secrets_path_overwrites_it(workspace, root, path):
+    (root / ".env").write_text("KEY=1\n")
+    with pytest.raises(ToolError, match="off limits"):
+        await workspace.write_file(path, "changed")
+    assert (root / ".env").read_text() == "KEY=1\n"
+
+
 async def test_pipes_binaries_and_huge_files_are_refused(workspace, root):
     os.mkfifo(root / "pipe")
     (root / "binary").write_bytes(b"TODO\0")
