@@ -48,8 +48,9 @@ export class Execution {
     this.#ended = Boolean(item.completed ?? item.failed);
   }
 
-  fail(code: string, message: string, limit = ""): void {
-    this.send({ failed: limit ? { code, limit } : { code }, text: clip(message, ERROR_LENGTH) });
+  fail(code: string, message: string, limit = "", request = 0): void {
+    const failed = { code, ...(limit ? { limit } : {}), ...(request ? { request } : {}) };
+    this.send({ failed, text: clip(message, ERROR_LENGTH) });
   }
 
   /** False if the machine kept the script from its first await in time. Nothing was sent, and this one is spent. */
@@ -79,9 +80,9 @@ export class Execution {
     explainer.addSource(source);
     this.#state = makeOperations(go, limits, {
       send: (item) => this.send(item),
-      fail: (code, message, limit) => {
+      fail: (code, message, limit, request) => {
         const failure = code ? { code, message, limit } : explainer.uncaught(message);
-        this.fail(failure.code, failure.message, failure.limit);
+        this.fail(failure.code, failure.message, failure.limit, request);
       },
       explain: (error) => explainer.withCause(error),
       compileNested: (filename, text) => {

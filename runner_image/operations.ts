@@ -12,7 +12,7 @@ export type Operations = ReturnType<typeof makeOperations>["operations"];
 
 export interface ExecutionParts {
   send(item: RunnerItem): void;
-  fail(code: string, message: string, limit?: string): void;
+  fail(code: string, message: string, limit?: string, request?: number): void;
   /** The text of an error, with its likely cause. */
   explain(error: string): string;
   compileNested(filename: string, text: string): void;

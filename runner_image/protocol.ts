@@ -158,4 +158,5 @@ export interface Completed {
 export interface Failed {
   code?: string;
   limit?: string;
+  request?: number;
 }

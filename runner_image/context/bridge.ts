@@ -23,6 +23,7 @@ export function makeBridge(outside: Outside) {
   // Fatality is membership here, so a script can neither forge nor clear it.
   const codes = new WeakMap<object, string>();
   const limits = new WeakMap<object, string>();
+  const requests = new WeakMap<object, number>();
   const hookPromises = new WeakSet<object>();
   const pending: Record<number, Pending> = create(null);
   let raised: Error | undefined;
@@ -67,8 +68,10 @@ export function makeBridge(outside: Outside) {
       slot.wake = resolve;
       pending[id] = slot;
     });
-    if (slot.code) throw fatal(slot.code, slot.text, slot.limit);
-    return parse(slot.text);
+    if (!slot.code) return parse(slot.text);
+    const error = fatal(slot.code, slot.text, slot.limit);
+    apply(set, requests, [error, id]);
+    throw error;
   }
 
   return {
@@ -92,6 +95,8 @@ export function makeBridge(outside: Outside) {
     },
     codeOf: (thrown: unknown): string | undefined => apply(get, codes, [thrown]),
     limitOf: (thrown: unknown): string | undefined => apply(get, limits, [thrown]),
+    /** The request that the host answered with this error. */
+    requestOf: (thrown: unknown): number | undefined => apply(get, requests, [thrown]),
     /** Which script is calling a hook. */
     caller: () => caller,
     /** `hook`, as the nested workflow `id` calls it. */

@@ -82,7 +82,7 @@ _READERS: dict[str, Callable[[Any, bytes], m.RunnerMessage]] = {
     "taken": lambda taken, _: m.Taken(taken.id),
     "pong": lambda ping, _: m.Pong(ping.nonce),
     "completed": lambda completed, text: m.Completed(text, completed.nothing),
-    "failed": lambda failed, text: m.Failed(text, failed.code, failed.limit),
+    "failed": lambda failed, text: m.Failed(text, failed.code, failed.limit, failed.request),
 }
 
 

@@ -172,6 +172,8 @@ class Failed:
     error: bytes
     code: str = ""
     limit: str = ""
+    request: int = 0
+    """The id of the request that was answered with this error, if any."""
 
 
 ScriptMessage = (

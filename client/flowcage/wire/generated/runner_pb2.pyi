@@ -281,9 +281,11 @@ class Completed(_message.Message):
     def __init__(self, nothing: bool = ...) -> None: ...
 
 class Failed(_message.Message):
-    __slots__ = ("code", "limit")
+    __slots__ = ("code", "limit", "request")
     CODE_FIELD_NUMBER: _ClassVar[int]
     LIMIT_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_FIELD_NUMBER: _ClassVar[int]
     code: str
     limit: str
-    def __init__(self, code: _Optional[str] = ..., limit: _Optional[str] = ...) -> None: ...
+    request: int
+    def __init__(self, code: _Optional[str] = ..., limit: _Optional[str] = ..., request: _Optional[int] = ...) -> None: ...
