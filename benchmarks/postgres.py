@@ -22,9 +22,8 @@ from compare import CALLS, print_ratio, print_row, take_turns
 from flowcage import DockerSandbox, Engine, RunStore
 from flowcage.seam.meta import Meta
 from flowcage.seam.results import RunSummary
-from flowcage.seam.spec import Plan, Reuse
-from flowcage.store.lease import EndRecord, Entries
-from flowcage.store.records import to_json
+from flowcage.seam.spec import Plan
+from flowcage.store.lease import Commit, Ending, Lease, RecentCommits, commit_all
 
 SCHEMA, HOSTS, STARTS = "flowcage_benchmark", 3, 300
 
@@ -59,15 +58,18 @@ async def run_once(store: str, script: str) -> None:
 def start_and_end_runs(store_url: str) -> tuple[float, float]:
     """All that the store does for a submitted run with no calls, without its sandbox."""
     store, meta = RunStore(store_url), Meta.model_validate(work.META)
-    ending = EndRecord("completed", to_json(RunSummary(stop_reason="completed")), b"1")
+    ending = Ending(RunSummary(stop_reason="completed"), b"1")
+    database, recent = store.database, RecentCommits()
     began = time.time()
     for _ in range(STARTS):
-        leased = store.lease_if_due(store.submit(Plan(script=work.RETURN_ONE), meta).id)
-        assert leased is not None
-        leased.lease.begin(leased.plan, Reuse(), meta, {}, None)
-        assert not store.commit([(leased.lease, Entries(ending=ending))])
-        leased.lease.release()
-        store.obey_if_unowned(leased.lease.run_id)
+        run_id = store.submit(Plan(script=work.RETURN_ONE), meta).id
+        lease = Lease(database, database.lock(run_id), run_id, store.clock, recent)
+        last = lease.load(only_if_due=True)
+        assert last is not None
+        lease.begin(last.spec, meta, {}, None)
+        assert not commit_all(database, {lease: Commit(ending=ending)})
+        lease.release()
+        store.obey_if_unowned(run_id)
     store.database.close()
     return began, time.time()
 

@@ -85,7 +85,7 @@ def each_backend(request, monkeypatch):
         from flowcage.store.postgres.database import Postgres
 
         urls = collections.defaultdict(request.getfixturevalue("postgres").new_url)
-        monkeypatch.setattr("flowcage.store.run_store.Sqlite", lambda path: Postgres(urls[path]))
+        monkeypatch.setattr("flowcage.store.run_store.Sqlite", lambda path, wait: Postgres(urls[path], wait))
     return request.param
 
 

@@ -174,7 +174,7 @@ async def test_a_tenant_finds_only_the_project_that_its_scope_was_given(tmp_path
     }
     return found.filter(Boolean)"""
     for name, expected in (("acme", ["own", "own"]), ("bare", [])):
-        store = RunStore(tmp_path / "runs.db", {"scope": name})
+        store = RunStore(tmp_path / "runs.db", scope=name)
         async with Engine(
             {"p": provider}, sandbox=ProcessSandbox(warm=0), store=store, scopes=scopes, project=service
         ) as engine:

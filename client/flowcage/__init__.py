@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from flowcage.config import load_config
     from flowcage.engine.blocking import run
     from flowcage.engine.engine import Engine
-    from flowcage.engine.run.handle import Run
+    from flowcage.engine.handle import Run
     from flowcage.providers.acp import AcpProvider
     from flowcage.providers.agent_types import AgentType
     from flowcage.providers.command import CommandProvider
@@ -150,7 +150,7 @@ _HOMES = {
     "sandbox.kubernetes": ["KubernetesSandbox"],
     "sandbox.process": ["ProcessSandbox"],
     "seam.agents": ["AgentFailed", "AgentReply", "AgentRequest", "Reporter", "Usage", "current_request"],
-    "engine.run.handle": ["Run"],
+    "engine.handle": ["Run"],
     "seam.providers": ["Provider"],
     "seam.errors": ["ErrorCode", "WorkflowError"],
     "seam.events": [

@@ -13,6 +13,7 @@ from flowcage.providers.command import CommandProvider
 from flowcage.providers.model import ModelProvider
 from flowcage.sandbox.kubernetes import KubernetesSandbox
 from flowcage.testing.model_server import Call, ModelServer
+from tests.support.stores import all_runs
 
 META = {"name": "test", "description": "a test"}
 NOTES_SERVER = Path(__file__).parents[1] / "support" / "mcp_notes_server.py"
@@ -59,7 +60,7 @@ async def test_the_file_builds_a_working_engine():
         second = await engine.run(script, meta=META, subagent_provider="second", dialect="claude-code")
         capped = await engine.run("await agent('a'); await agent('b')", meta=META)
     assert (first.value, second.value, capped.error_code) == ("hi", "Find faults.", "AGENT_CAP")
-    assert len(engine.store.runs()) == 3
+    assert len(all_runs(engine.store)) == 3
 
 
 async def test_a_model_gets_the_files_tools_servers_and_key(monkeypatch):

@@ -93,8 +93,9 @@ def lifecycle(reply=None, on_open=None, on_close=None):
         if on_open:
             await on_open()
         try:
-            yield SimpleNamespace(id="child", reply=reply or (lambda: echo(request)), usage=Usage(output_tokens=5))
+            yield SimpleNamespace(id="child", reply=reply or (lambda: echo(request)))
         finally:
+            request.report.usage(Usage(output_tokens=5))
             if on_close:
                 await on_close()
 

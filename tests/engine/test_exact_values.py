@@ -6,7 +6,7 @@ import pytest
 
 from flowcage import AgentReply, CommandProvider, Engine, Limits, ProcessSandbox
 from flowcage.testing.model_server import Call
-from tests.support.bench import Bench, refused
+from tests.support.bench import Bench, meddle, refused
 from tests.support.engines import META, echo
 from tests.support.model_children import scripted  # noqa: F401
 from tests.support.workspaces import bubblewrap, project  # noqa: F401
@@ -65,8 +65,7 @@ async def test_a_long_timer_keeps_the_key_that_stored_runs_have(tmp_path):
     async with Bench(tmp_path, limits=Limits(suspend_after_ms=10)) as bench:
         await bench.start(f"await new Promise((done) => setTimeout(done, {30 * DAY * 1000}))")
         await bench.attempt.wait_for("suspended")
-        with bench.store.database.reading() as connection:
-            [[key]] = connection.execute("SELECT key FROM timers")
+        [[key]] = meddle(bench.store, "SELECT key FROM entries WHERE kind = 'timer'")
     assert key.partition(":")[0] == "sleep-2147483647"
 
 

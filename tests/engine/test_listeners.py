@@ -6,7 +6,6 @@ import anyio
 import pytest
 
 from flowcage.engine import listeners
-from flowcage.seam.events import AgentEndEvent
 from flowcage.testing import EventRecorder
 from tests.support.engines import META, never, watched_engine
 
@@ -96,7 +95,7 @@ async def test_a_listener_that_cancels_leaves_one_order_for_everybody():
 
 def test_no_event_is_made_for_a_listener_that_has_left():
     heard_by = listeners.Listeners()
-    unsubscribe = heard_by.add(print, detail=False)
-    assert heard_by.want(AgentEndEvent)
+    unsubscribe = heard_by.add(print)
+    assert heard_by
     unsubscribe()
-    assert not heard_by.want(AgentEndEvent)
+    assert not heard_by

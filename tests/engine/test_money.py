@@ -105,21 +105,20 @@ async def UNTIL_SPENT(js):
     return rounds
 
 
-async def test_what_a_script_read_from_its_budget_is_replayed_unless_there_is_a_new_one(bench):
+async def test_what_a_script_read_from_its_budget_is_replayed(bench):
     assert (await bench.run(UNTIL_SPENT, budget=30)).value == 3
     assert ((await bench.resume()).value, bench.asked) == (3, [])
     assert ((await bench.resume(budget=30)).value, bench.asked) == (3, [])
-    assert (await bench.resume(budget=30)).value == 6
-    assert ((await bench.resume()).value, bench.asked) == (6, [])
+    assert ((await bench.resume(budget=300)).value, bench.asked) == (3, [])
 
 
-async def test_keep_spent_makes_a_budget_cover_all_attempts(bench):
+async def test_a_budget_covers_all_attempts(bench):
     async def in_a_row(js):
         return [await js.agent(f"child {n}") for n in range(5)]
 
     await bench.run(script(in_a_row), budget=20)
     assert ((await bench.resume()).error_code, bench.asked) == ("BUDGET_EXCEEDED", [])
-    await bench.resume()
+    await bench.resume(budget=40)
     assert bench.asked == ["child 2", "child 3"]
 
 

@@ -9,6 +9,7 @@ import pytest
 
 from flowcage import DockerSandbox, ProcessSandbox, WorkflowError
 from flowcage.engine import pool
+from flowcage.seam.clock import Clock
 from tests.support.engines import META, boxes, echo, local_sandboxes, never, until, watched_engine
 from tests.support.hostile_runner import HostileProcess
 from tests.support.processes import runner_groups
@@ -100,10 +101,9 @@ async def test_warm_and_working_sandboxes_together_stay_within_max_concurrent_ru
 
 
 @pytest.mark.docker
-async def test_a_stopped_daemon_is_not_retried_until_the_pause_is_over(proxy, monkeypatch):
-    monkeypatch.setattr(pool, "_RETRY_SECONDS", 1000)
+async def test_a_stopped_daemon_is_not_retried_until_the_pause_is_over(proxy):
     proxy.cut(refuse=True)
-    async with watched_engine(echo, DockerSandbox(warm=2)) as (engine, _):
+    async with watched_engine(echo, DockerSandbox(warm=2), clock=Clock(retry=1000)) as (engine, _):
         for _ in range(3):
             with pytest.raises(WorkflowError, match="no Docker daemon answers"):
                 await engine.start("return 1", meta=META)

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from flowcage import AgentFailed, AgentReply, Engine, Limits, Usage, WorkflowError, current_request
-from flowcage.engine.run import verdicts
+from flowcage.engine.run import replies
 from flowcage.testing import EventRecorder
 from tests.support.bench import Bench
 from tests.support.engines import META, never, watched_engine
@@ -50,14 +50,13 @@ async def test_a_tool_in_a_thread_finds_its_request_and_may_report():
         current_request()
 
 
-async def test_detail_is_only_for_those_who_ask_and_is_stored_as_it_happens(tmp_path):
+async def test_a_listener_hears_every_event_and_each_is_stored_as_it_happens(tmp_path):
     async def busy(request):
         request.warn("mind this")
         request.report.activity("reading")
         await never(request)
 
     async with Bench(tmp_path, MemorySandbox(), limits=Limits(max_concurrent_agents=1)) as bench:
-        bench.engine.subscribe(plain := EventRecorder())
         run = await bench.start(THREE, {"a": busy})
         await bench.attempt.wait_for("agent-progress", activity="reading")
         run.cancel()
@@ -66,10 +65,9 @@ async def test_detail_is_only_for_those_who_ask_and_is_stored_as_it_happens(tmp_
         stored = [row.event for row in bench.store.events(run.id)]
     assert stored == bench.heard.events
     assert [event.number for event in stored] == list(range(1, len(stored) + 1))
-    assert [event.attempt for event in plain.of("start")] == [1, 2]
+    assert [event.attempt for event in bench.heard.of("start")] == [1, 2]
     assert [event.label for event in bench.heard.of("agent-queued", attempt=1)] == ["b", "c"]
     assert [event.message for event in bench.heard.of("warning")] == ["mind this"]
-    assert {event.type.partition("/")[2] for event in plain.events} == {"start", "agent-start", "agent-end", "end"}
 
 
 async def test_what_a_child_reports_while_it_is_disposed_reaches_the_result_and_the_store(tmp_path):
@@ -118,7 +116,7 @@ async def test_the_hosts_own_validation_does_not_count_against_the_child(monkeyp
     async def provider(request):
         return AgentReply(structured={})
 
-    monkeypatch.setattr(verdicts, "violations", slowly)
+    monkeypatch.setattr(replies, "violations", slowly)
     shaped = script(lambda js: js.all([js.agent("a", schema={"type": "object"})]))
     assert (await run_one(provider, shaped, agent_timeout_ms=20)).value == [{}]
 
@@ -184,7 +182,9 @@ async def test_waiting_prompts_count_as_utf8():
     assert (await run_one(provider, many, max_queued_bytes=80_000)).error_limit == "max_queued_bytes"
 
 
-@pytest.mark.parametrize("broken", ["Journal.add_event", "Journal.finish", "Store.commit"])
+@pytest.mark.parametrize(
+    "broken", ["journal.StoredJournal.add_event", "journal.StoredJournal.finish", "writer.commit_all"]
+)
 async def test_no_fault_of_ours_leaves_a_run_half_settled(tmp_path, monkeypatch, broken):
     def explode(*_):
         raise ZeroDivisionError
@@ -192,7 +192,7 @@ async def test_no_fault_of_ours_leaves_a_run_half_settled(tmp_path, monkeypatch,
     async with Bench(tmp_path, MemorySandbox()) as bench:
         run = await bench.start(THREE)
         with monkeypatch.context() as patch:
-            patch.setattr(f"flowcage.store.{broken.partition('.')[0].lower()}.{broken}", explode)
+            patch.setattr(f"flowcage.store.{broken}", explode)
             await run.result()
             await run.dispose()
     assert bench.store.get(run.id).status != "running"

@@ -16,6 +16,7 @@ from flowcage import (
     RunStore,
     WorkflowTool,
 )
+from flowcage.seam.spec import Launch
 from flowcage.testing.model_server import ModelServer
 from tests.support.bench import meddle, refused
 from tests.support.engines import META, echo, until
@@ -108,14 +109,13 @@ async def test_the_flags_of_an_earlier_releases_run_tell_its_provider(
     tmp_path, caplog, monkeypatch, first, other, same, said
 ):
     def launched_with(flags):
-        return RunStore(tmp_path, {"flags": flags})
+        return RunStore(tmp_path, launch=Launch("cli", str(tmp_path), flags))
 
     monkeypatch.setenv("LLM_KEY", "sk-dummy-0001")
     run_id = await left_answered(store := launched_with(first), p=echo)
     [[plan]] = meddle(store, "SELECT plan FROM attempts")
     earlier = json.dumps({name: value for name, value in json.loads(plan).items() if name != "provider"})
-    with store.database.writing() as connection:
-        connection.execute("UPDATE attempts SET plan = ?", (earlier.encode(),))
+    meddle(store, "UPDATE attempts SET plan = ?", earlier.encode())
     async with engine(launched_with(other), p=echo) as worker, worker.work():
         await until(lambda: f"began with {said}" in caplog.text)
     async with engine(launched_with(same), p=echo) as worker, worker.work():

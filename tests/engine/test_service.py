@@ -21,25 +21,26 @@ from flowcage import (
     Usage,
     WorkflowError,
 )
-from flowcage.engine.run import rest
+from flowcage.seam.clock import Clock
 from flowcage.store import queue
 from flowcage.testing import EventRecorder, ScriptedProvider
 from tests.support.bench import meddle, refused
 from tests.support.engines import META, echo, never, until
 from tests.support.memory_runner import MemorySandbox, script
 from tests.support.processes import runner_groups
+from tests.support.stores import all_runs, begin, commands_of
 
 pytestmark = pytest.mark.usefixtures("each_backend")
 ONE = script(lambda js: js.all([js.agent("a")]))
 
 
 @asynccontextmanager
-async def service(folder, replies=None, *, sandbox=None, scopes=None, drain_seconds=25, **limits):
+async def service(folder, replies=None, *, sandbox=None, scopes=None, drain_seconds=25, clock=None, **limits):
     """An engine at work. Its provider is `engine.model`, and its events are `engine.heard`."""
     model = ScriptedProvider({**(replies or {}), "": echo})
     limits = Limits(**{"suspend_after_ms": 10, **limits})
     settings = {"sandbox": sandbox or MemorySandbox(), "limits": limits, "scopes": scopes, "project": folder}
-    async with Engine({"m": model}, store=folder, **settings) as engine:
+    async with Engine({"m": model}, store=folder, clock=clock, **settings) as engine:
         engine.model, engine.heard = model, EventRecorder()
         engine.subscribe(engine.heard)
         async with engine.work(drain_seconds=drain_seconds):
@@ -188,9 +189,8 @@ async def test_a_run_may_be_left_and_adopted(tmp_path):
         assert (await (await engine.adopt(run.id)).result()).value == ["a", "yes"]
 
 
-async def test_a_question_expires_and_an_answer_is_then_late(tmp_path, monkeypatch):
-    monkeypatch.setattr(rest, "_LEAST_SLEEP_SECONDS", 0)
-    async with service(tmp_path) as engine:
+async def test_a_question_expires_and_an_answer_is_then_late(tmp_path):
+    async with service(tmp_path, clock=Clock(shortest_suspension=0)) as engine:
         runs = engine.runs()
         run_id = await submit(runs, script(lambda js: js.all([js.ask("Quick?", timeout_ms=300), js.ask("Slow?")])))
         expired = await engine.heard.wait_for("answer", expired=True)
@@ -346,9 +346,7 @@ async def test_a_run_that_keeps_killing_its_worker_is_given_up(tmp_path):
     runs = Runs(tmp_path)
     run_id = await submit(runs, ONE)
     for _ in range(queue.MOST_CRASHES):
-        leased = runs.store.lease_if_due(run_id)
-        leased.lease.begin(leased.plan, leased.reuse, (await runs.get(run_id)).meta, {}, None)
-        leased.lease.release()
+        begin(runs.store, run_id, if_due=True).release()
         assert (await runs.get(run_id)).status == "interrupted"
         assert queue.Queue(runs.store).requeue_orphans()
     assert (await runs.wait(run_id)).error_code == "RUN_ABANDONED"
@@ -363,14 +361,13 @@ async def test_an_interrupted_run_goes_before_those_that_have_not_begun(tmp_path
     assert [due.run_id for due in queue.Queue(runs.store).due(2)] == [drained, fresh]
 
 
-async def test_a_share_also_holds_for_runs_that_callers_start_and_wait_for(tmp_path, monkeypatch):
-    monkeypatch.setattr("flowcage.engine.starter._RETRY_SECONDS", 0.1)
+async def test_a_share_also_holds_for_runs_that_callers_start_and_wait_for(tmp_path):
     model, limits = ScriptedProvider({"a": never}), Limits(suspend_after_ms=10)
 
     async def scopes(name):
         return Scope({"m": model}, max_concurrent_runs=1)
 
-    store = RunStore(tmp_path, {"scope": "acme"})
+    store = RunStore(tmp_path, scope="acme", clock=Clock(retry=0.1))
     async with Engine({}, sandbox=MemorySandbox(), limits=limits, scopes=scopes, store=store) as engine:
         runs = engine.runs()
         asking = await engine.start(script(lambda js: js.all([js.ask("?")])), meta=META)
@@ -393,7 +390,7 @@ async def test_keep_days_removes_only_runs_that_ended_long_ago(tmp_path):
     meddle(runs.store, "UPDATE runs SET created_at = 1")
     meddle(runs.store, f"UPDATE attempts SET ended_at = 2 WHERE run_id = '{old}'")
     async with Engine({"m": echo}, sandbox=MemorySandbox(), store=tmp_path) as engine, engine.work(keep_days=1):
-        await until(lambda: len(runs.store.runs()) == 2)
+        await until(lambda: len(all_runs(runs.store)) == 2)
     assert {record.id for record in await runs.list()} == {recent, waiting}
 
 
@@ -456,7 +453,7 @@ async def test_a_run_that_began_in_a_cage_is_left_alone_by_a_worker_without_it(t
     async with Engine({"m": echo}, **settings) as caged:
         run = await caged.start(ONE, meta=META)
         await run.leave(0)
-        meddle(caged.store, "DELETE FROM outcomes")
+        meddle(caged.store, "DELETE FROM entries")
         async with service(tmp_path) as loose:
             await until(lambda: "can go on only with the same" in caplog.text)
         assert (asked(loose), (await caged.runs().get(run.id)).status) == ([], "queued")
@@ -486,7 +483,7 @@ async def test_what_is_asked_of_a_paused_run_holds_and_a_refused_resume_changes_
         run_id = await submit(runs := engine.runs(), script(lambda js: js.all([js.agent("a"), js.agent("b")])))
         await engine.heard.wait_for("agent-start")
         await runs.pause(run_id)
-        await until(lambda: not runs.store.commands([run_id]))
+        await until(lambda: not commands_of(runs.store, run_id))
         finish.set()
         await when(runs, run_id, "suspended")
         await runs.stop_child(run_id, 2)

@@ -5,16 +5,13 @@ import asyncio
 import pytest
 
 from flowcage import Engine, ProcessSandbox
-from flowcage.engine.run import deadlock
+from flowcage.engine.run.idle import STUCK
+from flowcage.seam.clock import Clock
 from tests.support.bench import Bench
 from tests.support.engines import META, echo
 
 FOR_EVER = "await new Promise(() => {})"
-
-
-@pytest.fixture(autouse=True)
-def looks_often(monkeypatch):
-    monkeypatch.setattr(deadlock, "_LOOK_SECONDS", 0.005)
+OFTEN = Clock(deadlock_check=0.005)
 
 
 @pytest.mark.parametrize(
@@ -28,16 +25,16 @@ def looks_often(monkeypatch):
     ],
 )
 async def test_a_promise_that_nothing_can_settle_ends_the_run(script):
-    async with Engine({"p": echo}, sandbox=ProcessSandbox(warm=0)) as engine:
+    async with Engine({"p": echo}, sandbox=ProcessSandbox(warm=0), clock=OFTEN) as engine:
         result = await engine.run(script, meta=META, dialect="claude-code")
-    assert (result.stop_reason, result.error) == ("error", deadlock.STUCK)
+    assert (result.stop_reason, result.error) == ("error", STUCK)
 
 
 async def test_also_after_a_replay(tmp_path):
-    async with Bench(tmp_path) as bench:
+    async with Bench(tmp_path, clock=OFTEN) as bench:
         await bench.run(f"for (let n = 0; n < 30; n++) await agent(`${{n}}`); {FOR_EVER}")
         again = await bench.resume()
-    assert (again.error, again.agents_reused) == (deadlock.STUCK, 30)
+    assert (again.error, again.agents_reused) == (STUCK, 30)
 
 
 async def test_a_script_that_waits_or_computes_is_left_alone(tmp_path):
@@ -49,5 +46,5 @@ async def test_a_script_that_waits_or_computes_is_left_alone(tmp_path):
         for (const end = Date.now() + 100; Date.now() < end;);
         await crypto.subtle.digest('SHA-256', new Uint8Array(1))
         return await ask('Well?', {timeoutMs: 100}) ?? 'done'"""
-    async with Bench(tmp_path) as bench:
+    async with Bench(tmp_path, clock=OFTEN) as bench:
         assert (await bench.run(script, {"slow": slow})).value == "done"

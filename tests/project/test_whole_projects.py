@@ -11,6 +11,7 @@ from flowcage.testing.model_server import Call
 from tests.support.cli import Cli
 from tests.support.model_children import scripted  # noqa: F401
 from tests.support.repositories import git, make_repository, worktrees
+from tests.support.stores import all_runs
 from tests.support.workspaces import bubblewrap  # noqa: F401
 
 HEADER = "export const meta = {name: 'n', description: 'd'}\n"
@@ -40,7 +41,7 @@ def test_worktrees_are_listed_after_a_kill_and_after_the_resume(cli, tmp_path):
     cli.write("a.js", HEADER + f"for (const job of {jobs}) await agent(job, {{isolation: 'worktree'}})")
     with cli.start("run", "a.js", *PROCESS, "--agent-command", "sh -c 'HOST=$PPID sh'") as host:
         assert host.wait(60) == -signal.SIGKILL
-    run_id = RunStore(cli.store).runs()[0].id
+    run_id = all_runs(RunStore(cli.store))[0].id
     left = worktrees(cli.cwd)
     assert len(left) == 2
 

@@ -4,7 +4,13 @@ from tests.support.bench import Bench
 
 
 @pytest.fixture
-async def bench(tmp_path):
-    async with Bench(tmp_path) as bench:
+def clock():
+    """A test gives its own with `parametrize`."""
+    return
+
+
+@pytest.fixture
+async def bench(tmp_path, clock):
+    async with Bench(tmp_path, clock=clock) as bench:
         yield bench
     bench.heard.assert_paired()

@@ -47,7 +47,7 @@ async def attempt(store, seed, kill_at=None, padding=0, fresh=False):
 
     async with Engine({"model": model}, sandbox=ProcessSandbox(warm=0), store=store) as engine:
         engine.subscribe(step)
-        stored = [] if fresh else engine.store.runs()
+        stored = [] if fresh else engine.store.page(1)
         run = await (engine.resume(stored[0].id) if stored else engine.start(PIPELINE, filename="pipeline.js"))
         result = await run.result()
         say(result=result.model_dump(mode="json"), run=run.id)

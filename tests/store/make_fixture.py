@@ -49,8 +49,7 @@ def save_inner(project):
 
 async def resumed_run(folder):
     save_inner(folder)
-    async with Bench(folder) as bench:
-        bench.store.origin = {"scope": "fixture"}
+    async with Bench(folder, scope="fixture") as bench:
         broken = {"broken": AgentFailed("it would not", kind="refusal", raw_text="No.")}
         replies = {"order": bench.reply, "late": bench.after("log"), "flaky": AgentFailed(), **broken}
         await bench.run(SCRIPT, replies, meta=None, filename="fixture.js", args={"n": 7}, budget=1000)

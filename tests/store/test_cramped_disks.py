@@ -16,12 +16,12 @@ TOOL = """
 import json, shutil, sys
 from flowcage import RunStore
 store = RunStore(sys.argv[1])
-runs = store.runs()
+runs = store.page(100)
 calls = sum(len(list(store.calls(run.id))) + len(store.events(run.id)) for run in runs)
 if sys.argv[2:]:
     store.remove(runs[0].id)
 reserve = sum(path.stat().st_size for path in store.path.parent.glob("*-reserve"))
-print(json.dumps([len(runs), calls > 0, len(store.runs()), shutil.disk_usage(store.path).free + reserve]))
+print(json.dumps([len(runs), calls > 0, len(store.page(100)), shutil.disk_usage(store.path).free + reserve]))
 """
 LOOK = f"{shlex.join([sys.executable, '-c', TOOL])} disk"
 FILL = "(cat /dev/zero >disk/filler || true) 2>/dev/null"
@@ -30,7 +30,8 @@ FILL = "(cat /dev/zero >disk/filler || true) 2>/dev/null"
 @pytest.fixture
 def on_a_small_disk(tmp_path):
     (tmp_path / "disk").mkdir()
-    shutil.copyfile(FIXTURES / "v1.db", tmp_path / "v1.db")
+    for name in ("v1.db", "v2.db"):
+        shutil.copyfile(FIXTURES / name, tmp_path / name)
 
     def shell(commands):
         mounted = f"mount -t tmpfs -o size=4m tmpfs disk; {commands}"
@@ -56,15 +57,24 @@ STORES = {
     "closed": host(),
     "killed, with a log": host(kill_at=100),
     "of format 1": "cp v1.db disk/runs.db",
+    "of format 2": "cp v2.db disk/runs.db",
 }
 
 
 @pytest.mark.parametrize("make", [*STORES.values(), host(padding=16000)], ids=[*STORES, "that filled the disk itself"])
 def test_a_run_is_removed_from_a_full_disk_and_its_space_comes_back(on_a_small_disk, make):
-    before, readable, after, free = on_a_small_disk(f"{make}; {FILL}; {LOOK} remove")
+    # An earlier release kept no reserve, so its user has to free a little: too little to migrate the store.
+    is_old = make.startswith("cp ")
+    some_room = "truncate -s -160K disk/filler;" if is_old else ""
+    before, readable, after, free = on_a_small_disk(f"{make}; {FILL}; {some_room} {LOOK} remove")
     assert (after, readable) == (before - 1, True)
     # More than the reserve, which was an eighth of the disk.
-    assert free > (0 if "v1.db" in make else 512 << 10)
+    assert free > (0 if is_old else 512 << 10)
+
+
+def test_with_no_reserve_and_no_free_block_a_removal_is_refused_and_nothing_is_lost(on_a_small_disk):
+    removal = f"{LOOK} remove 2>&1 | grep -q 'check the free space'"
+    assert on_a_small_disk(f"{STORES['of format 2']}; {FILL}; {removal}; {LOOK}")[:3] == [3, True, 3]
 
 
 @pytest.mark.parametrize("make", STORES.values(), ids=STORES)

@@ -12,6 +12,7 @@ import pytest
 from flowcage.store.run_store import RunStore
 from tests.store.host import attempt
 from tests.support.bench import sql
+from tests.support.stores import all_runs
 
 pytestmark = pytest.mark.slow
 HOST = [sys.executable, str(Path(__file__).with_name("host.py"))]
@@ -40,7 +41,7 @@ def kill(store, **options):
     host = launch(store.path, **options)
     host.communicate()
     assert host.returncode == -signal.SIGKILL
-    [run] = store.runs()
+    [run] = all_runs(store)
     assert run.status == "interrupted"
     return {call.prompt for _, call in store.calls(run.id) if call.reply_json}
 
@@ -83,7 +84,7 @@ def test_several_processes_create_and_share_one_store(tmp_path, uninterrupted):
     store = RunStore(tmp_path / "new" / "runs.db")
     hosts = [launch(store.path, seed=seed, fresh=True) for seed in range(4)]
     assert [finish(host)[1]["value"] for host in hosts] == [uninterrupted] * 4
-    assert [(run.status, len(list(store.calls(run.id)))) for run in store.runs()] == [("completed", 200)] * 4
+    assert [(run.status, len(list(store.calls(run.id)))) for run in all_runs(store)] == [("completed", 200)] * 4
 
 
 def test_a_full_disk_stops_the_run_and_it_resumes_once_there_is_room(tmp_path, uninterrupted):

@@ -10,6 +10,7 @@ from flowcage.store.run_store import RunStore
 from tests.support.bench import Bench, refused, sql
 from tests.support.engines import never, until
 from tests.support.memory_runner import MemorySandbox, script
+from tests.support.stores import all_runs, commands_of
 
 ONE = "return await agent('a')"
 
@@ -77,7 +78,7 @@ async def test_a_refused_start_leaves_no_run(tmp_path):
     async with Bench(tmp_path) as bench:
         with refused("SCRIPT_PARSE", "workflow.js"):
             await bench.start("return (")
-    assert (bench.store.runs(), list(bench.store.database.locks.iterdir())) == ([], [])
+    assert (all_runs(bench.store), list(bench.store.database.locks.iterdir())) == ([], [])
 
 
 def overwrite(path):
@@ -102,7 +103,7 @@ def make_foreign(path):
         (lambda path: path.write_bytes(path.read_bytes()[:6000]), "damaged or not a store"),
         (lambda path: sql(path, "UPDATE attempts SET meta = '{'"), "a record is unreadable.*damaged"),
         (lambda path: sql(path, "DROP TABLE attempts"), "no such table.*damaged"),
-        (lambda path: sql(path, "PRAGMA user_version = 3"), "format 3.*up to 2.*upgrade flowcage"),
+        (lambda path: sql(path, "PRAGMA user_version = 4"), "format 4.*up to 3.*upgrade flowcage"),
         (make_foreign, "another program's database.*choose another path"),
     ],
     ids=["overwritten", "scrambled", "truncated", "bad record", "missing table", "newer", "foreign"],
@@ -116,7 +117,7 @@ async def test_an_unusable_store_is_named_and_left_alone(tmp_path, spoil, messag
         with refused("STORE_FAILED", message):
             await bench.engine.resume(first.id)
         with refused("STORE_FAILED", str(bench.store.path)):
-            bench.store.runs()
+            all_runs(bench.store)
         if "record" not in message:
             with refused("STORE_FAILED", message):
                 await bench.start(ONE)
@@ -125,7 +126,7 @@ async def test_an_unusable_store_is_named_and_left_alone(tmp_path, spoil, messag
 
 async def test_a_reply_that_is_missing_from_its_record_stops_the_resume(bench):
     await bench.run(ONE)
-    sql(bench.store.path, "UPDATE outcomes SET reply = NULL")
+    sql(bench.store.path, "UPDATE entries SET body = NULL WHERE kind = 'outcome'")
     result = await bench.resume()
     assert (result.error_code, bench.asked) == ("STORE_FAILED", [])
 
@@ -146,7 +147,7 @@ async def test_a_store_that_is_deleted_stops_its_runs_and_is_then_made_anew(benc
     assert (result.error_code, bench.asked) == ("STORE_FAILED", ["a"])
     assert "moved or deleted" in result.error
     await bench.run(ONE)
-    assert [run.id for run in RunStore(bench.store.path).runs()] == [bench.id]
+    assert [run.id for run in all_runs(RunStore(bench.store.path))] == [bench.id]
 
 
 async def test_a_cancel_holds_while_a_resume_waits_for_a_sandbox(tmp_path):
@@ -160,13 +161,13 @@ async def test_a_cancel_holds_while_a_resume_waits_for_a_sandbox(tmp_path):
             bench.store.request_cancel(run_id, "not now")
             with refused("CANCELLED", "not now"):
                 await resuming
-        assert (bench.store.get(run_id).attempt, bench.store.commands([run_id])) == (1, [])
+        assert (bench.store.get(run_id).attempt, commands_of(bench.store, run_id)) == (1, [])
 
 
 async def test_an_engine_with_a_scope_cannot_resume_anothers_run(tmp_path):
     async with (
-        Bench(tmp_path, MemorySandbox(), {"scope": "north"}) as north,
-        Bench(tmp_path, MemorySandbox(), {"scope": "south"}) as south,
+        Bench(tmp_path, MemorySandbox(), scope="north") as north,
+        Bench(tmp_path, MemorySandbox(), scope="south") as south,
     ):
         await north.run(script(lambda js: js.all([])))
         for south.id in (north.id, north.id[0]):
@@ -182,9 +183,8 @@ async def test_no_look_up_reads_every_run(bench):
     sql(bench.store.path, f"{many} INSERT INTO {columns} SELECT printf('%016x', i), i, 0, '', 1, 'error', i FROM n")
     store, steps = RunStore(bench.store.path), []
     store.database.keep_open()
-    with store.database.writing() as connection:
-        connection.set_progress_handler(lambda: steps.append(1), 100)
-    assert store.get(bench.id[:12]).id == store.runs(1)[0].id
+    store.database.write(lambda connection: connection.set_progress_handler(lambda: steps.append(1), 100))
+    assert store.get(bench.id[:12]).id == store.page(1)[0].id
     assert store.events(bench.id)
     store.database.close()
     assert len(steps) < 50

@@ -17,22 +17,22 @@ from tests.support.model_children import scripted as scripted
 def flushed(monkeypatch, tmp_path):
     """`flushed(query)` gives the most that a flush of the store's log has found with it."""
     seen, lock, fsync = {}, threading.Lock(), os.fsync
-    queries = [
-        "SELECT count(*) FROM runs",
-        "SELECT count(answer) FROM questions",
-        "SELECT count(*) FROM outcomes",
-        'SELECT count(*) FROM turns WHERE CAST(data AS TEXT) LIKE \'%"kind": "tool_%\'',
-    ]
+    queries = {
+        "runs": "SELECT count(*) FROM runs",
+        "questions": "SELECT count(answer) FROM questions",
+        "outcomes": "SELECT count(*) FROM entries WHERE kind = 'outcome'",
+        "turns": """SELECT count(*) FROM entries WHERE kind = 'turn' AND CAST(data AS TEXT) LIKE '%"kind": "tool_%'""",
+    }
 
     def watched(descriptor):
         path = str(Path(f"/proc/self/fd/{descriptor}").readlink())
-        found = {query: sql(path.removesuffix("-wal"), query)[0][0] for query in queries if path.endswith("-wal")}
+        found = {name: sql(path.removesuffix("-wal"), queries[name])[0][0] for name in queries if path.endswith("-wal")}
         fsync(descriptor)
         with lock:
             seen.update({query: max(count, seen.get(query, 0)) for query, count in found.items()})
 
     monkeypatch.setattr(os, "fsync", watched)
-    return lambda table: next((count for query, count in dict(seen).items() if f"FROM {table}" in query), 0)
+    return lambda name: seen.get(name, 0)
 
 
 @pytest.fixture
@@ -78,5 +78,4 @@ async def test_a_reply_is_flushed_though_nothing_follows_it(tmp_path, flushed):
 def test_postgres_waits_for_its_disk_even_where_it_is_set_not_to(postgres_url):
     store = RunStore(f"{postgres_url}&options=-c%20synchronous_commit%3Doff")
     assert meddle(store, "SHOW synchronous_commit") == [("on",)]
-    with store.database.reading() as connection:
-        assert list(connection.execute("SHOW synchronous_commit")) == [("off",)]
+    assert store.database.read(lambda connection: list(connection.execute("SHOW synchronous_commit"))) == [("off",)]

@@ -10,7 +10,8 @@ from flowcage.report.files import write_report
 from flowcage.store.schema import TABLES
 from tests.store import host
 from tests.store.make_fixture import FIXTURES, SERVED, save_inner, service
-from tests.support.bench import sql
+from tests.support.bench import meddle
+from tests.support.stores import all_runs
 from tests.support.workspaces import workspace_kind
 
 VALUE = json.loads((FIXTURES / "v2.json").read_text())
@@ -24,9 +25,9 @@ def store(bench):
 
 
 async def test_it_is_read_whole(store, tmp_path):
-    empty = {table for table in TABLES if not sql(store.path, f"SELECT 1 FROM {table}")}
-    assert empty == {"commands", "refusals"}
-    killed, served, resumed = store.runs()
+    empty = {table for table in TABLES if not meddle(store, f"SELECT 1 FROM {table}")}
+    assert empty == {"commands", "copied_costs"}
+    killed, served, resumed = all_runs(store)
     assert [run.status for run in (killed, served, resumed)] == ["interrupted", "suspended", "completed"]
     assert (resumed.attempt, store.value(resumed)) == (2, VALUE)
     runs = Runs(store.path, scope="acme")
@@ -44,13 +45,13 @@ async def test_it_is_read_whole(store, tmp_path):
 
 async def test_only_its_failed_call_runs_again(store, bench, tmp_path):
     save_inner(tmp_path)
-    bench.id = store.runs()[-1].id
+    bench.id = all_runs(store)[-1].id
     result = await bench.resume()
     assert (bench.asked, result.value) == (["broken"], [*VALUE[:-1], "broken#1"])
 
 
 async def test_its_killed_run_finishes(store, capsys):
-    committed = {call.prompt for _, call in store.calls(store.runs()[0].id) if call.reply_json}
+    committed = {call.prompt for _, call in store.calls(all_runs(store)[0].id) if call.reply_json}
     await host.attempt(store.path, seed=2)
     result = json.loads(capsys.readouterr().out.splitlines()[-1])["result"]
     assert any(prompt.startswith("check") for prompt in committed)
@@ -60,7 +61,7 @@ async def test_its_killed_run_finishes(store, capsys):
 async def test_its_waiting_child_goes_on_with_its_turns_and_files(store, tmp_path):
     workspace_kind("bubblewrap")
     # A worker would take that run too.
-    await Runs(store).cancel(store.runs()[0].id)
+    await Runs(store).cancel(all_runs(store)[0].id)
     (empty := tmp_path / "empty").mkdir()
     async with service(store.path, empty) as (engine, server, called):
         runs = engine.runs("acme")

@@ -7,13 +7,14 @@ import threading
 import pytest
 
 from flowcage import AgentFailed, AgentReply, Limits, Turn
+from flowcage.seam.clock import Clock
 from flowcage.seam.meta import Meta
-from flowcage.seam.spec import Plan, Reuse
-from flowcage.store.journal import Journal
-from flowcage.store.sqlite import files
+from flowcage.seam.spec import Plan, RunSpec
+from flowcage.store.journal import StoredJournal
 from flowcage.store.writer import Writer
 from tests.support.bench import Bench, locked, refused
 from tests.support.engines import never
+from tests.support.stores import all_runs
 
 TICKING = "for (let tick = 0; tick < 5; tick++) await new Promise(done => setTimeout(done, 10)); log('ticked')"
 
@@ -87,8 +88,8 @@ async def test_a_childs_time_stands_still_while_its_turn_waits_for_the_store(tmp
         assert (await run.result()).value == "in time"
 
 
-async def test_a_store_that_stays_locked_stops_the_run(bench, monkeypatch):
-    monkeypatch.setattr(files, "_BUSY_SECONDS", 0.05)
+@pytest.mark.parametrize("clock", [Clock(lock_wait=0.05)])
+async def test_a_store_that_stays_locked_stops_the_run(bench):
     run = await bench.start("return await agent('a')", {"a": never})
     with locked(bench.store.path):
         result = await run.result()
@@ -119,24 +120,23 @@ async def writer(bench):
 @pytest.mark.parametrize("resuming", [False, True])
 async def test_an_attempt_that_is_cancelled_while_it_is_being_stored_is_withdrawn(bench, writer, resuming):
     await bench.run("return await agent('a')")
-    before = bench.store.runs()
-    journal = Journal(writer)
-    await (journal.reopen(bench.store.lease, bench.id) if resuming else journal.create())
+    before = all_runs(bench.store)
+    journal = StoredJournal(writer)
+    await (journal.reopen(bench.id) if resuming else journal.create())
     loop, writing = asyncio.get_running_loop(), asyncio.Event()
 
     def trace():
-        with bench.store.database.writing() as connection:
-            pass
+        connection = bench.store.database.write(lambda connection: connection)
         connection.set_trace_callback(lambda _: loop.call_soon_threadsafe(writing.set))
 
     await writer.call(trace)
     with locked(bench.store.path):
-        beginning = asyncio.create_task(journal.begin(Plan("other"), Reuse(), Meta(name="n", description="d")))
+        beginning = asyncio.create_task(journal.begin(RunSpec(Plan("other")), Meta(name="n", description="d"), None))
         await writing.wait()
         beginning.cancel()
         withdrawn = journal.withdraw()
     await withdrawn
-    assert bench.store.runs() == before
+    assert all_runs(bench.store) == before
     assert list(bench.store.database.locks.iterdir()) == []
     assert (await bench.resume()).value == "a#1"
 
@@ -154,4 +154,4 @@ async def test_a_start_may_be_cancelled_at_any_step(tmp_path, resuming):
             await asyncio.wait([starting])
         assert ((await bench.resume()).value, bench.asked) == ("a#1", [])
     assert list(bench.store.database.locks.iterdir()) == []
-    assert {run.status for run in bench.store.runs()} <= {"completed", "cancelled"}
+    assert {run.status for run in all_runs(bench.store)} <= {"completed", "cancelled"}

@@ -12,10 +12,11 @@ import pytest
 from flowcage import Runs, RunStore
 from flowcage.report.files import write_report
 from flowcage.store.schema import VERSION
-from flowcage.store.sqlite.locks import RunLock
+from flowcage.store.sqlite.locks import FileLock
 from tests.store import host
 from tests.store.make_fixture import FIXTURES, save_inner
 from tests.support.bench import Bench, refused, sql
+from tests.support.stores import all_runs
 
 VALUE = json.loads((FIXTURES / "v1.json").read_text())
 
@@ -28,7 +29,7 @@ def store(bench):
 
 
 async def test_it_is_read_whole(store, tmp_path):
-    killed, resumed = store.runs()
+    killed, resumed = all_runs(store)
     assert (killed.status, killed.summary, store.value(killed)) == ("interrupted", None, None)
     assert (resumed.status, resumed.attempt, resumed.origin) == ("completed", 2, {"scope": "fixture"})
     assert (resumed.meta.phases[0].title, store.value(resumed)) == ("Ask", VALUE)
@@ -47,13 +48,13 @@ async def test_it_is_read_whole(store, tmp_path):
 
 async def test_only_its_failed_call_runs_again(store, bench, tmp_path):
     save_inner(tmp_path)
-    bench.id = store.runs()[1].id
+    bench.id = all_runs(store)[1].id
     result = await bench.resume()
     assert (bench.asked, result.value) == (["broken"], [*VALUE[:-1], "broken#1"])
 
 
 async def test_its_killed_run_finishes(store, capsys):
-    committed = {call.prompt for _, call in store.calls(store.runs()[0].id)}
+    committed = {call.prompt for _, call in store.calls(all_runs(store)[0].id)}
     await host.attempt(store.path, seed=2)
     result = json.loads(capsys.readouterr().out.splitlines()[-1])["result"]
     assert any(prompt.startswith("check") for prompt in committed)
@@ -61,40 +62,40 @@ async def test_its_killed_run_finishes(store, capsys):
 
 
 def everything(store):
-    return [(run, store.plan(run.id), store.events(run.id), dict(store.calls(run.id))) for run in store.runs()]
+    return [(run, store.plan(run.id), store.events(run.id), dict(store.calls(run.id))) for run in all_runs(store)]
 
 
 def version(store):
     return sql(store.path, "PRAGMA user_version")[0][0]
 
 
-async def test_reading_leaves_it_alone_and_the_first_write_migrates_it_whole(store, bench, tmp_path):
+async def test_opening_migrates_it_to_the_tables_of_a_new_store(store, bench, tmp_path):
     before = everything(store)
-    assert store.path.read_bytes() == (FIXTURES / "v1.db").read_bytes()
+    assert version(store) == VERSION
     await bench.run("return 1")
     assert (version(store), everything(store)[1:]) == (VERSION, before)
-    assert [run.scope for run in RunStore(store.path, {"scope": "fixture"}).runs()] == ["fixture"]
+    assert [run.scope for run in all_runs(RunStore(store.path, scope="fixture"))] == ["fixture"]
     async with Bench(tmp_path / "new") as fresh:
         await fresh.run("return 1")
     tables = "SELECT name, sql FROM sqlite_master ORDER BY name"
     assert sql(store.path, tables) == sql(fresh.store.path, tables)
 
 
-async def test_it_is_not_migrated_under_a_live_run_which_can_be_cancelled(store, bench):
-    live = store.runs()[0].id
-    lock = RunLock(store.database.locks, live)
+async def test_it_is_read_but_not_migrated_under_a_live_run(store, bench):
+    [[live]] = sql(store.path, "SELECT run_id FROM attempts WHERE summary IS NULL")
+    lock = FileLock(store.database.locks, live)
     with refused("STORE_FAILED", f"an earlier flowcage is still running {live}"):
         await bench.start("return 1")
-    store.request_cancel(live, "to upgrade")
     assert (version(store), store.get(live).status) == (1, "running")
-    assert sql(store.path, "SELECT id, cancel_reason FROM runs WHERE cancel_reason NOTNULL") == [(live, "to upgrade")]
+    # As the earlier release passes on a cancel.
+    sql(store.path, f"UPDATE runs SET cancel_reason = 'to upgrade' WHERE id = '{live}'")
     lock.release()
     assert (await bench.run("return 1")).value == 1
     assert store.get(live).status == "cancelled"
 
 
 async def test_its_killed_run_can_be_cancelled_and_then_followed(store):
-    runs, killed = Runs(store), store.runs()[0].id
+    runs, killed = Runs(store), all_runs(store)[0].id
     await runs.cancel(killed)
     last = [event async for event in runs.events(killed, follow=True)][-1]
     assert (last.type, last.stop_reason) == ("workflow/end", "cancelled")
@@ -113,13 +114,15 @@ def traced(*arguments, **options):
     connection.set_trace_callback(step)
     return connection
 sqlite3.connect = traced
-RunStore(sys.argv[1]).lease_new()
+RunStore(sys.argv[1]).page(1)
 """
 
 
-@pytest.mark.parametrize("before", ["INSERT INTO outcomes", "DROP TABLE old_events", "COMMIT", "PRAGMA incremental"])
+@pytest.mark.parametrize(
+    "before", ["CREATE TABLE outcomes", "INSERT INTO entries", "DROP TABLE old_turns", "COMMIT", "PRAGMA incremental"]
+)
 async def test_a_migration_that_is_killed_loses_nothing(store, bench, before):
-    whole = everything(store)
+    whole = everything(RunStore(shutil.copyfile(store.path, store.path.with_name("copy.db"))))
     assert subprocess.run([sys.executable, "-c", KILLED_MIGRATION, store.path, before]).returncode == -signal.SIGKILL
     assert (version(store), everything(store)) == (VERSION if "PRAGMA" in before else 1, whole)
     await bench.run("return 1")
@@ -129,7 +132,7 @@ async def test_a_migration_that_is_killed_loses_nothing(store, bench, before):
 async def test_a_retry_that_the_first_release_stored_is_not_paid_for_again(bench):
     bench.store.path.parent.mkdir()
     shutil.copyfile(FIXTURES / "v1-retries.db", bench.store.path)
-    [run] = bench.store.runs()
+    [run] = all_runs(bench.store)
     bench.id = run.id
     result = await bench.resume()
     assert (bench.asked, result.value[:-1]) == (["vote"], bench.store.value(run)[:-1])

@@ -8,6 +8,7 @@ from flowcage import AgentFailed, Usage
 from flowcage.store.run_store import RunStore
 from tests.support.bench import Bench, refused, sql
 from tests.support.engines import never
+from tests.support.stores import all_runs
 
 
 async def test_the_whole_run_is_stored(bench):
@@ -63,15 +64,15 @@ async def test_an_empty_file_is_made_private_before_it_is_used(bench):
     bench.store.path.parent.mkdir()
     bench.store.path.touch()
     bench.store.path.chmod(0o666)
-    assert bench.store.runs() == []
+    assert all_runs(bench.store) == []
     await bench.run("return 1")
     assert stat.S_IMODE(bench.store.path.stat().st_mode) == 0o600
-    assert sql(bench.store.path, "SELECT * FROM pragma_journal_mode, pragma_user_version") == [("wal", 2)]
+    assert sql(bench.store.path, "SELECT * FROM pragma_journal_mode, pragma_user_version") == [("wal", 3)]
 
 
 def test_reading_creates_nothing(tmp_path):
     store = RunStore(tmp_path / "misspelt" / "runs.db")
-    assert store.runs() == []
+    assert all_runs(store) == []
     with refused("RUN_NOT_FOUND", "has no run 'abc'"):
         store.remove("abc")
     assert list(tmp_path.iterdir()) == []
@@ -104,10 +105,13 @@ async def test_settings_values_and_events_of_a_later_release_are_no_damage(bench
         ("attempts", "plan", "meta.later"),
         ("attempts", "summary", "error_code"),
         ("attempts", "summary", "failures[0].kind"),
-        ("outcomes", "failure", "kind"),
+        ("entries", "data", "later"),
     ]:
         sql(bench.store.path, f"UPDATE {table} SET {column} = {with_field(column, path, 'NEW')}")
     sql(bench.store.path, "UPDATE events SET type = 'workflow/later' WHERE type = 'workflow/log'")
+    unknown_kind = with_field("data", "failure.kind", "NEW")
+    sql(bench.store.path, f"UPDATE entries SET data = {unknown_kind} WHERE kind = 'outcome' AND body IS NULL")
+    sql(bench.store.path, "UPDATE entries SET kind = 'later' WHERE kind = 'delivery'")
     summary = bench.store.get(bench.id).summary
     assert (summary.error_code, summary.failures[0].kind, bench.store.plan(bench.id).budget) == (None, "error", None)
     assert [row.event.message for row in bench.store.events(bench.id) if "later" in row.event.type] == ["hi"]
@@ -117,7 +121,7 @@ async def test_settings_values_and_events_of_a_later_release_are_no_damage(bench
 
 async def test_fields_that_a_later_release_adds_are_ignored(bench):
     await bench.run("return await agent('a')")
-    for table, column in [("events", "data"), ("attempts", "summary"), ("attempts", "meta"), ("outcomes", "usage")]:
+    for table, column in [("events", "data"), ("attempts", "summary"), ("attempts", "meta"), ("entries", "data")]:
         sql(bench.store.path, f"UPDATE {table} SET {column} = {with_field(column, 'later', 1)}")
     assert [stored.event for stored in bench.store.events(bench.id)] == bench.heard.events
     assert bench.store.get(bench.id).status == "completed"

@@ -3,7 +3,7 @@
 import pytest
 
 from flowcage import AgentFailed
-from flowcage.engine.run import timers
+from flowcage.seam.clock import Clock
 from tests.support.engines import never
 
 CHANCE = """
@@ -100,8 +100,8 @@ async def test_a_rerun_call_keeps_its_place_among_the_old_replies(bench, again):
     assert (result.value, first.value, bench.asked) == (["c", "b", "a"], ["c", "b", "a"], ["c"])
 
 
-async def test_a_scripts_own_timeout_still_ends_a_rerun_that_hangs(bench, monkeypatch):
-    monkeypatch.setattr(timers, "_PATIENCE_SECONDS", 0)
+@pytest.mark.parametrize("clock", [Clock(replay_patience=0)])
+async def test_a_scripts_own_timeout_still_ends_a_rerun_that_hangs(bench):
     script = "return await Promise.race([agent('work'), new Promise(done => setTimeout(done, args, 'timeout'))])"
     assert (await bench.run(script, {"work": AgentFailed()}, args=3_600_000)).value is None
     assert (await bench.resume({"work": never}, args=1)).value == "timeout"

@@ -98,12 +98,12 @@ async def test_a_run_stopped_by_its_cap_finishes_with_a_higher_one(bench):
 
 async def test_a_run_stopped_by_its_budget_finishes_with_a_higher_one(bench):
     assert ((await bench.run(THREE, budget=10)).error_code, bench.asked) == ("BUDGET_EXCEEDED", ["a"])
-    assert ((await bench.resume(budget=20)).value, bench.asked) == (["a#1", "b#2", "c#3"], ["b", "c"])
+    assert ((await bench.resume(budget=30)).value, bench.asked) == (["a#1", "b#2", "c#3"], ["b", "c"])
 
 
-async def test_reused_calls_cost_no_budget(bench):
+async def test_reused_calls_are_given_although_the_budget_is_spent(bench):
     await bench.run(THREE + ".concat(budget.spent())", budget=100)
-    assert (await bench.resume(budget=1)).value == ["a#1", "b#2", "c#3", 0]
+    assert (await bench.resume(budget=1)).value == ["a#1", "b#2", "c#3", 30]
 
 
 async def test_a_run_stopped_by_a_quota_finishes_over_several_resumes(tmp_path):

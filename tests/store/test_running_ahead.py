@@ -5,9 +5,9 @@ import asyncio
 import pytest
 
 from flowcage import AgentFailed, AgentReply, Engine, Limits, Usage
+from flowcage.seam.clock import Clock
 from flowcage.store import journal
 from flowcage.store.run_store import RunStore
-from flowcage.store.sqlite import files
 from flowcage.testing import EventRecorder
 from tests.support.bench import META, locked
 from tests.support.engines import until
@@ -19,9 +19,9 @@ CALLS = 20
 class FanOut:
     """One slot, and instant children that wait for `go`. Every third fails."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, clock):
         self.asked, self.seen, self.go = [], [], asyncio.Event()
-        self.store = RunStore(folder / "runs.db")
+        self.store = RunStore(folder / "runs.db", clock=clock)
         limits = Limits(max_concurrent_agents=1, suspend_after_ms=1)
         self.engine = Engine({"m": self._model}, sandbox=MemorySandbox(), store=self.store, limits=limits)
 
@@ -45,9 +45,13 @@ class FanOut:
 
 
 @pytest.fixture
-async def fan(tmp_path, monkeypatch):
-    monkeypatch.setattr(journal, "_LONGEST_HELD_SECONDS", 3600)
-    fan = FanOut(tmp_path)
+def clock():
+    return Clock(commit_lag=3600)
+
+
+@pytest.fixture
+async def fan(tmp_path, clock):
+    fan = FanOut(tmp_path, clock)
     async with fan.engine:
         yield fan
 
@@ -65,18 +69,23 @@ async def test_children_go_on_but_the_script_waits_for_the_commit_and_hears_in_o
         fan.go.set()
         await until(lambda: len(fan.asked) == CALLS)
         # A ping comes back only after all that was sent before it.
-        await run.live._session.ping()
+        await run._live._session.ping()
         assert fan.seen == []
     await run.result()
     assert fan.seen == [[number, None if number % 3 == 2 else str(number)] for number in range(CALLS)]
 
 
 @pytest.mark.parametrize(
-    ("bound", "value", "children"),
-    [("_MOST_HELD_ANSWERS", 5, 5), ("_LONGEST_HELD_SECONDS", -1, 1), ("_MOST_UNWRITTEN_BYTES", 10, 2)],
+    ("bounds", "clock", "children"),
+    [
+        ({"_MOST_HELD_ANSWERS": 5}, Clock(commit_lag=3600), 5),
+        ({}, Clock(commit_lag=-1), 1),
+        ({"_MOST_UNWRITTEN_BYTES": 200}, Clock(commit_lag=3600), 2),
+    ],
 )
-async def test_children_get_only_so_far_ahead_of_a_stuck_store(fan, monkeypatch, bound, value, children):
-    monkeypatch.setattr(journal, bound, value)
+async def test_children_get_only_so_far_ahead_of_a_stuck_store(fan, monkeypatch, bounds, children):
+    for bound, value in bounds.items():
+        monkeypatch.setattr(journal, bound, value)
     run = await fan.start()
     with locked(fan.store.path):
         fan.go.set()
@@ -84,8 +93,8 @@ async def test_children_get_only_so_far_ahead_of_a_stuck_store(fan, monkeypatch,
     assert (await run.result()).agents_ran == CALLS
 
 
-async def test_a_reply_that_could_not_be_committed_is_never_seen(fan, monkeypatch):
-    monkeypatch.setattr(files, "_BUSY_SECONDS", 0.05)
+@pytest.mark.parametrize("clock", [Clock(commit_lag=3600, lock_wait=0.05)])
+async def test_a_reply_that_could_not_be_committed_is_never_seen(fan):
     run = await fan.start()
     with locked(fan.store.path):
         fan.go.set()
@@ -110,7 +119,7 @@ async def test_a_run_is_not_suspended_while_answers_are_on_their_way(fan):
         fan.go.set()
         await until(lambda: len(fan.asked) == CALLS)
         for _ in range(50):
-            await asyncio.wait([run.live._session.ping()], timeout=0.1)
+            await asyncio.wait([run._live._session.ping()], timeout=0.1)
     await until(lambda: fan.store.get(run.id).status == "suspended")
     assert len(fan.seen) == CALLS
 
@@ -122,7 +131,8 @@ async def test_a_listener_hears_an_end_only_once_it_is_committed_and_before_the_
         fan.go.set()
         assert (await standstill(fan), heard.of("agent-end")) == (1, [])
     await run.result()
-    assert [event.type for event in heard.events[1:-1]] == ["workflow/agent-start", "workflow/agent-end"] * CALLS
+    told = [event.type for event in heard.events[1:-1] if event.type != "workflow/agent-queued"]
+    assert told == ["workflow/agent-start", "workflow/agent-end"] * CALLS
 
 
 async def test_the_stored_events_are_the_same_whether_or_not_anybody_listens(fan):

@@ -95,7 +95,7 @@ async def test_an_edited_script_is_answered_just_as_it_would_be_without_offers(t
 
     async def resumed(edit):
         """From the first attempt alone."""
-        sql(bench.store.path, "DELETE FROM deliveries WHERE attempt > 1")
+        sql(bench.store.path, "DELETE FROM entries WHERE kind = 'delivery' AND attempt > 1")
         return (await bench.resume(args=edit)).value, bench.asked
 
     async with Bench(tmp_path, ProcessSandbox(warm=0)) as bench:

@@ -15,8 +15,8 @@ META = {"name": "test", "description": "A test"}
 class Bench:
     """An engine with a store. Unless told otherwise, the nth reply of all is `PROMPT#n`, so no two are alike."""
 
-    def __init__(self, folder, sandbox=None, origin=None, **settings):
-        self.store = RunStore(folder / "state" / "runs.db", origin)
+    def __init__(self, folder, sandbox=None, scope=None, clock=None, **settings):
+        self.store = RunStore(folder / "state" / "runs.db", scope=scope, clock=clock)
         self.model = ScriptedProvider()
         self.heard = EventRecorder()
         self.engine = Engine(
@@ -95,10 +95,9 @@ def sql(path, statement):
         return database.execute(statement).fetchall()
 
 
-def meddle(store, statement):
+def meddle(store, statement, *values):
     """As `sql`, on any backend."""
-    with store.database.writing() as connection:
-        return list(connection.execute(statement))
+    return store.database.write(lambda connection: list(connection.execute(statement, values)))
 
 
 @contextmanager

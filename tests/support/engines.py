@@ -26,11 +26,11 @@ async def never(request):
 
 
 @asynccontextmanager
-async def watched_engine(provider=echo, sandbox=None, **limits):
+async def watched_engine(provider=echo, sandbox=None, clock=None, **limits):
     """An engine and its events, which must pair by the time it has closed."""
     events = EventRecorder()
     sandbox = sandbox or ProcessSandbox(warm=0)
-    async with Engine({"test": provider}, limits=Limits(**limits), sandbox=sandbox) as engine:
+    async with Engine({"test": provider}, limits=Limits(**limits), sandbox=sandbox, clock=clock) as engine:
         engine.subscribe(events)
         yield engine, events
     events.assert_paired()

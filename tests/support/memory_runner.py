@@ -64,7 +64,9 @@ class Hooks:
         self._begin_turn(reply)
         self.spent, promise = reply.get("spent", 0), self._requests[reply["id"]]
         if "code" in reply:
-            self._settle(promise, None, WorkflowError(reply["code"], text, limit=reply["limit"]))
+            error = WorkflowError(reply["code"], text, limit=reply["limit"])
+            error.request = reply["id"]
+            self._settle(promise, None, error)
         else:
             self._settle(promise, json.loads(text), None)
 
@@ -155,6 +157,7 @@ def _last_word(body):
     if body.error is None:
         return {"completed": {}, "text": json.dumps(body.value)}
     fields = {"code": getattr(body.error, "code", ""), "limit": getattr(body.error, "limit", "")}
+    fields["request"] = getattr(body.error, "request", 0)
     return {"failed": fields, "text": str(body.error) or repr(body.error)}
 
 

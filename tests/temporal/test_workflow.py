@@ -11,6 +11,7 @@ from flowcage import AgentFailed, DockerSandbox, Scope, WorkflowError
 from flowcage.temporal.workflow import RunOrder
 from tests.support.engines import until
 from tests.support.processes import runner_groups
+from tests.support.stores import commands_of
 from tests.temporal.parent import Parent
 from tests.temporal.server import LONG_HISTORY
 from tests.temporal.site import activities, asleep, eventually, failure, kinds, retried_for
@@ -81,7 +82,7 @@ async def test_a_pause_holds_a_run_before_it_begins_and_between_children(site):
         await site.runs.unpause(run.id)
         await gate.reached.wait()
         await site.runs.pause(run.id)
-        await until(lambda: not site.runs.store.commands([run.id]))
+        await until(lambda: not commands_of(site.runs.store, run.id))
         gate.opened.set()
         await site.when(run, "suspended")
         await asleep(handle)

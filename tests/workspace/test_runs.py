@@ -175,7 +175,7 @@ async def test_sixteen_children_share_one_copy_and_runs_share_one_stored_base(bu
         result = await run(script, echo, workspace, args=list(range(16)), store=tmp_path / "runs.db")
         assert result.value == "17\nonce\n"
     with closing(sqlite3.connect(tmp_path / "runs.db")) as database:
-        assert database.execute("SELECT count(DISTINCT digest) FROM bases").fetchone() == (1,)
+        assert database.execute("SELECT count(DISTINCT object) FROM entries WHERE kind = 'base'").fetchone() == (1,)
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""A timeout that blames nobody for time in which this process stood still."""
+"""A timeout that can be paused, and does not count time in which this process was frozen."""
 
 import asyncio
 from collections.abc import Callable

@@ -7,24 +7,23 @@ from collections.abc import Callable, Mapping
 from os import PathLike
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, Self, Unpack
+from typing import TYPE_CHECKING, Any, Self, Unpack
 from weakref import WeakSet
 
 import anyio
 
+from flowcage.engine.handle import Run
 from flowcage.engine.listeners import Listeners
 from flowcage.engine.measures import Measures
 from flowcage.engine.pool import Pool
 from flowcage.engine.provider_choice import choose_provider
-from flowcage.engine.run.handle import Run
 from flowcage.engine.run.live import LiveRun
-from flowcage.engine.sleepers import Sleepers
-from flowcage.engine.starter import Starter, Tenants
-from flowcage.engine.worker import Worker
-from flowcage.runs.client import Runs
+from flowcage.engine.start import Starter, Tenants
 from flowcage.sandbox.base import Sandbox
+from flowcage.seam.clock import Clock
 from flowcage.seam.errors import describe, invalid
 from flowcage.seam.events import Listener
+from flowcage.seam.journal import Journal, run_active
 from flowcage.seam.limits import Limits
 from flowcage.seam.meta import Meta
 from flowcage.seam.providers import ProviderLike
@@ -32,10 +31,12 @@ from flowcage.seam.results import CheckResult, RunResult
 from flowcage.seam.scope import Scope, Scopes
 from flowcage.seam.spec import ResumeOptions, StartOptions
 from flowcage.seam.workspace import Workspace
-from flowcage.store.base import run_active
-from flowcage.store.queue import Queue
-from flowcage.store.run_store import RunStore
-from flowcage.store.writer import Writer
+
+if TYPE_CHECKING:
+    # These load on first use, so that a run with no store imports none of it.
+    from flowcage.engine.worker import Worker
+    from flowcage.runs.client import Runs
+    from flowcage.store.run_store import RunStore
 
 _CLOSED = "the engine was closed"
 
@@ -46,7 +47,7 @@ class Engine:
     `providers` names what answers `agent()` calls; the first is the default. `sandbox` defaults to Docker.
     `store` is a file or a `postgresql://` URL in which to journal runs. `workflow()` finds scripts in `project`.
     With a `workspace`, each run's children work in a private copy of its folder. `scopes` gives each tenant's runs
-    settings of their own.
+    settings of their own. `clock` is for tests.
     """
 
     def __init__(
@@ -55,10 +56,11 @@ class Engine:
         *,
         limits: Limits | None = None,
         sandbox: Sandbox | None = None,
-        store: str | PathLike[str] | RunStore | None = None,
+        store: "str | PathLike[str] | RunStore | None" = None,
         project: str | PathLike[str] = ".",
         workspace: Workspace | None = None,
         scopes: Scopes | None = None,
+        clock: Clock | None = None,
     ) -> None:
         self.limits = Limits() if limits is None else limits
         self._project = Path(project).resolve()
@@ -73,7 +75,8 @@ class Engine:
 
             sandbox = DockerSandbox()
         self._sandbox = sandbox
-        self._store = store if store is None or isinstance(store, RunStore) else RunStore(store)
+        self._store = None if store is None else _as_store(store, clock)
+        self._clock = clock or (self._store.clock if self._store else Clock())
         self._listeners = Listeners()
         self._measures = Measures()
         self._handles: WeakSet[Run] = WeakSet()
@@ -86,7 +89,7 @@ class Engine:
         return MappingProxyType(self._tenants.own.providers)
 
     @property
-    def store(self) -> RunStore | None:
+    def store(self) -> "RunStore | None":
         return self._store
 
     @property
@@ -100,7 +103,7 @@ class Engine:
 
     async def find_project(self) -> Path | None:
         """The project of the runs that it starts. A tenant may have none."""
-        scope = await self._tenants.find(self._store.origin.get("scope") if self._store else None)
+        scope = await self._tenants.find(self._store.scope if self._store else None)
         return self._tenants.project_of(scope, is_a_tenants=self.serves_a_tenant)
 
     @property
@@ -132,12 +135,16 @@ class Engine:
                 await asyncio.shield(host)
 
     async def _serve(self, opened: asyncio.Event) -> None:
-        writer = Writer(self._store) if self._store else None
         try:
             async with anyio.create_task_group() as tasks:
-                self._pool = self._measures.pool = pool = Pool(self._sandbox, self.limits, tasks)
-                self._starter = starter = Starter(pool, writer, self._tenants, self._listeners, self._measures)
-                self._sleepers = Sleepers(starter)
+                self._pool = self._measures.pool = pool = Pool(self._sandbox, self.limits, tasks, self._clock)
+                launch = self._store.launch if self._store else None
+                starter = Starter(pool, self._tenants, self._listeners, self._measures, self._clock, launch)
+                self._starter = starter
+                if self._store is not None:
+                    from flowcage.engine.worker import Worker
+
+                    self._worker = Worker(starter, self._store, self.limits.max_concurrent_runs, self._clock)
                 tasks.start_soon(self._sweep)
                 opened.set()
                 try:
@@ -152,12 +159,14 @@ class Engine:
                     pool.close()
                 if starter.runs:
                     await asyncio.wait([run.task for run in starter.runs])
-                await self._sleepers.close()
+                if self._worker is not None:
+                    await self._worker.wait_for_handles()
                 await self._listeners.drain(self.limits.dispose_grace_ms / 1000)
         finally:
+            worker = self._worker
             self._pool = self._measures.pool = self._host = self._worker = None
-            if writer is not None:
-                await writer.close()
+            if worker is not None:
+                await worker.close()
 
     async def _sweep(self) -> None:
         log = logging.getLogger("flowcage")
@@ -177,13 +186,19 @@ class Engine:
 
     async def start(self, script: str, **options: Unpack[StartOptions]) -> Run:
         """Begin a run, or raise `WorkflowError` and leave nothing behind."""
-        return self._hand_out(await self._open().start(script, options), options.get("parent"))
+        starter = self._open()
+        journal = self._worker.new_journal() if self._worker else Journal()
+        live = await starter.start(journal, self._store.scope if self._store else None, script, options)
+        return self._hand_out(live, options.get("parent"))
 
     async def resume(self, run_id: str, **options: Unpack[ResumeOptions]) -> Run:
         """Run a stored run again, reusing its finished calls. An option left out keeps its stored value."""
-        if self._pool is not None and isinstance(run_id, str) and run_id in self._sleepers.handles:
+        starter = self._open()
+        if self._worker is None:
+            raise invalid("resuming needs the journal of the first attempt: Engine(..., store=PATH)")
+        if isinstance(run_id, str) and run_id in self._worker.handles:
             raise run_active(run_id)
-        return self._hand_out(await self._open().resume(run_id, options), options.get("parent"))
+        return self._hand_out(await starter.resume(self._worker.new_journal(), run_id, options), options.get("parent"))
 
     async def run(self, script: str, **options: Unpack[StartOptions]) -> RunResult:
         """Start, await the result and dispose. Cancelling the calling task cancels the run."""
@@ -201,18 +216,17 @@ class Engine:
 
         Unlike `resume`, that is the same attempt. Its listeners get the events from here on.
         """
-        self._open()
-        record = await (runs := self.runs()).get(run_id)
-        plan = await anyio.to_thread.run_sync(runs.store.plan, record.id)
+        worker, store = self._open_worker(), self._require_store()
+        record = await anyio.to_thread.run_sync(store.get, run_id)
+        plan = await anyio.to_thread.run_sync(store.plan, record.id)
         if record.summary is None and plan.provider is not None:
-            # Now, or the run would end in this error when it is due.
+            # Raised now, since otherwise the run would end in this error when it is due.
             choose_provider(plan, (await self._tenants.find(record.scope)).providers)
         if any(handle.id == record.id and not handle.done for handle in self._handles):
             raise run_active(record.id)
         handle = self._new_handle(record.id, record.meta, parent)
-        handle.last_heard = await anyio.to_thread.run_sync(runs.store.last_event, record.id)
-        self._sleepers.add(handle)
-        self._sleepers.nudge()
+        handle.last_heard = await anyio.to_thread.run_sync(store.last_event, record.id)
+        worker.watch(handle)
         return handle
 
     async def flush(self) -> None:
@@ -220,52 +234,41 @@ class Engine:
         if self._store is not None:
             await anyio.to_thread.run_sync(self._store.database.flush)
 
-    def runs(self, scope: str | None = None) -> Runs:
+    def runs(self, scope: str | None = None) -> "Runs":
         """The stored runs: all of them, or those of one scope."""
-        if self._store is None:
-            raise invalid("that needs a store: Engine(..., store=PATH)")
-        runs = Runs(self._store, scope=scope)
+        from flowcage.runs.client import Runs
+
+        runs = Runs(self._require_store(), scope=scope)
 
         async def find_limits() -> Limits:
-            return (await self._tenants.find(runs.store.origin.get("scope"))).limits or self.limits
+            return (await self._tenants.find(runs.store.scope)).limits or self.limits
 
-        runs.find_limits, runs.on_change = find_limits, self._nudge
+        runs.find_limits = find_limits
         runs.needs_scope = self._tenants.scopes is not None and runs.store.scope is not None
         return runs
 
-    def work(self, *, drain_seconds: float = 25, lease_seconds: float = 30, keep_days: float | None = None) -> Worker:
+    def work(self, *, drain_seconds: float = 25, lease_seconds: float = 30, keep_days: float | None = None) -> "Worker":
         """For `async with`: serve the store's queued, woken and orphaned runs. Leaving drains them.
 
         `keep_days` removes runs that ended longer ago. `lease_seconds` is the longest that a dead worker's runs wait;
         on SQLite the kernel tells of its death at once.
         """
-        starter, store = self._open(), self.runs().store
-        for name, value in {
-            "drain_seconds": drain_seconds,
-            "lease_seconds": lease_seconds,
-            "keep_days": keep_days,
-        }.items():
-            if not (value is None and name == "keep_days") and not (
-                isinstance(value, int | float) and 0 <= value < math.inf
-            ):
-                raise invalid(f"{name} must be a number, 0 or more, not {value!r}")
+        worker = self._open_worker()
+        _check_amount("drain_seconds", drain_seconds)
+        _check_amount("lease_seconds", lease_seconds)
+        if keep_days is not None:
+            _check_amount("keep_days", keep_days)
         if not 1 <= lease_seconds <= 86400:
             raise invalid(f"lease_seconds must be from 1 to 86400, not {lease_seconds!r}")
-        if self._worker is not None and self._worker.working:
+        if worker.working:
             raise invalid("this engine is already working")
-        store.database.lease_seconds = lease_seconds
-        capacity = self.limits.max_concurrent_runs
-        self._worker = Worker(starter, Queue(store), self._sleepers.handles, capacity, drain_seconds, keep_days)
-        return self._worker
-
-    def _nudge(self) -> None:
-        if self._pool is not None:
-            self._sleepers.nudge()
-            if self._worker is not None:
-                self._worker.nudge()
+        self._require_store().database.lease_seconds = lease_seconds
+        worker.drain_seconds, worker.keep_days, worker.chooses = drain_seconds, keep_days, True
+        return worker
 
     def _new_handle(self, run_id: str, meta: Meta, parent: Any) -> Run:
-        self._handles.add(handle := Run(run_id, meta, parent, self._sleepers.add))
+        handle = Run(run_id, meta, parent, self._worker)
+        self._handles.add(handle)
         return handle
 
     def _hand_out(self, live: LiveRun, parent: Any) -> Run:
@@ -278,3 +281,25 @@ class Engine:
         if self._pool is None:
             raise invalid("the engine is not open; use it in `async with Engine(...)`")
         return self._starter
+
+    def _open_worker(self) -> "Worker":
+        self._open()
+        self._require_store()
+        assert self._worker is not None
+        return self._worker
+
+    def _require_store(self) -> "RunStore":
+        if self._store is None:
+            raise invalid("that needs a store: Engine(..., store=PATH)")
+        return self._store
+
+
+def _as_store(given: "str | PathLike[str] | RunStore", clock: Clock | None) -> "RunStore":
+    from flowcage.store.run_store import RunStore
+
+    return given if isinstance(given, RunStore) else RunStore(given, clock=clock)
+
+
+def _check_amount(name: str, value: object) -> None:
+    if not (isinstance(value, int | float) and 0 <= value < math.inf):
+        raise invalid(f"{name} must be a number, 0 or more, not {value!r}")

@@ -10,13 +10,13 @@ from anyio.abc import TaskGroup
 
 from flowcage.sandbox.base import Sandbox
 from flowcage.sandbox.descriptors import require_descriptors
+from flowcage.seam.clock import Clock
 from flowcage.seam.errors import ErrorCode, WorkflowError, describe
 from flowcage.seam.limits import Limits
 from flowcage.wire.session import Session
 
 # A start competes for the CPU, so the refill lets a short run finish first.
 _REFILL_SECONDS = 0.5
-_RETRY_SECONDS = 5.0
 _IDLE_SECONDS = 600.0
 # The limits that a sandbox is started with.
 _BUILT_IN = ("memory_mb", "cpu_seconds", "run_timeout_ms", "stall_timeout_ms", "max_value_bytes", "max_log_bytes")
@@ -29,10 +29,11 @@ def closed_too_soon() -> WorkflowError:
 class Pool:
     """Each sandbox is taken once. It counts against `max_concurrent_runs` until nothing is left of it."""
 
-    def __init__(self, sandbox: Sandbox, limits: Limits, tasks: TaskGroup) -> None:
+    def __init__(self, sandbox: Sandbox, limits: Limits, tasks: TaskGroup, clock: Clock) -> None:
         self._sandbox = sandbox
         self._limits = limits
         self._tasks = tasks
+        self._retry_seconds = clock.retry
         # A sandbox may serve anybody, so it must not inherit the context of whoever caused its start.
         self._context = contextvars.copy_context()
         self._members: dict[Session, anyio.CancelScope] = {}
@@ -86,7 +87,8 @@ class Pool:
         while waiting := self._next_taker():
             waiting.set_exception(closed_too_soon())
         while self._special_takers:
-            if not (taker := self._special_takers.popleft()[0]).done():
+            taker, _ = self._special_takers.popleft()
+            if not taker.done():
                 taker.set_exception(closed_too_soon())
         self._end_pause()
         self._balance()
@@ -140,7 +142,7 @@ class Pool:
         except WorkflowError as error:
             session.close(error)
         except Exception as error:
-            # One sandbox's surprise must not take down the engine's other runs.
+            # An unexpected error in one sandbox must not take down the engine's other runs.
             session.close(WorkflowError(ErrorCode.SANDBOX_DIED, f"the sandbox failed: {describe(error)}"))
         finally:
             session.close()
@@ -155,7 +157,8 @@ class Pool:
             session.removed.set_result(None)
             if unused_error is not None and refused is not None and not refused.done():
                 refused.set_exception(unused_error)
-            if (taker := self._special.pop(session, None)) and not taker.done():
+            taker = self._special.pop(session, None)
+            if taker is not None and not taker.done():
                 taker.set_exception(session.ended.result() or closed_too_soon())
         if was_taken:
             self._end_pause()
@@ -170,13 +173,16 @@ class Pool:
         elif session in self._starting:
             self._starting.remove(session)
             self._end_pause()
-            self._pause_refill(_RETRY_SECONDS)
+            self._pause_refill(self._retry_seconds)
             return error
         return None
 
     def _offer(self, session: Session) -> None:
         if special := self._special.pop(session, None):
-            session.close() if special.done() else special.set_result(session)
+            if special.done():
+                session.close()
+            else:
+                special.set_result(session)
             return
         if session not in self._starting or session.ended.done():
             return
@@ -191,6 +197,7 @@ class Pool:
 
     def _next_taker(self) -> asyncio.Future[Session] | None:
         while self._takers:
-            if not (taker := self._takers.popleft()).done():
+            taker = self._takers.popleft()
+            if not taker.done():
                 return taker
         return None

@@ -19,12 +19,12 @@ class NotOurs(WorkflowError):
         super().__init__(ErrorCode.INVALID_ARGUMENT, message)
 
 
-def identity_of(name: str, provider: ProviderLike) -> str:
+def identity_of(name: str, given: ProviderLike) -> str:
     """A built-in provider says where its prompts go. Of any other, only the name is known."""
-    if as_provider(provider).is_dry_run:
+    provider = as_provider(given)
+    if provider.is_dry_run:
         return _DRY_RUN
-    identity = getattr(provider, "identity", None)
-    return identity if isinstance(identity, str) else f"the provider {name!r}"
+    return f"the provider {name!r}" if provider.identity is None else provider.identity
 
 
 def choose_provider(plan: Plan, providers: Mapping[str, ProviderLike], *, may_change: bool = False) -> str:
@@ -39,12 +39,13 @@ def choose_provider(plan: Plan, providers: Mapping[str, ProviderLike], *, may_ch
 
 
 def require_the_same_flags(earlier: Mapping[str, Any], ours: Mapping[str, Any]) -> None:
-    """Format 2 has runs with no identity, but the flags of the command that began one tell as much."""
+    """Runs of store format 2 have no provider identity, so the flags of the command that began one stand in for it."""
 
     def chosen(flags: Mapping[str, Any]) -> dict[str, str]:
         return {name: naming_keys(flags[name]) for name in _PROVIDER_FLAGS if name in flags}
 
-    if (began := chosen(earlier)) != chosen(ours):
+    began = chosen(earlier)
+    if began != chosen(ours):
         # A command or an address may hold a key.
         values = {name: value if name in ("provider", "model") else "..." for name, value in began.items()}
         shown = [f"--{name.replace('_', '-')} {value}" for name, value in values.items()]

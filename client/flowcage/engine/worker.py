@@ -1,24 +1,36 @@
-"""Serves the runs of a store that are queued, have woken or have lost their process."""
+"""Goes on with stored runs when they are due: those for which a caller holds a `Run`, and in `async with`, all."""
 
 import asyncio
 import logging
 import math
 from collections import Counter, deque
-from collections.abc import Container
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from contextvars import copy_context
-from typing import Self
+from functools import partial
+from itertools import count
+from typing import Any, Self
 
 import anyio
 from anyio.to_thread import run_sync
 
+from flowcage.engine.handle import Run
 from flowcage.engine.provider_choice import NotOurs
 from flowcage.engine.run.live import LiveRun
-from flowcage.engine.starter import Starter
-from flowcage.seam.errors import WorkflowError, describe
+from flowcage.engine.start import Starter
+from flowcage.runs.results import read_result
+from flowcage.seam.clock import Clock
+from flowcage.seam.errors import ErrorCode, WorkflowError, describe
+from flowcage.seam.journal import Disconnected
+from flowcage.seam.results import RunResult, cancelled_message
+from flowcage.seam.stored import StoredRun
+from flowcage.seam.text import one_line
+from flowcage.store.journal import StoredJournal
+from flowcage.store.lease import Lease
 from flowcage.store.queue import Due, Queue
+from flowcage.store.run_store import RunStore
+from flowcage.store.writer import Writer
 
-_POLL_SECONDS = 0.25
 _ORPHAN_SECONDS = 1.0
 _TIDY_SECONDS = 600.0
 _REMOVED_AT_ONCE = 100
@@ -26,46 +38,55 @@ _REMOVED_AT_ONCE = 100
 _FOREIGN_SECONDS = 60.0
 # Reading a long queue may take at most this share of the time.
 _READING_SHARE = 0.1
-# From this many crashes on a run may be the cause. Such runs go one at a time, so that the innocent get through.
+# From this many crashes on, a run may be their cause. Such runs go one at a time, so that the others get through.
 _SUSPECT_CRASHES = 2
+# These say nothing about the run itself, so it is tried again.
+_TRANSIENT = (ErrorCode.SANDBOX_UNAVAILABLE, ErrorCode.SANDBOX_DIED, ErrorCode.STORE_FAILED)
 _log = logging.getLogger("flowcage")
 
 
 class Worker:
-    """Use it in `async with`. Leaving drains it."""
+    """An engine with a store has one. In `async with` it also serves the store's queue, and leaving drains it."""
 
-    def __init__(
-        self,
-        starter: Starter,
-        queue: Queue,
-        skip: Container[str],
-        capacity: int,
-        drain_seconds: float,
-        keep_days: float | None,
-    ) -> None:
+    def __init__(self, starter: Starter, store: RunStore, capacity: int, clock: Clock) -> None:
         self.chooses = True
         """False where another scheduler names the runs, through `serve_one`."""
+        self.drain_seconds: float = 25
+        self.keep_days: float | None = None
+        self.handles: dict[str, Run] = {}
+        """The runs that are not live here, and for which a caller is waiting."""
         self._starter = starter
-        self._queue = queue
-        self._skip = skip
+        self._writer = Writer(store)
+        self._store = store
+        self._queue = Queue(store)
         self._capacity = capacity
-        self._drain_seconds = drain_seconds
-        self._keep_days = keep_days
+        self._clock = clock
+        self._context = copy_context()
+        self._nudged = asyncio.Event()
+        self._watching: asyncio.Task[None] | None = None
+        self._housekeeping: asyncio.Task[None] | None = None
+        self._takes_runs = False
+
+        self._waking: dict[str, asyncio.Task[None]] = {}
+        self._concluding: dict[str, asyncio.Task[None]] = {}
+        """These two are the work under way for `handles`, by id."""
         self._starting: dict[Due, asyncio.Task[None]] = {}
         self._serving: dict[LiveRun, Due] = {}
         self._waiting: dict[str | None, deque[Due]] = {}
+        """The queue as it was last read, by scope."""
+        self._fresh_until = 0.0
         self._foreign: dict[str, float] = {}
         """The runs that need another engine's settings, each with the time until which it is passed over."""
-        self._fresh_until = 0.0
         self._shares: dict[str | None, float] = {}
-        self._nudged = asyncio.Event()
-        self._chores: list[asyncio.Task[None]] = []
+        self._turns = count(1)
+        self._last_turn: dict[str | None, int] = {}
 
     async def __aenter__(self) -> Self:
         # So that a store that cannot be used is an error now, and not a line in the log.
-        await run_sync(self._queue.prepare)
-        self._context = copy_context()
-        self._chores = [asyncio.create_task(chore) for chore in (self._serve(), self._look_after_the_store())]
+        await run_sync(self._store.database.prepare)
+        self._context, self._takes_runs = copy_context(), True
+        self._housekeeping = asyncio.create_task(self._keep_house())
+        self._nudge()
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
@@ -74,31 +95,41 @@ class Worker:
 
     @property
     def working(self) -> bool:
-        return not all(chore.done() for chore in self._chores)
-
-    def nudge(self) -> None:
-        self._nudged.set()
+        return self._housekeeping is not None and not self._housekeeping.done()
 
     async def drain(self) -> None:
-        """No child starts, those in flight may commit, and the runs are left for the next worker."""
-        if stopping := [*self._chores, *self._starting.values()]:
-            for task in stopping:
-                task.cancel()
-            # Before we yield, so that no child starts meanwhile.
-            self._drain_runs()
+        """No child starts, those in flight may commit, and the queue's runs are left for the next worker."""
+        self._takes_runs = False
+        stopping = [task for task in (self._housekeeping, *self._starting.values()) if task]
+        for task in stopping:
+            task.cancel()
+        # Before we yield, so that no child starts meanwhile.
+        self._drain_runs()
+        if stopping:
             await asyncio.wait(stopping)
         self._drain_runs()
         if self._serving:
             await asyncio.wait([run.task for run in self._serving])
 
+    async def wait_for_handles(self) -> None:
+        """Call it once the worker is drained, and every handle has been cancelled."""
+        if self._watching is not None:
+            self._nudged.set()
+            await self._watching
+
+    async def close(self) -> None:
+        await self._writer.close()
+
+    def new_journal(self) -> StoredJournal:
+        return StoredJournal(self._writer)
+
     async def serve_one(self, run_id: str) -> None:
-        """Until it has ended or is suspended, if it is due and may start now. Cancelling the call drains that run."""
+        """Serve a run until it ends or is suspended, if it is due and may start now. Cancelling the call drains it."""
         running = await run_sync(self._queue.running)
         due = await run_sync(self._queue.find, run_id)
-        if due is None or self._first_free(deque([due])) is None or all(chore.cancelling() for chore in self._chores):
+        if due is None or self._first_free(deque([due])) is None or not self._takes_runs:
             return
-        others = running[due.scope] + sum(one.scope == due.scope for one in self._starting)
-        self._starting[due] = starting = asyncio.create_task(self._take_up(due, others), context=self._context.copy())
+        starting = self._start(due, running[due.scope] + sum(one.scope == due.scope for one in self._starting))
         try:
             await asyncio.wait([starting])
             if runs := [run.task for run, one in self._serving.items() if one is due]:
@@ -106,31 +137,122 @@ class Worker:
         except asyncio.CancelledError:
             starting.cancel()
             for run in [run for run, one in self._serving.items() if one is due]:
-                run.drain(self._drain_seconds)
+                run.drain(self.drain_seconds)
                 await asyncio.wait([run.task])
             raise
 
-    def _drain_runs(self) -> None:
-        for run in self._serving:
-            run.drain(self._drain_seconds)
+    def watch(self, handle: Run) -> None:
+        """Go on with this run whenever it is due. Call it again when the handle is cancelled or left."""
+        self.handles[handle.id] = handle
+        if handle.id in self._waking and (handle.leaving or handle.cancel_reason is not None):
+            self._waking[handle.id].cancel()
+        self._nudge()
 
-    async def _serve(self) -> None:
-        while True:
-            self._nudged.clear()
+    async def read_record(self, run_id: str) -> StoredRun:
+        return await run_sync(self._store.get, run_id)
+
+    def _nudge(self) -> None:
+        self._nudged.set()
+        if self._watching is None or self._watching.done():
+            self._watching = asyncio.create_task(self._watch_store(), context=self._context.copy())
+
+    async def _watch_store(self) -> None:
+        async for _ in self._store.watch(wake=self._nudged):
+            await self._serve_handles()
             try:
-                await self._fill()
+                await self._serve_queue()
             except Exception as error:
                 _log.warning("the worker cannot read its queue: %s", describe(error))
-                await asyncio.sleep(_ORPHAN_SECONDS)
-            with anyio.move_on_after(_POLL_SECONDS):
-                await self._nudged.wait()
+                self._waiting, self._fresh_until = {}, anyio.current_time() + _ORPHAN_SECONDS
+            if not (self.handles or self._takes_runs):
+                return
+
+    # The runs that callers hold.
+
+    async def _serve_handles(self) -> None:
+        if not self.handles:
+            return
+        due: set[str] = set()
+        ended: set[str] = set()
+        # A store that fails is reported to those who cancel, or once it works again.
+        with suppress(WorkflowError):
+            due, ended = await self._writer.call(self._queue.due_or_ended, list(self.handles))
+        for run_id, handle in self.handles.items():
+            if run_id in self._waking or run_id in self._concluding:
+                continue
+            if run_id in ended or handle.leaving or handle.cancel_reason is not None:
+                self._spawn(self._concluding, handle, self._conclude(handle))
+            elif run_id in due:
+                self._spawn(self._waking, handle, self._wake(handle))
+
+    def _spawn(self, tasks: dict[str, asyncio.Task[None]], handle: Run, work: Coroutine[None, None, None]) -> None:
+        def on_done(task: asyncio.Task[None]) -> None:
+            del tasks[handle.id]
+            if task.cancelled() or not self.handles:
+                self._nudged.set()
+
+        tasks[handle.id] = asyncio.create_task(work, context=handle.context.copy())
+        tasks[handle.id].add_done_callback(on_done)
+
+    async def _wake(self, handle: Run) -> None:
+        with suppress(WorkflowError):
+            await self._catch_up(handle)
+        if live := await self._take_up(handle.id, handle.parent, for_a_caller=True):
+            del self.handles[handle.id]
+            handle.attach(live)
+            live.announce_start()
+
+    async def _catch_up(self, handle: Run) -> None:
+        """Another engine may have had the run meanwhile. Our listeners hear what they have missed."""
+        for stored in await self._writer.call(self._store.events, handle.id, handle.last_heard):
+            handle.last_heard = stored.id
+            self._starter.listeners.emit(stored.event)
+
+    async def _conclude(self, handle: Run) -> None:
+        """Gives a result to the handle of a run that has ended elsewhere, or is cancelled or left."""
+        try:
+            result = await self._result_of(handle)
+        except Disconnected as error:
+            if handle.cancel_reason is not None:
+                self._writer.pending_writes.append(partial(self._store.request_cancel, handle.id, handle.cancel_reason))
+                result = RunResult(
+                    stop_reason="cancelled",
+                    error=cancelled_message(handle.cancel_reason),
+                    error_code=ErrorCode.CANCELLED,
+                    warnings=(f"the cancel is not stored yet: {error}",),
+                )
+            else:
+                result = RunResult(stop_reason="left") if handle.leaving else None
+        except WorkflowError as error:
+            _log.warning("%s", error, extra={"run_id": handle.id})
+            result = RunResult(stop_reason="error", error=error.message, error_code=error.code)
+        if result is not None:
+            self.handles.pop(handle.id).finish(result)
+
+    async def _result_of(self, handle: Run) -> RunResult | None:
+        """`None` if another engine has the run, and has yet to obey a cancel."""
+        call, store, reason = self._writer.call, self._store, handle.cancel_reason
+        if reason is not None:
+            await call(store.request_cancel, handle.id, reason)
+        await call(store.obey_if_unowned, handle.id)
+        run = await call(store.get, handle.id)
+        if run.summary is not None:
+            result = await read_result(store, run)
+            await self._catch_up(handle)
+            return result
+        if reason == handle.cancel_reason and (self._starter.closed or (handle.leaving and reason is None)):
+            return RunResult(**dict(await call(store.summary_so_far, handle.id)))
+        return None
+
+    # The queue.
 
     @property
     def _free(self) -> int:
-        return self._capacity - len(self._starter.runs) - len(self._starting)
+        is_choosing = self._takes_runs and self.chooses
+        return self._capacity - len(self._starter.runs) - len(self._starting) if is_choosing else 0
 
-    async def _fill(self) -> None:
-        if self._free <= 0 or not self.chooses:
+    async def _serve_queue(self) -> None:
+        if self._free <= 0:
             return
         await self._read_queue()
         if not self._waiting:
@@ -139,13 +261,16 @@ class Worker:
         running = await run_sync(self._queue.running) + starting
         scopes = set(self._waiting)
         while scopes and self._free > 0:
-            scope = self._starter.scheduler.next_scope(scopes, running)
+            # The scope with the fewest running, and of those the one that has waited longest.
+            scope = min(scopes, key=lambda name: (running[name], self._last_turn.get(name, 0)))
+            self._last_turn[scope] = next(self._turns)
             # Until its share is known, a scope starts one run at a time. So a slow look-up holds up nobody else.
             has_room = running[scope] < self._shares[scope] if scope in self._shares else not starting[scope]
-            if not has_room or (due := self._first_free(self._waiting[scope])) is None:
+            due = self._first_free(self._waiting[scope]) if has_room else None
+            if due is None:
                 scopes.remove(scope)
                 continue
-            self._starting[due] = asyncio.create_task(self._take_up(due, running[scope]), context=self._context.copy())
+            self._start(due, running[scope])
             running[scope] += 1
             starting[scope] += 1
 
@@ -154,44 +279,49 @@ class Worker:
         if began < self._fresh_until and all(self._waiting.values()):
             return
         due = await run_sync(self._queue.due, 2 * self._capacity + len(self._foreign))
+        if len(due) > self._capacity:
+            self._fresh_until = began + min(self._store.poll_seconds, (anyio.current_time() - began) / _READING_SHARE)
         self._foreign = {run_id: until for run_id, until in self._foreign.items() if until + _FOREIGN_SECONDS > began}
-        self._fresh_until = began + min(_POLL_SECONDS, (anyio.current_time() - began) / _READING_SHARE) * (
-            len(due) > self._capacity
-        )
         self._waiting = {}
         for one in due:
             if self._foreign.get(one.run_id, 0) <= began:
                 self._waiting.setdefault(one.scope, deque()).append(one)
         self._shares = {name: share for name, share in self._shares.items() if name in self._waiting}
-        self._starter.scheduler.forget_all_but(self._waiting)
+        self._last_turn = {name: turn for name, turn in self._last_turn.items() if name in self._waiting}
 
     def _first_free(self, line: deque[Due]) -> Due | None:
         ours = [*self._starting, *self._serving.values()]
-        taken, has_suspect = {due.run_id for due in ours}, any(due.crashes >= _SUSPECT_CRASHES for due in ours)
+        taken = {due.run_id for due in ours}
+        has_suspect = any(due.crashes >= _SUSPECT_CRASHES for due in ours)
         while line:
             due = line.popleft()
-            if not (
-                due.run_id in taken or due.run_id in self._skip or (has_suspect and due.crashes >= _SUSPECT_CRASHES)
-            ):
+            must_wait = has_suspect and due.crashes >= _SUSPECT_CRASHES
+            if not (due.run_id in taken or due.run_id in self.handles or must_wait):
                 return due
         return None
 
-    async def _take_up(self, due: Due, others: int) -> None:
+    def _start(self, due: Due, others: int) -> asyncio.Task[None]:
+        """`others` is how many runs of its scope are running."""
+        task = self._starting[due] = asyncio.create_task(self._serve(due, others), context=self._context.copy())
+        task.add_done_callback(lambda _: self._starting.pop(due, None) if task.cancelled() else None)
+        return task
+
+    async def _serve(self, due: Due, others: int) -> None:
         share, run = math.inf, None
         try:
-            # A scope that cannot be found is dealt with in `take_up`.
+            # A scope that cannot be found is dealt with when the run is taken up.
             with suppress(WorkflowError):
                 share = (await self._starter.tenants.find(due.scope)).max_concurrent_runs or math.inf
                 if self._shares.get(due.scope) != share:
                     self._shares[due.scope] = share
-                    self.nudge()
+                    self._nudged.set()
             if others < share:
-                run = await self._starter.take_up(due.run_id, served=True)
+                run = await self._take_up(due.run_id, None, for_a_caller=False)
         except NotOurs as error:
             if due.run_id not in self._foreign:
                 _log.warning("run %s is left for another process: %s", due.run_id, error, extra={"run_id": due.run_id})
             self._foreign[due.run_id] = anyio.current_time() + _FOREIGN_SECONDS
-            self.nudge()
+            self._nudged.set()
         finally:
             del self._starting[due]
         if run is not None:
@@ -201,17 +331,64 @@ class Worker:
 
     def _free_place(self, run: LiveRun) -> None:
         del self._serving[run]
-        self.nudge()
+        self._nudged.set()
 
-    async def _look_after_the_store(self) -> None:
+    def _drain_runs(self) -> None:
+        for run in self._serving:
+            run.drain(self.drain_seconds)
+
+    async def _keep_house(self) -> None:
+        """Puts the runs of dead processes back into the queue, and removes old runs."""
         next_tidy = 0.0
         while True:
             try:
                 if await run_sync(self._queue.requeue_orphans):
-                    self.nudge()
-                if self._keep_days is not None and anyio.current_time() >= next_tidy:
-                    found = await run_sync(self._queue.remove_older_than, self._keep_days * 86400, _REMOVED_AT_ONCE)
+                    self._nudged.set()
+                if self.keep_days is not None and anyio.current_time() >= next_tidy:
+                    found = await run_sync(self._queue.remove_older_than, self.keep_days * 86400, _REMOVED_AT_ONCE)
                     next_tidy = anyio.current_time() + _TIDY_SECONDS * (found < _REMOVED_AT_ONCE)
             except WorkflowError as error:
                 _log.warning("the worker cannot look after its store: %s", error)
-            await asyncio.sleep(min(_ORPHAN_SECONDS, self._queue.lease_seconds / 20))
+            await asyncio.sleep(min(_ORPHAN_SECONDS, self._store.database.lease_seconds / 20))
+
+    # Taking a run up, for either.
+
+    async def _take_up(self, run_id: str, parent: Any, *, for_a_caller: bool) -> LiveRun | None:
+        """`None` if the run is not to be had now, or can never go on. For the queue, it may raise `NotOurs`."""
+        journal, last = self.new_journal(), None
+        try:
+            last = await journal.reopen_if_due(run_id)
+            return await self._starter.take_up(journal, last, parent) if last else None
+        except WorkflowError as error:
+            if isinstance(error, NotOurs) and not for_a_caller:
+                # It stays due, so that the process which has its settings takes it at once.
+                await journal.withdraw()
+                raise
+            # A run that somebody started with settings of their own is theirs to go on with, if we cannot.
+            may_fail = for_a_caller or (last is not None and last.was_submitted)
+            await journal.withdraw(self._after_failed_start(run_id, error, for_a_caller, may_fail))
+        except Exception as error:
+            _log.exception("run %s could not be taken up", run_id, extra={"run_id": run_id})
+            await journal.withdraw(partial(self._queue.postpone, self._clock.retry, describe(error)))
+        except BaseException:
+            journal.withdraw()
+            raise
+        return None
+
+    def _after_failed_start(
+        self, run_id: str, error: WorkflowError, for_a_caller: bool, may_fail: bool
+    ) -> Callable[[Lease], None] | None:
+        """What to store about a run that could not be taken up, before its lease is released."""
+        if error.limit == "max_concurrent_runs" and for_a_caller:
+            # The queue counts a scope's runs before it tries. A waiting caller does not, and each try costs a sandbox.
+            return partial(self._queue.postpone, self._clock.retry, None)
+        if error.code in (ErrorCode.CANCELLED, ErrorCode.RUN_ACTIVE):
+            return None
+        if may_fail and error.code not in _TRANSIENT:
+            # No listener hears of a run that never began.
+            _log.warning("run %s could not start: %s", run_id, one_line(error.message, 300), extra={"run_id": run_id})
+            return partial(self._queue.fail, error)
+        _log.warning("run %s cannot start, and will be tried again: %s", run_id, error, extra={"run_id": run_id})
+        # A script can kill its sandbox while it is parsed, so that counts against the run.
+        crash = error.message if error.code == ErrorCode.SANDBOX_DIED else None
+        return partial(self._queue.postpone, self._clock.retry, crash)

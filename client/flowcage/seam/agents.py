@@ -12,7 +12,7 @@ from typing import Any, Literal, get_args
 from pydantic import ConfigDict, SkipValidation
 from pydantic.dataclasses import dataclass
 
-from flowcage.seam.errors import invalid
+from flowcage.seam.errors import WorkflowError, invalid
 from flowcage.seam.limits import Limits
 from flowcage.seam.model import Frozen
 from flowcage.seam.questions import Approval
@@ -29,8 +29,14 @@ def _log_warning(message: str) -> None:
     logging.getLogger("flowcage").warning("%s", message)
 
 
+def nobody_to_approve(tool: str) -> WorkflowError:
+    return invalid(
+        f"the tool {tool!r} needs a person's approval, which only a stored run can wait for: give it a store"
+    )
+
+
 async def _nobody_to_ask(tool: str, arguments: Any, call_key: str) -> Approval:
-    raise invalid(f"the tool {tool!r} needs a person's approval, which only a stored run can wait for: give it a store")
+    raise nobody_to_approve(tool)
 
 
 class Reporter:

@@ -81,6 +81,16 @@ class Launch:
     """The command's flags, with the name of its variable in place of each key."""
 
 
+@dataclass(frozen=True)
+class RunSpec:
+    """All that is stored of how an attempt began."""
+
+    plan: Plan = field(default_factory=Plan)
+    reuse: Reuse = field(default_factory=Reuse)
+    launch: Launch = field(default_factory=Launch)
+    scope: str | None = None
+
+
 def make_plan(base: Plan, script: object, options: Mapping[str, Any], limits: Limits) -> Plan:
     """`base` with `script` and `options` laid over it. Raises for all that can be refused without a sandbox."""
     known = StartOptions.__annotations__

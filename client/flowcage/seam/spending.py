@@ -70,7 +70,7 @@ class Charge:
     usage: Usage | None = None
     in_flight: bool = False
     call_key: str = ""
-    """The call that it belongs to. Empty if the run has no store."""
+    """The call that it belongs to."""
 
 
 class CallSpend(NamedTuple):
@@ -78,10 +78,11 @@ class CallSpend(NamedTuple):
 
     usage: Usage | None = None
     model: str | None = None
+    requested_model: str | None = None
 
     def fields(self) -> dict[str, Any]:
         """For the call's `agent-end` event. Where no model is known, that keeps the one which the script named."""
-        return {"usage": self.usage, "model": self.model} if self.model else {"usage": self.usage}
+        return {name: value for name, value in zip(self._fields, self, strict=True) if value is not None}
 
 
 _NOTHING = Usage()

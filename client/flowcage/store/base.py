@@ -1,17 +1,18 @@
-"""What a backend supplies. The queries are written once, beside this file, in SQL that all speak."""
+"""What a backend supplies. The queries are written once, beside this file, in SQL that all backends speak."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import AbstractContextManager, suppress
 from functools import wraps
 from itertools import chain
-from typing import Any, ParamSpec, Protocol, TypeVar
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
 from flowcage.seam.errors import ErrorCode, WorkflowError
+from flowcage.seam.journal import Disconnected
 
 P = ParamSpec("P")
 T = TypeVar("T")
 Row = Sequence[Any]
+
 # A driver keeps each statement that it has prepared, with a copy of its last values. So they are few and small.
 _ROWS_AT_ONCE = 64
 _BYTES_AT_ONCE = 1 << 16
@@ -27,6 +28,8 @@ class Cursor(Protocol):
 
 
 class Connection(Protocol):
+    """An open transaction."""
+
     def execute(self, sql: str, values: Row = (), /) -> Cursor:
         """`sql` marks each value with `?`."""
         ...
@@ -34,13 +37,16 @@ class Connection(Protocol):
     def write_long(self, table: str, column: str, where: str, values: Row, data: bytes) -> None:
         """Set the last column of one row, with as few copies of `data` in memory as the backend can manage."""
 
+    def create_table(self, name: str, columns: str) -> None:
+        """`columns` use SQLite's names for types."""
 
-class Hold(Protocol):
+
+class RunLock(Protocol):
     """Keeps a run from everybody else, until it is released or its process dies or falls silent."""
 
     @property
     def lapsed(self) -> bool:
-        """Somebody else may have the run by now. This does not block."""
+        """Whether somebody else may have the run by now. This does not block."""
         ...
 
     def confirm(self, connection: Connection) -> None:
@@ -50,71 +56,63 @@ class Hold(Protocol):
         """Safe to repeat, and never raises."""
 
 
-class CutOff(WorkflowError):
-    """From a run, or from the whole store. What was committed is intact, and the run goes on from there."""
-
-
-class Outdated(CutOff):
-    """A transaction lost its connection, and what it had read has changed since. None of it took effect."""
-
-
-def again_if_outdated(transaction: Callable[P, T]) -> Callable[P, T]:
-    """For a function that is one transaction, and whose failure would stop a run."""
-
-    @wraps(transaction)
-    def persisting(*arguments: P.args, **keywords: P.kwargs) -> T:
-        with suppress(Outdated):
-            return transaction(*arguments, **keywords)
-        return transaction(*arguments, **keywords)
-
-    return persisting
-
-
 class Database(ABC):
-    """Every method blocks, may be called from any thread, and reports its faults as `STORE_FAILED`."""
+    """Every method blocks, may be called from any thread, and reports its faults as `STORE_FAILED`.
+
+    A store of an older format is migrated when it is first used. A transaction's `work` is run again if its connection
+    breaks, so it must change nothing outside the database.
+    """
 
     name: str
     """For messages. It holds no password."""
     row_lock = ""
     """Ends a SELECT whose rows nobody may change until the transaction is over."""
+    poll_seconds: float
+    """How often it is worth looking for what other processes have changed."""
+    may_lose_commits = False
+    """Whether it can lose commits while their process lives, as in a failover to a replica that lags."""
     lease_seconds: float = 30
     """The longest that a dead process keeps its runs, and that a live one waits for a store that is out of reach."""
 
     @abstractmethod
-    def reading(self) -> AbstractContextManager[Connection]:
-        """One unchanging view. A store that does not exist reads as an empty one, and is not created."""
-
-    def reading_to_copy(self) -> AbstractContextManager[Connection]:
-        """As `reading`, but the tables are exactly those of the current format."""
-        return self.reading()
+    def read(self, work: Callable[[Connection], T]) -> T:
+        """Run `work` on one unchanging view. A store that does not exist reads as empty, and is not created."""
 
     @abstractmethod
-    def writing(self) -> AbstractContextManager[Connection]:
-        """One transaction. Creates the store, or brings it to the current format, if need be.
+    def write(self, work: Callable[[Connection], T]) -> T:
+        """Run `work` as one transaction. Creates the store if need be.
 
-        Its commit is on the disk when the block ends, or within a second in a thread that called `keep_open`.
+        The commit is on the disk when this returns, or within a second in a thread that called `keep_open`.
         """
+
+    def prepare(self) -> None:
+        """Create or migrate the store now. Do so before taking a lock, which a migration would take for a live run."""
+        self.write(lambda _: None)
 
     def flush(self) -> None:  # noqa: B027
         """Returns once every commit so far is on the disk."""
 
     @abstractmethod
-    def hold(self, run_id: str, *, at_once: bool = False) -> Hold:
+    def lock(self, run_id: str, *, at_once: bool = False) -> RunLock:
         """Raises `RUN_ACTIVE` if somebody else has the run. Unless `at_once`, it may first wait a moment for them."""
 
-    @abstractmethod
-    def held(self, connection: Connection, run_ids: Collection[str]) -> set[str]: ...
+    def try_lock(self, run_id: str) -> RunLock | None:
+        try:
+            return self.lock(run_id, at_once=True)
+        except WorkflowError as error:
+            if error.code != ErrorCode.RUN_ACTIVE:
+                raise
+            return None
 
     @abstractmethod
-    def erase(self, run_id: str, hold: Hold) -> None:
-        """Delete all of a run, and give its space back."""
+    def locked(self, connection: Connection, run_ids: Collection[str]) -> set[str]: ...
 
-    def lock_bases(self, connection: Connection) -> None:  # noqa: B027
-        """Runs share them, so the lock on a run's row is not enough."""
+    @abstractmethod
+    def erase(self, run_id: str) -> None:
+        """Delete all of a run, and give its space back. Raises `RUN_ACTIVE` if it is locked."""
 
-    def cancel_in_old_format(self, run_id: str, reason: str) -> bool:
-        """Pass a cancel to an earlier release, if that is what runs `run_id`."""
-        return False
+    def keep_objects(self, connection: Connection) -> None:  # noqa: B027
+        """Until this transaction is over, no object may be deleted. Runs share them, so a run's lock is not enough."""
 
     def keep_open(self) -> None:  # noqa: B027
         """This thread will come back often, until it calls `close`."""
@@ -123,23 +121,50 @@ class Database(ABC):
         pass
 
 
-def run_active(run_id: str) -> WorkflowError:
-    return WorkflowError(ErrorCode.RUN_ACTIVE, f"run {run_id} is still running; wait for it, or cancel it first")
+class _HasDatabase(Protocol):
+    @property
+    def database(self) -> Database: ...
 
 
-def taken_over(run_id: str) -> CutOff:
+S = TypeVar("S", bound=_HasDatabase)
+
+
+def reads(method: Callable[Concatenate[S, Connection, P], T]) -> Callable[Concatenate[S, P], T]:
+    """Runs a method in `self.database.read`, which supplies its `connection`."""
+
+    @wraps(method)
+    def in_transaction(self: S, /, *arguments: P.args, **keywords: P.kwargs) -> T:
+        return self.database.read(lambda connection: method(self, connection, *arguments, **keywords))
+
+    return in_transaction
+
+
+def writes(method: Callable[Concatenate[S, Connection, P], T]) -> Callable[Concatenate[S, P], T]:
+    """Runs a method in `self.database.write`, which supplies its `connection`."""
+
+    @wraps(method)
+    def in_transaction(self: S, /, *arguments: P.args, **keywords: P.kwargs) -> T:
+        return self.database.write(lambda connection: method(self, connection, *arguments, **keywords))
+
+    return in_transaction
+
+
+def taken_over(run_id: str) -> Disconnected:
     message = f"run {run_id} was taken over, ended or removed by another process, so this one stopped"
-    return CutOff(ErrorCode.RUN_ACTIVE, message)
+    return Disconnected(ErrorCode.RUN_ACTIVE, message)
 
 
-def insert(connection: Connection, table: str, rows: Sequence[Row], on_conflict: str = "") -> None:
-    """Many rows to a statement: each statement gives up the GIL, and then waits for a busy loop to hand it back."""
+def insert(connection: Connection, into: str, rows: Sequence[Row], on_conflict: str = "") -> None:
+    """`into` is a table with its columns in brackets.
+
+    Many rows share a statement, since each statement gives up the GIL, and then waits for a busy loop to hand it back.
+    """
     for start in range(0, len(rows), _ROWS_AT_ONCE):
         some = rows[start : start + _ROWS_AT_ONCE]
         values = list(chain.from_iterable(some))
         if len(some) > 1 and sum(len(value) for value in values if type(value) is bytes) > _BYTES_AT_ONCE:
             for row in some:
-                insert(connection, table, [row], on_conflict)
+                insert(connection, into, [row], on_conflict)
             continue
         marks = ",".join([f"({','.join('?' * len(some[0]))})"] * len(some))
-        connection.execute(f"INSERT INTO {table} VALUES {marks} {on_conflict}", values)
+        connection.execute(f"INSERT INTO {into} VALUES {marks} {on_conflict}", values)

@@ -1,139 +1,130 @@
-"""Recording one attempt at one run, from the event loop. No SQL."""
+"""The journal that records an attempt in a store, from the event loop. It has no SQL."""
 
 import asyncio
-import json
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
-import pydantic_core
-
-from flowcage.seam.errors import WorkflowError
+from flowcage.seam.errors import ErrorCode, WorkflowError
 from flowcage.seam.events import Event
+from flowcage.seam.journal import Command, Disconnected, Journal, StoredOutcome
 from flowcage.seam.limits import MIB
+from flowcage.seam.log import BaseCaptured, Entry
 from flowcage.seam.meta import Meta
 from flowcage.seam.questions import Question
-from flowcage.seam.results import ChildFailure, RunSummary
-from flowcage.seam.spec import Plan, Reuse
+from flowcage.seam.results import RunSummary
+from flowcage.seam.spec import RunSpec
 from flowcage.seam.spending import Charge, Usage
+from flowcage.seam.tally import Fields, Tally
 from flowcage.seam.turns import Turn
-from flowcage.store.base import CutOff
-from flowcage.store.history import History, StoredOutcome
-from flowcage.store.lease import EndRecord, Entries, Lease, SuspensionRecord, charge_row
-from flowcage.store.records import Command, error_json, event_row, plain_json, to_json
-from flowcage.store.store import Leased
+from flowcage.store import events, log
+from flowcage.store.base import Connection, RunLock
+from flowcage.store.lease import Commit, Ending, Lease, StoredAttempt, Suspension
+from flowcage.store.records import plain_json
+from flowcage.store.spend import charge_row
 from flowcage.store.writer import Batch, Writer
 
 T = TypeVar("T")
+
 _MOST_UNWRITTEN_BYTES = 8 * MIB
 _MOST_UNWRITTEN_ROWS = 4096
 # Children may run this far ahead of the store. It bounds what a crash or a stuck store loses beside the running ones.
 _MOST_HELD_ANSWERS = 512
-_LONGEST_HELD_SECONDS = 0.1
 _LINGER_SECONDS = 0.005
 
 
-class Journal:
-    """Has a run's lease from `create` or `reopen` until `finish`, `suspend` or `withdraw`. One of those must follow."""
+class StoredJournal(Journal):
+    """`Journal` describes its methods. It has a lease from `create`, `reopen` or `reopen_if_due` on."""
 
-    lease: Lease
+    can_suspend = True
 
     def __init__(self, writer: Writer) -> None:
-        self.failure: WorkflowError | None = None
-        self.on_failure: Callable[[WorkflowError], None] = lambda _: None
-        self.on_command: Callable[[Command], bool] = lambda _: False
-        """Says whether it has acted. If not, it hears of the command again."""
-        self.cancel_requested: asyncio.Future[str] = asyncio.get_running_loop().create_future()
-        """Gives the reason, if another process asks."""
-        self.cancel_reason: str | None = None
-        """Set if the run was cancelled here. That must hold even if its ending cannot be stored."""
-        self.store = writer.store
+        super().__init__()
         self._writer = writer
+        self._store = writer.store
+        self._clock = writer.store.clock
+        self._lease: Lease | None = None
+        self._origin = writer.store.origin
+        self._position = 0
+        self._unwritten_bytes = 0
         self._last_batch: Batch | None = None
         self._lingering: Batch | None = None
-        self._position = self._snapshots = self._unwritten_bytes = 0
+        self._held: deque[tuple[asyncio.Event | None, float, Callable[[], None]]] = deque()
+        """The answers that wait: each one's commit, since when it waits, and what sends it."""
         self._obeyed: set[str] = set()
-        self._for_children: dict[str, Command] = {}
-        self._late: Entries | None = None
-        self._held: deque[tuple[Batch | None, float, Callable[[], None]]] = deque()
+        self._commands_for_calls: dict[str, Command] = {}
+        self._cancel_reason: str | None = None
+        self._after_the_end: Commit | None = None
 
     @property
-    def run_id(self) -> str:
-        return self.lease.run_id
+    def lease(self) -> Lease:
+        assert self._lease is not None
+        return self._lease
 
-    @property
-    def attempt(self) -> int:
-        return self.lease.attempt
-
-    @property
-    def history(self) -> History:
-        return self.lease.history
-
-    async def call(self, work: Callable[..., T], *arguments: object) -> T:
-        """Run a blocking method of the lease or the store."""
-        try:
-            return await self._writer.call(partial(work, *arguments))
-        except CutOff as error:
-            self._fail(error)
-            raise
+    # The start of the attempt.
 
     async def create(self) -> None:
-        await self.call(lambda: self._keep(self.store.lease_new()))
-        self._listen()
+        def lease_new_run() -> None:
+            self._store.database.prepare()
+            self._keep_lease(self.run_id, self._store.database.lock(self.run_id))
 
-    async def reopen(self, take: Callable[[str], Leased | None], run: str) -> Leased | None:
-        """`take` is the store's `lease` or `lease_if_due`."""
+        await self._call(lease_new_run)
+        self._listen([])
 
-        def in_thread() -> Leased | None:
-            if leased := take(run):
-                self._keep(leased.lease)
-            return leased
+    async def reopen(self, run: str) -> StoredAttempt:
+        """Take the lease of a stored run, for its next attempt."""
 
-        if leased := await self.call(in_thread):
-            self._listen()
-            self._for_children = {command.data["key"]: command for command in leased.commands if "key" in command.data}
-        return leased
+        def lease_run() -> StoredAttempt:
+            run_id = self._store.get(run).id
+            self._store.database.prepare()
+            last = self._keep_lease(run_id, self._store.database.lock(run_id)).load(only_if_due=False)
+            if last is None:
+                raise WorkflowError(ErrorCode.RUN_NOT_FOUND, f"run {run_id} has just been removed")
+            return last
 
-    def _keep(self, lease: Lease) -> None:
+        last = await self._call(lease_run)
+        self._listen(last.commands)
+        return last
+
+    async def reopen_if_due(self, run_id: str) -> StoredAttempt | None:
+        """Take the lease of a run that is queued, has woken or has lost its owner."""
+
+        def lease_run() -> StoredAttempt | None:
+            lock = self._store.database.try_lock(run_id)
+            last = self._keep_lease(run_id, lock).load(only_if_due=True) if lock else None
+            if lock is not None and last is None:
+                self._release()
+            return last
+
+        last = await self._call(lease_run)
+        if last is not None:
+            # The run's notes are those of whoever submitted it, and not the worker's.
+            self._origin = {}
+            self._listen(last.commands)
+        return last
+
+    def _keep_lease(self, run_id: str, lock: RunLock) -> Lease:
         # In the thread, so that `withdraw` finds the lease even if our caller was cancelled meanwhile.
-        self.lease = lease
-        self._writer.leases[lease] = self._fail
+        self._lease = Lease(self._store.database, lock, run_id, self._clock, self._writer.recent_commits)
+        self._writer.leases[self._lease] = self._fail
+        return self._lease
 
-    def _listen(self) -> None:
-        self._snapshots, self._position = self.history.snapshots, self.history.progress.last_position
+    def _listen(self, waiting: list[Command]) -> None:
+        self.run_id, self.attempt, self.history = self.lease.run_id, self.lease.attempt, self.lease.history
+        self._position = self.history.last_position
+        self._commands_for_calls = {command.data["key"]: command for command in waiting if "key" in command.data}
         self._writer.listening[self.run_id] = self._hear
 
-    def _hear(self, command: Command) -> None:
-        if command.kind == "cancel":
-            if not self.cancel_requested.done():
-                self.cancel_requested.set_result(command.data["reason"])
-        elif command.id not in self._obeyed and self.on_command(command):
-            self._mark_obeyed(command)
-
-    def take_command_for(self, key: str) -> str | None:
-        """The kind of what was asked of this call while nobody held the run. A new attempt is not bound by it."""
-        if (command := self._for_children.pop(key, None)) is None or command.id in self._obeyed:
-            return None
-        self._mark_obeyed(command)
-        return command.kind if self.lease.continuing else None
-
-    def _mark_obeyed(self, command: Command) -> None:
-        self._obeyed.add(command.id)
-        self._entries().obeyed.append(command.id)
-
-    async def begin(
-        self, plan: Plan, reuse: Reuse, meta: Meta, share: int | None = None, *, own_origin: bool = True
-    ) -> None:
-        origin = self.store.origin if own_origin else {}
-        await self.call(self.lease.begin, plan, reuse, meta, origin, self.store.scope, share)
+    async def begin(self, spec: RunSpec, meta: Meta, share: int | None) -> None:
+        await self._call(self.lease.begin, spec, meta, self._origin, share)
 
     def withdraw(self, then: Callable[[Lease], None] | None = None) -> asyncio.Future[None]:
-        """Give up before the script has run. The store is left as it was, but for what `then` does."""
+        """`then` may still write something under the lease."""
 
         def undo() -> None:
-            if hasattr(self, "lease"):
+            if self._lease in self._writer.leases:
                 try:
                     self.lease.withdraw()
                     if then is not None:
@@ -144,56 +135,97 @@ class Journal:
         self._stop_listening()
         return self._writer.send(undo)
 
-    def abandon(self) -> None:
-        """Let go with no ending, as a crash would."""
-        self._stop_listening()
-        self._writer.send(self._release)
+    # Commands from other processes.
 
-    def add_event(self, event: Event, call_key: str | None) -> None:
-        self._entries().rows["events"].append(event_row(event, call_key))
+    def _hear(self, command: Command) -> None:
+        if command.kind == "cancel":
+            if not self.cancel_requested.done():
+                self.cancel_requested.set_result(command.data["reason"])
+        elif command.id not in self._obeyed and self.on_command(command):
+            self._mark_obeyed(command)
 
-    def add_child_event(self, number: int, kind: str, call_key: str | None, fields: dict[str, Any]) -> None:
-        """The same row, without the cost of an event. `fields` must be valid as they are."""
-        data = pydantic_core.to_json(fields, exclude_none=True)
-        row = self.lease.run_id, number, self.lease.attempt, time.time(), kind, call_key, fields["seq"], data
-        self._entries().rows["events"].append(row)
+    def take_command_for(self, key: str) -> str | None:
+        command = self._commands_for_calls.pop(key, None)
+        if command is None or command.id in self._obeyed:
+            return None
+        self._mark_obeyed(command)
+        # A new attempt is not bound by what was asked of the last one.
+        return command.kind if self.lease.continuing else None
 
-    def start_call(self, key: str, options_json: bytes, prompt: bytes) -> int:
-        """Returns the position under which its outcome goes."""
-        self._add("calls", position := self.next_position(), key, options_json, prompt)
-        self._unwritten_bytes += len(options_json) + len(prompt)
-        return position
+    def _mark_obeyed(self, command: Command) -> None:
+        self._obeyed.add(command.id)
+        self._next_commit().obeyed.append(command.id)
 
-    def add_reply(self, position: int, key: str, seq: int, reply_json: str, usage: Usage | None) -> Batch:
-        """Returns the batch that has it."""
-        self._add("outcomes", position, key, seq, 1, usage and to_json(usage), None, None, reply_json.encode())
-        self._unwritten_bytes += len(reply_json)
-        return self._writer.batch
+    def note_cancel(self, reason: str) -> None:
+        self._cancel_reason = reason
 
-    def hurry(self, *, linger: bool) -> None:
-        """Begin to commit what was added. With `linger`, wait a moment for more to share the commit."""
-        if (batch := self._last_batch) is None:
-            return
+    # Writing.
+
+    def append(self, entry: Entry, key: str = "", body: bytes | None = None) -> int:
+        self._position += 1
+        row = log.entry_row(self.run_id, self._position, self.attempt, self._clock.now(), entry, key, body)
+        commit = self._next_commit()
+        commit.entries.append(row)
+        if body is not None:
+            self._unwritten_bytes += len(row[-2]) + len(body)
+        if isinstance(entry, Turn) and entry.kind in ("tool_call", "tool_result"):
+            # If a power cut took this back, a resume would repeat what the tool has done.
+            commit.must_flush = True
+        elif isinstance(entry, BaseCaptured):
+            self.history.has_base = True
+        return self._position
+
+    def add_event(self, event_type: type[Event], number: int, time: float, key: str | None, fields: Fields) -> None:
+        row = events.event_row(self.run_id, number, self.attempt, time, event_type, key, fields)
+        self._next_commit().events.append(row)
+
+    def set_charge(self, position: int, charge: Charge, cost_added: float) -> None:
+        commit = self._next_commit()
+        commit.charges[position] = charge_row(self.run_id, self.attempt, position, self._clock.now(), charge)
+        commit.cost_added += cost_added
+
+    def open_question(self, question: Question) -> None:
+        commit = self._next_commit()
+        details = question.seq, self._clock.now(), question.expires_at, plain_json(question)
+        commit.asked[question.id] = self.run_id, question.id, self.attempt, *details
+        # A restarted child may ask again before its withdrawal is committed.
+        commit.closed.pop(question.id, None)
+
+    def close_question(self, question_id: str, answer_json: str | None) -> None:
+        self._next_commit().closed[question_id] = None if answer_json is None else answer_json.encode()
+
+    def _next_commit(self) -> Commit:
+        if self._after_the_end is not None:
+            return self._after_the_end
+        self._last_batch = self._writer.batch
+        return self._writer.next_commit(self.lease, self._fail)
+
+    # Committing.
+
+    def start_commit(self, *, linger: bool) -> asyncio.Event | None:
+        batch = self._last_batch
+        if batch is None:
+            return None
         if not linger:
             self._writer.hurry(batch)
         elif batch is not self._lingering:
             self._lingering = batch
             asyncio.get_running_loop().call_later(_LINGER_SECONDS, self._writer.hurry, batch)
+        return batch.done
 
-    def after_commit(self, batch: Batch | None, send: Callable[[], None]) -> None:
-        """Call `send` once `batch` is committed, and after those that were given before. Never, if the store fails."""
-        if self._held or (batch is not None and not batch.done.is_set()):
+    def after_commit(self, commit: asyncio.Event | None, send: Callable[[], None]) -> None:
+        if self._held or (commit is not None and not commit.is_set()):
             if not self._held:
                 self._sending = asyncio.create_task(self._send_held())
-            self._held.append((batch, time.monotonic(), send))
+            self._held.append((commit, time.monotonic(), send))
         elif self.failure is None:
             send()
 
     async def _send_held(self) -> None:
         while self._held:
-            batch, _, send = self._held[0]
-            if batch is not None:
-                await batch.done.wait()
+            commit, _, send = self._held[0]
+            if commit is not None:
+                await commit.wait()
             self._held.popleft()
             if self.failure is None:
                 send()
@@ -202,157 +234,153 @@ class Journal:
     def holds_answers(self) -> bool:
         return bool(self._held)
 
-    def add_loss(
-        self,
-        position: int,
-        key: str,
-        seq: int,
-        usage: Usage | None,
-        failure: ChildFailure | None = None,
-        error: WorkflowError | None = None,
-    ) -> None:
-        details = usage and to_json(usage), failure and to_json(failure), error and error_json(error)
-        self._add("outcomes", position, key, seq, 0, *details, None)
-
-    def correct_usage(self, position: int, usage: Usage) -> None:
-        self._entries().usages[position] = to_json(usage)
-
-    def set_charge(self, position: int, charge: Charge, cost_added: float) -> None:
-        entries = self._entries()
-        entries.charges[position] = charge_row(self.run_id, self.attempt, position, charge)
-        entries.cost_added += cost_added
-
-    def set_reusable(self, outcomes: Iterable[tuple[int, int]], reusable: bool) -> None:
-        """Each outcome is named by its attempt and its position. One that is not reusable stays on record."""
-        self._entries().reusable += ((reusable, attempt, position) for attempt, position in outcomes)
-
-    def add_turn(self, key: str, turn: Turn) -> None:
-        self._add("turns", self.next_position(), key, time.time(), plain_json(turn, "attempt", "time"))
-        # If a power cut took this back, a resume would repeat what the tool has done.
-        self._entries().must_flush |= turn.kind in ("tool_call", "tool_result")
-
-    def add_delivery(self, key: str, spent: float) -> None:
-        if key not in self.history.progress.delivered:
-            self._add("deliveries", self.next_position(), key, float(spent))
-
-    def add_readings(self, key: str, numbers: list[float]) -> None:
-        self._add("readings", self.next_position(), key, json.dumps(numbers).encode())
-
-    def add_timer(self, key: str, due_at: float) -> None:
-        self._add("timers", key, due_at)
-
-    def add_refusal(self, request_id: int) -> None:
-        self._add("refusals", request_id)
-
-    def add_load(self, target: bytes, script_json: str) -> None:
-        self._add("loads", target, script_json.encode())
-
-    def add_question(self, question: Question) -> None:
-        row = self.run_id, question.id, self.attempt, time.time(), question.expires_at, 0, plain_json(question), None
-        self._entries().questions[question.id] = row
-
-    def withdraw_question(self, question_id: str) -> None:
-        self._entries().questions[question_id] = None
-        self.history.questions.pop(question_id, None)
-
-    def add_snapshot(self, data: bytes) -> None:
-        self._snapshots += 1
-        self._entries().rows["snapshots"].append((self.run_id, self._snapshots, data))
-
-    def next_position(self) -> int:
-        self._position += 1
-        return self._position
-
-    async def recall(self, outcomes: Sequence[StoredOutcome]) -> list[str | WorkflowError]:
-        """What the script got for each: a value as JSON, or an error."""
-
-        def answers() -> list[str | WorkflowError]:
-            return [old.answer or self.lease.recall(old.attempt, old.position) for old in outcomes]
-
-        return answers() if all(old.answer for old in outcomes) else await self.call(answers)
-
     @property
-    def congested(self) -> bool:
-        """No child waits for its rows to be written, so new ones wait once the store is too far behind."""
-        if self._held and (
-            len(self._held) >= _MOST_HELD_ANSWERS or time.monotonic() - self._held[0][1] > _LONGEST_HELD_SECONDS
-        ):
-            return True
+    def is_congested(self) -> bool:
+        if self._held:
+            _, since, _ = self._held[0]
+            if len(self._held) >= _MOST_HELD_ANSWERS or time.monotonic() - since > self._clock.commit_lag:
+                return True
         return self._unwritten_bytes > _MOST_UNWRITTEN_BYTES
 
     @property
-    def flooded(self) -> bool:
-        """So many rows wait that the script should not be heard until they are written."""
-        batch = self._last_batch
-        work = batch and not batch.done.is_set() and batch.work.get(self.lease)
-        return bool(work and sum(map(len, work[0].rows.values())) > _MOST_UNWRITTEN_ROWS)
-
-    @property
-    def written(self) -> bool:
-        return self._last_batch is None or self._last_batch.done.is_set()
+    def is_flooded(self) -> bool:
+        if self._last_batch is None or self.lease not in self._last_batch.work:
+            return False
+        commit, _ = self._last_batch.work[self.lease]
+        return len(commit.entries) + len(commit.events) > _MOST_UNWRITTEN_ROWS
 
     async def settle(self) -> None:
-        """Wait until all that was added is committed, or has failed."""
         if batch := self._last_batch:
             self._writer.hurry(batch)
             await batch.done.wait()
             self._unwritten_bytes = 0
 
     async def flush(self) -> None:
-        """Wait until all that was added is committed. Raises `STORE_FAILED` if some of it could not be."""
         await self.settle()
         if self.failure is not None:
             raise self.failure
 
-    def finish(self, summary: RunSummary, value_json: bytes) -> asyncio.Task[None]:
-        """Done once the run can be resumed."""
-        return self._let_go(EndRecord(summary.stop_reason, to_json(summary), value_json))
+    # Reading, and what only the store can decide.
 
-    def suspend(self, due_at: float | None, *, queued: bool) -> asyncio.Task[None]:
-        """Done once a worker can continue the run."""
-        return self._let_go(SuspensionRecord("queued" if queued else "suspended", due_at))
+    async def read_answers(self, outcomes: Sequence[StoredOutcome]) -> list[str | WorkflowError]:
+        answers = [old.answer for old in outcomes if old.answer is not None]
+        if len(answers) == len(outcomes):
+            return answers
+        return await self._read(
+            lambda connection: [old.answer or log.read_body(connection, self.run_id, old.position) for old in outcomes]
+        )
 
-    def amend(self, summary: RunSummary) -> asyncio.Future[None]:
-        """After `finish`: store the usage that has been reported since."""
-        return self._writer.send(partial(self.lease.amend, to_json(summary), self._entries()))
+    async def read_turns(self, key: str) -> list[Turn]:
+        return await self._read(lambda connection: log.read_turns(connection, self.run_id, key))
 
-    def _let_go(self, ending: EndRecord | SuspensionRecord) -> asyncio.Task[None]:
+    async def read_base(self) -> bytes | None:
+        bases = await self._read_objects("base")
+        return bases[-1] if bases else None
+
+    async def read_snapshots(self) -> list[bytes]:
+        return await self._read_objects("tree")
+
+    async def _read_objects(self, kind: str) -> list[bytes]:
+        if not self.history.has_base:
+            return []
+        return await self._read(lambda connection: log.read_objects(connection, self.run_id, kind))
+
+    async def read_tally(self) -> Tally:
+        return await self._read(lambda connection: events.read_tally(connection, self.run_id, self.attempt))
+
+    async def expire(self, question_id: str) -> str | None:
+        answer = await self._call(self.lease.expire, question_id)
+        return None if answer is None else answer.decode()
+
+    async def take_from_scope(self, ceiling: float, position: int, charge: Charge, least: float) -> float | None:
+        await self.settle()
+        taking = asyncio.ensure_future(self._call(self.lease.take_from_scope, ceiling, position, charge, least))
+        try:
+            return await asyncio.shield(taking)
+        except asyncio.CancelledError:
+            # The store goes on with it, for a request that will never be sent.
+            await asyncio.wait([taking])
+            taken = None if taking.exception() else taking.result()
+            if taken:
+                self.set_charge(position, Charge(charge.model, 0, Usage()), -taken)
+            raise
+
+    async def settled_in_scope(self) -> float:
+        await self.settle()
+        return await self._call(self.lease.settled_in_scope)
+
+    async def _read(self, work: Callable[[Connection], T]) -> T:
+        return await self._call(self._store.database.read, work)
+
+    async def _call(self, work: Callable[..., T], *arguments: object) -> T:
+        try:
+            return await self._writer.call(work, *arguments)
+        except Disconnected as error:
+            self._fail(error)
+            raise
+
+    # The end of the attempt.
+
+    async def finish(self, summary: RunSummary, value_json: bytes, seconds: float) -> bool:
+        await asyncio.wait([self._end_with(Ending(summary, value_json))], timeout=seconds)
+        return self._last_batch is None or self._last_batch.done.is_set()
+
+    async def amend(self, summary: RunSummary, seconds: float) -> None:
+        amending = self._writer.send(partial(self.lease.amend, summary, self._next_commit()))
+        await asyncio.wait([amending], timeout=seconds)
+
+    async def suspend(self, due_at: float | None, *, queued: bool) -> None:
+        if self.lease.lost is None:
+            await self._end_with(Suspension("queued" if queued else "suspended", due_at))
+        else:
+            self.abandon()
+
+    def abandon(self) -> None:
         self._stop_listening()
-        self._entries().ending = ending
-        self._late = Entries()
+        self._writer.send(self._release)
 
+    @property
+    def disconnection(self) -> Disconnected | None:
+        return self.lease.lost
+
+    @property
+    def last_stored_event(self) -> int:
+        return self.lease.last_stored_event
+
+    def _end_with(self, ending: Ending | Suspension) -> asyncio.Task[None]:
         async def release_when_written() -> None:
             await self.settle()
             await self._writer.send(self._release)
 
+        self._stop_listening()
+        self._next_commit().ending = ending
+        self._after_the_end = Commit()
         self._finishing = asyncio.create_task(release_when_written())
         return self._finishing
 
     def _stop_listening(self) -> None:
-        if hasattr(self, "lease") and self._writer.listening.get(self.run_id) == self._hear:
+        if self._writer.listening.get(self.run_id) == self._hear:
             del self._writer.listening[self.run_id]
 
     def _release(self) -> None:
-        self._writer.leases.pop(self.lease, None)
-        self.lease.release()
-        if self.lease.lost is not None:
-            self._writer.owed.append(self.lease.deny_crash)
-            if self.cancel_reason is not None:
-                self._writer.owed.append(partial(self.store.request_cancel, self.run_id, self.cancel_reason))
+        """In the writer's thread."""
+        lease, pending = self.lease, self._writer.pending_writes
+        self._writer.leases.pop(lease, None)
+        try:
+            if lease.has_gap:
+                lease.restore_charges()
+        finally:
+            lease.release()
+        if lease.lost is not None:
+            pending.append(lease.reset_crash_count)
+            if self._cancel_reason is not None:
+                pending.append(partial(self._store.request_cancel, lease.run_id, self._cancel_reason))
+        self._store.watcher.notify(lease.run_id)
         # A cancel may have come after our last look.
-        self.store.obey_if_unowned(self.run_id)
-
-    def _add(self, table: str, *row: object) -> None:
-        self._entries().rows[table].append((self.lease.run_id, self.lease.attempt, *row))
-
-    def _entries(self) -> Entries:
-        if self._late is not None:
-            return self._late
-        self._last_batch = self._writer.batch
-        return self._writer.entries(self.lease, self._fail)
+        self._store.obey_if_unowned(lease.run_id)
 
     def _fail(self, error: WorkflowError) -> None:
         self.failure = self.failure or error
-        if isinstance(error, CutOff) and hasattr(self, "lease"):
-            self.lease.lost = self.lease.lost or error
+        if isinstance(error, Disconnected) and self._lease is not None:
+            self._lease.lost = self._lease.lost or error
         self.on_failure(error)

@@ -1,18 +1,16 @@
 """The store as a worker sees it: which runs are due, which have lost their owner, and which are old. These block."""
 
-import json
-import time
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
 from flowcage.seam.errors import ErrorCode, WorkflowError
-from flowcage.store.base import Hold
+from flowcage.store.base import Connection, RunLock, reads, writes
+from flowcage.store.events import end_unowned
 from flowcage.store.lease import Lease, is_due
-from flowcage.store.schema import UNFINISHED
-from flowcage.store.store import Store
-from flowcage.store.unowned import LATEST, end_unowned
+from flowcage.store.run_store import RunStore
+from flowcage.store.schema import LATEST_ATTEMPT, UNFINISHED
 
 MOST_CRASHES = 4
 _DUE = "due_at <= ? AND paused = 0 AND status != 'running'"
@@ -27,142 +25,132 @@ class Due:
 
 
 class Queue:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: RunStore) -> None:
+        self.database = store.database
         self._store = store
-        self._database = store.database
-        self._mine, self._values = ("", []) if store.scope is None else ("AND scope = ?", [store.scope])
+        self._now = store.clock.now
+        self._in_scope = "" if store.scope is None else "AND scope = ?"
+        self._scope = [] if store.scope is None else [store.scope]
 
-    @property
-    def lease_seconds(self) -> float:
-        return self._database.lease_seconds
-
-    def prepare(self) -> None:
-        with self._database.writing():
-            pass
-
-    def due(self, most: int) -> list[Due]:
+    @reads
+    def due(self, connection: Connection, most: int) -> list[Due]:
         """The first `most` in each scope: those that a drain or a death interrupted, then the longest due."""
         order = "PARTITION BY scope ORDER BY (status = 'queued' AND attempt > 0) DESC, due_at"
         query = f"""SELECT id, scope, crashes FROM (
             SELECT id, scope, crashes, due_at, row_number() OVER ({order}) AS place
-            FROM runs WHERE {_DUE} {self._mine}) AS waiting WHERE place <= ? ORDER BY place, due_at"""
-        with self._database.reading() as connection:
-            rows = list(connection.execute(query, (time.time(), *self._values, most)))
-            being_started = self._database.held(connection, [row[0] for row in rows])
-        return [Due(run_id, _name(scope), crashes) for run_id, scope, crashes in rows if run_id not in being_started]
+            FROM runs WHERE {_DUE} {self._in_scope}) AS waiting WHERE place <= ? ORDER BY place, due_at"""
+        found = [Due(*row) for row in connection.execute(query, (self._now(), *self._scope, most))]
+        being_started = self.database.locked(connection, [due.run_id for due in found])
+        return [due for due in found if due.run_id not in being_started]
 
-    def find(self, run_id: str) -> Due | None:
-        query = f"SELECT scope, crashes FROM runs WHERE id = ? AND {_DUE} {self._mine}"
-        with self._database.reading() as connection:
-            row = connection.execute(query, (run_id, time.time(), *self._values)).fetchone()
-            return Due(run_id, _name(row[0]), row[1]) if row else None
+    @reads
+    def find(self, connection: Connection, run_id: str) -> Due | None:
+        query = f"SELECT id, scope, crashes FROM runs WHERE id = ? AND {_DUE} {self._in_scope}"
+        row = connection.execute(query, (run_id, self._now(), *self._scope)).fetchone()
+        return Due(*row) if row else None
 
-    def asleep(self) -> dict[str, float | None]:
+    @reads
+    def asleep(self, connection: Connection) -> dict[str, float | None]:
         """The runs that are suspended or paused, each with the time from which it is due."""
         query = f"""SELECT id, due_at, paused FROM runs
-            WHERE (status = 'suspended' OR (status = 'queued' AND paused = 1)) {self._mine}"""
-        with self._database.reading() as connection:
-            rows = connection.execute(query, self._values)
-            return {run_id: None if paused else due_at for run_id, due_at, paused in rows}
+            WHERE (status = 'suspended' OR (status = 'queued' AND paused = 1)) {self._in_scope}"""
+        return {run_id: None if paused else due_at for run_id, due_at, paused in connection.execute(query, self._scope)}
 
-    def running(self) -> Counter[str | None]:
+    @reads
+    def running(self, connection: Connection) -> Counter[str | None]:
         """How many runs each scope has, on any worker."""
         query = "SELECT scope, count(*) FROM runs WHERE status = 'running' AND due_at IS NOT NULL GROUP BY scope"
-        with self._database.reading() as connection:
-            return Counter({_name(scope): count for scope, count in connection.execute(query)})
+        return Counter(dict(connection.execute(query)))
 
-    def depth(self) -> list[tuple[str, str, int, float]]:
+    @reads
+    def depth(self, connection: Connection) -> list[tuple[str, str, int, float]]:
         """For each scope and unfinished status: its runs, and for how long the first has been due with no worker."""
         query = f"""SELECT scope, status, count(*), min(CASE WHEN {_DUE} THEN due_at END) FROM runs
-            WHERE status IN (?, ?, ?) {self._mine} GROUP BY status, scope"""
-        with self._database.reading() as connection:
-            rows = connection.execute(query, (now := time.time(), *UNFINISHED, *self._values))
-            return [(_name(scope) or "", status, count, now - (due_at or now)) for scope, status, count, due_at in rows]
+            WHERE status IN (?, ?, ?) {self._in_scope} GROUP BY status, scope"""
+        now = self._now()
+        rows = connection.execute(query, (now, *UNFINISHED, *self._scope))
+        return [(scope or "", status, count, now - (due_at or now)) for scope, status, count, due_at in rows]
 
-    def stirring(self, run_ids: Collection[str]) -> dict[str, bool]:
-        """Of runs that were asleep, those that are due (true) or have ended or gone (false)."""
-        ids, now = list(run_ids), time.time()
-        found = dict.fromkeys(ids, False)
-        with self._database.reading() as connection:
-            for start in range(0, len(ids), _IDS_AT_ONCE):
-                some = ids[start : start + _IDS_AT_ONCE]
-                query = f"SELECT id, status, due_at, paused FROM runs WHERE id IN ({','.join('?' * len(some))})"
-                for run_id, status, due_at, paused in connection.execute(query, some):
-                    if status in UNFINISHED:
-                        found[run_id] = True
-                        if not is_due(status, due_at, paused, now):
-                            del found[run_id]
-            for run_id in self._database.held(connection, [run_id for run_id, due in found.items() if due]):
-                del found[run_id]
-        return found
+    @reads
+    def due_or_ended(self, connection: Connection, run_ids: Sequence[str]) -> tuple[set[str], set[str]]:
+        """Of these runs, those that may be taken up now, and those that have ended or been removed."""
+        now, due, ended = self._now(), set(), set(run_ids)
+        for start in range(0, len(run_ids), _IDS_AT_ONCE):
+            some = run_ids[start : start + _IDS_AT_ONCE]
+            query = f"SELECT id, status, due_at, paused FROM runs WHERE id IN ({','.join('?' * len(some))})"
+            for run_id, status, due_at, paused in connection.execute(query, some):
+                if status in UNFINISHED:
+                    ended.remove(run_id)
+                    if is_due(status, due_at, paused, now):
+                        due.add(run_id)
+        return due - self.database.locked(connection, due), ended
 
     def requeue_orphans(self) -> bool:
-        """A run whose process has died goes back into the queue, unless it has been at too many such deaths."""
-        query = f"SELECT id FROM runs WHERE status = 'running' AND due_at IS NOT NULL {self._mine}"
-        with self._database.reading() as connection:
-            running = {run_id for (run_id,) in connection.execute(query, self._values)}
-            orphans = running - self._database.held(connection, running)
+        """A run whose process has died goes back into the queue, unless too many have died with it."""
         found = False
-        for run_id in orphans:
-            if hold := self._store.try_hold(run_id):
+        for run_id in self._orphans():
+            if lock := self.database.try_lock(run_id):
                 found = True
                 try:
-                    self._requeue(run_id, hold)
+                    self._requeue(run_id, lock)
                 finally:
-                    hold.release()
+                    lock.release()
         return found
 
-    def _requeue(self, run_id: str, hold: Hold) -> None:
-        with self._database.writing() as connection:
-            hold.confirm(connection)
-            query = "SELECT crashes, progress FROM runs WHERE id = ? AND status = 'running'"
-            if (row := connection.execute(query, (run_id,)).fetchone()) is None:
-                return
-            count = "SELECT count(*) FROM {} WHERE run_id = ?"
-            progress = sum(
-                connection.execute(count.format(table), (run_id,)).fetchone()[0] for table in ("outcomes", "turns")
+    @reads
+    def _orphans(self, connection: Connection) -> set[str]:
+        query = f"SELECT id FROM runs WHERE status = 'running' AND due_at IS NOT NULL {self._in_scope}"
+        running = {run_id for (run_id,) in connection.execute(query, self._scope)}
+        return running - self.database.locked(connection, running)
+
+    @writes
+    def _requeue(self, connection: Connection, run_id: str, lock: RunLock) -> None:
+        lock.confirm(connection)
+        query = "SELECT crashes, progress FROM runs WHERE id = ? AND status = 'running'"
+        row = connection.execute(query, (run_id,)).fetchone()
+        if row is None:
+            return
+        query = "SELECT count(*) FROM entries WHERE run_id = ? AND kind IN ('outcome', 'turn')"
+        [progress] = connection.execute(query, (run_id,)).fetchone()
+        crashes = row[0] + 1 if progress == row[1] else 1
+        if crashes >= MOST_CRASHES:
+            message = (
+                f"its worker died {crashes} times in a row while the run got no further, so it was given up: "
+                "look at the workers' logs, then resume it"
             )
-            crashes = row[0] + 1 if progress == row[1] else 1
-            if crashes >= MOST_CRASHES:
-                message = (
-                    f"its worker died {crashes} times in a row while the run got no further, so it was given up: "
-                    "look at the workers' logs, then resume it"
-                )
-                end_unowned(connection, run_id, WorkflowError(ErrorCode.RUN_ABANDONED, message))
-            else:
-                update = "UPDATE runs SET status = 'queued', due_at = ?, crashes = ?, progress = ? WHERE id = ?"
-                connection.execute(update, (time.time(), crashes, progress, run_id))
+            end_unowned(connection, run_id, WorkflowError(ErrorCode.RUN_ABANDONED, message), self._now())
+        else:
+            update = "UPDATE runs SET status = 'queued', due_at = ?, crashes = ?, progress = ? WHERE id = ?"
+            connection.execute(update, (self._now(), crashes, progress, run_id))
 
-    def fail(self, lease: Lease, why: WorkflowError) -> None:
+    @writes
+    def fail(self, connection: Connection, why: WorkflowError, lease: Lease) -> None:
         """End a run that can never begin or go on."""
-        with self._database.writing() as connection:
-            lease.hold.confirm(connection)
-            end_unowned(connection, lease.run_id, why)
+        lease.lock.confirm(connection)
+        end_unowned(connection, lease.run_id, why, self._now())
 
-    def postpone(self, seconds: float, crash: str | None, lease: Lease) -> None:
+    @writes
+    def postpone(self, connection: Connection, seconds: float, crash: str | None, lease: Lease) -> None:
         """With `crash`, the run may itself be why it could not start."""
-        with self._database.writing() as connection:
-            lease.hold.confirm(connection)
-            update = "UPDATE runs SET due_at = ?, crashes = crashes + ? WHERE id = ? AND due_at IS NOT NULL"
-            connection.execute(update, (time.time() + seconds, int(crash is not None), lease.run_id))
-            [crashes] = connection.execute("SELECT crashes FROM runs WHERE id = ?", (lease.run_id,)).fetchone()
-            if crash is not None and crashes >= MOST_CRASHES:
-                message = f"it was given up after {crashes} tries to start it, the last with: {crash}"
-                end_unowned(connection, lease.run_id, WorkflowError(ErrorCode.RUN_ABANDONED, message))
+        lease.lock.confirm(connection)
+        update = "UPDATE runs SET due_at = ?, crashes = crashes + ? WHERE id = ? AND due_at IS NOT NULL"
+        connection.execute(update, (self._now() + seconds, int(crash is not None), lease.run_id))
+        [crashes] = connection.execute("SELECT crashes FROM runs WHERE id = ?", (lease.run_id,)).fetchone()
+        if crash is not None and crashes >= MOST_CRASHES:
+            message = f"it was given up after {crashes} tries to start it, the last with: {crash}"
+            end_unowned(connection, lease.run_id, WorkflowError(ErrorCode.RUN_ABANDONED, message), self._now())
 
     def remove_older_than(self, seconds: float, most: int) -> int:
         """Only runs that have ended. Returns how many it found."""
-        query = f"""SELECT id {LATEST}
-            WHERE created_at < ? AND ended_at < ? {self._mine} ORDER BY created_at LIMIT ?"""
-        cutoff = time.time() - seconds
-        with self._database.reading() as connection:
-            old = [run_id for (run_id,) in connection.execute(query, (cutoff, cutoff, *self._values, most))]
+        old = self._ended_before(self._now() - seconds, most)
         for run_id in old:
             # Somebody may have resumed or removed it meanwhile.
             with suppress(WorkflowError):
                 self._store.remove(run_id)
         return len(old)
 
-
-def _name(scope_json: str | None) -> str | None:
-    return None if scope_json is None else str(json.loads(scope_json))
+    @reads
+    def _ended_before(self, connection: Connection, cutoff: float, most: int) -> list[str]:
+        query = f"""SELECT id {LATEST_ATTEMPT}
+            WHERE created_at < ? AND ended_at < ? {self._in_scope} ORDER BY created_at LIMIT ?"""
+        return [run_id for (run_id,) in connection.execute(query, (cutoff, cutoff, *self._scope, most))]

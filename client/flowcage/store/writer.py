@@ -3,22 +3,21 @@
 import asyncio
 import contextvars
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
 from typing import TypeVar
 
 from flowcage.seam.errors import ErrorCode, WorkflowError, describe
-from flowcage.store.base import CutOff
-from flowcage.store.lease import Entries, Lease
-from flowcage.store.records import Command
-from flowcage.store.store import Store
+from flowcage.seam.journal import Command, Disconnected
+from flowcage.store.commands import read_commands
+from flowcage.store.lease import Commit, Lease, RecentCommits, commit_all
+from flowcage.store.run_store import RunStore
 
 T = TypeVar("T")
 OnFailure = Callable[[WorkflowError], None]
-_COMMAND_POLL_SECONDS = 0.25
+
 # Rows that nobody waits for stay this long, in the hope of sharing a commit with one that somebody does.
 _LINGER_SECONDS = 0.02
 
@@ -27,34 +26,35 @@ _LINGER_SECONDS = 0.02
 class Batch:
     """What all of an engine's runs commit together."""
 
-    work: dict[Lease, tuple[Entries, OnFailure]] = field(default_factory=dict)
+    work: dict[Lease, tuple[Commit, OnFailure]] = field(default_factory=dict)
     due: bool = False
     done: asyncio.Event = field(default_factory=asyncio.Event)
-    """Set once the entries are committed, or their writers have been told why not."""
+    """Set once it is committed, or its runs have been told why not."""
 
 
 class Writer:
     """Work is done in the order in which it was given."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: RunStore) -> None:
         self.store = store
         self.listening: dict[str, Callable[[Command], None]] = {}
-        """The runs that this engine holds, each with what to call when another process asks something of it."""
+        """The runs that this engine owns, each with what to call when another process asks something of it."""
         self.leases: dict[Lease, OnFailure] = {}
         """Changed only by work in the thread. Any that are left are released at the close."""
-        self.owed: deque[Callable[[], None]] = deque()
+        self.pending_writes: deque[Callable[[], None]] = deque()
         """What must reach the store however long that is out of reach. It is tried until the close."""
+        self.recent_commits = RecentCommits()
         self.batch = Batch()
         self._context = contextvars.copy_context()
         self._thread = ThreadPoolExecutor(1, "flowcage-store", store.database.keep_open)
         self._committing: asyncio.Task[None] | None = None
-        self._chores = [asyncio.create_task(chore) for chore in (self._poll(), self._watch_holds())]
+        self._watchers = [asyncio.create_task(watch) for watch in (self._watch_commands(), self._watch_locks())]
         self._closed = False
 
-    async def call(self, work: Callable[[], T]) -> T:
+    async def call(self, work: Callable[..., T], *arguments: object) -> T:
         if self._closed:
             raise WorkflowError(ErrorCode.CANCELLED, "the engine was closed")
-        return await asyncio.wrap_future(self._thread.submit(work))
+        return await asyncio.wrap_future(self._thread.submit(work, *arguments))
 
     def send(self, work: Callable[[], None]) -> asyncio.Future[None]:
         """For clean-up, which cancelling does not stop, and which has nobody to tell of a fault."""
@@ -67,13 +67,13 @@ class Writer:
             return asyncio.ensure_future(asyncio.sleep(0))
         return asyncio.shield(asyncio.wrap_future(self._thread.submit(quietly)))
 
-    def entries(self, lease: Lease, on_failure: OnFailure) -> Entries:
+    def next_commit(self, lease: Lease, on_failure: OnFailure) -> Commit:
         """Where to add what `lease` will write with the present `batch`."""
         work = self.batch.work
         if not work:
             asyncio.get_running_loop().call_later(_LINGER_SECONDS, self.hurry, self.batch)
         if lease not in work:
-            work[lease] = Entries(), on_failure
+            work[lease] = Commit(), on_failure
         return work[lease][0]
 
     def hurry(self, batch: Batch) -> None:
@@ -83,12 +83,12 @@ class Writer:
                 self._committing = asyncio.create_task(self._commit_batches(), context=self._context)
 
     async def close(self) -> None:
-        for chore in self._chores:
-            chore.cancel()
+        for watcher in self._watchers:
+            watcher.cancel()
         if self.batch.work:
             self.hurry(self.batch)
-        await asyncio.wait([task for task in (*self._chores, self._committing) if task])
-        closing = self.send(self._let_go)
+        await asyncio.wait([task for task in (*self._watchers, self._committing) if task])
+        closing = self.send(self._release_all)
         self._closed = True
         self._thread.shutdown(wait=False)
         await closing
@@ -96,55 +96,58 @@ class Writer:
     async def _commit_batches(self) -> None:
         while self.batch.due:
             batch, self.batch = self.batch, Batch()
+            work = {lease: commit for lease, (commit, _) in batch.work.items()}
             try:
-                work = [(lease, entries) for lease, (entries, _) in batch.work.items()]
-                failed = await self.call(partial(self.store.commit, work))
+                failed = await self.call(commit_all, self.store.database, work)
             except WorkflowError as error:
                 failed = dict.fromkeys(batch.work, error)
             except Exception as error:
                 # Whatever it is, those who wait for this batch must hear of it.
-                surprise = WorkflowError(ErrorCode.STORE_FAILED, f"cannot write to the run store: {describe(error)}")
-                failed = dict.fromkeys(batch.work, surprise)
+                failure = WorkflowError(ErrorCode.STORE_FAILED, f"cannot write to the run store: {describe(error)}")
+                failed = dict.fromkeys(batch.work, failure)
             for lease, failure in failed.items():
-                batch.work[lease][1](failure)
+                _, on_failure = batch.work[lease]
+                on_failure(failure)
+            # The commits may be large, and this task may go on for long.
             batch.work.clear()
-            work = []
+            work.clear()
             batch.done.set()
         self._committing = None
 
-    async def _poll(self) -> None:
-        while True:
-            await asyncio.sleep(_COMMAND_POLL_SECONDS)
+    async def _watch_commands(self) -> None:
+        async for _ in self.store.watch():
             # A store that fails is reported by the next write.
             with suppress(WorkflowError):
-                if self.owed:
-                    await self.call(self._pay_what_is_owed)
+                if self.pending_writes:
+                    await self.call(self._write_pending)
                 if listening := dict(self.listening):
-                    for command in await self.call(partial(self.store.commands, list(listening))):
+                    for command in await self.call(self._read_commands, listening):
                         listening[command.run_id](command)
 
-    async def _watch_holds(self) -> None:
-        """Apart from the thread, which may be stuck in a call to a database that is gone."""
-        while True:
-            await asyncio.sleep(_COMMAND_POLL_SECONDS)
-            for lease, on_failure in self.leases.copy().items():
-                if lease.hold.lapsed:
-                    message = f"the lease on run {lease.run_id} ran out: this host was frozen, overloaded or cut off"
-                    on_failure(CutOff(ErrorCode.RUN_ACTIVE, message))
+    def _read_commands(self, run_ids: Sequence[str]) -> list[Command]:
+        return self.store.database.read(lambda connection: read_commands(connection, run_ids))
 
-    def _pay_what_is_owed(self) -> None:
-        while self.owed:
+    async def _watch_locks(self) -> None:
+        """It does not use the thread, which may be stuck in a call to a database that is gone."""
+        async for _ in self.store.watch():
+            for lease, on_failure in self.leases.copy().items():
+                if lease.lock.lapsed:
+                    message = f"the lease on run {lease.run_id} ran out: this host was frozen, overloaded or cut off"
+                    on_failure(Disconnected(ErrorCode.RUN_ACTIVE, message))
+
+    def _write_pending(self) -> None:
+        while self.pending_writes:
             try:
-                self.owed[0]()
-            except CutOff:
+                self.pending_writes[0]()
+            except Disconnected:
                 return
             except WorkflowError:
                 # Such as a run that was removed meanwhile.
                 pass
-            self.owed.popleft()
+            self.pending_writes.popleft()
 
-    def _let_go(self) -> None:
-        self._pay_what_is_owed()
+    def _release_all(self) -> None:
+        self._write_pending()
         while self.leases:
             self.leases.popitem()[0].release()
         self.store.database.close()

@@ -7,7 +7,7 @@ from collections.abc import Awaitable
 from contextlib import AsyncExitStack, ExitStack, suppress
 
 from flowcage.engine.engine import Engine
-from flowcage.engine.run.handle import Run
+from flowcage.engine.handle import Run
 from flowcage.runs.text import cost_of
 from flowcage.runs.view import CallStatus, RunView
 from flowcage.seam.events import Event, SuspendedEvent

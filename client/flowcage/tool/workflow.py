@@ -8,7 +8,7 @@ from typing import Any
 from anyio.to_thread import run_sync
 
 from flowcage.engine.engine import Engine
-from flowcage.engine.run.handle import Run
+from flowcage.engine.handle import Run
 from flowcage.project.workflows import find_by_name, read_script, saved_workflows
 from flowcage.providers.checks import checked_count
 from flowcage.seam.dialects import DialectName, select_dialect

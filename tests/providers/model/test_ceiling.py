@@ -18,6 +18,7 @@ from tests.support.billing import Billing
 from tests.support.model_children import scripted as scripted
 from tests.support.paying_host import CEILING, CHILDREN, SCRIPT, STEPS, engine_at, worker
 from tests.support.processes import ROOT
+from tests.support.stores import all_runs
 
 pytestmark = pytest.mark.usefixtures("scripted")
 VALUE = [f"child {number} is done" for number in range(CHILDREN)]
@@ -82,7 +83,7 @@ async def test_a_kill_repeats_nothing_that_had_finished_and_the_bill_stays_under
         ) as host:
             assert await anyio.to_thread.run_sync(host.wait) == -signal.SIGKILL
         store = RunStore(tmp_path / "runs.db")
-        (killed,), worked_before, killed_at = store.runs(), work_done(tmp_path), time.time()
+        (killed,), worked_before, killed_at = all_runs(store), work_done(tmp_path), time.time()
         async with engine_at(server.url, tmp_path) as engine:
             # A takeover goes on with the attempt, and a resume begins another.
             go_on = engine.adopt if seed % 4 > 1 else engine.resume

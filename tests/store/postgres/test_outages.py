@@ -11,14 +11,16 @@ import pytest
 from anyio.to_thread import run_sync
 
 from flowcage import AgentReply, Engine, ProcessSandbox, Runs, RunStore
-from flowcage.seam.meta import Meta
-from flowcage.seam.spec import Plan, Reuse
-from flowcage.store.lease import add_to_scope
+from flowcage.seam.clock import Clock
+from flowcage.seam.spending import Charge
+from flowcage.store.lease import Commit, commit_all
+from flowcage.store.spend import add_to_scope
 from flowcage.testing import EventRecorder, ScriptedProvider
 from tests.support.bench import meddle, refused
 from tests.support.engines import META, echo, never, until
 from tests.support.postgres import Cable, running_postgres
 from tests.support.processes import runner_groups
+from tests.support.stores import all_runs, begin
 
 THREE = "return [await agent('a'), await agent('held'), await agent('c')]"
 
@@ -41,39 +43,44 @@ def test_a_transaction_takes_effect_once_wherever_its_connection_is_cut(cable, p
     store = RunStore(cable.carry(f"{postgres_url}&sslmode=disable"))
     meddle(store, "INSERT INTO scopes VALUES ('s', 1)")
     was_cut = cut_once(cable, at, when)
-    with store.database.writing() as connection:
-        assert connection.execute("SELECT cost FROM scopes").fetchone() == (1,)
+
+    def add_ten(connection):
         add_to_scope(connection, "s", 10)
+        return connection.execute("SELECT cost FROM scopes").fetchone()
+
+    assert store.database.write(add_ten) == (11,)
     assert was_cut()
     assert meddle(store, "SELECT cost FROM scopes") == [(11,)]
 
 
-def test_a_cut_transaction_is_given_up_if_what_it_had_read_has_changed(cable, postgres_url):
-    store, other = RunStore(cable.carry(postgres_url)), RunStore(postgres_url)
+def test_a_cut_transaction_runs_again_on_what_others_have_changed_meanwhile(cable, postgres_url):
+    store, other = RunStore(cable.carry(f"{postgres_url}&sslmode=disable")), RunStore(postgres_url)
     meddle(store, "INSERT INTO scopes VALUES ('s', 1)")
-    with refused("STORE_FAILED", "others changed it"), store.database.writing() as connection:
+    cut_once(cable, b"UPDATE scopes", "before")
+
+    def add_one(connection):
         [cost] = connection.execute("SELECT cost FROM scopes").fetchone()
         meddle(other, "UPDATE scopes SET cost = 5")
-        cut_once(cable, b"UPDATE", "before")
         connection.execute("UPDATE scopes SET cost = ?", (cost + 1,))
-    assert meddle(store, "SELECT cost FROM scopes") == [(5,)]
+
+    store.database.write(add_one)
+    assert meddle(store, "SELECT cost FROM scopes") == [(6,)]
 
 
 def test_a_reservation_is_made_anew_if_the_scope_spent_while_its_connection_was_cut(cable, postgres_url):
     store, other = RunStore(cable.carry(f"{postgres_url}&sslmode=disable")), RunStore(postgres_url)
-    lease, cuts = store.lease_new(), []
-    lease.begin(Plan(), Reuse(), Meta(**META), {}, '"s"')
+    lease, cuts = begin(store.within("s")), []
 
     def cut_and_spend(data):
         if b"INSERT INTO spend" in data and not cuts:
             cuts.append(data)
             return "before"
         if b"INSERT INTO scopes" in data and len(cuts) == 1:
-            cuts.append(meddle(other, """INSERT INTO scopes VALUES ('"s"', 9)"""))
+            cuts.append(meddle(other, "INSERT INTO scopes VALUES ('s', 9)"))
         return None
 
     cable.meddle = cut_and_spend
-    assert lease.take_from_scope(10, 1, "m", 5, 0.5) == 1
+    assert lease.take_from_scope(10, 1, Charge("m", 5, in_flight=True), 0.5) == 1
     assert meddle(other, "SELECT cost FROM scopes") == [(10,)]
     lease.release()
 
@@ -86,10 +93,9 @@ def test_an_error_that_passes_is_waited_out(postgres_url, state):
     assert meddle(store, "SELECT nextval('tries')") == [(4,)]
 
 
-def test_a_server_that_falls_silent_is_left_for_a_new_connection(cable, postgres_url, monkeypatch):
-    store = RunStore(cable.carry(f"{postgres_url}&sslmode=disable"))
+def test_a_server_that_falls_silent_is_left_for_a_new_connection(cable, postgres_url):
+    store = RunStore(cable.carry(f"{postgres_url}&sslmode=disable"), clock=Clock(lock_wait=1))
     meddle(store, "INSERT INTO scopes VALUES ('s', 1)")
-    monkeypatch.setattr("flowcage.store.postgres.pool._SILENCE_SECONDS", 1)
     was_lost = cut_once(cable, b"UPDATE scopes", "swallow")
     assert meddle(store, "UPDATE scopes SET cost = cost + 1 RETURNING cost") == [(2,)]
     assert was_lost()
@@ -97,18 +103,20 @@ def test_a_server_that_falls_silent_is_left_for_a_new_connection(cable, postgres
 
 def test_a_holder_that_froze_inside_a_transaction_loses_its_run_and_writes_nothing(postgres_url):
     frozen, other = RunStore(postgres_url), RunStore(postgres_url)
-    lease = frozen.lease_new()
-    lease.begin(Plan(), Reuse(), Meta(**META), {}, None)
-    with refused("STORE_FAILED", "others changed it"), frozen.database.writing() as connection:
-        lease.hold.confirm(connection)
+    lease, taken = begin(frozen), []
+
+    def freeze(connection):
+        lease.lock.confirm(connection)
         connection.execute("UPDATE runs SET status = 'error'")
         meddle(other, "UPDATE holds SET until = now()")
-        taken = other.lease_if_due(lease.run_id).lease
+        taken.append(begin(other, lease.run_id, if_due=True))
+
     with refused("RUN_ACTIVE", "taken over"):
-        lease.keep_base(b"base")
+        frozen.database.write(freeze)
+    assert commit_all(frozen.database, {lease: Commit()})[lease].code == "RUN_ACTIVE"
     lease.release()
-    assert (other.get(lease.run_id).status, other.base(lease.run_id)) == ("running", None)
-    taken.release()
+    assert other.get(lease.run_id).status == "running"
+    taken[0].release()
 
 
 @asynccontextmanager
@@ -162,7 +170,7 @@ async def test_a_host_that_is_cut_off_for_longer_stops_the_run_and_goes_on_with_
 async def test_outages_do_not_count_towards_giving_a_run_up(cable, postgres_url, caplog):
     store = RunStore(postgres_url)
     async with run_with_a_held_child(cable.carry(postgres_url), 5) as (_, _, _, answer):
-        await until(lambda: list(store.calls(store.runs()[0].id)))
+        await until(lambda: list(store.calls(all_runs(store)[0].id)))
         meddle(store, "UPDATE runs SET crashes = 2, progress = 1")
         cable.meddle = lambda data: "before"
         await until(lambda: "stopped here" in caplog.text and not runner_groups())
@@ -187,7 +195,7 @@ async def test_a_cancel_during_an_outage_holds(cable, postgres_url, caplog, when
         await until(lambda: when == "while it runs" or "stopped here" in caplog.text)
         run.cancel("enough")
         assert (await run.result()).stop_reason == "cancelled"
-        await until(lambda: not engine._starter.writer.leases)
+        await until(lambda: not engine._worker._writer.leases)
         cable.meddle = lambda data: None
         assert "enough" in (await Runs(postgres_url).wait(run.id)).error
 

@@ -36,10 +36,10 @@ AUDIT = """
 CREATE TABLE writes (n serial, run_id text, epoch bigint, writer text, reply bytea, time float8);
 CREATE FUNCTION note_write() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
     INSERT INTO writes SELECT nextval('writes_n_seq'), id, epoch, current_setting('application_name'),
-        (to_jsonb(NEW) ->> 'reply')::bytea, extract(epoch FROM clock_timestamp()) FROM runs WHERE id = NEW.run_id;
+        (to_jsonb(NEW) ->> 'body')::bytea, extract(epoch FROM clock_timestamp()) FROM runs WHERE id = NEW.run_id;
     RETURN NULL; END $$;
 CREATE TRIGGER noted AFTER INSERT ON events FOR EACH ROW EXECUTE FUNCTION note_write();
-CREATE TRIGGER noted AFTER INSERT ON outcomes FOR EACH ROW EXECUTE FUNCTION note_write();
+CREATE TRIGGER noted AFTER INSERT ON entries FOR EACH ROW WHEN (NEW.kind = 'outcome') EXECUTE FUNCTION note_write();
 CREATE TABLE shares (running bigint);
 CREATE FUNCTION note_share() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
     INSERT INTO shares SELECT count(*) FROM runs WHERE scope = NEW.scope AND status = 'running';

@@ -14,7 +14,7 @@ from flowcage.cli.display.summary import exit_code, print_dry_run, print_summary
 from flowcage.cli.setup.flags import Flags
 from flowcage.cli.setup.signals import run_interruptibly
 from flowcage.engine.engine import Engine
-from flowcage.engine.run.handle import Run
+from flowcage.engine.handle import Run
 from flowcage.runs.client import Runs
 from flowcage.runs.records import whole_record
 from flowcage.runs.view import RunDetails, RunView, summary_of

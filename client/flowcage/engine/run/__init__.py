@@ -1,1 +1,1 @@
-"""The inside of one run. `live.py` owns its lifetime, and `dispatcher.py` follows one call."""
+"""The inside of one run. `live.py` owns its lifetime, and `run_call` in `dispatcher.py` is the life of a call."""

@@ -12,7 +12,7 @@ from flowcage.schemas.vetting import unknown_keywords, vet_schema
 from flowcage.seam import values
 from flowcage.seam.agents import Effort
 from flowcage.seam.errors import ErrorCode, WorkflowError, invalid
-from flowcage.seam.providers import as_provider
+from flowcage.seam.log import Refused
 from flowcage.seam.text import clip
 from flowcage.wire import messages as m
 
@@ -61,8 +61,8 @@ class Admission:
         # One call always fits, so that max_value_bytes alone decides how long a prompt may be.
         had_no_room = request_id in self._setup.history.progress.refusals
         if had_no_room or (size and self.held_bytes and self.held_bytes + size > most):
-            if self._setup.journal is not None and not had_no_room:
-                self._setup.journal.add_refusal(request_id)
+            if not had_no_room:
+                self._setup.journal.append(Refused(request_id))
             raise values.too_large("the size of the calls that are waiting or running", "max_queued_bytes", most)
 
     def _check_command(self, shell: m.Shell) -> None:
@@ -75,7 +75,7 @@ class Admission:
             raise invalid("sh(): a command or a folder cannot hold a NUL character")
 
     def _check_question(self, ask: m.Ask) -> None:
-        if self._setup.journal is None and not as_provider(self._setup.provider).is_dry_run:
+        if not (self._setup.journal.can_suspend or self._setup.default_provider.is_dry_run):
             raise invalid("ask() needs a stored run to wait in: drop --no-store, or give Engine(..., store=PATH)")
         if ask.schema is not None:
             if not ask.schema.startswith("{") or '"$ref"' in ask.schema or '"$schema":' in ask.schema:
@@ -87,7 +87,8 @@ class Admission:
 
     def _check_agent(self, call: m.Call) -> None:
         for name, given in call.options.items():
-            if (choices := _CHOICES.get(name)) and given not in choices:
+            choices = _CHOICES.get(name)
+            if choices and given not in choices:
                 raise invalid(f"agent() option '{name}' must be {' or '.join(choices)}, not {clip(given, 50)!r}")
         if "disallowed_tools" in call.options and not _is_list_of_names(call.options["disallowed_tools"]):
             raise invalid("agent() option 'disallowedTools' must be a list of tools' names")
@@ -106,7 +107,8 @@ class Admission:
             raise WorkflowError(ErrorCode.UNSUPPORTED_SCHEMA, "agent(): the schema is not JSON") from None
         vet_schema(schema, self._setup.limits.max_schema_nodes)
         # Only the first, since finding the nearest name is slow and a schema may have thousands.
-        if (keyword := next(unknown_keywords(schema), None)) is not None:
+        keyword = next(unknown_keywords(schema), None)
+        if keyword is not None:
             self._warn(warnings.unknown_keyword(keyword))
         self._vetted.add(digest)
 

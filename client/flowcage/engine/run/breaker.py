@@ -16,7 +16,7 @@ _PUNCTUATION = string.punctuation + "‘’“”…"
 
 
 class Breaker:
-    """Once it has tripped no child starts. Those that are running may still succeed, which closes it for good."""
+    """Once it has tripped, no child starts. One that is still running may succeed, which resets it for good."""
 
     def __init__(self, most: int) -> None:
         self._most = most
@@ -28,7 +28,7 @@ class Breaker:
 
     async def admit(self, call: Call) -> WorkflowError | None:
         """Gives the error that stops the run, or `None` once the child may start. `release` must follow."""
-        while (failure := self._tripped_by) is not None:
+        while failure := self._tripped_by:
             if not self._running:
                 message = (
                     f"the run stopped, since {self._most} children failed in the same way and none has succeeded "
@@ -56,7 +56,8 @@ class Breaker:
         # One cause reads differently for each child, by its item's name, a time or a request's id.
         own = set(_WORD.findall(f"{failure.label} {prompt[:_CHARACTERS_READ]} {prompt[-_CHARACTERS_READ:]}"))
         words = (word for word in _plain_words(failure.reason) if word not in own)
-        self._ways[way := hash((failure.kind, *words))] += 1
+        way = hash((failure.kind, *words))
+        self._ways[way] += 1
         if self._ways[way] >= self._most:
             self._tripped_by = failure
 

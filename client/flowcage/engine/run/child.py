@@ -1,124 +1,312 @@
-"""Starting a call's child, and disposing of it: the one place where the engine meets a provider."""
+"""One try at a call: the request that its provider gets, what the child reports, and how long it may take."""
 
-from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack
+import asyncio
+import threading
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, nullcontext
+from contextvars import copy_context
 from dataclasses import dataclass
+from enum import Enum, auto
 from functools import partial
 from typing import Any
 
-from flowcage.engine.run.files import Files
+import anyio
+
+from flowcage.engine.countdown import Countdown
+from flowcage.engine.run.calls import Call, CallState
+from flowcage.engine.run.events import Events
+from flowcage.engine.run.ledger import Ledger
+from flowcage.engine.run.meter import ChildMeter, Waits
 from flowcage.engine.run.questions import Questions
 from flowcage.engine.run.setup import Setup
-from flowcage.engine.run.supervisor import Supervisor
-from flowcage.engine.run.transcript import StoredTranscript
-from flowcage.seam.agents import AgentFailed, AgentReply, AgentRequest, running_request
+from flowcage.engine.run.slots import SlotQueue
+from flowcage.engine.run.workspace import RunWorkspace
+from flowcage.seam.agents import AgentFailed, AgentRequest, Usage
 from flowcage.seam.errors import WorkflowError
+from flowcage.seam.events import AgentProgressEvent, WorktreeEvent
 from flowcage.seam.questions import Approval
-from flowcage.seam.workspace import WorkspaceView
+from flowcage.seam.results import Worktree
+from flowcage.seam.text import clip, well_formed
+from flowcage.seam.turns import Transcript, Turn
+from flowcage.wire import messages as m
 
-STOPPED = "a person stopped it"
-
-
-@dataclass(slots=True)
-class Started:
-    id: str
-    ask: Callable[[], Awaitable[AgentReply]]
-    worktree: AsyncExitStack | None = None
-    """Closing it commits the child's work there, which must come before its reply is committed."""
+_PROGRESS_SECONDS = 0.25
+_ACTIVITY_LENGTH = 200
 
 
-class ChildStarter:
-    def __init__(
-        self,
-        setup: Setup,
-        files: Files | None,
-        questions: Questions | None,
-        stop_run: Callable[[WorkflowError], None],
-        interrupt: Callable[[Supervisor, AgentFailed], None],
-    ) -> None:
-        self._setup = setup
-        self._files = files
-        self._questions = questions
-        self._stop_run = stop_run
-        self._interrupt = interrupt
+class NoOutcome(Enum):
+    """Why a child is interrupted although its call neither fails nor has a reply."""
 
-    async def run(self, child: Supervisor, converse: Callable[[Supervisor, Started], Awaitable[None]]) -> None:
-        """The child is open for as long as `converse` takes."""
-        call, provider, files = child.call, self._setup.provider, self._files
-        started = Started(f"{self._setup.id}-{call.seq}", _stopped_by_a_person)
-        options = call.options()
-        command = options.pop("sh", None)
-        key = f"{self._setup.id}-{call.ticket.key.replace(':', '-') or call.seq}"
-        view: WorkspaceView | None = files.copy if files else None
-        token = None
-        try:
-            if files and not call.stopped:
-                started.worktree = AsyncExitStack()
-                if options.get("isolation") == "worktree":
-                    view = await started.worktree.enter_async_context(files.copy.worktree(key))
-                else:
-                    # An agent type may have the provider enter one.
-                    started.worktree.push_async_callback(files.copy.leave_worktree, key)
-            child.request = request = self._request(child, key, view, options)
-            token = running_request.set(request)
-            if call.stopped:
-                await converse(child, started)
-            elif command is not None and files:
-                started.ask = partial(files.run_command, request, command)
-                await converse(child, started)
-            elif not hasattr(provider, "open"):
-                child.limit_reply(partial(self._interrupt, child))
-                started.ask = partial(provider, request)
-                await converse(child, started)
-            else:
-                child.limit_reply(partial(self._interrupt, child))
-                async with provider.open(request) as opened:
-                    child.child, started.id, started.ask = opened, str(opened.id), opened.reply
-                    await converse(child, started)
-        finally:
-            # A finished task keeps its context, and would keep the prompt with it.
-            if token is not None:
-                running_request.reset(token)
-            child.read_childs_usage()
-            if started.worktree is not None:
-                await started.worktree.aclose()
+    RESTART = auto()
+    PUT_ASIDE = auto()
+    """The run is about to be suspended, and makes the call again when it goes on."""
+    RUN_OVER = auto()
 
-    def _request(
-        self, child: Supervisor, key: str, workspace: WorkspaceView | None, options: dict[str, Any]
-    ) -> AgentRequest:
-        call, setup = child.call, self._setup
-        prompt, call.prompt = call.prompt.decode(), b""
-        if setup.journal and self._questions is not None:
-            options["transcript"] = StoredTranscript(child, setup.journal, self._files, self._stop_run)
-            options["approve"] = partial(_approve, child, self._questions)
-        return AgentRequest(
-            prompt=prompt,
+
+Interruption = AgentFailed | NoOutcome
+"""A timeout, or a person's stop, is the failure that the call then has."""
+
+
+@dataclass(frozen=True)
+class RunParts:
+    """What all the children of a run share."""
+
+    setup: Setup
+    events: Events
+    ledger: Ledger
+    slots: SlotQueue
+    questions: Questions
+    workspace: RunWorkspace | None
+    stop_run: Callable[[WorkflowError], None]
+
+
+class Child(Waits, Transcript):
+    """It is the `report` and the `transcript` of its request.
+
+    What a provider reports counts whenever it comes: before the reply, during disposal, or after the run's end.
+    """
+
+    task: asyncio.Task[None]
+
+    def __init__(self, call: Call, run: RunParts) -> None:
+        self.call = call
+        self.meter = ChildMeter(run.ledger, call.ticket.key, call.model, self)
+        self.request: AgentRequest | None = None
+        self.interruption: Interruption | None = None
+        self.place: AsyncExitStack | None = None
+        """Its place in the workspace. Closing it commits the child's worktree."""
+        self.start_position = 0
+        """Of its `CallStarted` in the log."""
+        self.outcome_position = 0
+        self.commit: asyncio.Event | None = None
+        """The commit that has its reply."""
+        self.answer: m.Answer | None = None
+        """What the script gets, once the child is disposed."""
+        self._run = run
+        self._loop = asyncio.get_running_loop()
+        self._thread = threading.get_ident()
+        self._approvals = 0
+        self._between_turns = 0
+        self._has_stored_turns = False
+        self._has_host_worktree = False
+        self._countdowns: list[Countdown] = []
+        self._silence: Countdown | None = None
+        self._activity = ""
+        self._progress_due: float | None = 0.0
+
+    # For the dispatcher.
+
+    async def make_request(self) -> AgentRequest:
+        """Gives the child its place in the workspace, and moves the call's prompt into the request."""
+        call, setup = self.call, self._run.setup
+        options = call.options() if call.kind == "agent" else {}
+        name = f"{setup.journal.run_id}-{call.ticket.key.replace(':', '-')}"
+        if self._run.workspace is not None:
+            self.place = AsyncExitStack()
+            isolated = options.get("isolation") == "worktree"
+            options["workspace"] = await self._run.workspace.enter(call.ticket.key, name, self.place, isolated=isolated)
+        self.request = AgentRequest(
+            prompt=call.prompt.decode(),
             label=call.label,
             phase=call.phase,
             stall_ms=call.stall_ms,
             parent=setup.parent,
-            run_id=setup.id,
+            run_id=setup.journal.run_id,
             seq=call.seq,
-            key=key,
-            filename=setup.plan.filename,
+            key=name,
+            filename=setup.spec.plan.filename,
             confined_to=setup.confined_to,
             limits=setup.limits,
-            workspace=workspace,
-            report=child,
-            meter=child.meter,
-            warn=child.warn,
+            report=self,
+            transcript=self,
+            meter=self.meter,
+            approve=self._approve,
+            warn=self._warn,
             **options,
         )
+        call.prompt = b""
+        return self.request
 
+    def raise_if_interrupted(self) -> None:
+        """A provider may swallow its cancellation, and a listener may cause one that has not arrived yet."""
+        if self.interruption is not None:
+            raise asyncio.CancelledError
 
-async def _approve(child: Supervisor, questions: Questions, tool: str, arguments: Any, key: str) -> Approval:
-    child.approvals += 1
-    try:
-        with child.waiting():
-            return await questions.approve(f"{child.call.ticket.key}:{key}", child.call.seq, tool, arguments)
-    finally:
-        child.approvals -= 1
+    @property
+    def is_live(self) -> bool:
+        return self.interruption is None and self.call.state < CallState.ENDED
 
+    @property
+    def must_step_aside(self) -> bool:
+        """In a drain. A child that would have to start again, as one in a host worktree would, is left to finish."""
+        can_go_on = self._has_stored_turns and not self._has_host_worktree
+        return "drain" in self._run.slots.holds and (can_go_on or not self.meter.has_spent)
 
-async def _stopped_by_a_person() -> AgentReply:
-    raise AgentFailed(STOPPED)
+    @property
+    def has_stepped_aside(self) -> bool:
+        return self._between_turns > 0 and self.must_step_aside and not self.meter.has_requests_in_flight
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether its run could be suspended now at no cost to it."""
+        return self.interruption is None and (self._approvals > 0 or self.meter.waits_for_first_child)
+
+    def limit_reply(self, on_timeout: Callable[["Child", AgentFailed], None]) -> None:
+        limits, own = self._run.setup.limits, self.call.stall_ms
+        if limits.agent_timeout_ms is not None:
+            self._count_down(limits.agent_timeout_ms, "it gave no reply within agent_timeout_ms", on_timeout)
+        # A script may be stricter than the host, but not more patient.
+        if own is not None and own <= (limits.agent_stall_ms or own):
+            self._silence = self._count_down(own, "it gave no sign of life for stallMs", on_timeout)
+        elif limits.agent_stall_ms is not None:
+            reason = "it gave no sign of life for agent_stall_ms"
+            self._silence = self._count_down(limits.agent_stall_ms, reason, on_timeout)
+
+    def limit_disposal(self, on_timeout: Callable[["Child"], None]) -> None:
+        self.stop_clocks()
+        self._countdowns.append(Countdown(self._run.setup.grace_seconds, partial(on_timeout, self)))
+
+    def stop_clocks(self) -> None:
+        self.meter.note_answer()
+        while self._countdowns:
+            self._countdowns.pop().cancel()
+
+    def set_usage(self, total: Usage | None) -> None:
+        if total is not None and total is not self.meter.reported:
+            self.meter.report(total)
+
+    def close(self) -> None:
+        self.stop_clocks()
+        self.meter.close()
+        # These refer back to the child, and only the garbage collector frees a cycle.
+        self.request = self._silence = None
+        self.meter.waits = Waits()
+
+    def _count_down(
+        self, milliseconds: int, reason: str, on_timeout: Callable[["Child", AgentFailed], None]
+    ) -> Countdown:
+        failure = AgentFailed(f"{reason} ({milliseconds})", kind="timeout")
+        self._countdowns.append(Countdown(milliseconds / 1000, partial(on_timeout, self, failure)))
+        return self._countdowns[-1]
+
+    # For the provider: `request.report`.
+
+    def usage(self, total: Usage) -> None:
+        self._on_loop(self._note_usage, Usage.model_validate(total))
+
+    def model(self, name: str) -> None:
+        self._on_loop(self.meter.name_model, str(name))
+
+    def activity(self, text: str = "") -> None:
+        self._on_loop(self._note_activity, well_formed(clip(str(text), _ACTIVITY_LENGTH)))
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        paused = list(self._countdowns) if self.is_live else []
+        for countdown in paused:
+            self._on_loop(countdown.pause)
+        try:
+            yield
+        finally:
+            for countdown in paused:
+                self._on_loop(countdown.resume)
+
+    @asynccontextmanager
+    async def between_turns(self) -> AsyncIterator[None]:
+        self._between_turns += 1
+        try:
+            await self._step_aside_for_a_drain()
+            yield
+            await self._step_aside_for_a_drain()
+        finally:
+            self._between_turns -= 1
+
+    async def _step_aside_for_a_drain(self) -> None:
+        if self.must_step_aside:
+            with self.waiting():
+                await anyio.sleep_forever()
+
+    def worktree(self, path: str, branch: str, *, kept: bool = True) -> None:
+        self._has_host_worktree = True
+        worktree = Worktree(seq=self.call.seq, label=self.call.label, path=str(path), branch=branch)
+        self._on_loop(self._run.events.emit, WorktreeEvent, {"worktree": worktree, "kept": bool(kept)})
+
+    async def stored(self) -> None:
+        # A wait for the store is not the child's fault, so its clocks stand still.
+        with self.waiting():
+            await self._run.setup.journal.flush()
+
+    # For the provider: `request.transcript`, `request.approve` and `request.warn`.
+
+    async def earlier(self) -> list[Turn]:
+        key, journal = self.call.ticket.key, self._run.setup.journal
+        if self.call.starts_afresh or key not in journal.history.interrupted:
+            return []
+        with self.waiting():
+            turns = await journal.read_turns(key)
+        starts = [place for place, turn in enumerate(turns) if turn.kind == "start"]
+        self._has_stored_turns = bool(starts)
+        return turns[starts[-1] :] if starts else []
+
+    async def add(self, turn: Turn) -> None:
+        key, journal, workspace = self.call.ticket.key, self._run.setup.journal, self._run.workspace
+        # A child that was stopped or restarted must not write into the conversation of its next try.
+        is_over = not self.is_live and self.interruption is not NoOutcome.RUN_OVER
+        if is_over or not journal.can_suspend:
+            return
+        try:
+            async with workspace.committed_with(key) if workspace and turn.kind == "tool_result" else nullcontext():
+                journal.append(turn, key)
+            self._has_stored_turns = True
+            await self.stored()
+        except WorkflowError as error:
+            self._run.stop_run(error)
+            raise
+
+    async def _approve(self, tool: str, arguments: Any, call_key: str) -> Approval:
+        self._approvals += 1
+        try:
+            with self.waiting():
+                key = f"{self.call.ticket.key}:{call_key}"
+                return await self._run.questions.approve(key, self.call.seq, tool, arguments)
+        finally:
+            self._approvals -= 1
+
+    def _warn(self, message: str) -> None:
+        self._on_loop(self._run.events.warn, message)
+
+    def _on_loop(self, action: Callable[..., None], *arguments: object) -> None:
+        """A plain function that serves as a tool runs in a thread."""
+        if threading.get_ident() == self._thread:
+            action(*arguments)
+        else:
+            self._loop.call_soon_threadsafe(action, *arguments, context=copy_context())
+
+    def _note_usage(self, total: Usage) -> None:
+        if total != self.meter.reported:
+            self.set_usage(total)
+            self._progressed()
+        self._note_activity("")
+
+    def _note_activity(self, text: str) -> None:
+        if self._silence is not None:
+            self._silence.restart()
+        if text and text != self._activity:
+            self._activity = text
+            self._progressed()
+
+    def _progressed(self) -> None:
+        """Sends at most four events a second, each with the latest activity and usage."""
+        due = self._progress_due
+        if due is not None:
+            self._progress_due = None
+            if due <= self._loop.time():
+                self._announce()
+            else:
+                self._loop.call_at(due, self._announce)
+
+    def _announce(self) -> None:
+        self._progress_due = self._loop.time() + _PROGRESS_SECONDS
+        if self.is_live and self.call.state >= CallState.RUNNING:
+            fields = {"seq": self.call.seq, "activity": self._activity, "usage": self.meter.spent.usage}
+            self._run.events.emit(AgentProgressEvent, fields, self.call.ticket.key)

@@ -1,9 +1,10 @@
-"""The life of a call, from top to bottom: admit, reuse or take a slot, run, validate, commit, send."""
+"""The life of a call. `submit` admits it and reuses or queues it, and `run_call` takes it from there."""
 
 import asyncio
 import logging
-import time
-from collections.abc import Awaitable, Callable
+from collections import Counter
+from collections.abc import Callable
+from contextlib import AsyncExitStack, nullcontext, suppress
 from contextvars import copy_context
 from dataclasses import replace
 from functools import partial
@@ -11,342 +12,463 @@ from functools import partial
 from flowcage.engine.run.admission import Admission
 from flowcage.engine.run.breaker import Breaker
 from flowcage.engine.run.calls import Call, CallState
-from flowcage.engine.run.child import STOPPED, ChildStarter, Started
-from flowcage.engine.run.events import Events
-from flowcage.engine.run.files import Files
-from flowcage.engine.run.ledger import Ledger
+from flowcage.engine.run.child import Child, Interruption, NoOutcome, RunParts
 from flowcage.engine.run.order import Source
-from flowcage.engine.run.questions import Questions
-from flowcage.engine.run.recorder import CallRecorder
 from flowcage.engine.run.replay import Replayer
-from flowcage.engine.run.setup import Setup
-from flowcage.engine.run.supervisor import Supervisor
-from flowcage.engine.run.totals import Totals
-from flowcage.engine.run.verdicts import Judge, Loss
-from flowcage.engine.scheduler import SlotQueue
-from flowcage.seam.agents import AgentFailed, AgentReply, PromptRejected, children_over
+from flowcage.engine.run.replies import check_reply, classify_error
+from flowcage.engine.run.retries import Retries
+from flowcage.engine.run.warnings import STALE_COMMAND
+from flowcage.engine.run.workspace import ShellProvider
+from flowcage.seam.agents import AgentFailed, AgentReply, PromptRejected, running_request
 from flowcage.seam.errors import ErrorCode, WorkflowError, describe, unwrap
-from flowcage.seam.events import Outcome
-from flowcage.seam.providers import as_provider
-from flowcage.seam.text import LONG_TEXT
-from flowcage.store.history import StoredOutcome
+from flowcage.seam.events import AgentEndEvent, AgentQueuedEvent, AgentStartEvent, AgentUnstartedEvent, CallKind
+from flowcage.seam.journal import StoredOutcome
+from flowcage.seam.log import CallEnded, CallStarted, ThrownError
+from flowcage.seam.providers import Provider
+from flowcage.seam.text import LONG_TEXT, well_formed
 from flowcage.wire import messages as m
 
+_STOPPED = "a person stopped it"
 _NOT_THE_CHILDS = (KeyboardInterrupt, SystemExit, GeneratorExit)
 _LONG_ANSWER = 4096
 _LEAST_QUOTA_SECONDS = 1
+# A refused answer was paid for, and may be all that the user gets, so the first few are kept whole.
+_RAW_TEXT_CHARACTERS = 2 << 20
+
+
+class _OverBudget(Exception):
+    """The call may not start. That is no failure of a child, and it is not stored."""
+
+    def __init__(self, refusal: WorkflowError) -> None:
+        self.refusal = refusal
 
 
 class Dispatcher:
-    """Each child is a plain asyncio task, and not one of a group: one that ignores cancellation is left behind."""
+    """Each call is a plain asyncio task, outside any group, so that one which ignores cancellation is left behind."""
 
-    def __init__(
-        self,
-        setup: Setup,
-        slots: SlotQueue,
-        replayer: Replayer,
-        files: Files | None,
-        questions: Questions | None,
-        ledger: Ledger,
-        totals: Totals,
-        events: Events,
-        stop_run: Callable[[WorkflowError], None],
-    ) -> None:
-        self.slots = slots
-        self.admission = Admission(setup, totals.warn)
-        self.recorder = CallRecorder(setup, replayer, files, ledger, totals, events)
-        self.thrown: list[WorkflowError] = []
-        """The errors that calls have thrown in the script."""
-        self._setup = setup
-        self._journal = setup.journal
+    def __init__(self, run: RunParts, replayer: Replayer) -> None:
+        self.provider = run.setup.default_provider
+        """What answers `agent()`. The run replaces it with what its `for_run` gives."""
+        self.admission = Admission(run.setup, run.events.warn)
+        self.accepted: Counter[CallKind] = Counter()
+        self.thrown: dict[int, int] = {}
+        """The `seq` of each failed call that throws in the script, by the id of its request."""
+        self.new_calls: dict[int, str] = {}
+        """In a resume, the label of each call that has no old outcome, by seq."""
+        self._run = run
+        self._setup = run.setup
+        self._journal = run.setup.journal
+        self._events = run.events
+        self._slots = run.slots
         self._replayer = replayer
-        self._files = files
-        self._ledger = ledger
-        self._totals = totals
-        self._events = events
-        self._stop_run = stop_run
-        self._starter = ChildStarter(setup, files, questions, stop_run, self._interrupt)
-        self._judge = Judge(setup)
-        self._breaker = Breaker(setup.limits.max_identical_failures)
+        self._retries = Retries(self._journal)
+        self._breaker = Breaker(run.setup.limits.max_identical_failures)
+        self._last_seq = 0
         self._queued: dict[Call, Callable[[], None]] = {}
-        self._children: dict[Supervisor, None] = {}
+        self._children: dict[Child, None] = {}
+        """Those that hold a slot. A child that has left it changes nothing more, whatever its task still does."""
+        self._abandoned: list[Child] = []
         # A child must not inherit the context of the sibling whose slot it gets.
         self._context = copy_context()
-        self._over: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._context.run(children_over.set, self._over)
         # As JSON a reply can be three times its size, so only one long one at a time is encoded and not yet sent.
         self._long_reply = asyncio.Lock()
-        self._long_replier: Supervisor | None = None
-        self._stopped = False
-
-    @property
-    def unfinished(self) -> int:
-        return len(self.slots) + sum(child.call.state < CallState.ENDED for child in self._children)
-
-    @property
-    def resting(self) -> bool:
-        """No child would lose anything if the run were suspended, and no answer is on its way."""
-        return all(each.is_resting for each in self._children) and not (self._journal and self._journal.holds_answers)
+        self._long_replier: Child | None = None
+        self._raw_text_room = _RAW_TEXT_CHARACTERS
 
     def submit(self, message: m.Call | m.Shell) -> None:
-        call, totals = Call.read(message), self._totals
-        call.content = content = call.digest()
-        if refusal := self.admission.refusal(message, call.size, reused=self._replayer.order.will_reuse(content)):
+        """It does not yield, so that calls get their numbers and keys in the script's order."""
+        call = Call.read(message)
+        call.content = call.digest()
+        will_reuse = self._replayer.order.will_reuse(call.content)
+        if refusal := self.admission.refusal(message, call.size, reused=will_reuse):
             self._replayer.refuse(message.id, refusal)
             return
-        if totals.accepted >= (cap := self._setup.max_total_agents):
+        cap = self._setup.max_total_agents
+        if self._last_seq >= cap:
             # An honest runner has refused this call itself.
-            raise WorkflowError(
-                ErrorCode.AGENT_CAP, f"the run went past max_total_agents ({cap})", limit="max_total_agents"
-            )
-        totals.accepted += 1
-        call.seq = totals.accepted
-        call.ticket = ticket = self._replayer.open(message.id, content)
-        self.recorder.accepted(call)
-        if self._journal and (command := self._journal.take_command_for(ticket.key)):
-            call.stopped, call.starts_afresh = command == "stop_child", True
+            problem = f"the run went past max_total_agents ({cap})"
+            raise WorkflowError(ErrorCode.AGENT_CAP, problem, limit="max_total_agents")
+        call.seq = self._last_seq = self._last_seq + 1
+        self.accepted[call.kind] += 1
+        call.ticket = ticket = self._replayer.open(message.id, call.content)
+        self._retries.note_call(call)
+        if self._journal.attempt > 1 and ticket.place is None:
+            self.new_calls[call.seq] = call.label
+
+        if command := self._journal.take_command_for(ticket.key):
+            call.is_stopped, call.starts_afresh = command == "stop_child", True
+            self._run.questions.withdraw_those_of(call.seq)
         if ticket.outcome is not None:
-            if ticket.outcome.failure is None and not call.is_command:
-                self._breaker.note_success()
-            call.prompt = call.options_json = b""
-            ticket.on_delivery = partial(self.recorder.reused, call, ticket.outcome)
-            self._replayer.answer(ticket, ticket.outcome)
+            self._reuse(call, ticket.outcome)
         elif self._enqueue(call):
             self._replayer.may_linger = True
-            self.recorder.queued(call)
+            self._events.emit(AgentQueuedEvent, call.event_fields(), ticket.key)
+
+    async def run_call(self, child: Child) -> None:
+        """A call's life from the moment that it has a slot, and the only writer of its state.
+
+        A timeout, a stop, a restart, a drain and the end of the run all cancel it. `child.interruption` says which.
+        """
+        call, workspace = child.call, self._run.workspace
+        resources = AsyncExitStack()
+        ending: str | BaseException
+        recovers: tuple[int, ...] = ()
+        try:
+            # Wait until it may start.
+            call.state = CallState.STARTING
+            await self._wait_for_permission(child)
+            child.raise_if_interrupted()
+
+            # Run its child.
+            provider = self._provider_for(call)
+            self._log_start(child)
+            request = await child.make_request()
+            # A finished task keeps its context, and would keep the prompt with it.
+            resources.callback(running_request.reset, running_request.set(request))
+            if call.kind == "agent":
+                child.limit_reply(self._interrupt)
+            opened = await resources.enter_async_context(provider.open(request))
+            child.raise_if_interrupted()
+            call.state = CallState.RUNNING
+            self._announce_start(call, str(opened.id))
+            child.raise_if_interrupted()
+            reply = await opened.reply()
+
+            # Check the reply.
+            ending = await self._accept(child, reply)
+            if child.place is not None:
+                await child.place.aclose()
+            child.raise_if_interrupted()
+
+            # Commit it together with the files.
+            call.state = CallState.COMMITTING
+            async with workspace.committed_with(call.ticket.key) if workspace else nullcontext():
+                recovers = self._retries.note_success(call)
+                self._log_reply(child, ending)
+            # A listener takes `agent-end` to mean that the reply is safe, and hears it before the next child's start.
+            if self._events.listeners or len(ending) > LONG_TEXT:
+                await self._journal.flush()
+        except _NOT_THE_CHILDS:
+            raise
+        except BaseException as error:
+            ending = unwrap(error)
+            if isinstance(ending, AgentFailed):
+                child.set_usage(ending.usage)
+            elif isinstance(ending, WorkflowError) and call.state is CallState.COMMITTING:
+                # A run whose journal or files cannot be kept stops.
+                self._run.stop_run(ending)
+
+        # Record the outcome and dispose of the child. Then the script is answered and the slot is free.
+        call.state = CallState.ENDED
+        try:
+            self._record_end(child, child.interruption or ending, recovers)
+        except Exception as fault:
+            # Nobody reads this task's result, and the script would wait for ever.
+            logging.getLogger("flowcage").exception("run %s met a fault in flowcage itself", self._journal.run_id)
+            self._run.stop_run(WorkflowError(ErrorCode.AGENT_RESULT, f"a fault in flowcage itself: {describe(fault)}"))
+        await self._dispose(child, resources)
+        self._release(child)
+
+    # The steps of `submit`.
+
+    def _reuse(self, call: Call, old: StoredOutcome) -> None:
+        if old.failure is None and call.kind == "agent":
+            self._breaker.note_success()
+        if old.error is not None:
+            self.thrown[call.ticket.id] = call.seq
+        call.prompt = call.options_json = b""
+        call.ticket.on_delivery = partial(self._announce_reuse, call, old)
+        self._replayer.answer(call.ticket, old)
+
+    def _announce_reuse(self, call: Call, old: StoredOutcome) -> None:
+        """Called when the script gets the old answer."""
+        key, workspace = call.ticket.key, self._run.workspace
+        ending: dict[str, object]
+        if old.failure is None:
+            ending = {"outcome": "completed", "recovers": self._retries.note_success(call)}
+        else:
+            failure = old.failure.model_copy(update={"seq": call.seq, "label": call.label})
+            self._retries.note_failure(call, old.position)
+            if self._setup.history.progress.heard["workflow/agent-unstarted", key]:
+                self._events.emit(AgentUnstartedEvent, call.event_fields() | {"failure": failure}, key)
+                return
+            ending = {"outcome": "failed", "failure": failure}
+        # What this attempt ran before it was suspended is its own work, of which a kill may have lost the events.
+        reused = old.attempt < self._journal.attempt
+        if reused and call.kind == "command" and workspace and workspace.has_changed:
+            self._events.warn(STALE_COMMAND)
+        call.child_id = f"{self._journal.run_id}-{call.seq}"
+        start = call.start_fields(reused=reused)
+        spent = {"usage": old.usage, "model": self._run.ledger.spent_before(key).model or call.model}
+        with self._events.listeners.together():
+            self._events.emit(AgentStartEvent, start, key)
+            self._events.emit(AgentEndEvent, start | spent | ending, key)
 
     def _enqueue(self, call: Call) -> bool:
+        """Returns whether the call has to wait for a slot."""
         self.admission.held_bytes += call.size
         self._queued[call] = start = partial(self._start, call)
         # The replay will stand still at a call that has a place in it, so such a call goes first.
-        return self.slots.ask(start, call.weight, urgent=call.ticket.place is not None or call.starts_afresh)
+        return self._slots.ask(start, call.weight, urgent=call.ticket.place is not None or call.starts_afresh)
 
     def _start(self, call: Call) -> None:
         del self._queued[call]
-        call.state = CallState.STARTING
-        child = Supervisor(call, self._setup, self._totals, self._ledger, self._events, self.slots)
-        child.task = asyncio.create_task(self._serve(child), context=self._context.copy())
+        child = Child(call, self._run)
+        if call.is_stopped:
+            child.interruption = AgentFailed(_STOPPED)
+        child.task = asyncio.create_task(self.run_call(child), context=self._context.copy())
         self._children[child] = None
 
-    async def _serve(self, child: Supervisor) -> None:
-        call = child.call
-        try:
-            if not self._replayer.flowing:
-                await self._replayer.wait_until_flowing()
-            if not (call.is_command or call.stopped):
-                if stop := await self._breaker.admit(call):
-                    self._stop_run(stop)
-                    return
-                if refusal := await child.meter.admit():
-                    call.state, call.answer = CallState.ENDED, refusal
-                    return
-            self.recorder.starting(call)
-            await self._starter.run(child, self._converse)
-            if self._files and not self._stopped:
-                # What a failed child left is there for the calls that follow, so a resume must find it too.
-                child.stop_clocks()
-                await self._or_stop(self._files.commit())
-        except _NOT_THE_CHILDS:
-            raise
-        except BaseException as error:
-            self._fail_outside_the_reply(child, error)
-        finally:
-            self._release(child)
+    # The steps of `run_call`.
 
-    async def _converse(self, child: Supervisor, started: Started) -> None:
-        """It never raises for the child's fault, so that the provider is disposed in the same way however it went."""
-        call = child.call
-        try:
-            if call.state is CallState.STARTING and not self._stopped:
-                self.recorder.running(call, started.id)
-            if call.state is not CallState.RUNNING or self._stopped:
-                # A listener may have cancelled the run. Take that cancellation now, or it would interrupt the disposal.
-                await asyncio.sleep(0)
-                return
-            reply = await started.ask()
-            if not isinstance(reply, AgentReply):
-                raise TypeError(f"a provider must return an AgentReply, not {type(reply).__name__}")
-            child.meter.note_answer()
-            child.set_usage(reply.usage)
-            if call.state is not CallState.RUNNING or self._stopped:
-                return
-            # The child has answered. What remains is the host's own work, which no timeout counts.
-            child.stop_clocks()
-            if len(reply.text) > LONG_TEXT or call.weight > LONG_TEXT:
-                await self._long_reply.acquire()
-                self._long_replier = child
-                await self._replayer.wait_until_flowing()
-            answer = await self._judge.accept(call, reply)
-            if started.worktree is not None:
-                await started.worktree.aclose()
-            await self._or_stop(self.recorder.commit(call, answer, child.used))
-            self._end(child, "completed", answer)
-        except _NOT_THE_CHILDS:
-            raise
-        except BaseException as error:
-            self._fail(child, error)
-        finally:
-            if child.child is not None and call.state is CallState.ENDED and not self._stopped:
-                child.limit_disposal(partial(self._give_up, child))
-
-    async def _or_stop(self, commit: Awaitable[None]) -> None:
-        """A run whose journal or files cannot be kept stops."""
-        try:
-            await commit
-        except WorkflowError as error:
-            self._stop_run(error)
-
-    def _fail_outside_the_reply(self, child: Supervisor, error: BaseException) -> None:
-        try:
-            if child.call.state < CallState.ENDED:
-                self._fail(child, error)
-            elif not isinstance(error, asyncio.CancelledError):
-                self._totals.warn(f"disposing of the child for {child.call.label!r} failed: {describe(error)}")
-        except Exception:
-            # Nobody reads a child's task, so this would come out only when that is collected.
-            logging.getLogger("flowcage").exception("run %s met a fault in flowcage itself", self._setup.id)
-
-    def _fail(self, child: Supervisor, raised: BaseException) -> None:
-        error = unwrap(raised)
-        if isinstance(error, AgentFailed):
-            child.set_usage(error.usage)
-        if child.call.state >= CallState.ENDED or self._stopped:
+    async def _wait_for_permission(self, child: Child) -> None:
+        """Waits for the replay and the store to catch up, and then for the breaker, the budget and the ceiling."""
+        child.raise_if_interrupted()
+        if not self._replayer.flowing:
+            await self._replayer.wait_until_flowing()
+        if child.call.kind == "command":
             return
-        if self._journal and (until := _quota_is_back(error)):
-            self._put_aside(child)
-            self._totals.warn(f"the run waits for a quota: {error}")
-            self.slots.hold("quota", until)
-            return
-        loss = self._judge.loss(child.call, error)
-        # These cost nothing, so there is nothing for the breaker to save.
-        is_free = (
-            child.call.is_command or isinstance(error, PromptRejected) or as_provider(self._setup.provider).is_dry_run
-        )
-        if not is_free and loss.failure.reason != STOPPED:
-            self._breaker.note_failure(loss.failure, child.request.prompt if child.request else "")
-        self._end(child, "failed", loss.error or "null", loss)
-        if loss.error and loss.stops_the_run:
-            self._stop_run(loss.error)
+        if error := await self._breaker.admit(child.call):
+            self._run.stop_run(error)
+        elif refusal := await child.meter.admit():
+            raise _OverBudget(refusal)
 
-    def _put_aside(self, child: Supervisor) -> None:
-        """The call gets no outcome. The run is suspended, and makes it again when it goes on."""
-        child.call.state = CallState.ENDED
-        self._ledger.carry_over(child.call.ticket.key, child.meter.spent)
+    def _provider_for(self, call: Call) -> Provider:
+        if call.kind == "agent":
+            return self.provider
+        assert self._run.workspace is not None, "admission refuses a command that has nowhere to run"
+        return ShellProvider(self._run.workspace.settings, call.options()["sh"])
 
-    def dispose_of_those_aside(self) -> None:
-        """In a drain. A child that has stepped aside may hold a model's slot, which one that must finish needs."""
-        for child in self._children:
-            if child.has_stepped_aside and child.call.state < CallState.COMMITTING:
-                self._put_aside(child)
-                self._cancel(child)
-
-    def _end(self, child: Supervisor, outcome: Outcome, answer: m.Answer | None, loss: Loss | None = None) -> None:
+    def _log_start(self, child: Child) -> None:
         call = child.call
-        if call.state >= CallState.ENDED or (self._stopped and outcome != "cancelled"):
+        call.starts_afresh |= self._replayer.retired
+        identity = self._setup.spec.plan.provider if call.kind == "agent" else None
+        entry = CallStarted(call.kind, identity, call.options_json.decode())
+        child.start_position = self._journal.append(entry, call.ticket.key, call.prompt)
+
+    def _announce_start(self, call: Call, child_id: str) -> None:
+        # One that was restarted is still the same child to those who listen.
+        if call.child_id is None:
+            call.child_id = well_formed(child_id)
+            self._events.emit(AgentStartEvent, call.start_fields(), call.ticket.key)
+
+    async def _accept(self, child: Child, reply: AgentReply) -> str:
+        if not isinstance(reply, AgentReply):
+            raise TypeError(f"a provider must return an AgentReply, not {type(reply).__name__}")
+        child.meter.note_answer()
+        child.set_usage(reply.usage)
+        child.raise_if_interrupted()
+        # The child has answered. What remains is the host's own work, which no timeout counts.
+        child.stop_clocks()
+        if len(reply.text) > LONG_TEXT or child.call.weight > LONG_TEXT:
+            await self._long_reply.acquire()
+            self._long_replier = child
+            await self._replayer.wait_until_flowing()
+        return await check_reply(child.call, reply, self._setup.limits)
+
+    def _log_reply(self, child: Child, reply_json: str) -> None:
+        call, spent = child.call, child.meter.spent
+        self._replayer.retire_the_rest()
+        entry = CallEnded(child.start_position, call.seq, spent.usage, spent.model)
+        child.outcome_position = self._journal.append(entry, call.ticket.key, reply_json.encode())
+        child.commit = self._journal.start_commit(linger=self._replayer.may_linger)
+
+    def _record_end(self, child: Child, ending: str | BaseException | NoOutcome, recovers: tuple[int, ...]) -> None:
+        if child not in self._children:
             return
         child.stop_clocks()
-        if child.meter.reported is None or outcome != "completed":
-            child.read_childs_usage()
-        call.answer = answer
-        self.recorder.ended(call, outcome, child.meter, loss)
-        if outcome == "completed" and not call.is_command:
+        if isinstance(ending, str):
+            self._record_reply(child, ending, recovers)
+        elif isinstance(ending, _OverBudget):
+            child.answer = ending.refusal
+        elif isinstance(ending, BaseException) and not self._wait_for_quota(ending):
+            self._record_failure(child, ending)
+
+    def _record_reply(self, child: Child, reply_json: str, recovers: tuple[int, ...]) -> None:
+        call, child.answer = child.call, reply_json
+        fields = call.start_fields() | child.meter.spent.fields() | {"outcome": "completed", "recovers": recovers}
+        self._events.emit(AgentEndEvent, fields, call.ticket.key)
+        if call.kind == "agent":
             self._breaker.note_success()
             if fault := child.meter.fault():
-                self._stop_run(fault)
+                self._run.stop_run(fault)
 
-    def _release(self, child: Supervisor) -> None:
+    def _wait_for_quota(self, error: BaseException) -> bool:
+        """Returns whether the run will be suspended until its quota is back. The call then has no outcome."""
+        if not isinstance(error, WorkflowError) or error.code != ErrorCode.QUOTA_EXHAUSTED:
+            return False
+        if error.retry_after is None or not self._journal.can_suspend:
+            return False
+        self._slots.hold("quota", self._setup.clock.now() + max(error.retry_after, _LEAST_QUOTA_SECONDS))
+        self._events.warn(f"the run waits for a quota: {error}")
+        return True
+
+    def _record_failure(self, child: Child, raised: BaseException) -> None:
+        call, key, spent = child.call, child.call.ticket.key, child.meter.spent
+        was_stopped = isinstance(raised, AgentFailed) and raised.reason == _STOPPED
+        if was_stopped and not child.start_position:
+            self._log_start(child)
+        if was_stopped:
+            self._announce_start(call, f"{self._journal.run_id}-{call.seq}")
+        failed = classify_error(
+            call, raised, raw_text_length=self._raw_text_room, is_a_tenants=self._setup.is_a_tenants
+        )
+        self._raw_text_room -= len(failed.failure.raw_text or "")
+        child.answer = failed.error or "null"
+        if failed.error is not None:
+            self.thrown[call.ticket.id] = call.seq
+
+        # These cost nothing, so there is nothing for the breaker to save.
+        is_free = call.kind == "command" or isinstance(raised, PromptRejected) or self.provider.is_dry_run
+        if not (is_free or was_stopped):
+            self._breaker.note_failure(failed.failure, child.request.prompt if child.request else "")
+        self._replayer.retire_the_rest()
+        # What stops the run says nothing about this call, so a resume finds it merely unfinished.
+        if not failed.stops_the_run:
+            thrown = ThrownError(failed.error.code, failed.error.message, failed.error.limit) if failed.error else None
+            entry = CallEnded(child.start_position, call.seq, spent.usage, spent.model, failed.failure, thrown)
+            self._retries.note_failure(call, self._journal.append(entry, key))
+
+        if call.child_id is None:
+            self._events.emit(AgentUnstartedEvent, call.event_fields() | {"failure": failed.failure}, key)
+        else:
+            fields = call.start_fields() | spent.fields() | {"outcome": "failed", "failure": failed.failure}
+            self._events.emit(AgentEndEvent, fields, key)
+        if failed.error is not None and failed.stops_the_run:
+            self._run.stop_run(failed.error)
+
+    async def _dispose(self, child: Child, resources: AsyncExitStack) -> None:
+        """The provider never sees why its child ended, so it disposes of every child in the same way."""
+        try:
+            if child.interruption is not None:
+                # The cancellation may still be on its way, and must not interrupt the disposal.
+                with suppress(asyncio.CancelledError):
+                    await asyncio.sleep(0)
+            if child in self._children:
+                child.limit_disposal(self._give_up)
+            try:
+                await resources.aclose()
+            finally:
+                child.stop_clocks()
+                if child.place is not None:
+                    await child.place.aclose()
+        except _NOT_THE_CHILDS:
+            raise
+        except asyncio.CancelledError:
+            pass
+        except BaseException as error:
+            self._events.warn(f"disposing of the child for {child.call.label!r} failed: {describe(error)}")
+        if self._run.workspace is not None and child in self._children:
+            try:
+                # What a failed child left is there for the calls that follow, so a resume must find it too.
+                await self._run.workspace.commit(child.call.ticket.key)
+            except WorkflowError as error:
+                self._run.stop_run(error)
+
+    def _release(self, child: Child) -> None:
+        """Answers the script, and frees the slot."""
         call = child.call
+        prompt = child.request.prompt.encode() if child.interruption is NoOutcome.RESTART and child.request else None
         child.close()
         self._breaker.release(call)
-        if call.state is CallState.DONE or self._stopped:
+        if child not in self._children:
             return
-        answer, call.state, call.answer = call.answer, CallState.DONE, None
-        if isinstance(answer, WorkflowError):
-            self.thrown.append(answer)
-        if answer is not None:
-            self._send(call, answer)
+        del self._children[child]
+        answer, child.answer = child.answer, None
+        if answer is None:
+            self._run.ledger.carry_over(call.ticket.key, child.meter.spent)
+        else:
+            self._send(child, answer)
         if self._long_replier is child:
             self._long_replier = None
             self._long_reply.release()
-        del self._children[child]
         self.admission.held_bytes -= call.size
-        if child.successor is not None:
-            self._ledger.carry_over(call.ticket.key, child.meter.spent)
-            self._enqueue(child.successor)
-        self.slots.release(call.weight)
-        self._replayer.may_linger = bool(self.slots)
+        if child.interruption is NoOutcome.RESTART:
+            next_try = replace(call, prompt=prompt or call.prompt, state=CallState.QUEUED, starts_afresh=True)
+            next_try.ticket = call.ticket
+            self._enqueue(next_try)
+        self._slots.release(call.weight)
+        self._replayer.may_linger = bool(self._slots)
 
-    def _send(self, call: Call, answer: m.Answer) -> None:
+    def _send(self, child: Child, answer: m.Answer) -> None:
         """The script sees a reply only once it is committed."""
-        if self._journal is None:
-            self._replayer.answer(call.ticket, answer)
-            return
         source: Source = answer
         if self._replayer.replaying and isinstance(answer, str) and len(answer) > _LONG_ANSWER:
             # It has to wait for the replay, so it is read back when its turn comes.
-            source = StoredOutcome(self._journal.attempt, call.position, size=len(answer))
-        self._journal.after_commit(call.batch, partial(self._replayer.answer, call.ticket, source))
+            source = StoredOutcome(self._journal.attempt, child.outcome_position, size=len(answer))
+        self._journal.after_commit(child.commit, partial(self._replayer.answer, child.call.ticket, source))
 
-    def steer(self, key: str, *, restart: bool) -> bool:
-        """Stop or restart a child. Returns false if the replay has not come to its call yet."""
-        for call, start in self._queued.items():
-            if call.ticket.key == key:
-                call.starts_afresh, call.stopped = restart, not restart
-                if call.stopped:
-                    self.slots.start_now(start, call.weight)
-                return True
-        for child in self._children:
-            if child.call.ticket.key == key and child.call.state <= CallState.RUNNING:
-                if child.call.state is CallState.STARTING:
-                    return False
-                self._restart(child) if restart else self._interrupt(child, AgentFailed(STOPPED))
-                return True
-        return self._replayer.order.has_seen(key)
+    # Interruptions.
 
-    def _restart(self, child: Supervisor) -> None:
-        assert child.request is not None
-        call, prompt = child.call, child.request.prompt.encode()
-        child.successor = replace(call, prompt=prompt, state=CallState.QUEUED, starts_afresh=True)
-        child.successor.ticket, call.state = call.ticket, CallState.ENDED
-        self._cancel(child)
+    def _interrupt(self, child: Child, reason: Interruption) -> None:
+        if not child.is_live:
+            return
+        child.interruption = reason
+        child.limit_disposal(self._give_up)
+        # A task that has not begun would never run at all. It finds the reason at its first step.
+        if child.call.state is not CallState.QUEUED:
+            child.task.cancel()
 
-    def _interrupt(self, child: Supervisor, failure: AgentFailed) -> None:
-        self._fail(child, failure)
-        if not self._stopped:
-            self._cancel(child)
-
-    def _cancel(self, child: Supervisor) -> None:
-        child.task.cancel()
-        child.limit_disposal(partial(self._give_up, child))
-
-    def _give_up(self, child: Supervisor) -> None:
+    def _give_up(self, child: Child) -> None:
+        """Leaves behind a provider that ignores its cancellation, and takes the last steps of `run_call` for it."""
         grace = self._setup.limits.dispose_grace_ms
-        self._totals.warn(f"the child for {child.call.label!r} was not disposed within dispose_grace_ms ({grace})")
+        self._events.warn(f"the child for {child.call.label!r} was not disposed within dispose_grace_ms ({grace})")
+        if child.call.state < CallState.ENDED and child.interruption is not None:
+            self._record_end(child, child.interruption, ())
         child.task.cancel()
         self._release(child)
 
+    def steer(self, key: str, *, restart: bool) -> bool:
+        """Stop or restart a call's child. Returns false if that must be tried again later."""
+        for call, start in self._queued.items():
+            if call.ticket.key == key:
+                call.starts_afresh, call.is_stopped = True, not restart
+                self._run.questions.withdraw_those_of(call.seq)
+                if call.is_stopped:
+                    self._slots.start_now(start, call.weight)
+                return True
+        for child in self._children:
+            if child.call.ticket.key != key:
+                continue
+            if child.interruption is NoOutcome.RESTART:
+                return False
+            if child.is_live and child.call.state < CallState.COMMITTING:
+                self._interrupt(child, NoOutcome.RESTART if restart else AgentFailed(_STOPPED))
+                self._run.questions.withdraw_those_of(child.call.seq)
+            return True
+        # The replay may not have come to the call yet.
+        return self._replayer.order.has_seen(key)
+
+    def put_aside_those_between_turns(self) -> None:
+        """In a drain. A child that has stepped aside may hold a model's slot, which one that must finish needs."""
+        for child in self._children:
+            if child.has_stepped_aside and child.call.state < CallState.COMMITTING:
+                self._interrupt(child, NoOutcome.PUT_ASIDE)
+
     def stop(self) -> None:
         """Drop the queue and cancel every child. It emits nothing, so it may be called from any context."""
-        if not self._stopped:
-            self._stopped = True
-            self._over.set_result(None)
-            self.slots.close()
-            self._queued.clear()
-            for child in self._children:
-                child.stop_clocks()
-                if child.call.state < CallState.ENDED:
-                    child.task.cancel()
-
-    def abandon_children(self, *, for_good: bool = True) -> list[asyncio.Task[None]]:
-        """After `stop`: end the calls that were still going. Returns the tasks that may yet be disposing."""
+        self._slots.close()
+        self._queued.clear()
         for child in self._children:
+            child.stop_clocks()
+            if child.is_live:
+                child.interruption = NoOutcome.RUN_OVER
+                child.task.cancel()
+        self._abandoned += self._children
+        self._children.clear()
+
+    def abandoned_tasks(self) -> list[asyncio.Task[None]]:
+        """After `stop`: writes off the children's open requests, and returns the tasks that may yet be disposing."""
+        for child in self._abandoned:
             child.meter.close()
-            if for_good:
-                self._end(child, "cancelled", None)
-        return [child.task for child in self._children]
+            self._run.ledger.carry_over(child.call.ticket.key, child.meter.spent)
+        return [child.task for child in self._abandoned]
 
+    @property
+    def unfinished(self) -> int:
+        return len(self._slots) + sum(child.is_live for child in self._children)
 
-def _quota_is_back(error: BaseException) -> float | None:
-    if isinstance(error, WorkflowError) and error.code == ErrorCode.QUOTA_EXHAUSTED and error.retry_after is not None:
-        return time.time() + max(error.retry_after, _LEAST_QUOTA_SECONDS)
-    return None
+    @property
+    def is_idle(self) -> bool:
+        """No child would lose anything if the run were suspended, and no answer is on its way."""
+        return all(child.is_idle for child in self._children) and not self._journal.holds_answers

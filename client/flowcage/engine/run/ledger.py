@@ -1,12 +1,11 @@
 """A run's tokens and dollars, and its two limits on them: `budget` and `max_cost`."""
 
 import asyncio
-import json
 import math
 from collections import Counter
 from collections.abc import Callable
 from itertools import count
-from typing import Any, Literal
+from typing import Literal
 
 from flowcage.engine.countdown import Countdown
 from flowcage.engine.measures import Counted
@@ -23,10 +22,10 @@ class Ledger:
         self.setup = setup
         self._running = running
         self._stop_run = stop_run
-        history, journal = setup.history, setup.journal
+        history = setup.history
         self._past = [*history.charges, *history.progress.charges]
         self._carried_over = Spend.of(history.progress.charges).total
-        self._next_position = journal.next_position if journal else count(1).__next__
+        self._next_position = count(history.progress.last_charge + 1).__next__
         self._charges: dict[int, Charge] = {}
         self._usages: dict[Meter, Usage] = {}
         self.cost = math.fsum(charge.cost for charge in self._past)
@@ -40,12 +39,12 @@ class Ledger:
         costs = [charge.usage.cost for charge in self._past if charge.usage and charge.usage.cost is not None]
         self._dearest = max(costs, default=0)
         self._has_overrun = False
-        self.knows_costs = bool(costs) or hasattr(setup.provider, "check_prices")
+        self.knows_costs = bool(costs) or setup.default_provider.reports_costs
         """Whether the provider has shown that it reports costs. Until then a ceiling lets only one child run."""
         self.first_child: Meter | None = None
-        """The one that runs meanwhile."""
+        """The one child that runs until costs are known."""
         self.asking_the_store = asyncio.Lock()
-        """One child at a time, or those that wait for room in their scope would keep the store from all else."""
+        """Children ask for room in their scope one at a time. Otherwise those that wait would overload the store."""
         self._changed = asyncio.Event()
         self._may_have_room = asyncio.Event()
         self._stuck: Counter[Meter] = Counter()
@@ -53,7 +52,7 @@ class Ledger:
 
     @property
     def has_ceiling(self) -> bool:
-        return self.setup.plan.max_cost is not None or self.setup.scope_max_cost is not None
+        return self.setup.spec.plan.max_cost is not None or self.setup.scope_max_cost is not None
 
     def spent_before(self, call_key: str) -> CallSpend:
         """What a call used in this attempt before it was suspended or restarted, and which model last answered it."""
@@ -80,20 +79,20 @@ class Ledger:
             self.in_flight[position] = charge
         else:
             self.in_flight.pop(position, None)
-        if self.setup.measures.counters and (used := charge.usage):
+        used = charge.usage
+        if self.setup.measures.counters and used:
             known = (before and before.usage) or Usage()
             self.count("tokens", used.input_tokens - known.input_tokens, charge.model, type="input")
             self.count("tokens", used.output_tokens - known.output_tokens, charge.model, type="output")
             self.count("cost", (used.cost or 0) - (known.cost or 0), charge.model)
-        if self.setup.journal is not None and not stored:
+        if not stored:
             self.setup.journal.set_charge(position, charge, added)
-        # A child at its scope's ceiling would ask the store again, and so wake the others in turn, for ever.
+        # A provisional charge must not wake the children at the ceiling: each would make its own, and wake the rest.
         self.wake(stuck_too=not stored)
 
     def count(self, what: Counted, amount: float, model: str, **about: str) -> None:
         if self.setup.measures.counters:
-            scope = self.setup.journal and self.setup.journal.lease.scope
-            self.setup.measures.count(what, amount, model=model, scope=str(json.loads(scope)) if scope else "", **about)
+            self.setup.measures.count(what, amount, model=model, scope=self.setup.spec.scope or "", **about)
 
     def forget(self, position: int) -> None:
         self.cost -= self._charges.pop(position).cost
@@ -118,7 +117,8 @@ class Ledger:
             event.clear()
 
     def budget_refusal(self) -> WorkflowError | None:
-        if (budget := self.setup.plan.budget) is not None and self.output_tokens >= budget:
+        budget = self.setup.spec.plan.budget
+        if budget is not None and self.output_tokens >= budget:
             message = f"the budget is spent ({self.output_tokens} of {budget} output tokens)"
             return WorkflowError(ErrorCode.BUDGET_EXCEEDED, message, limit="budget")
         return None
@@ -126,12 +126,11 @@ class Ledger:
     async def reached_ceiling(self) -> Ceiling | None:
         """Which ceiling is reached, not counting what is only reserved."""
         setup, settled = self.setup, self.cost - sum(each.cost for each in self.in_flight.values())
-        if setup.plan.max_cost is not None and settled >= setup.plan.max_cost:
+        if setup.spec.plan.max_cost is not None and settled >= setup.spec.plan.max_cost:
             return "run"
-        if (journal := setup.journal) is None or setup.scope_max_cost is None:
+        if setup.scope_max_cost is None:
             return None
-        await journal.settle()
-        return "scope" if await journal.call(journal.lease.settled_in_scope) >= setup.scope_max_cost else None
+        return "scope" if await setup.journal.settled_in_scope() >= setup.scope_max_cost else None
 
     async def wait_for_a_change(self) -> None:
         await self._changed.wait()
@@ -148,16 +147,17 @@ class Ledger:
                 self.stop_at_ceiling(why, reached)
             elif needs is not None and self._last_chance is None:
                 # A sibling may be waiting for this very child.
-                grace = self.setup.limits.dispose_grace_ms / 1000
-                self._last_chance = Countdown(grace, lambda: self.stop_at_ceiling(why, reached))
+                self._last_chance = Countdown(self.setup.grace_seconds, lambda: self.stop_at_ceiling(why, reached))
             await self._may_have_room.wait()
         finally:
             self._stuck -= Counter([meter])
 
     def stop_at_ceiling(self, why: str, reached: Ceiling) -> None:
         of_scope = reached == "scope"
-        whose, ceiling = ("its scope's ", self.setup.scope_max_cost) if of_scope else ("", self.setup.plan.max_cost)
-        lost = self._spend().lost_cost
+        whose, ceiling = (
+            ("its scope's ", self.setup.scope_max_cost) if of_scope else ("", self.setup.spec.plan.max_cost)
+        )
+        lost = self.spend().lost_cost
         spent = f", with ${self.cost - lost:.4f} spent"
         if lost:
             spent += f" and ${lost:.4f} set aside for requests that got no whole answer, as after a server's error"
@@ -173,7 +173,7 @@ class Ledger:
             self._last_chance = None
 
     def overshoots(self) -> list[str]:
-        budget, ceiling, found = self.setup.plan.budget, self.setup.plan.max_cost, []
+        budget, ceiling, found = self.setup.spec.plan.budget, self.setup.spec.plan.max_cost, []
         if budget is not None and self.output_tokens > budget and self._usages:
             found.append(
                 f"the run used {self.output_tokens} output tokens, which is over its budget of {budget}: "
@@ -186,15 +186,11 @@ class Ledger:
             found.append(f"the run cost ${self.cost:.4f}, which is over max_cost (${ceiling:g}): {why}")
         return found
 
-    def _spend(self) -> Spend:
-        return Spend.of([*self._past, *self._charges.values()])
+    @property
+    def usage(self) -> Usage:
+        """Of this attempt."""
+        return Usage.total([self._carried_over, *self._usages.values()])
 
-    def summary(self) -> dict[str, Any]:
-        """Fields of a `RunSummary`."""
-        spend = self._spend()
-        return {
-            "usage": Usage.total([self._carried_over, *self._usages.values()]),
-            "total_usage": spend.total,
-            "usage_by_model": spend.by_model,
-            "lost_cost": spend.lost_cost,
-        }
+    def spend(self) -> Spend:
+        """Of all attempts."""
+        return Spend.of([*self._past, *self._charges.values()])

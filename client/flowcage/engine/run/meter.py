@@ -22,7 +22,7 @@ _SECONDS_TO_ANSWER = 0.5
 
 
 class Waits(Reporter):
-    """What the meter needs of a child's supervisor. This base stands in for one that is closed."""
+    """What the meter needs of its `Child`. This base stands in for one that is closed."""
 
     @property
     def must_step_aside(self) -> bool:
@@ -55,7 +55,7 @@ class ChildMeter(Meter):
         """By the call, in this attempt."""
         own, before = self._own_usage, self._before
         usage = before.usage + own if before.usage and own else own or before.usage
-        return CallSpend(usage, self._answered_by or before.model)
+        return CallSpend(usage, self._answered_by or before.model, self.requested_model or before.requested_model)
 
     @property
     def _own_usage(self) -> Usage | None:
@@ -79,7 +79,7 @@ class ChildMeter(Meter):
     async def admit(self) -> WorkflowError | None:
         """Why the child may not start, if the budget is spent. At a ceiling this waits, and the run then stops."""
         ledger = self._ledger
-        while not (refusal := ledger.budget_refusal()) and self.has_ceiling:
+        while self.has_ceiling and not ledger.budget_refusal():
             async with self.waits.between_turns():
                 if reached := await ledger.reached_ceiling():
                     await ledger.wait_at_ceiling(self, reached)
@@ -89,8 +89,8 @@ class ChildMeter(Meter):
                     self._is_behind_first_child = False
                 else:
                     ledger.first_child = None if ledger.knows_costs else self
-                    break
-        return refusal
+                    return None
+        return ledger.budget_refusal()
 
     def report(self, total: Usage) -> None:
         before, self.reported = self.reported, total
@@ -145,7 +145,7 @@ class ChildMeter(Meter):
     def fault(self) -> WorkflowError | None:
         """For a child that has replied: a limit must not go unenforced because the provider keeps silent."""
         used = self._own_usage
-        if used is None and self._ledger.setup.plan.budget is not None:
+        if used is None and self._ledger.setup.spec.plan.budget is not None:
             message = "the run has a budget, but its provider reports no usage; drop the budget or report usage"
             return WorkflowError(ErrorCode.INVALID_ARGUMENT, message, limit="budget")
         if self.has_ceiling and self.requested_model is None and (used is None or used.cost is None):
@@ -167,17 +167,16 @@ class ChildMeter(Meter):
         self._note_known_costs()
         # A task that asks again may have given up on its earlier request, and must not wait for that for ever.
         doubtful = [each for each in self._requests if each.charge.in_flight and each.may_be_forgotten]
-        grace = self._ledger.setup.limits.dispose_grace_ms / 1000
+        grace = self._ledger.setup.grace_seconds
         giving_up = Countdown(grace, lambda: _lose(doubtful)) if doubtful else None
         reserved = None
         try:
             async with self.waits.between_turns():
                 with self.waits.waiting():
-                    while (reserved := await self._try(quote)) is None:
-                        pass
+                    while reserved is None:
+                        reserved = await self._try(quote)
                     self._ledger.went_on()
-                    if journal := self._ledger.setup.journal:
-                        await journal.flush()
+                    await self._ledger.setup.journal.flush()
                 if self.waits.must_step_aside:
                     reserved.settle(Usage())
         except BaseException:
@@ -201,8 +200,8 @@ class ChildMeter(Meter):
         if not is_priced:
             raise invalid(f"the model {quote.model!r} has no known price, so max_cost cannot hold: give its prices")
         least, most = ledger.bounds(quote)
-        if setup.plan.max_cost is not None:
-            room = setup.plan.max_cost - ledger.cost
+        if setup.spec.plan.max_cost is not None:
+            room = setup.spec.plan.max_cost - ledger.cost
             # A limit is lowered only for want of money, and not for room that is merely reserved.
             if room < most and ledger.in_flight:
                 await ledger.wait_for_a_change()
@@ -212,18 +211,21 @@ class ChildMeter(Meter):
                 return None
             most = min(most, room)
         if setup.scope_max_cost is not None:
-            return await self._try_in_scope(quote, least, max(least, min(most, setup.scope_max_cost)))
+            return await self._try_in_scope(
+                quote, least, max(least, min(most, setup.scope_max_cost)), setup.scope_max_cost
+            )
         return self._grant(quote, ledger.new_position(), most)
 
-    async def _try_in_scope(self, quote: Quote, least: float, most: float) -> "_Reserved | None":
+    async def _try_in_scope(self, quote: Quote, least: float, most: float, ceiling: float) -> "_Reserved | None":
         """The store decides, since the scope's other runs may be on other workers."""
         ledger, model = self._ledger, _name(quote.model)
         # Held against the run's own ceiling while the store is asked.
-        ledger.charge(position := ledger.new_position(), Charge(model, most, in_flight=True), stored=True)
+        position, charge = ledger.new_position(), Charge(model, most, in_flight=True, call_key=self._key)
+        ledger.charge(position, charge, stored=True)
         granted: float | None = 0
         try:
             async with ledger.asking_the_store:
-                granted = await self._take_from_scope(position, model, most, least)
+                granted = await ledger.setup.journal.take_from_scope(ceiling, position, charge, least)
                 if granted is None:
                     await asyncio.sleep(_SCOPE_POLL_SECONDS)
         finally:
@@ -235,28 +237,13 @@ class ChildMeter(Meter):
             await ledger.wait_at_ceiling(self, "scope", needs=least)
         return None
 
-    async def _take_from_scope(self, position: int, model: str, most: float, least: float) -> float | None:
-        journal, ceiling = self._ledger.setup.journal, self._ledger.setup.scope_max_cost
-        assert journal is not None
-        await journal.settle()
-        taking = asyncio.ensure_future(
-            journal.call(journal.lease.take_from_scope, ceiling, position, model, most, least)
-        )
-        try:
-            return await asyncio.shield(taking)
-        except asyncio.CancelledError:
-            # The store goes on with it, for a request that will never be sent.
-            await asyncio.wait([taking])
-            if not taking.exception() and (taken := taking.result()):
-                journal.set_charge(position, Charge(model, 0, Usage()), -taken)
-            raise
-
     def _grant(self, quote: Quote, position: int, cost: float) -> "_Reserved":
         charge = Charge(_name(quote.model), cost, in_flight=True, call_key=self._key)
         if self._is_retrying:
             self._is_retrying = False
             self._ledger.count("retries", 1, charge.model)
-        self._requests.append(reserved := _Reserved(position, charge, self._end_request))
+        reserved = _Reserved(position, charge, self._end_request)
+        self._requests.append(reserved)
         reserved.output_limit = _output_limit(quote, cost) if self.has_ceiling else None
         self._ledger.charge(position, charge)
         return reserved

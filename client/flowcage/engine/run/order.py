@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from flowcage.engine.run.setup import Setup
-from flowcage.store.history import StoredOutcome
+from flowcage.seam.journal import StoredOutcome
 from flowcage.wire import messages as m
 
 Source = m.Answer | StoredOutcome
@@ -25,7 +25,7 @@ class Ticket:
     id: int
     """0 for a request that is only foreseen."""
     key: str = ""
-    """Names the request by its content, in a journalled run."""
+    """Names the request by its content."""
     place: int | None = None
     outcome: StoredOutcome | None = None
     """To be replayed, so that the call need not run."""
@@ -51,7 +51,8 @@ class OldOrder:
         # Identical requests are told apart by their order, so each keeps its own answer.
         occurrence = self._occurrences[content] = self._occurrences.get(content, 0) + 1
         key = f"{content}:{occurrence}"
-        if (place := self._unclaimed.pop(key, None)) is None:
+        place = self._unclaimed.pop(key, None)
+        if place is None:
             return Ticket(request_id, key)
         ticket = self._claimed[place] = self._ticket(request_id, key, place)
         heapq.heappush(self._heap, place)
@@ -70,7 +71,7 @@ class OldOrder:
 
     @property
     def in_doubt(self) -> bool:
-        """What comes next depends on what the script may yet ask."""
+        """Whether the next place depends on what the script may yet ask."""
         return self.next_place not in self._claimed and bool(self._unclaimed or self._claimed)
 
     def pop_next(self) -> Ticket | None:
@@ -98,7 +99,7 @@ class OldOrder:
 
     def retire_earlier_attempts(self) -> list[StoredOutcome]:
         """Drops what they left unclaimed, and returns its outcomes."""
-        earlier = [old for old in self.unclaimed_outcomes() if old.attempt < self._setup.attempt]
+        earlier = [old for old in self.unclaimed_outcomes() if old.attempt < self._setup.journal.attempt]
         self._unclaimed = {key: place for key, place in self._unclaimed.items() if self._is_this_attempts(key)}
         return earlier
 
@@ -111,7 +112,7 @@ class OldOrder:
         foreseen[content] += 1
         # A runner answers identical requests in the order in which they were made.
         in_order = int(occurrence) == self._occurrences.get(content, 0) + foreseen[content]
-        may_be_retired = self._setup.reuse.rerun_dependents and not self._is_this_attempts(key)
+        may_be_retired = self._setup.spec.reuse.rerun_dependents and not self._is_this_attempts(key)
         if key not in self._unclaimed or not in_order or may_be_retired:
             return None
         ticket = self._ticket(0, key, place)
@@ -128,24 +129,24 @@ class OldOrder:
         return self._heap[0] if self._heap else None
 
     def _has_place(self, key: str) -> bool:
-        """Those that were delivered do, and then the replies that were committed and never sent."""
+        """The old order has the answers that were delivered, and then the replies that were committed and not sent."""
         history = self._history
         if key not in history.outcomes:
             # A call that the budget refused has no outcome, and in the same attempt is refused again.
             return key.startswith(_ANSWERED_ANEW) or key in history.progress.delivered
         # A failed call that runs again keeps its place, so that failing again changes nothing after it.
-        keeps_place = key in history.delivered and not self._setup.reuse.rerun_dependents
+        keeps_place = key in history.delivered and not self._setup.spec.reuse.rerun_dependents
         return keeps_place or self._replayed_outcome(key) is not None
 
     def _replayed_outcome(self, key: str) -> StoredOutcome | None:
         outcome, setup = self._history.outcomes.get(key), self._setup
         # A continuation reruns none of its own attempt's failures.
-        if outcome and (outcome.reusable or setup.reuse.keep_failures or outcome.attempt == setup.attempt):
+        if outcome and (outcome.reusable or setup.spec.reuse.keep_failures or outcome.attempt == setup.journal.attempt):
             return outcome
         return None
 
     def _is_this_attempts(self, key: str) -> bool:
         outcome = self._history.outcomes.get(key)
         return key in self._history.progress.delivered or (
-            outcome is not None and outcome.attempt == self._setup.attempt
+            outcome is not None and outcome.attempt == self._setup.journal.attempt
         )

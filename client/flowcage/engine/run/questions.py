@@ -3,17 +3,17 @@
 import asyncio
 import hashlib
 import json
-import time
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from flowcage.engine.run.events import Events
+from flowcage.engine.run.setup import Setup
+from flowcage.seam.agents import nobody_to_approve
 from flowcage.seam.errors import WorkflowError
 from flowcage.seam.events import AnswerEvent, QuestionEvent
 from flowcage.seam.questions import Approval, Question
-from flowcage.store.journal import Journal
 
 OnAnswer = Callable[[str | None], None]
 """Gets the answer as JSON, or `None` once the time is up."""
@@ -27,12 +27,19 @@ class _Open:
 
 
 class Questions:
-    def __init__(self, journal: Journal, events: Events) -> None:
-        self._journal = journal
+    def __init__(self, setup: Setup, events: Events) -> None:
+        self._journal = setup.journal
+        self._now = setup.clock.now
         self._events = events
+        self._stored = setup.history.questions
         self._open: dict[str, _Open] = {}
-        # Answers that came while the script was still being replayed up to their questions.
+        heard = setup.history.progress.heard
+        self._announced = {
+            name for name in self._stored if heard["workflow/question", name] > heard["workflow/answer", name]
+        }
+        """Those that have a question event, and no answer event since."""
         self._early: dict[str, str] = {}
+        """Answers that came while the script was still being replayed up to their questions."""
         self._tasks: set[asyncio.Task[None]] = set()
 
     def __bool__(self) -> bool:
@@ -40,7 +47,7 @@ class Questions:
 
     @property
     def busy(self) -> bool:
-        """A suspension now would lose the news of a question."""
+        """Whether a question is being announced or expired, which a suspension would cut short."""
         return bool(self._tasks)
 
     @property
@@ -50,80 +57,113 @@ class Questions:
     def ask(self, key: str, timeout_ms: int | None, on_answer: OnAnswer, **fields: Any) -> str:
         """`key` names the question in every attempt, so that it is answered once. Returns its id."""
         name = hashlib.sha256(key.encode()).hexdigest()[:12]
-        old = self._journal.history.questions.get(name)
-        this_attempts = old is not None and old.attempt == self._journal.attempt
+        old = self._stored.get(name)
+        if old is not None and old.expired and old.expires_at is None:
+            # It was withdrawn, so nobody has decided it.
+            old = None
         answer = old.answer.decode() if old and old.answer else self._early.pop(name, None)
         if old is not None and (answer is not None or old.expired):
-            if this_attempts:
-                self._events.emit(AnswerEvent, name, question_id=name, expired=answer is None)
+            self._announce_closed(name, expired=answer is None)
             on_answer(answer)
             return name
-        expires_at = old.expires_at if old and this_attempts else timeout_ms and time.time() + timeout_ms / 1000
-        entry = self._open[name] = _Open(Question(id=name, expires_at=expires_at, **fields), on_answer)
-        if not this_attempts:
-            self._journal.add_question(entry.question)
-        if expires_at:
-            wait = expires_at - time.time()
+
+        if old is not None and old.attempt == self._journal.attempt:
+            question = Question(id=name, expires_at=old.expires_at, **fields)
+        else:
+            question = Question(id=name, expires_at=timeout_ms and self._now() + timeout_ms / 1000, **fields)
+            self._journal.open_question(question)
+        entry = self._open[name] = _Open(question, on_answer)
+        if question.expires_at:
+            wait = question.expires_at - self._now()
             entry.timer = asyncio.get_running_loop().call_later(wait, lambda: self._spawn(self._expire(name)))
-        self._spawn(self._announce(entry.question))
+        self._spawn(self._announce_once_stored(question))
         return name
 
     async def approve(self, key: str, seq: int, tool: str, arguments: Any) -> Approval:
+        if not self._journal.can_suspend:
+            raise nobody_to_approve(tool)
         answered: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
+
+        def on_answer(given: str | None) -> None:
+            if not answered.done():
+                answered.set_result(given)
+
         # The arguments are part of the name, so that an approval can never serve for other ones.
         key = json.dumps([key, tool, arguments], sort_keys=True)
         text = f"May child {seq} call the tool {tool}?"
-        name = self.ask(
-            key,
-            None,
-            lambda given: None if answered.done() else answered.set_result(given),
-            text=text,
-            tool=tool,
-            arguments=arguments,
-            seq=seq,
-        )
+        name = self.ask(key, None, on_answer, text=text, tool=tool, arguments=arguments, seq=seq)
         try:
             return Approval.read(json.loads(await answered or "false"))
         finally:
-            # Still open only if its child was stopped or restarted: a run that ends or is suspended closes them all.
-            if self._open.pop(name, None):
-                self._journal.withdraw_question(name)
-                self._events.emit(AnswerEvent, name, question_id=name, expired=True)
+            # The provider may have given up waiting. A run that ends or is suspended has closed them all by now.
+            if name in self._open and self._open[name].on_answer is on_answer:
+                self._withdraw(name)
+
+    def withdraw_those_of(self, seq: int) -> None:
+        """For a child that is stopped or restarted. It may have asked before the run was suspended."""
+        attempt = self._journal.attempt
+        stored = [name for name, old in self._stored.items() if old.seq == seq and old.attempt == attempt]
+        still_open = [name for name, entry in self._open.items() if entry.question.seq == seq]
+        for name in dict.fromkeys([*stored, *still_open]):
+            self._withdraw(name)
 
     def hear(self, name: str, answer: str | None) -> None:
-        if (entry := self._open.pop(name, None)) is None:
-            if answer is not None:
+        if answer is not None:
+            self._journal.close_question(name, answer)
+        entry = self._open.pop(name, None)
+        if entry is None:
+            if answer is not None and name in self._stored:
                 self._early[name] = answer
             return
         if entry.timer is not None:
             entry.timer.cancel()
-        self._events.emit(AnswerEvent, name, question_id=name, expired=answer is None)
+        self._announce(entry.question)
+        self._announce_closed(name, expired=answer is None)
         entry.on_answer(answer)
 
     def close(self) -> None:
         for task in self._tasks:
             task.cancel()
-        for timer in (one.timer for one in self._open.values() if one.timer):
-            timer.cancel()
+        for entry in self._open.values():
+            if entry.timer is not None:
+                entry.timer.cancel()
         self._open.clear()
 
-    async def _announce(self, question: Question) -> None:
+    def _withdraw(self, name: str) -> None:
+        self._open.pop(name, None)
+        self._stored.pop(name, None)
+        self._early.pop(name, None)
+        self._journal.close_question(name, None)
+        self._announce_closed(name, expired=True)
+
+    async def _announce_once_stored(self, question: Question) -> None:
         # Whoever hears of it may answer at once.
         await self._journal.flush()
         if question.id in self._open:
-            self._events.emit(QuestionEvent, question.id, question=question)
+            self._announce(question)
+
+    def _announce(self, question: Question) -> None:
+        if question.id not in self._announced:
+            self._announced.add(question.id)
+            self._events.emit(QuestionEvent, {"question": question}, question.id)
+
+    def _announce_closed(self, name: str, *, expired: bool) -> None:
+        if name in self._announced:
+            self._announced.remove(name)
+            self._events.emit(AnswerEvent, {"question_id": name, "expired": expired}, name)
 
     async def _expire(self, name: str) -> None:
         await self._journal.flush()
-        answer = await self._journal.call(self._journal.lease.expire, name)
-        self.hear(name, None if answer is None else answer.decode())
+        self.hear(name, await self._journal.expire(name))
 
     def _spawn(self, work: Coroutine[None, None, None]) -> None:
-        def done(task: asyncio.Task[None]) -> None:
-            self._tasks.discard(task)
-            with suppress(asyncio.CancelledError):
-                if isinstance(error := task.exception(), WorkflowError):
-                    self._journal.on_failure(error)
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._on_done)
 
-        self._tasks.add(task := asyncio.create_task(work))
-        task.add_done_callback(done)
+    def _on_done(self, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        with suppress(asyncio.CancelledError):
+            error = task.exception()
+            if isinstance(error, WorkflowError):
+                self._journal.on_failure(error)

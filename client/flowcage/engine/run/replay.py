@@ -2,29 +2,22 @@
 
 Every kind of request takes the same two steps: `open` a ticket for it, then `answer` the ticket. A ticket with a
 place in the old order is sent when its turn comes, and the turn waits for its answer. The others come after.
-
-Calls in a row would each take a round trip, so the answers that are next in the order are sent ahead, as *offers*.
-The runner says which it has taken, and only those count as delivered.
 """
 
 import asyncio
 from collections import deque
 from collections.abc import Callable, Sequence
-from itertools import islice
 
+from flowcage.engine.run.offers import Offers
 from flowcage.engine.run.order import OldOrder, Source, Ticket
 from flowcage.engine.run.setup import Setup
 from flowcage.seam.errors import WorkflowError
-from flowcage.seam.limits import MIB
-from flowcage.store.history import StoredOutcome
+from flowcage.seam.journal import StoredOutcome
+from flowcage.seam.log import Delivered, ReuseChanged
 from flowcage.wire import messages as m
 from flowcage.wire.session import Session
 
 _SENT_AT_ONCE = 256
-# The number of offers grows with their success, since an edited script may want none of them.
-_FEWEST_OFFERS = 4
-_MOST_OFFERS = 512
-_MOST_OFFERED_BYTES = MIB
 
 
 class Replayer:
@@ -40,6 +33,8 @@ class Replayer:
         self._setup = setup
         self._journal = setup.journal
         self._readings = setup.history.readings
+        self._delivered_before = setup.history.progress.delivered
+        self._is_seeded = setup.history.seed is not None
         self._spent = spent
         self._stop_run = stop_run
         self._fresh: deque[Ticket] = deque()
@@ -48,9 +43,7 @@ class Replayer:
         self._answered = asyncio.Event()
         self._moved = asyncio.Event()
         self._sent_before_ping = -1
-        self._offers: deque[tuple[int, int]] = deque()
-        """The place of each offer that may yet be taken, and the spend that it tells of."""
-        self._offers_wanted = _FEWEST_OFFERS
+        self._offers = Offers(self.order)
         self._refusals_behind_offers: list[tuple[Ticket, m.Answer]] | None = None
         self._patient = True
         self._closed = False
@@ -61,26 +54,24 @@ class Replayer:
 
     @property
     def busy(self) -> bool:
-        """Replaying, and not just waiting for a call to run."""
+        """Whether it is replaying, and not just waiting for a call to run."""
         return self._task is not None and self._awaited is None
 
     @property
     def flowing(self) -> bool:
         """Whether a child may start. None does while answers would pile up, or the replay might yet end the run."""
-        if self._journal is not None and self._journal.congested:
+        if self._journal.is_congested:
             return False
         return not self.busy and not self._session.congested
 
     async def wait_until_flowing(self) -> None:
-        if self._journal is not None and self._journal.congested:
+        if self._journal.is_congested:
             await self._journal.settle()
         if self.busy:
             await self._moved.wait()
         await self._session.wait_for_room()
 
     def open(self, request_id: int, content: str) -> Ticket:
-        if self._journal is None:
-            return Ticket(request_id)
         ticket = self.order.claim(request_id, content)
         if ticket.place is not None and self._task is None and not self._closed:
             self._task = asyncio.create_task(self._replay())
@@ -109,16 +100,7 @@ class Replayer:
         self.answer(ticket, refusal)
 
     def note_taken(self, request_id: int) -> None:
-        """The runner has answered this request with an offer. It has passed over any that came before that one."""
-        while self._offers:
-            place, spent = self._offers.popleft()
-            if (ticket := self.order.pop(place)) is None:
-                continue
-            if ticket.id != request_id:
-                break
-            self._note_delivery(ticket, spent)
-            return
-        raise m.violation(f"it took an answer to {request_id} that was not on offer, or out of order")
+        self._note_delivery(*self._offers.take(request_id))
 
     def stop_waiting(self) -> None:
         """From now on, a rerun call that has no answer when its turn comes gives up its place."""
@@ -127,11 +109,11 @@ class Replayer:
 
     def retire_the_rest(self) -> None:
         """With `rerun_dependents`, a call that has run may have changed what every later one would find."""
-        if self._setup.reuse.rerun_dependents and not self.retired and self._journal is not None:
+        if self._setup.spec.reuse.rerun_dependents and not self.retired:
             self.retired = True
             # Stored too, so that the next resume does not bring them back.
-            earlier = self.order.retire_earlier_attempts()
-            self._journal.set_reusable(((old.attempt, old.position) for old in earlier), False)
+            for old in self.order.retire_earlier_attempts():
+                self._journal.append(ReuseChanged(old.position, reusable=False))
 
     def unused_replies(self) -> list[StoredOutcome]:
         """Those that were paid for, and that the script has not asked for. In their old order."""
@@ -145,9 +127,14 @@ class Replayer:
 
     async def _replay(self) -> None:
         try:
-            while (ticket := await self._next_in_place()) or self._fresh:
+            while True:
+                ticket = await self._next_in_place()
+                if ticket is None and not self._fresh:
+                    break
                 await self._session.wait_for_room()
-                ticket, ahead = (ticket, self._choose_offers()) if ticket else (self._fresh.popleft(), [])
+                # A runner looks only among the requests made since the last reply, so we must know all earlier ones.
+                ahead = self._offers.choose() if ticket and self._at_rest else []
+                ticket = ticket or self._fresh.popleft()
                 answer, *offered = await self._read([ticket, *ahead])
                 self._send(ticket, answer)
                 if ahead and not self._closed:
@@ -164,7 +151,8 @@ class Replayer:
         while True:
             while self.order.in_doubt and not self._at_rest:
                 await self._ping()
-            if (ticket := self.order.pop_next()) is None:
+            ticket = self.order.pop_next()
+            if ticket is None:
                 return None
             if ticket.source is None and self._patient:
                 self._awaited = ticket
@@ -178,7 +166,7 @@ class Replayer:
 
     @property
     def _at_rest(self) -> bool:
-        """The script has run dry, and we have heard all that it asked."""
+        """Whether the script can do nothing more without an answer, and we have heard all that it asked."""
         return self._sent_before_ping == self._session.sent
 
     async def _ping(self) -> None:
@@ -186,28 +174,15 @@ class Replayer:
         await self._session.ping()
         self._sent_before_ping = sent
 
-    def _choose_offers(self) -> list[Ticket]:
-        chosen, room = [], _MOST_OFFERED_BYTES
-        # A runner looks only among the requests made since the last reply, so we must know all the earlier ones.
-        for ticket in islice(self.order.foresee(), self._offers_wanted) if self._at_rest else ():
-            room -= ticket.source.size if isinstance(ticket.source, StoredOutcome) else len(str(ticket.source))
-            if room < 0:
-                break
-            chosen.append(ticket)
-        return chosen
-
     async def _offer(self, tickets: list[Ticket], answers: list[m.Answer]) -> None:
         for ticket, answer in zip(tickets, answers, strict=True):
-            assert ticket.place is not None
             offer = self._message(m.Offer, ticket, answer)
-            self._offers.append((ticket.place, offer.spent))
+            self._offers.note_sent(ticket, offer.spent)
             self._session.send(offer)
         # The script will hear a refusal only after the offers, and the journal must have it in that order too.
         refusals = self._refusals_behind_offers = []
         await self._ping()
-        used = len(tickets) - len(self._offers)
-        self._offers_wanted = min(_MOST_OFFERS, _FEWEST_OFFERS * (1 + used))
-        self._offers.clear()
+        self._offers.close_round()
         self._refusals_behind_offers = None
         for refusal in refusals:
             self._send(*refusal)
@@ -215,7 +190,7 @@ class Replayer:
     async def _read(self, tickets: Sequence[Ticket]) -> list[m.Answer]:
         sources = [ticket.source for ticket in tickets if ticket.source is not None]
         stored = [source for source in sources if isinstance(source, StoredOutcome)]
-        recalled = iter(await self._journal.recall(stored) if self._journal else ())
+        recalled = iter(await self._journal.read_answers(stored))
         return [next(recalled) if isinstance(source, StoredOutcome) else source for source in sources]
 
     def _let_children_start(self) -> None:
@@ -232,11 +207,13 @@ class Replayer:
 
     def _message(self, kind: type[m.Reply], ticket: Ticket, answer: m.Answer) -> m.Reply:
         spent = self._spent() if ticket.spent is None else int(ticket.spent)
-        return kind(ticket.id, answer, spent, ticket.refused, ticket.key, self._readings.get(ticket.key, ()))
+        # The runner seeds its random numbers, and files its clock readings, by this key.
+        turn = ticket.key if self._is_seeded else ""
+        return kind(ticket.id, answer, spent, ticket.refused, turn, self._readings.get(turn, ()))
 
     def _note_delivery(self, ticket: Ticket, spent: int) -> None:
         on_delivery, ticket.on_delivery, ticket.source = ticket.on_delivery, None, None
         if on_delivery is not None:
             on_delivery()
-        if self._journal is not None and not self._closed:
-            self._journal.add_delivery(ticket.key, spent)
+        if not self._closed and ticket.key not in self._delivered_before:
+            self._journal.append(Delivered(spent), ticket.key)

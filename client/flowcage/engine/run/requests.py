@@ -10,19 +10,17 @@ from typing import Any
 import anyio
 
 from flowcage.engine.run import warnings
+from flowcage.engine.run.child import RunParts
 from flowcage.engine.run.dispatcher import Dispatcher
-from flowcage.engine.run.events import Events
-from flowcage.engine.run.questions import Questions
 from flowcage.engine.run.replay import Replayer
-from flowcage.engine.run.setup import Setup
 from flowcage.engine.run.timers import Timers
-from flowcage.engine.run.totals import Totals
 from flowcage.project import workflows
 from flowcage.seam import values
 from flowcage.seam.errors import ErrorCode, WorkflowError, invalid
-from flowcage.seam.events import LogEvent, PhaseEvent
-from flowcage.seam.providers import as_provider
+from flowcage.seam.events import CountsEvent, DroppedEvent, LogEvent, PhaseEvent
+from flowcage.seam.log import ClockRead, WorkflowLoaded
 from flowcage.seam.results import DroppedItem
+from flowcage.seam.tally import MOST_LISTED
 from flowcage.seam.text import LONG_TEXT, clip
 from flowcage.wire import messages as m
 from flowcage.wire.protocol import LOG_OVERHEAD
@@ -38,33 +36,25 @@ _MOST_CLOCK_MESSAGES = 50_000
 
 class Requests:
     def __init__(
-        self,
-        setup: Setup,
-        session: Session,
-        dispatcher: Dispatcher,
-        replayer: Replayer,
-        timers: Timers,
-        questions: Questions | None,
-        totals: Totals,
-        events: Events,
+        self, run: RunParts, session: Session, dispatcher: Dispatcher, replayer: Replayer, timers: Timers
     ) -> None:
-        self._setup = setup
-        self._limits = setup.limits
+        self._setup = run.setup
+        self._limits = run.setup.limits
+        self._events = run.events
+        self._slots = run.slots
+        self._questions = run.questions
         self._session = session
         self._dispatcher = dispatcher
         self._replayer = replayer
-        self._totals = totals
-        self._events = events
-        self._logged = self._surpluses = self._clock_messages = 0
         self._timers = timers
-        self._questions = questions
-        self._loaded = setup.history.progress.loads
+        self._loaded = run.setup.history.progress.loads
+        self._logged = self._surpluses = self._clock_messages = self._dropped = 0
         self._closed = False
 
     async def act_on(self, batch: list[m.RunnerMessage]) -> m.Completed | m.Failed | None:
-        """Returns the script's last word, if it is in the batch. The whole batch is counted before a child starts."""
+        """Returns the script's ending, if it is in the batch. The whole batch is counted before a child starts."""
         deadline = time.monotonic() + _TIME_SLICE
-        with self._dispatcher.slots.counting():
+        with self._slots.counting():
             for message in batch:
                 # A cancel takes effect between the messages of a batch.
                 if self._closed:
@@ -83,21 +73,33 @@ class Requests:
                 if time.monotonic() > deadline:
                     await asyncio.sleep(0)
                     deadline = time.monotonic() + _TIME_SLICE
+        if self._dropped > self._events.tally.dropped_count and not self._closed:
+            self._events.emit(CountsEvent, self.counts)
         return None
+
+    @property
+    def counts(self) -> dict[str, int]:
+        """The fields of a `CountsEvent`."""
+        accepted = self._dispatcher.accepted
+        return {
+            "agents_started": accepted["agent"],
+            "commands_started": accepted["command"],
+            "dropped_count": self._dropped,
+        }
 
     def close(self) -> None:
         self._closed = True
         self._timers.close()
-        if self._questions is not None:
-            self._questions.close()
+        self._questions.close()
 
     def _stop_children(self, ending: m.Completed | m.Failed) -> None:
         if isinstance(ending, m.Completed):
             self._check_size(ending.value_json, "the result")
             if unfinished := self._dispatcher.unfinished:
-                self._totals.warn(warnings.unfinished_calls(unfinished))
-            if empty := warnings.empty_run(self._setup.plan.script, self._totals.accepted, returned=not ending.nothing):
-                self._totals.warn(empty)
+                self._events.warn(warnings.unfinished_calls(unfinished))
+            calls = self._dispatcher.accepted.total()
+            if empty := warnings.empty_run(self._setup.spec.plan.script, calls, returned=not ending.nothing):
+                self._events.warn(empty)
         self.close()
         self._dispatcher.stop()
 
@@ -112,12 +114,12 @@ class Requests:
             case m.Taken():
                 self._replayer.note_taken(message.id)
             case m.Phase():
-                self._events.emit(PhaseEvent, title=self._charge_log(message.title))
+                self._events.emit(PhaseEvent, {"title": self._charge_log(message.title)})
             case m.Log():
-                self._events.emit(LogEvent, message=self._charge_log(message.message))
+                self._events.emit(LogEvent, {"message": self._charge_log(message.message)})
             case m.Surplus():
                 self._surpluses += 1
-                self._totals.warn(warnings.surplus_arguments(message.hook.decode(), self._surpluses))
+                self._events.warn(warnings.surplus_arguments(message.hook.decode(), self._surpluses))
             case m.Dropped():
                 self._drop(message)
             case m.Sleep():
@@ -138,20 +140,24 @@ class Requests:
         return text.decode()
 
     def _drop(self, dropped: m.Dropped) -> None:
-        count = self._totals.dropped_count + 1
-        if count > (most := _DROPPED_CALLS * self._limits.max_items_per_call):
+        most = _DROPPED_CALLS * self._limits.max_items_per_call
+        if self._dropped >= most:
             message = f"over {most} thunks or stages threw ({_DROPPED_CALLS} times max_items_per_call)"
             raise WorkflowError(ErrorCode.ITEM_CAP, message, limit="max_items_per_call")
+        self._dropped += 1
+        if self._dropped > MOST_LISTED:
+            return
         hook: Any = "pipeline" if dropped.in_pipeline else "parallel"
-        error = error_text(dropped.error, 1000 if count <= _DROPS_IN_FULL else 100)
-        self._totals.add_dropped(DroppedItem(hook=hook, index=dropped.index, stage=dropped.stage, error=error))
+        error = error_text(dropped.error, 1000 if self._dropped <= _DROPS_IN_FULL else 100)
+        item = DroppedItem(hook=hook, index=dropped.index, stage=dropped.stage, error=error)
+        self._events.emit(DroppedEvent, {"item": item, "count": self._dropped})
 
     def _record_clock(self, clock: m.Clock) -> None:
         self._clock_messages += 1
         if self._clock_messages > _MOST_CLOCK_MESSAGES:
-            self._totals.warn("the script read the clock too often to record; a resume may repeat calls built on it")
-        elif self._setup.journal is not None:
-            self._setup.journal.add_readings(clock.turn, clock.readings)
+            self._events.warn("the script read the clock too often to record; a resume may repeat calls built on it")
+        else:
+            self._setup.journal.append(ClockRead(clock.readings), clock.turn)
 
     async def _ask(self, ask: m.Ask) -> None:
         content = self._charge_log(ask.text + (ask.schema or "").encode())
@@ -163,7 +169,7 @@ class Requests:
             fields: dict[str, Any] = {"text": ask.text.decode(), "schema": ask.schema and json.loads(ask.schema)}
         except ValueError:
             raise m.violation("the schema of its question is not JSON") from None
-        if self._questions is None:
+        if not self._setup.journal.can_suspend:
             self._replayer.answer(ticket, await self._made_up_answer(**fields))
             return
         self._questions.ask(
@@ -171,38 +177,38 @@ class Requests:
         )
 
     async def _made_up_answer(self, text: str, schema: Any) -> str:
-        assert as_provider(self._setup.provider).is_dry_run
         await self._session.wait_for_room()
-        self._totals.warn("a dry run asks nobody, and makes up the answers to ask()")
-        return json.dumps(await as_provider(self._setup.provider).make_up_answer(text, schema))
+        self._events.warn("a dry run asks nobody, and makes up the answers to ask()")
+        return json.dumps(await self._dispatcher.provider.make_up_answer(text, schema))
 
     async def _load(self, load: m.Load) -> None:
         await self._session.wait_for_room()
-        name = (b"path:" if load.by_path else b"name:") + load.target
+        name = ("path:" if load.by_path else "name:") + load.target.decode()
         answer: m.Answer | None = self._loaded.get(name)
         if answer is None:
             answer = await anyio.to_thread.run_sync(self._read_workflow, load, abandon_on_cancel=True)
-            if self._setup.journal is not None and isinstance(answer, str):
+            if self._setup.journal.can_suspend and isinstance(answer, str):
                 answer = self._keep_loaded(name, answer)
         self._replayer.answer(self._replayer.open(load.id, f"load-{zlib.crc32(load.target)}"), answer)
 
-    def _keep_loaded(self, name: bytes, script_json: str) -> m.Answer:
-        """So that the attempt goes on with the same script, on any host."""
-        assert self._setup.journal is not None
-        if sum(map(len, self._loaded.values())) + len(script_json) > (most := self._limits.max_queued_bytes):
+    def _keep_loaded(self, name: str, script_json: str) -> m.Answer:
+        """Stores a saved workflow, so that the attempt goes on with the same script on any host."""
+        most = self._limits.max_queued_bytes
+        if sum(map(len, self._loaded.values())) + len(script_json) > most:
             return values.too_large(
                 "workflow(): the size of all the workflows that were read", "max_queued_bytes", most
             )
         self._loaded[name] = script_json
-        self._setup.journal.add_load(name, script_json)
+        self._setup.journal.append(WorkflowLoaded(name), body=script_json.encode())
         return script_json
 
     def _read_workflow(self, load: m.Load) -> m.Answer:
         find, target = workflows.find_by_path if load.by_path else workflows.find_by_name, load.target.decode()
         try:
-            if (project := self._setup.project) is None:
+            project = self._setup.project
+            if project is None:
                 raise invalid("the run's scope has no project")
-            path = find(project, target, self._setup.plan.filename, confined=self._setup.is_a_tenants)
+            path = find(project, target, self._setup.spec.plan.filename, confined=self._setup.is_a_tenants)
             return json.dumps([path.name, workflows.read_script(path, self._limits.max_script_bytes)])
         except WorkflowError as error:
             # The cause may name the host's folders, and the other workflows in them.

@@ -5,34 +5,31 @@ from pathlib import Path
 from typing import Any
 
 from flowcage.engine.measures import Measures
+from flowcage.seam.clock import Clock
+from flowcage.seam.journal import History, Journal
 from flowcage.seam.limits import Limits
-from flowcage.seam.providers import ProviderLike
+from flowcage.seam.providers import Provider
 from flowcage.seam.results import CheckResult
-from flowcage.seam.spec import Plan, Reuse
+from flowcage.seam.spec import RunSpec
 from flowcage.seam.workspace import Workspace
-from flowcage.store.history import History
-from flowcage.store.journal import Journal
-
-_NO_HISTORY = History(seed="")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Setup:
-    id: str
-    plan: Plan
+    spec: RunSpec
     checked: CheckResult
-    provider: ProviderLike
+    journal: Journal
+    default_provider: Provider
     parent: Any
     limits: Limits
+    clock: Clock
+    measures: Measures
     project: Path | None
     """`None` for a tenant whose scope was given none."""
     workspace: Workspace | None
-    journal: Journal | None
-    reuse: Reuse
-    measures: Measures
-    scope_max_cost: float | None = None
-    is_a_tenants: bool = False
-    """Then the script finds only its scope's own files, and is told nothing about the host in an error."""
+    scope_max_cost: float | None
+    is_a_tenants: bool
+    """Then the script finds only its scope's own files, and its errors contain no details of the host."""
 
     @property
     def confined_to(self) -> tuple[Path, ...] | None:
@@ -43,15 +40,15 @@ class Setup:
 
     @property
     def max_total_agents(self) -> int:
-        return self.plan.max_total_agents or self.limits.max_total_agents
+        return self.spec.plan.max_total_agents or self.limits.max_total_agents
+
+    @property
+    def grace_seconds(self) -> float:
+        return self.limits.dispose_grace_ms / 1000
 
     @property
     def history(self) -> History:
-        return self.journal.history if self.journal else _NO_HISTORY
-
-    @property
-    def attempt(self) -> int:
-        return self.journal.attempt if self.journal else 1
+        return self.journal.history
 
     @property
     def continuing(self) -> bool:

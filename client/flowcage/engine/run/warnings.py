@@ -4,7 +4,8 @@ import re
 
 from flowcage.schemas.vetting import KEYWORDS
 from flowcage.seam.errors import nearest
-from flowcage.seam.text import clip
+from flowcage.seam.journal import StoredOutcome
+from flowcage.seam.text import clip, one_line
 from flowcage.wire.messages import violation
 
 _SIGNATURES = {
@@ -58,3 +59,24 @@ def unknown_keyword(keyword: str) -> str:
     keyword = clip(keyword, 50)
     guess = nearest(keyword, KEYWORDS)
     return f"a schema has the unknown keyword {keyword!r}, which checks nothing; did you mean {guess!r}?"
+
+
+def unused_replies(unused: list[StoredOutcome], new_calls: dict[int, str], *, script_ended: bool) -> str | None:
+    """`new_calls` has the label of each call that no earlier attempt had an outcome for, by seq."""
+    if not unused:
+        return None
+    # Up to the first difference both attempts number their calls alike, so that is where an unused one was.
+    first_unused = min(outcome.seq for outcome in unused)
+    differing = next((seq for seq in new_calls if seq >= first_unused), None)
+    if differing is None and not script_ended:
+        return None
+    count = f"{len(unused)} paid replies of earlier attempts were"
+    if len(unused) == 1:
+        count = "1 paid reply of an earlier attempt was"
+    seq = differing or next(iter(new_calls), None)
+    if seq is None:
+        return f"{count} not used: the script no longer makes those calls"
+    return (
+        f"{count} not used: the first call that differed is call {seq} ({one_line(new_calls[seq], 80)!r}). "
+        "If that is only because a failed call has now succeeded, keep_failures (--keep-failures) avoids it"
+    )

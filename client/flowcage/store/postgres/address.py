@@ -34,7 +34,8 @@ class Address:
 
     @classmethod
     def read(cls, url: str) -> Self:
-        if (found := _URL.fullmatch(url)) is None or "\0" in unquote(url):
+        found = _URL.fullmatch(url)
+        if found is None or "\0" in unquote(url):
             raise _malformed()
         scheme, user, _, place, query = found.groups("")
         options = [(unquote(option.partition("=")[0]), option) for option in query.split("&") if option]

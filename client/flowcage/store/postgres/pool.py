@@ -20,12 +20,12 @@ from psycopg.abc import PQGen
 from flowcage.store.postgres.address import Address
 
 T = TypeVar("T")
-# Longer than any wait for a lock.
-_SILENCE_SECONDS = 60
 
 
 class _Connection(psycopg.Connection[Any]):
-    """TCP cannot tell that a server is frozen, or that a pooler has none left."""
+    """Gives up on a silent server. TCP cannot tell that a server is frozen, or that a pooler has none left."""
+
+    silence_seconds: float = 60
 
     def wait(self, gen: PQGen[T], *arguments: Any, **keywords: Any) -> T:
         return super().wait(self._unless_silent(gen), *arguments, **keywords)
@@ -36,7 +36,7 @@ class _Connection(psycopg.Connection[Any]):
             while True:
                 if ready := (yield waiting_for):
                     heard_at = time.monotonic()
-                elif time.monotonic() > heard_at + _SILENCE_SECONDS:
+                elif time.monotonic() > heard_at + self.silence_seconds:
                     self.close()
                     raise psycopg.OperationalError("the server has stopped answering")
                 waiting_for = steps.send(ready)
@@ -46,41 +46,42 @@ class _Connection(psycopg.Connection[Any]):
 
 
 @dataclass
-class Line:
+class PooledConnection:
     """A place in the pool. It outlasts its connections, so its transactions can be numbered."""
 
     id: str = field(default_factory=lambda: secrets.token_hex(8))
     transactions: int = 0
     connection: psycopg.Connection[Any] | None = None
 
-    def hang_up(self) -> None:
+    def close(self) -> None:
         if self.connection is not None:
             self.connection.close()
             self.connection = None
 
 
 class Pool:
-    def __init__(self, address: Address, size: int) -> None:
+    def __init__(self, address: Address, size: int, silence_seconds: float) -> None:
         self.address = address
+        self._silence_seconds = silence_seconds
         self.has_connected = self.has_committed = False
         self.down_since: float | None = None
         self._places = threading.BoundedSemaphore(size)
         # By process id, since a forked child must leave its parent's connections alone.
-        self._idle: defaultdict[int, deque[Line]] = defaultdict(deque)
-        weakref.finalize(self, _hang_up, self._idle)
+        self._idle: defaultdict[int, deque[PooledConnection]] = defaultdict(deque)
+        weakref.finalize(self, _close_idle, self._idle)
 
     @contextmanager
-    def line(self) -> Iterator[Line]:
+    def borrow(self) -> Iterator[PooledConnection]:
         with self._places:
             idle = self._idle[os.getpid()]
             try:
-                line = idle.pop()
+                pooled = idle.pop()
             except IndexError:
-                line = Line()
+                pooled = PooledConnection()
             try:
-                yield line
+                yield pooled
             finally:
-                idle.append(line)
+                idle.append(pooled)
 
     def connect(self) -> psycopg.Connection[Any]:
         try:
@@ -91,15 +92,16 @@ class Pool:
         except psycopg.OperationalError:
             self.down_since = self.down_since or time.monotonic()
             raise
+        connection.silence_seconds = self._silence_seconds
         self.has_connected, self.down_since = True, None
         return connection
 
     def close(self) -> None:
         """Those that are in use stay open, and the pool may be used again."""
-        _hang_up(self._idle)
+        _close_idle(self._idle)
 
 
-def _hang_up(idle: defaultdict[int, deque[Line]]) -> None:
+def _close_idle(idle: defaultdict[int, deque[PooledConnection]]) -> None:
     with suppress(IndexError):
         while True:
-            idle[os.getpid()].pop().hang_up()
+            idle[os.getpid()].pop().close()

@@ -3,17 +3,21 @@
 import os
 import sqlite3
 import threading
-from collections.abc import Collection, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Collection
+from contextlib import closing
 from pathlib import Path
+from typing import TypeVar
 
-from flowcage.seam.text import well_formed
-from flowcage.store.base import Connection, Database, Hold, run_active
-from flowcage.store.sqlite import erasing, files, format1
-from flowcage.store.sqlite.faults import explained, store_failed
+from flowcage.seam.journal import run_active
+from flowcage.store.base import Connection, Database
+from flowcage.store.schema import VERSION
+from flowcage.store.sqlite import erasing, files
+from flowcage.store.sqlite.errors import cannot_write, explained, store_failed
 from flowcage.store.sqlite.files import SqliteConnection, transaction
 from flowcage.store.sqlite.flushing import Flusher
-from flowcage.store.sqlite.locks import RunLock, is_locked
+from flowcage.store.sqlite.locks import FileLock, is_locked, locked_runs
+
+T = TypeVar("T")
 
 
 class _Kept(threading.local):
@@ -22,83 +26,77 @@ class _Kept(threading.local):
     wanted = False
     connection: SqliteConnection | None = None
     file: os.stat_result
-    locks: list[RunLock]
+    locks: list[FileLock]
 
 
 class Sqlite(Database):
-    def __init__(self, path: Path) -> None:
+    poll_seconds = 0.1
+
+    def __init__(self, path: Path, lock_wait: float) -> None:
         self.name = str(path)
         self.locks = path.with_name(f"{path.name}-locks")
         self._path = path
+        self._lock_wait = lock_wait
         self._kept = _Kept()
         self._flusher = Flusher(path)
+        self._copy: tuple[object, SqliteConnection] | None = None
+        """For an old store that cannot be migrated in place: the state of its files, and a migrated copy."""
+        self._copy_lock = threading.RLock()
 
-    @contextmanager
-    def reading(self) -> Iterator[SqliteConnection]:
+    def read(self, work: Callable[[Connection], T]) -> T:
         with explained(self._path):
             if kept := self._kept_connection():
                 with transaction(kept, "DEFERRED"):
-                    yield kept
-            else:
-                with closing(self._open_to_read()) as connection, transaction(connection, "DEFERRED"):
-                    yield connection
+                    return work(kept)
+            connection, version = self._open_to_read()
+            with closing(connection):
+                if version < VERSION and not self._try_to_migrate(connection):
+                    with self._copy_lock:
+                        return work(self._migrated_copy(connection))
+                with transaction(connection, "DEFERRED"):
+                    return work(connection)
 
-    @contextmanager
-    def reading_to_copy(self) -> Iterator[SqliteConnection]:
-        with self.reading() as connection:
-            if files.format_of(connection, self._path) != 1:
-                yield connection
-                return
-            # A temporary copy is migrated, so that the earlier release can still open the file.
-            with closing(sqlite3.connect("", isolation_level=None, factory=SqliteConnection)) as scratch:
-                connection.backup(scratch)
-                format1.migrate(scratch, self._path, self.locks)
-                yield scratch
-
-    @contextmanager
-    def writing(self) -> Iterator[SqliteConnection]:
+    def write(self, work: Callable[[Connection], T]) -> T:
         with explained(self._path):
-            if self._kept.wanted:
-                if (kept := self._kept_connection()) is None:
-                    kept = self._open_to_write()
-                    self._kept.connection, self._kept.file = kept, self._path.stat()
-                with transaction(kept):
-                    yield kept
-                self._flusher.soon()
-            else:
+            if not self._kept.wanted:
                 with closing(self._open_to_write()) as connection:
                     with transaction(connection):
-                        yield connection
+                        result = work(connection)
                     self._flusher.now()
+                return result
+            kept = self._kept_connection()
+            if kept is None:
+                kept = self._open_to_write()
+                self._kept.connection, self._kept.file = kept, self._path.stat()
+            with transaction(kept):
+                result = work(kept)
+            self._flusher.soon()
+            return result
 
     def flush(self) -> None:
         with explained(self._path):
             self._flusher.now()
 
-    def hold(self, run_id: str, *, at_once: bool = False) -> RunLock:
+    def lock(self, run_id: str, *, at_once: bool = False) -> FileLock:
         with explained(self._path):
             if at_once and is_locked(self.locks, run_id):
                 raise run_active(run_id)
-            lock = RunLock(self.locks, run_id)
+            lock = FileLock(self.locks, run_id)
         if self._kept.wanted:
             self._kept.locks = [*(kept for kept in self._kept.locks if kept.held), lock]
         return lock
 
-    def held(self, connection: Connection, run_ids: Collection[str]) -> set[str]:
+    def locked(self, connection: Connection, run_ids: Collection[str]) -> set[str]:
         return {run_id for run_id in run_ids if is_locked(self.locks, run_id)}
 
-    def erase(self, run_id: str, hold: Hold) -> None:
+    def erase(self, run_id: str) -> None:
         with explained(self._path):
-            erasing.erase(self._path, run_id)
-            self._flusher.now()
-
-    def cancel_in_old_format(self, run_id: str, reason: str) -> bool:
-        with explained(self._path):
-            connection, version = files.connect(self._path)
-            with closing(connection):
-                if version == 1:
-                    connection.execute("UPDATE runs SET cancel_reason = ? WHERE id = ?", (well_formed(reason), run_id))
-        return version == 1
+            lock = self.lock(run_id)
+            try:
+                erasing.erase(self._path, self._lock_wait, run_id)
+                self._flusher.now()
+            finally:
+                lock.release()
 
     def keep_open(self) -> None:
         self._kept.wanted, self._kept.locks = True, []
@@ -122,27 +120,75 @@ class Sqlite(Database):
             self._disconnect()
         return kept.connection
 
-    def _open_to_read(self) -> SqliteConnection:
+    def _open_to_read(self) -> tuple[SqliteConnection, int]:
         if self._path.exists():
-            connection, version = files.connect_to_read(self._path)
-            if version == 1:
-                format1.show_as_today(connection)
+            connection, version = files.connect_to_read(self._path, self._lock_wait)
             if version != files.BLANK:
-                return connection
+                return connection, version
             connection.close()
-        return files.empty_store()
+        return files.empty_store(), VERSION
 
     def _open_to_write(self) -> SqliteConnection:
         files.touch(self._path)
-        connection, version = files.connect(self._path)
+        connection, version = files.connect(self._path, self._lock_wait)
         try:
             if version == files.BLANK:
                 files.set_up(connection, self._path)
-            elif version == 1:
-                format1.migrate(connection, self._path, self.locks)
-                erasing.shrink(connection)
+            elif version < VERSION:
+                self._migrate_in_place(connection)
             erasing.keep_reserve(self._path, connection)
         except BaseException:
             connection.close()
             raise
         return connection
+
+    def _try_to_migrate(self, connection: SqliteConnection) -> bool:
+        """Returns false if an earlier release is running a run in the file, or the file cannot be written."""
+        if locked_runs(self.locks) or self._has_current_copy():
+            return False
+        try:
+            self._migrate_in_place(connection)
+        except sqlite3.OperationalError as error:
+            if not cannot_write(error):
+                raise
+            return False
+        return True
+
+    def _migrate_in_place(self, connection: SqliteConnection) -> None:
+        from flowcage.store.migrations import still_in_use
+
+        # So that removing a run can give its space back.
+        connection.execute("PRAGMA auto_vacuum = INCREMENTAL")
+        with transaction(connection):
+            # Another process may have migrated it meanwhile.
+            if files.format_of(connection, self._path) == VERSION:
+                return
+            # A run that takes its lock after this look cannot write: its statements no longer fit the tables.
+            if live := locked_runs(self.locks):
+                raise still_in_use(str(self._path), live)
+            self._migrate(connection)
+        erasing.shrink(connection)
+
+    def _migrate(self, connection: SqliteConnection) -> None:
+        from flowcage.store.migrations import migrate
+
+        migrate(connection, files.format_of(connection, self._path))
+        connection.execute(f"PRAGMA user_version = {VERSION}")
+
+    def _migrated_copy(self, original: SqliteConnection) -> SqliteConnection:
+        """It is made again when the file has changed. SQLite keeps it in a temporary file that has no name."""
+        if self._copy is None or not self._has_current_copy():
+            state = self._state_of_files()
+            copy = sqlite3.connect("", isolation_level=None, factory=SqliteConnection, check_same_thread=False)
+            original.backup(copy)
+            with transaction(copy):
+                self._migrate(copy)
+            self._copy = state, copy
+        return self._copy[1]
+
+    def _has_current_copy(self) -> bool:
+        return self._copy is not None and self._copy[0] == self._state_of_files()
+
+    def _state_of_files(self) -> object:
+        found = [path.stat() for path in (self._path, Path(f"{self._path}-wal")) if path.exists()]
+        return [(each.st_size, each.st_mtime_ns) for each in found if each.st_size]

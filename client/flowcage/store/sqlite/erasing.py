@@ -10,9 +10,9 @@ import sqlite3
 from contextlib import closing, suppress
 from pathlib import Path
 
-from flowcage.store import schema
-from flowcage.store.sqlite import format1
-from flowcage.store.sqlite.faults import cannot_write
+from flowcage.store.log import delete_if_unused, objects_of, unused_objects
+from flowcage.store.schema import VERSION
+from flowcage.store.sqlite.errors import cannot_write
 from flowcage.store.sqlite.files import connect, transaction
 
 _RESERVE_BYTES = 6 << 20
@@ -23,72 +23,64 @@ _AT_ONCE = 16
 def keep_reserve(path: Path, connection: sqlite3.Connection) -> None:
     with suppress(OSError):
         size = _size(_reserve(path))
-        if (wanted := min(_RESERVE_BYTES, (shutil.disk_usage(path).free + size) // 8)) > size:
+        wanted = min(_RESERVE_BYTES, (shutil.disk_usage(path).free + size) // 8)
+        if wanted > size:
             with open(_reserve(path), "ab", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
                 file.write(bytes(wanted - size))
     pages = _size(_reserve(path)) * 2 // 3 // _PAGE_BYTES
     connection.execute(f"PRAGMA wal_autocheckpoint = {max(1, pages)}")
 
 
-def erase(path: Path, run_id: str) -> None:
-    for way in (_at_once, _in_steps, _without_a_log):
-        try:
-            way(path, run_id)
-            return
-        except sqlite3.OperationalError as error:
-            if not cannot_write(error) or way is _without_a_log:
-                raise
+def erase(path: Path, patience: float, run_id: str) -> None:
+    try:
+        _at_once(path, patience, run_id)
+    except sqlite3.OperationalError as error:
+        if not cannot_write(error):
+            raise
+        _in_steps(path, patience, run_id)
 
 
-def _at_once(path: Path, run_id: str) -> None:
-    connection, version = connect(path)
+def _at_once(path: Path, patience: float, run_id: str) -> None:
+    connection, version = connect(path, patience)
     with closing(connection):
         with transaction(connection):
-            _delete(connection, version, run_id)
+            digests = objects_of(connection, run_id) if version == VERSION else []
+            _delete_rows(connection, run_id)
+            delete_if_unused(connection, digests)
         shrink(connection)
 
 
-def _in_steps(path: Path, run_id: str) -> None:
-    """The run's own row goes last, so a removal that is cut short can be repeated."""
+def _in_steps(path: Path, patience: float, run_id: str) -> None:
+    """The run's own row and its attempts go last, so a removal that is cut short can be repeated."""
     _reserve(path).unlink(missing_ok=True)
-    connection, version = connect(path)
+    connection, version = connect(path, patience)
     with closing(connection):
         _empty_log_if_it_fits(connection, path)
         # Overwriting whole pages would take as much room as the run has.
         connection.execute("PRAGMA secure_delete = FAST")
-        for table in _parts(version):
+        for table in sorted(_parts_of_a_run(connection) - {"attempts"}):
             key = ", ".join(row[1] for row in connection.execute(f"PRAGMA table_info({table})").fetchall() if row[5])
             some = f"DELETE FROM {table} WHERE ({key}) IN (SELECT {key} FROM {table} WHERE run_id = ? LIMIT ?)"
             while connection.execute(some, (run_id, _AT_ONCE * _AT_ONCE)).rowcount:
                 _empty_log_if_it_fits(connection, path)
+        for digest in unused_objects(connection) if version == VERSION else ():
+            delete_if_unused(connection, [digest])
+            _empty_log_if_it_fits(connection, path)
         with transaction(connection):
-            _delete(connection, version, run_id)
+            _delete_rows(connection, run_id)
         shrink(connection)
 
 
-def _without_a_log(path: Path, run_id: str) -> None:
-    """The last resort, with no reserve and not one block free. A kill during this commit could damage the file."""
-    connection, version = connect(path, exclusive=True)
-    with closing(connection):
-        connection.execute("PRAGMA journal_mode = MEMORY")
-        try:
-            with transaction(connection):
-                _delete(connection, version, run_id)
-            shrink(connection)
-        finally:
-            connection.execute("PRAGMA journal_mode = WAL")
+def _parts_of_a_run(connection: sqlite3.Connection) -> set[str]:
+    """The file is asked, since an old store on a full disk cannot be migrated until some runs are removed."""
+    query = "SELECT each.name FROM sqlite_master AS each, pragma_table_info(each.name) AS its WHERE its.name = 'run_id'"
+    return {name for (name,) in connection.execute(query) if name.isidentifier()}
 
 
-def _parts(version: int) -> tuple[str, ...]:
-    return format1.PARTS_OF_A_RUN if version == 1 else schema.PARTS_OF_A_RUN
-
-
-def _delete(connection: sqlite3.Connection, version: int, run_id: str) -> None:
-    for table in _parts(version):
+def _delete_rows(connection: sqlite3.Connection, run_id: str) -> None:
+    for table in _parts_of_a_run(connection):
         connection.execute(f"DELETE FROM {table} WHERE run_id = ?", (run_id,))
     connection.execute("DELETE FROM runs WHERE id = ?", (run_id,))
-    if version != 1:
-        connection.execute(schema.UNUSED_BASES)
 
 
 def shrink(connection: sqlite3.Connection) -> None:

@@ -8,14 +8,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from flowcage.store.schema import INDEXES, TABLES, VERSION
-from flowcage.store.sqlite.faults import cannot_write, store_failed
+from flowcage.store.schema import VERSION, create_tables
+from flowcage.store.sqlite.errors import cannot_write, store_failed
 
 BLANK = 0
 _APPLICATION_ID = int.from_bytes(b"flcg")
-_BUSY_SECONDS = 30
 # Their rows are short, so one tree serves as both the table and its key.
-_WITHOUT_ROWID = ("deliveries", "readings", "spend", "timers", "refusals", "scopes")
+_WITHOUT_ROWID = ("spend", "scopes")
 # Closing a file drops this process's locks on it, so no thread may open the store while another is creating it.
 _creating = threading.Lock()
 
@@ -28,6 +27,9 @@ class SqliteConnection(sqlite3.Connection):
         with self.blobopen(table, column, row) as blob:
             blob.write(data)
 
+    def create_table(self, name: str, columns: str) -> None:
+        self.execute(f"CREATE TABLE {name} ({columns}) {'WITHOUT ROWID' * (name in _WITHOUT_ROWID)}")
+
 
 @contextmanager
 def transaction(connection: sqlite3.Connection, kind: str = "IMMEDIATE") -> Iterator[None]:
@@ -36,13 +38,13 @@ def transaction(connection: sqlite3.Connection, kind: str = "IMMEDIATE") -> Iter
         yield
 
 
-def connect(path: Path, options: str = "mode=rw", *, exclusive: bool = False) -> tuple[SqliteConnection, int]:
-    """A connection and the file's format. Raises for a file that we must not touch."""
+def connect(
+    path: Path, patience: float, options: str = "mode=rw", *, exclusive: bool = False
+) -> tuple[SqliteConnection, int]:
+    """A connection that waits `patience` seconds for a lock, and the file's format. Raises for a foreign file."""
     uri = f"{path.as_uri()}?{options}"
     with _creating:
-        connection = sqlite3.connect(
-            uri, timeout=_BUSY_SECONDS, uri=True, isolation_level=None, factory=SqliteConnection
-        )
+        connection = sqlite3.connect(uri, timeout=patience, uri=True, isolation_level=None, factory=SqliteConnection)
     try:
         if exclusive:
             # Then the index of the write-ahead log stays in memory, and needs no file.
@@ -58,16 +60,16 @@ def connect(path: Path, options: str = "mode=rw", *, exclusive: bool = False) ->
     return connection, version
 
 
-def connect_to_read(path: Path) -> tuple[SqliteConnection, int]:
+def connect_to_read(path: Path, patience: float) -> tuple[SqliteConnection, int]:
     try:
-        return connect(path)
+        return connect(path, patience)
     except sqlite3.OperationalError as error:
         if not cannot_write(error):
             raise
     # There is no room or no right to make the side files. Any live writer would have made them, so no lock is needed.
     if Path(f"{path}-wal").exists():
-        return connect(path, "mode=ro&vfs=unix-none", exclusive=True)
-    return connect(path, "immutable=1")
+        return connect(path, patience, "mode=ro&vfs=unix-none", exclusive=True)
+    return connect(path, patience, "immutable=1")
 
 
 def format_of(connection: sqlite3.Connection, path: Path) -> int:
@@ -90,7 +92,7 @@ def touch(path: Path) -> None:
         path.touch(0o600, exist_ok=False)
 
 
-def set_up(connection: sqlite3.Connection, path: Path) -> None:
+def set_up(connection: SqliteConnection, path: Path) -> None:
     # Somebody else may have made the empty file.
     path.chmod(0o600)
     # Changing the journal mode does not wait for a lock, and other processes may be creating the store too.
@@ -106,20 +108,17 @@ def set_up(connection: sqlite3.Connection, path: Path) -> None:
             time.sleep(0.02)
     with transaction(connection):
         if format_of(connection, path) == BLANK:
-            create_tables(connection)
+            _create(connection)
 
 
 def empty_store() -> SqliteConnection:
     """What is read in place of a store that does not exist yet."""
     empty = sqlite3.connect(":memory:", isolation_level=None, factory=SqliteConnection)
-    create_tables(empty)
+    _create(empty)
     return empty
 
 
-def create_tables(connection: sqlite3.Connection) -> None:
-    for name, columns in TABLES.items():
-        connection.execute(f"CREATE TABLE main.{name} ({columns}) {'WITHOUT ROWID' * (name in _WITHOUT_ROWID)}")
-    for statement in INDEXES:
-        connection.execute(statement)
+def _create(connection: SqliteConnection) -> None:
+    create_tables(connection)
     connection.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
     connection.execute(f"PRAGMA user_version = {VERSION}")

@@ -6,14 +6,15 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from flowcage.store.base import Connection, run_active
+from flowcage.seam.journal import run_active
+from flowcage.store.base import Connection
 
 # Someone who only asks whether a run is live holds its lock for an instant.
 _TRIES = 10
 _PAUSE_SECONDS = 0.02
 
 
-class RunLock:
+class FileLock:
     lapsed = False
 
     def __init__(self, folder: Path, run_id: str) -> None:

@@ -1,4 +1,4 @@
-"""The checks made before a run begins, in the contract's order."""
+"""Has a sandbox parse a script, and reads the script's meta."""
 
 import asyncio
 from pathlib import PurePath
@@ -11,10 +11,8 @@ from flowcage.seam.dialects import select_dialect
 from flowcage.seam.errors import ErrorCode, WorkflowError
 from flowcage.seam.limits import Limits, stall_seconds
 from flowcage.seam.meta import Meta, parse_meta, with_named_phases
-from flowcage.seam.providers import ProviderLike
 from flowcage.seam.results import CheckResult
-from flowcage.seam.scope import Scope
-from flowcage.seam.spec import Plan, check_numbers
+from flowcage.seam.spec import Plan
 from flowcage.seam.text import clip
 from flowcage.wire import messages as m
 from flowcage.wire.messages import violation
@@ -83,9 +81,3 @@ async def _prepare(session: Session, plan: Plan, limits: Limits) -> bytes:
         placed = message.startswith(f"{_filename(plan)}:")
         raise WorkflowError(answer.code, message, filename=_filename(plan) if placed else None)
     return answer.header
-
-
-def check_allowances(plan: Plan, limits: Limits, provider: ProviderLike, scope: Scope) -> None:
-    check_numbers(plan, limits)
-    if (plan.max_cost or scope.max_cost) and (check_prices := getattr(provider, "check_prices", None)):
-        check_prices()

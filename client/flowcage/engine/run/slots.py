@@ -1,34 +1,13 @@
-"""Decides which scope's run starts next, and within a run, which call."""
+"""Decides which of a run's calls starts next."""
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from itertools import count
 
 from flowcage.seam.events import SuspensionReason
-from flowcage.seam.limits import Limits, slot_count
 
 Start = Callable[[], None]
-
-
-class Scheduler:
-    def __init__(self) -> None:
-        self._turns = count(1)
-        self._last_turn: dict[str | None, int] = {}
-
-    def queue(self, limits: Limits) -> "SlotQueue":
-        """The slots of one run."""
-        return SlotQueue(slot_count(limits), limits.max_queued_bytes)
-
-    def next_scope(self, waiting: Collection[str | None], running: Mapping[str | None, int]) -> str | None:
-        """Whose run gets a free sandbox: the scope with the fewest, and of those the one that has waited longest."""
-        scope = min(waiting, key=lambda name: (running[name], self._last_turn.get(name, 0)))
-        self._last_turn[scope] = next(self._turns)
-        return scope
-
-    def forget_all_but(self, waiting: Collection[str | None]) -> None:
-        self._last_turn = {name: turn for name, turn in self._last_turn.items() if name in waiting}
 
 
 class SlotQueue:
@@ -77,7 +56,7 @@ class SlotQueue:
 
     @contextmanager
     def counting(self) -> Iterator[None]:
-        """Nothing starts until the block has ended well."""
+        """Nothing starts during the block, nor afterwards if it raises."""
         self._counting = True
         yield
         self._counting = False
@@ -88,7 +67,8 @@ class SlotQueue:
         self._ordinary.clear()
 
     def _fill(self) -> None:
-        while not (self._counting or self.holds) and (line := self._urgent or self._ordinary):
+        while (self._urgent or self._ordinary) and not (self._counting or self.holds):
+            line = self._urgent or self._ordinary
             # One call always fits, so that max_value_bytes alone decides how long a prompt may be.
             if self.running and (self.running >= self._slots or line[0][1] > self._room):
                 return

@@ -1,0 +1,272 @@
+"""From a script, or a stored run, to a `LiveRun`. A start that fails leaves no run, event or sandbox behind."""
+
+import asyncio
+import dataclasses
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import anyio
+
+from flowcage.engine.listeners import Listeners
+from flowcage.engine.measures import Measures
+from flowcage.engine.parsing import check_script
+from flowcage.engine.pool import Pool, closed_too_soon
+from flowcage.engine.provider_choice import NotOurs, choose_provider, identity_of, require_the_same_flags
+from flowcage.engine.run.live import LiveRun, RunState
+from flowcage.engine.run.setup import Setup
+from flowcage.project.links import is_home
+from flowcage.seam.clock import Clock
+from flowcage.seam.errors import ErrorCode, WorkflowError, describe, invalid, misconfigured, unavailable
+from flowcage.seam.journal import Journal
+from flowcage.seam.limits import Limits
+from flowcage.seam.providers import as_provider
+from flowcage.seam.results import CheckResult, cancelled_message
+from flowcage.seam.scope import Scope, Scopes
+from flowcage.seam.spec import Launch, Plan, Reuse, RunSpec, check_numbers, make_plan
+from flowcage.seam.text import one_line
+from flowcage.wire.session import Session
+
+if TYPE_CHECKING:
+    from flowcage.store.journal import StoredJournal
+    from flowcage.store.lease import StoredAttempt
+
+_LOOKUP_SECONDS = 30
+
+
+class Tenants:
+    """The settings for each run: its scope's, or else the engine's own."""
+
+    def __init__(self, own: Scope, scopes: Scopes | None) -> None:
+        self.own = own
+        self.scopes = scopes
+
+    async def find(self, name: str | None) -> Scope:
+        if name is None or self.scopes is None:
+            return self.own
+        try:
+            async with asyncio.timeout(_LOOKUP_SECONDS):
+                scope = await self.scopes(name)
+        except LookupError:
+            scope = None
+        except Exception as error:
+            raise unavailable(f"could not look up the scope {one_line(name, 80)!r}: {describe(error)}") from error
+        if scope is None:
+            raise invalid(f"there is no scope {one_line(name, 80)!r}")
+        if not isinstance(scope, Scope):
+            raise misconfigured(f"the function in Engine(scopes=...) must give a Scope, not {type(scope).__name__}")
+        return dataclasses.replace(scope, limits=scope.limits or self.own.limits)
+
+    def project_of(self, scope: Scope, *, is_a_tenants: bool) -> Path | None:
+        # An engine's project is the home folder whenever the service happens to be started there.
+        if scope.project is None or (is_a_tenants and scope is self.own and is_home(Path(scope.project))):
+            return None
+        return Path(scope.project).resolve()
+
+
+class Starter:
+    """`launch` is how this engine was set up, if its store was told."""
+
+    def __init__(
+        self,
+        pool: Pool,
+        tenants: Tenants,
+        listeners: Listeners,
+        measures: Measures,
+        clock: Clock,
+        launch: Launch | None,
+    ) -> None:
+        self.runs: set[LiveRun] = set()
+        self.tenants = tenants
+        self.listeners = listeners
+        self.closed = False
+        self._pool = pool
+        self._measures = measures
+        self._clock = clock
+        self._launch = launch
+        measures.runs_here = lambda run_id: any(run.id == run_id and run.state < RunState.DONE for run in self.runs)
+
+    async def check(self, script: str, options: Mapping[str, Any]) -> CheckResult:
+        limits = _limits(self.tenants.own)
+        session, checked = await self._parse_in_sandbox(make_plan(Plan(), script, options, limits), limits)
+        session.close()
+        return checked
+
+    async def start(self, journal: Journal, scope_name: str | None, script: str, options: Mapping[str, Any]) -> LiveRun:
+        scope = await self.tenants.find(scope_name)
+        plan = make_plan(Plan(), script, options, _limits(scope))
+        spec = self._for_new_attempt(RunSpec(plan, launch=self._launch or Launch(), scope=scope_name), scope)
+        async with self._withdrawn_on_failure(journal):
+            await journal.create()
+            return await self._begin(journal, spec, scope, options.get("parent"))
+
+    async def resume(self, journal: "StoredJournal", run_id: str, options: Mapping[str, Any]) -> LiveRun:
+        changes = dict(options)
+        reuse = Reuse(**{name: bool(changes.pop(name, False)) for name in ("rerun_dependents", "keep_failures")})
+        may_change_provider = changes.get("subagent_provider") is not None
+        async with self._withdrawn_on_failure(journal):
+            last = await journal.reopen(run_id)
+            scope = await self.tenants.find(last.spec.scope)
+            plan = make_plan(last.spec.plan, changes.pop("script", last.spec.plan.script), changes, _limits(scope))
+            _refuse_another_folder(journal, plan, scope)
+            spec = RunSpec(plan, reuse, self._launch or last.spec.launch, last.spec.scope)
+            spec = self._for_new_attempt(spec, scope)
+            return await self._begin(journal, spec, scope, options.get("parent"), last, may_change_provider)
+
+    async def take_up(self, journal: Journal, last: "StoredAttempt", parent: Any) -> LiveRun:
+        """Begin a queued run, or continue one. Raises `NotOurs` if it needs another engine's settings."""
+        scope = await self.tenants.find(last.spec.scope)
+        plan = make_plan(last.spec.plan, last.spec.plan.script, {}, _limits(scope))
+        spec = dataclasses.replace(last.spec, plan=plan)
+        if journal.history.progress.started_at is None:
+            spec = self._for_new_attempt(spec, scope)
+        else:
+            self._require_scopes(plan)
+            _require_what_it_began_with(journal, plan, scope)
+        return await self._begin(journal, spec, scope, parent, last)
+
+    def _for_new_attempt(self, spec: RunSpec, scope: Scope) -> RunSpec:
+        """Notes what of this engine the attempt will need whenever it is continued."""
+        self._require_scopes(spec.plan)
+        needs_scope = spec.scope is not None and self.tenants.scopes is not None
+        plan = dataclasses.replace(spec.plan, folder=_folder(scope), needs_scope=needs_scope)
+        return dataclasses.replace(spec, plan=plan)
+
+    def _require_scopes(self, plan: Plan) -> None:
+        if plan.needs_scope and self.tenants.scopes is None:
+            raise NotOurs("the run belongs to a scope with settings of its own, so it needs Engine(scopes=...)")
+
+    async def _begin(
+        self,
+        journal: Journal,
+        spec: RunSpec,
+        scope: Scope,
+        parent: Any,
+        last: "StoredAttempt | None" = None,
+        may_change_provider: bool = False,
+    ) -> LiveRun:
+        """`last` is the latest attempt of a stored run."""
+        limits, plan = _limits(scope), spec.plan
+        if last is not None and not may_change_provider:
+            self._require_the_same_provider(plan, scope, last)
+        if journal.history.has_base and scope.workspace is None:
+            raise NotOurs(
+                f"run {journal.run_id} worked in a private workspace, so it needs one to go on: "
+                "Engine(workspace=...), or --workspace DIR with --shell or --shell-image"
+            )
+        snapshots = await journal.read_snapshots()
+
+        with anyio.CancelScope() as waiting:
+            # A resume may wait long for a sandbox, and whoever cancels the run meanwhile means this attempt.
+            journal.cancel_requested.add_done_callback(lambda _: waiting.cancel())
+            session, checked = await self._parse_in_sandbox(plan, limits)
+        if waiting.cancelled_caught:
+            raise WorkflowError(ErrorCode.CANCELLED, cancelled_message(journal.cancel_requested.result()))
+
+        async with _removed_on_failure(session, limits):
+            name = choose_provider(plan, scope.providers, may_change=may_change_provider)
+            provider = as_provider(scope.providers[name])
+            check_numbers(plan, limits)
+            if plan.max_cost or scope.max_cost:
+                provider.check_prices()
+            spec = dataclasses.replace(spec, plan=dataclasses.replace(plan, provider=identity_of(name, provider)))
+            await journal.begin(spec, checked.meta, scope.max_concurrent_runs)
+            if self.closed:
+                raise closed_too_soon()
+            if last is not None and last.unknown_settings:
+                note = f"a later release stored settings that this one ignores: {', '.join(last.unknown_settings)}"
+                checked = checked.model_copy(update={"warnings": (*checked.warnings, note)})
+            is_a_tenants = spec.scope is not None and bool(self.tenants.scopes or (last and last.was_submitted))
+            setup = Setup(
+                spec=spec,
+                checked=checked,
+                journal=journal,
+                default_provider=provider,
+                parent=parent,
+                limits=limits,
+                clock=self._clock,
+                measures=self._measures,
+                project=self.tenants.project_of(scope, is_a_tenants=is_a_tenants),
+                workspace=scope.workspace,
+                scope_max_cost=scope.max_cost,
+                is_a_tenants=is_a_tenants,
+            )
+            run = LiveRun.create(setup, session, self.listeners, snapshots)
+        self.runs.add(run)
+        run.task.add_done_callback(lambda _: self.runs.discard(run))
+        return run
+
+    def _require_the_same_provider(self, plan: Plan, scope: Scope, last: "StoredAttempt") -> None:
+        """Raises `NotOurs` before a sandbox is spent on the run."""
+        ours, theirs = self._launch, last.spec.launch
+        if plan.provider is not None:
+            choose_provider(plan, scope.providers)
+        elif not last.was_submitted and ours is not None and ours.launcher == theirs.launcher == "cli":
+            require_the_same_flags(theirs.settings, ours.settings)
+
+    @asynccontextmanager
+    async def _withdrawn_on_failure(self, journal: Journal) -> AsyncIterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            withdrawn = journal.withdraw()
+            if isinstance(error, WorkflowError):
+                await asyncio.wait([withdrawn], timeout=_limits(self.tenants.own).dispose_grace_ms / 1000)
+            raise
+
+    async def _parse_in_sandbox(self, plan: Plan, limits: Limits) -> tuple[Session, CheckResult]:
+        # Each sandbox that was waiting may have died unnoticed. No script has run in it, so the next takes its place.
+        spares = self._pool.ready
+        while True:
+            if self.closed:
+                raise closed_too_soon()
+            session = await self._pool.take(limits)
+            try:
+                async with _removed_on_failure(session, limits):
+                    return session, await check_script(session, plan, limits)
+            except WorkflowError as error:
+                if error.code != ErrorCode.SANDBOX_DIED or not spares:
+                    raise
+                spares -= 1
+
+
+@asynccontextmanager
+async def _removed_on_failure(session: Session, limits: Limits) -> AsyncIterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        session.close()
+        if isinstance(error, WorkflowError):
+            await asyncio.wait([session.removed], timeout=limits.dispose_grace_ms / 1000)
+        raise
+
+
+def _require_what_it_began_with(journal: Journal, plan: Plan, scope: Scope) -> None:
+    if _folder(scope) != plan.folder and not journal.history.has_base:
+        # Otherwise its children might get the host's own shell, or somebody else's files.
+        began = f"a workspace of {plan.folder}" if plan.folder else "no workspace"
+        raise NotOurs(f"run {journal.run_id} began with {began}, and can go on only with the same")
+    if plan.provider is None and plan.subagent_provider not in (None, *scope.providers):
+        raise NotOurs(f"run {journal.run_id} began with the provider {plan.subagent_provider!r}, and needs it")
+
+
+def _refuse_another_folder(journal: Journal, plan: Plan, scope: Scope) -> None:
+    """A resume works on the stored files. Only a folder that has moved may be named anew."""
+    if not journal.history.has_base or plan.folder is None or scope.workspace is None:
+        return
+    began = Path(plan.folder)
+    if began.is_dir() and began.resolve() != scope.workspace.folder.resolve():
+        raise invalid(
+            f"run {journal.run_id} works on its stored copy of {began}, so a resume cannot move it to "
+            f"{scope.workspace.folder}: give the same workspace, or start a new run"
+        )
+
+
+def _limits(scope: Scope) -> Limits:
+    assert scope.limits is not None
+    return scope.limits
+
+
+def _folder(scope: Scope) -> str | None:
+    return str(scope.workspace.folder) if scope.workspace else None
