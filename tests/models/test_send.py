@@ -10,7 +10,7 @@ import pytest
 from flowcage import Usage
 from flowcage.models.account import Account
 from flowcage.models.catalog import connect, find_endpoints
-from flowcage.models.errors import Fault, classify
+from flowcage.models.errors import RequestError, classify
 from flowcage.models.output_limit import OutputLimit
 from flowcage.models.receipts import read_into_receipt
 from flowcage.models.send import send
@@ -73,6 +73,6 @@ async def test_it_is_reserved_retried_and_settled():
 async def test_it_is_free_if_no_connection_is_made():
     with socket.socket() as unheard:
         unheard.bind(("127.0.0.1", 0))
-        with pytest.raises(Fault, match="unreachable"):
+        with pytest.raises(RequestError, match="unreachable"):
             await send_to(f"http://127.0.0.1:{unheard.getsockname()[1]}/v1", meter := Reservations())
     assert list(meter.settled.values()) == [(Usage(), None)] * 3

@@ -33,15 +33,15 @@ Cause = Literal[
 ]
 
 
-class Fault(Exception):
+class RequestError(Exception):
     """`said` is the server's own account, and may quote a key. `text` is what the model had written."""
 
     def __init__(
-        self, cause: Cause, said: str, *, text: str = "", retry_after: float | None = None, is_refusal: bool = False
+        self, cause: Cause, message: str, *, text: str = "", retry_after: float | None = None, is_refusal: bool = False
     ) -> None:
         super().__init__(cause)
         self.cause = cause
-        self.said = said
+        self.message = message
         self.text = text
         self.retry_after = retry_after
         self.is_refusal = is_refusal
@@ -126,26 +126,26 @@ def status_of(error: Mapping[str, Any]) -> int | None:
     return next(stated, None) or next((_STATUS_OF_CODE[code] for code in codes if code in _STATUS_OF_CODE), None)
 
 
-def fault_of(error: BaseException, sent: Mapping[str, Any] | None = None) -> Fault:
+def classify_exception(error: BaseException, sent: Mapping[str, Any] | None = None) -> RequestError:
     """`sent` is the error object as the server sent it, of which a library may keep only a part.
 
     A library that meets a reply of the wrong shape raises anything at all.
     """
     if isinstance(error, BaseExceptionGroup):
         # A `FallbackModel` raises the errors of all its models together.
-        fault = fault_of(unwrap(error))
-        fault.is_refusal = all(fault_of(each).is_refusal for each in error.exceptions)
+        fault = classify_exception(unwrap(error))
+        fault.is_refusal = all(classify_exception(each).is_refusal for each in error.exceptions)
         return fault
     if isinstance(error, httpx2.TransportError):
         is_unsent = isinstance(error, httpx2.ConnectError | httpx2.ConnectTimeout)
-        return Fault("unreachable" if is_unsent else "outage", describe(error), is_refusal=is_unsent)
+        return RequestError("unreachable" if is_unsent else "outage", describe(error), is_refusal=is_unsent)
     cause: Cause = next((found for kind, found in _CLASSES if isinstance(error, kind)), "unreadable")
     if not isinstance(error, errors.ModelAPIError):
-        return Fault(cause, describe(error), is_refusal=isinstance(error, errors.UserError))
+        return RequestError(cause, describe(error), is_refusal=isinstance(error, errors.UserError))
     status = error.status_code if isinstance(error, errors.ModelHTTPError) else None
     if isinstance(error, errors.ModelConnectionError) and status is None:
         cause = "unreachable" if error.phase == "connect" else cause
-        return Fault(cause, _innermost_message(error), is_refusal=cause == "unreachable")
+        return RequestError(cause, _innermost_message(error), is_refusal=cause == "unreachable")
     if cause == "unreadable" and error.in_stream:
         cause = "outage"
     body = sent or (error.body.get("error", error.body) if isinstance(error.body, dict) else error.body)
@@ -161,7 +161,7 @@ def classify(
     *,
     codes: str = "",
     retry_after: float | None = None,
-) -> Fault:
+) -> RequestError:
     """The fault that a server's error object stands for. `cause` is the best guess so far."""
     said = _message(error, status)
     status = status or status_of(error)
@@ -193,7 +193,7 @@ def classify(
     is_refusal = status in REFUSING_STATUSES if status else cause in ("quota", "rate_limit", "too_long")
     written = error.get("failed_generation")
     text = written if isinstance(written, str) else ""
-    return Fault(cause, said, text=text, retry_after=retry_after, is_refusal=is_refusal and cause != "garbled")
+    return RequestError(cause, said, text=text, retry_after=retry_after, is_refusal=is_refusal and cause != "garbled")
 
 
 def _retry_after(error: errors.ModelAPIError) -> float | None:

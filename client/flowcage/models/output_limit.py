@@ -7,7 +7,7 @@ server refuses it.
 import re
 
 from flowcage.models.clients import ModelClient
-from flowcage.models.errors import Fault
+from flowcage.models.errors import RequestError
 from flowcage.seam.agents import Effort
 
 _FIRST = 8192
@@ -92,17 +92,17 @@ class OutputLimit:
             self._usual = min(self._maximum, 4 * limit)
         self._least = max(self._least, 2 * limit)
 
-    def adapt(self, fault: Fault, limit: int, output_tokens: int | None, *, has_ceiling: bool) -> bool:
+    def adapt(self, error: RequestError, limit: int, output_tokens: int | None, *, has_ceiling: bool) -> bool:
         """After a request with `limit` has failed: whether another is worth a try. Each try narrows the range."""
-        if fault.cause == "cut_off":
+        if error.cause == "cut_off":
             return self._raise(limit, limit if output_tokens is None else output_tokens)
-        said = fault.said[:2000].lower()
+        said = error.message[:2000].lower()
         if _TOO_LOW.search(said):
             self._least = max(self._least, 2 * limit)
             return limit < self.most
-        # A refusal is free, so one that does not say whether the limit is at fault is put to the test.
-        is_vague = self.is_suspect if fault.cause == "rejected" else not _ABOUT_THE_INPUT.search(said)
-        is_about_size = fault.cause in ("rejected", "too_long") and (
+        # A refusal is free, so one that does not say whether the limit is at error is put to the test.
+        is_vague = self.is_suspect if error.cause == "rejected" else not _ABOUT_THE_INPUT.search(said)
+        is_about_size = error.cause in ("rejected", "too_long") and (
             _ABOUT_THE_LIMIT.search(said) or (has_ceiling and is_vague)
         )
         if self._is_ours and is_about_size and not REFUSES_THE_NAME.search(said):
@@ -110,7 +110,7 @@ class OutputLimit:
                 return True
             if self._cut_off_at:
                 # The prompt fits, and the reply does not. That is what a request with no limit would have found.
-                fault.cause = "cut_off"
+                error.cause = "cut_off"
         return False
 
     def _raise(self, limit: int, written: int) -> bool:

@@ -23,7 +23,7 @@ from flowcage.seam.spending import Usage
 _MILLION = 1_000_000
 # Some vendors charge more at certain hours, and a request may begin just before one.
 _HOURS_AHEAD = 24
-_STAND_INS_REMEMBERED = 256
+_SUBSTITUTES_REMEMBERED = 256
 _OPTIONS_REMEMBERED = 16
 _CLOSED_MODELS = ("claude-", "gemini-", "gpt-4", "gpt-5", "gpt-6", "grok-")
 # An account's settings can make one of these the tier of a request that names none.
@@ -42,7 +42,7 @@ Options = Mapping[str, str]
 
 
 @dataclass(frozen=True, eq=False)
-class Tariff:
+class PriceList:
     """One model's prices."""
 
     model: ModelInfo | ModelPrice
@@ -54,13 +54,13 @@ class Tariff:
             # The server's counts contradict each other.
             return None
 
-    def dearest(self, input_tokens: int, possible: Iterable[Options]) -> tuple[float, float]:
+    def upper_bound(self, input_tokens: int, possible: Iterable[Options]) -> tuple[float, float]:
         """The most that this much input can cost, and then one token of output."""
         now = datetime.now(UTC)
         times = [now + timedelta(hours=hours) for hours in range(_HOURS_AHEAD + 1)]
-        return _dearest_of([self._dearest_under(options, times, input_tokens) for options in possible])
+        return _highest_of([self._upper_bound_under(options, times, input_tokens) for options in possible])
 
-    def _dearest_under(self, options: Options, times: list[datetime], input_tokens: int) -> tuple[float, float]:
+    def _upper_bound_under(self, options: Options, times: list[datetime], input_tokens: int) -> tuple[float, float]:
         sheets = [vars(self._at(when, options)) for when in times]
         # Most prices are the same all day.
         sheets = [sheet for sheet, _ in groupby(sheets)]
@@ -81,7 +81,7 @@ class Tariff:
         return _US_ONLY if is_claude and options.get("inference_geo") == "us" else 1
 
 
-def _dearest_of(bounds: list[tuple[float, float]]) -> tuple[float, float]:
+def _highest_of(bounds: list[tuple[float, float]]) -> tuple[float, float]:
     return max(cost for cost, _ in bounds), max(price for _, price in bounds)
 
 
@@ -91,12 +91,12 @@ def _highest(price: Decimal | TieredPrices | None, input_tokens: int) -> float:
     return float(price or 0)
 
 
-def _own(price: Price) -> Tariff:
+def _own(price: Price) -> PriceList:
     rates = {f"{name}_mtok": Decimal(str(rate)) for name, rate in price if rate is not None}
-    return Tariff(ModelPrice(**rates))
+    return PriceList(ModelPrice(**rates))
 
 
-def _listed(name: str, vendor: str, url: str | None) -> Tariff | None:
+def _listed(name: str, vendor: str, url: str | None) -> PriceList | None:
     """The address counts first, since many vendors are reached as an OpenAI-compatible server."""
     # Only their makers serve these, so a proxy's price is theirs. An open model at another address may be free.
     by_name = [(None, None)] if name.startswith(_CLOSED_MODELS) else []
@@ -106,7 +106,7 @@ def _listed(name: str, vendor: str, url: str | None) -> Tariff | None:
             # The list also has models for which it knows no price, and would make those free.
             rates = vars(model.get_prices(datetime.now(UTC)))
             if rates.get("input_mtok") is not None and rates.get("output_mtok") is not None:
-                return Tariff(model)
+                return PriceList(model)
     return None
 
 
@@ -135,7 +135,7 @@ class Pricing:
         self._client = client
         self._given = {name: _own(price) for name, price in settings.checked_prices().items()}
         configured = {name for endpoint in endpoints.values() for name in names_of(endpoint, endpoints)}
-        self._stand_ins = {name: tariff for name, tariff in self._given.items() if name not in configured}
+        self._substitutes = {name: price_list for name, price_list in self._given.items() if name not in configured}
         """What the host has said may answer instead, and what has."""
         self._options = _priced_options(client.fixed_settings)
         self._possible = _possible_options(self._options, client)
@@ -145,7 +145,7 @@ class Pricing:
         self._may_be_gateway = endpoint.is_elsewhere and "/" in endpoint.name
         """Gateways name models as `vendor/model`. The first reply shows whether this one charges its own price."""
         self._overrun, self._overrun_until = 0.0, 0.0
-        self._asked: dict[str, Tariff | None] = {}
+        self._asked: dict[str, PriceList | None] = {}
         for model in client.members:
             names = [model.model_name, f"{model.system}:{model.model_name}"]
             if model is client.model:
@@ -157,7 +157,7 @@ class Pricing:
 
     @property
     def unpriced(self) -> list[str]:
-        return [name for name, tariff in self._asked.items() if tariff is None]
+        return [name for name, price_list in self._asked.items() if price_list is None]
 
     def usage(self, receipt: Receipt) -> Usage | None:
         """What a request is billed for, or `None` if its reply does not say. Later bounds allow for what it shows."""
@@ -167,26 +167,28 @@ class Pricing:
             return None
         if options not in self._possible and len(self._possible) < _OPTIONS_REMEMBERED:
             self._possible.append(options)
-        tariff = self._tariff(receipt.model or "")
-        cost = tariff.cost(used, options) if tariff else None
+        price_list = self._price_list(receipt.model or "")
+        cost = price_list.cost(used, options) if price_list else None
         stated = stated_cost(receipt, cost)
         self._may_be_gateway = False
         if stated is not None:
             seen = min(stated / cost, _HIGHEST_MARKUP) if cost else 1
             self._markup = max(self._markup, seen, _GATEWAY_MARKUP if "cost" in receipt.raw_usage else 1)
             # The host's own prices may cover more than the gateway knows of, but they must not hide its charge.
-            cost = max(stated, cost or 0) if tariff in self._given.values() else stated
+            cost = max(stated, cost or 0) if price_list in self._given.values() else stated
         counts: dict[str, Any] = {name: getattr(used, name) for name in Usage.model_fields if name != "cost"}
         return Usage(**counts, cost=cost)
 
-    def dearest(self, input_tokens: int) -> tuple[float, float] | tuple[None, None]:
-        """As `Tariff.dearest`, whichever model answers. A `FallbackModel` may pay each of its models in turn."""
+    def upper_bound(self, input_tokens: int) -> tuple[float, float] | tuple[None, None]:
+        """As `PriceList.upper_bound`, whichever model answers. A `FallbackModel` may pay each of its models in turn."""
         if self.unpriced:
             return None, None
-        asked = [tariff.dearest(input_tokens, self._possible) for tariff in self._asked.values() if tariff]
+        asked = [
+            price_list.upper_bound(input_tokens, self._possible) for price_list in self._asked.values() if price_list
+        ]
         bounds = [(sum(cost for cost, _ in asked), sum(price for _, price in asked))]
-        bounds += [tariff.dearest(input_tokens, self._possible) for tariff in self._stand_ins.values()]
-        input_cost, output_price = _dearest_of(bounds)
+        bounds += [price_list.upper_bound(input_tokens, self._possible) for price_list in self._substitutes.values()]
+        input_cost, output_price = _highest_of(bounds)
         # Input needs no such margin at first: a token for each byte is already several times too many.
         output_markup = max(self._markup, _GATEWAY_MARKUP if self._may_be_gateway else 1)
         return input_cost * self._markup + self._recent_overrun, output_price * output_markup
@@ -202,7 +204,7 @@ class Pricing:
     def _recent_overrun(self) -> float:
         return self._overrun if time.monotonic() < self._overrun_until else 0
 
-    def _tariff(self, answered_by: str) -> Tariff | None:
+    def _price_list(self, answered_by: str) -> PriceList | None:
         """A server often answers under a longer name, with a date or a file's path."""
         if answered_by in self._asked:
             return self._asked[answered_by]
@@ -212,11 +214,11 @@ class Pricing:
         found = self._given.get(answered_by) or self._given.get(f"{model.system}:{answered_by}")
         if found is None and asked not in self._given.values():
             found = self._listed(answered_by, model)
-        if found is not None and len(self._stand_ins) < _STAND_INS_REMEMBERED:
-            self._stand_ins[answered_by] = found
+        if found is not None and len(self._substitutes) < _SUBSTITUTES_REMEMBERED:
+            self._substitutes[answered_by] = found
         return found or asked
 
-    def _listed(self, name: str, model: Any) -> Tariff | None:
+    def _listed(self, name: str, model: Any) -> PriceList | None:
         return _listed(name, model.system, model.base_url) if name else None
 
 

@@ -35,7 +35,7 @@ class CacheWriters:
         """The first request with each prefix."""
 
     @asynccontextmanager
-    async def turn(self, account: Account, prefixes: list[bytes], receipt: Receipt) -> AsyncIterator[None]:
+    async def acquire(self, account: Account, prefixes: list[bytes], receipt: Receipt) -> AsyncIterator[None]:
         if self._leader_of(prefixes):
             with account.report.waiting(), anyio.move_on_after(_LONGEST_WAIT):
                 account.report.activity("waiting for a sibling to fill the prompt cache")

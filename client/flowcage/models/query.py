@@ -10,7 +10,7 @@ from pydantic_ai.models import Model, ModelRequestParameters
 from pydantic_ai.settings import ModelSettings
 
 from flowcage.models import responses, sizes
-from flowcage.models.errors import Fault
+from flowcage.models.errors import RequestError
 from flowcage.models.http import keeping_unstreamed
 from flowcage.models.output_limit import OutputLimit
 from flowcage.models.prompt_cache import prefix_digests
@@ -63,8 +63,8 @@ class Query:
         receipt.is_complete |= not streamed or bool(responses.stated_ending(response))
         try:
             responses.require_whole(response, streamed=streamed)
-        except Fault as fault:
-            if fault.cause == "cut_off" and output_limit:
+        except RequestError as error:
+            if error.cause == "cut_off" and output_limit:
                 await self.on_cut_off(output_limit)
             raise
         response.usage = billed_tokens(receipt)

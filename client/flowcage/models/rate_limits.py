@@ -19,7 +19,7 @@ _FIRST_GUESS_OF_OUTPUT = 4096
 
 
 @dataclass(eq=False)
-class Turn:
+class Permit:
     size: int
     granted: asyncio.Event = field(default_factory=asyncio.Event)
     tokens: int = 0
@@ -38,8 +38,8 @@ class RateLimiter:
         self._most_requests = settings.max_concurrent_requests or math.inf
         self._most_tokens = settings.max_tokens_per_minute or math.inf
         self._max_tokens = settings.max_tokens
-        self._waiting: dict[str, deque[Turn]] = {}
-        self._in_flight: set[Turn] = set()
+        self._waiting: dict[str, deque[Permit]] = {}
+        self._in_flight: set[Permit] = set()
         self._ended: deque[tuple[float, int]] = deque()
         """When each request of the last minute stops counting, and its tokens."""
         self._answers: deque[tuple[float, int]] = deque(maxlen=_ANSWERS_REMEMBERED)
@@ -49,34 +49,34 @@ class RateLimiter:
         self._slowdowns = self._answers_this_round = self._full_speed = 0
 
     @asynccontextmanager
-    async def turn(
+    async def acquire(
         self, account: Account, model: str, size: Callable[[], int], receipt: Receipt
-    ) -> AsyncIterator[Turn]:
+    ) -> AsyncIterator[Permit]:
         """Waits until a request of `size()` bytes may be sent. It counts as in flight until the block ends."""
-        turn = Turn(size() if self._most_tokens < math.inf else 0)
-        self._waiting.setdefault(account.queue, deque()).append(turn)
+        permit = Permit(size() if self._most_tokens < math.inf else 0)
+        self._waiting.setdefault(account.queue, deque()).append(permit)
         try:
             self._grant()
-            if not turn.granted.is_set() or self.is_paused:
+            if not permit.granted.is_set() or self.is_paused:
                 with account.report.waiting():
                     account.report.activity(f"waiting for its turn at {model}")
-                    await turn.granted.wait()
+                    await permit.granted.wait()
                     while (remaining := self._paused_until - anyio.current_time()) > 0:
                         await anyio.sleep(remaining)
-            turn.slowdowns = self._slowdowns
-            yield turn
+            permit.slowdowns = self._slowdowns
+            yield permit
         finally:
-            if turn.granted.is_set():
-                self._end(turn, receipt)
+            if permit.granted.is_set():
+                self._end(permit, receipt)
             else:
-                self._waiting[account.queue].remove(turn)
+                self._waiting[account.queue].remove(permit)
                 if not self._waiting[account.queue]:
                     del self._waiting[account.queue]
             self._grant()
 
-    def slow_down(self, turn: Turn) -> None:
-        """Call this during the turn. Requests that were in flight together count as one signal."""
-        if turn.slowdowns == self._slowdowns:
+    def slow_down(self, permit: Permit) -> None:
+        """Call this during the permit. Requests that were in flight together count as one signal."""
+        if permit.slowdowns == self._slowdowns:
             self._slowdowns += 1
             self._answers_this_round = 0
             self._full_speed = max(self._full_speed, len(self._in_flight))
@@ -96,14 +96,14 @@ class RateLimiter:
             self._answers_this_round = 0
             self.concurrency = self.concurrency + 1 if self.concurrency < self._full_speed else math.inf
 
-    def _end(self, turn: Turn, receipt: Receipt) -> None:
-        self._in_flight.remove(turn)
+    def _end(self, permit: Permit, receipt: Receipt) -> None:
+        self._in_flight.remove(permit)
         if self._most_tokens == math.inf or receipt.was_refused or not receipt.sent.is_set():
             return
         if receipt.is_complete and (used := receipt.usage):
-            turn.tokens = used.input_tokens + used.output_tokens
-            self._answers.append((used.input_tokens / turn.size, used.output_tokens))
-        self._ended.append((asyncio.get_running_loop().time() + _MINUTE, turn.tokens))
+            permit.tokens = used.input_tokens + used.output_tokens
+            self._answers.append((used.input_tokens / permit.size, used.output_tokens))
+        self._ended.append((asyncio.get_running_loop().time() + _MINUTE, permit.tokens))
 
     def _grant(self) -> None:
         loop = asyncio.get_running_loop()
@@ -112,26 +112,26 @@ class RateLimiter:
         while self._ended and self._ended[0][0] <= loop.time():
             self._ended.popleft()
         while self._waiting and len(self._in_flight) < min(self._most_requests, self.concurrency):
-            queue, turns = next(iter(self._waiting.items()))
-            tokens = self._expected(turns[0])
-            counted = sum(turn.tokens for turn in self._in_flight) + sum(tokens for _, tokens in self._ended)
+            queue, permits = next(iter(self._waiting.items()))
+            tokens = self._expected(permits[0])
+            counted = sum(permit.tokens for permit in self._in_flight) + sum(tokens for _, tokens in self._ended)
             # One that is larger than the whole allowance gets a minute to itself.
             if counted and counted + tokens > self._most_tokens:
                 if self._ended:
                     self._timer = loop.call_at(self._ended[0][0], self._grant)
                 return
-            turn = turns.popleft()
-            turn.tokens = tokens
-            turn.granted.set()
-            self._in_flight.add(turn)
+            permit = permits.popleft()
+            permit.tokens = tokens
+            permit.granted.set()
+            self._in_flight.add(permit)
             del self._waiting[queue]
-            if turns:
-                self._waiting[queue] = turns
+            if permits:
+                self._waiting[queue] = permits
 
-    def _expected(self, turn: Turn) -> int:
+    def _expected(self, permit: Permit) -> int:
         """As dense and as long as the worst of the latest answers."""
-        if not turn.size:
+        if not permit.size:
             return 0
         density = max((density for density, _ in self._answers), default=1.0)
         output = max((output for _, output in self._answers), default=self._max_tokens or _FIRST_GUESS_OF_OUTPUT)
-        return math.ceil(turn.size * density) + output
+        return math.ceil(permit.size * density) + output

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from pydantic_ai.messages import ModelResponse, ModelResponsePart, TextPart, ThinkingPart, ToolCallPart
 
-from flowcage.models.errors import Cause, Fault
+from flowcage.models.errors import Cause, RequestError
 from flowcage.seam.text import as_json, encodable, well_formed
 
 # The servers' own words for why a reply ended, where pydantic-ai does not know them or blurs them.
@@ -44,18 +44,18 @@ def stated_ending(response: ModelResponse) -> str:
 
 
 def require_whole(response: ModelResponse, *, streamed: bool) -> None:
-    """Raises `Fault` for a reply that is not all that the model meant to say."""
+    """Raises `RequestError` for a reply that is not all that the model meant to say."""
     written = text_of(response) + "".join(map(arguments_text, response.tool_calls))
     ending = stated_ending(response)
     if cause := _ENDINGS.get(ending) or _ENDINGS.get(response.finish_reason or ""):
         said = f"the server broke off the reply: {ending}" if cause == "outage" else f"it ended with {ending}"
-        raise Fault(cause, said, text=(response.provider_details or {}).get("refusal") or written)
+        raise RequestError(cause, said, text=(response.provider_details or {}).get("refusal") or written)
     if ending and ending not in _WHOLE and response.finish_reason is None:
-        raise Fault("unreadable", f"the reply ended for an unknown reason: {ending}", text=written)
+        raise RequestError("unreadable", f"the reply ended for an unknown reason: {ending}", text=written)
     # The count of tokens comes last, so it shows that a stream with no stated ending did reach its end.
     reached_end = response.state == "complete" and response.usage.output_tokens
     if streamed and not ending and not reached_end:
-        raise Fault("outage", "the stream ended before the reply did", text=written)
+        raise RequestError("outage", "the stream ended before the reply did", text=written)
 
 
 def sendable(response: ModelResponse) -> ModelResponse:

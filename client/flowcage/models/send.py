@@ -9,9 +9,9 @@ import anyio
 
 from flowcage.models.account import Account
 from flowcage.models.catalog import Upstream
-from flowcage.models.errors import REFUSING_STATUSES, Fault, classify, fault_of
+from flowcage.models.errors import REFUSING_STATUSES, RequestError, classify, classify_exception
 from flowcage.models.output_limit import OutputLimit
-from flowcage.models.rate_limits import Turn
+from flowcage.models.rate_limits import Permit
 from flowcage.models.receipts import Receipt, filling
 from flowcage.seam.spending import Quote, Reservation, Usage
 
@@ -48,7 +48,7 @@ async def send(
 ) -> Reply:
     """Wait for a turn, reserve, send, settle and retry.
 
-    Raises the `Fault` that waiting did not, or would not, cure, and whatever the account's meter raises.
+    Raises the `RequestError` that waiting did not, or would not, cure, and whatever the account's meter raises.
     """
     limiter, output_limit = upstream.shared.limiter, request.output_limit
     max_retries = upstream.settings.max_retries if max_retries is None else max_retries
@@ -56,7 +56,7 @@ async def send(
     retries, wait, failed_limits = 0, 0.0, set[int]()
     while True:
         receipt = Receipt()
-        async with _turn(upstream, request, account, receipt, after=wait) as turn:
+        async with _acquire(upstream, request, account, receipt, after=wait) as permit:
             quote = _quote(upstream, request, account)
             reservation = await account.meter.reserve(quote)
             if limiter.is_paused:
@@ -66,53 +66,53 @@ async def send(
                 continue
             is_limited = account.meter.has_ceiling and upstream.client.limit_bounds_output
             limit = reservation.output_limit if is_limited else output_limit.without_a_ceiling
-            fault = None
+            error = None
             try:
                 reply = await _attempt(upstream, request, account, limit, receipt)
-            except Fault as caught:
-                fault = caught
+            except RequestError as caught:
+                error = caught
             finally:
-                _settle(upstream, account, quote, reservation, receipt, fault)
+                _settle(upstream, account, quote, reservation, receipt, error)
             written = receipt.usage.output_tokens if receipt.usage else None
-            if fault is None:
+            if error is None:
                 limiter.note_answer()
                 output_limit.note_reply(written or 0)
                 return reply
             # A library's own limit is the model's maximum, so a reply that it cut off is simply too long.
-            limit = limit or (receipt.sent_limit() if fault.is_refusal else None)
+            limit = limit or (receipt.sent_limit() if error.is_refusal else None)
             is_new = limit not in failed_limits
-            if limit and is_new and output_limit.adapt(fault, limit, written, has_ceiling=is_limited):
+            if limit and is_new and output_limit.adapt(error, limit, written, has_ceiling=is_limited):
                 failed_limits.add(limit)
                 wait = 0
                 continue
-            if retries >= _retries_for(fault, max_retries, limiter.has_answered):
-                fault.tries = retries + 1
-                raise fault
-            wait = _wait_after(fault, retries)
+            if retries >= _retries_for(error, max_retries, limiter.has_answered):
+                error.tries = retries + 1
+                raise error
+            wait = _wait_after(error, retries)
             retries += 1
-            if fault.cause != "unreadable":
-                limiter.slow_down(turn)
-            if fault.retry_after or fault.cause == "rate_limit":
+            if error.cause != "unreadable":
+                limiter.slow_down(permit)
+            if error.retry_after or error.cause == "rate_limit":
                 limiter.pause(wait)
 
 
 @asynccontextmanager
-async def _turn(
+async def _acquire(
     upstream: Upstream, request: Request[object], account: Account, receipt: Receipt, *, after: float
-) -> AsyncIterator[Turn]:
+) -> AsyncIterator[Permit]:
     shared, name = upstream.shared, upstream.client.endpoint.name
     async with AsyncExitStack() as stack:
         async with account.report.between_turns():
             if after:
                 with account.busy(f"asking again in {after:.1f} s"):
                     await anyio.sleep(after)
-            await stack.enter_async_context(shared.cache_writers.turn(account, request.prefixes(), receipt))
-            turn = await stack.enter_async_context(shared.limiter.turn(account, name, request.size, receipt))
-        yield turn
+            await stack.enter_async_context(shared.cache_writers.acquire(account, request.prefixes(), receipt))
+            permit = await stack.enter_async_context(shared.limiter.acquire(account, name, request.size, receipt))
+        yield permit
 
 
 def _quote(upstream: Upstream, request: Request[object], account: Account) -> Quote:
-    input_cost, output_price = upstream.pricing.dearest(request.most_input_tokens())
+    input_cost, output_price = upstream.pricing.upper_bound(request.most_input_tokens())
     limit = request.output_limit
     if not account.meter.has_ceiling:
         least = most = limit.unlimited
@@ -132,7 +132,7 @@ def _quote(upstream: Upstream, request: Request[object], account: Account) -> Qu
 async def _attempt(
     upstream: Upstream, request: Request[Reply], account: Account, limit: int | None, receipt: Receipt
 ) -> Reply:
-    """Gives a whole reply, or raises `Fault`."""
+    """Gives a whole reply, or raises `RequestError`."""
     longest, quietest = upstream.settings.max_request_seconds, upstream.settings.max_silence_seconds
 
     def on_output() -> None:
@@ -147,27 +147,32 @@ async def _attempt(
             reply = await request.attempt(limit, receipt)
             receipt.is_complete = True
             return reply
-        except Fault as fault:
+        except RequestError as error:
             # A library may read an error as a reply that merely ended badly.
-            if fault.cause == "outage" and receipt.error and not receipt.begun.is_set():
+            if error.cause == "outage" and receipt.error and not receipt.begun.is_set():
                 raise classify(receipt.error) from None
-            fault.is_refusal |= receipt.status in REFUSING_STATUSES and fault.cause != "garbled"
+            error.is_refusal |= receipt.status in REFUSING_STATUSES and error.cause != "garbled"
             raise
-        except Exception as error:
-            raise fault_of(error, receipt.error) from None
+        except Exception as raised:
+            raise classify_exception(raised, receipt.error) from None
     if whole.cancelled_caught:
-        raise Fault("timeout", f"the reply had not ended after max_request_seconds, {longest:g}")
-    raise Fault("timeout", f"no more of the reply came for max_silence_seconds, {quietest:g}")
+        raise RequestError("timeout", f"the reply had not ended after max_request_seconds, {longest:g}")
+    raise RequestError("timeout", f"no more of the reply came for max_silence_seconds, {quietest:g}")
 
 
 def _settle(
-    upstream: Upstream, account: Account, quote: Quote, reservation: Reservation, receipt: Receipt, fault: Fault | None
+    upstream: Upstream,
+    account: Account,
+    quote: Quote,
+    reservation: Reservation,
+    receipt: Receipt,
+    error: RequestError | None,
 ) -> None:
     """However the request ended, a cancel included."""
     used = upstream.pricing.usage(receipt)
     # Anthropic counts the input in its first event, before it knows whether it will serve the request.
     is_billed = receipt.begun.is_set() or (used is not None and (receipt.is_complete or receipt.status is None))
-    if fault is not None and fault.is_refusal and not is_billed:
+    if error is not None and error.is_refusal and not is_billed:
         receipt.was_refused = True
         reservation.settle(Usage())
         return
@@ -176,7 +181,7 @@ def _settle(
         _check_bound(upstream, account, quote, reservation.output_limit, used.cost or 0)
     else:
         reservation.lose(used, receipt.model)
-        if receipt.is_complete and account.meter.has_ceiling and (fault is None or fault.cause == "cut_off"):
+        if receipt.is_complete and account.meter.has_ceiling and (error is None or error.cause == "cut_off"):
             account.warn(f"{upstream.client} reports no usage, so each request counts in full against max_cost")
     if used is not None:
         receipt.usage = used
@@ -192,16 +197,16 @@ def _check_bound(upstream: Upstream, account: Account, quote: Quote, limit: int 
         )
 
 
-def _retries_for(fault: Fault, max_retries: int, has_answered: bool) -> int:
-    if (fault.retry_after or 0) > LONGEST_RETRY_AFTER:
+def _retries_for(error: RequestError, max_retries: int, has_answered: bool) -> int:
+    if (error.retry_after or 0) > LONGEST_RETRY_AFTER:
         return 0
-    if fault.cause == "unreadable" or (fault.cause == "unreachable" and not has_answered):
+    if error.cause == "unreadable" or (error.cause == "unreachable" and not has_answered):
         return min(max_retries, FEW_RETRIES)
-    return max_retries if fault.cause in ("rate_limit", "outage", "slow", "unreachable") else 0
+    return max_retries if error.cause in ("rate_limit", "outage", "slow", "unreachable") else 0
 
 
-def _wait_after(fault: Fault, retries: int) -> float:
+def _wait_after(error: RequestError, retries: int) -> float:
     """Never less than the server names. Waits of a few milliseconds must not use up every retry at once."""
     backoff = min(_LONGEST_BACKOFF, _FIRST_BACKOFF * 2.0 ** min(retries, 16)) * random.uniform(0.75, 1)
-    named = fault.retry_after or 0
+    named = error.retry_after or 0
     return named if named and retries <= FEW_RETRIES else max(named, backoff)

@@ -59,7 +59,7 @@ def choose_tools(tools: Tools, request: AgentRequest, agent_type: AgentType, *, 
     for rule in request.disallowed_tools:
         certain = _matching(_split(rule)[0], tools)
         if not certain:
-            _refuse_a_slip(rule, tools, kept)
+            _refuse_a_typo(rule, tools, kept)
         in_doubt = _in_doubt(rule, tools, certain) & kept
         kept -= certain | in_doubt
         if in_doubt:
@@ -70,7 +70,7 @@ def choose_tools(tools: Tools, request: AgentRequest, agent_type: AgentType, *, 
     return [key for key in tools if key in kept]
 
 
-def _refuse_a_slip(rule: str, tools: Tools, kept: set[str]) -> None:
+def _refuse_a_typo(rule: str, tools: Tools, kept: set[str]) -> None:
     """A rule may name a tool that this provider lacks. One that nearly names a tool which it has was meant for that."""
     name = _split(rule)[0]
     if name in _OUR_NAMES or name in _OUR_NAMES.values() or name in _OTHERS_OF_CLAUDE_CODE or name.startswith("mcp__"):

@@ -6,7 +6,7 @@ from unittest.mock import Mock
 import pytest
 
 from flowcage import AgentType, Engine, ProcessSandbox, Usage, WorkflowError, current_request
-from flowcage.providers.model.tool_calls import OUTCOME_UNKNOWN
+from flowcage.providers.model.tools import OUTCOME_UNKNOWN
 from flowcage.seam.questions import Approval
 from flowcage.testing.model_server import Call, Error, Reply
 from tests.support.billing import PRICES, Turns

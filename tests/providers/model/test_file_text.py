@@ -6,7 +6,7 @@ import pytest
 
 from flowcage import Engine, ProcessSandbox
 from flowcage.providers.model.file_text import numbered_lines, replaced, rewritten
-from flowcage.providers.model.tool_errors import ToolError
+from flowcage.providers.model.tools import ToolError
 from flowcage.seam.keys import Redactor
 from flowcage.testing.model_server import Call
 from tests.support.engines import META

@@ -7,7 +7,7 @@ import pytest
 from flowcage.providers.folders import MAX_FILE_BYTES, HostFolder
 from flowcage.providers.model.file_text import MAX_OUTPUT
 from flowcage.providers.model.file_tools import FileTools
-from flowcage.providers.model.tool_errors import ToolError
+from flowcage.providers.model.tools import ToolError
 from flowcage.seam.keys import Redactor
 
 FORBIDDEN = [

@@ -15,7 +15,7 @@ from flowcage.models.account import Account
 from flowcage.models.rate_limits import RateLimiter
 from flowcage.models.receipts import Receipt
 from flowcage.models.settings import CatalogSettings
-from flowcage.providers.model.failures import MOST_LOSSES_IN_A_ROW
+from flowcage.providers.model.failures import FAILURES_BEFORE_PROBE
 from flowcage.seam.agents import AgentFailed
 from flowcage.seam.errors import WorkflowError
 from flowcage.seam.spending import Meter
@@ -113,8 +113,8 @@ async def test_a_server_that_rejects_everything_stops_the_run_that_lost_ten_chil
     provider, server = scripted(lambda request: "fine" if request.prompt == "good" else Error(400, "not this one"))
     for _ in range(2):
         await ask(provider, "good", run_id="a")
-        await lose(provider, MOST_LOSSES_IN_A_ROW - 1, run_id="a")
-    await lose(provider, MOST_LOSSES_IN_A_ROW - 1, run_id="b")
+        await lose(provider, FAILURES_BEFORE_PROBE - 1, run_id="a")
+    await lose(provider, FAILURES_BEFORE_PROBE - 1, run_id="b")
     await ask(provider, "good", run_id="b")
     assert {request.prompt for request in server.requests} == {"good", "bad"}
     with pytest.raises(WorkflowError, match=r"10 children in a row.*not this one"):
@@ -139,8 +139,8 @@ async def test_the_trivial_request_also_gives_way_on_what_the_server_does_not_ta
         return "OK" if request.body["tool_choice"] == "auto" else Error(400, "tool_choice cannot be forced")
 
     provider, server = scripted(handler)
-    await lose(provider, MOST_LOSSES_IN_A_ROW, schema=COUNT)
-    assert len(server.requests) == MOST_LOSSES_IN_A_ROW + 2
+    await lose(provider, FAILURES_BEFORE_PROBE, schema=COUNT)
+    assert len(server.requests) == FAILURES_BEFORE_PROBE + 2
 
 
 async def test_a_403_is_about_the_key_only_if_a_harmless_prompt_gets_one_too(scripted):
@@ -154,7 +154,7 @@ async def test_a_403_is_about_the_key_only_if_a_harmless_prompt_gets_one_too(scr
 
 async def test_a_server_that_rejects_all_tools_stops_a_run_that_needs_them(scripted):
     provider, _ = scripted(lambda request: Error(400, "not this one") if request.tools else "OK")
-    await lose(provider, MOST_LOSSES_IN_A_ROW - 1, schema=COUNT)
+    await lose(provider, FAILURES_BEFORE_PROBE - 1, schema=COUNT)
     with pytest.raises(WorkflowError, match="10 children in a row"):
         await ask(provider, schema=COUNT)
 
@@ -211,7 +211,7 @@ async def test_a_crowd_thins_out_and_gets_through(scripted):
 
 def turn_at(limiter):
     account = Account(meter=Meter(), report=Reports(), warn=pytest.fail, busy=nullcontext, queue="")
-    return limiter.turn(account, "m", lambda: 1, Receipt())
+    return limiter.acquire(account, "m", lambda: 1, Receipt())
 
 
 async def test_the_limiter_halves_once_for_a_burst_and_recovers():

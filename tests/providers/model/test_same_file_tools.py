@@ -10,7 +10,7 @@ from flowcage import Engine, ProcessSandbox
 from flowcage.providers.folders import MAX_FILE_BYTES, HostFolder, WorkspaceFolder
 from flowcage.providers.model.file_tools import FileTools
 from flowcage.providers.model.patterns import Regex
-from flowcage.providers.model.tool_errors import ToolError
+from flowcage.providers.model.tools import ToolError
 from flowcage.seam.keys import Redactor
 from flowcage.testing.model_server import Call, Reply
 from tests.support.model_children import scripted as scripted

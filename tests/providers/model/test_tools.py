@@ -12,7 +12,7 @@ import anyio
 import pytest
 
 from flowcage.providers.model import McpServer
-from flowcage.providers.model.tool_calls import MAX_TOOL_OUTPUT
+from flowcage.providers.model.tools import MAX_TOOL_OUTPUT
 from flowcage.seam.agents import AgentFailed, AgentRequest
 from flowcage.seam.errors import WorkflowError
 from flowcage.testing.model_server import Call, Hang, Reply

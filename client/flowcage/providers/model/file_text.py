@@ -11,7 +11,7 @@ from difflib import SequenceMatcher
 from itertools import islice
 
 from flowcage.providers.folders import MAX_FILE_BYTES
-from flowcage.providers.model.tool_errors import ToolError
+from flowcage.providers.model.tools import ToolError
 from flowcage.seam.keys import REDACTED, Redactor
 from flowcage.seam.text import clip
 

@@ -29,8 +29,7 @@ from flowcage.providers.model.file_text import (
     rewritten,
 )
 from flowcage.providers.model.patterns import Glob, Regex
-from flowcage.providers.model.tool_errors import ToolError
-from flowcage.providers.model.tools import ChildTool, function_tool
+from flowcage.providers.model.tools import ChildTool, ToolError, function_tool
 from flowcage.seam.errors import ErrorCode, WorkflowError, unavailable
 from flowcage.seam.keys import Redactor
 from flowcage.seam.text import clip

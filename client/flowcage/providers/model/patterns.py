@@ -7,7 +7,7 @@ import re2  # type: ignore[import-untyped]
 
 from flowcage.providers.folders import Keywords
 from flowcage.providers.model.file_text import as_text
-from flowcage.providers.model.tool_errors import ToolError
+from flowcage.providers.model.tools import ToolError
 from flowcage.seam.text import well_formed
 
 # One element of a valid RE2 pattern, with the repetition that follows it.

@@ -39,33 +39,33 @@ class ModelProvider:
     def __init__(self, model: Any, **given: Any) -> None:
         settings = checked_settings({"model": model, **given})
         with needs_extra("models", "the model provider"):
-            from flowcage.providers.model.launcher import Launcher
+            from flowcage.providers.model.factory import ChildFactory
 
-            self._launcher = Launcher(settings)
+            self._factory = ChildFactory(settings)
 
     @property
     def model_names(self) -> tuple[str, ...]:
         """What a script may give as `model`: the default, then the aliases, then the allowed specs."""
-        return tuple(self._launcher.router.endpoints)
+        return tuple(self._factory.router.endpoints)
 
     @property
     def identity(self) -> str:
         """Its default model, and the servers that its prompts can reach. A stored run goes on only with the same."""
-        return self._launcher.identity
+        return self._factory.identity
 
     def open(self, request: AgentRequest) -> AbstractAsyncContextManager[Child]:
         """Entering refuses a model, agent type or isolation that the host has not provided for."""
-        return self._launcher.open(request)
+        return self._factory.open(request)
 
     @property
     def has_prices(self) -> bool:
         """Whether it knows the price of any of its models."""
-        return self._launcher.has_prices
+        return self._factory.has_prices
 
     def check_prices(self) -> None:
         """Raise unless the cost of a request to each of its models can be bounded. A run with `max_cost` calls it."""
-        self._launcher.check_prices()
+        self._factory.check_prices()
 
     def vet(self, request: AgentRequest) -> None:
         """Raise and warn as `open` would, with nothing started or contacted. A dry run calls it."""
-        self._launcher.vet(request)
+        self._factory.vet(request)

@@ -46,7 +46,7 @@ class Toolbox:
         async with AsyncExitStack() as stack:
             tools = self._own_tools(place.request, place.folder, redactor)
             for server, key in self._servers:
-                from flowcage.providers.model.mcp_tools import mcp_tools
+                from flowcage.providers.model.mcp import mcp_tools
 
                 tools += await stack.enter_async_context(mcp_tools(server, key, redactor))
             named = by_name(tools)

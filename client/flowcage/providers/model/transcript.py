@@ -16,7 +16,7 @@ from pydantic_ai.messages import ModelResponse
 
 from flowcage.models import responses
 from flowcage.models.account import Account
-from flowcage.models.errors import Fault
+from flowcage.models.errors import RequestError
 from flowcage.providers.capture import named
 from flowcage.seam.agents import AgentRequest
 from flowcage.seam.cleanup import uninterrupted
@@ -32,7 +32,7 @@ def fingerprint(*facts: object) -> str:
     return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).hexdigest()
 
 
-class Record:
+class TurnLog:
     """`identity` stands for the model, the system prompt and the tools: only with the same can a child go on."""
 
     def __init__(self, request: AgentRequest, identity: str, account: Account, redactor: Redactor) -> None:
@@ -40,7 +40,7 @@ class Record:
         self._identity = identity
         self._account = account
         self._redactor = redactor
-        self._earlier: deque[tuple[ModelResponse | Fault, list[Turn]]] = deque()
+        self._earlier: deque[tuple[ModelResponse | RequestError, list[Turn]]] = deque()
         """Each reply that is still to be gone through, with the turns that followed it."""
         self._followed: list[Turn] = []
         self._conversation = secrets.token_hex(8)
@@ -73,7 +73,7 @@ class Record:
         return instructions
 
     async def reply(self, ask: Callable[[], Awaitable[ModelResponse]]) -> ModelResponse:
-        """The next one on record, or else what `ask` gives. Like `ask`, it raises the `Fault` of a garbled call."""
+        """Gives the next stored reply, or else stores what `ask` gives. A garbled call raises `RequestError`."""
         self._replies += 1
         if self._earlier:
             reply, self._followed = self._earlier.popleft()
@@ -81,14 +81,14 @@ class Record:
             self._followed, paid = [], len(self._account.paid)
             try:
                 reply = await ask()
-            except Fault as garbled:
+            except RequestError as garbled:
                 reply = garbled
             # It includes the requests that had to be repeated.
             usage = Usage.total(self._account.paid[paid:]) if self._account.paid[paid:] else None
             fields = _fields(reply)
             fields["state"]["asking"] = self.asking
             await self._store(kind="reply", usage=usage, **fields)
-        if isinstance(reply, Fault):
+        if isinstance(reply, RequestError):
             raise reply
         return reply
 
@@ -131,14 +131,14 @@ class Record:
                 await uninterrupted(self._request.transcript.add(Turn(**self._redactor.json(fields))))
 
 
-def _fields(reply: ModelResponse | Fault) -> dict[str, Any]:
-    if isinstance(reply, Fault):
-        return {"text": reply.text, "failed": True, "state": encodable({"garbled": reply.said})}
+def _fields(reply: ModelResponse | RequestError) -> dict[str, Any]:
+    if isinstance(reply, RequestError):
+        return {"text": reply.text, "failed": True, "state": encodable({"garbled": reply.message})}
     state = json.loads(_RESPONSE.dump_json(responses.sendable(reply), fallback=str))
     return {"text": responses.text_of(reply), "model": reply.model_name, "state": {"response": state}}
 
 
-def _reply_of(turn: Turn) -> ModelResponse | Fault:
+def _reply_of(turn: Turn) -> ModelResponse | RequestError:
     if turn.failed:
-        return Fault("garbled", turn.state["garbled"], text=turn.text)
+        return RequestError("garbled", turn.state["garbled"], text=turn.text)
     return _RESPONSE.validate_json(json.dumps(turn.state["response"]))

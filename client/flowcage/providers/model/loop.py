@@ -14,13 +14,12 @@ from pydantic_ai.messages import (
 
 from flowcage.models import responses
 from flowcage.models.account import Account
-from flowcage.models.errors import Fault
+from flowcage.models.errors import RequestError
 from flowcage.providers.capture import CAPTURE_TOOL, Capture, named
-from flowcage.providers.model import output
-from flowcage.providers.model.asker import Asker
-from flowcage.providers.model.conversation import Conversation
-from flowcage.providers.model.record import Record
-from flowcage.providers.model.tool_calls import ToolCaller
+from flowcage.providers.model.context import Conversation
+from flowcage.providers.model.requester import Requester, answer_instruction, answer_reminder
+from flowcage.providers.model.tools import ToolCaller
+from flowcage.providers.model.transcript import TurnLog
 from flowcage.seam.agents import AgentFailed, AgentReply, AgentRequest, Usage
 from flowcage.seam.keys import Redactor
 from flowcage.seam.text import clip, one_line, well_formed
@@ -36,9 +35,9 @@ _Outcome = AgentReply | list[ModelRequestPart]
 class ModelChild:
     request: AgentRequest
     system_prompt: str
-    record: Record
+    log: TurnLog
     conversation: Conversation
-    asker: Asker
+    requester: Requester
     account: Account
     caller: ToolCaller
     capture: Capture | None
@@ -66,14 +65,14 @@ class ModelChild:
         raise failed(redact(reason), kind=kind, raw_text=redact(raw_text) or None, usage=self.usage)
 
     async def _converse(self) -> AgentReply:
-        about_answer = output.instruction(self.capture.schema, native=self.native) if self.capture else ""
-        instructions = await self.record.begin(well_formed(f"{self.system_prompt}\n\n{about_answer}".strip())) or None
+        about_answer = answer_instruction(self.capture.schema, native=self.native) if self.capture else ""
+        instructions = await self.log.begin(well_formed(f"{self.system_prompt}\n\n{about_answer}".strip())) or None
         said = _told(self.request.prompt)
         for turn in range(1, self.max_turns + 1):
             is_last = turn == self.max_turns > 1 and bool(self.caller.tools)
             said += _told(_LAST_TURN) * is_last
             if turn > 1 and (notes := [str(part.content) for part in said if isinstance(part, UserPromptPart)]):
-                await self.record.add("note", 0, "\n\n".join(notes))
+                await self.log.add("note", 0, "\n\n".join(notes))
             self.conversation.turns.append(ModelRequest(said, instructions=instructions))
             outcome = await self._take_turn(is_last)
             if isinstance(outcome, AgentReply):
@@ -87,9 +86,9 @@ class ModelChild:
 
     async def _take_turn(self, is_last: bool) -> _Outcome:
         try:
-            response = await self.record.reply(lambda: self.asker.ask(self.conversation, is_last=is_last))
-        except Fault as garbled:
-            return await self._remind(garbled.text, f"a tool call that could not be read ({garbled.said})")
+            response = await self.log.reply(lambda: self.requester.ask(self.conversation, is_last=is_last))
+        except RequestError as garbled:
+            return await self._remind(garbled.text, f"a tool call that could not be read ({garbled.message})")
         text = responses.text_of(response)
         if not (response.tool_calls or text.strip()):
             return await self._remind("", "empty")
@@ -99,7 +98,7 @@ class ModelChild:
             return await self._run_calls(response.tool_calls, is_last)
         if self.capture is None:
             return AgentReply(text=self.redactor.text(text), usage=self.usage)
-        correction = await self._offer(self.capture, text, output.reminder(native=self.native))
+        correction = await self._offer(self.capture, text, answer_reminder(native=self.native))
         return self._captured(self.capture) if correction is None else _told(correction)
 
     async def _remind(self, written: str, fault: str) -> _Outcome:

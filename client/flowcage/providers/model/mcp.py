@@ -16,8 +16,7 @@ from pydantic_ai.tools import ToolDefinition
 
 from flowcage.models.proxies import proxy_for
 from flowcage.providers.model.settings import McpServer
-from flowcage.providers.model.tool_errors import ToolError
-from flowcage.providers.model.tools import ChildTool, portable_name
+from flowcage.providers.model.tools import ChildTool, ToolError, portable_name
 from flowcage.schemas.portable import portable
 from flowcage.seam.agents import current_request
 from flowcage.seam.errors import ErrorCode, WorkflowError, describe
@@ -43,7 +42,7 @@ async def mcp_tools(server: McpServer, key: str | None, redactor: Redactor) -> A
             tools = [_as_tool(client, server_name, listed) async for listed in _list_tools(client)]
         except Exception as error:
             name = server.command or urlsplit(server.url or "").hostname
-            reason = redactor.error(describe(error)) + _last_words(stderr, redactor)
+            reason = redactor.error(describe(error)) + _stderr_tail(stderr, redactor)
             message = f"the MCP server {name} did not start ({reason}): check its entry in mcp_servers"
             raise WorkflowError(ErrorCode.AGENT_START, message) from None
         yield tools
@@ -52,7 +51,7 @@ async def mcp_tools(server: McpServer, key: str | None, redactor: Redactor) -> A
         await stack.aclose()
 
 
-def _last_words(stderr: TextIO, redactor: Redactor) -> str:
+def _stderr_tail(stderr: TextIO, redactor: Redactor) -> str:
     start = max(0, os.fstat(stderr.fileno()).st_size - _STDERR_READ)
     said = redactor.error(os.pread(stderr.fileno(), _STDERR_READ, start).decode(errors="replace")).strip()
     return f"; it said: {one_line(said[-_STDERR_SHOWN:], _STDERR_SHOWN)}" if said else ""

@@ -6,21 +6,24 @@ from typing import Any, cast
 
 from pydantic_ai.messages import ModelRequest, ModelResponse, UserPromptPart
 from pydantic_ai.models import ModelRequestParameters
+from pydantic_ai.output import OutputObjectDefinition
 from pydantic_ai.settings import ModelSettings
+from pydantic_ai.tools import ToolDefinition
 
 from flowcage.models import responses, sizes
 from flowcage.models.account import Account
 from flowcage.models.breakpoints import Candidates
 from flowcage.models.catalog import Upstream
-from flowcage.models.errors import Fault
+from flowcage.models.errors import RequestError
 from flowcage.models.output_limit import REFUSES_THE_NAME, OutputLimit
 from flowcage.models.query import Query, can_stream
 from flowcage.models.send import FEW_RETRIES, send
-from flowcage.providers.model import output
-from flowcage.providers.model.conversation import Conversation
+from flowcage.providers.capture import CAPTURE_TOOL, capture_tool
+from flowcage.providers.model.context import Conversation
 from flowcage.providers.model.failures import FaultJudge
-from flowcage.providers.model.record import Record
+from flowcage.providers.model.transcript import TurnLog
 from flowcage.seam.agents import AgentFailed, AgentRequest
+from flowcage.seam.text import as_json
 
 _WANTS_RESPONSES = re.compile(r"/responses\b|responses api|openairesponsesmodel")
 _ABOUT_EFFORT = re.compile(r"effort|does not support thinking")
@@ -29,7 +32,7 @@ _ABOUT_CACHING = re.compile(r"cache_control|prompt.cach")
 _ABOUT_STREAMING = re.compile(r"\bstream")
 
 
-class Asker:
+class Requester:
     """Belongs to one child: what one script's request brings out of a server never changes another's."""
 
     def __init__(
@@ -39,7 +42,7 @@ class Asker:
         account: Account,
         parameters: ModelRequestParameters,
         breakpoints: Candidates | None,
-        record: Record,
+        log: TurnLog,
         judge: FaultJudge,
     ) -> None:
         self._request = request
@@ -47,7 +50,7 @@ class Asker:
         self._client = client = upstream.client
         self._account = account
         self._breakpoints = breakpoints
-        self._record = record
+        self._log = log
         self._has_asked = False
         self._judge = judge
         self._may_force = True
@@ -59,25 +62,28 @@ class Asker:
             stream=can_stream(client.model),
             input_bound=sizes.InputBound(),
             output_limit=OutputLimit(client, request.effort),
-            on_cut_off=record.note_cut_off,
+            on_cut_off=log.note_cut_off,
         )
         # Writing to a cache costs more than plain input, so it pays only where more turns will follow.
         if parameters.function_tools:
             self._usual.settings["cache"] = True
 
     async def ask(self, conversation: Conversation, *, is_last: bool) -> ModelResponse:
-        """Raises `AgentFailed` or `WorkflowError`, or the `Fault` of a garbled call, which the model can mend."""
+        """Gets the model's next reply.
+
+        Raises `AgentFailed` or `WorkflowError`, or the `RequestError` of a garbled call, which the model can correct.
+        """
         if not self._has_asked:
             self._has_asked = True
-            if limit := self._record.asking.get("cut_off_at"):
+            if limit := self._log.asking.get("cut_off_at"):
                 self._usual.output_limit.note_cut_off(limit)
             if self._breakpoints is not None:
                 await self._choose_breakpoint(self._breakpoints, conversation)
         while True:
             try:
                 response = await send(self._upstream, self._query(conversation, is_last), self._account)
-            except Fault as caught:
-                fault = caught
+            except RequestError as caught:
+                error = caught
             else:
                 self._judge.note_answer(self._request.run_id)
                 # A model with no address is a function of the host's.
@@ -90,15 +96,15 @@ class Asker:
                     continue
                 reason = f"{self._client} read only part of the prompt, so its answer cannot be trusted"
                 raise AgentFailed(reason, kind="token_limit")
-            if fault.cause == "garbled":
-                raise fault
-            if not (conversation.make_room() if fault.cause == "too_long" else self._give_way(fault)):
+            if error.cause == "garbled":
+                raise error
+            if not (conversation.make_room() if error.cause == "too_long" else self._adapt_to(error)):
                 # Outside `except`, so that the original, which may quote the key, is not chained to ours.
-                raise await self._judge.verdict(fault, self._request.run_id, self._probe)
+                raise await self._judge.verdict(error, self._request.run_id, self._probe)
 
     async def _choose_breakpoint(self, candidates: Candidates, conversation: Conversation) -> None:
         """Once, since a later turn finds the earlier ones in the cache only if the prompt is cut in the same place."""
-        usual, settled = self._usual, self._record.asking
+        usual, settled = self._usual, self._log.asking
         opening = sum(map(len, sizes.opening_of(conversation.turns, usual.parameters)))
         caches_turns = "cache" in usual.settings
         if "breakpoint" not in settled:
@@ -128,16 +134,16 @@ class Asker:
         )
         return True
 
-    def _give_way(self, fault: Fault) -> bool:
+    def _adapt_to(self, error: RequestError) -> bool:
         """Only asking can tell what a compatible server takes. Each option is given up once."""
-        usual, said, over_responses = self._usual, fault.said.lower(), self._client.over_responses
-        if fault.cause == "not_found" and usual.model is over_responses:
-            fault.cause, fault.said = "needs_responses", f"this server lacks ({fault.said})"
-        if fault.cause != "rejected":
+        usual, said, over_responses = self._usual, error.message.lower(), self._client.over_responses
+        if error.cause == "not_found" and usual.model is over_responses:
+            error.cause, error.message = "needs_responses", f"this server lacks ({error.message})"
+        if error.cause != "rejected":
             return False
         if _WANTS_RESPONSES.search(said) and "Responses" not in type(usual.model).__name__:
             if over_responses is None:
-                fault.cause, fault.said = "needs_responses", "its spec does not use"
+                error.cause, error.message = "needs_responses", "its spec does not use"
                 return False
             self._usual = replace(usual, model=over_responses, input_bound=sizes.InputBound())
         elif REFUSES_THE_NAME.search(said) and usual.model is self._client.model and self._client.with_renamed_limit:
@@ -171,11 +177,56 @@ class Asker:
                 self._usual,
                 messages=[ModelRequest([UserPromptPart("Reply with the word OK.")])],
                 settings=self._client.base_settings(),
-                parameters=output.without_the_schema(self._usual.parameters),
+                parameters=_with_simplest_schema(self._usual.parameters),
                 breakpoint=None,
             )
             try:
                 return await send(self._upstream, query, self._account, max_retries=retries)
-            except Fault as fault:
-                if not self._give_way(fault):
+            except RequestError as error:
+                if not self._adapt_to(error):
                     raise
+
+
+def answer_instruction(schema: dict[str, Any], *, native: bool) -> str:
+    if native:
+        # A server that constrains decoding does not show the schema to the model.
+        return f"Answer with one JSON object, and nothing else, that fits this schema: {as_json(schema)}"
+    return (
+        f"Give your answer by calling the {CAPTURE_TOOL} tool, once your work is done. "
+        "Only that call counts as an answer: any other text is discarded."
+    )
+
+
+def answer_reminder(*, native: bool) -> str:
+    if native:
+        return "That was not JSON. Give your answer now, as one JSON object that fits the schema, and nothing else."
+    return f"That was not a call to the {CAPTURE_TOOL} tool. Call it now, with your whole answer as its arguments."
+
+
+def request_parameters(
+    tools: list[ToolDefinition], schema: dict[str, Any] | None, *, native: bool
+) -> ModelRequestParameters:
+    if schema is None:
+        return ModelRequestParameters(function_tools=tools)
+    sent, description = capture_tool(schema)
+    if native:
+        output = OutputObjectDefinition(sent, name=CAPTURE_TOOL)
+        return ModelRequestParameters(function_tools=tools, output_mode="native", output_object=output)
+    tool = ToolDefinition(
+        name=CAPTURE_TOOL,
+        description=description,
+        parameters_json_schema=sent,
+        strict=False,
+        kind="output",
+    )
+    return ModelRequestParameters(
+        function_tools=tools, output_mode="tool", output_tools=[tool], allow_text_output=False
+    )
+
+
+def _with_simplest_schema(asked: ModelRequestParameters) -> ModelRequestParameters:
+    """The same way of asking, for the simplest answer."""
+    simplest = {"type": "object", "properties": {"word": {"type": "string"}}}
+    schema = None if asked.output_mode == "text" else simplest
+    plain = request_parameters(asked.function_tools, schema, native=asked.output_mode == "native")
+    return replace(plain, allow_text_output=asked.allow_text_output)

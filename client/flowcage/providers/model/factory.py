@@ -1,7 +1,7 @@
 """Assembling one child from the provider's settings and the script's request."""
 
 import importlib
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
@@ -9,27 +9,27 @@ from pathlib import Path
 from flowcage.models.account import Account
 from flowcage.models.breakpoints import Candidates
 from flowcage.models.catalog import Upstream, connect, find_endpoints
+from flowcage.models.endpoints import Endpoint
 from flowcage.providers import briefing
-from flowcage.providers.agent_types import AgentType, apply_agent_type, check_agent_types
+from flowcage.providers.agent_types import AgentType, apply_agent_type, check_agent_types, claude_tier
 from flowcage.providers.capture import Capture
 from flowcage.providers.heartbeat import busy
-from flowcage.providers.model import output
-from flowcage.providers.model.asker import Asker
-from flowcage.providers.model.child import ModelChild
-from flowcage.providers.model.conversation import Conversation
+from flowcage.providers.model.context import Conversation
 from flowcage.providers.model.failures import FaultJudge
-from flowcage.providers.model.record import Record, fingerprint
-from flowcage.providers.model.routing import Router
+from flowcage.providers.model.loop import ModelChild
+from flowcage.providers.model.requester import Requester, request_parameters
 from flowcage.providers.model.settings import ProviderSettings
-from flowcage.providers.model.tool_calls import ToolCaller
 from flowcage.providers.model.toolbox import Toolbox
-from flowcage.providers.model.tools import ChildTool
+from flowcage.providers.model.tools import ChildTool, ToolCaller
+from flowcage.providers.model.transcript import TurnLog, fingerprint
 from flowcage.providers.placement import enter_place, vet_place
 from flowcage.seam.agents import AgentRequest, children_over
+from flowcage.seam.errors import ErrorCode, WorkflowError, misconfigured
 from flowcage.seam.keys import REDACTED, Redactor, keys_among
+from flowcage.seam.text import clip
 
 
-class Launcher:
+class ChildFactory:
     def __init__(self, settings: ProviderSettings) -> None:
         self._settings = settings
         self._agent_types = check_agent_types(settings.agent_types)
@@ -41,7 +41,7 @@ class Launcher:
         self._redactor = Redactor([*keys, *self._toolbox.keys])
         self._judges = {upstream: FaultJudge(upstream.client, self._redactor) for upstream in self._upstreams.values()}
         if settings.mcp_servers:
-            importlib.import_module("flowcage.providers.model.mcp_tools")
+            importlib.import_module("flowcage.providers.model.mcp")
 
     @property
     def identity(self) -> str:
@@ -102,7 +102,7 @@ class Launcher:
         client, native = upstream.client, self._settings.output == "native"
         capture = None if request.schema is None else Capture(request, redactor.json)
         definitions = [tool.definition for tool in tools.values()]
-        parameters = output.parameters(definitions, capture.schema if capture else None, native=native)
+        parameters = request_parameters(definitions, capture.schema if capture else None, native=native)
         account = Account(
             meter=request.meter,
             report=request.report,
@@ -112,15 +112,15 @@ class Launcher:
         )
         offered = sorted((each.name, each.description, each.parameters_json_schema) for each in definitions)
         identity = fingerprint(client.endpoint.vendor, client.endpoint.name, system_prompt.lasting, offered, native)
-        record = Record(request, identity, account, redactor)
+        log = TurnLog(request, identity, account, redactor)
         return ModelChild(
             request=request,
             system_prompt=system_prompt.text,
-            record=record,
+            log=log,
             conversation=Conversation(client.context_window),
-            asker=Asker(request, upstream, account, parameters, breakpoints, record, self._judges[upstream]),
+            requester=Requester(request, upstream, account, parameters, breakpoints, log, self._judges[upstream]),
             account=account,
-            caller=ToolCaller(request, tools, redactor, record),
+            caller=ToolCaller(request, tools, redactor, log),
             capture=capture,
             native=native,
             max_turns=max_turns,
@@ -135,3 +135,37 @@ def _cache_breakpoints(request: AgentRequest, upstream: Upstream) -> Candidates 
     worktree = request.isolation and request.key
     group = fingerprint(request.run_id, request.agent_type, request.disallowed_tools, request.schema, worktree)
     return upstream.shared.prefixes.add(group, request.prompt)
+
+
+class Router:
+    """A script's text is only ever compared with what the host configured: it never becomes a spec."""
+
+    def __init__(self, endpoints: Mapping[str, Endpoint], agent_types: Mapping[str, AgentType]) -> None:
+        self.endpoints = endpoints
+        """By the name that a script may use. The default comes first."""
+        for name, agent_type in agent_types.items():
+            if not (
+                agent_type.model == "inherit" or claude_tier(agent_type.model) or self._find(None, agent_type.model)
+            ):
+                raise misconfigured(f"the agent type {name!r} uses the model {agent_type.model!r}: add it to allow")
+
+    def choose(self, provider: str | None, model: str | None, warn: Callable[[str], None]) -> Endpoint:
+        if found := self._find(provider, model):
+            return found
+        if (tier := claude_tier(model)) and model not in self.endpoints:
+            if found := self._find(provider, tier):
+                return found
+            if default := self._find(provider, None):
+                warn(f"the model '{model}' has no alias, so it means the default model, {default.name}")
+                return default
+        options = {"provider": provider, "model": model}
+        asked = " with ".join(f"{option} {clip(text, 80)!r}" for option, text in options.items() if text is not None)
+        allowed = ", ".join(f"{name} (provider {endpoint.vendor})" for name, endpoint in self.endpoints.items())
+        raise WorkflowError(ErrorCode.AGENT_START, f"the host has not configured {asked}; it allows: {allowed}")
+
+    def _find(self, provider: str | None, model: str | None) -> Endpoint | None:
+        offered = {name: found for name, found in self.endpoints.items() if provider in (None, found.vendor)}
+        if model in offered:
+            return offered[model]
+        matches = (found for found in offered.values() if model in (None, found.name, f"{found.vendor}:{found.name}"))
+        return next(matches, None)
