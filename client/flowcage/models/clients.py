@@ -1,10 +1,9 @@
 """The pydantic-ai model for an endpoint, and what is known of it."""
 
-import asyncio
 import inspect
 import re
-from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Any, cast
 from urllib.parse import urlsplit
 
@@ -29,7 +28,10 @@ _CACHE_SETTING = re.compile(r"(^|_)cache($|_(?!key|retention))")
 
 
 class ModelClient:
-    """Made with the provider: loading a vendor's library takes too long for a run, and keys are read once."""
+    """One endpoint's pydantic-ai model.
+
+    It is made with the provider, since loading a vendor's library takes too long for a run, and keys are read once.
+    """
 
     def __init__(self, endpoint: Endpoint, settings: CatalogSettings, *, native_output: bool) -> None:
         self.endpoint = endpoint
@@ -74,7 +76,7 @@ class ModelClient:
 
     @property
     def may_drop_messages(self) -> bool:
-        """Ollama does, with no error, and nothing tells it from another compatible server."""
+        """Whether it may cut a prompt short with no error. Ollama does, and looks like any compatible server."""
         return self._is_compatible_server or self.endpoint.vendor == "ollama"
 
     @property
@@ -99,7 +101,10 @@ class ModelClient:
 
     @property
     def limit_bounds_output(self) -> bool:
-        """xAI's limit covers neither reasoning nor tool calls, at any address. A few other models take no limit."""
+        """Whether a request's limit bounds all of the output.
+
+        xAI's covers neither reasoning nor tool calls, at any address. A few other models take no limit.
+        """
         return not any(
             "grok" in member.model_name.lower()
             or member.system == "xai"
@@ -115,18 +120,20 @@ class ModelClient:
 
     @property
     def writes_cache_unasked(self) -> bool:
-        """From GPT-5.6 on, OpenAI writes each prompt to its cache, at a surcharge, unless it is told not to."""
+        """Whether each prompt is cached, at a surcharge, unless a request says not to. So it is from GPT-5.6 on."""
         return bool(self._profile.get("openai_supports_prompt_cache_breakpoints"))
 
     @property
     def reasons_unasked(self) -> bool:
         return bool(self._profile.get("thinking_enabled_by_default") or self._profile.get("thinking_always_enabled"))
 
-    @asynccontextmanager
-    async def in_use(self, keep_until: asyncio.Future[None] | None = None) -> AsyncIterator[None]:
-        """Requests are sent inside this block. Their connections stay open until `keep_until` is done."""
-        async with self._http.pools.in_use(keep_until) if self._http else self.model:
-            yield
+    def in_use(self) -> AbstractAsyncContextManager[object]:
+        """Requests must be sent inside this block."""
+        return self._http.pools.in_use() if self._http else self.model
+
+    def keeping_connections(self) -> AbstractAsyncContextManager[None]:
+        """Keeps connections open between `in_use` blocks. A model with its own HTTP client manages them itself."""
+        return self._http.pools.in_use() if self._http else nullcontext()
 
     def base_settings(self) -> ModelSettings:
         """What the host has set for every request."""
@@ -142,7 +149,7 @@ class ModelClient:
         return cast(ModelSettings, {name: value for name, value in chosen.items() if value is not None})
 
     def settings_for(self, effort: Effort | None, warn: Callable[[str], None]) -> ModelSettings:
-        """Warns of what has no effect, which pydantic-ai would drop without a word."""
+        """Gives one child's settings. Warns of those with no effect, which pydantic-ai would drop silently."""
         chosen, profile = self.base_settings(), self._profile
         if effort:
             if profile.get("supports_thinking") or profile.get("thinking_always_enabled"):
@@ -228,7 +235,8 @@ def _limit_renamed(profile: ModelProfile) -> ModelProfile:
 
 
 def _read_replies_of(model: Model[Any]) -> None:
-    """For a model with an HTTP client of its own. The libraries of OpenAI, Anthropic and Groq keep that here."""
+    """Adds the hook that fills in receipts to a model's own HTTP client."""
+    # The libraries of OpenAI, Anthropic and Groq keep their client here.
     http = getattr(getattr(model.provider, "client", None), "_client", None)
     hooks = getattr(http, "event_hooks", {}).get("response")
     if hooks is not None and read_into_receipt not in hooks:

@@ -1,6 +1,5 @@
 """The HTTP client under a vendor's library. It decides what goes with a request, and reads what a 200 really holds."""
 
-import asyncio
 import functools
 import json
 import os
@@ -8,7 +7,7 @@ import ssl
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import httpx2
@@ -37,8 +36,12 @@ _unstreamed: ContextVar[Unstreamed] = ContextVar("unstreamed")
 
 @contextmanager
 def keeping_unstreamed() -> Iterator[Unstreamed]:
-    """For a request for a stream. Once a whole reply has come, it answers the block's next request."""
-    token = _unstreamed.set(kept := Unstreamed())
+    """Keeps the reply of a server that ignores a request for a stream.
+
+    The block's next request gets that same reply, so it can be read as a whole one without being paid for twice.
+    """
+    kept = Unstreamed()
+    token = _unstreamed.set(kept)
     try:
         yield kept
     finally:
@@ -46,16 +49,16 @@ def keeping_unstreamed() -> Iterator[Unstreamed]:
 
 
 class HttpClient(httpx2.AsyncClient):
-    """Serves any event loop, each with its own connections."""
+    """The HTTP client for one endpoint. It serves any event loop, each with its own connections."""
 
     def __init__(self, endpoint: Endpoint, extra_headers: Mapping[str, str]) -> None:
         self.pools = _Pools()
-        # `send` has the limits on time.
+        # `models.send` enforces the timeouts.
         super().__init__(transport=self.pools, timeout=None, event_hooks={"response": [read_into_receipt]})
         self._key = endpoint.key
         self._key_header = "x-api-key" if endpoint.vendor == "anthropic" else "authorization"
         self._extra_headers = extra_headers
-        # What the libraries add from the environment may be credentials: it goes with its vendor's key alone.
+        # Headers that the libraries add from the environment may be credentials. They go only with their vendor's key.
         added = {
             "OPENAI_API_KEY": ["openai-organization", "openai-project", *_header_names("OPENAI_CUSTOM_HEADERS")],
             "ANTHROPIC_API_KEY": _header_names("ANTHROPIC_CUSTOM_HEADERS"),
@@ -77,7 +80,7 @@ class HttpClient(httpx2.AsyncClient):
             await uninterrupted(response.aclose())
         if body.startswith((b"data:", b"event:", b":")):
             return response
-        status, content = _meaning(body)
+        status, content = _real_status(body)
         headers = {name: value for name, value in response.headers.items() if name.startswith("retry-after")}
         response = httpx2.Response(
             status, headers=headers | {"content-type": "application/json"}, content=content, request=request
@@ -96,8 +99,11 @@ class HttpClient(httpx2.AsyncClient):
         headers.update(self._extra_headers)
 
 
-def _meaning(body: bytes) -> tuple[int, bytes]:
-    """Gateways send 200 before they know the outcome, and servers under load send 200 and nothing."""
+def _real_status(body: bytes) -> tuple[int, bytes]:
+    """Gives the status and body that a reply with status 200 should have had.
+
+    Gateways send 200 before they know the outcome, and servers under load send 200 and nothing.
+    """
     try:
         value = json.loads(body or b"null")
     except (ValueError, RecursionError):
@@ -113,8 +119,9 @@ def _meaning(body: bytes) -> tuple[int, bytes]:
 
 
 def _as_chat_stream(response: httpx2.Response) -> httpx2.Response:
-    """pydantic-ai refuses a whole chat completion for any odd field, but takes the same reply as a stream."""
-    match reply := response.json():
+    """Turns a whole chat completion into a stream, in which pydantic-ai tolerates odd fields."""
+    reply = response.json()
+    match reply:
         case {"choices": [{"message": dict(message)} as choice, *_]}:
             calls = [call | {"index": index} for index, call in enumerate(message.get("tool_calls") or ())]
             chunk = reply | {"choices": [choice | {"delta": message | {"tool_calls": calls}}]}
@@ -125,8 +132,8 @@ def _as_chat_stream(response: httpx2.Response) -> httpx2.Response:
 @dataclass
 class _Pool:
     transport: httpx2.AsyncHTTPTransport
-    users: set[object] = field(default_factory=set)
-    """One for each open `in_use` block, and each `keep_until` that is not done."""
+    users: int = 0
+    """How many `in_use` blocks are open."""
 
 
 class _Pools(httpx2.AsyncBaseTransport):
@@ -135,35 +142,24 @@ class _Pools(httpx2.AsyncBaseTransport):
     def __init__(self) -> None:
         self.proxy: httpx2.Proxy | None = None
         self._pool: RunVar[_Pool | None] = RunVar("model_connections", None)
-        self._closing: set[asyncio.Task[None]] = set()
 
     def new_transport(self) -> httpx2.AsyncHTTPTransport:
         limits = httpx2.Limits(max_connections=None, max_keepalive_connections=None)
         return httpx2.AsyncHTTPTransport(verify=_tls_context(), proxy=self.proxy, limits=limits)
 
     @asynccontextmanager
-    async def in_use(self, keep_until: asyncio.Future[None] | None) -> AsyncIterator[None]:
+    async def in_use(self) -> AsyncIterator[None]:
         pool = self._pool.get()
         if pool is None or not pool.users:
-            self._pool.set(pool := _Pool(self.new_transport()))
-        if keep_until is not None and keep_until not in pool.users:
-            pool.users.add(keep_until)
-            keep_until.add_done_callback(functools.partial(self._leave, pool))
-        pool.users.add(block := object())
+            pool = _Pool(self.new_transport())
+            self._pool.set(pool)
+        pool.users += 1
         try:
             yield
         finally:
-            if closing := self._leave(pool, block):
-                await uninterrupted(closing)
-
-    def _leave(self, pool: _Pool, user: object) -> asyncio.Task[None] | None:
-        """Also called outside any task, where a `RunVar` does not work."""
-        pool.users.remove(user)
-        if pool.users:
-            return None
-        self._closing.add(closing := asyncio.create_task(pool.transport.aclose()))
-        closing.add_done_callback(self._closing.discard)
-        return closing
+            pool.users -= 1
+            if not pool.users:
+                await uninterrupted(pool.transport.aclose())
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
         pool = self._pool.get()
@@ -173,7 +169,7 @@ class _Pools(httpx2.AsyncBaseTransport):
 
 @functools.cache
 def _tls_context() -> ssl.SSLContext:
-    """Shared, because loading the certificates costs more than all the rest of a request."""
+    """One TLS context for all requests, because loading the certificates costs more than a request."""
     return httpx2.create_ssl_context()
 
 

@@ -111,14 +111,15 @@ async def lose(provider, count, **options):
 
 async def test_a_server_that_rejects_everything_stops_the_run_that_lost_ten_children_in_a_row(scripted):
     provider, server = scripted(lambda request: "fine" if request.prompt == "good" else Error(400, "not this one"))
-    for _ in range(2):
-        await ask(provider, "good", run_id="a")
-        await lose(provider, FAILURES_BEFORE_PROBE - 1, run_id="a")
-    await lose(provider, FAILURES_BEFORE_PROBE - 1, run_id="b")
-    await ask(provider, "good", run_id="b")
-    assert {request.prompt for request in server.requests} == {"good", "bad"}
-    with pytest.raises(WorkflowError, match=r"10 children in a row.*not this one"):
-        await ask(provider, "bad", run_id="a")
+    async with provider.for_run() as one, provider.for_run() as other:
+        for _ in range(2):
+            await ask(one, "good")
+            await lose(one, FAILURES_BEFORE_PROBE - 1)
+        await lose(other, FAILURES_BEFORE_PROBE - 1)
+        await ask(other, "good")
+        assert {request.prompt for request in server.requests} == {"good", "bad"}
+        with pytest.raises(WorkflowError, match=r"10 children in a row.*not this one"):
+            await ask(one, "bad")
 
 
 @pytest.mark.parametrize("options", [{}, {"schema": COUNT}])

@@ -7,10 +7,12 @@ import json
 import anyio
 import pytest
 
-from flowcage.seam.agents import AgentFailed, AgentRequest, LifecycleProvider
+from flowcage.seam.agents import AgentFailed, AgentRequest
+from flowcage.seam.providers import Provider
 from flowcage.testing.model_server import Call, Error, Hang, Reply
 from tests.support.model_children import APIS, COUNT, KEY, ask
 from tests.support.model_children import scripted as scripted
+from tests.support.reports import Reports
 
 every_api = pytest.mark.parametrize("model", APIS)
 
@@ -41,7 +43,7 @@ async def test_text_comes_back_untouched(scripted, model):
     text = "  two\n\nlines, é 🙂 \n"
     provider, server = scripted(Reply(text, usage=(12, 3)), model=model)
     reply = await ask(provider, "half an emoji: \ud83d")
-    assert isinstance(provider, LifecycleProvider)
+    assert isinstance(provider, Provider)
     assert (reply.text, reply.usage.input_tokens, reply.usage.output_tokens) == (text, 12, 3)
     [request] = server.requests
     assert (request.prompt, request.system, request.tools) == ("half an emoji: \ufffd", "", {})
@@ -193,17 +195,17 @@ async def test_a_failed_request_keeps_the_usage_so_far(scripted):
 
 
 @every_api
-async def test_cancelling_hangs_up_and_leaves_the_usage_readable(scripted, model):
-    hang = Hang()
+async def test_cancelling_hangs_up_and_leaves_the_usage_reported(scripted, model):
+    hang, report = Hang(), Reports()
     provider, _ = scripted(Call("missing"), hang, model=model)
-    async with provider.open(AgentRequest(prompt="hello")) as child:
-        assert child.usage is None
+    async with provider.open(AgentRequest(prompt="hello", report=report)) as child:
+        assert report.totals == []
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(child.reply)
             assert await anyio.to_thread.run_sync(hang.started.wait, 30)
             tasks.cancel_scope.cancel()
         assert await anyio.to_thread.run_sync(hang.closed.wait, 30)
-    assert (child.usage.input_tokens, child.usage.output_tokens) == (10, 5)
+    assert (report.totals[-1].input_tokens, report.totals[-1].output_tokens) == (10, 5)
 
 
 async def test_an_echoed_key_is_redacted_from_replies(scripted):

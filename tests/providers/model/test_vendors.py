@@ -4,6 +4,7 @@ import asyncio
 import json
 import socketserver
 import threading
+from contextlib import AsyncExitStack
 
 import pytest
 from pydantic_ai.messages import ModelResponse, TextPart
@@ -176,6 +177,31 @@ async def test_children_that_overlap_share_their_connections(scripted):
         for _ in range(3):
             await ask(provider)
         assert server.open_connections == 1
+
+
+async def test_a_child_that_outlives_its_run_keeps_its_connections(scripted):
+    provider, server = scripted(lambda request: Reply("Hi", streamed="never"))
+    async with AsyncExitStack() as stack:
+        async with provider.for_run() as for_run:
+            await ask(for_run)
+            assert server.open_connections == 1
+            child = await stack.enter_async_context(for_run.open(AgentRequest(prompt="late")))
+        assert (await child.reply()).text == "Hi"
+    await until(lambda: not server.open_connections)
+
+
+async def test_a_subclass_keeps_its_own_state_in_a_run(scripted):
+    class Counting(ModelProvider):
+        opened = 0
+
+        def open(self, request):
+            self.opened += 1
+            return super().open(request)
+
+    provider = Counting("m", base_url=scripted("Hi")[1].url)
+    async with provider.for_run() as for_run:
+        await ask(for_run)
+    assert provider.opened == 1
 
 
 WAVES = """const all = []

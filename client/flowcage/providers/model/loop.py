@@ -20,7 +20,7 @@ from flowcage.providers.model.context import Conversation
 from flowcage.providers.model.requester import Requester, answer_instruction, answer_reminder
 from flowcage.providers.model.tools import ToolCaller
 from flowcage.providers.model.transcript import TurnLog
-from flowcage.seam.agents import AgentFailed, AgentReply, AgentRequest, Usage
+from flowcage.seam.agents import AgentFailed, AgentReply, AgentRequest
 from flowcage.seam.keys import Redactor
 from flowcage.seam.text import clip, one_line, well_formed
 
@@ -33,6 +33,8 @@ _Outcome = AgentReply | list[ModelRequestPart]
 
 @dataclass(kw_only=True, repr=False)
 class ModelChild:
+    """One child, from its prompt to its answer."""
+
     request: AgentRequest
     system_prompt: str
     log: TurnLog
@@ -49,31 +51,29 @@ class ModelChild:
     _last_text: str = ""
     _reminders: int = 0
 
-    @property
-    def usage(self) -> Usage | None:
-        return self.account.usage
-
     async def reply(self) -> AgentReply:
         try:
             return await self._converse()
         except AgentFailed as failure:
-            # A child that has had a reply has been paid for.
-            failed = AgentFailed if self.usage else type(failure)
+            # `PromptRejected` says that nothing was paid, which no longer holds after a reply.
+            failed = AgentFailed if self.account.usage else type(failure)
             refused = self.capture and self.capture.failure and self.capture.failure.raw_text
             reason, kind, raw_text = failure.reason, failure.kind, failure.raw_text or refused or self._last_text
         redact = self.redactor.error
-        raise failed(redact(reason), kind=kind, raw_text=redact(raw_text) or None, usage=self.usage)
+        raise failed(redact(reason), kind=kind, raw_text=redact(raw_text) or None, usage=self.account.usage)
 
     async def _converse(self) -> AgentReply:
         about_answer = answer_instruction(self.capture.schema, native=self.native) if self.capture else ""
         instructions = await self.log.begin(well_formed(f"{self.system_prompt}\n\n{about_answer}".strip())) or None
-        said = _told(self.request.prompt)
+        parts = _user_message(self.request.prompt)
         for turn in range(1, self.max_turns + 1):
             is_last = turn == self.max_turns > 1 and bool(self.caller.tools)
-            said += _told(_LAST_TURN) * is_last
-            if turn > 1 and (notes := [str(part.content) for part in said if isinstance(part, UserPromptPart)]):
+            if is_last:
+                parts += _user_message(_LAST_TURN)
+            notes = [str(part.content) for part in parts if isinstance(part, UserPromptPart)]
+            if turn > 1 and notes:
                 await self.log.add("note", 0, "\n\n".join(notes))
-            self.conversation.turns.append(ModelRequest(said, instructions=instructions))
+            self.conversation.turns.append(ModelRequest(parts, instructions=instructions))
             outcome = await self._take_turn(is_last)
             if isinstance(outcome, AgentReply):
                 if is_last:
@@ -81,7 +81,7 @@ class ModelChild:
                         f"{named(self.request)} reached max_turns ({self.max_turns}), and answered with what it had"
                     )
                 return outcome
-            said = outcome
+            parts = outcome
         raise AgentFailed(f"the model had not answered after max_turns ({self.max_turns})", kind="turn_limit")
 
     async def _take_turn(self, is_last: bool) -> _Outcome:
@@ -93,31 +93,34 @@ class ModelChild:
         if not (response.tool_calls or text.strip()):
             return await self._remind("", "empty")
         self.conversation.add_reply(response)
-        self._last_text, self._reminders = text if text.strip() else self._last_text, 0
+        self._reminders = 0
+        if text.strip():
+            self._last_text = text
         if response.tool_calls:
             return await self._run_calls(response.tool_calls, is_last)
         if self.capture is None:
-            return AgentReply(text=self.redactor.text(text), usage=self.usage)
+            return AgentReply(text=self.redactor.text(text), usage=self.account.usage)
         correction = await self._offer(self.capture, text, answer_reminder(native=self.native))
-        return self._captured(self.capture) if correction is None else _told(correction)
+        return self._captured(self.capture) if correction is None else _user_message(correction)
 
-    async def _remind(self, written: str, fault: str) -> _Outcome:
-        """After a reply that cannot go into the conversation. Many servers insist that the two sides take turns."""
+    async def _remind(self, written: str, problem: str) -> _Outcome:
+        """Asks the model to go on, after a reply that was empty or garbled."""
+        # Many servers insist that the two sides take turns, so the conversation needs some reply here.
         self.conversation.add_reply(ModelResponse([TextPart(written.strip() or "(no reply)")]))
         self._last_text = written or self._last_text
-        fault = clip(self.redactor.text(fault), 1000)
-        reminder = f"Your reply was {fault}. Go on with the task, and give your answer when it is done."
+        problem = clip(self.redactor.text(problem), 1000)
+        reminder = f"Your reply was {problem}. Go on with the task, and give your answer when it is done."
         if self.capture:
-            correction = await self._offer(self.capture, written, reminder, fault)
-            return self._captured(self.capture) if correction is None else _told(correction)
+            correction = await self._offer(self.capture, written, reminder, problem)
+            return self._captured(self.capture) if correction is None else _user_message(correction)
         self._reminders += 1
         if self._reminders > _MOST_REMINDERS_IN_A_ROW:
-            reason = f"after {_MOST_REMINDERS_IN_A_ROW} reminders, the model's reply was still {one_line(fault, 400)}"
+            reason = f"after {_MOST_REMINDERS_IN_A_ROW} reminders, the model's reply was still {one_line(problem, 400)}"
             raise AgentFailed(reason, kind="invalid_output")
-        return _told(reminder)
+        return _user_message(reminder)
 
     async def _run_calls(self, calls: list[ToolCallPart], is_last: bool) -> _Outcome:
-        """In order, so that an edit precedes the read after it, and nothing runs after a capture."""
+        """Runs the calls in order, so that a read sees the edit before it. Nothing runs after a valid answer."""
         results: list[ModelRequestPart] = []
         refusals = [] if is_last else await self.caller.refusals(calls)
         for position, call in enumerate(calls):
@@ -139,8 +142,8 @@ class ModelChild:
         return correction
 
     def _captured(self, capture: Capture) -> AgentReply:
-        return AgentReply(structured=capture.value, usage=self.usage)
+        return AgentReply(structured=capture.value, usage=self.account.usage)
 
 
-def _told(text: str) -> list[ModelRequestPart]:
+def _user_message(text: str) -> list[ModelRequestPart]:
     return [UserPromptPart(well_formed(text))]

@@ -1,14 +1,19 @@
-"""The public face of the model provider."""
+"""`ModelProvider`. The code that needs the `models` extra is loaded only when one is constructed."""
 
+import copy
 import inspect
-from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager
-from typing import Any, Concatenate, ParamSpec
+from collections import Counter
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self
 
 from flowcage.providers.model.settings import ProviderSettings, checked_settings
 from flowcage.seam.agents import AgentRequest
 from flowcage.seam.errors import needs_extra
-from flowcage.seam.providers import Child
+from flowcage.seam.providers import Child, Provider
+
+if TYPE_CHECKING:
+    from flowcage.providers.model.failures import Streaks
 
 P = ParamSpec("P")
 
@@ -26,7 +31,7 @@ def _with_parameters_of(
     return decorate
 
 
-class ModelProvider:
+class ModelProvider(Provider):
     """Answers each `agent()` call with a language model in a tool loop.
 
     Its arguments are the fields of `ProviderSettings`, which describes each. docs/models.md is the manual.
@@ -35,6 +40,8 @@ class ModelProvider:
         WorkflowError: `CONFIG_INVALID`, for a bad setting, a missing key or a missing extra. No model is contacted.
     """
 
+    reports_costs = True
+
     @_with_parameters_of(ProviderSettings)
     def __init__(self, model: Any, **given: Any) -> None:
         settings = checked_settings({"model": model, **given})
@@ -42,11 +49,13 @@ class ModelProvider:
             from flowcage.providers.model.factory import ChildFactory
 
             self._factory = ChildFactory(settings)
+        # Shared by the children that are opened without `for_run`.
+        self._streaks: Streaks = Counter()
 
     @property
     def model_names(self) -> tuple[str, ...]:
         """What a script may give as `model`: the default, then the aliases, then the allowed specs."""
-        return tuple(self._factory.router.endpoints)
+        return tuple(self._factory.endpoints)
 
     @property
     def identity(self) -> str:
@@ -55,7 +64,18 @@ class ModelProvider:
 
     def open(self, request: AgentRequest) -> AbstractAsyncContextManager[Child]:
         """Entering refuses a model, agent type or isolation that the host has not provided for."""
-        return self._factory.open(request)
+        return self._factory.open(request, self._streaks)
+
+    @asynccontextmanager
+    async def for_run(self) -> AsyncIterator[Self]:
+        """Gives a provider that counts one run's failures apart, and keeps its connections open until the run ends."""
+        provider = self
+        # A subclass may keep state of its own, which a copy would not share.
+        if type(self) is ModelProvider:
+            provider = copy.copy(self)
+            provider._streaks = Counter()
+        async with self._factory.keeping_connections():
+            yield provider
 
     @property
     def has_prices(self) -> bool:

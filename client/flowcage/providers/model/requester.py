@@ -1,4 +1,4 @@
-"""Getting a child's next reply, by giving way on whatever the server turns out not to take."""
+"""A child's requests to its model: how they ask for an answer, and how they change when a server refuses an option."""
 
 import re
 from dataclasses import replace
@@ -20,9 +20,10 @@ from flowcage.models.query import Query, can_stream
 from flowcage.models.send import FEW_RETRIES, send
 from flowcage.providers.capture import CAPTURE_TOOL, capture_tool
 from flowcage.providers.model.context import Conversation
-from flowcage.providers.model.failures import FaultJudge
+from flowcage.providers.model.failures import Streaks, final_error
 from flowcage.providers.model.transcript import TurnLog
 from flowcage.seam.agents import AgentFailed, AgentRequest
+from flowcage.seam.keys import Redactor
 from flowcage.seam.text import as_json
 
 _WANTS_RESPONSES = re.compile(r"/responses\b|responses api|openairesponsesmodel")
@@ -33,7 +34,10 @@ _ABOUT_STREAMING = re.compile(r"\bstream")
 
 
 class Requester:
-    """Belongs to one child: what one script's request brings out of a server never changes another's."""
+    """Sends one child's requests.
+
+    What it learns about the server stays with this child, so that one script's prompt cannot change another's requests.
+    """
 
     def __init__(
         self,
@@ -43,7 +47,8 @@ class Requester:
         parameters: ModelRequestParameters,
         breakpoints: Candidates | None,
         log: TurnLog,
-        judge: FaultJudge,
+        redactor: Redactor,
+        streaks: Streaks,
     ) -> None:
         self._request = request
         self._upstream = upstream
@@ -52,9 +57,10 @@ class Requester:
         self._breakpoints = breakpoints
         self._log = log
         self._has_asked = False
-        self._judge = judge
-        self._may_force = True
-        self._usual = Query(
+        self._redactor = redactor
+        self._streaks = streaks
+        self._may_force_tool = True
+        self._template = Query(
             model=client.model,
             messages=(),
             settings=client.settings_for(request.effort, request.warn),
@@ -66,7 +72,7 @@ class Requester:
         )
         # Writing to a cache costs more than plain input, so it pays only where more turns will follow.
         if parameters.function_tools:
-            self._usual.settings["cache"] = True
+            self._template.settings["cache"] = True
 
     async def ask(self, conversation: Conversation, *, is_last: bool) -> ModelResponse:
         """Gets the model's next reply.
@@ -75,8 +81,8 @@ class Requester:
         """
         if not self._has_asked:
             self._has_asked = True
-            if limit := self._log.asking.get("cut_off_at"):
-                self._usual.output_limit.note_cut_off(limit)
+            if limit := self._log.request_state.get("cut_off_at"):
+                self._template.output_limit.note_cut_off(limit)
             if self._breakpoints is not None:
                 await self._choose_breakpoint(self._breakpoints, conversation)
         while True:
@@ -85,8 +91,8 @@ class Requester:
             except RequestError as caught:
                 error = caught
             else:
-                self._judge.note_answer(self._request.run_id)
-                # A model with no address is a function of the host's.
+                self._streaks[self._client] = 0
+                # A model with no address is the host's own function, which need not say.
                 if response.provider_url and not responses.stated_ending(response):
                     name = self._client.endpoint.name
                     self._request.warn(f"{name} does not say why its replies end: one may be cut off")
@@ -98,15 +104,16 @@ class Requester:
                 raise AgentFailed(reason, kind="token_limit")
             if error.cause == "garbled":
                 raise error
-            if not (conversation.make_room() if error.cause == "too_long" else self._adapt_to(error)):
+            may_retry = conversation.make_room() if error.cause == "too_long" else self._adapt_to(error)
+            if not may_retry:
                 # Outside `except`, so that the original, which may quote the key, is not chained to ours.
-                raise await self._judge.verdict(error, self._request.run_id, self._probe)
+                raise await final_error(error, self._client, self._redactor, self._streaks, self._probe)
 
     async def _choose_breakpoint(self, candidates: Candidates, conversation: Conversation) -> None:
-        """Once, since a later turn finds the earlier ones in the cache only if the prompt is cut in the same place."""
-        usual, settled = self._usual, self._log.asking
-        opening = sum(map(len, sizes.opening_of(conversation.turns, usual.parameters)))
-        caches_turns = "cache" in usual.settings
+        """Chooses the cache breakpoint, once: a later turn hits the cache only if it is marked in the same place."""
+        template, settled = self._template, self._log.request_state
+        opening = sum(map(len, sizes.opening_of(conversation.turns, template.parameters)))
+        caches_turns = "cache" in template.settings
         if "breakpoint" not in settled:
             with self._request.report.waiting():
                 settled["breakpoint"] = await candidates.choose(opening, is_opening_cached=caches_turns)
@@ -116,11 +123,11 @@ class Requester:
             caching = {"cache": {"messages": False}}
         elif not caches_turns and self._client.writes_cache_unasked:
             caching = {"openai_prompt_cache_options": {"mode": "explicit"}}
-        self._usual = replace(usual, settings=usual.settings | cast(ModelSettings, caching), breakpoint=chosen)
+        self._template = replace(template, settings=template.settings | cast(ModelSettings, caching), breakpoint=chosen)
 
     def _query(self, conversation: Conversation, is_last: bool) -> Query:
-        query = replace(self._usual, messages=conversation.messages())
-        if is_last and self._may_force and query.parameters.function_tools:
+        query = replace(self._template, messages=conversation.messages())
+        if is_last and self._may_force_tool and query.parameters.function_tools:
             # pydantic-ai still allows the tool for the answer.
             return replace(query, settings=query.settings | ModelSettings(tool_choice="none"))
         return query
@@ -135,49 +142,52 @@ class Requester:
         return True
 
     def _adapt_to(self, error: RequestError) -> bool:
-        """Only asking can tell what a compatible server takes. Each option is given up once."""
-        usual, said, over_responses = self._usual, error.message.lower(), self._client.over_responses
-        if error.cause == "not_found" and usual.model is over_responses:
+        """Changes the option that the server refused, and returns whether the request is worth repeating.
+
+        Only trying can tell what a compatible server takes. Each option is changed at most once.
+        """
+        template, said, over_responses = self._template, error.message.lower(), self._client.over_responses
+        if error.cause == "not_found" and template.model is over_responses:
             error.cause, error.message = "needs_responses", f"this server lacks ({error.message})"
         if error.cause != "rejected":
             return False
-        if _WANTS_RESPONSES.search(said) and "Responses" not in type(usual.model).__name__:
+        if _WANTS_RESPONSES.search(said) and "Responses" not in type(template.model).__name__:
             if over_responses is None:
                 error.cause, error.message = "needs_responses", "its spec does not use"
                 return False
-            self._usual = replace(usual, model=over_responses, input_bound=sizes.InputBound())
-        elif REFUSES_THE_NAME.search(said) and usual.model is self._client.model and self._client.with_renamed_limit:
-            self._usual = replace(usual, model=self._client.with_renamed_limit)
-        elif _ABOUT_FORCING.search(said) and self._may_force:
-            self._may_force = False
-            self._usual = replace(usual, parameters=replace(usual.parameters, allow_text_output=True))
+            self._template = replace(template, model=over_responses, input_bound=sizes.InputBound())
+        elif REFUSES_THE_NAME.search(said) and template.model is self._client.model and self._client.with_renamed_limit:
+            self._template = replace(template, model=self._client.with_renamed_limit)
+        elif _ABOUT_FORCING.search(said) and self._may_force_tool:
+            self._may_force_tool = False
+            self._template = replace(template, parameters=replace(template.parameters, allow_text_output=True))
         elif _ABOUT_EFFORT.search(said) and self._drop("thinking", "openai_reasoning_effort"):
             self._request.warn(f"effort '{self._request.effort}' has no effect: {self._client} rejects it")
         elif _ABOUT_CACHING.search(said) and self._drop("cache", "openai_prompt_cache_options"):
-            self._usual = replace(self._usual, breakpoint=None)
-        elif _ABOUT_STREAMING.search(said) and usual.stream:
-            self._usual = replace(usual, stream=False)
-        elif self._request.meter.has_ceiling and not (usual.output_limit.is_suspect or self._client.max_tokens):
-            usual.output_limit.is_suspect = True
+            self._template = replace(self._template, breakpoint=None)
+        elif _ABOUT_STREAMING.search(said) and template.stream:
+            self._template = replace(template, stream=False)
+        elif self._request.meter.has_ceiling and not (template.output_limit.is_suspect or self._client.max_tokens):
+            template.output_limit.is_suspect = True
             return True
-        return self._usual is not usual
+        return self._template is not template
 
     def _drop(self, *names: str) -> bool:
-        settings: dict[str, Any] = {name: value for name, value in self._usual.settings.items() if name not in names}
-        if len(settings) == len(self._usual.settings):
+        settings: dict[str, Any] = {name: value for name, value in self._template.settings.items() if name not in names}
+        if len(settings) == len(self._template.settings):
             return False
-        self._usual = replace(self._usual, settings=cast(ModelSettings, settings))
+        self._template = replace(self._template, settings=cast(ModelSettings, settings))
         return True
 
     async def _probe(self) -> ModelResponse:
-        """The child's own kind of request, with nothing in it that a script wrote."""
+        """Sends a request like the child's own, with nothing in it that a script wrote."""
         retries = min(self._upstream.settings.max_retries, FEW_RETRIES)
         while True:
             query = replace(
-                self._usual,
+                self._template,
                 messages=[ModelRequest([UserPromptPart("Reply with the word OK.")])],
                 settings=self._client.base_settings(),
-                parameters=_with_simplest_schema(self._usual.parameters),
+                parameters=_with_simplest_schema(self._template.parameters),
                 breakpoint=None,
             )
             try:
@@ -206,6 +216,7 @@ def answer_reminder(*, native: bool) -> str:
 def request_parameters(
     tools: list[ToolDefinition], schema: dict[str, Any] | None, *, native: bool
 ) -> ModelRequestParameters:
+    """Offers `tools`, and asks for an answer that fits `schema`. pydantic-ai's output types would rewrite it."""
     if schema is None:
         return ModelRequestParameters(function_tools=tools)
     sent, description = capture_tool(schema)
@@ -225,7 +236,7 @@ def request_parameters(
 
 
 def _with_simplest_schema(asked: ModelRequestParameters) -> ModelRequestParameters:
-    """The same way of asking, for the simplest answer."""
+    """Replaces the script's schema, if there is one, with a trivial one."""
     simplest = {"type": "object", "properties": {"word": {"type": "string"}}}
     schema = None if asked.output_mode == "text" else simplest
     plain = request_parameters(asked.function_tools, schema, native=asked.output_mode == "native")

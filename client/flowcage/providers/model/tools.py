@@ -53,7 +53,7 @@ class ChildTool:
 
 
 def function_tool(function: Callable[..., Any]) -> ChildTool:
-    """The schema comes from the type hints, and the descriptions from the docstring."""
+    """Makes a tool of `function`. The schema comes from its type hints, and the descriptions from its docstring."""
     if not _PORTABLE_NAME.fullmatch(getattr(function, "__name__", "")):
         raise misconfigured(f"the tool {function!r} needs a name of at most 64 ASCII characters: define it with def")
     try:
@@ -76,7 +76,7 @@ def function_tool(function: Callable[..., Any]) -> ChildTool:
 
 
 def by_name(tools: Sequence[ChildTool]) -> dict[str, ChildTool]:
-    """The host cannot rename an MCP server's tool, so one whose name is shared gets its server's name before it."""
+    """Gives each tool a unique name. The host cannot rename an MCP tool, so that gets its server's name in front."""
     uses = Counter([CAPTURE_TOOL, *(tool.definition.name for tool in tools)])
     named: dict[str, ChildTool] = {}
     for tool in tools:
@@ -92,7 +92,7 @@ def by_name(tools: Sequence[ChildTool]) -> dict[str, ChildTool]:
 
 
 def portable_name(name: str) -> str:
-    """MCP allows dots in a name, and more length, than the model APIs do."""
+    """Makes an MCP name fit the model APIs, which allow no dots and at most 64 characters."""
     return re.sub(r"[^A-Za-z0-9_-]", "_", name)[:64]
 
 
@@ -107,6 +107,8 @@ def _returned(call: ToolCallPart, text: str, *, failed: bool) -> ToolReturnPart:
 
 @dataclass(frozen=True)
 class ToolCaller:
+    """Runs one child's tool calls. If a call fails, the model is told, and the child goes on."""
+
     request: AgentRequest
     tools: Mapping[str, ChildTool]
     redactor: Redactor
@@ -114,34 +116,37 @@ class ToolCaller:
     _finished: Counter[str] = field(default_factory=Counter)
 
     async def refusals(self, calls: list[ToolCallPart]) -> list[str | None]:
-        """For each call, why it may not run. A person is asked about all of a reply's calls at once."""
+        """Asks a person about all the calls that need approval at once. Gives why each may not run, or `None`."""
         if not any(tool.needs_approval for tool in self.tools.values()):
             return [None] * len(calls)
         return await asyncio.gather(*(self._refusal(call, position) for position, call in enumerate(calls)))
 
     async def call(self, call: ToolCallPart, position: int, refusal: str | None) -> ToolReturnPart:
-        """A call that an earlier attempt began is never run again: only the model can know whether that is safe."""
-        kind = self._kind_of(call)
+        """Runs a call, or gives its stored result.
+
+        A call that an earlier attempt began is never run again: only the model can know whether that is safe.
+        """
+        digest = self._digest_of(call)
         if earlier := self.log.found("tool_result", position):
-            self._finished[kind] += not earlier.state["unknown"]
+            self._finished[digest] += not earlier.state["unknown"]
             return _returned(call, earlier.text, failed=earlier.failed)
         if self.log.found("tool_call", position):
             return await self.record_result(_returned(call, OUTCOME_UNKNOWN, failed=True), position, unknown=True)
         if refusal:
-            self._finished[kind] += 1
+            self._finished[digest] += 1
             return await self.record_result(self.result(call, refusal, failed=True), position)
         # A tool that a drain's deadline cut off would have an unknown outcome, so a drain starts none.
         async with self.request.report.between_turns():
             pass
         await self.record_call(call, position)
         # An interrupted call is not counted, so the model's second try at it gets the same key.
-        key = f"{self.request.key}-{kind}-{self._finished[kind]}"
+        key = f"{self.request.key}-{digest}-{self._finished[digest]}"
         outer = running_request.set(replace(self.request, tool_call_key=key))
         try:
             result = await self._run(call)
         finally:
             running_request.reset(outer)
-        self._finished[kind] += 1
+        self._finished[digest] += 1
         return await self.record_result(result, position)
 
     async def record_call(self, call: ToolCallPart, position: int) -> None:
@@ -153,8 +158,8 @@ class ToolCaller:
         await self.log.add("tool_result", position, str(result.content), unknown=unknown, **fields)
         return result
 
-    def _kind_of(self, call: ToolCallPart) -> str:
-        """The same for the same tool and arguments, however the model spaces or orders them."""
+    def _digest_of(self, call: ToolCallPart) -> str:
+        """A digest of the tool and its arguments, however the model spaces or orders them."""
         written = self.redactor.text(well_formed(responses.arguments_text(call)))
         try:
             return fingerprint(well_formed(call.tool_name), json.loads(written))[:16]
@@ -167,7 +172,8 @@ class ToolCaller:
 
     async def _refusal(self, call: ToolCallPart, position: int) -> str | None:
         is_past = self.log.found("tool_call", position) or self.log.found("tool_result", position)
-        if is_past or (tool := self._tool_for(call)) is None or not tool.needs_approval:
+        tool = self._tool_for(call)
+        if is_past or tool is None or not tool.needs_approval:
             return None
         try:
             arguments = self.redactor.json(self._arguments(call, tool))
@@ -175,13 +181,14 @@ class ToolCaller:
             return str(error)
         with self.request.report.waiting():
             self.request.report.activity(f"waiting for approval of {tool.definition.name}")
-            approval = await self.request.approve(tool.definition.name, arguments, self.log.place(position))
+            approval = await self.request.approve(tool.definition.name, arguments, self.log.call_id(position))
         if approval.granted:
             return None
         return "The user refused this call, so it was not made." + (approval.reason and f" Why: {approval.reason}")
 
     async def _run(self, call: ToolCallPart) -> ToolReturnPart:
-        if (tool := self._tool_for(call)) is None:
+        tool = self._tool_for(call)
+        if tool is None:
             known = ", ".join(self.tools) or "none"
             return self.result(call, f"there is no tool {call.tool_name}; the tools are: {known}", failed=True)
         written = well_formed(responses.arguments_text(call))

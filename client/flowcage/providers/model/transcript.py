@@ -1,7 +1,7 @@
-"""A child's turns in its run's journal.
+"""Storing a child's turns in its run's journal, and replaying them.
 
-A later attempt takes the child through its loop again from the top, and answers from here until the record runs out.
-So whatever the loop counts, such as its turns and its tries at a schema, comes back by itself.
+After an interruption the child's loop runs again from the top, and is given the stored replies and tool results until
+they run out. So whatever the loop counts, such as its turns and its tries at a schema, needs no restoring.
 """
 
 import hashlib
@@ -33,7 +33,10 @@ def fingerprint(*facts: object) -> str:
 
 
 class TurnLog:
-    """`identity` stands for the model, the system prompt and the tools: only with the same can a child go on."""
+    """One child's stored turns.
+
+    `identity` is a digest of its model, system prompt and tools. Turns that were stored under another are not replayed.
+    """
 
     def __init__(self, request: AgentRequest, identity: str, account: Account, redactor: Redactor) -> None:
         self._request = request
@@ -41,15 +44,18 @@ class TurnLog:
         self._account = account
         self._redactor = redactor
         self._earlier: deque[tuple[ModelResponse | RequestError, list[Turn]]] = deque()
-        """Each reply that is still to be gone through, with the turns that followed it."""
+        """Each reply that is still to be replayed, with the turns that followed it."""
         self._followed: list[Turn] = []
         self._conversation = secrets.token_hex(8)
         self._replies = 0
-        self.asking: dict[str, Any] = {}
-        """What the child has settled about its requests. It is stored with each reply, and restored by `begin`."""
+        self.request_state: dict[str, Any] = {}
+        """The child's cache breakpoint and output limit. They are stored with each reply, and restored by `begin`."""
 
     async def begin(self, instructions: str) -> str:
-        """The instructions to use. A child that goes on keeps its own, whatever the date and git's status are now."""
+        """Loads the stored turns, and returns the instructions to use.
+
+        A child that goes on keeps its stored instructions, whatever the date and git's status are now.
+        """
         with self._request.report.waiting():
             turns = await self._request.transcript.earlier()
         if turns:
@@ -58,10 +64,10 @@ class TurnLog:
             if state.get("fingerprint") == self._identity and self._load(rest):
                 self._conversation = state["conversation"]
                 for turn in rest:
-                    self.asking |= turn.state.get("asking", {})
+                    self.request_state |= turn.state.get("asking", {})
                 # It may now finish with no request at all, which is not a failure to report usage.
-                self._account.usage = Usage(cost=0)
-                # The record does not say whether a key stood there, so the child must not write the mark anywhere.
+                self._account.add(Usage(cost=0))
+                # A stored redaction may stand for a key, so the child must not write it into a file.
                 self._redactor.has_redacted |= any(REDACTED in turn.text for turn in rest if turn.kind == "tool_result")
                 return start.text
             if rest:
@@ -83,31 +89,31 @@ class TurnLog:
                 reply = await ask()
             except RequestError as garbled:
                 reply = garbled
-            # It includes the requests that had to be repeated.
+            # The usage includes that of requests which had to be repeated.
             usage = Usage.total(self._account.paid[paid:]) if self._account.paid[paid:] else None
             fields = _fields(reply)
-            fields["state"]["asking"] = self.asking
+            fields["state"]["asking"] = self.request_state
             await self._store(kind="reply", usage=usage, **fields)
         if isinstance(reply, RequestError):
             raise reply
         return reply
 
     async def note_cut_off(self, limit: int) -> None:
-        """So that a child which is interrupted now does not pay for the same cut-off reply again."""
-        self.asking["cut_off_at"] = limit
+        """Stores the limit, so that a child which is interrupted now does not pay for the same cut-off reply again."""
+        self.request_state["cut_off_at"] = limit
         text = f"The reply reached the limit of {limit:,} tokens."
-        await self._store(kind="note", text=text, state={"position": -1, "asking": self.asking})
+        await self._store(kind="note", text=text, state={"position": -1, "asking": self.request_state})
 
-    def place(self, position: int) -> str:
+    def call_id(self, position: int) -> str:
         """Names one tool call of the latest reply. A child that starts again never uses the name a second time."""
         return f"{self._request.key}-{self._conversation}-{self._replies}-{position}"
 
     def found(self, kind: str, position: int) -> Turn | None:
-        """What an earlier attempt stored about the tool call at `position` in the latest reply."""
+        """Gives what an earlier attempt stored about the tool call at `position` in the latest reply."""
         return next((turn for turn in self._followed if turn.kind == kind and turn.state["position"] == position), None)
 
     async def add(self, kind: str, position: int, text: str, *, unknown: bool = False, **fields: Any) -> None:
-        """A turn that follows from the latest reply, unless it is on record already."""
+        """Stores a turn that follows from the latest reply, unless it is stored already."""
         if not (self._earlier or self.found(kind, position)):
             await self._store(kind=kind, text=text, state={"position": position, "unknown": unknown}, **fields)
 
