@@ -1,4 +1,4 @@
-"""Whom a request is sent for."""
+"""The account of whoever sends requests: its meter, its reports and its usage."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -10,7 +10,7 @@ from flowcage.seam.spending import Meter, Usage
 
 @dataclass(kw_only=True, eq=False)
 class Account:
-    """Pays for requests, hears what they are doing, and adds up what they use. Several may be in flight at once."""
+    """Pays for requests, is told of their progress, and adds up what they use. Several may be in flight at once."""
 
     meter: Meter
     report: Reporter
@@ -18,10 +18,11 @@ class Account:
     busy: Callable[[str], AbstractContextManager[None]]
     """Marks a wait that counts as the caller's own time, but not as a stall."""
     queue: str
-    """Queues take turns at a model that is in demand, one request each."""
+    """The name of its queue at the rate limiter. Queues are served in turn, one request each."""
     usage: Usage | None = None
     """`None` until a server reports some."""
     paid: list[Usage] = field(default_factory=list)
+    """The usage of each request, in order."""
 
     def add(self, used: Usage) -> None:
         self.paid.append(used)

@@ -9,7 +9,8 @@ import anyio
 
 from flowcage.models.prompt_cache import CACHED_SECONDS, SHORTEST_CACHED
 
-# As shares of the price of plain input. They are the same at Anthropic and OpenAI, or nearly.
+# The prices of a cache write and a cache read, relative to plain input.
+# They are the same at Anthropic and OpenAI, or nearly.
 _WRITE, _READ = 1.25, 0.1
 _LEAST_STEP = 1024
 # Steps grow with the prompt, so that one of megabytes has only hundreds.
@@ -22,12 +23,12 @@ _SECONDS_FOR_OTHERS = 0.1
 class _Prefix:
     length: int
     prompts: int = 0
-    """How many have begun with it lately."""
+    """How many recent prompts begin with it."""
     is_marked: bool = False
     expires: float = 0
 
     def saving(self, opening: int) -> float:
-        """For one prompt, in characters at the plain price. Those that share it also share the cost of the write."""
+        """What marking it saves one prompt, in characters at the plain price. Its prompts share the write's cost."""
         write = 0 if self.is_marked else (_WRITE - _READ) / self.prompts
         return (opening + self.length) * (1 - _READ - write) if opening + self.length >= SHORTEST_CACHED else 0
 
@@ -65,7 +66,7 @@ class SharedPrefixes:
         self._prefixes: OrderedDict[bytes, _Prefix] = OrderedDict()
 
     def add(self, group: str, prompt: str) -> Candidates:
-        """Call it as early as a prompt is known. Only prompts of one `group` are taken to have the same opening."""
+        """Counts a prompt, as soon as it is known. Prompts of one `group` have the same tools and system prompt."""
         digest, now, found, start = hashlib.sha256(group.encode()), anyio.current_time(), [], 0
         for end in _cuts(prompt):
             digest.update(prompt[start:end].encode(errors="replace"))
@@ -82,7 +83,7 @@ class SharedPrefixes:
 
 
 def _cuts(prompt: str) -> Iterator[int]:
-    """Prompts that begin alike get the same cuts. A cut follows a line's end if it can, or else a word's."""
+    """The places to consider, after a line or else a word. Prompts that begin alike get the same ones."""
     cut = 0
     while cut < len(prompt):
         yield cut

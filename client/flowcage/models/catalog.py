@@ -34,7 +34,7 @@ class Upstream:
     pricing: Pricing
     settings: CatalogSettings
     _shared: RunVar[dict[str, Shared]]
-    """Waiters and clocks belong to one event loop, and a catalog may serve several."""
+    """Kept for each event loop, since a limiter's events and timers belong to one."""
 
     @property
     def shared(self) -> Shared:
@@ -47,7 +47,7 @@ class Upstream:
 
     @property
     def longest_reply(self) -> int | None:
-        """In tokens, whatever limit a request carries. No reply can be longer than the context."""
+        """The most tokens in a reply, whatever limit a request carries: the size of the context."""
         return self.client.context_window or listed_window(self.client.endpoint.name)
 
     def check_bounded(self) -> None:
@@ -72,7 +72,7 @@ class Upstream:
 
 
 def find_endpoints(settings: CatalogSettings) -> dict[str, Endpoint]:
-    """By the name that a caller may use. The default comes first."""
+    """The configured endpoints, by the name that a caller may use. The default comes first."""
     default, aliases = find_endpoint(settings.model, settings), settings.aliases or {}
     default_name = settings.model if isinstance(settings.model, str) else f"{default.vendor}:{default.name}"
     if clashes := aliases.keys() & {default_name, *settings.allow}:

@@ -82,7 +82,8 @@ class ModelClient:
     @property
     def extra_bodies(self) -> list[Mapping[str, Any]]:
         settings = [self.base_settings(), *(member.settings or {} for member in self.members)]
-        return [body for each in settings if isinstance(body := each.get("extra_body"), Mapping)]
+        bodies = (each.get("extra_body") for each in settings)
+        return [body for body in bodies if isinstance(body, Mapping)]
 
     @property
     def fixed_settings(self) -> list[Mapping[str, Any]]:

@@ -25,6 +25,8 @@ _OLLAMA_TAG = re.compile(r"mistral:(latest|instruct|text|v\d|\d+b)\b")
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Endpoint:
+    """A model's name, and the address and key that reach it."""
+
     vendor: str
     name: str
     is_home: bool
@@ -42,12 +44,12 @@ class Endpoint:
 
     @property
     def is_elsewhere(self) -> bool:
-        """At a proxy or a compatible server, about whose models little can be assumed."""
+        """Whether it is at a proxy or a compatible server, about whose models little can be assumed."""
         return self.url is not None and urlsplit(self.url).hostname != urlsplit(HOME_URLS.get(self.vendor, "")).hostname
 
 
 def find_endpoint(spec: ModelSpec, settings: CatalogSettings) -> Endpoint:
-    """`base_url` and the key belong to the default model's vendor; other vendors keep their own."""
+    """Resolves `spec`. `base_url` and the key apply to the default model's vendor; other vendors keep their own."""
     if not isinstance(spec, str):
         return _of_object(spec, settings)
     home = None
@@ -93,13 +95,16 @@ def find_endpoint(spec: ModelSpec, settings: CatalogSettings) -> Endpoint:
 
 
 def vendor_of(spec: str) -> str | None:
-    """None for a bare name, which belongs to the default model's vendor."""
+    """The vendor that `spec` names, or `None` for a bare name, which belongs to the default model's vendor."""
     prefix, colon, _ = spec.partition(":")
     return _vendor(prefix) if colon and not _OLLAMA_TAG.match(spec) and _is_known(prefix) else None
 
 
 def _is_the_servers_name(spec: str, settings: CatalogSettings) -> bool:
-    """Where the default has a bare name, `groq:x` is one too: a gateway's prompts must not leave for a vendor."""
+    """Whether a spec such as `groq:x` is a model's name on the default server.
+
+    It is if the default has a bare name too. Prompts that are meant for a gateway must not go straight to a vendor.
+    """
     has_bare_default = isinstance(settings.model, str) and vendor_of(settings.model) is None
     return has_bare_default and vendor_of(spec) not in (None, *HOME_URLS)
 
@@ -148,13 +153,13 @@ def _is_known(prefix: str) -> bool:
 
 
 def _usual_key_variable(prefix: str) -> str | None:
-    """None if the vendor's library finds its own credentials, as Azure's and Bedrock's do, or needs none."""
+    """The variable for a vendor's key. `None` if it needs none, or its library finds its own, as Azure's does."""
     variables: tuple[str, ...] = () if prefix.startswith("gateway/") else provider_class(prefix).credential_env_vars
     return max(variables, key=lambda variable: bool(os.environ.get(variable)), default=None)
 
 
 def _split(spec: str, implied: str | None, *, any_colon: bool = True) -> tuple[str, str]:
-    """With `any_colon`, an unknown prefix is part of the name, as in a local server's `qwen3:8b`."""
+    """Splits a spec into prefix and name. With `any_colon`, an unknown prefix is part of the name: `qwen3:8b`."""
     prefix, colon, name = spec.partition(":")
     if vendor_of(spec) is None:
         if implied is None or (colon and not any_colon and implied != "ollama"):
@@ -169,7 +174,7 @@ def _split(spec: str, implied: str | None, *, any_colon: bool = True) -> tuple[s
 
 
 def _checked_url(url: str, setting: str) -> str:
-    """The messages never repeat the URL, which may hold a password."""
+    """Checks a base URL. The errors never repeat it, since it may hold a password."""
     try:
         parts = urlsplit(url)
         usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0

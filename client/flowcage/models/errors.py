@@ -1,4 +1,7 @@
-"""What went wrong with one request, whatever the vendor's words for it, and whether it was free."""
+"""What went wrong with one request, whatever the vendor's words for it, and whether it was free.
+
+The cause comes from pydantic-ai's error class, or else from the HTTP status. `_PATTERNS` corrects both.
+"""
 
 import re
 import time
@@ -34,7 +37,7 @@ Cause = Literal[
 
 
 class RequestError(Exception):
-    """`said` is the server's own account, and may quote a key. `text` is what the model had written."""
+    """A failed request. `message` is the server's own, and may quote a key. `text` is what the model had written."""
 
     def __init__(
         self, cause: Cause, message: str, *, text: str = "", retry_after: float | None = None, is_refusal: bool = False
@@ -45,35 +48,56 @@ class RequestError(Exception):
         self.text = text
         self.retry_after = retry_after
         self.is_refusal = is_refusal
-        """The server turned the request down. If no output came first, nothing was charged."""
+        """Whether the server turned the request down. If no output came first, nothing was charged."""
         self.tries = 1
 
 
 _NO_STATUS = 0
-# Where a vendor's status misleads: the cause, the statuses that it comes with (none for any), and its words.
-# An error with no status is tried against every row.
-_WORDS: tuple[tuple[Cause, tuple[int, ...], str], ...] = (
-    ("garbled", (), r"tool_use_failed|output_parse_failed|json_validate_failed|malformed.function.call"),
-    ("garbled", (), r"(failed to parse|error parsing) (the )?(tool|function).call"),
-    ("too_long", (), r"context.length.exceeded|exceed_context_size|request.too.large"),
-    ("too_long", (400, 413, 422, 500), r"context.(size|window|limit)|maximum (context|model|prompt) length"),
-    ("too_long", (400, 413, 422), r"(prompt|input) (is )?too long|range of input length|exceeded model token limit"),
-    ("filtered", (400, 403, 422, 451), r"content.(filter|policy|management policy)|data.?inspection.?failed"),
-    ("filtered", (400, 403, 422, 451), r"content exists risk|invalid_prompt|flagged|considered high risk"),
+_ANY_STATUS = ()
+# The cause, the statuses that it comes with, and its words in the error's code or message. The first row that fits
+# wins. An error with no status is tried against every row. Each row is here because of a reply that pydantic-ai's
+# classes get wrong, and tests/models/test_errors.py has that reply.
+_PATTERNS: tuple[tuple[Cause, tuple[int, ...], str], ...] = (
+    ("garbled", _ANY_STATUS, r"tool_use_failed|output_parse_failed|json_validate_failed"),
+    ("garbled", _ANY_STATUS, r"malformed.function.call"),
+    ("garbled", _ANY_STATUS, r"(failed to parse|error parsing) (the )?(tool|function).call"),
+    ("too_long", _ANY_STATUS, r"context.length.exceeded"),
+    ("too_long", _ANY_STATUS, r"request.too.large"),
+    ("too_long", (400, 413, 422, 500), r"context.(size|window|limit)"),
+    ("too_long", (400, 413, 422, 500), r"maximum (context|model|prompt) length"),
+    ("too_long", (400, 413, 422), r"(prompt|input) (is )?too long"),
+    ("too_long", (400, 413, 422), r"range of input length"),
+    ("too_long", (400, 413, 422), r"exceeded model token limit"),
+    ("filtered", (400, 403, 422, 451), r"content.(filter|policy|management policy)"),
+    ("filtered", (400, 403, 422, 451), r"data.?inspection.?failed"),
+    ("filtered", (400, 403, 422, 451), r"content exists risk"),
+    ("filtered", (400, 403, 422, 451), r"invalid_prompt|flagged"),
+    ("filtered", (400, 403, 422, 451), r"considered high risk"),
     ("quota", (403, 429), r"free allocated quota"),
     # Alibaba's limit on tokens for a minute comes with OpenAI's code for an empty account.
-    ("rate_limit", (429,), r"error-code#(token|rate)-limit|throttling\.|allocated quota exceeded"),
-    ("quota", (400, 403, 429), r"insufficient.(\w+.)?(quota|balance|credit|funds)|arrearage|exceeded_current_quota"),
-    ("quota", (400, 403, 429), r"(credit|account) balance|out of credits|available credits|(spending|key) limit"),
+    ("rate_limit", (429,), r"error-code#(token|rate)-limit|allocated quota exceeded"),
+    ("quota", (400, 403, 429), r"insufficient.(\w+.)?(quota|balance|credit|funds)|exceeded_current_quota"),
+    ("quota", (400, 403, 429), r"arrearage"),
+    ("quota", (400, 403, 429), r"(credit|account) balance"),
+    ("quota", (400, 403, 429), r"(out of|available) credits|(spending|key) limit"),
     ("quota", (400, 403, 429), r"budget.(has been )?exceeded|(crossed|exceeded|over).?budget"),
     # Gemini uses OpenAI's words for a mere throttle, so they count only where a gateway says whose they are.
     ("quota", (429,), r"openai.{0,50}exceeded your current quota|exceeded your current quota.{0,200}openai\.com"),
     ("quota", (400, 429), r"specified (\w+ )?api usage limits"),
     ("rate_limit", (_NO_STATUS,), r"rate.limit|too many requests"),
-    ("not_found", (400, 422), r"model.not.(exist|found)|(invalid|unknown|no such).model\b|not a valid model"),
-    ("not_found", (400, 422), r"supported api model names|\bmodel\b[^\n]{0,100} does not exist"),
+    ("not_found", (400, 422), r"model.not.(exist|found)|\bmodel\b[^\n]{0,100} does not exist"),
+    ("not_found", (400, 422), r"(invalid|unknown|no such).model\b|not a valid model"),
+    ("not_found", (400, 422), r"supported api model names"),
     ("auth", (400,), r"api.key.(is )?(not valid|invalid)|(incorrect|invalid).api.key"),
 )
+# A reply can also fail with no error, by its stated reason for ending. pydantic-ai knows only some of these reasons.
+CAUSE_OF_ENDING: dict[str, Cause] = {
+    **dict.fromkeys(("length", "max_length", "max_output_tokens", "max_tokens", "model_length"), "cut_off"),
+    **dict.fromkeys(("content_filter", "content_filtered", "recitation", "refusal", "safety", "sensitive"), "filtered"),
+    **dict.fromkeys(("abort", "aborted", "error", "insufficient_system_resource", "network_error"), "outage"),
+    **dict.fromkeys(("malformed_function_call", "malformed_tool_use"), "garbled"),
+    "model_context_window_exceeded": "too_long",
+}
 _CLASSES: tuple[tuple[type[Exception], Cause], ...] = (
     (errors.ModelContextWindowExceededError, "too_long"),
     (errors.ModelQuotaExceededError, "quota"),
@@ -127,15 +151,15 @@ def status_of(error: Mapping[str, Any]) -> int | None:
 
 
 def classify_exception(error: BaseException, sent: Mapping[str, Any] | None = None) -> RequestError:
-    """`sent` is the error object as the server sent it, of which a library may keep only a part.
+    """Classifies whatever a library raised. One that meets a reply of the wrong shape may raise anything at all.
 
-    A library that meets a reply of the wrong shape raises anything at all.
+    `sent` is the error object as the server sent it, of which a library may keep only a part.
     """
     if isinstance(error, BaseExceptionGroup):
         # A `FallbackModel` raises the errors of all its models together.
-        fault = classify_exception(unwrap(error))
-        fault.is_refusal = all(classify_exception(each).is_refusal for each in error.exceptions)
-        return fault
+        first = classify_exception(unwrap(error))
+        first.is_refusal = all(classify_exception(each).is_refusal for each in error.exceptions)
+        return first
     if isinstance(error, httpx2.TransportError):
         is_unsent = isinstance(error, httpx2.ConnectError | httpx2.ConnectTimeout)
         return RequestError("unreachable" if is_unsent else "outage", describe(error), is_refusal=is_unsent)
@@ -162,7 +186,7 @@ def classify(
     codes: str = "",
     retry_after: float | None = None,
 ) -> RequestError:
-    """The fault that a server's error object stands for. `cause` is the best guess so far."""
+    """Classifies a server's error object. `cause` is the best guess so far."""
     said = _message(error, status)
     status = status or status_of(error)
     if status and cause == "outage":
@@ -180,30 +204,47 @@ def classify(
         # Gemini names a wait of seconds even then.
         cause = "quota"
     elif cause != "too_long":
-        rows = (row for row in _WORDS if cause != "quota" or row[0] in ("quota", "rate_limit"))
-        fitting = (row for row in rows if not (status and row[1]) or status in row[1])
-        cause = next((found for found, _, pattern in fitting if re.search(pattern, words)), cause)
+        cause = _cause_in_words(words, status, cause)
     if cause == "auth" and status == 403:
         cause = "quota" if "quota" in words else "forbidden"
     if retry_after is None and cause in ("rate_limit", "outage"):
         retry_after = _wait_in_headers(error.get("headers")) or _wait_in_words(whole)
-    elif cause == "quota" and (until := _ACCESS_RETURNS.search(said)):
-        with suppress(ValueError):
-            retry_after = max(1, datetime.fromisoformat(f"{until[1]}T{until[2]}Z").timestamp() - time.time())
+    elif cause == "quota":
+        retry_after = _wait_until_date(said) or retry_after
     is_refusal = status in REFUSING_STATUSES if status else cause in ("quota", "rate_limit", "too_long")
     written = error.get("failed_generation")
     text = written if isinstance(written, str) else ""
     return RequestError(cause, said, text=text, retry_after=retry_after, is_refusal=is_refusal and cause != "garbled")
 
 
+def _cause_in_words(words: str, status: int | None, guess: Cause) -> Cause:
+    for cause, statuses, pattern in _PATTERNS:
+        if status and statuses and status not in statuses:
+            continue
+        # What looks like an empty account can only turn out to be a rate limit.
+        if guess == "quota" and cause not in ("quota", "rate_limit"):
+            continue
+        if re.search(pattern, words):
+            return cause
+    return guess
+
+
+def _wait_until_date(message: str) -> float | None:
+    """The seconds until the date on which Anthropic says that a spending limit ends."""
+    if until := _ACCESS_RETURNS.search(message):
+        with suppress(ValueError):
+            return max(1, datetime.fromisoformat(f"{until[1]}T{until[2]}Z").timestamp() - time.time())
+    return None
+
+
 def _retry_after(error: errors.ModelAPIError) -> float | None:
-    """pydantic-ai reads only what the standard allows, and some servers send a fraction."""
+    """Reads `Retry-After`. pydantic-ai takes only what the standard allows, and some servers send a fraction."""
     stated = (getattr(error, "headers", None) or {}).get("retry-after", "")
     return float(stated) if re.fullmatch(r"[0-9]+\.[0-9]+", stated) else error.retry_after
 
 
 def _wait_in_headers(headers: object) -> float | None:
-    """An error inside a stream carries the headers that it would otherwise have come with."""
+    """Reads the wait from the headers that an error inside a stream carries in its body."""
     if not isinstance(headers, Mapping):
         return None
     texts = {str(name).lower(): str(value).strip() for name, value in headers.items()}
@@ -211,14 +252,15 @@ def _wait_in_headers(headers: object) -> float | None:
 
 
 def _wait_in_words(text: str) -> float | None:
-    """As in "try again in 1m2.5s", or Gemini's `retryDelay`."""
+    """Reads a wait such as "try again in 1m2.5s", or Gemini's `retryDelay`."""
     waits = (re.findall(_DURATION, found[1]) for found in _NAMED_WAIT.finditer(text.lower()))
     return max((sum(float(number) * _SECONDS[unit] for number, unit in parts) for parts in waits), default=None)
 
 
 def _message(error: Mapping[str, Any], status: int | None) -> str:
     # A gateway's message is the same for every failure. What its upstream said is here.
-    raw = metadata.get("raw") if isinstance(metadata := error.get("metadata"), dict) else None
+    metadata = error.get("metadata")
+    raw = metadata.get("raw") if isinstance(metadata, dict) else None
     parts = (error.get("message") or error.get("detail") or (any(error.values()) and error), raw)
     said = ": ".join(part if isinstance(part, str) else as_json(part) for part in parts if part)
     return f"HTTP {status}: {said}".removesuffix(": ") if status else said

@@ -35,7 +35,7 @@ REFUSES_THE_NAME = re.compile(
     r"|max_\w*tokens.{0,60}(not supported|not permitted)"
 )
 _TOO_LOW = re.compile(r"greater than .{0,12}budget|below minimum")
-# How servers say what they have room for. A number of input tokens or a total also says how much of it is taken.
+# How servers state their limit (`room`), and how much of it the request takes (`input` or `total`).
 _ROOM = [
     re.compile(pattern.replace("#", "[0-9]{1,9}"))
     for pattern in (
@@ -49,7 +49,7 @@ _ROOM = [
 
 
 class OutputLimit:
-    """For one conversation. The meter picks a limit from `least` to `most`, by the room that the ceiling leaves."""
+    """One conversation's range of limits. The meter picks from `least` to `most`, by the money that is left."""
 
     def __init__(self, client: ModelClient, effort: Effort | None) -> None:
         reasons = bool(effort) or client.reasons_unasked
@@ -60,7 +60,7 @@ class OutputLimit:
         """How long a reply is taken to be at most, if its request carries no limit of ours."""
         self._is_ours = client.max_tokens is None and not any("max_tokens" in body for body in client.extra_bodies)
         self.is_suspect = False
-        """Set it once nothing else explains why a request is rejected."""
+        """Whether the limit is taken to be why a request is rejected, since nothing else explains it."""
         self._has_stated_maximum = False
         self._maximum = known or max(_USUAL_MAXIMUM, client.context_window or 0)
         self._usual = client.max_tokens or min(self._maximum, first)
@@ -68,7 +68,7 @@ class OutputLimit:
         self.begin_request()
 
     def begin_request(self) -> None:
-        """What a server refused beside one prompt says nothing about the next."""
+        """Resets the range, since a limit that was refused with one prompt may be fine with the next."""
         self.most = self._usual
         self._highest = self._maximum
         self._cut_off_at = self._refusals = 0
@@ -79,11 +79,11 @@ class OutputLimit:
 
     @property
     def without_a_ceiling(self) -> int | None:
-        """None, which leaves it to the library, unless the server has refused what the library chose."""
+        """The limit in a run with no ceiling. `None` leaves it to the library, until the server refuses that."""
         return self.most if self._refusals else self._maximum if self._has_stated_maximum else None
 
     def note_reply(self, output_tokens: int) -> None:
-        """The next reply may well be as long, and one that is cut off is paid for in vain."""
+        """Keeps room for another reply as long as this one, since a reply that is cut off is paid for in vain."""
         self._least = max(self._least, output_tokens)
 
     def note_cut_off(self, limit: int) -> None:
@@ -93,14 +93,14 @@ class OutputLimit:
         self._least = max(self._least, 2 * limit)
 
     def adapt(self, error: RequestError, limit: int, output_tokens: int | None, *, has_ceiling: bool) -> bool:
-        """After a request with `limit` has failed: whether another is worth a try. Each try narrows the range."""
+        """Narrows the range after a request with `limit` has failed, and returns whether to try again."""
         if error.cause == "cut_off":
             return self._raise(limit, limit if output_tokens is None else output_tokens)
         said = error.message[:2000].lower()
         if _TOO_LOW.search(said):
             self._least = max(self._least, 2 * limit)
             return limit < self.most
-        # A refusal is free, so one that does not say whether the limit is at error is put to the test.
+        # A refusal is free, so one that does not say whether the limit is at error is tried with a lower one.
         is_vague = self.is_suspect if error.cause == "rejected" else not _ABOUT_THE_INPUT.search(said)
         is_about_size = error.cause in ("rejected", "too_long") and (
             _ABOUT_THE_LIMIT.search(said) or (has_ceiling and is_vague)

@@ -97,8 +97,9 @@ def _own(price: Price) -> PriceList:
 
 
 def _listed(name: str, vendor: str, url: str | None) -> PriceList | None:
-    """The address counts first, since many vendors are reached as an OpenAI-compatible server."""
-    # Only their makers serve these, so a proxy's price is theirs. An open model at another address may be free.
+    """Looks a model up in genai-prices: by address first, since many vendors are reached as compatible servers."""
+    # Only its maker serves a closed model, so a proxy pays the maker's price.
+    # An open model at another address may be free.
     by_name = [(None, None)] if name.startswith(_CLOSED_MODELS) else []
     for provider_id, address in [(None, url or ""), (vendor, None), *by_name]:
         with suppress(LookupError):
@@ -118,7 +119,7 @@ def listed_window(name: str) -> int | None:
 
 
 def names_of(endpoint: Endpoint, endpoints: Mapping[str, Endpoint]) -> list[str]:
-    """By which `prices` may name it. Each model of a `FallbackModel` goes by its own name."""
+    """The names that `prices` may use for `endpoint`. Each model of a `FallbackModel` goes by its own name."""
     members = getattr(endpoint.model, "models", ())
     return [
         *(name for name, found in endpoints.items() if found is endpoint),
@@ -129,14 +130,14 @@ def names_of(endpoint: Endpoint, endpoints: Mapping[str, Endpoint]) -> list[str]
 
 
 class Pricing:
-    """For one endpoint, at which another model may answer than the one that was asked."""
+    """The prices at one endpoint, where a different model may answer than the one that was asked for."""
 
     def __init__(self, client: ModelClient, settings: CatalogSettings, endpoints: Mapping[str, Endpoint]) -> None:
         self._client = client
         self._given = {name: _own(price) for name, price in settings.checked_prices().items()}
         configured = {name for endpoint in endpoints.values() for name in names_of(endpoint, endpoints)}
         self._substitutes = {name: price_list for name, price_list in self._given.items() if name not in configured}
-        """What the host has said may answer instead, and what has."""
+        """The prices of other models that the host says may answer here, and of those that have."""
         self._options = _priced_options(client.fixed_settings)
         self._possible = _possible_options(self._options, client)
         """Each set of options under which a request may be billed."""
@@ -180,7 +181,7 @@ class Pricing:
         return Usage(**counts, cost=cost)
 
     def upper_bound(self, input_tokens: int) -> tuple[float, float] | tuple[None, None]:
-        """As `PriceList.upper_bound`, whichever model answers. A `FallbackModel` may pay each of its models in turn."""
+        """As `PriceList.upper_bound`, for whichever model answers. A `FallbackModel` may pay for each of its models."""
         if self.unpriced:
             return None, None
         asked = [
@@ -196,7 +197,7 @@ class Pricing:
     def note_overrun(self, cost: float) -> None:
         """A request cost more than its bound, for a reason that is unknown. Later bounds add all that it cost.
 
-        This protects other runs. A run's own ledger keeps a floor too, since any provider may reserve there.
+        This protects other runs. A run's own ledger also raises its reservations, since it serves every provider.
         """
         self._overrun, self._overrun_until = max(cost, self._recent_overrun), time.monotonic() + _OVERRUN_SECONDS
 
@@ -205,7 +206,7 @@ class Pricing:
         return self._overrun if time.monotonic() < self._overrun_until else 0
 
     def _price_list(self, answered_by: str) -> PriceList | None:
-        """A server often answers under a longer name, with a date or a file's path."""
+        """The prices of the model that answered. Its name is often longer, with a date or a file's path."""
         if answered_by in self._asked:
             return self._asked[answered_by]
         members = self._client.members
@@ -223,7 +224,7 @@ class Pricing:
 
 
 def _priced_options(settings: Iterable[Mapping[str, Any]]) -> dict[str, str]:
-    """pydantic-ai also has these under a vendor's prefix, as in `openai_service_tier`."""
+    """The settings that change the price. They may have a vendor's prefix, as in `openai_service_tier`."""
     options: dict[str, str] = {}
     for name, value in (item for each in settings for item in each.items()):
         options |= {option: value for option in PRICED_OPTIONS if name.endswith(option) and isinstance(value, str)}
@@ -233,7 +234,10 @@ def _priced_options(settings: Iterable[Mapping[str, Any]]) -> dict[str, str]:
 
 
 def _possible_options(asked: dict[str, str], client: ModelClient) -> list[Options]:
-    """The account decides what the request leaves open, and a vendor may serve a dear tier at the standard one."""
+    """Each set of options under which a request may be billed.
+
+    The account decides what the request leaves open, and a vendor may fall back to the standard tier.
+    """
     tier = asked.get("service_tier", "auto")
     tiers = _ACCOUNT_TIERS if tier == "auto" else {tier, "default"}
     region = {"inference_geo": "us"} if any(member.system == "anthropic" for member in client.members) else {}

@@ -20,7 +20,7 @@ _LONGEST_WAIT = 15.0
 
 
 class _Leader(NamedTuple):
-    """Of a request, only its events are kept. Its receipt would keep its caller and that caller's run alive."""
+    """The first request with a prefix. Only its events are kept: its receipt would keep a whole run in memory."""
 
     sent: anyio.Event
     begun: anyio.Event
@@ -28,11 +28,10 @@ class _Leader(NamedTuple):
 
 
 class CacheWriters:
-    """For one model on one event loop. A prefix is cached once the reply to it has begun."""
+    """Holds a request back until the first one with its prefix has begun its reply, and so filled the cache."""
 
     def __init__(self) -> None:
         self._leaders: dict[bytes, _Leader] = {}
-        """The first request with each prefix."""
 
     @asynccontextmanager
     async def acquire(self, account: Account, prefixes: list[bytes], receipt: Receipt) -> AsyncIterator[None]:
@@ -56,7 +55,7 @@ class CacheWriters:
                 receipt.begun.set()
 
     async def _follow(self, prefixes: list[bytes]) -> None:
-        """If a leader fails, the first of its followers leads."""
+        """Waits for the leaders of `prefixes`. If a leader fails, the first request that waited for it leads."""
         while leader := self._leader_of(prefixes):
             with anyio.move_on_after(_SECONDS_TO_BE_SENT):
                 await leader.sent.wait()
@@ -73,8 +72,9 @@ class CacheWriters:
 
 
 def prefix_digests(text: str, breakpoint: int | None) -> list[bytes]:
-    """One for each doubling, so that a long document is noticed behind a system prompt that is already cached.
+    """Digests of prefixes of `text`, each twice as long as the one before.
 
+    With several, a long document is noticed behind a system prompt that is already cached.
     A breakpoint has one of its own, since a request that went first without it wrote nothing.
     """
     lengths = [SHORTEST_CACHED << doublings for doublings in range((len(text) // SHORTEST_CACHED).bit_length())]

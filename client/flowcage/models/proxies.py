@@ -11,7 +11,7 @@ from flowcage.seam.errors import misconfigured
 
 
 def proxy_for(url: str) -> httpx2.Proxy | None:
-    """Only the variable that applies is read: httpx would fail on any that it cannot use, even for an excluded host."""
+    """The proxy for `url`. httpx itself would fail on any variable that it cannot use, even for an excluded host."""
     parts, proxies = urlsplit(url), urllib.request.getproxies()
     kind = parts.scheme if proxies.get(parts.scheme) else "all"
     address = proxies.get(kind)
@@ -31,7 +31,7 @@ def proxy_for(url: str) -> httpx2.Proxy | None:
 
 
 def _is_direct(host: str, no_proxy: str) -> bool:
-    """A proxy's loopback is not ours. Of NO_PROXY, urllib knows the names but not the networks."""
+    """Whether `host` is this machine, or in a network of NO_PROXY. urllib reads only the names there."""
     try:
         address = ipaddress.ip_address(host)
     except ValueError:

@@ -21,7 +21,7 @@ _UNSTREAMED_TOKENS = 32_000
 
 
 def can_stream(model: Model[Any]) -> bool:
-    """pydantic-ai's `FunctionModel` has the method even when it was given no function for it."""
+    """Whether `model` can stream. A `FunctionModel` has the method even when it was given no function for it."""
     if members := getattr(model, "models", None):
         return all(map(can_stream, members))
     return type(model).request_stream is not Model.request_stream and bool(getattr(model, "stream_function", True))
@@ -39,7 +39,7 @@ class Query:
     input_bound: sizes.InputBound
     output_limit: OutputLimit
     on_cut_off: Callable[[int], Awaitable[None]]
-    """Hears the limit, before `send` may ask again with more room."""
+    """Called with the limit that cut a reply off, before `send` may ask again with a higher one."""
     breakpoint: int | None = None
     """How many characters of the first prompt come before a cache breakpoint. With 0, the settings mark it."""
 

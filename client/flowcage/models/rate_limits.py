@@ -20,16 +20,21 @@ _FIRST_GUESS_OF_OUTPUT = 4096
 
 @dataclass(eq=False)
 class Permit:
+    """One request's place at the limiter."""
+
     size: int
     granted: asyncio.Event = field(default_factory=asyncio.Event)
     tokens: int = 0
-    """What it is expected to use, and then what it did."""
+    """The tokens that it is expected to use, and later those that it did use."""
     slowdowns: int = 0
-    """How many there had been when its request was sent."""
+    """How often the limiter had slowed down when the request was sent."""
 
 
 class RateLimiter:
-    """For one model on one event loop. It halves the requests in flight on trouble, then adds one for each round."""
+    """Limits the requests to one model, on one event loop.
+
+    After an error it halves the number in flight, and then adds one for each round of answers.
+    """
 
     def __init__(self, settings: CatalogSettings) -> None:
         self.has_answered = False
@@ -43,7 +48,7 @@ class RateLimiter:
         self._ended: deque[tuple[float, int]] = deque()
         """When each request of the last minute stops counting, and its tokens."""
         self._answers: deque[tuple[float, int]] = deque(maxlen=_ANSWERS_REMEMBERED)
-        """The input tokens for each byte, and the output tokens."""
+        """For each recent answer, its input tokens per byte, and its output tokens."""
         self._timer: asyncio.TimerHandle | None = None
         self._paused_until = -math.inf
         self._slowdowns = self._answers_this_round = self._full_speed = 0
@@ -61,7 +66,7 @@ class RateLimiter:
                 with account.report.waiting():
                     account.report.activity(f"waiting for its turn at {model}")
                     await permit.granted.wait()
-                    while (remaining := self._paused_until - anyio.current_time()) > 0:
+                    while remaining := self._pause_left():
                         await anyio.sleep(remaining)
             permit.slowdowns = self._slowdowns
             yield permit
@@ -75,7 +80,7 @@ class RateLimiter:
             self._grant()
 
     def slow_down(self, permit: Permit) -> None:
-        """Call this during the permit. Requests that were in flight together count as one signal."""
+        """Halves the concurrency, once for all requests that were in flight together. `permit` must still be held."""
         if permit.slowdowns == self._slowdowns:
             self._slowdowns += 1
             self._answers_this_round = 0
@@ -84,7 +89,10 @@ class RateLimiter:
 
     @property
     def is_paused(self) -> bool:
-        return self._paused_until > anyio.current_time()
+        return self._pause_left() > 0
+
+    def _pause_left(self) -> float:
+        return max(0, self._paused_until - anyio.current_time())
 
     def pause(self, seconds: float) -> None:
         self._paused_until = max(self._paused_until, anyio.current_time() + seconds)
@@ -100,7 +108,8 @@ class RateLimiter:
         self._in_flight.remove(permit)
         if self._most_tokens == math.inf or receipt.was_refused or not receipt.sent.is_set():
             return
-        if receipt.is_complete and (used := receipt.usage):
+        used = receipt.usage
+        if receipt.is_complete and used:
             permit.tokens = used.input_tokens + used.output_tokens
             self._answers.append((used.input_tokens / permit.size, used.output_tokens))
         self._ended.append((asyncio.get_running_loop().time() + _MINUTE, permit.tokens))
@@ -129,7 +138,7 @@ class RateLimiter:
                 self._waiting[queue] = permits
 
     def _expected(self, permit: Permit) -> int:
-        """As dense and as long as the worst of the latest answers."""
+        """Estimates a request's tokens, from the densest prompt and the longest output among recent answers."""
         if not permit.size:
             return 0
         density = max((density for density, _ in self._answers), default=1.0)

@@ -24,6 +24,8 @@ _REASONING = re.compile(rb'"type"\s*:\s*"(reasoning|thinking|redacted_thinking)"
 
 @dataclass(eq=False)
 class Receipt:
+    """What is known of one attempt at a request. It is filled in as the reply arrives."""
+
     sent: anyio.Event = field(default_factory=anyio.Event)
     begun: anyio.Event = field(default_factory=anyio.Event)
     """The model has read the prompt, and started on its output."""
@@ -32,13 +34,13 @@ class Receipt:
     """`None` if no reply came, or if its bytes could not be watched."""
     headers: Mapping[str, str] = field(default_factory=dict)
     request_body: bytes = b""
-    """Only if the status is an error."""
+    """Kept only if the status is an error."""
     model: str | None = None
     options: dict[str, str] = field(default_factory=dict)
     """Those of `PRICED_OPTIONS` that the reply names."""
     raw_usage: dict[str, Any] = field(default_factory=dict)
     parsed_usage: RequestUsage | None = None
-    """As the vendor's library read it."""
+    """The usage as the vendor's library read it."""
     error: dict[str, Any] | None = None
     is_complete: bool = False
     """The server has said all that it will about the request's usage."""
@@ -59,7 +61,7 @@ class Receipt:
         self.options |= {name: fields[name] for name in PRICED_OPTIONS if isinstance(fields.get(name), str)}
 
     def read_json(self, text: bytes | bytearray) -> None:
-        """A whole reply or one event of a stream, from chat completions, Responses or Messages."""
+        """Reads a whole reply or one event of a stream, from chat completions, Responses or Messages."""
         try:
             value = json.loads(text)
         except (ValueError, RecursionError):
@@ -76,7 +78,8 @@ class Receipt:
             case {"type": "error", "message": str()}:
                 self.error = reply
         self.note_options(reply)
-        if isinstance(model := reply.get("model"), str) and model:
+        model = reply.get("model")
+        if model and isinstance(model, str):
             self.model = model
         match reply:
             # In a stream, Groq and Moonshot have places of their own for it.
@@ -128,7 +131,8 @@ def filling(receipt: Receipt) -> Iterator[None]:
 
 async def read_into_receipt(response: Any) -> None:
     """A response hook for httpx. It reads along with whoever reads the body, and does nothing outside `filling`."""
-    if (receipt := _current.get(None)) is None:
+    receipt = _current.get(None)
+    if receipt is None:
         return
     # Of a `FallbackModel`'s replies, the last is the one that counts.
     receipt.status, receipt.headers, receipt.error = response.status_code, response.headers, None

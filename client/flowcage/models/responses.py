@@ -4,11 +4,11 @@ from dataclasses import replace
 
 from pydantic_ai.messages import ModelResponse, ModelResponsePart, TextPart, ThinkingPart, ToolCallPart
 
-from flowcage.models.errors import Cause, RequestError
+from flowcage.models.errors import CAUSE_OF_ENDING, RequestError
 from flowcage.seam.text import as_json, encodable, well_formed
 
-# The servers' own words for why a reply ended, where pydantic-ai does not know them or blurs them.
-_WHOLE = (
+# Servers' own words for a reply that is complete. pydantic-ai knows only some of them.
+_NORMAL_ENDINGS = (
     "complete",
     "end",
     "end_turn",
@@ -20,13 +20,6 @@ _WHOLE = (
     "tool_calls",
     "tool_use",
 )
-_ENDINGS: dict[str, Cause] = {
-    **dict.fromkeys(("length", "max_length", "max_output_tokens", "max_tokens", "model_length"), "cut_off"),
-    **dict.fromkeys(("content_filter", "content_filtered", "recitation", "refusal", "safety", "sensitive"), "filtered"),
-    **dict.fromkeys(("abort", "aborted", "error", "insufficient_system_resource", "network_error"), "outage"),
-    **dict.fromkeys(("malformed_function_call", "malformed_tool_use"), "garbled"),
-    "model_context_window_exceeded": "too_long",
-}
 
 
 def text_of(response: ModelResponse) -> str:
@@ -38,7 +31,7 @@ def arguments_text(call: ToolCallPart) -> str:
 
 
 def stated_ending(response: ModelResponse) -> str:
-    """Empty if the server gave no reason. For chat completions pydantic-ai then assumes that all is well."""
+    """The server's reason for ending the reply, or "" if it gave none. pydantic-ai would then assume `stop`."""
     stated = (response.provider_details or {}).get("finish_reason")
     return str(stated or (response.finish_reason if response.finish_reason != "stop" else "") or "").lower()
 
@@ -47,10 +40,10 @@ def require_whole(response: ModelResponse, *, streamed: bool) -> None:
     """Raises `RequestError` for a reply that is not all that the model meant to say."""
     written = text_of(response) + "".join(map(arguments_text, response.tool_calls))
     ending = stated_ending(response)
-    if cause := _ENDINGS.get(ending) or _ENDINGS.get(response.finish_reason or ""):
+    if cause := CAUSE_OF_ENDING.get(ending) or CAUSE_OF_ENDING.get(response.finish_reason or ""):
         said = f"the server broke off the reply: {ending}" if cause == "outage" else f"it ended with {ending}"
         raise RequestError(cause, said, text=(response.provider_details or {}).get("refusal") or written)
-    if ending and ending not in _WHOLE and response.finish_reason is None:
+    if ending and ending not in _NORMAL_ENDINGS and response.finish_reason is None:
         raise RequestError("unreadable", f"the reply ended for an unknown reason: {ending}", text=written)
     # The count of tokens comes last, so it shows that a stream with no stated ending did reach its end.
     reached_end = response.state == "complete" and response.usage.output_tokens
@@ -59,7 +52,7 @@ def require_whole(response: ModelResponse, *, streamed: bool) -> None:
 
 
 def sendable(response: ModelResponse) -> ModelResponse:
-    """For the history. A model can write half an emoji, which the next request could not encode."""
+    """A copy that can be sent back. A model can write half an emoji, which the next request could not encode."""
     return replace(response, parts=[_sendable_part(part) for part in response.parts])
 
 

@@ -18,8 +18,8 @@ from flowcage.seam.spending import Quote, Reservation, Usage
 Reply = TypeVar("Reply", covariant=True)
 
 LONGEST_RETRY_AFTER = 600.0
-# For a server that has never answered, which is more likely mistyped than restarting, and for a reply of the wrong
-# shape, which is paid for each time.
+# Two errors get only this many retries. A server that has never answered is more likely mistyped than restarting, and
+# a reply of the wrong shape is paid for each time.
 FEW_RETRIES = 2
 _FIRST_BACKOFF = 0.5
 _LONGEST_BACKOFF = 30.0
@@ -32,12 +32,12 @@ class Request(Protocol[Reply]):
     def output_limit(self) -> OutputLimit: ...
 
     def size(self) -> int:
-        """In bytes."""
+        """Its size in bytes."""
 
     def most_input_tokens(self) -> int: ...
 
     def prefixes(self) -> list[bytes]:
-        """Digests of its beginnings that other requests may share."""
+        """Digests of its prefixes, which other requests may share in the vendor's cache."""
 
     async def attempt(self, output_limit: int | None, receipt: Receipt) -> Reply:
         """Send it once, and give the whole reply. It tells `receipt` of each piece of output."""
@@ -48,7 +48,7 @@ async def send(
 ) -> Reply:
     """Wait for a turn, reserve, send, settle and retry.
 
-    Raises the `RequestError` that waiting did not, or would not, cure, and whatever the account's meter raises.
+    Raises a `RequestError` once retrying cannot help, and whatever the account's meter raises.
     """
     limiter, output_limit = upstream.shared.limiter, request.output_limit
     max_retries = upstream.settings.max_retries if max_retries is None else max_retries
@@ -168,7 +168,7 @@ def _settle(
     receipt: Receipt,
     error: RequestError | None,
 ) -> None:
-    """However the request ended, a cancel included."""
+    """Settles the reservation and adds the usage to the account, however the request ended, a cancel included."""
     used = upstream.pricing.usage(receipt)
     # Anthropic counts the input in its first event, before it knows whether it will serve the request.
     is_billed = receipt.begun.is_set() or (used is not None and (receipt.is_complete or receipt.status is None))
@@ -206,7 +206,10 @@ def _retries_for(error: RequestError, max_retries: int, has_answered: bool) -> i
 
 
 def _wait_after(error: RequestError, retries: int) -> float:
-    """Never less than the server names. Waits of a few milliseconds must not use up every retry at once."""
+    """The seconds before the next try: at least what the server names.
+
+    Later retries also back off, so that named waits of a few milliseconds do not use them all up at once.
+    """
     backoff = min(_LONGEST_BACKOFF, _FIRST_BACKOFF * 2.0 ** min(retries, 16)) * random.uniform(0.75, 1)
     named = error.retry_after or 0
     return named if named and retries <= FEW_RETRIES else max(named, backoff)

@@ -1,4 +1,4 @@
-"""The most input tokens that a request can be, found with no tokenizer: none makes more than one token of a byte."""
+"""The most input tokens that a request can be, found without a tokenizer: no token is shorter than a byte."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -32,7 +32,7 @@ def texts_of(messages: Iterable[ModelMessage]) -> Iterator[str]:
 
 
 def size_of(messages: Sequence[ModelMessage], asked: ModelRequestParameters) -> int:
-    """In bytes, with room for the template."""
+    """A request's size in bytes, with room for the server's template."""
     has_tools = asked.function_tools or asked.output_mode != "text"
     return _own_size(messages, asked) + _FOR_THE_WHOLE + (_FOR_TOOLS if has_tools else 0)
 
@@ -46,7 +46,7 @@ def _size(texts: Iterable[str]) -> int:
 
 
 class InputBound:
-    """For one conversation with one model. What the server has counted need not be bounded by its bytes again."""
+    """Bounds the input tokens of one conversation: the server's count for earlier turns, and bytes for new ones."""
 
     def __init__(self) -> None:
         self._counted: tuple[Sequence[ModelMessage], ModelRequestParameters, int] | None = None
@@ -65,6 +65,6 @@ class InputBound:
 
 
 def _unseen_reasoning(messages: Iterable[ModelMessage]) -> int:
-    """It goes back sealed or by its id, and is read again in full."""
+    """Bounds the tokens of earlier reasoning, which is sent back encrypted or by its id, but billed in full."""
     replies = (message for message in messages if message.kind == "response")
     return sum(reply.usage.output_tokens for reply in replies if any(p.part_kind == "thinking" for p in reply.parts))

@@ -20,7 +20,7 @@ _XAI_TICKS_IN_A_DOLLAR = 10**10
 
 
 def billed_tokens(receipt: Receipt) -> RequestUsage:
-    """What the vendor's library read, corrected by the fields that it passes over."""
+    """The tokens that the vendor's library read, corrected by the fields that it ignores."""
     raw, used = receipt.raw_usage, copy(receipt.parsed_usage or RequestUsage())
     for name in _COUNTS:
         setattr(used, name, _count([vars(used)], name))
@@ -47,7 +47,8 @@ def billed_tokens(receipt: Receipt) -> RequestUsage:
         used.input_tokens += written
 
     # xAI and Gemini leave reasoning out of the output. It shows in the total, or in a count that exceeds the output.
-    if (uncounted := _count([raw], "total_tokens") - used.input_tokens - used.output_tokens) > 0:
+    uncounted = _count([raw], "total_tokens") - used.input_tokens - used.output_tokens
+    if uncounted > 0:
         used.output_tokens += uncounted
     reasoning = max(used.output_reasoning_tokens, _count([raw], "reasoning_tokens"))
     # A gateway that states its cost only estimates the reasoning.
@@ -57,7 +58,7 @@ def billed_tokens(receipt: Receipt) -> RequestUsage:
 
 
 def stated_cost(receipt: Receipt, listed: float | None) -> float | None:
-    """In US dollars, if the server says what it charged. `listed` is what the tokens cost by the known prices."""
+    """The US dollars that the server says it charged. `listed` is what the tokens cost by the known prices."""
     match receipt.raw_usage:
         # With the user's own key OpenRouter charges only a fee, and the vendor bills the rest.
         case {"cost": fee, "is_byok": True}:
@@ -85,6 +86,7 @@ def _count(places: list[Any], *names: str) -> int:
 
 def _dollars(value: Any, units: int = 1) -> float | None:
     with suppress(TypeError, ValueError, OverflowError):
-        if not isinstance(value, bool) and 0 <= (dollars := float(value) / units) < _MOST_DOLLARS:
+        dollars = float(value) / units
+        if not isinstance(value, bool) and 0 <= dollars < _MOST_DOLLARS:
             return dollars
     return None

@@ -29,7 +29,7 @@ _GIT_SECONDS = 10
 class SystemPrompt:
     text: str
     lasting: tuple[str | None, ...]
-    """What in it must be the same for an interrupted child to go on. The date and git's status need not be."""
+    """The parts that must be unchanged for an interrupted child to go on. The date and git's status may change."""
 
 
 def about_worktree(folder: object, branch: str) -> str:
@@ -66,13 +66,13 @@ async def _in_workspace(request: AgentRequest, agent_type: AgentType, view: Work
         done = await view.run(" && printf '\\0' && ".join(commands), timeout_ms=_GIT_SECONDS * 1000)
         status, _, log = done.stdout.partition("\0")
         git = _about_git(status, log)
-    # Only the run itself can have changed the instructions in its copy, and that stops no child that is running.
+    # The instructions are left out: only the run itself can have changed them, and that should restart no child.
     lasting = agent_type.prompt, view.folder, view.branch
     return SystemPrompt(_briefing(agent_type, view.folder, view.branch, instructions, git), lasting)
 
 
 def _is_told_of_the_project(agent_type: AgentType) -> bool:
-    """As in Claude Code, where these two are kept small and quick."""
+    """Whether the prompt describes the project. As in Claude Code, those of Explore and Plan are kept short."""
     return agent_type not in (BUILT_IN["Explore"], BUILT_IN["Plan"])
 
 

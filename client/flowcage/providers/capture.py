@@ -1,4 +1,4 @@
-"""Judging a child's tries at a structured answer."""
+"""Checking a child's tries at a structured answer, and wording the corrections."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +14,7 @@ _MAX_TRIES = 5
 
 
 class Capture:
-    """One child's schema and tries. `redact` is applied to a value before it is judged."""
+    """One child's schema and tries. `redact` is applied to a value before it is checked."""
 
     def __init__(self, request: AgentRequest, redact: Callable[[Any], Any] = lambda value: value) -> None:
         self.schema: dict[str, Any] = encodable(request.schema)
@@ -60,14 +60,14 @@ class Capture:
     def _refuse(self, fault: str, correction: str) -> str:
         self._tries += 1
         tries = f"{self._tries} of {_MAX_TRIES} tries"
-        # An apology must not take the place of the work that it apologises for.
+        # Prefer the refused value: later prose is often only an apology.
         output = self._refused_value or self._prose or None
         reason = f"no answer fitted the schema ({tries}); the last {fault}"
         self.failure = AgentFailed(reason, kind="invalid_output", raw_text=output)
         return "No answer fitted the schema. Stop now." if self.is_settled else f"{correction} ({tries} used)"
 
     def _prepare(self, value: Any) -> Any:
-        """A server that does not know a model's way of calling a tool passes the whole call on as text."""
+        """Unwraps and redacts a value. A server that cannot parse a tool call passes the whole call on as text."""
         match value:
             case {"name": name, "arguments": inner} | {"name": name, "parameters": inner} if name == CAPTURE_TOOL:
                 value = inner
@@ -81,5 +81,5 @@ def capture_tool(schema: dict[str, Any]) -> tuple[dict[str, Any], str]:
 
 
 def named(request: AgentRequest) -> str:
-    """A child, as a warning names it."""
+    """The name of a child in a warning."""
     return f"agent #{request.seq}" + (f" ({one_line(request.label, 60)})" if request.label else "")

@@ -1,4 +1,4 @@
-"""Signs of life for work that gives none of its own."""
+"""A heartbeat for work that reports no activity of its own."""
 
 import asyncio
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from flowcage.seam.agents import AgentRequest
 
 @contextmanager
 def busy(request: AgentRequest, doing: str) -> Iterator[None]:
-    """The child is known to be at work in this block, so it is no stall. The time still counts against its timeout."""
+    """Reports activity throughout the block, so that it is no stall. The time still counts against the timeout."""
     stall_ms = min(filter(None, (request.stall_ms, request.limits.agent_stall_ms)), default=None)
     timer: asyncio.TimerHandle | None = None
 

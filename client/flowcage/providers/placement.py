@@ -22,6 +22,7 @@ class Place:
 
 
 def vet_place(request: AgentRequest, folder: Path | None) -> None:
+    """Refuses a worktree on the host unless `folder` is in a git repository."""
     if not request.isolation or request.workspace is not None:
         return
     if folder is None:
@@ -35,9 +36,9 @@ def vet_place(request: AgentRequest, folder: Path | None) -> None:
 
 @asynccontextmanager
 async def enter_place(request: AgentRequest, folder: Path | None) -> AsyncIterator[Place]:
-    """`folder` is the provider's own, which counts only in a run with no workspace."""
+    """Prepares the place where a child works. `folder` is the provider's own, used only in a run with no workspace."""
     if request.workspace is not None:
-        # A slow `setup` is not the child's fault.
+        # A slow `setup` must not count against the child's timeout.
         with request.report.waiting():
             await request.workspace.start()
     # The engine makes a worktree for a call that asks for one, but knows nothing of an agent type that does.

@@ -41,14 +41,15 @@ class ToolName(NamedTuple):
 
 
 Tools = Mapping[str, ToolName]
-"""By the name that the model sees."""
+"""The tools, by the name that the model sees."""
 
 
 def choose_tools(tools: Tools, request: AgentRequest, agent_type: AgentType, *, has_more: bool = False) -> list[str]:
-    """Those that the child may have. `has_more` says that MCP servers, which were not asked, offer further ones."""
+    """The tools that the child may have. `has_more` says that MCP servers, not yet started, offer further ones."""
     kept, missing = set(tools) if agent_type.tools is None else set(), []
     for rule in agent_type.tools or ():
-        kept |= (allowed := _allowed(rule, tools))
+        allowed = _allowed(rule, tools)
+        kept |= allowed
         if not allowed and not (has_more and not rule[:1].isupper()):
             missing.append(rule)
     if missing:
@@ -71,7 +72,7 @@ def choose_tools(tools: Tools, request: AgentRequest, agent_type: AgentType, *, 
 
 
 def _refuse_a_typo(rule: str, tools: Tools, kept: set[str]) -> None:
-    """A rule may name a tool that this provider lacks. One that nearly names a tool which it has was meant for that."""
+    """Refuses a rule that nearly names one of the child's tools. A rule may name a tool that this provider lacks."""
     name = _split(rule)[0]
     if name in _OUR_NAMES or name in _OUR_NAMES.values() or name in _OTHERS_OF_CLAUDE_CODE or name.startswith("mcp__"):
         return
@@ -82,7 +83,7 @@ def _refuse_a_typo(rule: str, tools: Tools, kept: set[str]) -> None:
 
 
 def tools_to_approve(rules: Sequence[str], tools: Tools, *, has_more: bool = False) -> set[str]:
-    """A rule that matches nothing is refused, since the tool that was meant would run unasked."""
+    """The tools that need approval. A rule that matches none is refused, or the tool it meant would run unasked."""
     held = set()
     for rule in rules:
         name, is_partial = _split(rule)
@@ -98,7 +99,7 @@ def tools_to_approve(rules: Sequence[str], tools: Tools, *, has_more: bool = Fal
 
 
 def refuse_unenforceable(request: AgentRequest, agent_type: AgentType, child: str, fix: str) -> None:
-    """For a `child` that has tools and a loop of its own."""
+    """Refuses restrictions on tools and turns, for a `child` that has tools and a loop of its own."""
     restrictions = []
     if agent_type.tools is not None:
         restrictions.append(f"the list of tools of agent type {request.agent_type!r}")
@@ -118,14 +119,16 @@ def _allowed(rule: str, tools: Tools) -> set[str]:
     name, is_partial = _split(rule)
     if is_partial:
         return set()
-    if (found := _matching(name, tools)) or not name.startswith("mcp__"):
+    found = _matching(name, tools)
+    if found or not name.startswith("mcp__"):
         return found
-    # The server goes by another name here, or is a function. That will do for one tool that is named outright.
+    # The rule's server may have another name here, or its tool be a function. Accept that if just one tool matches.
     found = {key for key, tool in tools.items() if tool.name.lower() == _server_and_tool(name)[1]}
     return found if len(found) == 1 and not tools[min(found)].is_server_named_by_host else set()
 
 
 def _in_doubt(rule: str, tools: Tools, certain: set[str]) -> set[str]:
+    """The tools that a rule may be meant to forbid, where it cannot be applied exactly."""
     name, is_partial = _split(rule)
     if name.startswith("mcp__") and not certain:
         pattern = _server_and_tool(name)[1]
@@ -155,7 +158,7 @@ def _names(key: str, tool: ToolName) -> set[str]:
 
 
 def _spellings(name: str) -> set[str]:
-    """Claude Code shows a server's `repo.delete` as `repo_delete`, so rules are written that way."""
+    """The ways to write `name` in a rule. Claude Code shows a server's `repo.delete` as `repo_delete`."""
     return {name.lower(), "".join(each if each.isalnum() or each == "-" else "_" for each in name.lower())}
 
 

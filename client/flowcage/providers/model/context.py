@@ -9,14 +9,14 @@ from pydantic_ai.messages import ModelMessage, ModelRequest, ModelResponse, Tool
 
 from flowcage.models import responses
 
-# Of the window. The rest is for the reply, the tools' definitions and the error of the estimate.
+# The share of the window to fill. The rest is for the reply, the tools' definitions and the error of the estimate.
 _USABLE = 0.75
 # Cutting deep, and so seldom, keeps the vendor's cache of the prompt useful.
 _KEPT_BY_A_CUT = 0.6
 _USUAL_BYTES_PER_TOKEN = 3.0
 _STUB_BYTES = 300
 _NOTICE = "\n[The rest of this result was left out to fit your context. If you need it, ask for a smaller part.]"
-# No tokenizer makes fewer tokens of a text than about this many pieces.
+# A text has at least about as many tokens as it has these pieces, with any tokenizer.
 _PIECE = re.compile(r"[A-Za-z]+|[0-9]+|[^\x00-\x7f]{1,8}")
 _SMALLEST_WINDOW = 256
 _OLLAMA_WINDOW = 4096
@@ -25,9 +25,11 @@ _Place = tuple[int, int]
 
 
 class Conversation:
+    """Keeps every turn, and shortens tool results in what is sent once they no longer fit."""
+
     def __init__(self, window: int | None) -> None:
         self.turns: list[ModelMessage] = []
-        """Whole, and only ever added to. What is shortened is the copy that `messages` gives."""
+        """Never shortened: only the copy that `messages` gives is."""
         self._window = window
         self._bytes_per_token = _USUAL_BYTES_PER_TOKEN
         self._room_found = float("inf")
@@ -46,7 +48,7 @@ class Conversation:
         self.turns.append(responses.sendable(response))
 
     def make_room(self, read_in_part: ModelResponse | None = None) -> bool:
-        """After an overflow, or a reply to only part of the conversation. False if nothing is left to shorten."""
+        """Shortens results after an overflow, or after a server read only a part. Returns whether any got shorter."""
         size = self._size()
         if read_in_part is None:
             self._room_found = min(self._room_found, size * _USABLE)
@@ -66,7 +68,7 @@ class Conversation:
         return read < 0.8 * sum(_PIECE.subn("", text)[1] for _, text in self._texts())
 
     def _shorten(self, goal: float) -> None:
-        """The oldest results go first. Those that the model has not yet seen share what room is left."""
+        """Cuts results down to `goal` bytes in all, oldest first. Those not yet seen share the room that is left."""
         excess = self._size() - goal
         results = [(place, text) for place, text in self._texts() if self._is_result(place)]
         unseen = sum(_length(text) for place, text in results if place[0] == len(self.turns) - 1)
@@ -87,12 +89,13 @@ class Conversation:
         return _length(instructions) + sum(_length(text) for _, text in self._texts())
 
     def _texts(self) -> Iterator[tuple[_Place, str]]:
-        """Reasoning is left out, since most servers do not read it again."""
+        """The text of each part, as it is sent. Reasoning is left out, since most servers do not read it again."""
         for index, turn in enumerate(self.turns):
             for position, part in enumerate(turn.parts):
+                text = getattr(part, "content", None)
                 if isinstance(part, ToolCallPart):
                     yield (index, position), responses.arguments_text(part)
-                elif part.part_kind != "thinking" and isinstance(text := getattr(part, "content", None), str):
+                elif part.part_kind != "thinking" and isinstance(text, str):
                     yield (index, position), self._shortened.get((index, position), text)
 
     def _shown(self, index: int, turn: ModelMessage) -> ModelMessage:

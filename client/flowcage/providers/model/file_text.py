@@ -45,7 +45,7 @@ def refuse_redacted(text: str, redactor: Redactor) -> None:
 
 
 def rewritten(data: bytes, content: str, path: str, redactor: Redactor) -> bytes:
-    """`content` as the new bytes of a file that has `data`. A line that the model left as it saw it keeps its own."""
+    """The new bytes of a file that has `data`. Each line of `content` that is unchanged keeps its old bytes."""
     mark = codecs.BOM_UTF8 if data.startswith(codecs.BOM_UTF8) or content.startswith("\ufeff") else b""
     old = list(io.BytesIO(data.removeprefix(mark)))
     new = list(io.BytesIO(content.encode().removeprefix(mark)))
@@ -62,7 +62,7 @@ def rewritten(data: bytes, content: str, path: str, redactor: Redactor) -> bytes
             _refuse_damage(text, path, redactor, ascii_only=ascii_only)
             if len(text) >= _LONGEST_LINE // 2 and text.endswith("…"):
                 raise ToolError(f"a line of {path} was too long to show whole: change it with edit_file")
-    # Nor does it see whether the file ends with a line break. It decides that only for a file that is all its own.
+    # The model cannot see whether the file ends with a line break, so that changes only if it replaces every line.
     if new and not known.isdisjoint(wanted):
         new[-1] = _body(new[-1]) + (_ending(new[-1]) or b"\n") * old[-1].endswith(b"\n")
     result = mark + _with_endings(new, old, places)
@@ -73,12 +73,14 @@ def rewritten(data: bytes, content: str, path: str, redactor: Redactor) -> bytes
 def replaced(
     data: bytes, old_text: str, new_text: str, path: str, redactor: Redactor, *, everywhere: bool = False
 ) -> bytes:
+    """The new bytes of a file that has `data`, with `old_text` replaced and its line endings kept."""
     if REDACTED not in old_text:
         _refuse_damage(new_text, path, redactor, ascii_only=not is_utf8(data))
     plain, old, new = data, old_text.encode(), new_text.encode()
     if has_returns := b"\r\n" in data:
         plain, old, new = (_RETURNS.sub(b"\n", text) for text in (data, old, new))
-    if (count := plain.count(old)) != 1 and not (everywhere and count):
+    count = plain.count(old)
+    if count != 1 and not (everywhere and count):
         raise ToolError(f"old_text occurs {count} times in {path}: copy a passage that occurs exactly once")
     _check_new_size(path, len(data) + count * (len(new) - len(old)))
     edited = plain.replace(old, new)
@@ -115,7 +117,7 @@ def _align(old: Sequence[Hashable], new: Sequence[Hashable], path: str) -> list[
 
 
 def _with_endings(new: list[bytes], old: list[bytes], places: list[int]) -> bytes:
-    """A bare line feed becomes the ending that the old line at that place has."""
+    """Joins the `new` lines. A bare line feed becomes the ending that the old line at that place has."""
     usual = next((_ending(line) for line in old if line.endswith(b"\n")), b"\n")
 
     def ended(line: bytes, place: int) -> bytes:
@@ -148,7 +150,7 @@ def is_utf8(data: bytes) -> bool:
 
 
 def confirmation(path: str, before: bytes, after: bytes) -> str:
-    """A model that set out to change only line endings must not think that it has."""
+    """The result of a write. A model that tried to change only line endings is told that nothing changed."""
     if before and before == after:
         return f"{path} is unchanged: a rewrite keeps a file's line endings, its last one and its byte order mark"
     return f"wrote {path}"

@@ -31,10 +31,10 @@ _STDERR_SHOWN = 500
 
 @asynccontextmanager
 async def mcp_tools(server: McpServer, key: str | None, redactor: Redactor) -> AsyncIterator[list[ChildTool]]:
-    """Leaving closes the session and ends the server's process, also on cancellation."""
+    """Connects to `server`, and gives its tools. Leaving closes the session and ends the server's process."""
     stack = AsyncExitStack()
     try:
-        # Not the host's stderr: a server logs what a script made the model send, and a terminal would obey it.
+        # Not the host's stderr: a server may log a script's text, and a terminal would obey its escape sequences.
         stderr = stack.enter_context(TemporaryFile("a+"))  # noqa: SIM115
         try:
             client = await _connect(server, key, stderr, stack)
@@ -78,7 +78,8 @@ async def _list_tools(client: Client) -> AsyncIterator[types.Tool]:
         page = await client.list_tools(cursor=cursor)
         for tool in page.tools:
             yield tool
-        if not (cursor := page.next_cursor):
+        cursor = page.next_cursor
+        if not cursor:
             return
 
 

@@ -16,10 +16,12 @@ from flowcage.seam.agents import AgentRequest
 from flowcage.seam.keys import Redactor, keys_among, read_key
 
 _NO_KEYS = Redactor([])
-"""For tools that only read, or are only looked at."""
+"""For tools that write nothing, or are made only for their names."""
 
 
 class Toolbox:
+    """The tools that the host has configured. `read_folder` is the folder on the host that children may read."""
+
     def __init__(self, settings: ProviderSettings) -> None:
         self.read_folder = None if settings.workspace is None else Path(settings.workspace).resolve()
         self._edit_worktrees = settings.edit_worktrees
@@ -42,7 +44,7 @@ class Toolbox:
     async def open(
         self, place: Place, agent_type: AgentType, redactor: Redactor
     ) -> AsyncIterator[dict[str, ChildTool]]:
-        """The agent type and the call can take tools away, but never add one."""
+        """Starts the MCP servers, and gives one child's tools. Its agent type and its call can only take some away."""
         async with AsyncExitStack() as stack:
             tools = self._own_tools(place.request, place.folder, redactor)
             for server, key in self._servers:
@@ -55,7 +57,7 @@ class Toolbox:
             yield {name: replace(named[name], needs_approval=name in held) for name in chosen}
 
     def vet(self, request: AgentRequest, agent_type: AgentType) -> None:
-        """What an MCP server offers is not known until it is started."""
+        """Raises and warns as `open` would, except about MCP tools, which are not known until their server starts."""
         named = by_name(self._own_tools(request, self.read_folder, _NO_KEYS))
         if not (named or self._servers):
             request.warn(NO_TOOLS)

@@ -50,6 +50,7 @@ class ChildTool:
     """Other names by which a model may call it, each with the arguments to rename, or with `None` to drop."""
     needs_approval: bool = False
     is_built_in: bool = False
+    """Whether it is the shell or a file tool."""
 
 
 def function_tool(function: Callable[..., Any]) -> ChildTool:
@@ -97,7 +98,8 @@ def portable_name(name: str) -> str:
 
 
 def _renamed(arguments: dict[str, Any], names: Mapping[str, str | None]) -> dict[str, Any]:
-    return {ours: value for name, value in arguments.items() if (ours := names.get(name, name)) is not None}
+    renamed = {names.get(name, name): value for name, value in arguments.items()}
+    return {name: value for name, value in renamed.items() if name is not None}
 
 
 def _returned(call: ToolCallPart, text: str, *, failed: bool) -> ToolReturnPart:
