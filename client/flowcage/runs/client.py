@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequen
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path, PurePath
-from typing import Any, Self, TypeVar, Unpack, cast, get_args
+from typing import Any, Self, Unpack, get_args
 
 import anyio
 from anyio.to_thread import run_sync
@@ -31,7 +31,6 @@ from flowcage.seam.workspace import Changes
 from flowcage.store.queue import Queue
 from flowcage.store.run_store import RunStore
 
-T = TypeVar("T")
 StoreLike = str | PathLike[str] | RunStore
 EVENTS_AT_ONCE = 1000
 _BACKOFF_FACTOR = 4
@@ -69,12 +68,10 @@ class Runs:
     def __init__(self, store: StoreLike, *, scope: str | None = None) -> None:
         if scope is not None and not (isinstance(scope, str) and scope):
             raise invalid(f"a scope is a non-empty string, not {scope!r}")
-        opened = RunStore(store) if isinstance(store, str | PathLike) else store
-        self.store = cast(RunStore, opened.within(scope))
-        self._opened = opened
+        opened = store if isinstance(store, RunStore) else RunStore(store)
+        self.store = opened.within(scope)
         self.find_limits: Callable[[], Awaitable[Limits]] | None = None
         self.needs_scope = False
-        self.on_change: Callable[[], None] = lambda: None
 
     async def __aenter__(self) -> Self:
         return self
@@ -94,7 +91,7 @@ class Runs:
         # Only a sandbox can read the script's header, so until the run begins it is named after its file.
         name = PurePath(plan.filename or "").stem or "workflow"
         meta = Meta(name=name, description="Not read yet") if plan.meta is None else parse_meta(plan.meta)
-        return await self._change(self.store.submit, plan, meta, key)
+        return await run_sync(self.store.submit, plan, meta, key)
 
     async def get(self, run_id: str) -> StoredRun:
         """Read a run's record."""
@@ -117,7 +114,7 @@ class Runs:
         """Yield the events whose `number` is above `after`. With `follow`, wait for more until the run has ended."""
         if type(after) is not int or not 0 <= after < 2**62:
             raise invalid(f"after must be the number of an event, or 0, not {after!r}")
-        async for _ in self.watch():
+        async for _ in self.watch(str(run_id)):
             # The status is read first, because by the time a run has ended all its events are stored.
             run = await self.get_settled(run_id)
             while found := await self.stored_events(run.id, after):
@@ -129,7 +126,7 @@ class Runs:
 
     async def wait(self, run_id: str) -> RunResult:
         """Wait until a run has ended, and give its result. A queued, suspended or interrupted run needs a worker."""
-        async for _ in self.watch():
+        async for _ in self.watch(str(run_id)):
             run = await self.get_settled(run_id)
             if run.ended_at is not None:
                 break
@@ -142,30 +139,30 @@ class Runs:
         """
         question = await self.question(run_id, question_id)
         limits = await self.find_limits() if self.find_limits else Limits()
-        await self._change(self.store.answer, run_id, question_id, await _checked(question, answer, limits))
+        await run_sync(self.store.answer, run_id, question_id, await _checked(question, answer, limits))
 
     async def cancel(self, run_id: str, reason: str | None = None) -> None:
         """Cancel a run, whatever its state. A run that has ended stays as it is."""
-        await self._change(self.store.request_cancel, run_id, str(reason or ""))
+        await run_sync(self.store.request_cancel, run_id, str(reason or ""))
 
     async def pause(self, run_id: str) -> None:
         """Start no further child. Once the running ones have ended, the run is suspended."""
-        await self._change(self.store.set_paused, run_id, True)
+        await run_sync(self.store.set_paused, run_id, True)
 
     async def unpause(self, run_id: str) -> None:
-        await self._change(self.store.set_paused, run_id, False)
+        await run_sync(self.store.set_paused, run_id, False)
 
     async def stop_child(self, run_id: str, seq: int) -> None:
         """Stop one child, so that its call gives `null`."""
-        await self._change(self.store.steer_child, run_id, _checked_seq(seq), "stop_child")
+        await run_sync(self.store.steer_child, run_id, _checked_seq(seq), "stop_child")
 
     async def restart_child(self, run_id: str, seq: int) -> None:
         """Make one child begin again from its prompt."""
-        await self._change(self.store.steer_child, run_id, _checked_seq(seq), "restart_child")
+        await run_sync(self.store.steer_child, run_id, _checked_seq(seq), "restart_child")
 
     async def remove(self, run_id: str) -> None:
         """Erase a run. Raises `RUN_ACTIVE` while it is running."""
-        await self._change(self.store.remove, run_id)
+        await run_sync(self.store.remove, run_id)
 
     async def usage(self, run_id: str | None = None, *, since: float = 0, until: float = float("inf")) -> Spend:
         """Add up what one run, or all runs, have used.
@@ -207,12 +204,12 @@ class Runs:
     @property
     def name(self) -> str:
         """The store's path, or its URL without the password."""
-        return self._opened.name
+        return self.store.name
 
     @property
     def path(self) -> Path | None:
         """The store's file, or `None` in PostgreSQL."""
-        return self._opened.path
+        return self.store.path
 
     @property
     def is_scoped(self) -> bool:
@@ -220,11 +217,11 @@ class Runs:
 
     def within(self, scope: str | None) -> "Runs":
         """Open the same store as one scope sees it."""
-        return Runs(self._opened, scope=scope)
+        return Runs(self.store, scope=scope)
 
-    async def watch(self, pause: float = 0) -> AsyncIterator[None]:
-        """Yield at once, and then whenever the store may have changed, but at least `pause` seconds apart."""
-        async for _ in self.store.watch():
+    async def watch(self, run_id: str | None = None, *, pause: float = 0) -> AsyncIterator[None]:
+        """Yield at once, and then whenever the store, or that run, may have changed, at least `pause` seconds apart."""
+        async for _ in self.store.watch(run_id):
             began = anyio.current_time()
             yield
             # A busy engine changes the store all the time, and many watchers could then starve it. So each waits
@@ -259,7 +256,7 @@ class Runs:
         last_seen = 0
         deadline = anyio.current_time() + seconds
         is_first_look = True
-        async for _ in self.watch():
+        async for _ in self.watch(run.id):
             # The first look uses the caller's record, so that a run which has ended since is not followed further.
             if not is_first_look:
                 run = await self.get(run.id)
@@ -362,11 +359,6 @@ class Runs:
         from flowcage.store.copying import copy_runs
 
         return await run_sync(lambda: dict(copy_runs(self.store.database, target.store.database)))
-
-    async def _change(self, write: Callable[..., T], *arguments: object) -> T:
-        written = await run_sync(write, *arguments)
-        self.on_change()
-        return written
 
 
 async def _checked(question: Question, answer: Any, limits: Limits) -> str:

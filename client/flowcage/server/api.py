@@ -89,7 +89,7 @@ async def remove(context: Context, run_id: str) -> None:
 async def result(context: Context, run_id: str, wait: Annotated[float, Query(ge=0, le=60)] = 0) -> Response:
     """Give a run's result, or 409 if the run has not ended after `wait` seconds."""
     deadline = anyio.current_time() + wait
-    async for _ in context.runs.watch(_PAUSE_SECONDS):
+    async for _ in context.runs.watch(run_id, pause=_PAUSE_SECONDS):
         async with context.service.request_slots:
             run = await context.get(run_id)
         if run.summary is not None or anyio.current_time() >= deadline or context.service.closing:
@@ -133,7 +133,7 @@ async def _follow(context: RequestContext, run_id: str, after: int) -> AsyncIter
     service, runs = context.service, context.runs
     deadline = anyio.current_time() + service.bounds.stream_seconds
     last_sent = -math.inf
-    async for _ in runs.watch(_PAUSE_SECONDS):
+    async for _ in runs.watch(run_id, pause=_PAUSE_SECONDS):
         has_more = True
         while has_more:
             if anyio.current_time() >= deadline or service.closing:

@@ -33,7 +33,7 @@ class SignalSender:
         self._asleep[run_id] = until
 
     async def watch(self) -> None:
-        async for _ in self._runs.watch(_PAUSE_SECONDS):
+        async for _ in self._runs.watch(pause=_PAUSE_SECONDS):
             try:
                 await self._look()
                 await self._signal()

@@ -150,7 +150,7 @@ def _steer(
         run = await runs.get(run_id)
         output.note(await act(runs, run))
         deadline = asyncio.get_running_loop().time() + _OTHERS_FIRST_SECONDS
-        async for _ in runs.watch():
+        async for _ in runs.watch(run.id):
             run = await runs.get(run.id)
             if not _is_ours_to_take(run) or asyncio.get_running_loop().time() >= deadline:
                 break

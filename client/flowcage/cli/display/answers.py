@@ -75,7 +75,7 @@ class AnswerPrompt:
         """
         if not adopted:
             await self._asked.wait()
-        async for _ in runs.watch(_PAUSE_SECONDS):
+        async for _ in runs.watch(run_id, pause=_PAUSE_SECONDS):
             # The engine reports a failing store, so that is not repeated here.
             with suppress(WorkflowError):
                 run = await runs.get(run_id)
@@ -108,7 +108,7 @@ class AnswerPrompt:
     async def _line_while_open(self, runs: Runs, run_id: str, question: Question) -> bytes | None:
         """Wait for a typed line. Returns `None` after Ctrl-D, or if the question closes meanwhile."""
         terminal = sys.stdin.fileno()
-        async for _ in runs.watch():
+        async for _ in runs.watch(run_id):
             if select.select([terminal], [], [], 0)[0]:
                 break
             run = await runs.get(run_id)
