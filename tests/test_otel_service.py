@@ -91,11 +91,11 @@ async def test_spans_end_at_a_suspension_and_belong_to_the_engine_that_goes_on(t
         run, runs = await engine.start(ONE, meta=META), engine.runs()
         await until(lambda: len(first.spans()) == 2)
         # Held back until the other engine has finished the run, which this one then only hears of.
-        engine._sleepers._busy[run.id] = None
+        engine._worker._waking[run.id] = None
         async with second.engine(careful, tmp_path) as worker, worker.work():
             await runs.answer(run.id, (await runs.get(run.id)).questions[0].id, True)
             await runs.wait(run.id)
-        del engine._sleepers._busy[run.id]
+        del engine._worker._waking[run.id]
         assert (await run.result()).value == ["True"]
     names = ("agent.outcome", "run.suspended", "run.continued", "run.stop_reason")
     assert first.spans(*names) == [("suspended", None, None, None), (None, "question", None, None)]

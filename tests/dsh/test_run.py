@@ -9,12 +9,12 @@ import pytest
 
 from flowcage import Engine, Limits, RunStore, WorkflowError
 from flowcage.dsh.run import serve_run
-from flowcage.seam.meta import Meta
-from flowcage.seam.spec import Plan, Reuse
+from flowcage.seam.spec import Launch, Plan
 from flowcage.store.queue import Queue
 from tests.support.engines import META, echo
 from tests.support.memory_runner import MemorySandbox, script
 from tests.support.served import Served
+from tests.support.stores import begin
 
 ONE = script(lambda js: js.all([js.agent("a")]))
 
@@ -93,9 +93,8 @@ async def test_dsh_may_die_in_the_middle_of_a_line_while_a_subagent_starts(tmp_p
 
 async def test_no_worker_takes_a_run_whose_dsh_has_died_and_a_resume_must_name_its_provider(tmp_path):
     async with Served(tmp_path, works=False) as served:
-        lease = RunStore(served.engine.store.path, {"dsh": {}}).lease_new()
         plan = Plan("return await agent('a')", meta=META, subagent_provider="dsh")
-        lease.begin(plan, Reuse(), Meta(**META), {"dsh": {}}, None)
+        lease = begin(RunStore(served.engine.store.path, launch=Launch("dsh")), plan=plan)
         lease.release()
         assert not Queue(served.engine.store).requeue_orphans()
         assert (await served.runs.get(lease.run_id)).status == "interrupted"

@@ -47,11 +47,12 @@ class Site:
         return gate
 
     @asynccontextmanager
-    async def worker(self, *, slots=8, scopes=None, sandbox=None, client=None, **options):
+    async def worker(self, *, slots=8, scopes=None, sandbox=None, client=None, clock=None, **options):
         limits = Limits(suspend_after_ms=10, max_concurrent_runs=slots)
         sandbox = sandbox or ProcessSandbox(warm=0)
+        settings = {"sandbox": sandbox, "limits": limits, "scopes": scopes, "clock": clock}
         async with (
-            Engine({"m": self.model}, store=self.store, sandbox=sandbox, limits=limits, scopes=scopes) as engine,
+            Engine({"m": self.model}, store=self.store, **settings) as engine,
             as_worker(client or self.client, engine, task_queue=self.queue, **options) as worker,
         ):
             yield worker

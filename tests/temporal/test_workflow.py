@@ -8,6 +8,7 @@ from temporalio.common import Priority
 from temporalio.exceptions import CancelledError
 
 from flowcage import AgentFailed, DockerSandbox, Scope, WorkflowError
+from flowcage.seam.clock import Clock
 from flowcage.temporal.workflow import RunOrder
 from tests.support.engines import until
 from tests.support.processes import runner_groups
@@ -62,9 +63,8 @@ async def test_an_answer_that_came_while_no_worker_was_up_is_not_lost(site):
         assert await site.value(run, handle) == ["before", "yes", "after"]
 
 
-async def test_a_scripts_timer_is_temporals(site, monkeypatch):
-    monkeypatch.setattr("flowcage.engine.run.rest._LEAST_SLEEP_SECONDS", 0)
-    async with site.worker():
+async def test_a_scripts_timer_is_temporals(site):
+    async with site.worker(clock=Clock(shortest_suspension=0)):
         run, handle = await site.begin("return await ask('Anybody?', {timeoutMs: 8000})")
         assert await site.value(run, handle) is None
     history = await kinds(handle)
