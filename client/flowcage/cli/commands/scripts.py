@@ -1,11 +1,15 @@
-"""`flowcage check`, `list` and `types`: help with scripts that runs none."""
+"""`flowcage check`, `list` and `types`: commands that help to write scripts, and run none."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit
 
 from flowcage.cli.display import output
 from flowcage.cli.setup.flags import MODEL_DETAILS, REAL_PROVIDERS, SANDBOX, SHELL, Flags, spelt, takes_flags
+
+if TYPE_CHECKING:
+    from flowcage.seam.agents import AgentRequest
+    from flowcage.seam.providers import Provider
 
 
 @takes_flags(*SANDBOX, *REAL_PROVIDERS, *MODEL_DETAILS, *SHELL)
@@ -23,9 +27,9 @@ def check(
     from flowcage.cli.setup.settings import configure, model_details, names_provider
     from flowcage.cli.setup.signals import run_interruptibly
     from flowcage.engine.engine import Engine
-    from flowcage.providers.dry_run.lacks import Lacks, Vetting, find_lacks
     from flowcage.seam.agents import AgentRequest
     from flowcage.seam.errors import ErrorCode, WorkflowError, invalid
+    from flowcage.seam.providers import as_provider
 
     async def passes(engine: Engine, script: str) -> bool:
         filename = script
@@ -40,29 +44,39 @@ def check(
             return False
         for warning in checked.warnings:
             output.out(output.indented(f"{filename}: warning: {warning}"))
-        plain = AgentRequest(prompt="", filename=filename, workspace=copy)
-        lacks = find_lacks(provider, text, plain) if isinstance(provider, Vetting) else Lacks()
-        for warning, line in lacks.warnings.items():
-            output.out(output.indented(f"{filename}:{line}: warning: {warning}"))
-        for fault, line in lacks.faults.items():
-            output.out(output.indented(f"{filename}:{line}: {fault}"))
-        if not lacks.faults:
-            output.out(f"{filename}: ok ({checked.dialect} dialect)")
-        return not lacks.faults
+        if provider is not None:
+            plain = AgentRequest(prompt="", filename=filename, workspace=copy)
+            if not _suits(provider, text, plain):
+                return False
+        output.out(f"{filename}: ok ({checked.dialect} dialect)")
+        return True
 
     async def check_all() -> list[bool]:
         async with Engine({}, limits=config.limits, sandbox=sandbox) as engine:
             return [await passes(engine, script) for script in scripts]
 
     config = configure(flags, sandbox_only=True)
-    provider = chosen_provider(flags, config) if names_provider(flags) else None
-    if provider is None and (idle := model_details(flags, config)):
+    provider = as_provider(chosen_provider(flags, config)) if names_provider(flags) else None
+    idle = model_details(flags, config)
+    if provider is None and idle:
         raise invalid(f"{spelt(min(idle))} has no effect on a check with no model; add --model or --provider")
-    # Never used, so never started.
+    # A provider only needs to see that the run would have a workspace, so this one is never started.
     workspace = config.workspace.build()
     copy = None if workspace is None else workspace.open(workspace.capture, [], output.note)
     sandbox = cold_sandbox(flags, config)
     raise Exit(output.COMPLETED if all(run_interruptibly(check_all())) else output.FAILED)
+
+
+def _suits(provider: "Provider", script: str, plain: "AgentRequest") -> bool:
+    """Print what `provider` lacks for `script`. True if that is only warnings, or nothing."""
+    from flowcage.providers.dry_run.missing_features import find_missing_features
+
+    missing = find_missing_features(provider, script, plain)
+    for warning, line in missing.warnings.items():
+        output.out(output.indented(f"{plain.filename}:{line}: warning: {warning}"))
+    for fault, line in missing.faults.items():
+        output.out(output.indented(f"{plain.filename}:{line}: {fault}"))
+    return not missing.faults
 
 
 def list_saved() -> None:

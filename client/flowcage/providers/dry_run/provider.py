@@ -1,4 +1,4 @@
-"""Children that cost nothing: each reply is made up from the call's schema."""
+"""The provider whose children cost nothing: each reply is made up from the call's schema."""
 
 import hashlib
 import json
@@ -9,11 +9,10 @@ from typing import Any
 
 from flowcage.providers.agent_types import AgentTypes, apply_agent_type, check_agent_types
 from flowcage.providers.checks import existing_folder
-from flowcage.providers.dry_run.lacks import Vetting
 from flowcage.providers.dry_run.sampling import Unsatisfied, sample
 from flowcage.seam.agents import AgentFailed, AgentReply, AgentRequest, Usage
 from flowcage.seam.errors import ErrorCode, WorkflowError, misconfigured
-from flowcage.seam.providers import Provider, ProviderLike
+from flowcage.seam.providers import Provider
 from flowcage.seam.text import default_label, well_formed
 
 # About what a short real child writes, so that a loop on the budget ends after a likely number of calls.
@@ -27,7 +26,7 @@ class DryRunProvider(Provider):
     """Exercises a script with no model. About `fail_rate` of the children fail, and give the script `null`.
 
     A reply depends on `seed`, on the call, and on how often its run has already made the very same call. With `like`,
-    one of the built-in providers, a call is refused or warned of as that one would. It is not started or contacted.
+    a call is refused or warned of as it would be by that provider, which is not started or contacted.
     """
 
     is_dry_run = reports_costs = True
@@ -39,10 +38,10 @@ class DryRunProvider(Provider):
         fail_rate: float = 0.0,
         cwd: str | os.PathLike[str] | None = None,
         agent_types: AgentTypes | None = None,
-        like: ProviderLike | None = None,
+        like: Provider | None = None,
     ) -> None:
-        if not (like is None or isinstance(like, Vetting)):
-            raise misconfigured("like must be a ModelProvider, CommandProvider or AcpProvider")
+        if not (like is None or isinstance(like, Provider)):
+            raise misconfigured("like must be a Provider, such as a ModelProvider, CommandProvider or AcpProvider")
         if like is not None and (cwd is not None or agent_types is not None):
             raise misconfigured("like has its own folder and agent types: leave out cwd and agent_types")
         self._like = like
@@ -57,9 +56,9 @@ class DryRunProvider(Provider):
         self._calls_by_run: dict[str, Counter[bytes]] = {}
 
     def check_prices(self) -> None:
-        """A run with `max_cost` calls it, and is refused if it would be with `like`."""
-        if check := getattr(self._like, "check_prices", None):
-            check()
+        """Refuse a run with `max_cost` if `like` would."""
+        if self._like is not None:
+            self._like.check_prices()
 
     async def __call__(self, request: AgentRequest) -> AgentReply:
         request.warn(MADE_UP)

@@ -1,13 +1,21 @@
-"""The options that a script writes out for its calls, found by reading its tokens. Nothing is evaluated."""
+"""What a provider lacks for a script's calls, for `flowcage check`.
+
+The calls are found by reading the script's tokens, so those on every branch are seen, but only with the options that
+are written out. Nothing is evaluated or contacted.
+"""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pygments.lexers.javascript import JavascriptLexer
 from pygments.token import Comment, Name, String, is_token_subtype
 
-# Each with its field in `AgentRequest`, if a provider could lack what it asks for.
+from flowcage.seam.agents import AgentRequest
+from flowcage.seam.errors import WorkflowError
+from flowcage.seam.providers import Provider
+
+# The options of `agent()`. Those that a provider could lack are mapped to their field in `AgentRequest`.
 _OPTIONS = {
     "agentType": "agent_type",
     "model": "model",
@@ -16,6 +24,36 @@ _OPTIONS = {
     "disallowedTools": "disallowed_tools",
     **dict.fromkeys(("label", "phase", "schema", "effort", "stallMs")),
 }
+
+
+@dataclass
+class MissingFeatures:
+    """Each message, with the line of the first call that it is about."""
+
+    faults: dict[str, int] = field(default_factory=dict)
+    warnings: dict[str, int] = field(default_factory=dict)
+
+
+def find_missing_features(provider: Provider, script: str, plain: AgentRequest) -> MissingFeatures:
+    """Have `provider` vet each call in `script`. `plain` is the request of a call with no options."""
+    missing = MissingFeatures()
+
+    def vet(line: int, options: dict[str, Any]) -> None:
+        warnings: list[str] = []
+        try:
+            provider.vet(replace(plain, **options, warn=warnings.append))
+        except WorkflowError as error:
+            missing.faults.setdefault(str(error), line)
+        for warning in warnings:
+            missing.warnings.setdefault(warning, line)
+
+    for line, options in written_calls(script):
+        vet(line, options)
+        # Vet these apart too, so that a missing agent type and a missing model do not hide each other.
+        if "agent_type" in options:
+            vet(line, {name: options[name] for name in options.keys() & {"model", "provider"}})
+            vet(line, {"agent_type": options["agent_type"], "model": "inherit"})
+    return missing
 
 
 @dataclass(frozen=True)
@@ -31,11 +69,11 @@ class _Brackets:
     opener: _Token
     callee: str
     items: list[list[_Token]] = field(default_factory=lambda: [[]])
-    """What stands between its commas. A pair of brackets inside is one token."""
+    """The tokens between each two of its commas. A nested pair of brackets is only its opening token."""
 
 
 def written_calls(script: str) -> list[tuple[int, dict[str, Any]]]:
-    """The line of each call, and those of its options that are literals or names for one."""
+    """The line of each `agent()` call, and those of its options that are literals or constants."""
     stack = [_Brackets(_Token(1, ""), "")]
     objects: list[tuple[_Brackets, bool]] = []
     lists: dict[int, list[list[_Token]]] = {}
@@ -64,17 +102,18 @@ def written_calls(script: str) -> list[tuple[int, dict[str, Any]]]:
     def literal(value: list[_Token]) -> Any:
         if len(value) != 1:
             return None
-        if (items := lists.get(id(value[0]))) is not None:
+        items = lists.get(id(value[0]))
+        if items is not None:
             return tuple(item[0].text for item in items if len(item) == 1 and item[0].is_string)
         return value[0].text if value[0].is_string else constants.get(value[0].text)
 
     for brackets, is_argument in objects:
         # `{model}` is short for `{model: model}`.
         entries = {item[0].text: item[2:] or item for item in brackets.items if item and item[0].text != "..."}
-        # Elsewhere, `{model: 'Civic'}` is more likely data.
+        # Outside a call, an object must look like options: `{model: 'Civic'}` is more likely data.
         if is_argument or (entries.keys() <= _OPTIONS.keys() and entries.keys() & {"agentType", "schema", "phase"}):
             options = {name: literal(entries[key]) for key, name in _OPTIONS.items() if name and key in entries}
-            # A value of the wrong kind is the run's to refuse.
+            # A value of the wrong type is left for the run to refuse.
             options = {name: value for name, value in options.items() if _is_usable(name, value)}
             calls.append((brackets.opener.line, options))
     return sorted(calls, key=lambda call: call[0])
@@ -87,7 +126,7 @@ def _is_usable(name: str, value: object) -> bool:
 
 
 def _constants(tokens: list[_Token]) -> dict[str, str | None]:
-    """Each name that is assigned once, with its value if that is a string."""
+    """Map each assigned name to its value if it is assigned once, to a string, and otherwise to `None`."""
     found: dict[str, str | None] = {}
     padded = [*tokens, _Token(0, ";")]
     for name, sign, value, after in zip(padded, padded[1:], padded[2:], padded[3:], strict=False):

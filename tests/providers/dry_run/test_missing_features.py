@@ -1,6 +1,6 @@
 import pytest
 
-from flowcage.providers.dry_run.written_calls import written_calls
+from flowcage.providers.dry_run.missing_features import written_calls
 
 
 @pytest.mark.parametrize(
