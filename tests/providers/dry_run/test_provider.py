@@ -27,6 +27,18 @@ async def test_a_repeated_call_varies_so_that_a_retry_loop_ends():
     assert all(500 <= reply.usage.output_tokens <= 2000 for reply in replies)
 
 
+async def test_each_run_counts_its_own_repeats():
+    async def run(provider):
+        async with provider.for_run() as own:
+            return await texts(own, "aa"), [await own.make_up_answer("How many?", {"type": "integer"}) for _ in "abc"]
+
+    shared = DryRunProvider()
+    replies, answers = await run(shared)
+    assert (len(set(replies)), len(set(answers))) == (2, 3)
+    assert await run(shared) == (replies, answers)
+    assert await texts(shared, "aa") == replies
+
+
 @pytest.mark.parametrize(("rate", "expected"), [(0, [0]), (0.25, range(75, 125)), (1, [400])])
 async def test_fail_rate(rate, expected):
     provider, failures = DryRunProvider(fail_rate=rate), []

@@ -1,9 +1,11 @@
 """The provider whose children cost nothing: each reply is made up from the call's schema."""
 
+import copy
 import hashlib
 import json
 import os
 from collections import Counter
+from contextlib import AbstractAsyncContextManager, nullcontext
 from random import Random
 from typing import Any
 
@@ -18,7 +20,6 @@ from flowcage.seam.text import default_label, well_formed
 # About what a short real child writes, so that a loop on the budget ends after a likely number of calls.
 _OUTPUT_TOKENS = (500, 2000)
 _CHARACTERS_PER_TOKEN = 4
-_RUNS_REMEMBERED = 256
 MADE_UP = "this is a dry run: its replies are made up, and no model gave them"
 
 
@@ -53,7 +54,14 @@ class DryRunProvider(Provider):
         self._fail_rate = fail_rate
         self._cwd = existing_folder(cwd)
         self._agent_types = check_agent_types(agent_types)
-        self._calls_by_run: dict[str, Counter[bytes]] = {}
+        self._repeats: Counter[tuple[str, bytes]] = Counter()
+        """How often each call was made. The run's id is in the key for callers that do not use `for_run`."""
+
+    def for_run(self) -> AbstractAsyncContextManager[Provider]:
+        """Give a copy that counts repeated calls afresh, and forgets them with the run."""
+        provider = copy.copy(self)
+        provider._repeats = Counter()
+        return nullcontext(provider)
 
     def check_prices(self) -> None:
         """Refuse a run with `max_cost` if `like` would."""
@@ -93,12 +101,9 @@ class DryRunProvider(Provider):
             raise WorkflowError(ErrorCode.UNSUPPORTED_SCHEMA, reason) from None
 
     def _random_for(self, request: AgentRequest) -> Random:
-        # Not `seq` or the phase: both depend on which sibling finished first.
+        """A generator that is seeded by the call, and by how often it has been made."""
+        # `seq` and the phase are left out: both depend on which sibling finished first.
         options = [request.label, request.provider, request.model, request.effort, request.agent_type]
         call = hashlib.sha256(json.dumps([self._seed, request.prompt, request.schema, options]).encode()).digest()
-        # A provider is not told when a run ends, so the one that has been quiet for longest is forgotten.
-        calls = self._calls_by_run[request.run_id] = self._calls_by_run.pop(request.run_id, Counter())
-        if len(self._calls_by_run) > _RUNS_REMEMBERED:
-            del self._calls_by_run[next(iter(self._calls_by_run))]
-        calls[call] += 1
-        return Random(call + calls[call].to_bytes(8))
+        self._repeats[request.run_id, call] += 1
+        return Random(call + self._repeats[request.run_id, call].to_bytes(8))
