@@ -59,8 +59,10 @@ class Descendants:
         self._signal(stopped, signal.SIGKILL)
 
     def _signal(self, pids: set[int], number: signal.Signals) -> None:
+        # The leader comes first. If its children died before it got the signal, it could exit without its clean-up.
+        ordered = sorted(pids, key=lambda pid: pid != self._leader)
         # Each process gets the signal once, since a second SIGTERM makes some programs skip their clean-up.
-        for pid in pids if sys.platform == "linux" else [-self._leader]:
+        for pid in ordered if sys.platform == "linux" else [-self._leader]:
             # macOS answers EPERM when only zombies are left.
             with suppress(ProcessLookupError, PermissionError):
                 os.kill(pid, number)
