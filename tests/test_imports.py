@@ -53,3 +53,17 @@ def test_no_extra_is_loaded(use, modules_of_extras, tmp_path):
     loaded = set(done.stdout.split())
     assert "flowcage.engine.engine" in loaded
     assert loaded & modules_of_extras == set()
+
+
+@pytest.mark.parametrize("children", ["function", "command"])
+def test_a_run_with_no_store_imports_nothing_of_the_store(children):
+    code = f"""
+import sys, flowcage
+async def function(request):
+    return flowcage.AgentReply(text=request.prompt)
+provider = function if {children!r} == "function" else flowcage.CommandProvider("cat")
+result = flowcage.run("return agent('hi')", {{"p": provider}}, filename="a.js", sandbox=flowcage.ProcessSandbox(warm=0))
+print(result.value, *sys.modules)"""
+    value, *loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout.split()
+    assert (value, "flowcage.engine.run.dispatcher" in loaded) == ("hi", True)
+    assert [name for name in loaded if name.startswith(("flowcage.store", "flowcage.runs", "sqlite3"))] == []

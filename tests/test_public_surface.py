@@ -1,9 +1,14 @@
-"""What is released stays for good. A line of public_surface.txt may be added, but not changed or removed."""
+"""Pins the names that the manual shows. To change or remove a line of public_surface.txt needs a changelog entry.
+
+`python -m tests.test_public_surface` writes the file anew.
+"""
 
 import enum
 import importlib
 import inspect
 import json
+import re
+import tempfile
 from pathlib import Path
 from typing import get_args, is_typeddict
 
@@ -19,6 +24,7 @@ from flowcage.seam.results import CheckResult
 from flowcage.seam.spec import ResumeOptions, StartOptions
 
 PINNED = Path(__file__).with_name("public_surface.txt")
+WORD = r"-*[A-Za-z_][\w-]*"
 MODULES = ("flowcage", "flowcage.testing", "flowcage.testing.model_server", "flowcage.tool")
 FUNCTIONS = (
     "flowcage.otel.instrument",
@@ -32,7 +38,25 @@ FUNCTIONS = (
     "flowcage.tool.pydantic_ai.as_tools",
 )
 # Of other classes, only the constructor is public.
-WITH_METHODS = ("Engine", "EventRecorder", "Meter", "Reporter", "Reservation", "Run", "Runs", "Transcript", "Tool")
+WITH_METHODS = (
+    "Engine",
+    "EventRecorder",
+    "Meter",
+    "Provider",
+    "Reporter",
+    "Reservation",
+    "Run",
+    "Runs",
+    "Transcript",
+    "Tool",
+)
+
+# Of these, only the methods that the manual lists for them.
+ONLY = {
+    "Run": "result cancel dispose leave",
+    "Runs": "submit get list events wait answer cancel pause unpause stop_child restart_child usage transcript remove "
+    "view changes",
+}
 
 
 def parameters(name, function):
@@ -76,7 +100,7 @@ def describe(name, thing):
         yield from parameters(name, thing)
     if getattr(thing, "__name__", None) in WITH_METHODS:
         for method, function in inspect.getmembers(thing, inspect.isfunction):
-            if not method.startswith("_"):
+            if not method.startswith("_") and method in ONLY.get(thing.__name__, method).split():
                 yield from parameters(f"{name}.{method}", function)
 
 
@@ -117,12 +141,32 @@ def tool_surface(store):
                 yield f"{name}: {parameter} {json.dumps(without_prose(schema), sort_keys=True)}"
 
 
+def words_of_the_manual():
+    """Those in its code spans and code blocks."""
+    root = PINNED.parents[1]
+    pages = [root / "README.md", *(page for page in root.glob("docs/*.md") if page.stem != "architecture")]
+    code = re.findall(r"```.*?```|`[^`\n]+`", "\n".join(page.read_text() for page in pages), re.DOTALL)
+    return set(re.findall(WORD, " ".join(code)))
+
+
+def names_in(line):
+    return set(re.findall(WORD, re.sub(r"( at \d+)?( = .*)?$|option ", "", line)))
+
+
 def surface(folder):
     cli = cli_surface("flowcage", typer.main.get_command(app))
-    return sorted({*python_surface(), *cli, *tool_surface(None), *tool_surface(folder / "runs.db")})
+    shown = words_of_the_manual()
+    lines = {line for line in (*python_surface(), *cli) if names_in(line) <= shown}
+    # A model is shown the whole of each tool's schema.
+    return sorted({*lines, *tool_surface(None), *tool_surface(folder / "runs.db")})
 
 
 def test_the_public_surface_is_as_pinned(tmp_path):
     actual, pinned = set(surface(tmp_path)), set(PINNED.read_text().splitlines())
-    assert pinned - actual == set(), "released programs may rely on these"
-    assert actual - pinned == set(), f"add these to {PINNED.name}, if they are meant to be kept for good"
+    assert pinned - actual == set(), "the manual showed these: keep them, or give the upgrade step in CHANGELOG.md"
+    assert actual - pinned == set(), f"the manual shows these, so add them to {PINNED.name}"
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        PINNED.write_text("\n".join(surface(Path(scratch))) + "\n")

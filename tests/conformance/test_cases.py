@@ -75,6 +75,9 @@ def brief(event):
     return [kind]
 
 
+IN_THE_CONTRACT = ("start", "phase", "log", "agent-start", "agent-end", "end")
+
+
 async def play(engine, case, events):
     cancel = case.get("cancel", {})
     options = {"meta": case.get("meta", {"name": "case", "description": "case"}), **case.get("start", {})}
@@ -82,6 +85,8 @@ async def play(engine, case, events):
         options["args"] = case["args"]
 
     def listen(event):
+        if event.type.removeprefix("workflow/") not in IN_THE_CONTRACT:
+            return
         events.append(event)
         count = sum(seen.type == event.type for seen in events)
         if event.type == f"workflow/{cancel.get('after')}" and count == cancel.get("count", 1):

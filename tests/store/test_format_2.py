@@ -1,36 +1,60 @@
-"""A store of format 2. If one of these fails, mend the code and not the fixture."""
+"""A store of format 2, in SQLite and in PostgreSQL. If one of these fails, mend the code and not the fixture."""
 
 import json
+import re
 import shutil
 
 import pytest
 
-from flowcage import Runs
+from flowcage import Runs, RunStore
 from flowcage.report.files import write_report
-from flowcage.store.schema import TABLES
+from flowcage.store.schema import TABLES, VERSION
 from tests.store import host
 from tests.store.make_fixture import FIXTURES, SERVED, save_inner, service
-from tests.support.bench import meddle
+from tests.support.bench import Bench, meddle, refused, sql
 from tests.support.stores import all_runs
 from tests.support.workspaces import workspace_kind
 
-VALUE = json.loads((FIXTURES / "v2.json").read_text())
+
+def restore_dump(server):
+    """Gives the URL of a schema with the fixture in it."""
+    url = server.new_url()
+    schema = url.rpartition("=")[2]
+    server.sql(re.sub(r"(?<= )flowcage(?=[.;])", schema, (FIXTURES / "v2-postgres.sql").read_text()))
+    # The lease of its killed run must have run out, whatever the date is here.
+    server.sql(f"UPDATE {schema}.holds SET until = now()")
+    return url
+
+
+@pytest.fixture(params=["v2", pytest.param("v2-postgres", marks=pytest.mark.postgres)])
+def fixture(request):
+    return request.param
 
 
 @pytest.fixture
-def store(bench):
-    bench.store.path.parent.mkdir()
-    shutil.copyfile(FIXTURES / "v2.db", bench.store.path)
-    return bench.store
+def address(request, fixture, tmp_path):
+    if fixture == "v2":
+        return shutil.copyfile(FIXTURES / "v2.db", tmp_path / "runs.db")
+    return restore_dump(request.getfixturevalue("postgres"))
 
 
-async def test_it_is_read_whole(store, tmp_path):
+@pytest.fixture
+def store(address):
+    return RunStore(address)
+
+
+@pytest.fixture
+def value(fixture):
+    return json.loads((FIXTURES / f"{fixture}.json").read_text())
+
+
+async def test_it_is_read_whole(store, value, tmp_path):
     empty = {table for table in TABLES if not meddle(store, f"SELECT 1 FROM {table}")}
     assert empty == {"commands", "copied_costs"}
     killed, served, resumed = all_runs(store)
     assert [run.status for run in (killed, served, resumed)] == ["interrupted", "suspended", "completed"]
-    assert (resumed.attempt, store.value(resumed)) == (2, VALUE)
-    runs = Runs(store.path, scope="acme")
+    assert (resumed.attempt, store.value(resumed)) == (2, value)
+    runs = Runs(store, scope="acme")
     [question] = (await runs.get(served.id)).questions
     assert (question.tool, question.arguments) == ("refund", {"amount": 5})
     turns = await runs.transcript(served.id, question.seq)
@@ -43,16 +67,17 @@ async def test_it_is_read_whole(store, tmp_path):
         assert text in (tmp_path / "report.html").read_text()
 
 
-async def test_only_its_failed_call_runs_again(store, bench, tmp_path):
+async def test_only_its_failed_call_runs_again(store, value, tmp_path):
     save_inner(tmp_path)
-    bench.id = all_runs(store)[-1].id
-    result = await bench.resume()
-    assert (bench.asked, result.value) == (["broken"], [*VALUE[:-1], "broken#1"])
+    async with Bench(tmp_path, store=store) as bench:
+        bench.id = all_runs(store)[-1].id
+        result = await bench.resume()
+    assert (bench.asked, result.value) == (["broken"], [*value[:-1], "broken#1"])
 
 
 async def test_its_killed_run_finishes(store, capsys):
     committed = {call.prompt for _, call in store.calls(all_runs(store)[0].id) if call.reply_json}
-    await host.attempt(store.path, seed=2)
+    await host.attempt(store, seed=2)
     result = json.loads(capsys.readouterr().out.splitlines()[-1])["result"]
     assert any(prompt.startswith("check") for prompt in committed)
     assert (result["stop_reason"], result["agents_reused"]) == ("completed", len(committed))
@@ -63,7 +88,7 @@ async def test_its_waiting_child_goes_on_with_its_turns_and_files(store, tmp_pat
     # A worker would take that run too.
     await Runs(store).cancel(all_runs(store)[0].id)
     (empty := tmp_path / "empty").mkdir()
-    async with service(store.path, empty) as (engine, server, called):
+    async with service(store, empty) as (engine, server, called):
         runs = engine.runs("acme")
         [run] = await runs.list()
         await runs.answer(run.id, run.questions[0].id, "yes")
@@ -71,3 +96,55 @@ async def test_its_waiting_child_goes_on_with_its_turns_and_files(store, tmp_pat
             result = await runs.wait(run.id)
     assert (result.value, called, len(server.requests)) == (["said", "done", "one\n17 \n"], ["refund"], 1)
     assert result.changes.files == ("a.txt",)
+
+
+async def test_its_scopes_launches_and_commands_get_their_own_fields(store):
+    _, served, resumed = all_runs(store)
+    assert (served.scope, resumed.scope, resumed.launch.launcher) == ("acme", "fixture", "sdk")
+    assert [scope for (scope,) in meddle(store, "SELECT scope FROM scopes")] == ["acme"]
+    starts = [row.event for row in store.events(served.id) if row.event.type == "workflow/agent-start"]
+    assert [event.kind for event in starts] == ["command", "agent", "agent"]
+
+
+@pytest.mark.parametrize(
+    ("origin", "launcher", "notes"),
+    [
+        ({"directory": "/a", "flags": {"model": "m"}, "team": "x"}, "cli", {"team": "x"}),
+        ({"directory": "/a", "dsh": {"session": "s"}}, "dsh", {"dsh": {"session": "s"}}),
+        ({"flags": {"new_checkout": True}}, "sdk", {"flags": {"new_checkout": True}}),
+        ({"directory": "/a", "flags": ["new_checkout"]}, "sdk", {"directory": "/a", "flags": ["new_checkout"]}),
+    ],
+)
+def test_only_what_flowcage_put_into_an_origin_becomes_a_launch(tmp_path, origin, launcher, notes):
+    path = shutil.copyfile(FIXTURES / "v2.db", tmp_path / "runs.db")
+    sql(path, f"UPDATE attempts SET origin = CAST('{json.dumps(origin)}' AS BLOB)")
+    [run] = RunStore(path).page(1)
+    assert (run.launch.launcher, run.origin) == (launcher, notes)
+    assert run.launch.settings == ({"model": "m"} if launcher == "cli" else {})
+
+
+def test_long_texts_are_migrated_whole(tmp_path):
+    path = shutil.copyfile(FIXTURES / "v2.db", tmp_path / "runs.db")
+    sql(path, "UPDATE calls SET prompt = CAST(printf('%.*c', 3000000, 'p') AS BLOB) WHERE position = 1")
+    sql(path, "UPDATE outcomes SET reply = CAST(printf('%.*c', 5000, '1') AS BLOB) WHERE position = 1")
+    store = RunStore(path)
+    calls = [call for run in all_runs(store) for _, call in store.calls(run.id) if len(call.prompt) > 1000]
+    assert {(call.prompt, call.reply_json) for call in calls} == {("p" * 3_000_000, "1" * 5000)}
+
+
+def test_postgres_is_migrated_to_the_tables_of_a_new_store_but_not_under_a_live_run(postgres, postgres_url):
+    def tables(url):
+        columns = "table_name, column_name, data_type, is_nullable, column_default, collation_name"
+        query = f"SELECT {columns} FROM information_schema.columns WHERE table_schema = current_schema()"
+        indexes = "SELECT regexp_replace(indexdef, '.* USING ', tablename) FROM pg_indexes"
+        store = RunStore(url)
+        return set(meddle(store, query)), sorted(meddle(store, f"{indexes} WHERE schemaname = current_schema()"))
+
+    schema = (url := restore_dump(postgres)).rpartition("=")[2]
+    postgres.sql(f"UPDATE {schema}.holds SET until = now() + interval '1 hour'")
+    with refused("STORE_FAILED", "an earlier flowcage is still running"):
+        RunStore(url).page(1)
+    assert postgres.sql(f"SELECT version FROM {schema}.flowcage_format") == [(2,)]
+    postgres.sql(f"UPDATE {schema}.holds SET until = now()")
+    assert tables(url) == tables(postgres_url)
+    assert postgres.sql(f"SELECT version FROM {schema}.flowcage_format") == [(VERSION,)]

@@ -35,6 +35,7 @@ async def test_it_is_read_whole(store, tmp_path):
     assert (resumed.meta.phases[0].title, store.value(resumed)) == ("Ask", VALUE)
     summary, plan = resumed.summary, store.plan(resumed.id)
     assert (summary.agents_reused, summary.failures[0].raw_text, summary.dropped[0].index) == (8, "No.", 2)
+    assert (summary.usage.output_tokens, summary.total_usage.output_tokens) == (1, 81)
     assert (plan.filename, plan.args_json, plan.budget) == ("fixture.js", '{"n":7}', 1000)
     kinds = Counter(stored.event.type.removeprefix("workflow/") for stored in store.events(resumed.id))
     assert kinds == {"start": 2, "phase": 2, "log": 4, "agent-start": 20, "agent-end": 20, "end": 2}

@@ -15,12 +15,12 @@ META = {"name": "test", "description": "A test"}
 class Bench:
     """An engine with a store. Unless told otherwise, the nth reply of all is `PROMPT#n`, so no two are alike."""
 
-    def __init__(self, folder, sandbox=None, scope=None, clock=None, **settings):
-        self.store = RunStore(folder / "state" / "runs.db", scope=scope, clock=clock)
+    def __init__(self, folder, sandbox=None, scope=None, clock=None, store=None, provider=None, **settings):
+        self.store = store or RunStore(folder / "state" / "runs.db", scope=scope, clock=clock)
         self.model = ScriptedProvider()
         self.heard = EventRecorder()
         self.engine = Engine(
-            {"model": self.model},
+            {"model": provider or self.model},
             sandbox=sandbox or ProcessSandbox(warm=0),
             store=self.store,
             project=folder,

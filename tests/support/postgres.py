@@ -15,8 +15,8 @@ from pathlib import Path
 import psycopg
 
 PASSWORD = "dummy-hunter2"
-# Neither server runs as root.
-_AS = {"user": "nobody", "group": "nogroup", "extra_groups": []} if os.getuid() == 0 else {}
+# Neither server runs as root. Popen's own `user=` would fork, which a process that uses gRPC may not survive.
+_AS = ["setpriv", "--reuid=nobody", "--regid=nogroup", "--clear-groups"] if os.getuid() == 0 else []
 
 
 def program(name):
@@ -46,6 +46,18 @@ class Server:
             cursor = connection.execute(statement)
             return cursor.description and cursor.fetchall()
 
+    def make_replica(self):
+        """One that lacks every commit from now on."""
+        command = [program("pg_basebackup"), "-D", "replica", "-N", "-c", "fast", "-d", url_at(self.port)]
+        subprocess.run([*_AS, *command], cwd=self._folder, check=True, capture_output=True)
+
+    def fail_over(self):
+        """The replica takes this server's place, at the same address."""
+        self.stop(crash=True)
+        shutil.rmtree(self._folder / "data")
+        (self._folder / "replica").rename(self._folder / "data")
+        self.start()
+
     def start(self):
         options = [f"--{name}={value}" for name, value in {"port": self.port, **self._settings}.items()]
         self._process = _serve([program("postgres"), "-D", "data", "-k", "", *options], self._folder, self.port)
@@ -61,8 +73,8 @@ def running_postgres(**settings):
     """It listens on loopback, unless `listen_addresses` says otherwise."""
     with _folder(password=PASSWORD) as folder:
         command = [program("initdb"), "-D", "data", "-U", "flowcage", "--pwfile=password", "-N", "-E", "UTF8"]
-        subprocess.run([*command, "--no-locale"], cwd=folder, check=True, capture_output=True, **_AS)
-        (folder / "data" / "pg_hba.conf").write_text("host all all all scram-sha-256\n")
+        subprocess.run([*_AS, *command, "--no-locale"], cwd=folder, check=True, capture_output=True)
+        (folder / "data" / "pg_hba.conf").write_text("host all,replication all all scram-sha-256\n")
         server = Server(folder, {"listen_addresses": "127.0.0.1", **settings})
         server.start()
         try:
@@ -93,13 +105,13 @@ def _folder(**files):
         for name, text in files.items():
             Path(folder, name).write_text(text)
         if _AS:
-            shutil.chown(folder, _AS["user"])
+            shutil.chown(folder, "nobody")
         yield Path(folder)
 
 
 def _serve(command, folder, port):
     with (folder / "log").open("a") as log:
-        process = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log, **_AS)
+        process = subprocess.Popen([*_AS, *command], cwd=folder, stdout=log, stderr=log)
     while process.poll() is None:
         with suppress(psycopg.OperationalError):
             psycopg.connect(url_at(port)).close()

@@ -220,7 +220,6 @@ class AttemptView(CallCounts):
         if call.began is None:
             # The start is missing if a full disk refused it, so the end serves as both.
             self._start(event)
-            self.tally.apply(events.AgentStartEvent, dict(event))
         call.ended = event.time
         call.failure = event.failure
         call.activity = ""

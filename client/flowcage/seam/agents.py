@@ -1,7 +1,6 @@
 """What a provider is given, and what it gives back."""
 
 import logging
-from asyncio import Future
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext
 from contextvars import ContextVar
@@ -117,8 +116,6 @@ class AgentRequest:
 
 
 running_request: ContextVar[AgentRequest] = ContextVar("flowcage_request")
-children_over: ContextVar[Future[None]] = ContextVar("flowcage_children_over")
-"""In a child: done once its run will start no more of them here. Until then a provider may keep what they share."""
 
 
 def current_request() -> AgentRequest:

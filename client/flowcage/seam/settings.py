@@ -17,6 +17,19 @@ S = TypeVar("S")
 _validator_for = functools.cache(TypeAdapter[Any])
 
 
+def with_parameters_of(
+    source: Callable[P, Any],
+) -> Callable[[Callable[..., None]], Callable[Concatenate[Any, P], None]]:
+    """Shows the parameters of `source` as a method's own, to type checkers and to `help`."""
+
+    def decorate(method: Any) -> Any:
+        own, *_ = inspect.signature(method).parameters.values()
+        method.__signature__ = inspect.Signature([own, *inspect.signature(source).parameters.values()])
+        return method
+
+    return decorate
+
+
 def takes_settings(
     settings: Callable[P, S], error: Callable[[str], WorkflowError]
 ) -> Callable[[Callable[[Any, S], None]], Callable[Concatenate[Any, P], None]]:
@@ -35,8 +48,6 @@ def takes_settings(
                 raise error(f"{type(self).__name__}: {faults_text(faults.errors())}") from None
             init(self, checked)
 
-        self_parameter = inspect.Parameter("self", inspect.Parameter.POSITIONAL_OR_KEYWORD)
-        vars(validating_init)["__signature__"] = inspect.Signature([self_parameter, *fields.parameters.values()])
-        return validating_init
+        return with_parameters_of(settings)(validating_init)
 
     return decorate

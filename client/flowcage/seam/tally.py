@@ -44,6 +44,9 @@ class Tally:
                 self.running.setdefault(fields["seq"], (call_key, fields))
             case events.AgentEndEvent | events.AgentUnstartedEvent:
                 self._kinds[fields["seq"]] = fields["kind"]
+                if event_type is events.AgentEndEvent:
+                    # Its start is missing if a full disk refused it.
+                    self._was_reused.setdefault(fields["seq"], fields.get("reused", False))
                 self.running.pop(fields["seq"], None)
                 self._recovered.update(fields.get("recovers", ()))
                 if fields.get("failure") is not None:

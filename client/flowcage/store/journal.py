@@ -332,8 +332,11 @@ class StoredJournal(Journal):
     async def suspend(self, due_at: float | None, *, queued: bool) -> None:
         if self.lease.lost is None:
             await self._end_with(Suspension("queued" if queued else "suspended", due_at))
-        else:
-            self.abandon()
+            return
+        if self.lease.has_gap:
+            # So that the lease has all the charges that it is to restore.
+            await self.settle()
+        self.abandon()
 
     def abandon(self) -> None:
         self._stop_listening()

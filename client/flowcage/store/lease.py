@@ -166,7 +166,7 @@ class Lease:
         self._commits = 0
         self._has_begun = False
         self._charges: dict[int, Row] = {}
-        """All that it has committed, if the database may lose them."""
+        """All of its charges, if the database may lose them."""
 
     @property
     def continuing(self) -> bool:
@@ -276,13 +276,17 @@ class Lease:
         self._apply(connection, commit)
         return None
 
+    def note_charges(self, commit: Commit) -> None:
+        """Keeps them for `restore_charges`, whether or not they get written."""
+        if self.database.may_lose_commits:
+            self._charges |= commit.charges
+
     def note_committed(self, commit: Commit) -> None:
         self._commits += 1
         if commit.events:
             self.last_stored_event = commit.events[-1][1]
         if self.database.may_lose_commits:
             self._recent.add(self, self._commits, commit)
-            self._charges |= commit.charges
 
     def _advance(self, connection: Connection) -> None:
         """Every commit follows the last one. Any that the database has lost, as in a failover, are written again."""
@@ -351,6 +355,7 @@ class Lease:
     def take_from_scope(self, ceiling: float, position: int, charge: Charge, least: float) -> float | None:
         """See `Journal.take_from_scope`."""
         taken, commit = self._take_from_scope(ceiling, position, charge, least)
+        self.note_charges(commit)
         self.note_committed(commit)
         return taken
 
@@ -419,6 +424,8 @@ def commit_all(database: Database, work: Mapping[Lease, Commit]) -> dict[Lease, 
     """Write for many runs in one transaction. Returns the leases that have gone stale, whose commits are left out."""
     # Every host locks the rows of scopes in the same order.
     leases = sorted(work, key=lambda lease: lease.scope or "")
+    for lease in leases:
+        lease.note_charges(work[lease])
     outcomes = database.write(
         lambda connection: {lease: lease.lost or lease.write(connection, work[lease]) for lease in leases}
     )

@@ -13,7 +13,7 @@ from flowcage.project.workflows import find_by_name, read_script, saved_workflow
 from flowcage.providers.checks import checked_count
 from flowcage.seam.dialects import DialectName, select_dialect
 from flowcage.seam.errors import ErrorCode, WorkflowError, invalid, misconfigured
-from flowcage.seam.providers import ProviderLike
+from flowcage.seam.providers import Provider, as_provider
 from flowcage.seam.spending import check_dollars
 from flowcage.seam.text import one_line
 from flowcage.tool.arguments import decoded
@@ -68,7 +68,7 @@ class WorkflowTool(Tool):
         if max_cost is not None:
             # Passing `None` would lift a resumed run's ceiling, which a model could do by finding a tool that has none.
             self._host_options["max_cost"] = max_cost
-            getattr(_provider(engine, subagent_provider), "check_prices", lambda: None)()
+            _provider(engine, subagent_provider).check_prices()
         result_tool = f"{name}_result" if self._runs else None
         self._presenter = Presenter(checked_count("max_result_chars", max_result_chars), result_tool)
         self.max_result_chars = max_result_chars
@@ -76,7 +76,7 @@ class WorkflowTool(Tool):
             name=name,
             dialect=select_dialect(dialect, has_header=False),
             limits=engine.limits,
-            models=getattr(_provider(engine, subagent_provider), "model_names", ()),
+            models=_provider(engine, subagent_provider).model_names,
             about_agents=about_agents,
             budget=None if budget is None else checked_count("budget", budget),
             max_cost=max_cost,
@@ -206,9 +206,9 @@ def _require_header(script: str) -> None:
         )
 
 
-def _provider(engine: Engine, name: str | None) -> ProviderLike:
+def _provider(engine: Engine, name: str | None) -> Provider:
     for known, provider in engine.providers.items():
         if name in (None, known):
-            return provider
+            return as_provider(provider)
     wanted = "" if name is None else f" named {name!r}"
     raise misconfigured(f"the engine has no provider{wanted}; it has: {', '.join(engine.providers) or 'none'}")

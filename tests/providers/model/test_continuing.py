@@ -1,11 +1,14 @@
 """A child that goes on from its stored turns."""
 
+import json
 from datetime import date
+from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
 
 from flowcage import AgentType, Engine, ProcessSandbox, Usage, WorkflowError, current_request
+from flowcage.providers.model import transcript
 from flowcage.providers.model.tools import OUTCOME_UNKNOWN
 from flowcage.seam.questions import Approval
 from flowcage.testing.model_server import Call, Error, Reply
@@ -95,6 +98,22 @@ async def test_it_starts_again_only_if_what_it_is_has_changed(scripted, pay, tmp
     goes_on = change.startswith("only")
     assert (bool(server.requests[0].tool_results), bool(warnings)) == (goes_on, not goes_on)
     assert (server.requests[0].system == first_server.requests[0].system) == goes_on
+
+
+async def test_a_child_that_read_a_folder_in_store_format_2_goes_on(scripted, tmp_path):
+    provider, server = scripted(Call("read_file", {"path": "a.txt"}), "done", "done", workspace=tmp_path)
+    make_repository(tmp_path, {"a.txt": "one"})
+    await ask(provider, transcript=(turns := Turns()))
+    start, *rest, _ = turns.turns
+    # The recipe of that release, which included its wording of the tools.
+    tools = json.loads(Path(transcript.__file__).with_name("format_2_tools.json").read_text())["on the host"]
+    offered = [[name, *tools[name]] for name in ("list_files", "read_file", "search_files")]
+    endpoint = provider._factory.endpoints[provider.model_names[0]]
+    digest = transcript.fingerprint(endpoint.vendor, endpoint.name, ["", str(tmp_path), None, ""], offered, False)
+    assert digest != start.state["fingerprint"]
+    stored = Turns([start.model_copy(update={"state": start.state | {"fingerprint": digest}}), *rest])
+    await ask(provider, transcript=stored, warn=pytest.fail)
+    assert server.requests[-1].body == server.requests[-2].body
 
 
 async def test_storage_is_linear_and_holds_no_key(scripted):

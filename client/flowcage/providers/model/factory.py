@@ -21,7 +21,7 @@ from flowcage.providers.model.requester import Requester, request_parameters
 from flowcage.providers.model.settings import ProviderSettings
 from flowcage.providers.model.toolbox import Toolbox
 from flowcage.providers.model.tools import ChildTool, ToolCaller
-from flowcage.providers.model.transcript import TurnLog, fingerprint
+from flowcage.providers.model.transcript import ChildIdentity, TurnLog, fingerprint
 from flowcage.providers.placement import enter_place, vet_place
 from flowcage.seam.agents import AgentRequest
 from flowcage.seam.errors import ErrorCode, WorkflowError, misconfigured
@@ -121,8 +121,8 @@ class ChildFactory:
             busy=partial(busy, request),
             queue=request.run_id,
         )
-        offered = sorted((each.name, each.description, each.parameters_json_schema) for each in definitions)
-        identity = fingerprint(client.endpoint.vendor, client.endpoint.name, system_prompt.lasting, offered, native)
+        endpoint = client.endpoint
+        identity = ChildIdentity(endpoint.vendor, endpoint.name, system_prompt.lasting, tools.values(), native)
         log = TurnLog(request, identity, account, redactor)
         return ModelChild(
             request=request,

@@ -1,34 +1,19 @@
 """`ModelProvider`. The code that needs the `models` extra is loaded only when one is constructed."""
 
 import copy
-import inspect
 from collections import Counter
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from flowcage.providers.model.settings import ProviderSettings, checked_settings
 from flowcage.seam.agents import AgentRequest
 from flowcage.seam.errors import needs_extra
 from flowcage.seam.providers import Child, Provider
+from flowcage.seam.settings import with_parameters_of
 
 if TYPE_CHECKING:
     from flowcage.providers.model.failures import Streaks
-
-P = ParamSpec("P")
-
-
-def _with_parameters_of(
-    source: Callable[P, Any],
-) -> Callable[[Callable[..., None]], Callable[Concatenate[Any, P], None]]:
-    """Shows the parameters of `source` as a method's own, to type checkers and to `help`."""
-
-    def decorate(method: Any) -> Any:
-        own, *_ = inspect.signature(method).parameters.values()
-        method.__signature__ = inspect.Signature([own, *inspect.signature(source).parameters.values()])
-        return method
-
-    return decorate
 
 
 class ModelProvider(Provider):
@@ -42,7 +27,7 @@ class ModelProvider(Provider):
 
     reports_costs = True
 
-    @_with_parameters_of(ProviderSettings)
+    @with_parameters_of(ProviderSettings)
     def __init__(self, model: Any, **given: Any) -> None:
         settings = checked_settings({"model": model, **given})
         with needs_extra("models", "the model provider"):

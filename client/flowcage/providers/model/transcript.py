@@ -8,7 +8,9 @@ import hashlib
 import json
 import secrets
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
@@ -18,6 +20,7 @@ from flowcage.models import responses
 from flowcage.models.account import Account
 from flowcage.models.errors import RequestError
 from flowcage.providers.capture import named
+from flowcage.providers.model.tools import ChildTool
 from flowcage.seam.agents import AgentRequest
 from flowcage.seam.cleanup import uninterrupted
 from flowcage.seam.keys import REDACTED, Redactor
@@ -32,13 +35,38 @@ def fingerprint(*facts: object) -> str:
     return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).hexdigest()
 
 
+@dataclass(frozen=True)
+class ChildIdentity:
+    """What a child's turns depend on. Those that were stored under another identity are not replayed."""
+
+    vendor: str
+    model: str
+    system_prompt: object
+    """The parts of it that stay the same from day to day."""
+    tools: Collection[ChildTool]
+    native_output: bool
+
+    def digest(self, built_in: Mapping[str, Sequence[object]] | None = None) -> str:
+        """A built-in tool counts by its name alone, so that a release may reword it, unless `built_in` describes it."""
+        offered = []
+        for tool in sorted(self.tools, key=lambda tool: tool.definition.name):
+            name = tool.definition.name
+            described = tool.definition.description, tool.definition.parameters_json_schema
+            offered.append([name, *((built_in or {}).get(name, ()) if tool.is_built_in else described)])
+        return fingerprint(self.vendor, self.model, self.system_prompt, offered, self.native_output)
+
+    def matches(self, stored: object) -> bool:
+        if stored == self.digest():
+            return True
+        # In store format 2 the digest included the built-in tools' wording of that time.
+        wordings = json.loads(Path(__file__).with_name("format_2_tools.json").read_bytes())
+        return any(stored == self.digest(built_in) for built_in in wordings.values())
+
+
 class TurnLog:
-    """One child's stored turns.
+    """One child's stored turns."""
 
-    `identity` is a digest of its model, system prompt and tools. Turns that were stored under another are not replayed.
-    """
-
-    def __init__(self, request: AgentRequest, identity: str, account: Account, redactor: Redactor) -> None:
+    def __init__(self, request: AgentRequest, identity: ChildIdentity, account: Account, redactor: Redactor) -> None:
         self._request = request
         self._identity = identity
         self._account = account
@@ -61,7 +89,7 @@ class TurnLog:
         if turns:
             start, *rest = turns
             state = start.state if isinstance(start.state, dict) else {}
-            if state.get("fingerprint") == self._identity and self._load(rest):
+            if self._identity.matches(state.get("fingerprint")) and self._load(rest):
                 self._conversation = state["conversation"]
                 for turn in rest:
                     self.request_state |= turn.state.get("asking", {})
@@ -74,7 +102,7 @@ class TurnLog:
                 self._request.warn(
                     f"{named(self._request)} starts again, since its model, system prompt or tools have changed"
                 )
-        state = {"fingerprint": self._identity, "conversation": self._conversation}
+        state = {"fingerprint": self._identity.digest(), "conversation": self._conversation}
         await self._store(kind="start", text=instructions, state=state)
         return instructions
 

@@ -4,12 +4,14 @@ import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from flowcage.seam.spending import Spend
 from flowcage.seam.text import well_formed
 from flowcage.store.base import Connection, Row, insert
-from flowcage.store.events import EVENTS
+from flowcage.store.events import EVENTS, read_summaries
 from flowcage.store.log import write_entries
+from flowcage.store.records import to_json
 from flowcage.store.schema import create_tables
-from flowcage.store.spend import SPEND, add_to_scope
+from flowcage.store.spend import SPEND, add_to_scope, read_charges
 
 _OLD_TABLES = (
     *("runs", "attempts", "commands", "events", "spend", "questions", "scopes", "snapshots", "bases"),
@@ -102,11 +104,23 @@ def _migrate_run(connection: Connection, run_id: str, base: str | None) -> None:
         key = json.loads(usage).get("call", "") if usage else ""
         charges.append((run_id, *place, key, float(cost), in_flight, model, usage))
     insert(connection, SPEND, charges)
+    _add_total_usage(connection, run_id)
 
     entries = sorted(_old_entries(connection, run_id, max(started)), key=lambda entry: entry[:2])
     commands = {entry.key for entry in entries if isinstance(entry.data, dict) and entry.data.get("kind") == "command"}
     _copy_events(connection, run_id, commands)
     _write_log(connection, run_id, base, entries, started)
+
+
+def _add_total_usage(connection: Connection, run_id: str) -> None:
+    """The summaries that format 1 stored have only the usage of their own attempts."""
+    for attempt, summary in read_summaries(connection, run_id).items():
+        if "total_usage" not in summary.model_fields_set:
+            charged = Spend.of(read_charges(connection, "run_id = ? AND attempt < ?", (run_id, attempt))).total
+            total = charged + summary.usage
+            whole = summary.model_copy(update={"total_usage": total, "usage_by_model": {"": total}})
+            update = "UPDATE attempts SET summary = ? WHERE run_id = ? AND attempt = ?"
+            connection.execute(update, (to_json(whole), run_id, attempt))
 
 
 def _split_origin(origin: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
