@@ -10,6 +10,7 @@ from typing import Annotated
 
 import typer
 
+from flowcage.cli import output
 from flowcage.cli.commands import (
     changes,
     dsh,
@@ -23,7 +24,6 @@ from flowcage.cli.commands import (
     watch,
     worker,
 )
-from flowcage.cli.display import output
 
 app = typer.Typer(
     name="flowcage",

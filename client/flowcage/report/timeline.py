@@ -127,8 +127,8 @@ def _ending(attempt: AttemptView, run: StoredRun) -> str:
 def _bars(
     children: list[CallView], stretches: _Stretches, looks: dict[CallView, str], links: dict[str | None, str | None]
 ) -> tuple[Content, int]:
-    lanes = dict(_pack(children, stretches))
-    count = max(lanes.values()) + 1
+    thread_pools = dict(_pack(children, stretches))
+    count = max(thread_pools.values()) + 1
     pitch = _pitch(count)
 
     def bar(child: CallView) -> Element:
@@ -138,7 +138,9 @@ def _bars(
         if child.failure is not None:
             hint += f" · {one_line(child.failure.reason)}"
         span = _span(left, max(stretch.place(ended) - left, _THINNEST_BAR))
-        shape = tag(f"rect.bar.{looks[child]}", tag("title", hint), y=4 + lanes[child] * pitch, height=pitch, **span)
+        shape = tag(
+            f"rect.bar.{looks[child]}", tag("title", hint), y=4 + thread_pools[child] * pitch, height=pitch, **span
+        )
         # Bars are not in the tab order, since the list below reaches the same children.
         target = links.get(child.key)
         return tag("a", shape, href=target, tabindex=-1) if target else shape
@@ -164,8 +166,8 @@ def _cells(children: list[CallView], stretches: _Stretches, looks: dict[CallView
     return bars, len(grid) * pitch
 
 
-def _pitch(lanes: int) -> int:
-    return max(3, min(14, 96 // lanes))
+def _pitch(thread_pools: int) -> int:
+    return max(3, min(14, 96 // thread_pools))
 
 
 def _pack(children: list[CallView], stretches: _Stretches) -> Iterator[tuple[CallView, int]]:

@@ -68,7 +68,7 @@ def _command(bwrap: str, *mounts: str) -> list[str]:
     ]
 
 
-class Enclosure:
+class BubblewrapCommand:
     """A runner's bubblewrap command and code cache, which can be reused for any limits with the same `memory_mb`.
 
     The constructor blocks while it fills the cache, and needs a bubblewrap that works.

@@ -16,10 +16,10 @@ import anyio
 from deno import find_deno_bin
 
 from flowcage.sandbox.base import Sandbox, SandboxInstance
-from flowcage.sandbox.bubblewrap import Enclosure, bubblewrap_problem
-from flowcage.sandbox.lanes import in_thread
+from flowcage.sandbox.bubblewrap import BubblewrapCommand, bubblewrap_problem
 from flowcage.sandbox.runner import RUNNER_DIR, StderrTail, explain_exit, runner_command, stderr_flood
 from flowcage.sandbox.settings import ProcessSettings
+from flowcage.sandbox.thread_pools import in_thread
 from flowcage.seam.errors import WorkflowError, invalid, unavailable
 from flowcage.seam.limits import MIB, Limits
 from flowcage.seam.settings import takes_settings
@@ -44,7 +44,7 @@ class ProcessSandbox(Sandbox):
     def __init__(self, settings: ProcessSettings) -> None:
         super().__init__(warm=settings.warm)
         self._bubblewrap = settings.bubblewrap
-        self._enclosures: dict[int, Enclosure | None] = {}
+        self._enclosures: dict[int, BubblewrapCommand | None] = {}
 
     def protection(self) -> str:
         """Describe how Deno is isolated on this machine. Raises if bubblewrap is required and does not work."""
@@ -74,16 +74,16 @@ class ProcessSandbox(Sandbox):
             raise
         return instance
 
-    async def _enclosure(self, limits: Limits) -> Enclosure | None:
-        def prepare() -> Enclosure | None:
-            return None if self._why_no_bubblewrap() else Enclosure(limits)
+    async def _enclosure(self, limits: Limits) -> BubblewrapCommand | None:
+        def prepare() -> BubblewrapCommand | None:
+            return None if self._why_no_bubblewrap() else BubblewrapCommand(limits)
 
         known = self._enclosures.get(limits.memory_mb)
         if known is None or known.lost_cache:
             known = self._enclosures[limits.memory_mb] = await in_thread("prepare", prepare, abandon=True)
         return known
 
-    def _command(self, limits: Limits, enclosure: Enclosure | None) -> list[str]:
+    def _command(self, limits: Limits, enclosure: BubblewrapCommand | None) -> list[str]:
         if enclosure is None:
             return runner_command(limits, find_deno_bin(), str(RUNNER_DIR / "main.ts"))
         return [*enclosure.command(), *runner_command(limits, code_cache=enclosure.cache is not None)]

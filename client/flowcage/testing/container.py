@@ -6,7 +6,7 @@ from testcontainers.core.container import DockerContainer
 from testcontainers.core.labels import create_labels
 
 from flowcage.sandbox.docker.daemon import explained
-from flowcage.sandbox.docker.hardening import adapted, container_config, verify_container, verify_daemon
+from flowcage.sandbox.docker.hardening import adapt_to_daemon, container_config, verify_container, verify_daemon
 from flowcage.sandbox.docker.image import build_image
 from flowcage.seam.limits import Limits
 
@@ -30,7 +30,7 @@ class RunnerContainer(DockerContainer):
         with explained("start the container"):
             info = client.info()
             verify_daemon(info)
-            self._config = adapted(self._config, info)
+            self._config = adapt_to_daemon(self._config, info)
             created = client.api.create_container_from_config(self._config, self._name)
             self._container = client.containers.get(created["Id"])
             verify_container(self._config, self._container.attrs, created.get("Warnings") or [])

@@ -16,12 +16,18 @@ from pydantic import Field
 from flowcage.sandbox.docker import DockerSandbox, build_image
 from flowcage.sandbox.docker.attach import Demultiplexer, attach, out_of_memory, start_exec
 from flowcage.sandbox.docker.daemon import NoDaemon, connect, explained, is_podman
-from flowcage.sandbox.docker.hardening import CPU_PERIOD, adapted, container_config, kernel_to_compare, verify_daemon
+from flowcage.sandbox.docker.hardening import (
+    CPU_PERIOD,
+    adapt_to_daemon,
+    container_config,
+    kernel_to_compare,
+    verify_daemon,
+)
 from flowcage.sandbox.docker.image import has_image
 from flowcage.sandbox.docker.instance import create_container, remove_container
 from flowcage.sandbox.docker.self_report import REPORT_BYTES, REPORT_END, SelfReport, reporting
-from flowcage.sandbox.lanes import in_thread
 from flowcage.sandbox.runner import DENO
+from flowcage.sandbox.thread_pools import in_thread
 from flowcage.seam.cleanup import uninterrupted
 from flowcage.seam.errors import WorkflowError, unavailable
 from flowcage.seam.limits import MIB, Limits
@@ -139,7 +145,7 @@ class _DockerInstance(WorkspaceInstance):
                 await self._request("stop the workspace", lambda api: remove_container(api, self._name))
 
     async def _run(self, name: str, config: dict[str, Any], receiver: Receiver) -> Stream:
-        config, report = adapted(config, self._info), _ReportReader(receiver)
+        config, report = adapt_to_daemon(config, self._info), _ReportReader(receiver)
 
         def create(api: docker.APIClient) -> None:
             self._containers.append(name)

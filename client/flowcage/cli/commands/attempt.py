@@ -5,7 +5,7 @@ import time
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import ExitStack, nullcontext, suppress
 
-from flowcage.cli.display import output
+from flowcage.cli import output
 from flowcage.cli.display.advice import how_to_resume, how_to_take
 from flowcage.cli.display.answers import AnswerPrompt
 from flowcage.cli.display.progress import progress

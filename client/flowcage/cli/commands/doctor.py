@@ -20,7 +20,7 @@ from flowcage.sandbox.docker.hardening import verify_daemon
 from flowcage.sandbox.docker.image import build_on, has_image, image_tag
 from flowcage.sandbox.findings import Finding
 from flowcage.sandbox.kubernetes import KubernetesSandbox, checks
-from flowcage.sandbox.lanes import in_thread
+from flowcage.sandbox.thread_pools import in_thread
 from flowcage.seam.agents import AgentReply, AgentRequest
 from flowcage.seam.errors import ErrorCode, WorkflowError, invalid
 from flowcage.seam.limits import Limits

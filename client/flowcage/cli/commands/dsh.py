@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from flowcage.cli.display import output
+from flowcage.cli import output
 from flowcage.cli.setup.flags import Flags, spelt, takes_flags
 from flowcage.seam.errors import invalid, misconfigured
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Option
 
-from flowcage.cli.display import output
+from flowcage.cli import output
 from flowcage.cli.setup.ceilings import server_ceiling
 from flowcage.cli.setup.flags import LOSS, Flags, all_but, takes_flags
 

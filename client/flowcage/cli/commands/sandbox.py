@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Exit, Option
 
-from flowcage.cli.display import output
+from flowcage.cli import output
 from flowcage.cli.setup.flags import SHELL, Flags, takes_flags
 
 _VERDICTS = {True: "ok", False: "FAIL", None: "?"}

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit
 
-from flowcage.cli.display import output
+from flowcage.cli import output
 from flowcage.cli.setup.flags import MODEL_DETAILS, REAL_PROVIDERS, SANDBOX, SHELL, Flags, spelt, takes_flags
 
 if TYPE_CHECKING:

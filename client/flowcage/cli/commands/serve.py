@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from flowcage.cli.display import output
+from flowcage.cli import output
 from flowcage.cli.setup.ceilings import server_ceiling
 from flowcage.cli.setup.flags import DRY_RUN_DETAILS, LOSS, STORE, Flags, all_but, spelt, takes_flags
 from flowcage.seam.errors import invalid, needs_extra

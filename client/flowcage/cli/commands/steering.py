@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
 
-from flowcage.cli.display import output
+from flowcage.cli import output
 from flowcage.cli.setup.flags import STORE, Flags, RunId, takes_flags
 from flowcage.seam.errors import WorkflowError, invalid
 

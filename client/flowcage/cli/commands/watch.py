@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
 
-from flowcage.cli.display import output
+from flowcage.cli import output
 from flowcage.cli.setup.flags import LOSS, STORE, Flags, RunId, takes_flags
 
 if TYPE_CHECKING:

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from flowcage.cli.display import output
+from flowcage.cli import output
 from flowcage.cli.setup.flags import DRY_RUN_DETAILS, LOSS, Flags, all_but, takes_flags
 from flowcage.seam.errors import invalid
 from flowcage.seam.text import one_line

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from typing import Any
 
-from flowcage.cli.display import output
+from flowcage.cli import output
 from flowcage.cli.display.keyboard import is_in_the_foreground
 from flowcage.cli.display.questions import kind_of_answer, question_text
 from flowcage.runs.client import Runs

@@ -14,7 +14,7 @@ from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
-from flowcage.cli.display import output
+from flowcage.cli import output
 from flowcage.cli.display.keyboard import Keyboard
 from flowcage.cli.display.steering import Steering, unfinished
 from flowcage.runs.text import call_line, cost_of, count, phase_name

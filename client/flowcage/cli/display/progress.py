@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 
-from flowcage.cli.display import output
+from flowcage.cli import output
 from flowcage.runs.client import Runs
 from flowcage.runs.text import dollars
 from flowcage.runs.view import RunView

@@ -2,7 +2,7 @@
 
 import time
 
-from flowcage.cli.display import output
+from flowcage.cli import output
 from flowcage.cli.display.advice import command
 from flowcage.runs.client import Runs
 from flowcage.runs.waiting import needs_a_worker, waits_for

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Container
 
-from flowcage.cli.display import output
+from flowcage.cli import output
 from flowcage.cli.display.advice import command, how_to_resume, how_to_take
 from flowcage.cli.display.progress import warning_line
 from flowcage.cli.display.questions import print_questions, print_waiting

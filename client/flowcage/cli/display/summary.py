@@ -1,6 +1,6 @@
 """The lines that end a run: what it lost, what it cost, and how it ended."""
 
-from flowcage.cli.display import output
+from flowcage.cli import output
 from flowcage.runs.text import (
     count,
     ending_of,

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from typer import BadParameter
 
-from flowcage.cli.display import output
+from flowcage.cli import output
 from flowcage.seam.errors import WorkflowError, misconfigured
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ import signal
 import sys
 from collections.abc import Callable
 
-from flowcage.cli.display import output
+from flowcage.cli import output
 
 
 def detach() -> Callable[[str], None]:

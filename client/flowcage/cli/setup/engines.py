@@ -4,7 +4,7 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from flowcage.cli.display import output
+from flowcage.cli import output
 from flowcage.cli.setup.flags import Flags
 from flowcage.cli.setup.resume import without_keys
 from flowcage.cli.setup.settings import choose_provider, configure, names_provider

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from flowcage.cli.display import output
+from flowcage.cli import output
 from flowcage.project.links import refuse_link_out
 from flowcage.project.workflows import read_script, saved_workflows
 from flowcage.seam.errors import invalid

@@ -9,7 +9,7 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from flowcage.cli.display import output
+from flowcage.cli import output
 from flowcage.cli.setup.flags import ALL, LOSS, MODEL_DETAILS, PROVIDER_CHOICES, SHELL, Flags
 from flowcage.cli.setup.inputs import shortened
 from flowcage.cli.setup.settings import limit_changes, merge_settings, names_provider

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import typer
 
-from flowcage.cli.display import output
+from flowcage.cli import output
 
 T = TypeVar("T")
 

@@ -6,12 +6,12 @@ from typing import Any
 import anyio
 
 from flowcage.sandbox.docker.daemon import connect, explained, is_podman
-from flowcage.sandbox.docker.hardening import adapted, container_config, kernel_to_compare
+from flowcage.sandbox.docker.hardening import adapt_to_daemon, container_config, kernel_to_compare
 from flowcage.sandbox.docker.image import image_tag
 from flowcage.sandbox.docker.instance import DockerInstance
 from flowcage.sandbox.docker.self_report import reporting
 from flowcage.sandbox.findings import Finding
-from flowcage.sandbox.lanes import in_thread
+from flowcage.sandbox.thread_pools import in_thread
 from flowcage.seam.limits import Limits
 from flowcage.seam.text import one_line
 
@@ -45,8 +45,8 @@ async def container_findings(image: str | None, runtime: str | None, daemon_time
             info = await in_thread("prepare", api.info)
         instance, seen = DockerInstance(api, Limits()), b""
         try:
-            await instance.start(adapted(config, info))
-            self_report = await instance.look_inside(kernel_to_compare(config, info))
+            await instance.start(adapt_to_daemon(config, info))
+            self_report = await instance.read_self_report(kernel_to_compare(config, info))
             with anyio.move_on_after(_PROBE_SECONDS):
                 while data := await instance.read():
                     seen += data

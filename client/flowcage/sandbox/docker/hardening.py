@@ -68,7 +68,7 @@ def container_config(image: str, limits: Limits, runtime: str | None) -> dict[st
     }
 
 
-def adapted(config: Mapping[str, Any], info: Mapping[str, Any]) -> dict[str, Any]:
+def adapt_to_daemon(config: Mapping[str, Any], info: Mapping[str, Any]) -> dict[str, Any]:
     """Return `config` with the extra settings that this daemon's engine and runtime need."""
     host_config = dict(config["HostConfig"])
     if info.get("CgroupVersion") == "1" and "crun" in _runtime(config, info):

@@ -14,8 +14,8 @@ from flowcage.sandbox.docker.attach import STDOUT, Demultiplexer, attach, out_of
 from flowcage.sandbox.docker.daemon import explained
 from flowcage.sandbox.docker.hardening import verify_container
 from flowcage.sandbox.docker.self_report import REPORT_BYTES, REPORT_END, SelfReport
-from flowcage.sandbox.lanes import in_thread
 from flowcage.sandbox.runner import HEARTBEAT_ANSWER, HEARTBEAT_SIGNAL, KILLED, StderrTail, explain_exit, stderr_flood
+from flowcage.sandbox.thread_pools import in_thread
 from flowcage.seam.errors import ErrorCode, WorkflowError, unavailable
 from flowcage.seam.limits import MIB, Limits
 
@@ -53,7 +53,7 @@ class DockerInstance(SandboxInstance):
         self._may_exist = True
         create_container(self._api, self.name, config)
 
-    async def look_inside(self, daemon_kernel: str | None) -> SelfReport:
+    async def read_self_report(self, daemon_kernel: str | None) -> SelfReport:
         """Read the report that a `reporting` command prints first. Later output is kept for `read`."""
         seen = b""
         with explained("pass on the container's output"), anyio.fail_after(self._api.timeout):

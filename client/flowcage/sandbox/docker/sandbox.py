@@ -12,12 +12,12 @@ import docker
 
 from flowcage.sandbox.base import Sandbox, SandboxInstance
 from flowcage.sandbox.docker.daemon import connect, explained
-from flowcage.sandbox.docker.hardening import adapted, container_config, kernel_to_compare, verify_daemon
+from flowcage.sandbox.docker.hardening import adapt_to_daemon, container_config, kernel_to_compare, verify_daemon
 from flowcage.sandbox.docker.image import build_on, has_image, image_tag
 from flowcage.sandbox.docker.instance import DockerInstance, remove_container
-from flowcage.sandbox.lanes import in_thread
 from flowcage.sandbox.ownership import ABANDONED_SECONDS, MACHINE_LABEL, owner_is_dead
 from flowcage.sandbox.settings import DockerSettings
+from flowcage.sandbox.thread_pools import in_thread
 from flowcage.seam.errors import WorkflowError, invalid, unavailable
 from flowcage.seam.limits import Limits
 from flowcage.seam.settings import takes_settings
@@ -49,9 +49,9 @@ class DockerSandbox(Sandbox):
         daemon = self._ready or await in_thread("prepare", partial(self._prepare, time.monotonic()), abandon=True)
         instance = DockerInstance(daemon.api, limits)
         try:
-            config = adapted(self._config(daemon.image, limits), daemon.info)
+            config = adapt_to_daemon(self._config(daemon.image, limits), daemon.info)
             await instance.start(config)
-            (await instance.look_inside(kernel_to_compare(config, daemon.info))).verify()
+            (await instance.read_self_report(kernel_to_compare(config, daemon.info))).verify()
         except BaseException as error:
             if isinstance(error, WorkflowError):
                 # The daemon may have been replaced, or the image removed.
