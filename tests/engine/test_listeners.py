@@ -96,6 +96,6 @@ async def test_a_listener_that_cancels_leaves_one_order_for_everybody():
 def test_no_event_is_made_for_a_listener_that_has_left():
     heard_by = listeners.Listeners()
     unsubscribe = heard_by.add(print)
-    assert heard_by
+    assert heard_by.subscriptions
     unsubscribe()
-    assert not heard_by
+    assert not heard_by.subscriptions

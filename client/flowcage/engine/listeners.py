@@ -71,25 +71,22 @@ class _Subscription:
 
 class Listeners:
     def __init__(self) -> None:
-        self._subscriptions: list[_Subscription] = []
+        self.subscriptions: list[_Subscription] = []
         self._queue: deque[tuple[Event, Context]] = deque()
         self._holding = False
 
-    def __bool__(self) -> bool:
-        return bool(self._subscriptions)
-
     def add(self, listener: Callable[[Any], object]) -> Callable[[], None]:
         subscription = _Subscription(listener)
-        self._subscriptions = [*self._subscriptions, subscription]
+        self.subscriptions = [*self.subscriptions, subscription]
 
         def unsubscribe() -> None:
             subscription.active = False
-            self._subscriptions = [kept for kept in self._subscriptions if kept.active or kept.task]
+            self.subscriptions = [kept for kept in self.subscriptions if kept.active or kept.task]
 
         return unsubscribe
 
     def emit(self, event: Event) -> None:
-        if not self._subscriptions:
+        if not self.subscriptions:
             return
         if self._holding:
             self._queue.append((event, copy_context()))
@@ -111,14 +108,14 @@ class Listeners:
             self._holding = was_holding
 
     def _deliver(self, event: Event) -> None:
-        for subscription in self._subscriptions:
+        for subscription in self.subscriptions:
             if subscription.active:
                 subscription.deliver(event)
 
     async def drain(self, grace: float) -> None:
         with anyio.move_on_after(grace):
-            while tasks := [subscription.task for subscription in self._subscriptions if subscription.task]:
+            while tasks := [subscription.task for subscription in self.subscriptions if subscription.task]:
                 await asyncio.wait(tasks)
-        for subscription in self._subscriptions:
+        for subscription in self.subscriptions:
             if subscription.task is not None:
                 subscription.abandon("was still busy when the engine closed")

@@ -155,7 +155,7 @@ class Journal:
 
     # Writing.
 
-    def append(self, entry: Entry, key: str = "", body: bytes | None = None) -> int:
+    def append(self, entry: Entry, key: str = "", body: bytes | str | None = None) -> int:
         """Add an entry to the run's log. Returns its position, or 0 if it cannot be read back."""
         return 0
 

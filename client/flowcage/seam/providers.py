@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
-from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 from flowcage.seam.agents import AgentReply, AgentRequest
@@ -15,7 +15,7 @@ class Child(Protocol):
     @property
     def id(self) -> str: ...
 
-    async def reply(self) -> AgentReply: ...
+    def reply(self) -> Awaitable[AgentReply]: ...
 
 
 class Provider:
@@ -41,7 +41,7 @@ class Provider:
 
     def open(self, request: AgentRequest) -> AbstractAsyncContextManager[Child]:
         """Entering starts a child. Leaving disposes it, however it ended."""
-        return nullcontext(_SingleReply(self, request))
+        return SingleReply(self, request)
 
     def for_run(self) -> AbstractAsyncContextManager["Provider"]:
         """Gives the provider for one run's calls, which may keep what they share.
@@ -77,17 +77,15 @@ def as_provider(given: ProviderLike, name: str = "") -> Provider:
     return _Adapter(given)
 
 
-@dataclass(slots=True)
-class _SingleReply:
-    answer: Callable[[AgentRequest], Awaitable[AgentReply]]
-    request: AgentRequest
+class SingleReply(AbstractAsyncContextManager["SingleReply"]):
+    """A child that is one call of a function, so that there is nothing to start or to dispose."""
 
-    @property
-    def id(self) -> str:
-        return f"{self.request.run_id}-{self.request.seq}"
+    def __init__(self, answer: Callable[[AgentRequest], Awaitable[AgentReply]], request: AgentRequest) -> None:
+        self.id = f"{request.run_id}-{request.seq}"
+        self.reply = partial(answer, request)
 
-    async def reply(self) -> AgentReply:
-        return await self.answer(self.request)
+    async def __aexit__(self, *exc_info: object) -> None:
+        pass
 
 
 class _Adapter(Provider):
@@ -108,7 +106,7 @@ class _Adapter(Provider):
         return tuple(getattr(self._given, "model_names", ()))
 
     def open(self, request: AgentRequest) -> AbstractAsyncContextManager[Child]:
-        return self._given.open(request) if self._has_open else nullcontext(_SingleReply(self._given, request))
+        return self._given.open(request) if self._has_open else SingleReply(self._given, request)
 
     def check_prices(self) -> None:
         if self.reports_costs:

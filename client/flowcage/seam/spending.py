@@ -82,7 +82,8 @@ class CallSpend(NamedTuple):
 
     def fields(self) -> dict[str, Any]:
         """For the call's `agent-end` event. Where no model is known, that keeps the one which the script named."""
-        return {name: value for name, value in zip(self._fields, self, strict=True) if value is not None}
+        known = {"usage": self.usage, "requested_model": self.requested_model}
+        return known | {"model": self.model} if self.model else known
 
 
 _NOTHING = Usage()

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import pydantic_core
+
 from flowcage.seam.errors import ErrorCode, WorkflowError
 from flowcage.seam.events import AgentEndEvent, EndEvent, Event, RunInfo
 from flowcage.seam.meta import Meta
@@ -11,7 +13,7 @@ from flowcage.seam.stored import StoredEvent
 from flowcage.seam.tally import Fields, Tally
 from flowcage.store.base import Connection, Row, insert
 from flowcage.store.log import LONG_BYTES
-from flowcage.store.records import event_name, fields_json, load, read, read_event, to_json
+from flowcage.store.records import event_name, load, read, read_event, to_json
 from flowcage.store.schema import LATEST_ATTEMPT
 from flowcage.store.spend import charges_of, read_charges
 
@@ -21,7 +23,8 @@ EVENTS = "events (run_id, number, attempt, time, type, call_key, seq, data)"
 def event_row(
     run_id: str, number: int, attempt: int, time: float, event_type: type[Event], key: str | None, fields: Fields
 ) -> Row:
-    return run_id, number, attempt, time, event_name(event_type), key, fields.get("seq"), fields_json(fields)
+    data = pydantic_core.to_json(fields, exclude_none=True)
+    return run_id, number, attempt, time, event_name(event_type), key, fields.get("seq"), data
 
 
 def write_events(connection: Connection, rows: Sequence[Row]) -> None:

@@ -56,7 +56,7 @@ class StoredJournal(Journal):
         self._obeyed: set[str] = set()
         self._commands_for_calls: dict[str, Command] = {}
         self._cancel_reason: str | None = None
-        self._after_the_end: Commit | None = None
+        self._late: Commit | None = None
 
     @property
     def lease(self) -> Lease:
@@ -161,17 +161,19 @@ class StoredJournal(Journal):
 
     # Writing.
 
-    def append(self, entry: Entry, key: str = "", body: bytes | None = None) -> int:
+    def append(self, entry: Entry, key: str = "", body: bytes | str | None = None) -> int:
+        if isinstance(body, str):
+            body = body.encode()
         self._position += 1
         row = log.entry_row(self.run_id, self._position, self.attempt, self._clock.now(), entry, key, body)
         commit = self._next_commit()
         commit.entries.append(row)
         if body is not None:
             self._unwritten_bytes += len(row[-2]) + len(body)
-        if isinstance(entry, Turn) and entry.kind in ("tool_call", "tool_result"):
+        if type(entry) is Turn and entry.kind in ("tool_call", "tool_result"):
             # If a power cut took this back, a resume would repeat what the tool has done.
             commit.must_flush = True
-        elif isinstance(entry, BaseCaptured):
+        elif type(entry) is BaseCaptured:
             self.history.has_base = True
         return self._position
 
@@ -195,10 +197,11 @@ class StoredJournal(Journal):
         self._next_commit().closed[question_id] = None if answer_json is None else answer_json.encode()
 
     def _next_commit(self) -> Commit:
-        if self._after_the_end is not None:
-            return self._after_the_end
-        self._last_batch = self._writer.batch
-        return self._writer.next_commit(self.lease, self._fail)
+        """Where to add what is written. After the end of the attempt, that is what `amend` will write."""
+        if self._last_batch is not self._writer.batch and self._late is None:
+            self._last_batch = self._writer.batch
+            self._writer.add_commit(self.lease, self._fail)
+        return self._late or self._writer.batch.commits[self.lease]
 
     # Committing.
 
@@ -244,9 +247,9 @@ class StoredJournal(Journal):
 
     @property
     def is_flooded(self) -> bool:
-        if self._last_batch is None or self.lease not in self._last_batch.work:
+        if self._last_batch is None or self.lease not in self._last_batch.commits:
             return False
-        commit, _ = self._last_batch.work[self.lease]
+        commit = self._last_batch.commits[self.lease]
         return len(commit.entries) + len(commit.events) > _MOST_UNWRITTEN_ROWS
 
     async def settle(self) -> None:
@@ -357,7 +360,7 @@ class StoredJournal(Journal):
 
         self._stop_listening()
         self._next_commit().ending = ending
-        self._after_the_end = Commit()
+        self._late = Commit()
         self._finishing = asyncio.create_task(release_when_written())
         return self._finishing
 

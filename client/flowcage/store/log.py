@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any
 
+import pydantic_core
 from pydantic import TypeAdapter
 
 from flowcage.seam import log
@@ -13,7 +14,7 @@ from flowcage.seam.log import CallEnded, CallStarted, Entry
 from flowcage.seam.stored import StoredCall
 from flowcage.seam.turns import Turn
 from flowcage.store.base import Connection, Database, Row, insert
-from flowcage.store.records import fields_json, load, plain_json, read_turn
+from flowcage.store.records import load, plain_json, read_turn
 
 KINDS: dict[type[Entry], str] = {
     log.CallStarted: "call",
@@ -38,7 +39,10 @@ _UNUSED = "NOT EXISTS (SELECT 1 FROM entries WHERE object = digest)"
 
 
 def entry_row(run_id: str, position: int, attempt: int, time: float, entry: Entry, key: str, body: bytes | None) -> Row:
-    data = plain_json(entry, "attempt", "time") if isinstance(entry, Turn) else fields_json(vars(entry))
+    if type(entry) is Turn:
+        data = plain_json(entry, "attempt", "time")
+    else:
+        data = pydantic_core.to_json(entry.__dict__, exclude_none=True)
     return run_id, position, attempt, time, KINDS[type(entry)], key, None, data, body
 
 
@@ -47,13 +51,13 @@ def write_entries(database: Database | None, connection: Connection, rows: Seque
     short: list[Row] = []
     long: list[Row] = []
     for row in rows:
-        *columns, _, data, body = row
-        if body is not None and columns[4] in _KEPT_AS_OBJECTS:
+        kind, body = row[4], row[-1]
+        if body is not None and kind in _KEPT_AS_OBJECTS:
             if database is not None:
                 database.keep_objects(connection)
-            short.append((*columns, _write_object(connection, body), data, None))
+            short.append((*row[:-3], _write_object(connection, body), row[-2], None))
         elif body is not None and len(body) > LONG_BYTES:
-            short.append((*columns, None, data, b""))
+            short.append((*row[:-1], b""))
             long.append(row)
         else:
             short.append(row)

@@ -2,11 +2,9 @@
 
 import dataclasses
 import json
-from collections.abc import Mapping
 from functools import cache
 from typing import Any, TypeVar, get_args
 
-import pydantic_core
 from pydantic import BaseModel
 
 from flowcage.seam.agents import FailureKind
@@ -27,12 +25,6 @@ _FAILURE_KINDS = get_args(FailureKind)
 def to_json(model: BaseModel) -> bytes:
     # Never a `str`, in which one emoji would make every character of a long log four bytes wide.
     return model.__pydantic_serializer__.to_json(model, exclude_none=True)
-
-
-def fields_json(fields: Mapping[str, Any]) -> bytes:
-    """Leaves out those that are `None`."""
-    given = {name: value for name, value in fields.items() if value is not None}
-    return pydantic_core.to_json(given, exclude_none=True)
 
 
 def plain_json(model: BaseModel, *without: str) -> bytes:

@@ -26,7 +26,8 @@ _LINGER_SECONDS = 0.02
 class Batch:
     """What all of an engine's runs commit together."""
 
-    work: dict[Lease, tuple[Commit, OnFailure]] = field(default_factory=dict)
+    commits: dict[Lease, Commit] = field(default_factory=dict)
+    on_failure: dict[Lease, OnFailure] = field(default_factory=dict)
     due: bool = False
     done: asyncio.Event = field(default_factory=asyncio.Event)
     """Set once it is committed, or its runs have been told why not."""
@@ -67,14 +68,12 @@ class Writer:
             return asyncio.ensure_future(asyncio.sleep(0))
         return asyncio.shield(asyncio.wrap_future(self._thread.submit(quietly)))
 
-    def next_commit(self, lease: Lease, on_failure: OnFailure) -> Commit:
-        """Where to add what `lease` will write with the present `batch`."""
-        work = self.batch.work
-        if not work:
+    def add_commit(self, lease: Lease, on_failure: OnFailure) -> None:
+        """Give `lease` an empty commit in the present `batch`."""
+        if not self.batch.commits:
             asyncio.get_running_loop().call_later(_LINGER_SECONDS, self.hurry, self.batch)
-        if lease not in work:
-            work[lease] = Commit(), on_failure
-        return work[lease][0]
+        self.batch.commits[lease] = Commit()
+        self.batch.on_failure[lease] = on_failure
 
     def hurry(self, batch: Batch) -> None:
         if not batch.due:
@@ -85,7 +84,7 @@ class Writer:
     async def close(self) -> None:
         for watcher in self._watchers:
             watcher.cancel()
-        if self.batch.work:
+        if self.batch.commits:
             self.hurry(self.batch)
         await asyncio.wait([task for task in (*self._watchers, self._committing) if task])
         closing = self.send(self._release_all)
@@ -96,21 +95,19 @@ class Writer:
     async def _commit_batches(self) -> None:
         while self.batch.due:
             batch, self.batch = self.batch, Batch()
-            work = {lease: commit for lease, (commit, _) in batch.work.items()}
             try:
-                failed = await self.call(commit_all, self.store.database, work)
+                failed = await self.call(commit_all, self.store.database, batch.commits)
             except WorkflowError as error:
-                failed = dict.fromkeys(batch.work, error)
+                failed = dict.fromkeys(batch.commits, error)
             except Exception as error:
                 # Whatever it is, those who wait for this batch must hear of it.
                 failure = WorkflowError(ErrorCode.STORE_FAILED, f"cannot write to the run store: {describe(error)}")
-                failed = dict.fromkeys(batch.work, failure)
+                failed = dict.fromkeys(batch.commits, failure)
             for lease, failure in failed.items():
-                _, on_failure = batch.work[lease]
-                on_failure(failure)
-            # The commits may be large, and this task may go on for long.
-            batch.work.clear()
-            work.clear()
+                batch.on_failure[lease](failure)
+            # The commits may be large, and journals keep their last batch.
+            batch.commits.clear()
+            batch.on_failure.clear()
             batch.done.set()
         self._committing = None
 

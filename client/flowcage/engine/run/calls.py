@@ -98,11 +98,12 @@ class Call:
 
     def event_fields(self) -> dict[str, Any]:
         """What every event about it has."""
-        return {"seq": self.seq, "kind": self.kind, "label": self.label, "phase": self.phase}
+        phase = None if self.phase_utf8 is None else self.phase_utf8.decode()
+        return {"seq": self.seq, "kind": self.kind, "label": self.label_utf8.decode(), "phase": phase}
 
     def start_fields(self, *, reused: bool = False) -> dict[str, Any]:
         """What its `agent-start` has, and its `agent-end` too."""
-        return self.event_fields() | {"child_id": self.child_id, "model": self.model, "reused": reused}
+        return {**self.event_fields(), "child_id": self.child_id, "model": self.model, "reused": reused}
 
 
 def _json(options: dict[str, Any]) -> bytes:

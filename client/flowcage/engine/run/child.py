@@ -4,7 +4,7 @@ import asyncio
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, nullcontext
-from contextvars import copy_context
+from contextvars import Token, copy_context
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import partial
@@ -21,9 +21,11 @@ from flowcage.engine.run.questions import Questions
 from flowcage.engine.run.setup import Setup
 from flowcage.engine.run.slots import SlotQueue
 from flowcage.engine.run.workspace import RunWorkspace
-from flowcage.seam.agents import AgentFailed, AgentRequest, Usage
+from flowcage.seam import providers
+from flowcage.seam.agents import AgentFailed, AgentRequest, Usage, running_request
 from flowcage.seam.errors import WorkflowError
 from flowcage.seam.events import AgentProgressEvent, WorktreeEvent
+from flowcage.seam.providers import Provider
 from flowcage.seam.questions import Approval
 from flowcage.seam.results import Worktree
 from flowcage.seam.text import clip, well_formed
@@ -45,6 +47,7 @@ class NoOutcome(Enum):
 
 Interruption = AgentFailed | NoOutcome
 """A timeout, or a person's stop, is the failure that the call then has."""
+OnTimeout = Callable[["Child", AgentFailed], None]
 
 
 @dataclass(frozen=True)
@@ -78,6 +81,8 @@ class Child(Waits, Transcript):
         self.start_position = 0
         """Of its `CallStarted` in the log."""
         self.outcome_position = 0
+        self.recovers: tuple[int, ...] = ()
+        """The `seq` of each failure that its reply has made good."""
         self.commit: asyncio.Event | None = None
         """The commit that has its reply."""
         self.answer: m.Answer | None = None
@@ -85,6 +90,8 @@ class Child(Waits, Transcript):
         self._run = run
         self._loop = asyncio.get_running_loop()
         self._thread = threading.get_ident()
+        self._opened: AsyncExitStack | None = None
+        self._current_request: Token[AgentRequest] | None = None
         self._approvals = 0
         self._between_turns = 0
         self._has_stored_turns = False
@@ -96,16 +103,44 @@ class Child(Waits, Transcript):
 
     # For the dispatcher.
 
-    async def make_request(self) -> AgentRequest:
-        """Gives the child its place in the workspace, and moves the call's prompt into the request."""
-        call, setup = self.call, self._run.setup
+    async def open(self, provider: Provider, on_timeout: OnTimeout) -> providers.Child:
+        """Gives the child its place in the workspace, and has the provider start it. `dispose` must follow."""
+        call = self.call
         options = call.options() if call.kind == "agent" else {}
-        name = f"{setup.journal.run_id}-{call.ticket.key.replace(':', '-')}"
+        name = f"{self._run.setup.journal.run_id}-{call.ticket.key.replace(':', '-')}"
         if self._run.workspace is not None:
             self.place = AsyncExitStack()
             isolated = options.get("isolation") == "worktree"
             options["workspace"] = await self._run.workspace.enter(call.ticket.key, name, self.place, isolated=isolated)
-        self.request = AgentRequest(
+        self.request = self._make_request(name, options)
+        call.prompt = b""
+        self._current_request = running_request.set(self.request)
+        if call.kind == "agent":
+            self._limit_reply(on_timeout)
+        opening = provider.open(self.request)
+        if type(opening) is providers.SingleReply:
+            return opening
+        self._opened = AsyncExitStack()
+        return await self._opened.enter_async_context(opening)
+
+    async def dispose(self, on_timeout: Callable[["Child"], None]) -> None:
+        """The provider is not told why its child ended, so it disposes of every child in the same way."""
+        try:
+            if self._opened is not None:
+                self.limit_disposal(on_timeout)
+                await self._opened.aclose()
+        finally:
+            self._opened = None
+            if self._current_request is not None:
+                # A finished task keeps its context, and would keep the prompt with it.
+                running_request.reset(self._current_request)
+            if self.place is not None:
+                self.stop_clocks()
+                await self.place.aclose()
+
+    def _make_request(self, name: str, options: dict[str, Any]) -> AgentRequest:
+        call, setup = self.call, self._run.setup
+        return AgentRequest(
             prompt=call.prompt.decode(),
             label=call.label,
             phase=call.phase,
@@ -124,8 +159,6 @@ class Child(Waits, Transcript):
             warn=self._warn,
             **options,
         )
-        call.prompt = b""
-        return self.request
 
     def raise_if_interrupted(self) -> None:
         """A provider may swallow its cancellation, and a listener may cause one that has not arrived yet."""
@@ -151,7 +184,7 @@ class Child(Waits, Transcript):
         """Whether its run could be suspended now at no cost to it."""
         return self.interruption is None and (self._approvals > 0 or self.meter.waits_for_first_child)
 
-    def limit_reply(self, on_timeout: Callable[["Child", AgentFailed], None]) -> None:
+    def _limit_reply(self, on_timeout: OnTimeout) -> None:
         limits, own = self._run.setup.limits, self.call.stall_ms
         if limits.agent_timeout_ms is not None:
             self._count_down(limits.agent_timeout_ms, "it gave no reply within agent_timeout_ms", on_timeout)
@@ -163,11 +196,11 @@ class Child(Waits, Transcript):
             self._silence = self._count_down(limits.agent_stall_ms, reason, on_timeout)
 
     def limit_disposal(self, on_timeout: Callable[["Child"], None]) -> None:
+        self.meter.note_answer()
         self.stop_clocks()
         self._countdowns.append(Countdown(self._run.setup.grace_seconds, partial(on_timeout, self)))
 
     def stop_clocks(self) -> None:
-        self.meter.note_answer()
         while self._countdowns:
             self._countdowns.pop().cancel()
 
@@ -182,9 +215,7 @@ class Child(Waits, Transcript):
         self.request = self._silence = None
         self.meter.waits = Waits()
 
-    def _count_down(
-        self, milliseconds: int, reason: str, on_timeout: Callable[["Child", AgentFailed], None]
-    ) -> Countdown:
+    def _count_down(self, milliseconds: int, reason: str, on_timeout: OnTimeout) -> Countdown:
         failure = AgentFailed(f"{reason} ({milliseconds})", kind="timeout")
         self._countdowns.append(Countdown(milliseconds / 1000, partial(on_timeout, self, failure)))
         return self._countdowns[-1]

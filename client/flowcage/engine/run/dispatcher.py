@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections import Counter
 from collections.abc import Callable
-from contextlib import AsyncExitStack, nullcontext, suppress
+from contextlib import suppress
 from contextvars import copy_context
 from dataclasses import replace
 from functools import partial
@@ -19,7 +19,7 @@ from flowcage.engine.run.replies import check_reply, classify_error
 from flowcage.engine.run.retries import Retries
 from flowcage.engine.run.warnings import STALE_COMMAND
 from flowcage.engine.run.workspace import ShellProvider
-from flowcage.seam.agents import AgentFailed, AgentReply, PromptRejected, running_request
+from flowcage.seam.agents import AgentFailed, AgentReply, PromptRejected
 from flowcage.seam.errors import ErrorCode, WorkflowError, describe, unwrap
 from flowcage.seam.events import AgentEndEvent, AgentQueuedEvent, AgentStartEvent, AgentUnstartedEvent, CallKind
 from flowcage.seam.journal import StoredOutcome
@@ -110,24 +110,15 @@ class Dispatcher:
         A timeout, a stop, a restart, a drain and the end of the run all cancel it. `child.interruption` says which.
         """
         call, workspace = child.call, self._run.workspace
-        resources = AsyncExitStack()
         ending: str | BaseException
-        recovers: tuple[int, ...] = ()
         try:
             # Wait until it may start.
             call.state = CallState.STARTING
             await self._wait_for_permission(child)
-            child.raise_if_interrupted()
 
             # Run its child.
-            provider = self._provider_for(call)
             self._log_start(child)
-            request = await child.make_request()
-            # A finished task keeps its context, and would keep the prompt with it.
-            resources.callback(running_request.reset, running_request.set(request))
-            if call.kind == "agent":
-                child.limit_reply(self._interrupt)
-            opened = await resources.enter_async_context(provider.open(request))
+            opened = await child.open(self._provider_for(call), self._interrupt)
             child.raise_if_interrupted()
             call.state = CallState.RUNNING
             self._announce_start(call, str(opened.id))
@@ -142,11 +133,13 @@ class Dispatcher:
 
             # Commit it together with the files.
             call.state = CallState.COMMITTING
-            async with workspace.committed_with(call.ticket.key) if workspace else nullcontext():
-                recovers = self._retries.note_success(call)
+            if workspace is None:
                 self._log_reply(child, ending)
+            else:
+                async with workspace.committed_with(call.ticket.key):
+                    self._log_reply(child, ending)
             # A listener takes `agent-end` to mean that the reply is safe, and hears it before the next child's start.
-            if self._events.listeners or len(ending) > LONG_TEXT:
+            if self._events.listeners.subscriptions or len(ending) > LONG_TEXT:
                 await self._journal.flush()
         except _NOT_THE_CHILDS:
             raise
@@ -161,12 +154,12 @@ class Dispatcher:
         # Record the outcome and dispose of the child. Then the script is answered and the slot is free.
         call.state = CallState.ENDED
         try:
-            self._record_end(child, child.interruption or ending, recovers)
+            self._record_end(child, child.interruption or ending)
         except Exception as fault:
             # Nobody reads this task's result, and the script would wait for ever.
             logging.getLogger("flowcage").exception("run %s met a fault in flowcage itself", self._journal.run_id)
             self._run.stop_run(WorkflowError(ErrorCode.AGENT_RESULT, f"a fault in flowcage itself: {describe(fault)}"))
-        await self._dispose(child, resources)
+        await self._dispose(child)
         self._release(child)
 
     # The steps of `submit`.
@@ -226,12 +219,12 @@ class Dispatcher:
         child.raise_if_interrupted()
         if not self._replayer.flowing:
             await self._replayer.wait_until_flowing()
-        if child.call.kind == "command":
-            return
-        if error := await self._breaker.admit(child.call):
-            self._run.stop_run(error)
-        elif refusal := await child.meter.admit():
-            raise _OverBudget(refusal)
+        if child.call.kind == "agent":
+            if error := await self._breaker.admit(child.call):
+                self._run.stop_run(error)
+            elif refusal := await child.meter.admit():
+                raise _OverBudget(refusal)
+        child.raise_if_interrupted()
 
     def _provider_for(self, call: Call) -> Provider:
         if call.kind == "agent":
@@ -268,25 +261,30 @@ class Dispatcher:
 
     def _log_reply(self, child: Child, reply_json: str) -> None:
         call, spent = child.call, child.meter.spent
+        child.recovers = self._retries.note_success(call)
         self._replayer.retire_the_rest()
         entry = CallEnded(child.start_position, call.seq, spent.usage, spent.model)
-        child.outcome_position = self._journal.append(entry, call.ticket.key, reply_json.encode())
+        child.outcome_position = self._journal.append(entry, call.ticket.key, reply_json)
         child.commit = self._journal.start_commit(linger=self._replayer.may_linger)
 
-    def _record_end(self, child: Child, ending: str | BaseException | NoOutcome, recovers: tuple[int, ...]) -> None:
+    def _record_end(self, child: Child, ending: str | BaseException | NoOutcome) -> None:
         if child not in self._children:
             return
-        child.stop_clocks()
         if isinstance(ending, str):
-            self._record_reply(child, ending, recovers)
-        elif isinstance(ending, _OverBudget):
+            self._record_reply(child, ending)
+            return
+        child.meter.note_answer()
+        child.stop_clocks()
+        if isinstance(ending, _OverBudget):
             child.answer = ending.refusal
         elif isinstance(ending, BaseException) and not self._wait_for_quota(ending):
             self._record_failure(child, ending)
 
-    def _record_reply(self, child: Child, reply_json: str, recovers: tuple[int, ...]) -> None:
+    def _record_reply(self, child: Child, reply_json: str) -> None:
         call, child.answer = child.call, reply_json
-        fields = call.start_fields() | child.meter.spent.fields() | {"outcome": "completed", "recovers": recovers}
+        fields = {**call.start_fields(), **child.meter.spent.fields(), "outcome": "completed"}
+        if child.recovers:
+            fields["recovers"] = child.recovers
         self._events.emit(AgentEndEvent, fields, call.ticket.key)
         if call.kind == "agent":
             self._breaker.note_success()
@@ -337,21 +335,13 @@ class Dispatcher:
         if failed.error is not None and failed.stops_the_run:
             self._run.stop_run(failed.error)
 
-    async def _dispose(self, child: Child, resources: AsyncExitStack) -> None:
-        """The provider never sees why its child ended, so it disposes of every child in the same way."""
+    async def _dispose(self, child: Child) -> None:
         try:
             if child.interruption is not None:
                 # The cancellation may still be on its way, and must not interrupt the disposal.
                 with suppress(asyncio.CancelledError):
                     await asyncio.sleep(0)
-            if child in self._children:
-                child.limit_disposal(self._give_up)
-            try:
-                await resources.aclose()
-            finally:
-                child.stop_clocks()
-                if child.place is not None:
-                    await child.place.aclose()
+            await child.dispose(self._give_up)
         except _NOT_THE_CHILDS:
             raise
         except asyncio.CancelledError:
@@ -359,6 +349,7 @@ class Dispatcher:
         except BaseException as error:
             self._events.warn(f"disposing of the child for {child.call.label!r} failed: {describe(error)}")
         if self._run.workspace is not None and child in self._children:
+            child.stop_clocks()
             try:
                 # What a failed child left is there for the calls that follow, so a resume must find it too.
                 await self._run.workspace.commit(child.call.ticket.key)
@@ -411,10 +402,12 @@ class Dispatcher:
 
     def _give_up(self, child: Child) -> None:
         """Leaves behind a provider that ignores its cancellation, and takes the last steps of `run_call` for it."""
+        if child not in self._children:
+            return
         grace = self._setup.limits.dispose_grace_ms
         self._events.warn(f"the child for {child.call.label!r} was not disposed within dispose_grace_ms ({grace})")
         if child.call.state < CallState.ENDED and child.interruption is not None:
-            self._record_end(child, child.interruption, ())
+            self._record_end(child, child.interruption)
         child.task.cancel()
         self._release(child)
 
@@ -450,6 +443,7 @@ class Dispatcher:
         self._slots.close()
         self._queued.clear()
         for child in self._children:
+            child.meter.note_answer()
             child.stop_clocks()
             if child.is_live:
                 child.interruption = NoOutcome.RUN_OVER

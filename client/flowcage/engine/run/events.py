@@ -52,7 +52,7 @@ class Events:
         self._number += 1
         now = self._now()
         self._journal.add_event(event_type, self._number, now, key, fields)
-        if self.listeners:
+        if self.listeners.subscriptions:
             self.listeners.emit(self._build(event_type, now, fields))
 
     def warn(self, message: str) -> None:

@@ -53,6 +53,8 @@ class ChildMeter(Meter):
     @property
     def spent(self) -> CallSpend:
         """By the call, in this attempt."""
+        if self.reported is None and self.requested_model is None and self._answered_by is None:
+            return self._before
         own, before = self._own_usage, self._before
         usage = before.usage + own if before.usage and own else own or before.usage
         return CallSpend(usage, self._answered_by or before.model, self.requested_model or before.requested_model)
@@ -156,7 +158,8 @@ class ChildMeter(Meter):
     def close(self) -> None:
         """Its requests in flight are lost: nobody need wait for them any more."""
         self.note_answer()
-        _lose(self._requests)
+        if self._requests:
+            _lose(self._requests)
         if self._ledger.first_child is self:
             self._ledger.first_child = None
         if self.has_ceiling:

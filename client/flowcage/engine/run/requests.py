@@ -199,7 +199,7 @@ class Requests:
                 "workflow(): the size of all the workflows that were read", "max_queued_bytes", most
             )
         self._loaded[name] = script_json
-        self._setup.journal.append(WorkflowLoaded(name), body=script_json.encode())
+        self._setup.journal.append(WorkflowLoaded(name), body=script_json)
         return script_json
 
     def _read_workflow(self, load: m.Load) -> m.Answer:
