@@ -25,6 +25,8 @@ from flowcage.seam.spec import ResumeOptions, StartOptions
 
 PINNED = Path(__file__).with_name("public_surface.txt")
 WORD = r"-*[A-Za-z_][\w-]*"
+# The manual shows the members of these, as in `request.report.usage`, and need not name the class.
+REACHED_BY_ATTRIBUTE = {"Event", "Meter", "Reporter", "Reservation", "RunPage", "Transcript"}
 MODULES = ("flowcage", "flowcage.testing", "flowcage.testing.model_server", "flowcage.tool")
 FUNCTIONS = (
     "flowcage.otel.instrument",
@@ -156,7 +158,7 @@ def names_in(line):
 def surface(folder):
     cli = cli_surface("flowcage", typer.main.get_command(app))
     shown = words_of_the_manual()
-    lines = {line for line in (*python_surface(), *cli) if names_in(line) <= shown}
+    lines = {line for line in (*python_surface(), *cli) if names_in(line) - REACHED_BY_ATTRIBUTE <= shown}
     # A model is shown the whole of each tool's schema.
     return sorted({*lines, *tool_surface(None), *tool_surface(folder / "runs.db")})
 

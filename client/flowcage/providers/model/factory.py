@@ -122,7 +122,8 @@ class ChildFactory:
             queue=request.run_id,
         )
         endpoint = client.endpoint
-        identity = ChildIdentity(endpoint.vendor, endpoint.name, system_prompt.lasting, tools.values(), native)
+        built_in = {tool.definition.name for tool in tools.values() if tool.is_built_in}
+        identity = ChildIdentity(endpoint.vendor, endpoint.name, system_prompt.lasting, definitions, built_in, native)
         log = TurnLog(request, identity, account, redactor)
         return ModelChild(
             request=request,

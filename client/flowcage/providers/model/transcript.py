@@ -15,12 +15,12 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 from pydantic_ai.messages import ModelResponse
+from pydantic_ai.tools import ToolDefinition
 
 from flowcage.models import responses
 from flowcage.models.account import Account
 from flowcage.models.errors import RequestError
 from flowcage.providers.capture import named
-from flowcage.providers.model.tools import ChildTool
 from flowcage.seam.agents import AgentRequest
 from flowcage.seam.cleanup import uninterrupted
 from flowcage.seam.keys import REDACTED, Redactor
@@ -43,16 +43,18 @@ class ChildIdentity:
     model: str
     system_prompt: object
     """The parts of it that stay the same from day to day."""
-    tools: Collection[ChildTool]
+    tools: Collection[ToolDefinition]
+    built_in_names: Collection[str]
     native_output: bool
 
     def digest(self, built_in: Mapping[str, Sequence[object]] | None = None) -> str:
         """A built-in tool counts by its name alone, so that a release may reword it, unless `built_in` describes it."""
         offered = []
-        for tool in sorted(self.tools, key=lambda tool: tool.definition.name):
-            name = tool.definition.name
-            described = tool.definition.description, tool.definition.parameters_json_schema
-            offered.append([name, *((built_in or {}).get(name, ()) if tool.is_built_in else described)])
+        for tool in sorted(self.tools, key=lambda tool: tool.name):
+            if tool.name in self.built_in_names:
+                offered.append([tool.name, *(built_in or {}).get(tool.name, ())])
+            else:
+                offered.append([tool.name, tool.description, tool.parameters_json_schema])
         return fingerprint(self.vendor, self.model, self.system_prompt, offered, self.native_output)
 
     def matches(self, stored: object) -> bool:
