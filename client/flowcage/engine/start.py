@@ -119,7 +119,7 @@ class Starter:
         scope = await self.tenants.find(last.spec.scope)
         plan = make_plan(last.spec.plan, last.spec.plan.script, {}, _limits(scope))
         spec = dataclasses.replace(last.spec, plan=plan)
-        if journal.history.progress.started_at is None:
+        if not journal.history.is_continued:
             spec = self._for_new_attempt(spec, scope)
         else:
             self._require_scopes(plan)
@@ -178,6 +178,8 @@ class Starter:
                 note = f"a later release stored settings that this one ignores: {', '.join(last.unknown_settings)}"
                 checked = checked.model_copy(update={"warnings": (*checked.warnings, note)})
             is_a_tenants = spec.scope is not None and bool(self.tenants.scopes or (last and last.was_submitted))
+            project = self.tenants.project_of(scope, is_a_tenants=is_a_tenants)
+            folders = scope.workspace.folder if scope.workspace else None, project
             setup = Setup(
                 spec=spec,
                 checked=checked,
@@ -187,10 +189,13 @@ class Starter:
                 limits=limits,
                 clock=self._clock,
                 measures=self._measures,
-                project=self.tenants.project_of(scope, is_a_tenants=is_a_tenants),
+                project=project,
                 workspace=scope.workspace,
                 scope_max_cost=scope.max_cost,
                 is_a_tenants=is_a_tenants,
+                confined_to=tuple(filter(None, folders)) if is_a_tenants else None,
+                max_total_agents=plan.max_total_agents or limits.max_total_agents,
+                grace_seconds=limits.dispose_grace_ms / 1000,
             )
             run = LiveRun.create(setup, session, self.listeners, snapshots)
         self.runs.add(run)

@@ -120,6 +120,11 @@ class History:
     """Whether the run has worked in a private workspace."""
     progress: Progress = field(default_factory=Progress)
 
+    @property
+    def is_continued(self) -> bool:
+        """Whether the attempt has run before, and was suspended or lost its process."""
+        return self.progress.started_at is not None
+
 
 class Journal:
     """Records one attempt at one run. This base keeps nothing, and serves a run that has no store.

@@ -93,7 +93,7 @@ class _Adapter(Provider):
 
     def __init__(self, given: Any) -> None:
         self._given = given
-        self._has_open = hasattr(given, "open")
+        self.open = getattr(given, "open", None) or partial(SingleReply, given)  # type: ignore[method-assign]
         self.reports_costs = hasattr(given, "check_prices")
 
     @property
@@ -104,9 +104,6 @@ class _Adapter(Provider):
     @property
     def model_names(self) -> tuple[str, ...]:
         return tuple(getattr(self._given, "model_names", ()))
-
-    def open(self, request: AgentRequest) -> AbstractAsyncContextManager[Child]:
-        return self._given.open(request) if self._has_open else SingleReply(self._given, request)
 
     def check_prices(self) -> None:
         if self.reports_costs:

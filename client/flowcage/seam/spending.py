@@ -80,11 +80,6 @@ class CallSpend(NamedTuple):
     model: str | None = None
     requested_model: str | None = None
 
-    def fields(self) -> dict[str, Any]:
-        """For the call's `agent-end` event. Where no model is known, that keeps the one which the script named."""
-        known = {"usage": self.usage, "requested_model": self.requested_model}
-        return known | {"model": self.model} if self.model else known
-
 
 _NOTHING = Usage()
 

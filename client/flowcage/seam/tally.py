@@ -1,11 +1,11 @@
 """The one fold from an attempt's events to its summary. The engine, the store and the views all use it."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from flowcage.seam import events
-from flowcage.seam.events import CallKind, Event
+from flowcage.seam.events import CallKind, Event, Outcome
 from flowcage.seam.results import ChildFailure, DroppedItem, RunSummary, Worktree
 from flowcage.seam.spending import CallSpend, Spend, Usage
 
@@ -13,6 +13,12 @@ MOST_LISTED = 4096
 """Of a run's dropped items, and of its warnings."""
 
 Fields = Mapping[str, Any]
+
+
+def end_fields(start: Fields, spent: CallSpend, outcome: Outcome) -> dict[str, Any]:
+    """The fields of a call's `agent-end`. Where no model is known to have answered, it keeps the script's option."""
+    used = {"usage": spent.usage, "model": spent.model or start["model"], "requested_model": spent.requested_model}
+    return {**start, **used, "outcome": outcome}
 
 
 class Tally:
@@ -73,11 +79,11 @@ class Tally:
         """How many calls of each kind the events tell of."""
         return Counter(self._kinds.values()) | self._counted
 
-    def cancellations(self, spent_by: Callable[[str], CallSpend]) -> Iterator[tuple[str | None, dict[str, Any]]]:
+    def cancellations(self, spent: Mapping[str, CallSpend]) -> Iterator[tuple[str | None, dict[str, Any]]]:
         """The key and the `agent-end` fields of each running call, for an attempt that ends now."""
         for key, start in list(self.running.values()):
             fields = {name: start.get(name) for name in ("seq", "kind", "label", "phase", "child_id", "model")}
-            yield key, fields | spent_by(key or "").fields() | {"outcome": "cancelled"}
+            yield key, end_fields(fields, spent.get(key or "", CallSpend()), "cancelled")
 
     def summary(self, usage: Usage, spend: Spend, **ending: Any) -> RunSummary:
         """`usage` is this attempt's, and `spend` that of all attempts. `ending` is `stop_reason` and the error."""

@@ -8,7 +8,7 @@ from flowcage.seam.errors import ErrorCode, WorkflowError
 from flowcage.seam.events import AgentEndEvent, EndEvent, Event, RunInfo
 from flowcage.seam.meta import Meta
 from flowcage.seam.results import RunSummary, Worktree
-from flowcage.seam.spending import CallSpend, Spend, spend_by_call
+from flowcage.seam.spending import Spend, spend_by_call
 from flowcage.seam.stored import StoredEvent
 from flowcage.seam.tally import Fields, Tally
 from flowcage.store.base import Connection, Row, insert
@@ -89,7 +89,7 @@ def end_unowned(connection: Connection, run_id: str, why: WorkflowError, now: fl
     summary = _summary(connection, run_id, attempt, tally, why)
     spent = spend_by_call(charges_of(connection, run_id, attempt))
     rows, number = [], last_event(connection, run_id)
-    for key, fields in tally.cancellations(lambda key: spent.get(key, CallSpend())):
+    for key, fields in tally.cancellations(spent):
         number += 1
         rows.append(event_row(run_id, number, attempt, now, AgentEndEvent, key, fields))
     rows.append(event_row(run_id, number + 1, attempt, now, EndEvent, None, dict(summary)))

@@ -16,13 +16,12 @@ _PUNCTUATION = string.punctuation + "‘’“”…"
 
 
 class Breaker:
-    """Once it has tripped, no child starts. One that is still running may succeed, which resets it for good."""
+    """Once it has tripped, no child starts. One that is still running may succeed."""
 
     def __init__(self, most: int) -> None:
         self._most = most
         self._ways: Counter[int] = Counter()
         self._running: set[Call] = set()
-        self._has_succeeded = False
         self._tripped_by: ChildFailure | None = None
         self._changed = asyncio.Event()
 
@@ -36,8 +35,7 @@ class Breaker:
                 )
                 return WorkflowError(ErrorCode.AGENT_RESULT, message, limit="max_identical_failures")
             await self._changed.wait()
-        if not self._has_succeeded:
-            self._running.add(call)
+        self._running.add(call)
         return None
 
     def release(self, call: Call) -> None:
@@ -46,13 +44,11 @@ class Breaker:
             self._wake()
 
     def note_success(self) -> None:
-        if not self._has_succeeded:
-            self._has_succeeded, self._tripped_by = True, None
-            self._wake()
+        """Lets all that wait go on. The run has no more use for it after that."""
+        self._tripped_by = None
+        self._wake()
 
     def note_failure(self, failure: ChildFailure, prompt: str) -> None:
-        if self._has_succeeded:
-            return
         # One cause reads differently for each child, by its item's name, a time or a request's id.
         own = set(_WORD.findall(f"{failure.label} {prompt[:_CHARACTERS_READ]} {prompt[-_CHARACTERS_READ:]}"))
         words = (word for word in _plain_words(failure.reason) if word not in own)

@@ -4,7 +4,7 @@ import hashlib
 import json
 from dataclasses import dataclass, field
 from enum import IntEnum, auto
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from flowcage.engine.run.order import Ticket
 from flowcage.seam.events import CallKind
@@ -27,6 +27,12 @@ class CallState(IntEnum):
     """Its reply is valid and is being stored. Only the end of the run can interrupt it now."""
     ENDED = auto()
     """It has its one outcome, and its child is being disposed."""
+
+
+class Failure(NamedTuple):
+    seq: int
+    position: int
+    """Of its outcome in the log."""
 
 
 @dataclass(slots=True, eq=False)
@@ -54,6 +60,8 @@ class Call:
     """Its child must not go on from the turns of an earlier try."""
     is_stopped: bool = False
     """A person stopped it before it had a slot."""
+    earlier_failures: tuple[Failure, ...] = ()
+    """Those of identical calls before it, which it makes good if it succeeds."""
     child_id: str | None = None
     """Set once listeners have heard of its start."""
 
@@ -71,6 +79,7 @@ class Call:
             call = cls("agent", message.prompt, _json(message.options), label, phase, model, message.stall_ms)
         beside_prompt = len(call.options_json) + len(call.label_utf8) + len(phase or b"") + _OVERHEAD_BYTES
         call.size, call.weight = len(call.prompt) + beside_prompt, decoded_size(call.prompt) + beside_prompt
+        call.content = call.digest()
         return call
 
     @property

@@ -81,8 +81,6 @@ class Child(Waits, Transcript):
         self.start_position = 0
         """Of its `CallStarted` in the log."""
         self.outcome_position = 0
-        self.recovers: tuple[int, ...] = ()
-        """The `seq` of each failure that its reply has made good."""
         self.commit: asyncio.Event | None = None
         """The commit that has its reply."""
         self.answer: m.Answer | None = None

@@ -1,4 +1,4 @@
-"""The life of a call. `submit` admits it and reuses or queues it, and `run_call` takes it from there."""
+"""The life of a call. `submit` reuses or queues it, and `run_call` takes it from there."""
 
 import asyncio
 import logging
@@ -9,22 +9,22 @@ from contextvars import copy_context
 from dataclasses import replace
 from functools import partial
 
-from flowcage.engine.run.admission import Admission
 from flowcage.engine.run.breaker import Breaker
-from flowcage.engine.run.calls import Call, CallState
+from flowcage.engine.run.calls import Call, CallState, Failure
 from flowcage.engine.run.child import Child, Interruption, NoOutcome, RunParts
 from flowcage.engine.run.order import Source
 from flowcage.engine.run.replay import Replayer
 from flowcage.engine.run.replies import check_reply, classify_error
-from flowcage.engine.run.retries import Retries
 from flowcage.engine.run.warnings import STALE_COMMAND
 from flowcage.engine.run.workspace import ShellProvider
 from flowcage.seam.agents import AgentFailed, AgentReply, PromptRejected
 from flowcage.seam.errors import ErrorCode, WorkflowError, describe, unwrap
 from flowcage.seam.events import AgentEndEvent, AgentQueuedEvent, AgentStartEvent, AgentUnstartedEvent, CallKind
 from flowcage.seam.journal import StoredOutcome
-from flowcage.seam.log import CallEnded, CallStarted, ThrownError
+from flowcage.seam.log import CallEnded, CallStarted, ReuseChanged, ThrownError
 from flowcage.seam.providers import Provider
+from flowcage.seam.spending import CallSpend
+from flowcage.seam.tally import end_fields
 from flowcage.seam.text import LONG_TEXT, well_formed
 from flowcage.wire import messages as m
 
@@ -49,7 +49,8 @@ class Dispatcher:
     def __init__(self, run: RunParts, replayer: Replayer) -> None:
         self.provider = run.setup.default_provider
         """What answers `agent()`. The run replaces it with what its `for_run` gives."""
-        self.admission = Admission(run.setup, run.events.warn)
+        self.held_bytes = 0
+        """Of the calls that are waiting or running."""
         self.accepted: Counter[CallKind] = Counter()
         self.thrown: dict[int, int] = {}
         """The `seq` of each failed call that throws in the script, by the id of its request."""
@@ -61,8 +62,10 @@ class Dispatcher:
         self._events = run.events
         self._slots = run.slots
         self._replayer = replayer
-        self._retries = Retries(self._journal)
-        self._breaker = Breaker(run.setup.limits.max_identical_failures)
+        self._breaker: Breaker | None = Breaker(run.setup.limits.max_identical_failures)
+        """Until a child has succeeded."""
+        self._failed: dict[str, list[tuple[Failure, ...]]] = {}
+        """By the calls' content, chains of failed tries at one piece of work. Each new try takes one over."""
         self._last_seq = 0
         self._queued: dict[Call, Callable[[], None]] = {}
         self._children: dict[Child, None] = {}
@@ -75,14 +78,8 @@ class Dispatcher:
         self._long_replier: Child | None = None
         self._raw_text_room = _RAW_TEXT_CHARACTERS
 
-    def submit(self, message: m.Call | m.Shell) -> None:
-        """It does not yield, so that calls get their numbers and keys in the script's order."""
-        call = Call.read(message)
-        call.content = call.digest()
-        will_reuse = self._replayer.order.will_reuse(call.content)
-        if refusal := self.admission.refusal(message, call.size, reused=will_reuse):
-            self._replayer.refuse(message.id, refusal)
-            return
+    def submit(self, call: Call, request_id: int) -> None:
+        """Takes a call that has been admitted. It does not yield, so that calls are numbered in the script's order."""
         cap = self._setup.max_total_agents
         if self._last_seq >= cap:
             # An honest runner has refused this call itself.
@@ -90,8 +87,9 @@ class Dispatcher:
             raise WorkflowError(ErrorCode.AGENT_CAP, problem, limit="max_total_agents")
         call.seq = self._last_seq = self._last_seq + 1
         self.accepted[call.kind] += 1
-        call.ticket = ticket = self._replayer.open(message.id, call.content)
-        self._retries.note_call(call)
+        call.ticket = ticket = self._replayer.open(request_id, call.content)
+        if chains := self._failed.get(call.content):
+            call.earlier_failures = chains.pop()
         if self._journal.attempt > 1 and ticket.place is None:
             self.new_calls[call.seq] = call.label
 
@@ -166,7 +164,7 @@ class Dispatcher:
 
     def _reuse(self, call: Call, old: StoredOutcome) -> None:
         if old.failure is None and call.kind == "agent":
-            self._breaker.note_success()
+            self._note_success()
         if old.error is not None:
             self.thrown[call.ticket.id] = call.seq
         call.prompt = call.options_json = b""
@@ -178,11 +176,12 @@ class Dispatcher:
         key, workspace = call.ticket.key, self._run.workspace
         ending: dict[str, object]
         if old.failure is None:
-            ending = {"outcome": "completed", "recovers": self._retries.note_success(call)}
+            self._keep_earlier_failures(call)
+            ending = {"outcome": "completed", "recovers": tuple(failure.seq for failure in call.earlier_failures)}
         else:
             failure = old.failure.model_copy(update={"seq": call.seq, "label": call.label})
-            self._retries.note_failure(call, old.position)
-            if self._setup.history.progress.heard["workflow/agent-unstarted", key]:
+            self._note_failure(call, old.position)
+            if self._setup.journal.history.progress.heard["workflow/agent-unstarted", key]:
                 self._events.emit(AgentUnstartedEvent, call.event_fields() | {"failure": failure}, key)
                 return
             ending = {"outcome": "failed", "failure": failure}
@@ -192,14 +191,14 @@ class Dispatcher:
             self._events.warn(STALE_COMMAND)
         call.child_id = f"{self._journal.run_id}-{call.seq}"
         start = call.start_fields(reused=reused)
-        spent = {"usage": old.usage, "model": self._run.ledger.spent_before(key).model or call.model}
+        spent = {"usage": old.usage, "model": self._run.ledger.spent_before.get(key, CallSpend()).model or call.model}
         with self._events.listeners.together():
             self._events.emit(AgentStartEvent, start, key)
             self._events.emit(AgentEndEvent, start | spent | ending, key)
 
     def _enqueue(self, call: Call) -> bool:
         """Returns whether the call has to wait for a slot."""
-        self.admission.held_bytes += call.size
+        self.held_bytes += call.size
         self._queued[call] = start = partial(self._start, call)
         # The replay will stand still at a call that has a place in it, so such a call goes first.
         return self._slots.ask(start, call.weight, urgent=call.ticket.place is not None or call.starts_afresh)
@@ -220,7 +219,8 @@ class Dispatcher:
         if not self._replayer.flowing:
             await self._replayer.wait_until_flowing()
         if child.call.kind == "agent":
-            if error := await self._breaker.admit(child.call):
+            error = await self._breaker.admit(child.call) if self._breaker else None
+            if error is not None:
                 self._run.stop_run(error)
             elif refusal := await child.meter.admit():
                 raise _OverBudget(refusal)
@@ -261,7 +261,7 @@ class Dispatcher:
 
     def _log_reply(self, child: Child, reply_json: str) -> None:
         call, spent = child.call, child.meter.spent
-        child.recovers = self._retries.note_success(call)
+        self._keep_earlier_failures(call)
         self._replayer.retire_the_rest()
         entry = CallEnded(child.start_position, call.seq, spent.usage, spent.model)
         child.outcome_position = self._journal.append(entry, call.ticket.key, reply_json)
@@ -282,12 +282,12 @@ class Dispatcher:
 
     def _record_reply(self, child: Child, reply_json: str) -> None:
         call, child.answer = child.call, reply_json
-        fields = {**call.start_fields(), **child.meter.spent.fields(), "outcome": "completed"}
-        if child.recovers:
-            fields["recovers"] = child.recovers
+        fields = end_fields(call.start_fields(), child.meter.spent, "completed")
+        if call.earlier_failures:
+            fields["recovers"] = tuple(failure.seq for failure in call.earlier_failures)
         self._events.emit(AgentEndEvent, fields, call.ticket.key)
         if call.kind == "agent":
-            self._breaker.note_success()
+            self._note_success()
             if fault := child.meter.fault():
                 self._run.stop_run(fault)
 
@@ -318,19 +318,19 @@ class Dispatcher:
 
         # These cost nothing, so there is nothing for the breaker to save.
         is_free = call.kind == "command" or isinstance(raised, PromptRejected) or self.provider.is_dry_run
-        if not (is_free or was_stopped):
+        if self._breaker is not None and not (is_free or was_stopped):
             self._breaker.note_failure(failed.failure, child.request.prompt if child.request else "")
         self._replayer.retire_the_rest()
         # What stops the run says nothing about this call, so a resume finds it merely unfinished.
         if not failed.stops_the_run:
             thrown = ThrownError(failed.error.code, failed.error.message, failed.error.limit) if failed.error else None
             entry = CallEnded(child.start_position, call.seq, spent.usage, spent.model, failed.failure, thrown)
-            self._retries.note_failure(call, self._journal.append(entry, key))
+            self._note_failure(call, self._journal.append(entry, key))
 
         if call.child_id is None:
             self._events.emit(AgentUnstartedEvent, call.event_fields() | {"failure": failed.failure}, key)
         else:
-            fields = call.start_fields() | spent.fields() | {"outcome": "failed", "failure": failed.failure}
+            fields = end_fields(call.start_fields(), spent, "failed") | {"failure": failed.failure}
             self._events.emit(AgentEndEvent, fields, key)
         if failed.error is not None and failed.stops_the_run:
             self._run.stop_run(failed.error)
@@ -361,19 +361,20 @@ class Dispatcher:
         call = child.call
         prompt = child.request.prompt.encode() if child.interruption is NoOutcome.RESTART and child.request else None
         child.close()
-        self._breaker.release(call)
+        if self._breaker is not None:
+            self._breaker.release(call)
         if child not in self._children:
             return
         del self._children[child]
         answer, child.answer = child.answer, None
         if answer is None:
-            self._run.ledger.carry_over(call.ticket.key, child.meter.spent)
+            self._run.ledger.spent_before[call.ticket.key] = child.meter.spent
         else:
             self._send(child, answer)
         if self._long_replier is child:
             self._long_replier = None
             self._long_reply.release()
-        self.admission.held_bytes -= call.size
+        self.held_bytes -= call.size
         if child.interruption is NoOutcome.RESTART:
             next_try = replace(call, prompt=prompt or call.prompt, state=CallState.QUEUED, starts_afresh=True)
             next_try.ticket = call.ticket
@@ -388,6 +389,22 @@ class Dispatcher:
             # It has to wait for the replay, so it is read back when its turn comes.
             source = StoredOutcome(self._journal.attempt, child.outcome_position, size=len(answer))
         self._journal.after_commit(child.commit, partial(self._replayer.answer, child.call.ticket, source))
+
+    # What one call's outcome means for others.
+
+    def _note_success(self) -> None:
+        if self._breaker is not None:
+            self._breaker.note_success()
+            self._breaker = None
+
+    def _note_failure(self, call: Call, position: int) -> None:
+        """An identical call that is made from now on is a retry of this one."""
+        self._failed.setdefault(call.content, []).append((*call.earlier_failures, Failure(call.seq, position)))
+
+    def _keep_earlier_failures(self, call: Call) -> None:
+        """A failure that a retry made good is replayed. To run it again would skip the retry, and all built on that."""
+        for failure in call.earlier_failures:
+            self._journal.append(ReuseChanged(failure.position, reusable=True))
 
     # Interruptions.
 
@@ -430,7 +447,7 @@ class Dispatcher:
                 self._run.questions.withdraw_those_of(child.call.seq)
             return True
         # The replay may not have come to the call yet.
-        return self._replayer.order.has_seen(key)
+        return self._replayer.has_seen(key)
 
     def put_aside_those_between_turns(self) -> None:
         """In a drain. A child that has stepped aside may hold a model's slot, which one that must finish needs."""
@@ -455,7 +472,7 @@ class Dispatcher:
         """After `stop`: writes off the children's open requests, and returns the tasks that may yet be disposing."""
         for child in self._abandoned:
             child.meter.close()
-            self._run.ledger.carry_over(child.call.ticket.key, child.meter.spent)
+            self._run.ledger.spent_before[child.call.ticket.key] = child.meter.spent
         return [child.task for child in self._abandoned]
 
     @property

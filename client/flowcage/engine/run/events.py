@@ -29,7 +29,7 @@ _REPEATED: dict[type[Event], str] = {
 
 class Events:
     def __init__(self, setup: Setup, listeners: Listeners) -> None:
-        history = setup.history
+        history = setup.journal.history
         self.listeners = listeners
         self.tally = Tally(history.worktrees)
         for key, start in history.progress.running.items():

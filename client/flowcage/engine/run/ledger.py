@@ -14,15 +14,16 @@ from flowcage.seam.errors import ErrorCode, WorkflowError
 from flowcage.seam.spending import CallSpend, Charge, Meter, Quote, Spend, Usage, spend_by_call
 
 Ceiling = Literal["run", "scope"]
-_NOTHING_YET = CallSpend()
 
 
 class Ledger:
     def __init__(self, setup: Setup, running: Callable[[], int], stop_run: Callable[[WorkflowError], None]) -> None:
         self.setup = setup
+        self.has_ceiling = setup.spec.plan.max_cost is not None or setup.scope_max_cost is not None
+        self.budget = setup.spec.plan.budget
         self._running = running
         self._stop_run = stop_run
-        history = setup.history
+        history = setup.journal.history
         self._past = [*history.charges, *history.progress.charges]
         self._carried_over = Spend.of(history.progress.charges).total
         self._next_position = count(history.progress.last_charge + 1).__next__
@@ -35,7 +36,8 @@ class Ledger:
         self.in_flight: dict[int, Charge] = {}
         """By position."""
         models = {key: CallSpend(model=spent.model) for key, spent in spend_by_call(history.charges).items()}
-        self._spent_before = models | spend_by_call(history.progress.charges)
+        self.spent_before = models | spend_by_call(history.progress.charges)
+        """By key: what a call used in this attempt before it was interrupted, and which model last answered it."""
         costs = [charge.usage.cost for charge in self._past if charge.usage and charge.usage.cost is not None]
         self._dearest = max(costs, default=0)
         self._has_overrun = False
@@ -49,17 +51,6 @@ class Ledger:
         self._may_have_room = asyncio.Event()
         self._stuck: Counter[Meter] = Counter()
         self._last_chance: Countdown | None = None
-
-    @property
-    def has_ceiling(self) -> bool:
-        return self.setup.spec.plan.max_cost is not None or self.setup.scope_max_cost is not None
-
-    def spent_before(self, call_key: str) -> CallSpend:
-        """What a call used in this attempt before it was suspended or restarted, and which model last answered it."""
-        return self._spent_before.get(call_key, _NOTHING_YET)
-
-    def carry_over(self, call_key: str, spent: CallSpend) -> None:
-        self._spent_before[call_key] = spent
 
     def set_usage(self, meter: Meter, total: Usage) -> None:
         before = self._usages.get(meter)
@@ -117,9 +108,8 @@ class Ledger:
             event.clear()
 
     def budget_refusal(self) -> WorkflowError | None:
-        budget = self.setup.spec.plan.budget
-        if budget is not None and self.output_tokens >= budget:
-            message = f"the budget is spent ({self.output_tokens} of {budget} output tokens)"
+        if self.budget is not None and self.output_tokens >= self.budget:
+            message = f"the budget is spent ({self.output_tokens} of {self.budget} output tokens)"
             return WorkflowError(ErrorCode.BUDGET_EXCEEDED, message, limit="budget")
         return None
 

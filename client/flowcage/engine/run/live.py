@@ -105,7 +105,7 @@ class LiveRun:
         self._deadline: float | None = None
         """Of `run_timeout_ms`, in seconds since the epoch. It runs on while the attempt is suspended."""
         if timeout := setup.limits.run_timeout_ms:
-            self._deadline = (setup.history.progress.started_at or setup.clock.now()) + timeout / 1000
+            self._deadline = (setup.journal.history.progress.started_at or setup.clock.now()) + timeout / 1000
 
         self._slots = slots = SlotQueue(slot_count(setup.limits), setup.limits.max_queued_bytes)
         self._events = events = Events(setup, listeners)
@@ -138,11 +138,11 @@ class LiveRun:
     def announce_start(self) -> None:
         """Call it before yielding, so that the first event comes in the task that started the run."""
         self._events.emit(StartEvent, {})
-        if self._setup.continuing:
+        if self.journal.history.is_continued:
             self._events.emit(ContinuedEvent, {})
         for warning in self._setup.checked.warnings:
             self._events.warn(warning)
-        for worktree in () if self._setup.continuing else self._setup.history.worktrees:
+        for worktree in () if self.journal.history.is_continued else self._setup.journal.history.worktrees:
             self._events.emit(WorktreeEvent, {"worktree": worktree, "kept": True})
 
     def cancel(self, reason: str | None = None) -> None:
@@ -195,7 +195,7 @@ class LiveRun:
         if self.state is not RunState.PREPARED:
             return
         self.state = RunState.RUNNING
-        setup, plan, history = self._setup, self._setup.spec.plan, self._setup.history
+        setup, plan, history = self._setup, self._setup.spec.plan, self._setup.journal.history
         if self._deadline is not None:
             self._clocks.append(Countdown(max(0, self._deadline - setup.clock.now()), self._time_out))
         self._clocks.append(asyncio.create_task(self._fail_when_stuck()))
@@ -329,7 +329,7 @@ class LiveRun:
         journal, grace = self.journal, self._setup.grace_seconds
         for key, fields in self._events.tally.cancellations(self._ledger.spent_before):
             self._events.emit(AgentEndEvent, fields, key)
-        if self._setup.continuing and not ending.by_the_script:
+        if self.journal.history.is_continued and not ending.by_the_script:
             # The replay may not have come as far as the attempt had.
             with suppress(WorkflowError), anyio.move_on_after(grace):
                 await journal.flush()

@@ -17,6 +17,7 @@ from flowcage.seam.text import clip, well_formed
 
 _SCOPE_POLL_SECONDS = 0.05
 _MODEL_NAME_LENGTH = 200
+_NOTHING_YET = CallSpend()
 # Agents report their cost just before they answer, and an answer that is paid for must not be thrown away.
 _SECONDS_TO_ANSWER = 0.5
 
@@ -40,7 +41,7 @@ class ChildMeter(Meter):
         """Set by the child's first reservation."""
         self._ledger = ledger
         self._key = call_key
-        self._before = ledger.spent_before(call_key)
+        self._before = ledger.spent_before.get(call_key, _NOTHING_YET)
         self._scripts_model = model
         self._answered_by: str | None = None
         self._position = 0
@@ -92,7 +93,7 @@ class ChildMeter(Meter):
                 else:
                     ledger.first_child = None if ledger.knows_costs else self
                     return None
-        return ledger.budget_refusal()
+        return None if ledger.budget is None else ledger.budget_refusal()
 
     def report(self, total: Usage) -> None:
         before, self.reported = self.reported, total
@@ -147,7 +148,7 @@ class ChildMeter(Meter):
     def fault(self) -> WorkflowError | None:
         """For a child that has replied: a limit must not go unenforced because the provider keeps silent."""
         used = self._own_usage
-        if used is None and self._ledger.setup.spec.plan.budget is not None:
+        if used is None and self._ledger.budget is not None:
             message = "the run has a budget, but its provider reports no usage; drop the budget or report usage"
             return WorkflowError(ErrorCode.INVALID_ARGUMENT, message, limit="budget")
         if self.has_ceiling and self.requested_model is None and (used is None or used.cost is None):

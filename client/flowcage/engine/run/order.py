@@ -6,7 +6,7 @@ claimed. If the script comes to rest without claiming it, the order goes on from
 
 import heapq
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 from flowcage.engine.run.setup import Setup
@@ -37,20 +37,19 @@ class Ticket:
 
 
 class OldOrder:
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: Setup, occurrences: Mapping[str, int]) -> None:
+        """`occurrences` is kept up to date with how many requests of each content the script has made."""
         self.next_place = 0
         self._setup = setup
-        self._history = setup.history
-        self._occurrences: dict[str, int] = {}
+        self._history = setup.journal.history
+        self._occurrences = occurrences
         self._keys = list(filter(self._has_place, dict.fromkeys([*self._history.delivered, *self._history.outcomes])))
         self._unclaimed = {key: place for place, key in enumerate(self._keys)}
+        self.is_empty = not self._keys
         self._claimed: dict[int, Ticket] = {}
         self._heap: list[int] = []
 
-    def claim(self, request_id: int, content: str) -> Ticket:
-        # Identical requests are told apart by their order, so each keeps its own answer.
-        occurrence = self._occurrences[content] = self._occurrences.get(content, 0) + 1
-        key = f"{content}:{occurrence}"
+    def claim(self, request_id: int, key: str) -> Ticket:
         place = self._unclaimed.pop(key, None)
         if place is None:
             return Ticket(request_id, key)
@@ -58,15 +57,7 @@ class OldOrder:
         heapq.heappush(self._heap, place)
         return ticket
 
-    def has_seen(self, key: str) -> bool:
-        content, _, occurrence = key.rpartition(":")
-        return self._occurrences.get(content, 0) >= int(occurrence)
-
-    def will_reuse(self, content: str) -> bool:
-        """Whether the next call with this content will get an old outcome."""
-        if not self._unclaimed:
-            return False
-        key = f"{content}:{self._occurrences.get(content, 0) + 1}"
+    def will_reuse(self, key: str) -> bool:
         return key in self._unclaimed and self._replayed_outcome(key) is not None
 
     @property

@@ -31,9 +31,9 @@ class Questions:
         self._journal = setup.journal
         self._now = setup.clock.now
         self._events = events
-        self._stored = setup.history.questions
+        self._stored = setup.journal.history.questions
         self._open: dict[str, _Open] = {}
-        heard = setup.history.progress.heard
+        heard = setup.journal.history.progress.heard
         self._announced = {
             name for name in self._stored if heard["workflow/question", name] > heard["workflow/answer", name]
         }

@@ -26,15 +26,16 @@ class Replayer:
     ) -> None:
         self.may_linger = False
         """While calls are queued an answer may wait a moment: any call that it leads to would only join them."""
-        self.order = OldOrder(setup)
+        self._occurrences: dict[str, int] = {}
+        self._order = OldOrder(setup, self._occurrences)
         self.retired = False
         """Whether `rerun_dependents` has taken effect."""
         self._session = session
         self._setup = setup
         self._journal = setup.journal
-        self._readings = setup.history.readings
-        self._delivered_before = setup.history.progress.delivered
-        self._is_seeded = setup.history.seed is not None
+        self._readings = setup.journal.history.readings
+        self._delivered_before = setup.journal.history.progress.delivered
+        self._is_seeded = setup.journal.history.seed is not None
         self._spent = spent
         self._stop_run = stop_run
         self._fresh: deque[Ticket] = deque()
@@ -43,7 +44,7 @@ class Replayer:
         self._answered = asyncio.Event()
         self._moved = asyncio.Event()
         self._sent_before_ping = -1
-        self._offers = Offers(self.order)
+        self._offers = Offers(self._order)
         self._refusals_behind_offers: list[tuple[Ticket, m.Answer]] | None = None
         self._patient = True
         self._closed = False
@@ -71,8 +72,23 @@ class Replayer:
             await self._moved.wait()
         await self._session.wait_for_room()
 
+    def will_reuse(self, content: str) -> bool:
+        """Whether the next call with this content will get an old outcome."""
+        if self._order.is_empty:
+            return False
+        return self._order.will_reuse(f"{content}:{self._occurrences.get(content, 0) + 1}")
+
+    def has_seen(self, key: str) -> bool:
+        content, _, occurrence = key.rpartition(":")
+        return self._occurrences.get(content, 0) >= int(occurrence)
+
     def open(self, request_id: int, content: str) -> Ticket:
-        ticket = self.order.claim(request_id, content)
+        # Identical requests are told apart by their order, so each keeps its own answer.
+        occurrence = self._occurrences[content] = self._occurrences.get(content, 0) + 1
+        key = f"{content}:{occurrence}"
+        if self._order.is_empty:
+            return Ticket(request_id, key)
+        ticket = self._order.claim(request_id, key)
         if ticket.place is not None and self._task is None and not self._closed:
             self._task = asyncio.create_task(self._replay())
         return ticket
@@ -112,12 +128,12 @@ class Replayer:
         if self._setup.spec.reuse.rerun_dependents and not self.retired:
             self.retired = True
             # Stored too, so that the next resume does not bring them back.
-            for old in self.order.retire_earlier_attempts():
+            for old in self._order.retire_earlier_attempts():
                 self._journal.append(ReuseChanged(old.position, reusable=False))
 
     def unused_replies(self) -> list[StoredOutcome]:
         """Those that were paid for, and that the script has not asked for. In their old order."""
-        return [outcome for outcome in self.order.unclaimed_outcomes() if outcome.failure is None]
+        return [outcome for outcome in self._order.unclaimed_outcomes() if outcome.failure is None]
 
     def close(self) -> None:
         self._closed = True
@@ -149,9 +165,9 @@ class Replayer:
 
     async def _next_in_place(self) -> Ticket | None:
         while True:
-            while self.order.in_doubt and not self._at_rest:
+            while self._order.in_doubt and not self._at_rest:
                 await self._ping()
-            ticket = self.order.pop_next()
+            ticket = self._order.pop_next()
             if ticket is None:
                 return None
             if ticket.source is None and self._patient:

@@ -10,6 +10,8 @@ from typing import Any
 import anyio
 
 from flowcage.engine.run import warnings
+from flowcage.engine.run.admission import check_request
+from flowcage.engine.run.calls import Call
 from flowcage.engine.run.child import RunParts
 from flowcage.engine.run.dispatcher import Dispatcher
 from flowcage.engine.run.replay import Replayer
@@ -18,7 +20,7 @@ from flowcage.project import workflows
 from flowcage.seam import values
 from flowcage.seam.errors import ErrorCode, WorkflowError, invalid
 from flowcage.seam.events import CountsEvent, DroppedEvent, LogEvent, PhaseEvent
-from flowcage.seam.log import ClockRead, WorkflowLoaded
+from flowcage.seam.log import ClockRead, Refused, WorkflowLoaded
 from flowcage.seam.results import DroppedItem
 from flowcage.seam.tally import MOST_LISTED
 from flowcage.seam.text import LONG_TEXT, clip
@@ -32,6 +34,7 @@ _DROPPED_CALLS = 250
 # The errors of later ones are cut shorter, since the result, the last event and the journal each hold them all.
 _DROPS_IN_FULL = 256
 _MOST_CLOCK_MESSAGES = 50_000
+_SPARE_REFUSALS = 4096
 
 
 class Requests:
@@ -47,8 +50,10 @@ class Requests:
         self._dispatcher = dispatcher
         self._replayer = replayer
         self._timers = timers
-        self._loaded = run.setup.history.progress.loads
-        self._logged = self._surpluses = self._clock_messages = self._dropped = 0
+        self._loaded = run.setup.journal.history.progress.loads
+        self._logged = self._surpluses = self._clock_messages = self._dropped = self._refusals = 0
+        self._refused_before = run.setup.journal.history.progress.refusals
+        self._vetted: set[bytes] = set()
         self._closed = False
 
     async def act_on(self, batch: list[m.RunnerMessage]) -> m.Completed | m.Failed | None:
@@ -105,7 +110,38 @@ class Requests:
 
     def _submit(self, message: m.Call | m.Shell, text: bytes) -> None:
         self._check_size(text, "a prompt or command")
-        self._dispatcher.submit(message)
+        call = Call.read(message)
+        if refusal := self._admit(message, call.size, reused=self._replayer.will_reuse(call.content)):
+            self._replayer.refuse(message.id, refusal)
+        else:
+            self._dispatcher.submit(call, message.id)
+
+    def _admit(self, message: m.Call | m.Shell | m.Ask, size: int = 0, *, reused: bool = False) -> WorkflowError | None:
+        """Gives the refusal, if there is one. The script may catch that, and go on."""
+        try:
+            check_request(message, self._setup, self._vetted, self._events.warn)
+            if not reused or message.id in self._refused_before:
+                self._check_room(message.id, size)
+        except WorkflowError as refusal:
+            if reused and message.id not in self._refused_before:
+                # It starts no child, and the runner may have taken its answer already.
+                return None
+            # No cap counts these calls, and each costs the host far more than it costs the script.
+            self._refusals += 1
+            if self._refusals > _SPARE_REFUSALS + self._setup.max_total_agents:
+                told = f"{self._refusals} calls were refused, the last with: {refusal}"
+                raise WorkflowError(refusal.code, told, limit=refusal.limit) from None
+            return refusal.with_traceback(None)
+        return None
+
+    def _check_room(self, request_id: int, size: int) -> None:
+        most, held = self._limits.max_queued_bytes, self._dispatcher.held_bytes
+        if request_id not in self._refused_before:
+            # One call always fits, so that max_value_bytes alone decides how long a prompt may be.
+            if not size or not held or held + size <= most:
+                return
+            self._setup.journal.append(Refused(request_id))
+        raise values.too_large("the size of the calls that are waiting or running", "max_queued_bytes", most)
 
     def _handle(self, message: m.RunnerMessage) -> None:
         match message:
@@ -161,7 +197,7 @@ class Requests:
 
     async def _ask(self, ask: m.Ask) -> None:
         content = self._charge_log(ask.text + (ask.schema or "").encode())
-        if refusal := self._dispatcher.admission.refusal(ask):
+        if refusal := self._admit(ask):
             self._replayer.refuse(ask.id, refusal, counted=False)
             return
         ticket = self._replayer.open(ask.id, f"ask-{hashlib.sha256(content.encode()).hexdigest()[:32]}")

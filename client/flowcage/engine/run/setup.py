@@ -6,7 +6,7 @@ from typing import Any
 
 from flowcage.engine.measures import Measures
 from flowcage.seam.clock import Clock
-from flowcage.seam.journal import History, Journal
+from flowcage.seam.journal import Journal
 from flowcage.seam.limits import Limits
 from flowcage.seam.providers import Provider
 from flowcage.seam.results import CheckResult
@@ -30,27 +30,8 @@ class Setup:
     scope_max_cost: float | None
     is_a_tenants: bool
     """Then the script finds only its scope's own files, and its errors contain no details of the host."""
-
-    @property
-    def confined_to(self) -> tuple[Path, ...] | None:
-        if not self.is_a_tenants:
-            return None
-        copied = self.workspace.folder if self.workspace else None
-        return tuple(folder for folder in (copied, self.project) if folder is not None)
-
-    @property
-    def max_total_agents(self) -> int:
-        return self.spec.plan.max_total_agents or self.limits.max_total_agents
-
-    @property
-    def grace_seconds(self) -> float:
-        return self.limits.dispose_grace_ms / 1000
-
-    @property
-    def history(self) -> History:
-        return self.journal.history
-
-    @property
-    def continuing(self) -> bool:
-        """Whether the attempt has run before, and was suspended or lost its process."""
-        return self.history.progress.started_at is not None
+    confined_to: tuple[Path, ...] | None
+    """Those files' folders."""
+    max_total_agents: int
+    grace_seconds: float
+    """`dispose_grace_ms`."""

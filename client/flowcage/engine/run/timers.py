@@ -18,7 +18,7 @@ _LONGEST_KEYED_MS = 2**31 - 1
 class Timers:
     def __init__(self, setup: Setup, replayer: Replayer) -> None:
         self._journal = setup.journal
-        self._stored = setup.history.progress.timers
+        self._stored = setup.journal.history.progress.timers
         self._clock = setup.clock
         self._replayer = replayer
         self._loop = asyncio.get_running_loop()
