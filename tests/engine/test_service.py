@@ -554,3 +554,14 @@ async def test_a_tenants_run_is_not_run_on_the_hosts_settings_nor_held_up_by_ano
     meddle(plain.store, f"UPDATE runs SET due_at = {time.time()} WHERE id = '{run_id}'")
     async with service(tmp_path, scopes=scopes) as engine:
         assert ((await engine.runs().wait(run_id)).value, asked(plain), asked(engine)) == (["a"], [], [])
+
+
+async def test_a_run_sleeps_for_a_month_by_the_clock_that_it_is_given(tmp_path):
+    month, skipped = 30 * 86400, []
+    async with service(tmp_path, clock=Clock(now=lambda: time.time() + sum(skipped))) as engine:
+        runs = engine.runs()
+        run_id = await submit(runs, script(lambda js: js.all([js.sleep(month * 1000)])))
+        asleep = await when(runs, run_id, "suspended")
+        assert asleep.wakes_at == pytest.approx(asleep.started_at + month, abs=600)
+        skipped.append(month)
+        assert (await runs.wait(run_id)).stop_reason == "completed"

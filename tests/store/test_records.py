@@ -112,11 +112,23 @@ async def test_settings_values_and_events_of_a_later_release_are_no_damage(bench
     unknown_kind = with_field("data", "failure.kind", "NEW")
     sql(bench.store.path, f"UPDATE entries SET data = {unknown_kind} WHERE kind = 'outcome' AND body IS NULL")
     sql(bench.store.path, "UPDATE entries SET kind = 'later' WHERE kind = 'delivery'")
+    sql(bench.store.path, f"UPDATE entries SET data = {with_field('data', 'kind', 'NEW')} WHERE kind = 'call'")
+    sql(bench.store.path, f"UPDATE events SET data = {with_field('data', 'kind', 'NEW')} WHERE seq = 1")
+    assert [call.prompt for _, call in bench.store.calls(bench.id)] == ["b", "a"]
+    assert {row.event.kind for row in bench.store.events(bench.id) if getattr(row.event, "seq", 0) == 1} == {"command"}
     summary = bench.store.get(bench.id).summary
     assert (summary.error_code, summary.failures[0].kind, bench.store.plan(bench.id).budget) == (None, "error", None)
     assert [row.event.message for row in bench.store.events(bench.id) if "later" in row.event.type] == ["hi"]
     result = await bench.resume()
     assert (bench.asked, result.warnings) == (["b"], ("a later release stored settings that this one ignores: later",))
+
+
+async def test_a_tools_arguments_are_read_back_as_they_are_whatever_their_names(bench):
+    arguments = {"error_code": "E42", "kind": "refund", "reason": "late", "failure": {"kind": "ours"}, "none": None}
+    async with await bench.start("await agent('a')", {"a": lambda request: request.approve("tool", arguments, "1")}):
+        heard = await bench.attempt.wait_for("question")
+    [stored] = [row.event for row in bench.store.events(bench.id) if row.event.type == "workflow/question"]
+    assert stored.question.arguments == heard.question.arguments == arguments
 
 
 async def test_fields_that_a_later_release_adds_are_ignored(bench):

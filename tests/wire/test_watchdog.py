@@ -6,13 +6,12 @@ import time
 import pytest
 
 from flowcage import AgentReply, Limits, WorkflowError
+from flowcage.seam.clock import Clock
 from flowcage.wire import watchdog
-from tests.support.engines import until
-from tests.support.script_runs import value_of
+from tests.support.engines import META, until, watched_engine
 
 
-async def test_a_waiting_runner_is_never_woken(sandbox, monkeypatch):
-    monkeypatch.setattr(watchdog, "_HEARTBEAT_SECONDS", 0.01)
+async def test_a_waiting_runner_is_never_woken(sandbox):
     checks_since_a_write = []
     launch = sandbox.launch
 
@@ -36,7 +35,8 @@ async def test_a_waiting_runner_is_never_woken(sandbox, monkeypatch):
         return AgentReply(text="late")
 
     sandbox.launch, sandbox.warm = launch_and_watch, 0
-    assert await value_of(sandbox, "return await agent('a')", provider=wait_for_many_beats) == "late"
+    async with watched_engine(wait_for_many_beats, sandbox, Clock(heartbeat=0.01)) as (engine, _):
+        assert (await engine.run("return await agent('a')", meta=META)).value == "late"
 
 
 class SilentRunner:
@@ -45,11 +45,11 @@ class SilentRunner:
     def __init__(self, *, alive=True):
         self.alive, self.pings, self.other_items, self.checks = alive, [], 0, 0
 
-    def watch(self, stall_timeout_ms):
+    def watch(self, stall_timeout_ms, **clock):
         connected = asyncio.get_running_loop().create_future()
         connected.set_result(None)
         limits = Limits(stall_timeout_ms=stall_timeout_ms)
-        return asyncio.create_task(watchdog.watch(self, limits, connected, self.ping, self.sent))
+        return asyncio.create_task(watchdog.watch(self, limits, Clock(**clock), connected, self.ping, self.sent))
 
     def ping(self):
         self.pings.append(asyncio.get_running_loop().create_future())
@@ -83,19 +83,19 @@ async def test_a_runner_at_rest_must_answer_again_once_it_is(change):
     assert (stall.value.limit, len(runner.pings)) == ("stall_timeout_ms", 2)
 
 
-async def test_time_in_which_the_host_was_away_does_not_count(monkeypatch):
+async def test_time_in_which_the_host_was_away_does_not_count():
     runner = SilentRunner()
-    beats = []
+    beats, is_away = [], True
 
     def an_hour_passes_in_each_beat():
-        beats.append(None)
+        if is_away:
+            beats.append(None)
         return time.monotonic() + 3600 * len(beats)
 
-    monkeypatch.setattr(watchdog, "monotonic", an_hour_passes_in_each_beat)
-    watching = runner.watch(4)
+    watching = runner.watch(4, monotonic=an_hour_passes_in_each_beat)
     await until(lambda: len(beats) > 100 or watching.done())
     assert not watching.done()
-    monkeypatch.undo()
+    is_away = False
     with pytest.raises(WorkflowError, match="did not answer"):
         await watching
 

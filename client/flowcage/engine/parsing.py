@@ -65,7 +65,8 @@ async def _prepare(session: Session, plan: Plan, limits: Limits) -> bytes:
     # A runner that answers pings and nothing else would never be called silent.
     patience = limits.sync_timeout_ms / 1000 + 2 * stall_seconds(limits)
     countdown = Countdown(patience, lambda: session.close(violation(f"it did not parse the script in {patience:g} s")))
-    waits: list[asyncio.Future[Any]] = [batch := session.receive(), session.ended]
+    batch = session.receive()
+    waits: list[asyncio.Future[Any]] = [batch, session.ended]
     try:
         await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
     finally:

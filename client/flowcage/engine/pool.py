@@ -33,7 +33,7 @@ class Pool:
         self._sandbox = sandbox
         self._limits = limits
         self._tasks = tasks
-        self._retry_seconds = clock.retry
+        self._clock = clock
         # A sandbox may serve anybody, so it must not inherit the context of whoever caused its start.
         self._context = contextvars.copy_context()
         self._members: dict[Session, anyio.CancelScope] = {}
@@ -109,7 +109,7 @@ class Pool:
             self._members[self._starting.pop()].cancel()
 
     def _launch(self, limits: Limits) -> Session:
-        session = Session(limits)
+        session = Session(limits, self._clock)
         self._members[session] = anyio.CancelScope()
         self._context.copy().run(self._tasks.start_soon, self._host, session, limits)
         return session
@@ -173,7 +173,7 @@ class Pool:
         elif session in self._starting:
             self._starting.remove(session)
             self._end_pause()
-            self._pause_refill(self._retry_seconds)
+            self._pause_refill(self._clock.retry)
             return error
         return None
 

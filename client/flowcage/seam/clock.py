@@ -11,6 +11,10 @@ class Clock:
 
     now: Callable[[], float] = time.time
     """Seconds since the epoch. Stored deadlines are set and compared by it."""
+    monotonic: Callable[[], float] = time.monotonic
+    """By it the host notices that it was frozen, which is not a runner's fault."""
+    heartbeat: float = 15
+    """Between two checks that a runner is alive."""
     poll: float | None = None
     """Between two looks at the store for what other processes have changed. By default its database chooses."""
     retry: float = 5

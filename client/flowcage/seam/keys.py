@@ -39,7 +39,8 @@ def read_key(variable: str, needed_by: str) -> str:
 
 
 def checked_key(key: str, source: str) -> str:
-    if not (key := key.strip()):
+    key = key.strip()
+    if not key:
         raise misconfigured(f"{source} is empty: set it to the key, or leave it out")
     if not (key.isascii() and key.isprintable()):
         raise misconfigured(f"{source} holds a line break or a character that is not ASCII: set it to the key alone")
@@ -59,7 +60,7 @@ def keys_among(named: Mapping[str, str]) -> list[str]:
 
 
 def naming_keys(command: str) -> str:
-    """With the name of its variable in place of each key from the environment."""
+    """`command`, with each key from the environment replaced by the name of its variable."""
     for name, value in sorted(os.environ.items(), key=lambda variable: -len(variable[1])):
         if name.isidentifier() and Redactor(keys_among({name: value})).text(value) != value:
             command = command.replace(value, f"{{{{flowcage:env:{name}}}}}")
@@ -88,18 +89,19 @@ class Redactor:
         return Redactor([*self._keys, *keys])
 
     def text(self, text: str) -> str:
-        """For a reply or a file's content, where a placeholder is more likely meant as a word, and stays."""
+        """Redacts a reply or a file's content. A placeholder key stays, since there it is more likely a plain word."""
         redacted = _without(self._real_keys, text)
         self.has_redacted |= redacted != text
         return redacted
 
     def reply(self, text: str, warn: Callable[[str], object]) -> str:
-        if (redacted := self.text(text)) != text:
+        redacted = self.text(text)
+        if redacted != text:
             warn(f"a reply held the value of a key from the environment, and has {REDACTED} in its place")
         return redacted
 
     def error(self, text: str) -> str:
-        """For the words of a failure, which nothing is built on. A placeholder goes too, in case it is a password."""
+        """Redacts an error's text. Nothing is built on that, so a placeholder goes too, in case it is a password."""
         return _without(self._keys, text)
 
     def json(self, value: Any) -> Any:

@@ -48,7 +48,8 @@ class Meta(Frozen):
 
 def with_named_phases(data: Any) -> Any:
     """Claude Code lets `phases` list bare titles."""
-    if isinstance(data, dict) and isinstance(phases := data.get("phases"), list):
+    phases = data.get("phases") if isinstance(data, dict) else None
+    if isinstance(phases, list):
         return data | {"phases": [{"title": phase} if isinstance(phase, str) else phase for phase in phases]}
     return data
 

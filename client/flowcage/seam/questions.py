@@ -8,6 +8,8 @@ from pydantic import ConfigDict, Field
 from flowcage.seam.errors import invalid
 from flowcage.seam.model import Frozen, Text
 
+_YES_OR_NO = re.compile(r"\s*(?:(y|yes)|no?(?:[:,]\s*(.*?))?)\s*", re.IGNORECASE | re.DOTALL)
+
 
 class Question(Frozen):
     """From `ask()`, or with `tool` set, a tool call that waits for approval. The script or a model wrote its text."""
@@ -39,8 +41,7 @@ class Approval(Frozen):
     def read(answer: object) -> "Approval":
         """Anything that is not clearly a yes or a no is an error."""
         word = {True: "yes", False: "no"}[answer] if isinstance(answer, bool) else answer
-        if isinstance(word, str) and (
-            found := re.fullmatch(r"\s*(?:(y|yes)|no?(?:[:,]\s*(.*?))?)\s*", word, re.I | re.S)
-        ):
+        found = _YES_OR_NO.fullmatch(word) if isinstance(word, str) else None
+        if found:
             return Approval(granted=bool(found[1]), reason=found[2] or "")
         raise invalid("a tool call is answered with true or 'yes', or with false, 'no' or 'no: the reason'")

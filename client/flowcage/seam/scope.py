@@ -35,7 +35,8 @@ class Scope:
             raise invalid(f"limits must be a Limits(...), not {type(self.limits).__name__}")
         if not isinstance(self.workspace, Workspace | None):
             raise invalid(f"workspace must be an object such as BubblewrapWorkspace(FOLDER), not {self.workspace!r}")
-        if (share := self.max_concurrent_runs) is not None and not (type(share) is int and share >= 1):
+        share = self.max_concurrent_runs
+        if share is not None and not (type(share) is int and share >= 1):
             raise invalid(f"max_concurrent_runs must be a whole number, 1 or more, not {share!r}")
         check_dollars(self.max_cost)
 

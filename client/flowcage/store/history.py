@@ -65,7 +65,8 @@ class _Fold:
             self._last_turn[key] = attempt
             return
         progress, is_current = self._history.progress, attempt == self._attempt
-        match entry := read_entry(kind, data):
+        entry = read_entry(kind, data)
+        match entry:
             case log.Delivered():
                 self._deliveries.setdefault(attempt, {}).setdefault(key, entry.spent)
             case log.CallEnded() if not entry.cancelled:

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from flowcage.seam.agents import FailureKind
 from flowcage.seam.errors import ErrorCode
-from flowcage.seam.events import Event, RunInfo, UnknownEvent
+from flowcage.seam.events import CallKind, Event, RunInfo, UnknownEvent
 from flowcage.seam.meta import Meta
 from flowcage.seam.questions import Question
 from flowcage.seam.spec import Plan
@@ -18,7 +18,9 @@ from flowcage.seam.turns import Turn
 Model = TypeVar("Model", bound=BaseModel)
 T = TypeVar("T")
 
-_ERROR_CODES = tuple(ErrorCode)
+_DECODER = json.JSONDecoder()
+_ERROR_CODES = (None, *ErrorCode)
+_CALL_KINDS = get_args(CallKind)
 _FAILURE_KINDS = get_args(FailureKind)
 
 
@@ -37,9 +39,19 @@ def dataclass_json(value: Any) -> bytes:
 
 
 def load(text: bytes) -> Any:
-    """Parses JSON of our own. An error code or a kind of failure that only a later release has is replaced."""
+    """Parses a stored JSON object. A code or a kind that only a later release has is replaced by one of ours."""
     # `json.loads` would build a decoder for each of a run's thousands of events.
-    return _DECODER.decode(str(text, errors="surrogatepass"))
+    fields = _DECODER.decode(str(text, errors="surrogatepass"))
+    # Only our own fields are looked at: a question, for one, holds a tool's arguments, which may have any names.
+    for coded in (fields, fields.get("error")):
+        if isinstance(coded, dict) and coded.get("error_code") not in _ERROR_CODES:
+            coded["error_code"] = None
+    for failure in (fields.get("failure"), *fields.get("failures", ())):
+        if failure is not None and failure["kind"] not in _FAILURE_KINDS:
+            failure["kind"] = "error"
+    if fields.get("kind", "agent") not in _CALL_KINDS:
+        fields["kind"] = "command"
+    return fields
 
 
 def read(model: type[Model], text: bytes) -> Model:
@@ -83,18 +95,6 @@ def read_turn(attempt: int, time: float, text: bytes) -> Turn:
     if fields["kind"] not in get_args(Turn.model_fields["kind"].annotation):
         fields["kind"] = "note"
     return Turn.model_validate(fields, extra="ignore")
-
-
-def _with_known_values(fields: dict[str, Any]) -> dict[str, Any]:
-    if fields.get("error_code") is not None and fields["error_code"] not in _ERROR_CODES:
-        fields["error_code"] = None
-    is_failure = "reason" in fields and "kind" in fields
-    if is_failure and fields["kind"] not in _FAILURE_KINDS:
-        fields["kind"] = "error"
-    return fields
-
-
-_DECODER = json.JSONDecoder(object_hook=_with_known_values)
 
 
 @cache

@@ -139,7 +139,8 @@ def _reply_item(reply: m.Reply) -> tuple[dict[str, Any], str]:
     fields: dict[str, Any] = {"id": reply.id, "spent": reply.spent}
     if reply.turn:
         fields["turn"] = {"key": reply.turn, "readings": reply.readings}
-    if isinstance(error := reply.answer, WorkflowError):
+    error = reply.answer
+    if isinstance(error, WorkflowError):
         fields |= {"code": error.code, "refused": reply.refused, "limit": error.limit or ""}
     return {"offer" if isinstance(reply, m.Offer) else "reply": fields}, str(reply.answer)
 

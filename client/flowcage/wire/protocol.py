@@ -94,7 +94,8 @@ class Protocol:
             self._check(message, self._go)
 
     def _advance(self, message: m.HostMessage | m.RunnerMessage) -> bool:
-        if (following := TRANSITIONS[self.state].get(type(message))) is not None:
+        following = TRANSITIONS[self.state].get(type(message))
+        if following is not None:
             self.state = following
         return following is not None or isinstance(message, IN_ANY_STATE)
 

@@ -9,6 +9,7 @@ import anyio
 import grpc
 
 from flowcage.sandbox.base import SandboxInstance
+from flowcage.seam.clock import Clock
 from flowcage.seam.errors import ErrorCode, WorkflowError, unavailable
 from flowcage.seam.limits import MIB, Limits
 from flowcage.seam.text import one_line
@@ -24,22 +25,23 @@ _BACKLOG_BYTES = 4 * MIB
 # gRPC buffers a whole message before it looks at its size, so the relay has to count for it.
 _UNDELIVERED_BYTES = pb.FRAME_BYTES + 2 * WINDOW_BYTES
 _FRAME_OVERHEAD = 1024
-_FAREWELL_SECONDS = 0.005
+_CANCEL_SECONDS = 0.005
 _LINGER_SECONDS = 0.005
 
 
 class Session:
     """Relays an instance's bytes to a gRPC server of its own. One task reads the stream, and one writes it."""
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, clock: Clock) -> None:
         loop = asyncio.get_running_loop()
         self.ended: asyncio.Future[WorkflowError | None] = loop.create_future()
         """Why the session ended, or `None` if we closed it."""
         self.removed: asyncio.Future[None] = loop.create_future()
         """Done once nothing is left of the instance."""
         self.sent = 0
-        """How many messages other than pings."""
+        """How many messages it has sent, apart from pings."""
         self._limits = limits
+        self._clock = clock
         self._protocol = Protocol()
         self._batch: asyncio.Future[list[m.RunnerMessage]] = loop.create_future()
         self._handled = asyncio.Event()
@@ -103,18 +105,21 @@ class Session:
         """Close, but tell the runner first: if it is idle, that stops it even when the kill cannot get through."""
         self._writer = FrameWriter()
         self.send(m.Cancel())
-        asyncio.get_running_loop().call_later(_FAREWELL_SECONDS, self.close)
+        asyncio.get_running_loop().call_later(_CANCEL_SECONDS, self.close)
 
     async def serve(self, instance: SandboxInstance, on_ready: Callable[[], None]) -> None:
         """Run until the session has ended. The caller owns the instance."""
         async with open_endpoint(self._accept) as (from_server, to_server), anyio.create_task_group() as tasks:
             tasks.start_soon(self._guarded, self._relay_up, instance, to_server)
             tasks.start_soon(self._guarded, self._relay_down, from_server, instance)
-            tasks.start_soon(self._guarded, watch, instance, self._limits, self._stream, self.ping, lambda: self.sent)
+            tasks.start_soon(self._guarded, self._watch, instance)
             tasks.start_soon(self._guarded, self._read_frames, instance, on_ready)
             tasks.start_soon(self._guarded, self._write_frames)
             await asyncio.shield(self.ended)
             tasks.cancel_scope.cancel()
+
+    async def _watch(self, instance: SandboxInstance) -> None:
+        await watch(instance, self._limits, self._clock, self._stream, self.ping, lambda: self.sent)
 
     async def _guarded(self, work: Callable[..., Awaitable[None]], *arguments: object) -> None:
         try:
@@ -185,8 +190,10 @@ class Session:
             self._batch.set_result(batch)
             await self._handled.wait()
         for message in received:
-            if isinstance(message, m.Pong) and not (answered := self._pings.pop(message.nonce)).done():
-                answered.set_result(None)
+            if isinstance(message, m.Pong):
+                answered = self._pings.pop(message.nonce)
+                if not answered.done():
+                    answered.set_result(None)
 
     async def _write_frames(self) -> None:
         stream = await asyncio.shield(self._stream)
