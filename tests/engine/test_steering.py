@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager, suppress
 
 import pytest
 
-from flowcage import AgentReply, Limits, Provider
+from flowcage import AgentReply, Limits, Provider, WorkflowError
 from tests.support.bench import Bench, refused
 from tests.support.engines import never, until
 from tests.support.memory_runner import MemorySandbox, script
@@ -108,6 +108,69 @@ async def test_a_child_that_ignores_its_cancellation_is_left_behind_and_changes_
     assert replies == [value and f'"{value}"']
 
 
+async def test_a_stop_holds_though_the_run_is_drained_while_the_child_unwinds(tmp_path):
+    async def slow_to_unwind(request):
+        try:
+            await never(request)
+        finally:
+            unwinding.set()
+            await never(request)
+
+    unwinding = asyncio.Event()
+    async with Bench(tmp_path, MemorySandbox(), limits=Limits(dispose_grace_ms=500)) as bench:
+        run = await bench.start(ONE, {"a": slow_to_unwind})
+        await bench.attempt.wait_for("agent-start")
+        await bench.engine.runs().stop_child(run.id, 1)
+        await unwinding.wait()
+        assert [event.outcome for event in bench.heard.of("agent-end")] == ["failed"]
+        await run.leave(0)
+        assert ((await (await bench.engine.adopt(run.id)).result()).value, bench.asked) == ([None], ["a"])
+
+
+async def test_a_stop_holds_for_a_child_that_waits_for_its_quota(tmp_path):
+    async def busy(request):
+        await may_end.wait()
+        return AgentReply(text="b")
+
+    may_end, replies = asyncio.Event(), {"a": WorkflowError("QUOTA_EXHAUSTED", "none left", retry_after=3600)}
+    async with Bench(tmp_path, MemorySandbox()) as bench:
+        run = await bench.start(script(lambda js: js.all([js.agent("b"), js.agent("a")])), replies | {"b": busy})
+        await bench.attempt.wait_for("warning")
+        await bench.engine.runs().stop_child(run.id, 2)
+        may_end.set()
+        assert ((await run.result()).value, bench.asked) == (["b", None], ["b", "a"])
+
+
+async def test_a_child_that_was_stopped_can_ask_nobody(tmp_path):
+    async def asks_when_stopped(request):
+        with suppress(asyncio.CancelledError):
+            await never(request)
+        return await asks(request)
+
+    async with Bench(tmp_path, MemorySandbox()) as bench:
+        run = await bench.start(ONE, {"a": asks_when_stopped})
+        await bench.attempt.wait_for("agent-start")
+        await bench.engine.runs().stop_child(run.id, 1)
+        assert ((await run.result()).warnings, bench.heard.of("question")) == ((), [])
+
+
+async def test_a_child_that_cannot_start_again_after_a_wake_still_has_its_end(tmp_path):
+    class OpensOnce(Provider):
+        __call__ = staticmethod(asks)
+
+        def open(self, request):
+            if bench.heard.of("continued"):
+                raise OSError("no such program")
+            return super().open(request)
+
+    async with Bench(tmp_path, MemorySandbox(), provider=OpensOnce(), limits=Limits(suspend_after_ms=1)) as bench:
+        run = await bench.start(ONE)
+        await bench.attempt.wait_for("suspended")
+        await bench.engine.runs().answer(run.id, bench.heard.of("question")[0].question.id, "yes")
+        assert (await run.result()).error_code == "AGENT_START"
+    assert [event.outcome for event in bench.heard.of("agent-end")] == ["failed"]
+
+
 class PerRun(Provider):
     def __init__(self, steps, fails=None):
         self.steps, self.fails = steps, fails
@@ -153,3 +216,5 @@ async def test_a_context_that_fails_or_hangs_does_not_hang_its_run(tmp_path):
         async with await bench.start(ONE) as run:
             await until(lambda: len(steps) == 2)
         assert (await run.result()).stop_reason == "cancelled"
+    async with Bench(tmp_path, MemorySandbox(), provider=provider, limits=Limits(run_timeout_ms=1)) as bench:
+        assert (await bench.run(ONE)).error_code == "TIMEOUT"

@@ -18,7 +18,7 @@ Deno.test("an ordinary throw drops an item, and the host's error ends the run", 
   const host = playing("await pipeline([0, 1], (n) => n, (n) => { if (n) throw 'odd'; return agent('a') })");
   assert.deepEqual((await host.sent())[1], { dropped: { inPipeline: true, index: 1, stage: 1 }, text: "odd" });
   const [end] = await host.reply({ id: 1, code: "AGENT_START" }, "no child");
-  assert.deepEqual(end.failed, { code: "AGENT_START" });
+  assert.deepEqual(end.failed, { code: "AGENT_START", request: 1 });
   assert.match(end.text!, /^WorkflowError: no child/);
 });
 

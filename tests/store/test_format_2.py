@@ -1,5 +1,6 @@
 """A store of format 2, in SQLite and in PostgreSQL. If one of these fails, mend the code and not the fixture."""
 
+import hashlib
 import json
 import re
 import shutil
@@ -121,6 +122,46 @@ def test_only_what_flowcage_put_into_an_origin_becomes_a_launch(tmp_path, origin
     [run] = RunStore(path).page(1)
     assert (run.launch.launcher, run.origin) == (launcher, notes)
     assert run.launch.settings == ({"model": "m"} if launcher == "cli" else {})
+
+
+async def test_scopes_that_were_no_strings_stay_apart_and_keep_their_keys(tmp_path):
+    path = shutil.copyfile(FIXTURES / "v2.db", tmp_path / "runs.db")
+    digest = hashlib.sha256(json.dumps(["7", "order-17"]).encode()).hexdigest()
+    sql(path, f"UPDATE runs SET scope = '7', submit_key = '{digest}' WHERE status = 'suspended'")
+    sql(path, "UPDATE runs SET scope = '5' WHERE status = 'completed'")
+    sql(path, """UPDATE runs SET scope = '"5"' WHERE status = 'running'""")
+    killed, served, resumed = all_runs(RunStore(path))
+    assert (killed.scope, served.scope, resumed.scope) == ("5", "7", "json:5")
+    assert (await Runs(path, scope="7").submit(SERVED, key="order-17", max_cost=10)).id == served.id
+
+
+def test_the_summary_of_a_run_that_had_ended_counts_its_commands_apart(tmp_path):
+    path = shutil.copyfile(FIXTURES / "v2.db", tmp_path / "runs.db")
+    [[served]] = sql(path, "SELECT id FROM runs WHERE status = 'suspended'")
+    summary = json.dumps({"stop_reason": "cancelled", "agents_started": 3, "agents_ran": 3})
+    sql(path, f"UPDATE attempts SET summary = CAST('{summary}' AS BLOB) WHERE run_id = '{served}' AND attempt = 1")
+    found = RunStore(path).get(served).summary
+    assert (found.agents_started, found.agents_ran, found.commands_started, found.commands_ran) == (2, 2, 1, 1)
+
+
+async def test_a_resumed_attempt_that_is_under_way_keeps_the_budget_that_it_began_with(tmp_path):
+    path = shutil.copyfile(FIXTURES / "v2.db", tmp_path / "runs.db")
+    [[run_id]] = sql(path, "SELECT id FROM runs WHERE status = 'completed'")
+    # Its first attempt used 80 tokens. The second was drained before its last call, `broken`.
+    low_budget = "CAST(json_set(CAST(plan AS TEXT), '$.budget', 50) AS BLOB)"
+    sql(path, f"UPDATE attempts SET plan = {low_budget}, summary = NULL, ended_at = NULL WHERE attempt = 2")
+    sql(path, "DELETE FROM outcomes WHERE attempt = 2 AND failure IS NOT NULL")
+    sql(path, f"UPDATE runs SET status = 'queued', due_at = 1 WHERE id = '{run_id}'")
+    save_inner(tmp_path)
+    async with Bench(tmp_path, store=RunStore(path)) as bench:
+        bench.model.replies = {"": bench.reply}
+        result = await (await bench.engine.adopt(run_id)).result()
+    assert (result.stop_reason, bench.asked) == ("completed", ["broken"])
+
+
+def test_its_files_as_of_a_call_are_not_made_up(store):
+    with refused("INVALID_ARGUMENT", "did not note which call"):
+        store.workspace(all_runs(store)[1].id, after=1)
 
 
 def test_long_texts_are_migrated_whole(tmp_path):

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from flowcage import AgentFailed, AgentReply, BubblewrapWorkspace, RunStore
+from flowcage import AgentFailed, AgentReply, BubblewrapWorkspace, Runs, RunStore
 from flowcage.workspace.changes import read_changes
 from tests.support.bench import Bench, meddle, refused
 from tests.support.repositories import make_repository
@@ -75,6 +75,11 @@ async def test_the_store_notes_who_answered_and_when(tmp_path):
         assert (await run.result()).value == "yes"
     [(who, waited)] = meddle(bench.store, "SELECT answered_by, answered_at - asked_at FROM questions")
     assert (who, waited > 0) == (b"ops", True)
+
+
+async def test_a_scope_cannot_copy_the_whole_store(tmp_path):
+    with refused("INVALID_ARGUMENT", "whole store"):
+        await Runs(tmp_path / "a.db", scope="acme").copy_to(Runs(tmp_path / "b.db"))
 
 
 @pytest.mark.parametrize("settings", [{"origin": {"scope": "acme"}}, {"scope": ""}, {"scope": 7}, {"scope": "a\0"}])

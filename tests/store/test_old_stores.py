@@ -31,7 +31,7 @@ def store(bench):
 async def test_it_is_read_whole(store, tmp_path):
     killed, resumed = all_runs(store)
     assert (killed.status, killed.summary, store.value(killed)) == ("interrupted", None, None)
-    assert (resumed.status, resumed.attempt, resumed.origin) == ("completed", 2, {"scope": "fixture"})
+    assert (resumed.status, resumed.attempt, resumed.scope, resumed.origin) == ("completed", 2, "fixture", {})
     assert (resumed.meta.phases[0].title, store.value(resumed)) == ("Ask", VALUE)
     summary, plan = resumed.summary, store.plan(resumed.id)
     assert (summary.agents_reused, summary.failures[0].raw_text, summary.dropped[0].index) == (8, "No.", 2)
@@ -135,5 +135,7 @@ async def test_a_retry_that_the_first_release_stored_is_not_paid_for_again(bench
     shutil.copyfile(FIXTURES / "v1-retries.db", bench.store.path)
     [run] = all_runs(bench.store)
     bench.id = run.id
+    assert [failure.label for failure in run.summary.lost_calls] == ["vote"]
+    assert len(run.summary.failures) > 1
     result = await bench.resume()
     assert (bench.asked, result.value[:-1]) == (["vote"], bench.store.value(run)[:-1])

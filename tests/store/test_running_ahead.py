@@ -80,7 +80,7 @@ async def test_children_go_on_but_the_script_waits_for_the_commit_and_hears_in_o
     [
         ({"_MOST_HELD_ANSWERS": 5}, Clock(commit_lag=3600), 5),
         ({}, Clock(commit_lag=-1), 1),
-        ({"_MOST_UNWRITTEN_BYTES": 200}, Clock(commit_lag=3600), 2),
+        ({"_MOST_UNWRITTEN_BYTES": 10}, Clock(commit_lag=3600), 2),
     ],
 )
 async def test_children_get_only_so_far_ahead_of_a_stuck_store(fan, monkeypatch, bounds, children):

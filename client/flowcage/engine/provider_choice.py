@@ -49,7 +49,10 @@ def require_the_same_flags(earlier: Mapping[str, Any], ours: Mapping[str, Any]) 
         # A command or an address may hold a key.
         values = {name: value if name in ("provider", "model") else "..." for name, value in began.items()}
         shown = [f"--{name.replace('_', '-')} {value}" for name, value in values.items()]
-        raise NotOurs(f"the run began with {' '.join(shown) or 'the default provider'}, and goes on only with the same")
+        raise NotOurs(
+            f"the run began with {' '.join(shown) or 'the default provider of its flowcage.toml'}, and goes on "
+            "only with the same flags and values. This command has others; `flowcage resume` has the run's own"
+        )
 
 
 def _same_as_before(plan: Plan, providers: Mapping[str, ProviderLike]) -> str:

@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import logging
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -149,7 +150,7 @@ class Starter:
         """`last` is the latest attempt of a stored run."""
         limits, plan = _limits(scope), spec.plan
         if last is not None and not may_change_provider:
-            self._require_the_same_provider(plan, scope, last)
+            self._require_the_same_provider(journal, plan, scope, last)
         if journal.history.has_base and scope.workspace is None:
             raise NotOurs(
                 f"run {journal.run_id} worked in a private workspace, so it needs one to go on: "
@@ -202,13 +203,16 @@ class Starter:
         run.task.add_done_callback(lambda _: self.runs.discard(run))
         return run
 
-    def _require_the_same_provider(self, plan: Plan, scope: Scope, last: "StoredAttempt") -> None:
+    def _require_the_same_provider(self, journal: Journal, plan: Plan, scope: Scope, last: "StoredAttempt") -> None:
         """Raises `NotOurs` before a sandbox is spent on the run."""
         ours, theirs = self._launch, last.spec.launch
         if plan.provider is not None:
             choose_provider(plan, scope.providers)
         elif not last.was_submitted and ours is not None and ours.launcher == theirs.launcher == "cli":
             require_the_same_flags(theirs.settings, ours.settings)
+        elif journal.history.last_position:
+            message = "run %s began in a release that did not store its provider, and goes on with this engine's"
+            logging.getLogger("flowcage").warning(message, journal.run_id, extra={"run_id": journal.run_id})
 
     @asynccontextmanager
     async def _withdrawn_on_failure(self, journal: Journal) -> AsyncIterator[None]:
@@ -251,9 +255,9 @@ def _require_what_it_began_with(journal: Journal, plan: Plan, scope: Scope) -> N
     if _folder(scope) != plan.folder and not journal.history.has_base:
         # Otherwise its children might get the host's own shell, or somebody else's files.
         began = f"a workspace of {plan.folder}" if plan.folder else "no workspace"
-        raise NotOurs(f"run {journal.run_id} began with {began}, and can go on only with the same")
+        raise NotOurs(f"the run began with {began}, and can go on only with the same")
     if plan.provider is None and plan.subagent_provider not in (None, *scope.providers):
-        raise NotOurs(f"run {journal.run_id} began with the provider {plan.subagent_provider!r}, and needs it")
+        raise NotOurs(f"the run began with the provider {plan.subagent_provider!r}, and needs it")
 
 
 def _refuse_another_folder(journal: Journal, plan: Plan, scope: Scope) -> None:

@@ -339,8 +339,11 @@ class Worker:
 
     async def _keep_house(self) -> None:
         """Puts the runs of dead processes back into the queue, and removes old runs."""
-        next_tidy = 0.0
-        while True:
+        next_look = next_tidy = 0.0
+        async for _ in self._store.watch():
+            if anyio.current_time() < next_look:
+                continue
+            next_look = anyio.current_time() + min(_ORPHAN_SECONDS, self._store.database.lease_seconds / 20)
             try:
                 if await run_sync(self._queue.requeue_orphans):
                     self._nudged.set()
@@ -349,7 +352,6 @@ class Worker:
                     next_tidy = anyio.current_time() + _TIDY_SECONDS * (found < _REMOVED_AT_ONCE)
             except WorkflowError as error:
                 _log.warning("the worker cannot look after its store: %s", error)
-            await asyncio.sleep(min(_ORPHAN_SECONDS, self._store.database.lease_seconds / 20))
 
     # Taking a run up, for either.
 
@@ -364,7 +366,7 @@ class Worker:
                 # It stays due, so that the process which has its settings takes it at once.
                 await journal.withdraw()
                 raise
-            # A run that somebody started with settings of their own is theirs to go on with, if we cannot.
+            # The queue may end only a submitted run in an error. The engine that started any other may still serve it.
             may_fail = for_a_caller or (last is not None and last.was_submitted)
             await journal.withdraw(self._after_failed_start(run_id, error, for_a_caller, may_fail))
         except Exception as error:

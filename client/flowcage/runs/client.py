@@ -358,6 +358,8 @@ class Runs:
         """Copy all runs into another store. Returns each id, with false if the target had that run already."""
         from flowcage.store.copying import copy_runs
 
+        if self.store.scope is not None or target.store.scope is not None:
+            raise invalid("only a whole store can be copied, and not one scope of it")
         return await run_sync(lambda: dict(copy_runs(self.store.database, target.store.database)))
 
 

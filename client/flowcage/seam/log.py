@@ -105,8 +105,11 @@ class BaseCaptured:
 class TreeChanged:
     """The body is a snapshot: what changed in the workspace since the one before."""
 
-    owners: list[str]
-    """The keys of the calls that ran meanwhile, any of which may have made the change."""
+    owners: list[str] | None
+    """The keys of the calls that ran meanwhile, any of which may have made the change.
+
+    It is `None` if the snapshot was migrated. Then its position says nothing either, but its order among snapshots.
+    """
 
 
 Entry = (

@@ -1,13 +1,14 @@
 """Everything that decides what a run does. The journal stores it, so that an id is enough to resume."""
 
 import dataclasses
+import difflib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypedDict
 
 from flowcage.seam import values
 from flowcage.seam.dialects import DialectName, select_dialect
-from flowcage.seam.errors import invalid, nearest
+from flowcage.seam.errors import invalid
 from flowcage.seam.limits import Limits
 from flowcage.seam.meta import parse_meta, with_named_phases
 from flowcage.seam.spending import check_dollars
@@ -68,6 +69,8 @@ class Reuse:
 
     rerun_dependents: bool = False
     keep_failures: bool = False
+    has_own_budget: bool = False
+    """Earlier attempts do not count against `budget`. Only the migration sets it, for an attempt that began so."""
 
 
 @dataclass(frozen=True)
@@ -95,7 +98,8 @@ def make_plan(base: Plan, script: object, options: Mapping[str, Any], limits: Li
     """`base` with `script` and `options` laid over it. Raises for all that can be refused without a sandbox."""
     known = StartOptions.__annotations__
     for name in options.keys() - known:
-        raise TypeError(f"unknown option {name!r}; did you mean {nearest(name, known)!r}?")
+        guesses = difflib.get_close_matches(name, known, n=1)
+        raise TypeError(f"unknown option {name!r}" + (f"; did you mean {guesses[0]!r}?" if guesses else ""))
     changes = {name: value for name, value in options.items() if name not in ("args", "parent")}
     if changes.get("meta") is not None:
         if changes.get("dialect", base.dialect) == "claude-code":

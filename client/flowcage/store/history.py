@@ -106,7 +106,7 @@ class _Fold:
                 finished_in[key] = outcome.attempt
             is_like_the_ending = error is not None and ended is not None and ended.error_code == error.code
             if is_like_the_ending and not outcome.reusable and key not in caught[outcome.attempt]:
-                # It ended its attempt, or would have. To replay it would only end this one in the same way.
+                # The script did not catch this error, or ended before it could. A replay would end in it again.
                 continue
             if failure or outcome.reusable:
                 history.outcomes[key] = outcome

@@ -11,7 +11,7 @@ from flowcage.seam.errors import ErrorCode, WorkflowError
 from flowcage.seam.events import Event
 from flowcage.seam.journal import Command, Disconnected, Journal, StoredOutcome
 from flowcage.seam.limits import MIB
-from flowcage.seam.log import BaseCaptured, Entry
+from flowcage.seam.log import BaseCaptured, CallStarted, Entry
 from flowcage.seam.meta import Meta
 from flowcage.seam.questions import Question
 from flowcage.seam.results import RunSummary
@@ -169,7 +169,7 @@ class StoredJournal(Journal):
         commit = self._next_commit()
         commit.entries.append(row)
         if body is not None:
-            self._unwritten_bytes += len(row[-2]) + len(body)
+            self._unwritten_bytes += len(body) + (len(entry.options) if type(entry) is CallStarted else 0)
         if type(entry) is Turn and entry.kind in ("tool_call", "tool_result"):
             # If a power cut took this back, a resume would repeat what the tool has done.
             commit.must_flush = True

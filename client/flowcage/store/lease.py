@@ -194,7 +194,7 @@ class Lease:
         found = RunRow(*row)
         if only_if_due and not is_due(found.status, found.due_at, found.paused, self._now()):
             return None
-        # What these say is in the run's questions, or in its row.
+        # The lease reads answers from the run's questions, and a pause from its row, and not from these.
         connection.execute("DELETE FROM commands WHERE run_id = ? AND kind IN ('answer', 'pause')", (self.run_id,))
         return found
 

@@ -129,6 +129,11 @@ def last_position_of(connection: Connection, run_id: str, key: str) -> int | Non
     return None if outcome is None else int(last)
 
 
+def has_migrated_snapshots(connection: Connection, run_id: str, after: int) -> bool:
+    query = "SELECT data FROM entries WHERE run_id = ? AND object IS NOT NULL AND kind = 'tree' AND position > ?"
+    return any(read_entry("tree", data).owners is None for (data,) in connection.execute(query, (run_id, after)))
+
+
 def choose_tries(connection: Connection, run_id: str, only: str | None) -> list[tuple[str, int, int | None, int]]:
     """For each call, or `only` that key, the try whose reply a resume would reuse, or else its latest try.
 

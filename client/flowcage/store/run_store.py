@@ -104,7 +104,7 @@ class RunStore:
     def watch(self, run_id: str | None = None, *, wake: asyncio.Event | None = None) -> AsyncIterator[None]:
         """Yields at once, and then whenever the store, or that run, may have changed, or `wake` is set.
 
-        This alone does not block. A change that is made through this object wakes it at once.
+        Unlike the other methods, it is async. A change that is made through this object wakes it at once.
         """
         return self.watcher.watch(run_id, wake)
 
@@ -331,6 +331,8 @@ class RunStore:
             until = log.last_position_of(connection, run_id, self._find_call(connection, run_id, after)[0]) or 0
             if not until:
                 raise invalid(f"child {after} of run {run_id} has no outcome")
+            if log.has_migrated_snapshots(connection, run_id, until):
+                raise invalid(f"an earlier release stored run {run_id}, and did not note which call changed its files")
         bases = log.read_objects(connection, run_id, "base")
         return bases[-1] if bases else None, log.read_objects(connection, run_id, "tree", until)
 
@@ -367,8 +369,11 @@ class RunStore:
     @writes
     def _submit(self, connection: Connection, run_id: str, plan: Plan, meta: Meta, key: str | None) -> StoredRun:
         now = self.clock.now()
-        # Stored runs depend on this exact recipe.
-        digest = key and hashlib.sha256(json.dumps([self.scope and json.dumps(self.scope), key]).encode()).hexdigest()
+        digest = key and _key_digest(self.scope and json.dumps(self.scope), key)
+        if key and self.scope:
+            # A scope that was no string in store format 2 is now named by its JSON, which went into its digests.
+            query = "SELECT submit_key FROM runs WHERE submit_key = ? AND scope = ?"
+            [digest] = connection.execute(query, (_key_digest(self.scope, key), self.scope)).fetchone() or [digest]
         row = run_id, self.scope, now, secrets.token_hex(16), 0, now, "queued", now, digest
         insert(connection, NEW_RUN, [row], "ON CONFLICT DO NOTHING")
         if digest:
@@ -474,6 +479,11 @@ def refuse_a_switch(store: str | PathLike[str]) -> None:
 def is_url(store: str | PathLike[str]) -> bool:
     """Also a mistyped one, which must not become the name of a file."""
     return _URL_LIKE.match(os.fspath(store)) is not None
+
+
+def _key_digest(scope_json: str | None, key: str) -> str:
+    """Stored runs depend on this exact recipe."""
+    return hashlib.sha256(json.dumps([scope_json, key]).encode()).hexdigest()
 
 
 def _checked_origin(origin: Mapping[str, Any] | None) -> dict[str, Any]:

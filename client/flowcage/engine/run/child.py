@@ -71,13 +71,17 @@ class Child(Waits, Transcript):
 
     task: asyncio.Task[None]
 
-    def __init__(self, call: Call, run: RunParts) -> None:
+    def __init__(self, call: Call, provider: Provider, run: RunParts) -> None:
         self.call = call
+        self.provider = provider
         self.meter = ChildMeter(run.ledger, call.ticket.key, call.model, self)
         self.request: AgentRequest | None = None
         self.interruption: Interruption | None = None
         self.place: AsyncExitStack | None = None
         """Its place in the workspace. Closing it commits the child's worktree."""
+        self.has_started = False
+        self.is_recorded = False
+        """Whether the journal and the listeners have been told how it ended."""
         self.start_position = 0
         """Of its `CallStarted` in the log."""
         self.outcome_position = 0
@@ -90,6 +94,7 @@ class Child(Waits, Transcript):
         self._thread = threading.get_ident()
         self._opened: AsyncExitStack | None = None
         self._current_request: Token[AgentRequest] | None = None
+        self._is_disposal_limited = False
         self._approvals = 0
         self._between_turns = 0
         self._has_stored_turns = False
@@ -101,7 +106,7 @@ class Child(Waits, Transcript):
 
     # For the dispatcher.
 
-    async def open(self, provider: Provider, on_timeout: OnTimeout) -> providers.Child:
+    async def open(self, on_timeout: OnTimeout) -> providers.Child:
         """Gives the child its place in the workspace, and has the provider start it. `dispose` must follow."""
         call = self.call
         options = call.options() if call.kind == "agent" else {}
@@ -115,7 +120,7 @@ class Child(Waits, Transcript):
         self._current_request = running_request.set(self.request)
         if call.kind == "agent":
             self._limit_reply(on_timeout)
-        opening = provider.open(self.request)
+        opening = self.provider.open(self.request)
         if type(opening) is providers.SingleReply:
             return opening
         self._opened = AsyncExitStack()
@@ -194,9 +199,12 @@ class Child(Waits, Transcript):
             self._silence = self._count_down(limits.agent_stall_ms, reason, on_timeout)
 
     def limit_disposal(self, on_timeout: Callable[["Child"], None]) -> None:
-        self.meter.note_answer()
-        self.stop_clocks()
-        self._countdowns.append(Countdown(self._run.setup.grace_seconds, partial(on_timeout, self)))
+        """The grace counts from the first call."""
+        if not self._is_disposal_limited:
+            self._is_disposal_limited = True
+            self.meter.note_answer()
+            self.stop_clocks()
+            self._countdowns.append(Countdown(self._run.setup.grace_seconds, partial(on_timeout, self)))
 
     def stop_clocks(self) -> None:
         while self._countdowns:
@@ -280,11 +288,12 @@ class Child(Waits, Transcript):
     async def add(self, turn: Turn) -> None:
         key, journal, workspace = self.call.ticket.key, self._run.setup.journal, self._run.workspace
         # A child that was stopped or restarted must not write into the conversation of its next try.
-        is_over = not self.is_live and self.interruption is not NoOutcome.RUN_OVER
-        if is_over or not journal.can_suspend:
+        if not self.is_live and self.interruption is not NoOutcome.RUN_OVER:
             return
         try:
-            async with workspace.committed_with(key) if workspace and turn.kind == "tool_result" else nullcontext():
+            # A child that goes on from this turn must find the files as they are now.
+            needs_files = turn.kind == "tool_result" and journal.can_suspend
+            async with workspace.committed_with(key) if workspace and needs_files else nullcontext():
                 journal.append(turn, key)
             self._has_stored_turns = True
             await self.stored()
@@ -293,6 +302,7 @@ class Child(Waits, Transcript):
             raise
 
     async def _approve(self, tool: str, arguments: Any, call_key: str) -> Approval:
+        self.raise_if_interrupted()
         self._approvals += 1
         try:
             with self.waiting():

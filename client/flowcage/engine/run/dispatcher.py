@@ -28,12 +28,16 @@ from flowcage.seam.tally import end_fields
 from flowcage.seam.text import LONG_TEXT, well_formed
 from flowcage.wire import messages as m
 
-_STOPPED = "a person stopped it"
 _NOT_THE_CHILDS = (KeyboardInterrupt, SystemExit, GeneratorExit)
 _LONG_ANSWER = 4096
 _LEAST_QUOTA_SECONDS = 1
 # A refused answer was paid for, and may be all that the user gets, so the first few are kept whole.
 _RAW_TEXT_CHARACTERS = 2 << 20
+
+
+class _Stopped(AgentFailed):
+    def __init__(self) -> None:
+        super().__init__("a person stopped it")
 
 
 class _OverBudget(Exception):
@@ -70,6 +74,8 @@ class Dispatcher:
         self._queued: dict[Call, Callable[[], None]] = {}
         self._children: dict[Child, None] = {}
         """Those that hold a slot. A child that has left it changes nothing more, whatever its task still does."""
+        self._put_aside: set[str] = set()
+        """The keys of the calls that are made again when the run goes on after its suspension."""
         self._abandoned: list[Child] = []
         # A child must not inherit the context of the sibling whose slot it gets.
         self._context = copy_context()
@@ -96,6 +102,9 @@ class Dispatcher:
         if command := self._journal.take_command_for(ticket.key):
             call.is_stopped, call.starts_afresh = command == "stop_child", True
             self._run.questions.withdraw_those_of(call.seq)
+        if start := self._journal.history.progress.running.get(ticket.key):
+            # Listeners heard of its start before the run was suspended, so they must hear of its end.
+            call.child_id = start["child_id"]
         if ticket.outcome is not None:
             self._reuse(call, ticket.outcome)
         elif self._enqueue(call):
@@ -116,9 +125,9 @@ class Dispatcher:
 
             # Run its child.
             self._log_start(child)
-            opened = await child.open(self._provider_for(call), self._interrupt)
+            opened = await child.open(self._interrupt)
             child.raise_if_interrupted()
-            call.state = CallState.RUNNING
+            call.state, child.has_started = CallState.RUNNING, True
             self._announce_start(call, str(opened.id))
             child.raise_if_interrupted()
             reply = await opened.reply()
@@ -189,7 +198,7 @@ class Dispatcher:
         reused = old.attempt < self._journal.attempt
         if reused and call.kind == "command" and workspace and workspace.has_changed:
             self._events.warn(STALE_COMMAND)
-        call.child_id = f"{self._journal.run_id}-{call.seq}"
+        call.child_id = call.child_id or f"{self._journal.run_id}-{call.seq}"
         start = call.start_fields(reused=reused)
         spent = {"usage": old.usage, "model": self._run.ledger.spent_before.get(key, CallSpend()).model or call.model}
         with self._events.listeners.together():
@@ -203,11 +212,17 @@ class Dispatcher:
         # The replay will stand still at a call that has a place in it, so such a call goes first.
         return self._slots.ask(start, call.weight, urgent=call.ticket.place is not None or call.starts_afresh)
 
+    def _provider_for(self, call: Call) -> Provider:
+        if call.kind == "agent":
+            return self.provider
+        assert self._run.workspace is not None, "admission refuses a command that has nowhere to run"
+        return ShellProvider(self._run.workspace.settings, call.options()["sh"])
+
     def _start(self, call: Call) -> None:
         del self._queued[call]
-        child = Child(call, self._run)
+        child = Child(call, self._provider_for(call), self._run)
         if call.is_stopped:
-            child.interruption = AgentFailed(_STOPPED)
+            child.interruption = _Stopped()
         child.task = asyncio.create_task(self.run_call(child), context=self._context.copy())
         self._children[child] = None
 
@@ -226,16 +241,11 @@ class Dispatcher:
                 raise _OverBudget(refusal)
         child.raise_if_interrupted()
 
-    def _provider_for(self, call: Call) -> Provider:
-        if call.kind == "agent":
-            return self.provider
-        assert self._run.workspace is not None, "admission refuses a command that has nowhere to run"
-        return ShellProvider(self._run.workspace.settings, call.options()["sh"])
-
     def _log_start(self, child: Child) -> None:
         call = child.call
         call.starts_afresh |= self._replayer.retired
-        identity = self._setup.spec.plan.provider if call.kind == "agent" else None
+        # The run's provider is known by its name in the engine if it has no identity of its own.
+        identity = self._setup.spec.plan.provider if child.provider is self.provider else child.provider.identity
         entry = CallStarted(call.kind, identity, call.options_json.decode())
         child.start_position = self._journal.append(entry, call.ticket.key, call.prompt)
 
@@ -268,8 +278,9 @@ class Dispatcher:
         child.commit = self._journal.start_commit(linger=self._replayer.may_linger)
 
     def _record_end(self, child: Child, ending: str | BaseException | NoOutcome) -> None:
-        if child not in self._children:
+        if child.is_recorded or child not in self._children:
             return
+        child.is_recorded = True
         if isinstance(ending, str):
             self._record_reply(child, ending)
             return
@@ -277,7 +288,9 @@ class Dispatcher:
         child.stop_clocks()
         if isinstance(ending, _OverBudget):
             child.answer = ending.refusal
-        elif isinstance(ending, BaseException) and not self._wait_for_quota(ending):
+        elif ending is NoOutcome.PUT_ASIDE or self._wait_for_quota(ending):
+            self._put_aside.add(child.call.ticket.key)
+        elif isinstance(ending, BaseException):
             self._record_failure(child, ending)
 
     def _record_reply(self, child: Child, reply_json: str) -> None:
@@ -291,7 +304,7 @@ class Dispatcher:
             if fault := child.meter.fault():
                 self._run.stop_run(fault)
 
-    def _wait_for_quota(self, error: BaseException) -> bool:
+    def _wait_for_quota(self, error: object) -> bool:
         """Returns whether the run will be suspended until its quota is back. The call then has no outcome."""
         if not isinstance(error, WorkflowError) or error.code != ErrorCode.QUOTA_EXHAUSTED:
             return False
@@ -303,13 +316,17 @@ class Dispatcher:
 
     def _record_failure(self, child: Child, raised: BaseException) -> None:
         call, key, spent = child.call, child.call.ticket.key, child.meter.spent
-        was_stopped = isinstance(raised, AgentFailed) and raised.reason == _STOPPED
+        was_stopped = isinstance(raised, _Stopped)
         if was_stopped and not child.start_position:
             self._log_start(child)
         if was_stopped:
             self._announce_start(call, f"{self._journal.run_id}-{call.seq}")
         failed = classify_error(
-            call, raised, raw_text_length=self._raw_text_room, is_a_tenants=self._setup.is_a_tenants
+            call,
+            raised,
+            started=child.has_started,
+            raw_text_length=self._raw_text_room,
+            is_a_tenants=self._setup.is_a_tenants,
         )
         self._raw_text_room -= len(failed.failure.raw_text or "")
         child.answer = failed.error or "null"
@@ -317,7 +334,7 @@ class Dispatcher:
             self.thrown[call.ticket.id] = call.seq
 
         # These cost nothing, so there is nothing for the breaker to save.
-        is_free = call.kind == "command" or isinstance(raised, PromptRejected) or self.provider.is_dry_run
+        is_free = call.kind == "command" or isinstance(raised, PromptRejected) or child.provider.is_dry_run
         if self._breaker is not None and not (is_free or was_stopped):
             self._breaker.note_failure(failed.failure, child.request.prompt if child.request else "")
         self._replayer.retire_the_rest()
@@ -412,24 +429,26 @@ class Dispatcher:
         if not child.is_live:
             return
         child.interruption = reason
+        # Now, since the provider may take long to unwind, and the run may end or die meanwhile.
+        self._record_end(child, reason)
         child.limit_disposal(self._give_up)
         # A task that has not begun would never run at all. It finds the reason at its first step.
         if child.call.state is not CallState.QUEUED:
             child.task.cancel()
 
     def _give_up(self, child: Child) -> None:
-        """Leaves behind a provider that ignores its cancellation, and takes the last steps of `run_call` for it."""
+        """Leaves behind a provider that ignores its cancellation, and answers the script without it."""
         if child not in self._children:
             return
         grace = self._setup.limits.dispose_grace_ms
         self._events.warn(f"the child for {child.call.label!r} was not disposed within dispose_grace_ms ({grace})")
-        if child.call.state < CallState.ENDED and child.interruption is not None:
-            self._record_end(child, child.interruption)
         child.task.cancel()
         self._release(child)
 
     def steer(self, key: str, *, restart: bool) -> bool:
         """Stop or restart a call's child. Returns false if that must be tried again later."""
+        if key in self._put_aside:
+            return False
         for call, start in self._queued.items():
             if call.ticket.key == key:
                 call.starts_afresh, call.is_stopped = True, not restart
@@ -443,7 +462,7 @@ class Dispatcher:
             if child.interruption is NoOutcome.RESTART:
                 return False
             if child.is_live and child.call.state < CallState.COMMITTING:
-                self._interrupt(child, NoOutcome.RESTART if restart else AgentFailed(_STOPPED))
+                self._interrupt(child, NoOutcome.RESTART if restart else _Stopped())
                 self._run.questions.withdraw_those_of(child.call.seq)
             return True
         # The replay may not have come to the call yet.
@@ -451,7 +470,7 @@ class Dispatcher:
 
     def put_aside_those_between_turns(self) -> None:
         """In a drain. A child that has stepped aside may hold a model's slot, which one that must finish needs."""
-        for child in self._children:
+        for child in list(self._children):
             if child.has_stepped_aside and child.call.state < CallState.COMMITTING:
                 self._interrupt(child, NoOutcome.PUT_ASIDE)
 

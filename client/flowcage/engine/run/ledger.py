@@ -31,7 +31,8 @@ class Ledger:
         self._usages: dict[Meter, Usage] = {}
         self.cost = math.fsum(charge.cost for charge in self._past)
         """What counts against `max_cost`: what was spent, what was lost, and what is reserved."""
-        self.output_tokens = Spend.of(self._past).total.output_tokens
+        counted = history.progress.charges if setup.spec.reuse.has_own_budget else self._past
+        self.output_tokens = Spend.of(counted).total.output_tokens
         """What counts against `budget`."""
         self.in_flight: dict[int, Charge] = {}
         """By position."""

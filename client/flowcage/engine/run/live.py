@@ -34,6 +34,7 @@ from flowcage.seam.events import (
     ContinuedEvent,
     CountsEvent,
     EndEvent,
+    Event,
     StartEvent,
     SuspendedEvent,
     WorktreeEvent,
@@ -96,6 +97,9 @@ class LiveRun:
         self._setup = setup
         self._session = session
         self._loop = asyncio.get_running_loop()
+        self._context = copy_context()
+        self._told: RunSummary | None = None
+        """The summary in its last event."""
         self._working = anyio.CancelScope()
         self._ending: Ending | Suspension = _cancelled("its event loop was shut down")
         self._changes: Changes | None = None
@@ -147,8 +151,12 @@ class LiveRun:
 
     def cancel(self, reason: str | None = None) -> None:
         if self.state < RunState.SUSPENDING:
-            self._end(_cancelled(reason))
+            ending = _cancelled(reason)
+            self._end(ending)
             self.journal.note_cancel(reason or "")
+            if not self.journal.can_suspend and self._workspace is None:
+                # With nothing to wait for, listeners have heard the end by the time that this returns.
+                self._context.copy().run(self._settle_at_once, ending)
 
     def drain(self, seconds: float) -> None:
         """Start no more children or requests, give what is running this long, and leave the run to the next worker."""
@@ -173,13 +181,17 @@ class LiveRun:
             if isinstance(self._ending, Suspension):
                 await self._suspend(self._ending, children, deadline)
             else:
-                await self._settle(self._ending, children, deadline)
+                if self.state is not RunState.DONE:
+                    await self._settle(self._ending, children, deadline)
+                await self._add_late_reports(self._ending, children, deadline)
             await self._release_resources()
 
     async def _open_provider(self) -> None:
         """Not inside `_working`, since the provider's context outlasts that scope and may hold scopes of its own."""
         if self.state is not RunState.PREPARED:
             return
+        if self._deadline is not None:
+            self._clocks.append(Countdown(max(0, self._deadline - self._setup.clock.now()), self._time_out))
         try:
             async with asyncio.timeout(None) as self._opening:
                 for_run = self._setup.default_provider.for_run()
@@ -196,8 +208,6 @@ class LiveRun:
             return
         self.state = RunState.RUNNING
         setup, plan, history = self._setup, self._setup.spec.plan, self._setup.journal.history
-        if self._deadline is not None:
-            self._clocks.append(Countdown(max(0, self._deadline - setup.clock.now()), self._time_out))
         self._clocks.append(asyncio.create_task(self._fail_when_stuck()))
         if self.journal.can_suspend:
             self._clocks.append(asyncio.create_task(self._suspend_when_idle()))
@@ -241,7 +251,7 @@ class LiveRun:
     async def _completed(self, completed: m.Completed) -> Ending:
         text = completed.value_json
         if len(text) > LONG_TEXT:
-            # Parsing needs the memory that the children's prompts and the unwritten rows take.
+            # Parsing needs the memory of the unwritten rows, and of the children that `Requests` has just stopped.
             await self._wait_for(self._dispatcher.abandoned_tasks(), self._loop.time() + _MOMENT_SECONDS)
             await self.journal.settle()
         try:
@@ -325,10 +335,9 @@ class LiveRun:
         await self._wait_for([self._session.removed], deadline)
 
     async def _settle(self, ending: Ending, children: list[asyncio.Task[None]], deadline: float) -> None:
-        """Store the ending, give up the lease, and only then tell anybody. What comes later amends the result."""
+        """Store the ending, give up the lease, and only then tell anybody."""
         journal, grace = self.journal, self._setup.grace_seconds
-        for key, fields in self._events.tally.cancellations(self._ledger.spent_before):
-            self._events.emit(AgentEndEvent, fields, key)
+        self._end_open_children()
         if self.journal.history.is_continued and not ending.by_the_script:
             # The replay may not have come as far as the attempt had.
             with suppress(WorkflowError), anyio.move_on_after(grace):
@@ -338,10 +347,8 @@ class LiveRun:
             await self._wait_for(children, deadline)
             await self._workspace.finish()
             self._changes = await self._workspace.changes()
-        self._warn_of_waste(ending)
 
-        summary = self._summary(ending)
-        last_event = self._events.record_last(EndEvent, dict(summary))
+        summary, last_event = self._sum_up(ending)
         is_written = await journal.finish(summary, ending.value_json, grace)
         # A result that could not be stored is still the caller's.
         if journal.failure is not None and journal.failure.code != ending.code:
@@ -351,12 +358,21 @@ class LiveRun:
         self._events.listeners.emit(last_event)
         self._set_result(ending)
 
+    def _settle_at_once(self, ending: Ending) -> None:
+        self._dispatcher.abandoned_tasks()
+        self._end_open_children()
+        _, last_event = self._sum_up(ending)
+        self._events.listeners.emit(last_event)
+        self._set_result(ending)
+
+    async def _add_late_reports(self, ending: Ending, children: list[asyncio.Task[None]], deadline: float) -> None:
+        """Children may report usage, warnings and worktrees while they are disposed."""
         # If the script ended by itself nothing is running in its sandbox, so nobody need wait for the removal.
         await self._wait_for(children if ending.by_the_script else [*children, self._session.removed], deadline)
         self._leave_behind(children)
-        if children and self._summary(ending) != summary:
+        if children and self._summary(ending) != self._told:
             self._set_result(ending)
-            await journal.amend(self._summary(ending), grace)
+            await self.journal.amend(self._summary(ending), self._setup.grace_seconds)
 
     async def _release_resources(self) -> None:
         try:
@@ -376,12 +392,19 @@ class LiveRun:
             if task.cancel():
                 _log.warning("a child of run %s outlived dispose_grace_ms", self.id)
 
-    def _warn_of_waste(self, ending: Ending) -> None:
+    def _end_open_children(self) -> None:
+        for key, fields in self._events.tally.cancellations(self._ledger.spent_before):
+            self._events.emit(AgentEndEvent, fields, key)
+
+    def _sum_up(self, ending: Ending) -> tuple[RunSummary, Event]:
+        """Gives the summary, and the last event, which is journalled but not yet told to the listeners."""
         unused, new_calls = self._replayer.unused_replies(), self._dispatcher.new_calls
         if warning := warnings.unused_replies(unused, new_calls, script_ended=ending.by_the_script):
             self._events.warn(warning)
         for warning in self._ledger.overshoots():
             self._events.warn(warning)
+        self._told = self._summary(ending)
+        return self._told, self._events.record_last(EndEvent, dict(self._told))
 
     def _summary(self, ending: Ending) -> RunSummary:
         self._events.tally.apply(CountsEvent, self._requests.counts)

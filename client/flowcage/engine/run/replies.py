@@ -47,7 +47,9 @@ async def check_reply(call: Call, reply: AgentReply, limits: Limits) -> str:
     return text
 
 
-def classify_error(call: Call, raised: BaseException, *, raw_text_length: int, is_a_tenants: bool) -> FailedCall:
+def classify_error(
+    call: Call, raised: BaseException, *, started: bool, raw_text_length: int, is_a_tenants: bool
+) -> FailedCall:
     """A child that failed gives `null`. Any other error is thrown in the script."""
     if isinstance(raised, AgentFailed):
         raw_text = raised.raw_text and clip(raised.raw_text, max(_TEXT_KEPT, raw_text_length))
@@ -55,7 +57,6 @@ def classify_error(call: Call, raised: BaseException, *, raw_text_length: int, i
         return FailedCall(
             ChildFailure(seq=call.seq, label=call.label, kind=raised.kind, reason=reason, raw_text=raw_text)
         )
-    started = call.child_id is not None
     code = ErrorCode.AGENT_RESULT if started else ErrorCode.AGENT_START
     limit = None
     if isinstance(raised, WorkflowError) and raised.code in _KEEPS_ITS_CODE:

@@ -4,10 +4,11 @@ import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from flowcage.seam.spending import Spend
+from flowcage.seam.results import RunSummary
+from flowcage.seam.spending import Spend, Usage
 from flowcage.seam.text import well_formed
 from flowcage.store.base import Connection, Row, insert
-from flowcage.store.events import EVENTS, read_summaries
+from flowcage.store.events import EVENTS, read_summaries, read_tally
 from flowcage.store.log import write_entries
 from flowcage.store.records import to_json
 from flowcage.store.schema import create_tables
@@ -59,25 +60,37 @@ def to_format_3(connection: Connection) -> None:
     connection.execute(
         "INSERT INTO commands (run_id, id, time, kind, data) SELECT run_id, id, time, kind, data FROM old_commands"
     )
-    for scope, cost in list(connection.execute("SELECT scope, cost FROM old_scopes")):
-        if scope.startswith("copied "):
-            insert(connection, "copied_costs (receipt)", [(scope,)])
-        else:
-            add_to_scope(connection, _scope_name(scope), cost)
+    costs = dict(connection.execute("SELECT scope, cost FROM old_scopes"))
+    receipts = [(name,) for name in costs if name.startswith("copied ")]
+    insert(connection, "copied_costs (receipt)", receipts)
+    scopes = {scope for (scope,) in connection.execute("SELECT scope FROM old_runs WHERE scope IS NOT NULL")}
+    names = _scope_names(scopes | {scope for scope in costs if not scope.startswith("copied ")})
+    for scope in costs.keys() & names.keys():
+        add_to_scope(connection, names[scope], costs[scope])
     columns = "id, created_at, seed, attempt, started_at, status, epoch, due_at, paused, crashes, progress, submit_key"
     for *row, scope, base in list(connection.execute(f"SELECT {columns}, scope, base FROM old_runs")):
-        insert(connection, f"runs ({columns}, scope)", [(*row, scope and _scope_name(scope))])
+        insert(connection, f"runs ({columns}, scope)", [(*row, names.get(scope))])
         _migrate_run(connection, row[0], base)
 
     for name in _OLD_TABLES:
         connection.execute(f"DROP TABLE old_{name}")
 
 
-def _scope_name(scope_json: str) -> str:
-    """Format 2 took any JSON for a scope. What cannot be a name keeps its JSON as one."""
-    scope = json.loads(scope_json)
-    is_name = isinstance(scope, str) and scope and "\0" not in scope and well_formed(scope) == scope
-    return str(scope) if is_name else scope_json
+def _scope_names(scopes_json: set[str]) -> dict[str, str]:
+    """Format 2 took any JSON for a scope. What is not a usable string is named by its JSON, and no two become one."""
+    names = {}
+    for text in scopes_json:
+        scope = json.loads(text)
+        if isinstance(scope, str) and scope and "\0" not in scope and well_formed(scope) == scope:
+            names[text] = scope
+    taken = set(names.values())
+    for text in sorted(scopes_json - names.keys()):
+        name = text
+        while name in taken:
+            name = f"json:{name}"
+        names[text] = name
+        taken.add(name)
+    return names
 
 
 def _migrate_run(connection: Connection, run_id: str, base: str | None) -> None:
@@ -85,13 +98,16 @@ def _migrate_run(connection: Connection, run_id: str, base: str | None) -> None:
         return list(connection.execute(f"SELECT {columns} FROM old_{table} WHERE run_id = ?", (run_id,)))
 
     started: dict[int, float] = {}
-    kept = "run_id, attempt, started_at, ended_at, reuse, meta, summary, plan, value"
-    for attempt, started_at, origin in select("attempt, started_at, origin", "attempts"):
+    kept = "run_id, attempt, started_at, ended_at, meta, summary, plan, value"
+    for attempt, started_at, origin, reuse_json in select("attempt, started_at, origin, reuse", "attempts"):
         started[attempt] = started_at
         notes, launch = _split_origin(json.loads(origin))
-        copy = f"""INSERT INTO attempts (origin, launch, {kept})
-            SELECT ?, ?, {kept} FROM old_attempts WHERE run_id = ? AND attempt = ?"""
-        connection.execute(copy, (json.dumps(notes).encode(), json.dumps(launch).encode(), run_id, attempt))
+        reuse = json.loads(reuse_json or "{}")
+        # An attempt that is under way keeps the budget that it began with.
+        reuse["has_own_budget"] = not reuse.get("keep_spent")
+        copy = f"""INSERT INTO attempts (origin, launch, reuse, {kept})
+            SELECT ?, ?, ?, {kept} FROM old_attempts WHERE run_id = ? AND attempt = ?"""
+        connection.execute(copy, (*(json.dumps(each).encode() for each in (notes, launch, reuse)), run_id, attempt))
 
     for *row, data, answer in select("run_id, id, attempt, asked_at, expires_at, expired, data, answer", "questions"):
         into = "questions (run_id, id, attempt, asked_at, expires_at, expired, seq, data, answer)"
@@ -104,27 +120,47 @@ def _migrate_run(connection: Connection, run_id: str, base: str | None) -> None:
         key = json.loads(usage).get("call", "") if usage else ""
         charges.append((run_id, *place, key, float(cost), in_flight, model, usage))
     insert(connection, SPEND, charges)
-    _add_total_usage(connection, run_id)
 
     entries = sorted(_old_entries(connection, run_id, max(started)), key=lambda entry: entry[:2])
     commands = {entry.key for entry in entries if isinstance(entry.data, dict) and entry.data.get("kind") == "command"}
     _copy_events(connection, run_id, commands)
     _write_log(connection, run_id, base, entries, started)
-
-
-def _add_total_usage(connection: Connection, run_id: str) -> None:
-    """The summaries that format 1 stored have only the usage of their own attempts."""
     for attempt, summary in read_summaries(connection, run_id).items():
-        if "total_usage" not in summary.model_fields_set:
-            charged = Spend.of(read_charges(connection, "run_id = ? AND attempt < ?", (run_id, attempt))).total
-            total = charged + summary.usage
-            whole = summary.model_copy(update={"total_usage": total, "usage_by_model": {"": total}})
-            update = "UPDATE attempts SET summary = ? WHERE run_id = ? AND attempt = ?"
-            connection.execute(update, (to_json(whole), run_id, attempt))
+        _update_summary(connection, run_id, attempt, summary, has_commands=bool(commands))
+
+
+def _update_summary(
+    connection: Connection, run_id: str, attempt: int, summary: RunSummary, *, has_commands: bool
+) -> None:
+    """Fills in the fields that earlier releases did not store, in the summary and in its `end` event."""
+    changes: dict[str, Any] = {}
+    if "total_usage" not in summary.model_fields_set:
+        earlier = Spend.of(read_charges(connection, "run_id = ? AND attempt < ?", (run_id, attempt))).total
+        changes |= {"total_usage": earlier + summary.usage, "usage_by_model": {"": earlier + summary.usage}}
+    if summary.failures and "recovered" not in summary.model_fields_set:
+        query = """SELECT DISTINCT events.seq FROM events JOIN old_outcomes AS old
+            ON old.run_id = events.run_id AND old.key = call_key AND old.attempt <= events.attempt
+            WHERE events.run_id = ? AND events.attempt = ? AND failure IS NOT NULL AND reusable = 1"""
+        made_good = {seq for (seq,) in connection.execute(query, (run_id, attempt))}
+        changes["recovered"] = tuple(failure.seq for failure in summary.failures if failure.seq in made_good)
+    if has_commands:
+        counted = read_tally(connection, run_id, attempt).summary(Usage(), Spend(), stop_reason=summary.stop_reason)
+        for count in ("started", "ran", "reused"):
+            commands = getattr(counted, f"commands_{count}")
+            changes |= {
+                f"commands_{count}": commands,
+                f"agents_{count}": getattr(summary, f"agents_{count}") - commands,
+            }
+    if changes:
+        values = to_json(summary.model_copy(update=changes)), run_id, attempt
+        connection.execute("UPDATE attempts SET summary = ? WHERE run_id = ? AND attempt = ?", values)
+        update = "UPDATE events SET data = ? WHERE run_id = ? AND attempt = ? AND type = 'workflow/end'"
+        connection.execute(update, values)
 
 
 def _split_origin(origin: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The user's notes, and the launch. Only flowcage's own commands stored a `directory` beside `flags` or `dsh`."""
+    origin.pop("scope", None)
     launch: dict[str, Any] = {}
     if isinstance(origin.get("directory"), str) and isinstance(origin.get("flags"), dict):
         launch = {"launcher": "cli", "directory": origin.pop("directory"), "settings": origin.pop("flags")}
@@ -191,7 +227,7 @@ def _old_entries(connection: Connection, run_id: str, last_attempt: int) -> Iter
         yield _OldEntry(attempt, _LAST, "refusal", "", {"request": request})
     for (number,) in sorted(map(tuple, select("position", "snapshots"))):
         snapshot = _Fetch("SELECT data FROM old_snapshots WHERE run_id = ? AND position = ?", (run_id, number))
-        yield _OldEntry(last_attempt, _LAST, "tree", "", {"owners": []}, snapshot)
+        yield _OldEntry(last_attempt, _LAST, "tree", "", {"owners": None}, snapshot)
 
 
 def _write_log(
