@@ -23,7 +23,7 @@ from flowcage import DockerSandbox, Engine, RunStore
 from flowcage.seam.meta import Meta
 from flowcage.seam.results import RunSummary
 from flowcage.seam.spec import Plan
-from flowcage.store.lease import Commit, Ending, Lease, RecentCommits, commit_all
+from flowcage.store.lease import Commit, EndRecord, Lease, RecentCommits, commit_all
 
 SCHEMA, HOSTS, STARTS = "flowcage_benchmark", 3, 300
 
@@ -58,7 +58,7 @@ async def run_once(store: str, script: str) -> None:
 def start_and_end_runs(store_url: str) -> tuple[float, float]:
     """All that the store does for a submitted run with no calls, without its sandbox."""
     store, meta = RunStore(store_url), Meta.model_validate(work.META)
-    ending = Ending(RunSummary(stop_reason="completed"), b"1")
+    ending = EndRecord(RunSummary(stop_reason="completed"), b"1")
     database, recent = store.database, RecentCommits()
     began = time.time()
     for _ in range(STARTS):

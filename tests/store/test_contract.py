@@ -10,7 +10,7 @@ from flowcage import RunStore, WorkflowError
 from flowcage.seam import log
 from flowcage.seam.results import RunSummary
 from flowcage.seam.spec import Plan
-from flowcage.store.lease import Commit, Ending, commit_all
+from flowcage.store.lease import Commit, EndRecord, commit_all
 from flowcage.store.log import entry_row, read_body
 from tests.support.bench import meddle, refused
 from tests.support.postgres import running_pooler
@@ -45,7 +45,7 @@ def answered(lease, seq=1, reply="r", ending=None):
         (log.Delivered(0), key, None),
         first=first,
     )
-    commit.ending = ending and Ending(RunSummary(stop_reason=ending), b"7")
+    commit.ending = ending and EndRecord(RunSummary(stop_reason=ending), b"7")
     return commit
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from flowcage.seam.agents import AgentFailed, AgentReply, AgentRequest, FailureKind
-from flowcage.seam.providers import Child
+from flowcage.seam.providers import StartedChild
 
 Message = dict[str, Any]
 _FAILURES: dict[str, FailureKind] = {"max-tokens": "token_limit", "refusal": "refusal"}
@@ -60,7 +60,7 @@ class Peer:
             await self._writer.wait_closed()
 
     @asynccontextmanager
-    async def open(self, request: AgentRequest) -> AsyncIterator[Child]:
+    async def open(self, request: AgentRequest) -> AsyncIterator[StartedChild]:
         number = next(self._numbers)
         inbox = self._inboxes[number] = asyncio.Queue()
         wanted = {name: getattr(request, name) for name in ("prompt", "label", "schema", "provider", "model")}

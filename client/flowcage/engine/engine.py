@@ -263,7 +263,7 @@ class Engine:
         if worker.working:
             raise invalid("this engine is already working")
         self._require_store().database.lease_seconds = lease_seconds
-        worker.drain_seconds, worker.keep_days, worker.chooses = drain_seconds, keep_days, True
+        worker.drain_seconds, worker.keep_days, worker.takes_from_queue = drain_seconds, keep_days, True
         return worker
 
     def _new_handle(self, run_id: str, meta: Meta, parent: Any) -> Run:

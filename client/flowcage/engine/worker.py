@@ -35,7 +35,7 @@ _ORPHAN_SECONDS = 1.0
 _TIDY_SECONDS = 600.0
 _REMOVED_AT_ONCE = 100
 # A scope's settings may change, so a run that needed others is looked at again after this long.
-_FOREIGN_SECONDS = 60.0
+_NOT_OURS_SECONDS = 60.0
 # Reading a long queue may take at most this share of the time.
 _READING_SHARE = 0.1
 # From this many crashes on, a run may be their cause. Such runs go one at a time, so that the others get through.
@@ -49,7 +49,7 @@ class Worker:
     """An engine with a store has one. In `async with` it also serves the store's queue, and leaving drains it."""
 
     def __init__(self, starter: Starter, store: RunStore, capacity: int, clock: Clock) -> None:
-        self.chooses = True
+        self.takes_from_queue = True
         """False where another scheduler names the runs, through `serve_one`."""
         self.drain_seconds: float = 25
         self.keep_days: float | None = None
@@ -64,7 +64,7 @@ class Worker:
         self._context = copy_context()
         self._nudged = asyncio.Event()
         self._watching: asyncio.Task[None] | None = None
-        self._housekeeping: asyncio.Task[None] | None = None
+        self._maintenance: asyncio.Task[None] | None = None
         self._takes_runs = False
 
         self._waking: dict[str, asyncio.Task[None]] = {}
@@ -75,7 +75,7 @@ class Worker:
         self._waiting: dict[str | None, deque[Due]] = {}
         """The queue as it was last read, by scope."""
         self._fresh_until = 0.0
-        self._foreign: dict[str, float] = {}
+        self._not_ours: dict[str, float] = {}
         """The runs that need another engine's settings, each with the time until which it is passed over."""
         self._shares: dict[str | None, float] = {}
         self._turns = count(1)
@@ -85,7 +85,7 @@ class Worker:
         # So that a store that cannot be used is an error now, and not a line in the log.
         await run_sync(self._store.database.prepare)
         self._context, self._takes_runs = copy_context(), True
-        self._housekeeping = asyncio.create_task(self._keep_house())
+        self._maintenance = asyncio.create_task(self._maintain_store())
         self._nudge()
         return self
 
@@ -95,12 +95,12 @@ class Worker:
 
     @property
     def working(self) -> bool:
-        return self._housekeeping is not None and not self._housekeeping.done()
+        return self._maintenance is not None and not self._maintenance.done()
 
     async def drain(self) -> None:
         """No child starts, those in flight may commit, and the queue's runs are left for the next worker."""
         self._takes_runs = False
-        stopping = [task for task in (self._housekeeping, *self._starting.values()) if task]
+        stopping = [task for task in (self._maintenance, *self._starting.values()) if task]
         for task in stopping:
             task.cancel()
         # Before we yield, so that no child starts meanwhile.
@@ -127,7 +127,7 @@ class Worker:
         """Serve a run until it ends or is suspended, if it is due and may start now. Cancelling the call drains it."""
         running = await run_sync(self._queue.running)
         due = await run_sync(self._queue.find, run_id)
-        if due is None or self._first_free(deque([due])) is None or not self._takes_runs:
+        if due is None or self._pop_startable(deque([due])) is None or not self._takes_runs:
             return
         starting = self._start(due, running[due.scope] + sum(one.scope == due.scope for one in self._starting))
         try:
@@ -248,7 +248,7 @@ class Worker:
 
     @property
     def _free(self) -> int:
-        is_choosing = self._takes_runs and self.chooses
+        is_choosing = self._takes_runs and self.takes_from_queue
         return self._capacity - len(self._starter.runs) - len(self._starting) if is_choosing else 0
 
     async def _serve_queue(self) -> None:
@@ -266,7 +266,7 @@ class Worker:
             self._last_turn[scope] = next(self._turns)
             # Until its share is known, a scope starts one run at a time. So a slow look-up holds up nobody else.
             has_room = running[scope] < self._shares[scope] if scope in self._shares else not starting[scope]
-            due = self._first_free(self._waiting[scope]) if has_room else None
+            due = self._pop_startable(self._waiting[scope]) if has_room else None
             if due is None:
                 scopes.remove(scope)
                 continue
@@ -278,23 +278,25 @@ class Worker:
         began = anyio.current_time()
         if began < self._fresh_until and all(self._waiting.values()):
             return
-        due = await run_sync(self._queue.due, 2 * self._capacity + len(self._foreign))
+        due = await run_sync(self._queue.due, 2 * self._capacity + len(self._not_ours))
         if len(due) > self._capacity:
             self._fresh_until = began + min(self._store.poll_seconds, (anyio.current_time() - began) / _READING_SHARE)
-        self._foreign = {run_id: until for run_id, until in self._foreign.items() if until + _FOREIGN_SECONDS > began}
+        self._not_ours = {
+            run_id: until for run_id, until in self._not_ours.items() if until + _NOT_OURS_SECONDS > began
+        }
         self._waiting = {}
         for one in due:
-            if self._foreign.get(one.run_id, 0) <= began:
+            if self._not_ours.get(one.run_id, 0) <= began:
                 self._waiting.setdefault(one.scope, deque()).append(one)
         self._shares = {name: share for name, share in self._shares.items() if name in self._waiting}
         self._last_turn = {name: turn for name, turn in self._last_turn.items() if name in self._waiting}
 
-    def _first_free(self, line: deque[Due]) -> Due | None:
+    def _pop_startable(self, queue: deque[Due]) -> Due | None:
         ours = [*self._starting, *self._serving.values()]
         taken = {due.run_id for due in ours}
         has_suspect = any(due.crashes >= _SUSPECT_CRASHES for due in ours)
-        while line:
-            due = line.popleft()
+        while queue:
+            due = queue.popleft()
             must_wait = has_suspect and due.crashes >= _SUSPECT_CRASHES
             if not (due.run_id in taken or due.run_id in self.handles or must_wait):
                 return due
@@ -318,18 +320,18 @@ class Worker:
             if others < share:
                 run = await self._take_up(due.run_id, None, for_a_caller=False)
         except NotOurs as error:
-            if due.run_id not in self._foreign:
+            if due.run_id not in self._not_ours:
                 _log.warning("run %s is left for another process: %s", due.run_id, error, extra={"run_id": due.run_id})
-            self._foreign[due.run_id] = anyio.current_time() + _FOREIGN_SECONDS
+            self._not_ours[due.run_id] = anyio.current_time() + _NOT_OURS_SECONDS
             self._nudged.set()
         finally:
             del self._starting[due]
         if run is not None:
             self._serving[run] = due
-            run.task.add_done_callback(lambda _: self._free_place(run))
+            run.task.add_done_callback(lambda _: self._on_run_done(run))
             run.announce_start()
 
-    def _free_place(self, run: LiveRun) -> None:
+    def _on_run_done(self, run: LiveRun) -> None:
         del self._serving[run]
         self._nudged.set()
 
@@ -337,7 +339,7 @@ class Worker:
         for run in self._serving:
             run.drain(self.drain_seconds)
 
-    async def _keep_house(self) -> None:
+    async def _maintain_store(self) -> None:
         """Puts the runs of dead processes back into the queue, and removes old runs."""
         next_look = next_tidy = 0.0
         async for _ in self._store.watch():

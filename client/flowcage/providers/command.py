@@ -34,7 +34,7 @@ from flowcage.seam.agents import AgentFailed, AgentReply, AgentRequest, FailureK
 from flowcage.seam.errors import WorkflowError, invalid, misconfigured
 from flowcage.seam.keys import Redactor
 from flowcage.seam.limits import MIB
-from flowcage.seam.providers import Child, Provider
+from flowcage.seam.providers import Provider, StartedChild
 from flowcage.seam.settings import takes_settings
 from flowcage.seam.text import clip, one_line, well_formed
 
@@ -108,7 +108,7 @@ class CommandProvider(Provider):
         return request, agent_type
 
     @asynccontextmanager
-    async def open(self, request: AgentRequest) -> AsyncIterator[Child]:
+    async def open(self, request: AgentRequest) -> AsyncIterator[StartedChild]:
         request, agent_type = self._apply_agent_type(request)
         variables = _variables(request, agent_type)
         async with enter_place(request, self._cwd) as place:

@@ -208,7 +208,7 @@ class Journal:
         """Whether so much is waiting to be written that the script should not be heard until it is."""
         return False
 
-    async def settle(self) -> None:
+    async def wait_until_written(self) -> None:
         """Wait until all that was added is committed, or has failed."""
 
     async def flush(self) -> None:

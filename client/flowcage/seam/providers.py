@@ -9,7 +9,7 @@ from flowcage.seam.agents import AgentReply, AgentRequest
 from flowcage.seam.errors import invalid
 
 
-class Child(Protocol):
+class StartedChild(Protocol):
     """A started child."""
 
     @property
@@ -39,7 +39,7 @@ class Provider:
     async def __call__(self, request: AgentRequest) -> AgentReply:
         raise NotImplementedError(f"{type(self).__name__} must override __call__ or open")
 
-    def open(self, request: AgentRequest) -> AbstractAsyncContextManager[Child]:
+    def open(self, request: AgentRequest) -> AbstractAsyncContextManager[StartedChild]:
         """Entering starts a child. Leaving disposes it, however it ended."""
         return SingleReply(self, request)
 
@@ -62,7 +62,7 @@ class Provider:
 
 
 class _HasOpen(Protocol):
-    def open(self, request: AgentRequest) -> AbstractAsyncContextManager[Child]: ...
+    def open(self, request: AgentRequest) -> AbstractAsyncContextManager[StartedChild]: ...
 
 
 ProviderLike = Provider | Callable[[AgentRequest], Awaitable[AgentReply]] | _HasOpen

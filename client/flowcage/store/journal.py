@@ -21,7 +21,7 @@ from flowcage.seam.tally import Fields, Tally
 from flowcage.seam.turns import Turn
 from flowcage.store import events, log
 from flowcage.store.base import Connection, RunLock
-from flowcage.store.lease import Commit, Ending, Lease, StoredAttempt, Suspension
+from flowcage.store.lease import Commit, EndRecord, Lease, StoredAttempt, SuspensionRecord
 from flowcage.store.records import plain_json
 from flowcage.store.spend import charge_row
 from flowcage.store.writer import Batch, Writer
@@ -252,14 +252,14 @@ class StoredJournal(Journal):
         commit = self._last_batch.commits[self.lease]
         return len(commit.entries) + len(commit.events) > _MOST_UNWRITTEN_ROWS
 
-    async def settle(self) -> None:
+    async def wait_until_written(self) -> None:
         if batch := self._last_batch:
             self._writer.hurry(batch)
             await batch.done.wait()
             self._unwritten_bytes = 0
 
     async def flush(self) -> None:
-        await self.settle()
+        await self.wait_until_written()
         if self.failure is not None:
             raise self.failure
 
@@ -296,7 +296,7 @@ class StoredJournal(Journal):
         return None if answer is None else answer.decode()
 
     async def take_from_scope(self, ceiling: float, position: int, charge: Charge, least: float) -> float | None:
-        await self.settle()
+        await self.wait_until_written()
         taking = asyncio.ensure_future(self._call(self.lease.take_from_scope, ceiling, position, charge, least))
         try:
             return await asyncio.shield(taking)
@@ -309,7 +309,7 @@ class StoredJournal(Journal):
             raise
 
     async def settled_in_scope(self) -> float:
-        await self.settle()
+        await self.wait_until_written()
         return await self._call(self.lease.settled_in_scope)
 
     async def _read(self, work: Callable[[Connection], T]) -> T:
@@ -325,7 +325,7 @@ class StoredJournal(Journal):
     # The end of the attempt.
 
     async def finish(self, summary: RunSummary, value_json: bytes, seconds: float) -> bool:
-        await asyncio.wait([self._end_with(Ending(summary, value_json))], timeout=seconds)
+        await asyncio.wait([self._end_with(EndRecord(summary, value_json))], timeout=seconds)
         return self._last_batch is None or self._last_batch.done.is_set()
 
     async def amend(self, summary: RunSummary, seconds: float) -> None:
@@ -334,11 +334,11 @@ class StoredJournal(Journal):
 
     async def suspend(self, due_at: float | None, *, queued: bool) -> None:
         if self.lease.lost is None:
-            await self._end_with(Suspension("queued" if queued else "suspended", due_at))
+            await self._end_with(SuspensionRecord("queued" if queued else "suspended", due_at))
             return
         if self.lease.has_gap:
             # So that the lease has all the charges that it is to restore.
-            await self.settle()
+            await self.wait_until_written()
         self.abandon()
 
     def abandon(self) -> None:
@@ -353,9 +353,9 @@ class StoredJournal(Journal):
     def last_stored_event(self) -> int:
         return self.lease.last_stored_event
 
-    def _end_with(self, ending: Ending | Suspension) -> asyncio.Task[None]:
+    def _end_with(self, ending: EndRecord | SuspensionRecord) -> asyncio.Task[None]:
         async def release_when_written() -> None:
-            await self.settle()
+            await self.wait_until_written()
             await self._writer.send(self._release)
 
         self._stop_listening()

@@ -34,12 +34,12 @@ _ROW_OVERHEAD_BYTES = 300
 _log = logging.getLogger("flowcage")
 
 
-class Ending(NamedTuple):
+class EndRecord(NamedTuple):
     summary: RunSummary
     value_json: bytes
 
 
-class Suspension(NamedTuple):
+class SuspensionRecord(NamedTuple):
     status: str
     due_at: float | None
 
@@ -59,7 +59,7 @@ class Commit:
     """By the question's id: the answer that the run heard, or `None` for one that expired or was withdrawn."""
     obeyed: list[str] = field(default_factory=list)
     """The ids of commands."""
-    ending: Ending | Suspension | None = None
+    ending: EndRecord | SuspensionRecord | None = None
     must_flush: bool = False
     """Whoever waits for this commit needs it on the disk."""
 
@@ -332,7 +332,7 @@ class Lease:
             connection.execute(update, (answer, int(answer is None), run_id, name))
         for command in commit.obeyed:
             connection.execute("DELETE FROM commands WHERE run_id = ? AND id = ?", (run_id, command))
-        if isinstance(commit.ending, Ending):
+        if isinstance(commit.ending, EndRecord):
             end_attempt(connection, run_id, self.attempt, *commit.ending, self._now())
         elif commit.ending is not None:
             # An answer may have come that we have not seen.

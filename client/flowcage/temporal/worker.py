@@ -42,7 +42,7 @@ def as_worker(
     @asynccontextmanager
     async def working() -> AsyncIterator[None]:
         activities.worker = engine.work(drain_seconds=drain_seconds, lease_seconds=lease_seconds, keep_days=keep_days)
-        activities.worker.chooses = False
+        activities.worker.takes_from_queue = False
         async with activities.worker:
             watching = asyncio.create_task(signals.watch())
             try:

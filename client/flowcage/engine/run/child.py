@@ -16,7 +16,7 @@ from flowcage.engine.countdown import Countdown
 from flowcage.engine.run.calls import Call, CallState
 from flowcage.engine.run.events import Events
 from flowcage.engine.run.ledger import Ledger
-from flowcage.engine.run.meter import ChildMeter, Waits
+from flowcage.engine.run.meter import ChildMeter, ChildStatus
 from flowcage.engine.run.questions import Questions
 from flowcage.engine.run.setup import Setup
 from flowcage.engine.run.slots import SlotQueue
@@ -63,7 +63,7 @@ class RunParts:
     stop_run: Callable[[WorkflowError], None]
 
 
-class Child(Waits, Transcript):
+class Child(ChildStatus, Transcript):
     """It is the `report` and the `transcript` of its request.
 
     What a provider reports counts whenever it comes: before the reply, during disposal, or after the run's end.
@@ -77,7 +77,7 @@ class Child(Waits, Transcript):
         self.meter = ChildMeter(run.ledger, call.ticket.key, call.model, self)
         self.request: AgentRequest | None = None
         self.interruption: Interruption | None = None
-        self.place: AsyncExitStack | None = None
+        self.in_workspace: AsyncExitStack | None = None
         """Its place in the workspace. Closing it commits the child's worktree."""
         self.has_started = False
         self.is_recorded = False
@@ -106,15 +106,17 @@ class Child(Waits, Transcript):
 
     # For the dispatcher.
 
-    async def open(self, on_timeout: OnTimeout) -> providers.Child:
+    async def open(self, on_timeout: OnTimeout) -> providers.StartedChild:
         """Gives the child its place in the workspace, and has the provider start it. `dispose` must follow."""
         call = self.call
         options = call.options() if call.kind == "agent" else {}
         name = f"{self._run.setup.journal.run_id}-{call.ticket.key.replace(':', '-')}"
         if self._run.workspace is not None:
-            self.place = AsyncExitStack()
+            self.in_workspace = AsyncExitStack()
             isolated = options.get("isolation") == "worktree"
-            options["workspace"] = await self._run.workspace.enter(call.ticket.key, name, self.place, isolated=isolated)
+            options["workspace"] = await self._run.workspace.enter(
+                call.ticket.key, name, self.in_workspace, isolated=isolated
+            )
         self.request = self._make_request(name, options)
         call.prompt = b""
         self._current_request = running_request.set(self.request)
@@ -137,9 +139,9 @@ class Child(Waits, Transcript):
             if self._current_request is not None:
                 # A finished task keeps its context, and would keep the prompt with it.
                 running_request.reset(self._current_request)
-            if self.place is not None:
-                self.stop_clocks()
-                await self.place.aclose()
+            if self.in_workspace is not None:
+                self.cancel_timeouts()
+                await self.in_workspace.aclose()
 
     def _make_request(self, name: str, options: dict[str, Any]) -> AgentRequest:
         call, setup = self.call, self._run.setup
@@ -203,10 +205,10 @@ class Child(Waits, Transcript):
         if not self._is_disposal_limited:
             self._is_disposal_limited = True
             self.meter.note_answer()
-            self.stop_clocks()
+            self.cancel_timeouts()
             self._countdowns.append(Countdown(self._run.setup.grace_seconds, partial(on_timeout, self)))
 
-    def stop_clocks(self) -> None:
+    def cancel_timeouts(self) -> None:
         while self._countdowns:
             self._countdowns.pop().cancel()
 
@@ -215,11 +217,11 @@ class Child(Waits, Transcript):
             self.meter.report(total)
 
     def close(self) -> None:
-        self.stop_clocks()
+        self.cancel_timeouts()
         self.meter.close()
         # These refer back to the child, and only the garbage collector frees a cycle.
         self.request = self._silence = None
-        self.meter.waits = Waits()
+        self.meter.status = ChildStatus()
 
     def _count_down(self, milliseconds: int, reason: str, on_timeout: OnTimeout) -> Countdown:
         failure = AgentFailed(f"{reason} ({milliseconds})", kind="timeout")

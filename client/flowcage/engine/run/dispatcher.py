@@ -28,7 +28,7 @@ from flowcage.seam.tally import end_fields
 from flowcage.seam.text import LONG_TEXT, well_formed
 from flowcage.wire import messages as m
 
-_NOT_THE_CHILDS = (KeyboardInterrupt, SystemExit, GeneratorExit)
+_EXITS = (KeyboardInterrupt, SystemExit, GeneratorExit)
 _LONG_ANSWER = 4096
 _LEAST_QUOTA_SECONDS = 1
 # A refused answer was paid for, and may be all that the user gets, so the first few are kept whole.
@@ -117,7 +117,7 @@ class Dispatcher:
         A timeout, a stop, a restart, a drain and the end of the run all cancel it. `child.interruption` says which.
         """
         call, workspace = child.call, self._run.workspace
-        ending: str | BaseException
+        result: str | BaseException
         try:
             # Wait until it may start.
             call.state = CallState.STARTING
@@ -133,35 +133,35 @@ class Dispatcher:
             reply = await opened.reply()
 
             # Check the reply.
-            ending = await self._accept(child, reply)
-            if child.place is not None:
-                await child.place.aclose()
+            result = await self._accept(child, reply)
+            if child.in_workspace is not None:
+                await child.in_workspace.aclose()
             child.raise_if_interrupted()
 
             # Commit it together with the files.
             call.state = CallState.COMMITTING
             if workspace is None:
-                self._log_reply(child, ending)
+                self._log_reply(child, result)
             else:
                 async with workspace.committed_with(call.ticket.key):
-                    self._log_reply(child, ending)
+                    self._log_reply(child, result)
             # A listener takes `agent-end` to mean that the reply is safe, and hears it before the next child's start.
-            if self._events.listeners.subscriptions or len(ending) > LONG_TEXT:
+            if self._events.listeners.subscriptions or len(result) > LONG_TEXT:
                 await self._journal.flush()
-        except _NOT_THE_CHILDS:
+        except _EXITS:
             raise
         except BaseException as error:
-            ending = unwrap(error)
-            if isinstance(ending, AgentFailed):
-                child.set_usage(ending.usage)
-            elif isinstance(ending, WorkflowError) and call.state is CallState.COMMITTING:
+            result = unwrap(error)
+            if isinstance(result, AgentFailed):
+                child.set_usage(result.usage)
+            elif isinstance(result, WorkflowError) and call.state is CallState.COMMITTING:
                 # A run whose journal or files cannot be kept stops.
-                self._run.stop_run(ending)
+                self._run.stop_run(result)
 
         # Record the outcome and dispose of the child. Then the script is answered and the slot is free.
         call.state = CallState.ENDED
         try:
-            self._record_end(child, child.interruption or ending)
+            self._record_end(child, child.interruption or result)
         except Exception as fault:
             # Nobody reads this task's result, and the script would wait for ever.
             logging.getLogger("flowcage").exception("run %s met a fault in flowcage itself", self._journal.run_id)
@@ -262,7 +262,7 @@ class Dispatcher:
         child.set_usage(reply.usage)
         child.raise_if_interrupted()
         # The child has answered. What remains is the host's own work, which no timeout counts.
-        child.stop_clocks()
+        child.cancel_timeouts()
         if len(reply.text) > LONG_TEXT or child.call.weight > LONG_TEXT:
             await self._long_reply.acquire()
             self._long_replier = child
@@ -277,21 +277,21 @@ class Dispatcher:
         child.outcome_position = self._journal.append(entry, call.ticket.key, reply_json)
         child.commit = self._journal.start_commit(linger=self._replayer.may_linger)
 
-    def _record_end(self, child: Child, ending: str | BaseException | NoOutcome) -> None:
+    def _record_end(self, child: Child, result: str | BaseException | NoOutcome) -> None:
         if child.is_recorded or child not in self._children:
             return
         child.is_recorded = True
-        if isinstance(ending, str):
-            self._record_reply(child, ending)
+        if isinstance(result, str):
+            self._record_reply(child, result)
             return
         child.meter.note_answer()
-        child.stop_clocks()
-        if isinstance(ending, _OverBudget):
-            child.answer = ending.refusal
-        elif ending is NoOutcome.PUT_ASIDE or self._wait_for_quota(ending):
+        child.cancel_timeouts()
+        if isinstance(result, _OverBudget):
+            child.answer = result.refusal
+        elif result is NoOutcome.PUT_ASIDE or self._wait_for_quota(result):
             self._put_aside.add(child.call.ticket.key)
-        elif isinstance(ending, BaseException):
-            self._record_failure(child, ending)
+        elif isinstance(result, BaseException):
+            self._record_failure(child, result)
 
     def _record_reply(self, child: Child, reply_json: str) -> None:
         call, child.answer = child.call, reply_json
@@ -359,14 +359,14 @@ class Dispatcher:
                 with suppress(asyncio.CancelledError):
                     await asyncio.sleep(0)
             await child.dispose(self._give_up)
-        except _NOT_THE_CHILDS:
+        except _EXITS:
             raise
         except asyncio.CancelledError:
             pass
         except BaseException as error:
             self._events.warn(f"disposing of the child for {child.call.label!r} failed: {describe(error)}")
         if self._run.workspace is not None and child in self._children:
-            child.stop_clocks()
+            child.cancel_timeouts()
             try:
                 # What a failed child left is there for the calls that follow, so a resume must find it too.
                 await self._run.workspace.commit(child.call.ticket.key)
@@ -480,7 +480,7 @@ class Dispatcher:
         self._queued.clear()
         for child in self._children:
             child.meter.note_answer()
-            child.stop_clocks()
+            child.cancel_timeouts()
             if child.is_live:
                 child.interruption = NoOutcome.RUN_OVER
                 child.task.cancel()

@@ -158,7 +158,7 @@ class Ledger:
         )
         self._stop_run(WorkflowError(ErrorCode.COST_LIMIT, message, limit="max_cost"))
 
-    def went_on(self) -> None:
+    def cancel_ceiling_timeout(self) -> None:
         if self._last_chance is not None:
             self._last_chance.cancel()
             self._last_chance = None

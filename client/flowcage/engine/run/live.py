@@ -103,7 +103,7 @@ class LiveRun:
         self._working = anyio.CancelScope()
         self._ending: Ending | Suspension = _cancelled("its event loop was shut down")
         self._changes: Changes | None = None
-        self._clocks: list[Countdown | asyncio.Task[None]] = []
+        self._watchers: list[Countdown | asyncio.Task[None]] = []
         self._provider_context = AsyncExitStack()
         self._opening: asyncio.Timeout | None = None
         self._deadline: float | None = None
@@ -132,7 +132,7 @@ class LiveRun:
         context.run(current_run.set, journal.run_id)
         run = context.run(cls, setup, session, listeners, snapshots)
         run.task = asyncio.create_task(run._live(), context=context.copy())
-        run.task.add_done_callback(run._finish_come_what_may)
+        run.task.add_done_callback(run._ensure_result)
         session.ended.add_done_callback(run._on_session_end)
         journal.on_failure = run._stop
         journal.on_command = lambda command: context.copy().run(run._obey, command)
@@ -162,7 +162,7 @@ class LiveRun:
         """Start no more children or requests, give what is running this long, and leave the run to the next worker."""
         if self.state < RunState.SUSPENDING:
             self._slots.hold("drain")
-            self._clocks.append(Countdown(seconds, lambda: self._end(Suspension("drain", 0))))
+            self._watchers.append(Countdown(seconds, lambda: self._end(Suspension("drain", 0))))
 
     async def _live(self) -> None:
         await self._open_provider()
@@ -191,7 +191,7 @@ class LiveRun:
         if self.state is not RunState.PREPARED:
             return
         if self._deadline is not None:
-            self._clocks.append(Countdown(max(0, self._deadline - self._setup.clock.now()), self._time_out))
+            self._watchers.append(Countdown(max(0, self._deadline - self._setup.clock.now()), self._time_out))
         try:
             async with asyncio.timeout(None) as self._opening:
                 for_run = self._setup.default_provider.for_run()
@@ -208,9 +208,9 @@ class LiveRun:
             return
         self.state = RunState.RUNNING
         setup, plan, history = self._setup, self._setup.spec.plan, self._setup.journal.history
-        self._clocks.append(asyncio.create_task(self._fail_when_stuck()))
+        self._watchers.append(asyncio.create_task(self._fail_when_stuck()))
         if self.journal.can_suspend:
-            self._clocks.append(asyncio.create_task(self._suspend_when_idle()))
+            self._watchers.append(asyncio.create_task(self._suspend_when_idle()))
         dialect, readings = DIALECTS[setup.checked.dialect], history.readings.pop(m.FIRST_TURN, ())
         self._session.send(m.Go(plan.args_json, dialect, setup.max_total_agents, plan.budget, history.seed, readings))
         while True:
@@ -218,9 +218,9 @@ class LiveRun:
             if last is not None:
                 break
             if self.journal.is_flooded:
-                await self.journal.settle()
+                await self.journal.wait_until_written()
             self._session.handled()
-        self._stop_clocks()
+        self._cancel_watchers()
         self._end(await self._completed(last) if isinstance(last, m.Completed) else self._failed(last))
 
     async def _suspend_when_idle(self) -> None:
@@ -253,7 +253,7 @@ class LiveRun:
         if len(text) > LONG_TEXT:
             # Parsing needs the memory of the unwritten rows, and of the children that `Requests` has just stopped.
             await self._wait_for(self._dispatcher.abandoned_tasks(), self._loop.time() + _MOMENT_SECONDS)
-            await self.journal.settle()
+            await self.journal.wait_until_written()
         try:
             value = values.decode(text, self._setup.limits, "the result")
         except ValueError:
@@ -291,7 +291,7 @@ class LiveRun:
         self._working.cancel()
         if self._opening is not None:
             self._opening.reschedule(0)
-        self._stop_clocks()
+        self._cancel_watchers()
         self._requests.close()
         self._replayer.close()
         self._dispatcher.stop()
@@ -300,10 +300,10 @@ class LiveRun:
         else:
             self._session.cancel()
 
-    def _stop_clocks(self) -> None:
-        while self._clocks:
-            self._clocks.pop().cancel()
-        self._ledger.went_on()
+    def _cancel_watchers(self) -> None:
+        while self._watchers:
+            self._watchers.pop().cancel()
+        self._ledger.cancel_ceiling_timeout()
 
     # After the end.
 
@@ -415,7 +415,7 @@ class LiveRun:
         self.state = RunState.DONE
         self.on_settled(self)
 
-    def _finish_come_what_may(self, task: asyncio.Task[None]) -> None:
+    def _ensure_result(self, task: asyncio.Task[None]) -> None:
         """Gives a result even if a closing loop cancelled `_live`, or it met a fault of ours."""
         if not task.cancelled() and task.exception():
             _log.error("run %s could not be settled in order", self.id, exc_info=task.exception())

@@ -22,7 +22,7 @@ _NOTHING_YET = CallSpend()
 _SECONDS_TO_ANSWER = 0.5
 
 
-class Waits(Reporter):
+class ChildStatus(Reporter):
     """What the meter needs of its `Child`. This base stands in for one that is closed."""
 
     @property
@@ -33,9 +33,9 @@ class Waits(Reporter):
 class ChildMeter(Meter):
     """If the child reserves its requests, they are the charges. If not, all that it reports is one charge."""
 
-    def __init__(self, ledger: Ledger, call_key: str, model: str | None, waits: Waits) -> None:
+    def __init__(self, ledger: Ledger, call_key: str, model: str | None, status: ChildStatus) -> None:
         self.has_ceiling = ledger.has_ceiling
-        self.waits = waits
+        self.status = status
         self.reported: Usage | None = None
         self.requested_model: str | None = None
         """Set by the child's first reservation."""
@@ -83,7 +83,7 @@ class ChildMeter(Meter):
         """Why the child may not start, if the budget is spent. At a ceiling this waits, and the run then stops."""
         ledger = self._ledger
         while self.has_ceiling and not ledger.budget_refusal():
-            async with self.waits.between_turns():
+            async with self.status.between_turns():
                 if reached := await ledger.reached_ceiling():
                     await ledger.wait_at_ceiling(self, reached)
                 elif ledger.first_child is not None:
@@ -175,13 +175,13 @@ class ChildMeter(Meter):
         giving_up = Countdown(grace, lambda: _lose(doubtful)) if doubtful else None
         reserved = None
         try:
-            async with self.waits.between_turns():
-                with self.waits.waiting():
+            async with self.status.between_turns():
+                with self.status.waiting():
                     while reserved is None:
                         reserved = await self._try(quote)
-                    self._ledger.went_on()
+                    self._ledger.cancel_ceiling_timeout()
                     await self._ledger.setup.journal.flush()
-                if self.waits.must_step_aside:
+                if self.status.must_step_aside:
                     reserved.settle(Usage())
         except BaseException:
             if reserved is not None:

@@ -67,7 +67,7 @@ class Replayer:
 
     async def wait_until_flowing(self) -> None:
         if self._journal.is_congested:
-            await self._journal.settle()
+            await self._journal.wait_until_written()
         if self.busy:
             await self._moved.wait()
         await self._session.wait_for_room()

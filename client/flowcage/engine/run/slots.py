@@ -68,11 +68,11 @@ class SlotQueue:
 
     def _fill(self) -> None:
         while (self._urgent or self._ordinary) and not (self._counting or self.holds):
-            line = self._urgent or self._ordinary
+            queue = self._urgent or self._ordinary
             # One call always fits, so that max_value_bytes alone decides how long a prompt may be.
-            if self.running and (self.running >= self._slots or line[0][1] > self._room):
+            if self.running and (self.running >= self._slots or queue[0][1] > self._room):
                 return
-            self._start(*line.popleft())
+            self._start(*queue.popleft())
 
     def _start(self, start: Start, weight: int) -> None:
         self.running += 1

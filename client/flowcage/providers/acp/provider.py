@@ -19,7 +19,7 @@ from flowcage.providers.process import Command, command_identity, find_command, 
 from flowcage.providers.tool_rules import refuse_unenforceable
 from flowcage.seam.agents import AgentRequest
 from flowcage.seam.errors import ErrorCode, WorkflowError, misconfigured, needs_extra
-from flowcage.seam.providers import Child, Provider
+from flowcage.seam.providers import Provider, StartedChild
 from flowcage.seam.settings import takes_settings
 from flowcage.workspace.host_worktrees import working_directory
 
@@ -94,7 +94,7 @@ class AcpProvider(Provider):
         return request, agent_type
 
     @asynccontextmanager
-    async def open(self, request: AgentRequest) -> AsyncIterator[Child]:
+    async def open(self, request: AgentRequest) -> AsyncIterator[StartedChild]:
         request, agent_type = self._apply_agent_type(request)
         async with (
             self._processes.hold(request.report.waiting),

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 from flowcage.providers.model.settings import ProviderSettings, checked_settings
 from flowcage.seam.agents import AgentRequest
 from flowcage.seam.errors import needs_extra
-from flowcage.seam.providers import Child, Provider
+from flowcage.seam.providers import Provider, StartedChild
 from flowcage.seam.settings import with_parameters_of
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ class ModelProvider(Provider):
         """Its default model, and the servers that its prompts can reach. A stored run goes on only with the same."""
         return self._factory.identity
 
-    def open(self, request: AgentRequest) -> AbstractAsyncContextManager[Child]:
+    def open(self, request: AgentRequest) -> AbstractAsyncContextManager[StartedChild]:
         """Entering refuses a model, agent type or isolation that the host has not provided for."""
         return self._factory.open(request, self._streaks)
 
