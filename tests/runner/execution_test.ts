@@ -95,7 +95,7 @@ Deno.test("an error names the limit that was passed", async () => {
   }
   const failed = { code: "BUDGET_EXCEEDED", limit: "budget" };
   const [, end] = await playing("await agent('a')").reply({ id: 1, ...failed }, "spent");
-  assert.deepEqual(end.failed, failed);
+  assert.deepEqual(end.failed, { ...failed, request: 1 });
 });
 
 Deno.test("sh() shares the ids, the phase and the cap of agent()", async () => {

@@ -243,7 +243,11 @@ class Engine:
         async def find_limits() -> Limits:
             return (await self._tenants.find(runs.store.scope)).limits or self.limits
 
-        runs.find_limits = find_limits
+        async def commit_events() -> None:
+            if self._worker is not None:
+                await self._worker.commit_now()
+
+        runs.find_limits, runs.commit_events = find_limits, commit_events
         runs.needs_scope = self._tenants.scopes is not None and runs.store.scope is not None
         return runs
 

@@ -61,6 +61,7 @@ class Worker:
         self._queue = Queue(store)
         self._capacity = capacity
         self._clock = clock
+        self._loop = asyncio.get_running_loop()
         self._context = copy_context()
         self._nudged = asyncio.Event()
         self._watching: asyncio.Task[None] | None = None
@@ -119,6 +120,10 @@ class Worker:
 
     async def close(self) -> None:
         await self._writer.close()
+
+    async def commit_now(self) -> None:
+        if asyncio.get_running_loop() is self._loop:
+            await self._writer.commit_now()
 
     def new_journal(self) -> StoredJournal:
         return StoredJournal(self._writer)

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequen
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path, PurePath
-from typing import Any, Self, Unpack, get_args
+from typing import Any, Literal, Self, Unpack, get_args
 
 import anyio
 from anyio.to_thread import run_sync
@@ -71,6 +71,8 @@ class Runs:
         opened = store if isinstance(store, RunStore) else RunStore(store)
         self.store = opened.within(scope)
         self.find_limits: Callable[[], Awaitable[Limits]] | None = None
+        self.commit_events: Callable[[], Awaitable[None]] | None = None
+        """An engine's listeners hear of a child a moment before the store does, and may steer it at once."""
         self.needs_scope = False
 
     async def __aenter__(self) -> Self:
@@ -154,11 +156,16 @@ class Runs:
 
     async def stop_child(self, run_id: str, seq: int) -> None:
         """Stop one child, so that its call gives `null`."""
-        await run_sync(self.store.steer_child, run_id, _checked_seq(seq), "stop_child")
+        await self._steer(run_id, seq, "stop_child")
 
     async def restart_child(self, run_id: str, seq: int) -> None:
         """Make one child begin again from its prompt."""
-        await run_sync(self.store.steer_child, run_id, _checked_seq(seq), "restart_child")
+        await self._steer(run_id, seq, "restart_child")
+
+    async def _steer(self, run_id: str, seq: int, kind: Literal["stop_child", "restart_child"]) -> None:
+        if self.commit_events is not None:
+            await self.commit_events()
+        await run_sync(self.store.steer_child, run_id, _checked_seq(seq), kind)
 
     async def remove(self, run_id: str) -> None:
         """Erase a run. Raises `RUN_ACTIVE` while it is running."""

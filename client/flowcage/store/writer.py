@@ -81,6 +81,13 @@ class Writer:
             if self._committing is None:
                 self._committing = asyncio.create_task(self._commit_batches(), context=self._context)
 
+    async def commit_now(self) -> None:
+        """Wait until all that any run has added so far is committed, or has failed."""
+        batch = self.batch
+        if batch.commits or self._committing is not None:
+            self.hurry(batch)
+            await batch.done.wait()
+
     async def close(self) -> None:
         for watcher in self._watchers:
             watcher.cancel()
