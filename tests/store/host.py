@@ -31,7 +31,7 @@ def say(**fields):
 async def attempt(store, seed, kill_at=None, padding=0, fresh=False):
     chance, steps = random.Random(seed), 0
 
-    def step(_=None):
+    def step():
         nonlocal steps
         steps += 1
         if steps == kill_at:
@@ -46,7 +46,7 @@ async def attempt(store, seed, kill_at=None, padding=0, fresh=False):
         return AgentReply(text=f"{digest}{' ' * padding}")
 
     async with Engine({"model": model}, sandbox=ProcessSandbox(warm=0), store=store) as engine:
-        engine.subscribe(step)
+        engine.subscribe(lambda event: event.type == "workflow/agent-queued" or step())
         stored = [] if fresh else engine.store.page(1)
         run = await (engine.resume(stored[0].id) if stored else engine.start(PIPELINE, filename="pipeline.js"))
         result = await run.result()
