@@ -43,7 +43,7 @@ class Command:
     data: dict[str, Any]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class StoredOutcome:
     """How a call ended: with a reply, or with a `failure`."""
 

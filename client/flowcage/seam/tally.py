@@ -17,8 +17,8 @@ Fields = Mapping[str, Any]
 
 def end_fields(start: Fields, spent: CallSpend, outcome: Outcome) -> dict[str, Any]:
     """The fields of a call's `agent-end`. Where no model is known to have answered, it keeps the script's option."""
-    used = {"usage": spent.usage, "model": spent.model or start["model"], "requested_model": spent.requested_model}
-    return {**start, **used, "outcome": outcome}
+    usage, model, requested = spent
+    return {**start, "usage": usage, "model": model or start["model"], "requested_model": requested, "outcome": outcome}
 
 
 class Tally:
@@ -50,11 +50,11 @@ class Tally:
                 self.running.setdefault(fields["seq"], (call_key, fields))
             case events.AgentEndEvent | events.AgentUnstartedEvent:
                 self._kinds[fields["seq"]] = fields["kind"]
-                if event_type is events.AgentEndEvent:
+                if self.running.pop(fields["seq"], None) is None and event_type is events.AgentEndEvent:
                     # Its start is missing if a full disk refused it.
-                    self._was_reused.setdefault(fields["seq"], fields.get("reused", False))
-                self.running.pop(fields["seq"], None)
-                self._recovered.update(fields.get("recovers", ()))
+                    self._was_reused[fields["seq"]] = fields["reused"]
+                if "recovers" in fields:
+                    self._recovered.update(fields["recovers"])
                 if fields.get("failure") is not None:
                     self._failures[fields["seq"]] = fields["failure"]
             case events.AgentQueuedEvent:
@@ -82,7 +82,9 @@ class Tally:
     def cancellations(self, spent: Mapping[str, CallSpend]) -> Iterator[tuple[str | None, dict[str, Any]]]:
         """The key and the `agent-end` fields of each running call, for an attempt that ends now."""
         for key, start in list(self.running.values()):
-            fields = {name: start.get(name) for name in ("seq", "kind", "label", "phase", "child_id", "model")}
+            fields = {
+                name: start.get(name) for name in ("seq", "kind", "label", "phase", "child_id", "model", "reused")
+            }
             yield key, end_fields(fields, spent.get(key or "", CallSpend()), "cancelled")
 
     def summary(self, usage: Usage, spend: Spend, **ending: Any) -> RunSummary:

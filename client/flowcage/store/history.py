@@ -1,7 +1,6 @@
 """The fold from a run's log to what an attempt takes over from it."""
 
 from collections import Counter
-from dataclasses import replace
 
 from flowcage.seam import log
 from flowcage.seam.journal import History, StoredOutcome, StoredQuestion
@@ -77,8 +76,8 @@ class _Fold:
                 outcome = StoredOutcome(attempt, position, entry.seq, is_reply, body, entry.failure, error, usage, size)
                 self._outcomes[position] = key, outcome
             case log.ReuseChanged() if entry.outcome in self._outcomes:
-                key, outcome = self._outcomes[entry.outcome]
-                self._outcomes[entry.outcome] = key, replace(outcome, reusable=entry.reusable)
+                _, outcome = self._outcomes[entry.outcome]
+                outcome.reusable = entry.reusable
             case log.ClockRead():
                 self._history.readings.setdefault(key, []).extend(entry.readings)
             case log.BaseCaptured():

@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any
 
 import pydantic_core
-from pydantic import TypeAdapter
+from pydantic import TypeAdapter, ValidationError
 
 from flowcage.seam import log
 from flowcage.seam.log import CallEnded, CallStarted, Entry
@@ -93,12 +93,16 @@ def read_entry(kind: str, data: bytes) -> Any:
     """`None` for a kind that only a later release has. Turns are read by `read_turns`."""
     if kind not in _TYPES:
         return None
-    return _reader(kind).validate_python(load(data), extra="ignore")
+    try:
+        return _validator(kind).validate_json(data, extra="ignore")
+    except ValidationError:
+        # It has a code or a kind of a later release, or is damaged. This way is slower, and tells which.
+        return _validator(kind).validate_python(load(data), extra="ignore")
 
 
 @cache
-def _reader(kind: str) -> TypeAdapter[Any]:
-    return TypeAdapter(_TYPES[kind])
+def _validator(kind: str) -> Any:
+    return TypeAdapter(_TYPES[kind]).validator
 
 
 def read_body(connection: Connection, run_id: str, position: int) -> str:

@@ -112,7 +112,9 @@ class Call:
 
     def start_fields(self, *, reused: bool = False) -> dict[str, Any]:
         """What its `agent-start` has, and its `agent-end` too."""
-        return {**self.event_fields(), "child_id": self.child_id, "model": self.model, "reused": reused}
+        fields = self.event_fields()
+        fields["child_id"], fields["model"], fields["reused"] = self.child_id, self.model, reused
+        return fields
 
 
 def _json(options: dict[str, Any]) -> bytes:

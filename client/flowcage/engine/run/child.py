@@ -5,7 +5,7 @@ import threading
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, nullcontext
 from contextvars import Token, copy_context
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import partial
 from typing import Any
@@ -61,6 +61,8 @@ class RunParts:
     questions: Questions
     workspace: RunWorkspace | None
     stop_run: Callable[[WorkflowError], None]
+    loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
+    thread: int = field(default_factory=threading.get_ident)
 
 
 class Child(ChildStatus, Transcript):
@@ -90,8 +92,6 @@ class Child(ChildStatus, Transcript):
         self.answer: m.Answer | None = None
         """What the script gets, once the child is disposed."""
         self._run = run
-        self._loop = asyncio.get_running_loop()
-        self._thread = threading.get_ident()
         self._opened: AsyncExitStack | None = None
         self._current_request: Token[AgentRequest] | None = None
         self._is_disposal_limited = False
@@ -318,10 +318,10 @@ class Child(ChildStatus, Transcript):
 
     def _on_loop(self, action: Callable[..., None], *arguments: object) -> None:
         """A plain function that serves as a tool runs in a thread."""
-        if threading.get_ident() == self._thread:
+        if threading.get_ident() == self._run.thread:
             action(*arguments)
         else:
-            self._loop.call_soon_threadsafe(action, *arguments, context=copy_context())
+            self._run.loop.call_soon_threadsafe(action, *arguments, context=copy_context())
 
     def _note_usage(self, total: Usage) -> None:
         if total != self.meter.reported:
@@ -341,13 +341,13 @@ class Child(ChildStatus, Transcript):
         due = self._progress_due
         if due is not None:
             self._progress_due = None
-            if due <= self._loop.time():
+            if due <= self._run.loop.time():
                 self._announce()
             else:
-                self._loop.call_at(due, self._announce)
+                self._run.loop.call_at(due, self._announce)
 
     def _announce(self) -> None:
-        self._progress_due = self._loop.time() + _PROGRESS_SECONDS
+        self._progress_due = self._run.loop.time() + _PROGRESS_SECONDS
         if self.is_live and self.call.state >= CallState.RUNNING:
             fields = {"seq": self.call.seq, "activity": self._activity, "usage": self.meter.spent.usage}
             self._run.events.emit(AgentProgressEvent, fields, self.call.ticket.key)

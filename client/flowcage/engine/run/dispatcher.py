@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections import Counter
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from contextvars import copy_context
 from dataclasses import replace
 from functools import partial
@@ -23,13 +23,13 @@ from flowcage.seam.events import AgentEndEvent, AgentQueuedEvent, AgentStartEven
 from flowcage.seam.journal import StoredOutcome
 from flowcage.seam.log import CallEnded, CallStarted, ReuseChanged, ThrownError
 from flowcage.seam.providers import Provider
-from flowcage.seam.spending import CallSpend
 from flowcage.seam.tally import end_fields
 from flowcage.seam.text import LONG_TEXT, well_formed
 from flowcage.wire import messages as m
 
 _EXITS = (KeyboardInterrupt, SystemExit, GeneratorExit)
 _LONG_ANSWER = 4096
+_NOBODY_LISTENS = nullcontext()
 _LEAST_QUOTA_SECONDS = 1
 # A refused answer was paid for, and may be all that the user gets, so the first few are kept whole.
 _RAW_TEXT_CHARACTERS = 2 << 20
@@ -185,8 +185,9 @@ class Dispatcher:
         key, workspace = call.ticket.key, self._run.workspace
         ending: dict[str, object]
         if old.failure is None:
-            self._keep_earlier_failures(call)
-            ending = {"outcome": "completed", "recovers": tuple(failure.seq for failure in call.earlier_failures)}
+            ending = {"outcome": "completed"}
+            if call.earlier_failures:
+                ending["recovers"] = self._recover(call)
         else:
             failure = old.failure.model_copy(update={"seq": call.seq, "label": call.label})
             self._note_failure(call, old.position)
@@ -200,10 +201,11 @@ class Dispatcher:
             self._events.warn(STALE_COMMAND)
         call.child_id = call.child_id or f"{self._journal.run_id}-{call.seq}"
         start = call.start_fields(reused=reused)
-        spent = {"usage": old.usage, "model": self._run.ledger.spent_before.get(key, CallSpend()).model or call.model}
-        with self._events.listeners.together():
+        before = self._run.ledger.spent_before.get(key)
+        end = {**start, **ending, "usage": old.usage, "model": (before and before.model) or call.model}
+        with self._events.listeners.together() if self._events.listeners.subscriptions else _NOBODY_LISTENS:
             self._events.emit(AgentStartEvent, start, key)
-            self._events.emit(AgentEndEvent, start | spent | ending, key)
+            self._events.emit(AgentEndEvent, end, key)
 
     def _enqueue(self, call: Call) -> bool:
         """Returns whether the call has to wait for a slot."""
@@ -223,7 +225,7 @@ class Dispatcher:
         child = Child(call, self._provider_for(call), self._run)
         if call.is_stopped:
             child.interruption = _Stopped()
-        child.task = asyncio.create_task(self.run_call(child), context=self._context.copy())
+        child.task = self._run.loop.create_task(self.run_call(child), context=self._context.copy())
         self._children[child] = None
 
     # The steps of `run_call`.
@@ -271,7 +273,8 @@ class Dispatcher:
 
     def _log_reply(self, child: Child, reply_json: str) -> None:
         call, spent = child.call, child.meter.spent
-        self._keep_earlier_failures(call)
+        if call.earlier_failures:
+            self._recover(call)
         self._replayer.retire_the_rest()
         entry = CallEnded(child.start_position, call.seq, spent.usage, spent.model)
         child.outcome_position = self._journal.append(entry, call.ticket.key, reply_json)
@@ -397,7 +400,7 @@ class Dispatcher:
             next_try.ticket = call.ticket
             self._enqueue(next_try)
         self._slots.release(call.weight)
-        self._replayer.may_linger = bool(self._slots)
+        self._replayer.may_linger = self._slots.waiting > 0
 
     def _send(self, child: Child, answer: m.Answer) -> None:
         """The script sees a reply only once it is committed."""
@@ -418,10 +421,11 @@ class Dispatcher:
         """An identical call that is made from now on is a retry of this one."""
         self._failed.setdefault(call.content, []).append((*call.earlier_failures, Failure(call.seq, position)))
 
-    def _keep_earlier_failures(self, call: Call) -> None:
+    def _recover(self, call: Call) -> tuple[int, ...]:
         """A failure that a retry made good is replayed. To run it again would skip the retry, and all built on that."""
         for failure in call.earlier_failures:
             self._journal.append(ReuseChanged(failure.position, reusable=True))
+        return tuple(failure.seq for failure in call.earlier_failures)
 
     # Interruptions.
 
@@ -496,7 +500,7 @@ class Dispatcher:
 
     @property
     def unfinished(self) -> int:
-        return len(self._slots) + sum(child.is_live for child in self._children)
+        return self._slots.waiting + sum(child.is_live for child in self._children)
 
     @property
     def is_idle(self) -> bool:

@@ -15,6 +15,7 @@ class SlotQueue:
 
     def __init__(self, slots: int, most_weight: int) -> None:
         self.running = 0
+        self.waiting = 0
         self.holds: dict[SuspensionReason, float] = {}
         """Why nothing may start, each with the time from which a worker may go on with the run."""
         self.holding = asyncio.Event()
@@ -24,12 +25,10 @@ class SlotQueue:
         self._ordinary: deque[tuple[Start, int]] = deque()
         self._counting = False
 
-    def __len__(self) -> int:
-        return len(self._urgent) + len(self._ordinary)
-
     def ask(self, start: Start, weight: int, *, urgent: bool = False) -> bool:
         """`start` is called once the call has a slot, which it must `release`. Returns whether it has to wait."""
-        waits = bool(self.holds) or len(self) + self.running >= self._slots
+        waits = bool(self.holds) or self.waiting + self.running >= self._slots
+        self.waiting += 1
         (self._urgent if urgent else self._ordinary).append((start, weight))
         self._fill()
         return waits
@@ -63,11 +62,12 @@ class SlotQueue:
         self._fill()
 
     def close(self) -> None:
+        self.waiting = 0
         self._urgent.clear()
         self._ordinary.clear()
 
     def _fill(self) -> None:
-        while (self._urgent or self._ordinary) and not (self._counting or self.holds):
+        while self.waiting and not (self._counting or self.holds):
             queue = self._urgent or self._ordinary
             # One call always fits, so that max_value_bytes alone decides how long a prompt may be.
             if self.running and (self.running >= self._slots or queue[0][1] > self._room):
@@ -75,6 +75,7 @@ class SlotQueue:
             self._start(*queue.popleft())
 
     def _start(self, start: Start, weight: int) -> None:
+        self.waiting -= 1
         self.running += 1
         self._room -= weight
         start()
