@@ -41,7 +41,14 @@ def workspace(tmp_path):
     return BubblewrapWorkspace(make_repository(tmp_path / "project", {"a.txt": "a\n"}))
 
 
-@pytest.mark.parametrize("state", ["live", "suspended", "continued and suspended", "continued"])
+@pytest.mark.parametrize(
+    "state",
+    [
+        "live",
+        "suspended",
+        *(pytest.param(state, marks=pytest.mark.slow) for state in ("continued", "continued and suspended")),
+    ],
+)
 async def test_a_cancel_gives_the_same_summary_in_every_state(tmp_path, workspace, state):
     limits = Limits(suspend_after_ms=600_000 if state == "live" else 1)
     async with Bench(tmp_path, provider=Children(), workspace=workspace, limits=limits) as bench:

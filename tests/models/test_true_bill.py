@@ -205,7 +205,7 @@ SCRIPT = "return await pipeline(args, (n) => agent(`child ${n}`.padEnd(9) + ' So
 
 @pytest.mark.parametrize(
     "seed",
-    [*range(len(VENDORS) * 3), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(len(VENDORS) * 3, 120))],
+    [*range(len(VENDORS)), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(len(VENDORS), 120))],
 )
 async def test_the_bill_never_passes_the_ceiling_and_is_what_the_run_reports(scripted, monkeypatch, tmp_path, seed):
     monkeypatch.setattr("flowcage.models.send._FIRST_BACKOFF", 0.001)
