@@ -21,6 +21,8 @@ from tests.support.model_children import ask, scripted  # noqa: F401
 from tests.support.repositories import git, make_repository
 from tests.support.workspaces import bubblewrap  # noqa: F401
 
+pytestmark = pytest.mark.slow
+
 HEADER = "export const meta = {name: 'secrets', description: 'Look for secrets'}\n"
 CANARY, KEY = "canary-7f3a9c", "sk-dummy-5d1c0e77a2b94f60"
 RULES = "private.txt\ntry/\n"

@@ -8,6 +8,8 @@ from flowcage import AgentReply, Engine, ProcessSandbox
 from flowcage.store.run_store import RunStore
 from flowcage.testing.model_server import ModelServer
 
+pytestmark = pytest.mark.slow
+
 THREE = "return [await agent('a'), await agent('b'), await agent('c')]"
 LOGGED = ("--agent-command", "tee -a asked", "--sandbox", "process")
 

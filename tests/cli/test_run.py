@@ -10,6 +10,8 @@ from flowcage.cli.setup.inputs import load_args
 from flowcage.testing.model_server import Call, Error, ModelServer, Reply
 from tests.support.daemon_proxy import DaemonProxy
 
+pytestmark = pytest.mark.slow
+
 PROCESS = ("--sandbox", "process")
 CAT = ("--agent-command", "cat", *PROCESS)
 

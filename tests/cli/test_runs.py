@@ -16,6 +16,8 @@ from flowcage.store.run_store import RunStore
 from flowcage.testing import ScriptedProvider
 from tests.support.cli import read_until
 
+pytestmark = pytest.mark.slow
+
 FLAGS = ("--agent-command", "cat", "--sandbox", "process")
 HEADER = "export const meta = {name: 'slow', description: 'Waits'}\n"
 WAITS = HEADER + "phase('One'); await agent('a'); log('waiting'); await new Promise(done => setTimeout(done, 90000))"

@@ -19,6 +19,8 @@ from tests.support.bench import sql
 from tests.support.cli import read_until
 from tests.support.engines import META, until
 
+pytestmark = pytest.mark.slow
+
 # It keeps each prompt, so that a test can tell what ran twice.
 CHILD = ("--agent-command", """sh -c 'p=$(cat); echo "$p" >> asked; [ "$p" = slow ] && cat gate; printf %s "$p"'""")
 FLAGS = (*CHILD, "--sandbox", "process", "--limit", "suspend_after_ms=10")
@@ -96,7 +98,6 @@ def test_an_approval_shows_every_character_of_its_arguments():
     assert json.loads("".join(line.removeprefix("  | ") for line in shown.split("\n")[1:])) == arguments
 
 
-@pytest.mark.slow
 def test_a_detached_run_that_asks_is_answered_in_the_background(cli):
     cli.write("asks.js", "return await ask('Well?')")
     run_id = cli.spawn("run", "asks.js", *FLAGS, "--detach").stdout.strip()
@@ -145,7 +146,7 @@ def test_a_foreground_run_is_steered_from_another_terminal(cli):
         assert (process.stdout.read(), process.wait()) == ('[null, "last"]\n', 3)
 
 
-@pytest.mark.parametrize("stop", [signal.SIGTERM, pytest.param(signal.SIGINT, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])
 def test_a_worker_drains_and_the_next_goes_on(cli, stop):
     os.mkfifo(cli.cwd / "gate")
     run_id = submit(cli, "return [await agent('slow'), await agent('last'), await ask('Well?')]")
@@ -174,7 +175,6 @@ def delete_rows(table: str) -> str:
 '''
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("word", "told", "deleted"), [("yes", "deleted", True), ("no: too risky", "too risky", False)])
 def test_a_models_tool_call_waits_for_flowcage_answer(cli, word, told, deleted):
     cli.write("rows.py", TOOLS)

@@ -9,6 +9,8 @@ import pytest
 from flowcage import AgentFailed, AgentReply, Engine, ProcessSandbox, WorkflowError
 from flowcage.testing import EventRecorder
 
+pytestmark = pytest.mark.slow
+
 PIECES = ["\ud83d", "\ude00", "😀", "\0", "\x1b[2J", "\u2028", "\ufffe", "'", '"', "\\", "%s", "{0}", "\n", "é", "a"]
 HEADER = "export const meta = {name: 'text', description: 'd'}\n"
 BAD_SCHEMA = "{schema: {type: 'object', properties: {[T]: {$ref: '#/' + T}}}}"

@@ -10,6 +10,8 @@ from flowcage.testing.model_server import Call, Error
 from tests.support.model_children import ask
 from tests.support.model_children import scripted as scripted
 
+pytestmark = pytest.mark.slow
+
 MODELS = [CLAUDE, GPT_CHAT, GPT_RESPONSES]
 DOCUMENT = "A line of the long document.\n" * 2000
 

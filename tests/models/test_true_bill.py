@@ -23,6 +23,8 @@ from tests.support.vendors import (
     with_usage,
 )
 
+pytestmark = pytest.mark.slow
+
 OWN = {"input": 3, "output": 15, "cache_read": 0.3, "cache_write": 3.75}
 # As their vendors list them, in dollars for a million tokens.
 GPT_5 = {"input": 2.5, "output": 15, "cache_read": 0.25, "cache_write": 2.5}
@@ -205,7 +207,7 @@ SCRIPT = "return await pipeline(args, (n) => agent(`child ${n}`.padEnd(9) + ' So
 
 @pytest.mark.parametrize(
     "seed",
-    [*range(len(VENDORS)), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(len(VENDORS), 120))],
+    range(120),
 )
 async def test_the_bill_never_passes_the_ceiling_and_is_what_the_run_reports(scripted, monkeypatch, tmp_path, seed):
     monkeypatch.setattr("flowcage.models.send._FIRST_BACKOFF", 0.001)

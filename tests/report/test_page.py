@@ -10,6 +10,8 @@ from flowcage.report import contents
 from tests.support.bench import Bench, sql
 from tests.support.engines import never
 
+pytestmark = pytest.mark.slow
+
 TWO_PHASES = """
     phase('Find'); const found = await parallel(['a', 'b', 'bad'].map(name => () => agent('find ' + name)))
     await parallel([() => { throw new Error('a thunk threw') }])
@@ -145,7 +147,6 @@ THOUSAND = """
         (_, n) => agent(`${phase} ${n} ` + 'wide'.repeat(args) + ' the end', {phase})))"""
 
 
-@pytest.mark.slow
 async def test_a_thousand_children_with_long_prompts_stay_readable(bench, visit):
     await bench.run(THOUSAND, {"Test 77 ": AgentFailed("no"), " the end": "long " * 4000}, args=10_000)
     page = await visit(bench.store)
@@ -161,7 +162,6 @@ async def test_a_thousand_children_with_long_prompts_stay_readable(bench, visit)
     assert await fits_its_window(page)
 
 
-@pytest.mark.slow
 async def test_huge_texts_and_endless_logs_are_bounded(tmp_path, visit, monkeypatch):
     monkeypatch.setattr(contents, "MOST_CHILDREN", 3)
     script = """const huge = '<'.repeat(3e6); for (let n = 0; n < 3000; n++) log('line ' + n); log(huge)

@@ -11,6 +11,8 @@ import pytest
 
 from tests.store.make_fixture import FIXTURES
 
+pytestmark = pytest.mark.slow
+
 HOST = shlex.join([sys.executable, str(Path(__file__).with_name("host.py"))])
 TOOL = """
 import json, shutil, sys

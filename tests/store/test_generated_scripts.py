@@ -10,6 +10,8 @@ import pytest
 from flowcage import AgentFailed, AgentReply, Limits, ProcessSandbox
 from tests.support.bench import Bench
 
+pytestmark = pytest.mark.slow
+
 # Each prompt depends on the order of replies, the clock or random numbers, so any drift makes a new call.
 PRELUDE = """let arrived = 0
 const ask = async (name) => {

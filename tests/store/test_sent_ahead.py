@@ -11,6 +11,8 @@ from flowcage.wire.session import Session
 from tests.support.bench import Bench, sql
 from tests.support.hostile_runner import HostileProcess
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def trips(monkeypatch):

@@ -14,6 +14,8 @@ from flowcage.workspace.path_checks import is_sensitive, links_leading_out
 from tests.support.repositories import git
 from tests.support.workspaces import Stored
 
+pytestmark = pytest.mark.slow
+
 EDITS = r"""echo more >>a.txt; rm -r src; printf '\0\377 \r\n' >src; mkdir 'new dir'; ln -s ../a.txt 'new dir/link'
 echo x >$'new dir/odd\n\xff'; printf '#!/bin/sh\n' >run; chmod +x run"""
 

@@ -14,6 +14,8 @@ from flowcage.workspace import shells
 from tests.support.cli import Cli, read_until
 from tests.support.repositories import git
 
+pytestmark = pytest.mark.slow
+
 HEADER = "export const meta = {name: 'work', description: 'Work in a copy'}\n"
 SHELL = ("--workspace", ".", "--shell")
 PLAIN = ("--sandbox", "process", "--agent-command", "sh")
@@ -146,7 +148,6 @@ def shell_flags(kind, cli):
     return ("--workspace", ".", *(("--shell-image", image) if image else ("--shell",)))
 
 
-@pytest.mark.slow
 def test_doctor_tries_the_workspace(kind, cli):
     done = cli("doctor", "--sandbox", "process", *shell_flags(kind, cli))
     verdicts = [line.split()[0] for line in done.stdout.splitlines() if line[6:].startswith("workspace")]
@@ -154,7 +155,6 @@ def test_doctor_tries_the_workspace(kind, cli):
     assert sorted(verdicts) == [*unknown, *["ok"] * 8], done.stdout
 
 
-@pytest.mark.slow
 def test_doctor_notices_a_job_that_a_timeout_missed(cli, bubblewrap, monkeypatch):
     library = shells._library()
     monkeypatch.setattr(shells, "_library", lambda: f"{library}\nsignal_tagged() {{ return 1; }}")
@@ -174,7 +174,6 @@ return (await sh(`cat a.txt; git show ${branch}:second.txt; git status --porcela
 """
 
 
-@pytest.mark.slow
 def test_a_killed_run_resumes_with_its_files_though_the_checkout_has_moved_on(kind, cli, project):
     is_resumed = threading.Event()
 

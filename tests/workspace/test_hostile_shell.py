@@ -17,6 +17,8 @@ from tests.support.processes import processes, start_host
 from tests.support.repositories import git
 from tests.support.workspaces import SLEEPERS, Stored, left_by, output
 
+pytestmark = pytest.mark.slow
+
 SMALL = {"memory_mb": 192, "disk_mb": 32, "processes": 64, "cpus": 1, "max_changes_mb": 2}
 
 

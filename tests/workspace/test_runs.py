@@ -17,6 +17,8 @@ from tests.support.processes import ROOT
 from tests.support.repositories import git, make_repository
 from tests.support.workspaces import SLEEPERS
 
+pytestmark = pytest.mark.slow
+
 HEADER = "export const meta = {name: 'work', description: 'Work in a copy'}\n"
 
 
@@ -112,7 +114,6 @@ async def test_an_agent_types_worktree_is_committed_with_its_reply(bubblewrap, p
     assert (await read_changes(*stored[0], branch=result.value)).files == ("x",)
 
 
-@pytest.mark.slow
 async def test_a_command_child_runs_inside_with_none_of_the_hosts_variables(kind, project, monkeypatch):
     monkeypatch.setenv("FLOWCAGE_CANARY", "CANARY")
     agent = """echo '{"input_tokens": 3, "output_tokens": 4}' >$FLOWCAGE_USAGE_FILE; eval "$(cat)" """
@@ -178,7 +179,6 @@ async def test_sixteen_children_share_one_copy_and_runs_share_one_stored_base(bu
         assert database.execute("SELECT count(DISTINCT object) FROM entries WHERE kind = 'base'").fetchone() == (1,)
 
 
-@pytest.mark.slow
 async def test_the_example_merges_the_fixes_that_pass_and_its_patch_applies(kind, tmp_path, scripted):  # noqa: F811
     names = ("cart", "tax", "stock", "fine")
     files = {f"{name}.py": f"def answer():\n    return {42 if name == 'fine' else 0}\n" for name in names}

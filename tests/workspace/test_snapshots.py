@@ -11,6 +11,8 @@ from flowcage.workspace.changes import read_changes
 from tests.support.repositories import git, make_repository
 from tests.support.workspaces import Stored, output
 
+pytestmark = pytest.mark.slow
+
 EVERYTHING = (
     "git status --porcelain --branch; git for-each-ref; git worktree list; git diff; git ls-files -s; cat *.txt"
 )

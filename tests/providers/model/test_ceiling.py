@@ -20,7 +20,7 @@ from tests.support.paying_host import CEILING, CHILDREN, SCRIPT, STEPS, engine_a
 from tests.support.processes import ROOT
 from tests.support.stores import all_runs
 
-pytestmark = pytest.mark.usefixtures("scripted")
+pytestmark = [pytest.mark.usefixtures("scripted"), pytest.mark.slow]
 VALUE = [f"child {number} is done" for number in range(CHILDREN)]
 
 
@@ -61,7 +61,7 @@ async def test_a_model_with_no_price_is_refused_at_the_start(scripted):
         assert (await engine.run(SCRIPT, filename="work.js")).total_usage.cost is None
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 20))])
+@pytest.mark.parametrize("seed", range(20))
 async def test_a_kill_repeats_nothing_that_had_finished_and_the_bill_stays_under_the_ceiling(tmp_path, seed):
     """The points are spread over the run. An even seed's is in or just after a tool, an odd seed's in a request."""
     chance, lock, is_killed = random.Random(seed), threading.Lock(), False

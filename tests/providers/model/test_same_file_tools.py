@@ -20,6 +20,8 @@ from tests.support.workspaces import Stored, output
 from tests.support.workspaces import bubblewrap as bubblewrap
 from tests.support.workspaces import kind as kind
 
+pytestmark = pytest.mark.slow
+
 FILES = {
     "README.md": "\ufeffhello\r\nwörld\r\n".encode(),
     "src/a.py": b"import os\nTODO one\n",
@@ -133,7 +135,6 @@ async def test_every_kind_of_pattern_gives_the_same_text(folder, kind):
     assert "src/deep/b.py:1:todo two" in texts[calls[-1]]
 
 
-@pytest.mark.slow
 async def test_a_real_repository_gives_the_same_text(tmp_path, bubblewrap):
     folder = make_repository(tmp_path / "project", {".gitignore": "__pycache__/\n"})
     for part in ("client", "docs", "runner_image", "tests"):

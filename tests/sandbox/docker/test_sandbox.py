@@ -15,7 +15,7 @@ from tests.support.containers import containers, engine, real_daemon
 from tests.support.daemon_proxy import DaemonProxy
 from tests.support.engines import META, echo, watched_engine
 
-pytestmark = pytest.mark.docker
+pytestmark = [pytest.mark.docker, pytest.mark.slow]
 pytest_plugins = ["tests.support.docker_fixtures"]
 
 
