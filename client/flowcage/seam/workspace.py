@@ -17,6 +17,8 @@ from flowcage.seam.text import faults_text
 
 Warn = Callable[[str], None]
 AbsolutePath = Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(path)).absolute())]
+DiskAddress = dict[str, str]
+"""Where a run's disk is: its `kind`, its `name`, and what else that kind needs to find it."""
 VariableName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
 
 
@@ -46,6 +48,8 @@ class Changes(Frozen):
     """Those of `files` that tools run or trust by themselves."""
     left_out: tuple[str, ...] = ()
     """Each change that `patch` does not hold, with the reason."""
+    ignored: tuple[str, ...] = ()
+    """What commands wrote under names that git ignores. `flowcage fetch` gets it from a run that has ended."""
 
     def __bool__(self) -> bool:
         return bool(self.files or self.branches or self.left_out)

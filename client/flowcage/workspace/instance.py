@@ -1,29 +1,27 @@
-"""What each kind of workspace must implement: an isolated environment, and streams to the programs in it."""
+"""What each kind of workspace must implement for a view: an isolated environment, and streams to its programs."""
 
-import secrets
+import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Protocol
 
+import anyio
+
+from flowcage.seam.errors import ErrorCode, WorkflowError
 from flowcage.seam.limits import MIB
-from flowcage.seam.workspace import Workspace
+from flowcage.workspace.layout import CHECKOUT, JOURNAL, REPOSITORY, own_paths
+from flowcage.workspace.output import Output
 
 STDOUT, STDERR = 1, 2
-CHECKOUT = "/workspace/repo"
-WORKTREES = "/workspace/worktrees"
 SPARE_PROCESSES = 128
 """How many processes an instance allows beyond `processes`, so that there is room to kill a fork bomb."""
+_MEASURE_SECONDS = 20
+# A file that goes away while `du` counts is no fault, but a folder that it cannot enter is.
+_MEASURE = 'command -v du >/dev/null && LC_ALL=C du -skc "$@" 2>&1'
 
 
-def file_systems(settings: Workspace) -> dict[str, int]:
-    """Return the only writable mounts, with their sizes. /journal is separate, so that a full disk loses no change."""
-    disk = settings.disk_mb * MIB
-    return {"/workspace": disk, "/journal": disk // 2, "/tmp": disk // 4, "/dev/shm": disk // 16}
-
-
-def random_user() -> int:
-    """Pick a user id for one workspace, since the kernel counts a user's processes across containers and pods."""
-    return 20_000 + secrets.randbelow(40_000)
+def died(reason: str) -> WorkflowError:
+    return WorkflowError(ErrorCode.SANDBOX_DIED, f"the workspace is gone: {reason}")
 
 
 class Receiver(Protocol):
@@ -47,8 +45,40 @@ class Stream(ABC):
         """Close the stream, so that the program sees the end of its input. Safe to repeat."""
 
 
+class Collector:
+    """A receiver that keeps a program's output."""
+
+    def __init__(self) -> None:
+        self.stdout, self.stderr = Output(MIB), Output(4096)
+        self.finished = asyncio.Event()
+
+    def received(self, channel: int, data: bytes) -> None:
+        (self.stdout if channel == STDOUT else self.stderr).add(data)
+
+    def ended(self) -> None:
+        self.finished.set()
+
+
+def counted_bytes(report: str) -> int | None:
+    """Read the output of `du -skc`, with its errors. Returns `None` if it could not count everything."""
+    *lines, total = report.splitlines() or [""]
+    size = total.removesuffix("\ttotal")
+    is_whole = all(line.endswith("No such file or directory") for line in lines if line.startswith("du:"))
+    return int(size) * 1024 if size.isascii() and size.isdecimal() and len(size) < 20 and is_whole else None
+
+
 class WorkspaceInstance(ABC):
-    """One run's isolated environment, with `file_systems`, no network and a non-root user. It ends with its host."""
+    """One view's isolated environment, with `layout.mounts`, no network and a named user who is not root.
+
+    It has the workspace's limits to itself, and ends with its host.
+    """
+
+    image_folder: str | None = None
+    """The working folder of its image, once it has started."""
+
+    def __init__(self, view: str, folder: str) -> None:
+        self.view = view
+        self.folder = folder
 
     @abstractmethod
     async def start(self) -> None:
@@ -61,6 +91,18 @@ class WorkspaceInstance(ABC):
     @abstractmethod
     async def spawn_deno(self, arguments: Sequence[str], receiver: Receiver) -> Stream:
         """Start our own Deno where it shares the instance's loopback. Only `allow_hosts` needs it."""
+
+    async def used_bytes(self) -> int | None:
+        """What its own parts hold, and for the checkout the shared ones too. `None` if that could not be counted."""
+        paths = [*own_paths(self.folder).values(), *((JOURNAL, REPOSITORY) if self.view == CHECKOUT else ())]
+        output = Collector()
+        stream = await self.spawn(("sh", "-c", _MEASURE, "sh", *paths), output)
+        try:
+            with anyio.move_on_after(_MEASURE_SECONDS):
+                await output.finished.wait()
+        finally:
+            stream.close()
+        return counted_bytes(str(output.stdout))
 
     async def diagnose(self) -> str | None:
         """Say why programs cannot start, if the instance knows more than a program's own output shows."""

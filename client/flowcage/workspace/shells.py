@@ -13,11 +13,13 @@ from pathlib import Path
 import anyio
 
 from flowcage.seam.cleanup import uninterrupted
-from flowcage.seam.errors import ErrorCode, WorkflowError
+from flowcage.seam.errors import WorkflowError
 from flowcage.seam.limits import MIB
+from flowcage.seam.spool import Spool
 from flowcage.seam.text import one_line
 from flowcage.seam.workspace import Warn
-from flowcage.workspace.instance import STDERR, STDOUT, Stream, WorkspaceInstance
+from flowcage.workspace.instance import STDERR, STDOUT, Stream, WorkspaceInstance, died
+from flowcage.workspace.output import Output
 
 TIMED_OUT = 124
 KILLED, _TERMINATED = 137, 143
@@ -30,36 +32,6 @@ _TRIES = 3
 _IDLE_KEPT = 20
 _BACKGROUND_KEPT = 32
 _BACKGROUND_BYTES = 64 * MIB
-
-
-def died(reason: str) -> WorkflowError:
-    return WorkflowError(ErrorCode.SANDBOX_DIED, f"the workspace is gone: {reason}")
-
-
-class Output:
-    """The start and the end of a stream, within `limit` bytes."""
-
-    def __init__(self, limit: int) -> None:
-        self._limit = limit
-        self._head = bytearray()
-        self._tail = bytearray()
-        self.dropped = 0
-
-    def add(self, data: bytes) -> None:
-        room = self._limit // 2 - len(self._head)
-        self._head += data[:room]
-        self._tail += data[room:]
-        excess = len(self._head) + len(self._tail) - self._limit
-        if excess > 0:
-            del self._tail[:excess]
-            self.dropped += excess
-
-    def __bytes__(self) -> bytes:
-        gap = b"\n[... %d bytes left out ...]\n" % self.dropped if self.dropped else b""
-        return b"".join((self._head, gap, self._tail))
-
-    def __str__(self) -> str:
-        return bytes(self).decode(errors="replace")
 
 
 @dataclass
@@ -117,7 +89,7 @@ class _Shell:
         self,
         request: str,
         answer: Answer,
-        stdin: bytes | memoryview = b"",
+        stdin: bytes | Spool = b"",
         on_output: Callable[[], None] | None = None,
         *,
         first: bytes = b"",
@@ -195,7 +167,7 @@ class Shells:
     def has_background_jobs(self) -> bool:
         return bool(self._background)
 
-    async def call(self, *words: str, stdin: bytes | memoryview = b"", limit: int = 16 * MIB) -> Answer:
+    async def call(self, *words: str, stdin: bytes | Spool = b"", limit: int = 16 * MIB) -> Answer:
         """Call a function of our shell library. Retries if a command kills it, as `pkill git` would."""
         for _ in range(_TRIES):
             shell, answer = await self._take(), _answer(limit)
@@ -242,7 +214,7 @@ class Shells:
         tag: str,
         words: Sequence[str],
         answer: Answer,
-        stdin: bytes | memoryview,
+        stdin: bytes | Spool,
         seconds: float,
         on_output: Callable[[], None] | None = None,
     ) -> None:

@@ -1,0 +1,51 @@
+"""Bytes that are too many for memory, in a temporary file."""
+
+import copy
+import os
+import tempfile
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Self
+
+from flowcage.seam.limits import MIB
+
+
+def scratch_folder() -> str:
+    """Where large temporary files go. The system's own folder may be in memory."""
+    import platformdirs
+
+    return platformdirs.user_cache_dir("flowcage", ensure_exists=True)
+
+
+class _File:
+    def __init__(self) -> None:
+        # It has no name, so a killed host leaves nothing.
+        file = tempfile.TemporaryFile(dir=scratch_folder())  # noqa: SIM115
+        weakref.finalize(self, file.close)
+        self.file = file
+
+
+class Spool:
+    """It is written once, and then read like `bytes`, by slices and from any thread. Its methods block."""
+
+    def __init__(self, pieces: Iterable[bytes] = ()) -> None:
+        self._shared = _File()
+        self._shared.file.writelines(pieces)
+        self._shared.file.flush()
+        self._range = range(self._shared.file.tell())
+
+    def __len__(self) -> int:
+        return len(self._range)
+
+    def __getitem__(self, part: slice) -> bytes:
+        wanted = self._range[part]
+        return os.pread(self._shared.file.fileno(), len(wanted), wanted.start)
+
+    def part(self, start: int, end: int | None = None) -> Self:
+        """A slice that stays on disk."""
+        part = copy.copy(self)
+        part._range = self._range[start:end]
+        return part
+
+    def pieces(self) -> Iterator[bytes]:
+        return (self[at : at + MIB] for at in range(0, len(self), MIB))

@@ -1,0 +1,82 @@
+"""What each kind of workspace must implement for a run's files: a disk that outlasts the programs that use it."""
+
+import re
+import secrets
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from flowcage.seam.workspace import DiskAddress
+from flowcage.workspace.instance import WorkspaceInstance
+
+DISK_NAME = re.compile(r"(?:(?P<store>[0-9a-f]{8})-(?P<run>[0-9a-f]{16})-)?[0-9a-f]{12}")
+"""A stored run's disk is named after its store and its id, so that `prune` can ask whether it is still needed."""
+
+
+def new_disk_name(owner: str | None) -> str:
+    return "-".join(filter(None, (owner, secrets.token_hex(6))))
+
+
+class Disk(ABC):
+    """The parts in `layout.mounts`, for one run. Making the object does no I/O.
+
+    A part is empty when it is first mounted, and its top folder belongs to the workspace's user.
+    """
+
+    needs_sealing = False
+    """Whether the checkout must be stopped for `seal`, once it has the base's files."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    @property
+    @abstractmethod
+    def address(self) -> DiskAddress:
+        """What `disks.remove_disk` needs to find it, with no settings. It is stored, so it holds no secret."""
+
+    @property
+    def user(self) -> int:
+        """A user id of its own, since the kernel counts a user's processes across containers and pods."""
+        return 20_000 + zlib.crc32(self.name.encode()) % 40_000
+
+    @abstractmethod
+    async def create(self) -> str | None:
+        """Make it, or raise `SANDBOX_UNAVAILABLE`. Returns a line for the user about what it shows of the host."""
+
+    @abstractmethod
+    async def reopen(self) -> bool:
+        """Take it up after a wait. Returns false if it is not here."""
+
+    @abstractmethod
+    def instance(self, view: str, folder: str) -> WorkspaceInstance:
+        """Return a new instance with `layout.mounts(view, folder)`, not yet started. A view has one at a time.
+
+        The checkout's instance is running whenever a worktree's is.
+        """
+
+    async def seal(self) -> None:  # noqa: B027
+        """Make the checkout's files as they are now the layer that all views share."""
+
+    async def fork(self, view: str, *, has_changed: bool) -> bool:
+        """Give a new worktree the checkout's own parts, if that can be done without copying. Returns whether it has.
+
+        `has_changed` says whether the checkout may have changed since the last fork.
+        """
+        return False
+
+    @abstractmethod
+    async def remove_view(self, view: str) -> None:
+        """Delete a worktree's own parts, if there are any. Its instance has been destroyed."""
+
+    @abstractmethod
+    async def free_bytes(self) -> int:
+        """What is left on the file system that holds it. Cheap, and asked only while the checkout's instance runs."""
+
+    async def used_bytes(self, instances: Sequence[WorkspaceInstance]) -> int | None:
+        """What the run has written, or `None` if some of it could not be counted. `instances` are the running ones."""
+        sizes = [await instance.used_bytes() for instance in instances]
+        return None if None in sizes else sum(filter(None, sizes))
+
+    @abstractmethod
+    async def aclose(self, *, keep: bool) -> None:
+        """Let go of it, and delete it unless `keep`. No instance runs. Bounded, safe to repeat, and never raises."""
