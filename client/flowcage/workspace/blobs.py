@@ -2,22 +2,32 @@
 
 A state is a flat table of strings. TREE is `.` for the checkout, or the name of a worktree.
 
-    refs/...        the id of the object that the ref points to
-    head:TREE       the content of its HEAD file
-    staged:TREE     the git tree of its index
-    files:TREE      the git tree of its files
-    left_out:TREE   one line for each file that was not recorded
-    start:TREE      the commit where a worktree began
+    refs/...             the id of the object that the ref points to
+    head:TREE            the content of its HEAD file
+    staged:TREE          the git tree of its index
+    files:TREE           the git tree of its files
+    left_out:TREE        one line for each file that was not recorded
+    ignored_notes:TREE   one line for each ignored file or folder that commands wrote
+    written:TREE         the paths that children wrote with their file tools
+    jobs_ended:TREE      set if its background jobs were ended, until a command is told so
+    start:TREE           the commit after which a worktree's own work begins
+    start_files:TREE     the git tree of the checkout's files when a worktree began
+    setup:.              the git tree of the checkout's files right after `setup`, if that changed any
+    ignored:.            a git tree of the ignored files that the run wrote, made when it ends
+    folder               the project's path in the workspace
+    parked               a token for the disk that a waiting run left
 
 A snapshot holds only the entries that changed, with null for a removal.
 """
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
+from itertools import chain
 from typing import Any, Self
 
 from flowcage.seam.errors import ErrorCode, WorkflowError
+from flowcage.seam.spool import Spool
 
 State = dict[str, str]
 _FORMAT = 1
@@ -25,17 +35,16 @@ _FORMAT = 1
 
 @dataclass(frozen=True, kw_only=True)
 class _Blob:
-    def encode(self, pack: bytes) -> bytes:
-        return json.dumps({"format": _FORMAT, **asdict(self)}, sort_keys=True).encode() + b"\n" + pack
+    def _header(self) -> bytes:
+        return json.dumps({"format": _FORMAT, **asdict(self)}, sort_keys=True).encode() + b"\n"
 
     @classmethod
-    def decode(cls, blob: bytes) -> tuple[Self, memoryview]:
+    def _from_header(cls, line: bytes) -> Self:
         try:
-            end = blob.index(b"\n")
-            header: dict[str, Any] = json.loads(blob[:end])
+            header: dict[str, Any] = json.loads(line)
             if header.pop("format") == _FORMAT:
-                return cls(**header), memoryview(blob)[end + 1 :]
-        except (ValueError, KeyError, TypeError):
+                return cls(**header)
+        except (ValueError, KeyError, TypeError, AttributeError):
             pass
         raise WorkflowError(
             ErrorCode.STORE_FAILED, "the run's stored files are damaged, or were written by a newer flowcage"
@@ -44,6 +53,8 @@ class _Blob:
 
 @dataclass(frozen=True, kw_only=True)
 class Base(_Blob):
+    """What a run was given. A field's default is what a base of an earlier release means by lacking it."""
+
     folder: str
     commit: str | None
     """The user's HEAD, if the folder was in a repository."""
@@ -53,17 +64,53 @@ class Base(_Blob):
     """The size of the pack. Its index follows it in the blob, so that readers need not unpack every object."""
     shallow: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    at_own_path: bool = False
+    """Whether the copy stands at `folder`, and not at /workspace/repo."""
+    landmarks: list[str] = field(default_factory=list)
+    """Some of the project's files, by which to recognise it in an image."""
+
+    def encode(self, pieces: Iterable[bytes]) -> Spool:
+        """This blocks."""
+        return Spool(chain([self._header()], pieces))
+
+    @classmethod
+    def decode(cls, blob: Spool) -> tuple[Self, Spool]:
+        line = bytearray()
+        for piece in blob.pieces():
+            start, end, _ = piece.partition(b"\n")
+            line += start
+            if end:
+                break
+        return cls._from_header(bytes(line)), blob.part(len(line) + 1)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Snapshot(_Blob):
     entries: Mapping[str, str | None]
     max_changes_mb: int
+    is_whole: bool = False
+    """Whether `entries` are all that differ from the base, and the pack needs no earlier snapshot."""
+    stored_bytes: int = 0
+    """How much the run has stored in all."""
+
+    def encode(self, pack: bytes) -> bytes:
+        return self._header() + pack
+
+    @classmethod
+    def decode(cls, blob: bytes) -> tuple[Self, memoryview]:
+        end = blob.find(b"\n") + 1
+        return cls._from_header(blob[:end]), memoryview(blob)[end:]
 
 
-def final_state(base: Base, snapshots: Iterable[bytes]) -> State:
+def since_whole(snapshots: Sequence[bytes]) -> Sequence[bytes]:
+    """Return the snapshots that a reader needs: the last whole one, and those after it."""
+    wholes = (at for at in reversed(range(len(snapshots))) if Snapshot.decode(snapshots[at])[0].is_whole)
+    return snapshots[next(wholes, 0) :]
+
+
+def final_state(base: Base, snapshots: Sequence[bytes]) -> State:
     state: dict[str, str | None] = dict(base.state)
-    for blob in snapshots:
+    for blob in since_whole(snapshots):
         state |= Snapshot.decode(blob)[0].entries
     return {key: value for key, value in state.items() if value is not None}
 

@@ -1,7 +1,9 @@
 """Turning what the user sees in a folder into a run's base. The folder and its repository are only read."""
 
+import heapq
 import shutil
 import tempfile
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +14,7 @@ from flowcage.project.git import GitFailed
 from flowcage.project.links import refuse_home
 from flowcage.seam.errors import ErrorCode, WorkflowError, misconfigured, unavailable
 from flowcage.seam.limits import MIB
+from flowcage.seam.spool import Spool, scratch_folder
 from flowcage.seam.workspace import Workspace
 from flowcage.workspace.blobs import Base, State
 from flowcage.workspace.git import IDENTITY, Git, TooMuchOutput, join_paths, some, split_paths
@@ -21,13 +24,13 @@ from flowcage.workspace.selection import git_for_plain_folder, repository_prefix
 _DATE = "2000-01-01T00:00:00Z"
 
 
-async def capture(settings: Workspace) -> bytes:
+async def capture(settings: Workspace) -> Spool:
     folder = settings.folder.resolve()
     if not folder.is_dir():
         raise misconfigured(f"the workspace {folder} is not a folder")
     refuse_home(folder)
     try:
-        with tempfile.TemporaryDirectory(prefix="flowcage-") as scratch:
+        with tempfile.TemporaryDirectory(prefix="flowcage-", dir=scratch_folder()) as scratch:
             return await _capture(settings, folder, Path(scratch))
     except TooMuchOutput:
         raise WorkflowError(
@@ -39,7 +42,7 @@ async def capture(settings: Workspace) -> bytes:
         raise unavailable(f"cannot copy {folder} into the workspace: {error}") from None
 
 
-async def _capture(settings: Workspace, folder: Path, scratch: Path) -> bytes:
+async def _capture(settings: Workspace, folder: Path, scratch: Path) -> Spool:
     prefix = await repository_prefix(folder)
     if prefix is None:
         git = await git_for_plain_folder(folder, scratch / "git")
@@ -63,19 +66,34 @@ async def _capture(settings: Workspace, folder: Path, scratch: Path) -> bytes:
         state, shallow = await _history(git, commit, settings.history)
         state["staged:."] = staged or files
     state["files:."] = files
-    pack, index = await _pack(git, state, shallow, scratch, settings.max_repository_mb * MIB)
-    return Base(
+    pack = await _pack(git, state, shallow, scratch, settings.max_repository_mb * MIB)
+    base = Base(
         folder=str(folder),
         commit=commit,
         object_format="sha1" if len(files) == 40 else "sha256",
         state=state,
-        pack_bytes=len(pack),
+        pack_bytes=pack.stat().st_size,
         shallow=shallow,
         warnings=warnings + await _missing_content(git),
-    ).encode(pack + index)
+        at_own_path=True,
+        landmarks=await _landmarks(git, files),
+    )
+    return await anyio.to_thread.run_sync(base.encode, _pieces(pack, pack.with_suffix(".idx")))
 
 
-async def _pack(git: Git, state: State, shallow: list[str], scratch: Path, limit: int) -> tuple[bytes, bytes]:
+def _pieces(*files: Path) -> Iterator[bytes]:
+    for file in files:
+        with file.open("rb") as stream:
+            while piece := stream.read(MIB):
+                yield piece
+
+
+async def _landmarks(git: Git, tree: str) -> list[str]:
+    paths = split_paths(await git("ls-tree", "-r", "-z", "--name-only", tree))
+    return heapq.nsmallest(100, (path for path in paths if "/." not in f"/{path}"), key=lambda path: path.count("/"))
+
+
+async def _pack(git: Git, state: State, shallow: list[str], scratch: Path, limit: int) -> Path:
     wanted = sorted({value for value in state.values() if not value.startswith("ref: ")})
     name = await replace(git, largest_file=limit).text(
         *("-c", "pack.packSizeLimit=0", "-c", "core.fsync=none", "pack-objects", "-q", "--revs"),
@@ -83,8 +101,7 @@ async def _pack(git: Git, state: State, shallow: list[str], scratch: Path, limit
         *("--delta-base-offset", "--window=0", "--compression=1", str(scratch / "base")),
         stdin="".join(f"{line}\n" for line in (*(f"--shallow {oid}" for oid in shallow), *wanted)).encode(),
     )
-    pack = anyio.Path(scratch, f"base-{name}.pack")
-    return await pack.read_bytes(), await pack.with_suffix(".idx").read_bytes()
+    return scratch / f"base-{name}.pack"
 
 
 async def _read_only(folder: Path, scratch: Path) -> Git:

@@ -15,9 +15,10 @@ import anyio
 from flowcage.project.git import GitFailed
 from flowcage.seam.errors import ErrorCode, WorkflowError, invalid
 from flowcage.seam.limits import MIB
+from flowcage.seam.spool import Spool, scratch_folder
 from flowcage.seam.text import one_line, well_formed
 from flowcage.seam.workspace import Changes
-from flowcage.workspace.blobs import Base, Snapshot, State, final_state, head_commit
+from flowcage.workspace.blobs import Base, Snapshot, State, final_state, head_commit, since_whole
 from flowcage.workspace.branches import find_start
 from flowcage.workspace.git import Git, some, split_paths
 from flowcage.workspace.path_checks import is_ordinary_path, links_leading_out, sensitive_among
@@ -47,7 +48,7 @@ class Comparison:
     changes: Changes
 
 
-async def read_changes(base: bytes, snapshots: Sequence[bytes], *, branch: str | None = None) -> Changes:
+async def read_changes(base: Spool, snapshots: Sequence[bytes], *, branch: str | None = None) -> Changes:
     """Return the changes to the run's checkout, or those on one of its branches."""
     if not snapshots and branch is None:
         return Changes()
@@ -56,17 +57,18 @@ async def read_changes(base: bytes, snapshots: Sequence[bytes], *, branch: str |
 
 
 @asynccontextmanager
-async def compare(base_blob: bytes, snapshots: Sequence[bytes], branch: str | None) -> AsyncIterator[Comparison]:
+async def compare(base_blob: Spool, snapshots: Sequence[bytes], branch: str | None) -> AsyncIterator[Comparison]:
     base, pack = Base.decode(base_blob)
+    snapshots = since_whole(snapshots)
     most_mb = max((Snapshot.decode(blob)[0].max_changes_mb for blob in snapshots), default=1)
-    with tempfile.TemporaryDirectory(prefix="flowcage-") as scratch:
+    with tempfile.TemporaryDirectory(prefix="flowcage-", dir=scratch_folder()) as scratch:
         try:
             git = await Git.scratch(Path(scratch, "git"), base.object_format)
             git = git.with_env(GIT_CONFIG_GLOBAL=os.devnull, GIT_CONFIG_NOSYSTEM="1")
             if base.shallow:
                 (git.folder / "shallow").write_text("".join(f"{oid}\n" for oid in base.shallow))
-            for suffix, content in (("pack", pack[: base.pack_bytes]), ("idx", pack[base.pack_bytes :])):
-                await anyio.Path(git.folder, f"objects/pack/pack-base.{suffix}").write_bytes(content)
+            for suffix, content in (("pack", pack.part(0, base.pack_bytes)), ("idx", pack.part(base.pack_bytes))):
+                await anyio.to_thread.run_sync(_save, content, git.folder / f"objects/pack/pack-base.{suffix}")
             # A few bytes of delta can describe an object of any size.
             git = git.with_env(GIT_ALLOC_LIMIT=f"{max(8 * most_mb, 512)}m")
             for blob in snapshots:
@@ -75,6 +77,11 @@ async def compare(base_blob: bytes, snapshots: Sequence[bytes], branch: str | No
         except (GitFailed, OSError) as error:
             raise WorkflowError(ErrorCode.STORE_FAILED, f"cannot work out the run's changes: {error}") from None
         yield comparison
+
+
+def _save(content: Spool, path: Path) -> None:
+    with path.open("wb") as file:
+        file.writelines(content.pieces())
 
 
 async def _compare(git: Git, base: Base, state: State, branch: str | None, most_mb: int) -> Comparison:
