@@ -1,6 +1,7 @@
 """What every backend must do. `open_store` gives a new object on one store each time, as another process would have."""
 
 import json
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -10,8 +11,10 @@ from flowcage import RunStore, WorkflowError
 from flowcage.seam import log
 from flowcage.seam.results import RunSummary
 from flowcage.seam.spec import Plan
+from flowcage.seam.spool import Spool
+from flowcage.store.copying import copy_runs
 from flowcage.store.lease import Commit, EndRecord, commit_all
-from flowcage.store.log import entry_row, read_body
+from flowcage.store.log import entry_row, read_body, read_snapshots
 from tests.support.bench import meddle, refused
 from tests.support.postgres import running_pooler
 from tests.support.stores import all_runs, begin, commands_of
@@ -184,7 +187,7 @@ def test_runs_share_their_objects_until_the_last_is_removed(open_store):
     leases = [begin(store), begin(store)]
     for lease in leases:
         trees = [(log.TreeChanged([]), "", body) for body in (b"one", b"\0two")]
-        commit_all(store.database, {lease: appended(lease, (log.BaseCaptured(), "", base), *trees)})
+        commit_all(store.database, {lease: appended(lease, (log.BaseCaptured(), "", Spool([base])), *trees)})
         lease.release()
 
     def parts():
@@ -192,6 +195,35 @@ def test_runs_share_their_objects_until_the_last_is_removed(open_store):
 
     assert parts() == 5
     store.remove(leases[0].run_id)
-    assert store.workspace(leases[1].run_id) == (base, [b"one", b"\0two"])
+    stored, snapshots = store.workspace(leases[1].run_id)
+    assert (stored[:], snapshots) == (base, [b"one", b"\0two"])
     store.remove(leases[1].run_id)
     assert (parts(), all_runs(store)) == (0, [])
+
+
+def test_a_base_is_written_copied_and_read_in_parts(open_store, tmp_path):
+    store, other = open_store(), RunStore(tmp_path / "other.db")
+    lease, base = begin(store), Spool(bytes([number]) * 2**20 for number in range(16))
+    tracemalloc.start()
+    try:
+        commit_all(store.database, {lease: appended(lease, (log.BaseCaptured(), "", base))})
+        lease.release()
+        list(copy_runs(store.database, other.database))
+        digests = {each.workspace(lease.run_id)[0].digest() for each in (store, other)}
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert digests == {base.digest()}
+    assert peak < len(base) / 2
+    assert open_store().database.identity == store.database.identity != other.database.identity
+
+
+def test_snapshots_are_read_from_the_last_whole_one(open_store):
+    store, bodies = open_store(), [b"%d" % position for position in range(1, 101)]
+    lease = begin(store)
+    trees = [(log.TreeChanged([], is_whole=body in (b"5", b"20")), "", body) for body in bodies]
+    commit_all(store.database, {lease: appended(lease, *trees)})
+    lease.release()
+    for until, first in ((100, 20), (20, 20), (19, 5), (4, 1)):
+        found = store.database.read(lambda connection, until=until: read_snapshots(connection, lease.run_id, until))
+        assert found == bodies[first - 1 : until]

@@ -25,6 +25,7 @@ from flowcage.seam.questions import Approval, Question
 from flowcage.seam.results import RunResult
 from flowcage.seam.spec import Plan, SubmitOptions, check_numbers, make_plan
 from flowcage.seam.spending import Spend, Usage
+from flowcage.seam.spool import Spool
 from flowcage.seam.stored import Status, StoredCall, StoredEvent, StoredRun
 from flowcage.seam.turns import Turn
 from flowcage.seam.workspace import Changes
@@ -349,8 +350,8 @@ class Runs:
 
         await run_sync(visit_all)
 
-    async def workspace(self, run_id: str) -> tuple[bytes | None, Sequence[bytes]]:
-        """Read what a run's workspace was copied from, if it used one, and its snapshots in order."""
+    async def workspace(self, run_id: str) -> tuple[Spool | None, Sequence[bytes]]:
+        """Read what a run's workspace was copied from, if it used one, and its snapshots from the last whole one."""
         return await run_sync(self.store.workspace, run_id)
 
     async def asleep(self) -> dict[str, float | None]:

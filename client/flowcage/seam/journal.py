@@ -15,8 +15,10 @@ from flowcage.seam.questions import Question
 from flowcage.seam.results import ChildFailure, RunSummary, Worktree
 from flowcage.seam.spec import RunSpec
 from flowcage.seam.spending import Charge, Usage
+from flowcage.seam.spool import Spool
 from flowcage.seam.tally import Fields, Tally
 from flowcage.seam.turns import Turn
+from flowcage.seam.workspace import DiskAddress
 
 ID_LENGTH = 16
 
@@ -118,6 +120,8 @@ class History:
     worktrees: tuple[Worktree, ...] = ()
     has_base: bool = False
     """Whether the run has worked in a private workspace."""
+    disk: DiskAddress | None = None
+    """The latest disk that was made for the run. It may be gone."""
     progress: Progress = field(default_factory=Progress)
 
     @property
@@ -139,6 +143,8 @@ class Journal:
         self.run_id = new_run_id()
         self.attempt = 1
         self.history = History()
+        self.disk_owner: str | None = None
+        """Names the store and the run, for the name of the run's disk. `None` without a store."""
         self.failure: WorkflowError | None = None
         self.on_failure: Callable[[WorkflowError], None] = lambda _: None
         self.on_command: Callable[[Command], bool] = lambda _: False
@@ -160,8 +166,11 @@ class Journal:
 
     # Writing.
 
-    def append(self, entry: Entry, key: str = "", body: bytes | str | None = None) -> int:
-        """Add an entry to the run's log. Returns its position, or 0 if it cannot be read back."""
+    def append(self, entry: Entry, key: str = "", body: bytes | str | Spool | None = None) -> int:
+        """Add an entry to the run's log. Returns its position, or 0 if it cannot be read back.
+
+        Only a base may be a `Spool`. Call its `digest` in a thread first, or other runs' commits wait for that.
+        """
         return 0
 
     def add_event(self, event_type: type[Event], number: int, time: float, key: str | None, fields: Fields) -> None:
@@ -223,10 +232,11 @@ class Journal:
     async def read_turns(self, key: str) -> list[Turn]:
         return []
 
-    async def read_base(self) -> bytes | None:
+    async def read_base(self) -> Spool | None:
         return None
 
     async def read_snapshots(self) -> list[bytes]:
+        """In order, from the last whole one."""
         return []
 
     async def read_tally(self) -> Tally:

@@ -11,6 +11,7 @@ from flowcage.seam.events import CallKind
 from flowcage.seam.results import ChildFailure
 from flowcage.seam.spending import Usage
 from flowcage.seam.turns import Turn
+from flowcage.seam.workspace import DiskAddress
 
 
 @dataclass
@@ -110,6 +111,15 @@ class TreeChanged:
 
     It is `None` if the snapshot was migrated. Then its position says nothing either, but its order among snapshots.
     """
+    is_whole: bool | None = None
+    """The body has all that differs from the base, so a reader needs no earlier snapshot."""
+
+
+@dataclass
+class DiskCreated:
+    """The run's files are on this disk from now on. Whoever ends or removes the run frees it."""
+
+    address: DiskAddress
 
 
 Entry = (
@@ -124,4 +134,5 @@ Entry = (
     | Refused
     | BaseCaptured
     | TreeChanged
+    | DiskCreated
 )

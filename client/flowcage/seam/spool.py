@@ -1,6 +1,7 @@
 """Bytes that are too many for memory, in a temporary file."""
 
 import copy
+import hashlib
 import os
 import tempfile
 import weakref
@@ -33,6 +34,7 @@ class Spool:
         self._shared.file.writelines(pieces)
         self._shared.file.flush()
         self._range = range(self._shared.file.tell())
+        self._digest: str | None = None
 
     def __len__(self) -> int:
         return len(self._range)
@@ -45,7 +47,17 @@ class Spool:
         """A slice that stays on disk."""
         part = copy.copy(self)
         part._range = self._range[start:end]
+        part._digest = None
         return part
 
     def pieces(self) -> Iterator[bytes]:
         return (self[at : at + MIB] for at in range(0, len(self), MIB))
+
+    def digest(self) -> str:
+        """Its SHA-256, which is worked out only once."""
+        if self._digest is None:
+            hashed = hashlib.sha256()
+            for piece in self.pieces():
+                hashed.update(piece)
+            self._digest = hashed.hexdigest()
+        return self._digest

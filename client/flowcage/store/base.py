@@ -1,8 +1,9 @@
 """What a backend supplies. The queries are written once, beside this file, in SQL that all backends speak."""
 
+import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
-from functools import wraps
+from functools import cached_property, wraps
 from itertools import chain
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
@@ -73,6 +74,15 @@ class Database(ABC):
     """Whether it can lose commits while their process lives, as in a failover to a replica that lags."""
     lease_seconds: float = 30
     """The longest that a dead process keeps its runs, and that a live one waits for a store that is out of reach."""
+
+    @cached_property
+    def identity(self) -> str:
+        """Eight hexadecimal digits that tell this store from others whose runs have disks in the same place."""
+        return hashlib.sha256(self.location().encode(errors="surrogateescape")).hexdigest()[:8]
+
+    @abstractmethod
+    def location(self) -> str:
+        """Where it is: the same for all its users, and different for a copy of it. This does not create it."""
 
     @abstractmethod
     def read(self, work: Callable[[Connection], T]) -> T:

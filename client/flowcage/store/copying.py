@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from flowcage.seam.errors import ErrorCode, WorkflowError, invalid
 from flowcage.store.base import Connection, Database, insert
-from flowcage.store.log import objects_of
+from flowcage.store.log import objects_of, read_object, write_object
 from flowcage.store.schema import PARTS_OF_A_RUN, columns_of
 from flowcage.store.spend import add_to_scope, cost_of_run
 
@@ -56,8 +56,7 @@ def _copy_run(source: Database, target: Database, run_id: str, old: Connection, 
     add_to_scope(new, scope, cost_of_run(old, run_id))
     for digest in objects_of(old, run_id):
         target.keep_objects(new)
-        if not new.execute("SELECT 1 FROM objects WHERE digest = ?", (digest,)).fetchone():
-            _copy_rows(old, new, "objects", "digest", digest)
+        write_object(new, digest, read_object(old, digest))
     return True
 
 

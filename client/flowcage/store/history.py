@@ -16,7 +16,7 @@ _INLINE_BYTES = 1024
 _NOT_THE_CONVERSATIONS_FAULT = ("rate_limit", "timeout")
 _ENTRIES = f"""SELECT position, attempt, kind, key, CASE WHEN kind != 'turn' THEN data END, length(body),
     CASE WHEN kind = 'load' OR length(body) <= {_INLINE_BYTES} THEN body END
-    FROM entries WHERE run_id = ? AND kind != 'call' ORDER BY position"""
+    FROM entries WHERE run_id = ? AND kind NOT IN ('call', 'tree') ORDER BY position"""
 
 
 def read_history(connection: Connection, run_id: str, attempt: int) -> History:
@@ -82,6 +82,8 @@ class _Fold:
                 self._history.readings.setdefault(key, []).extend(entry.readings)
             case log.BaseCaptured():
                 self._history.has_base = True
+            case log.DiskCreated():
+                self._history.disk = entry.address
             case log.TimerSet() if is_current:
                 progress.timers[key] = entry.due_at
             case log.WorkflowLoaded() if is_current and body is not None:

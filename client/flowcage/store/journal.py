@@ -11,12 +11,13 @@ from flowcage.seam.errors import ErrorCode, WorkflowError
 from flowcage.seam.events import Event
 from flowcage.seam.journal import Command, Disconnected, Journal, StoredOutcome
 from flowcage.seam.limits import MIB
-from flowcage.seam.log import BaseCaptured, CallStarted, Entry
+from flowcage.seam.log import BaseCaptured, CallStarted, DiskCreated, Entry
 from flowcage.seam.meta import Meta
 from flowcage.seam.questions import Question
 from flowcage.seam.results import RunSummary
 from flowcage.seam.spec import RunSpec
 from flowcage.seam.spending import Charge, Usage
+from flowcage.seam.spool import Spool
 from flowcage.seam.tally import Fields, Tally
 from flowcage.seam.turns import Turn
 from flowcage.store import events, log
@@ -109,6 +110,7 @@ class StoredJournal(Journal):
         # In the thread, so that `withdraw` finds the lease even if our caller was cancelled meanwhile.
         self._lease = Lease(self._store.database, lock, run_id, self._clock, self._writer.recent_commits)
         self._writer.leases[self._lease] = self._fail
+        self.disk_owner = f"{self._store.database.identity}-{run_id}"
         return self._lease
 
     def _listen(self, waiting: list[Command]) -> None:
@@ -161,20 +163,22 @@ class StoredJournal(Journal):
 
     # Writing.
 
-    def append(self, entry: Entry, key: str = "", body: bytes | str | None = None) -> int:
+    def append(self, entry: Entry, key: str = "", body: bytes | str | Spool | None = None) -> int:
         if isinstance(body, str):
             body = body.encode()
         self._position += 1
         row = log.entry_row(self.run_id, self._position, self.attempt, self._clock.now(), entry, key, body)
         commit = self._next_commit()
         commit.entries.append(row)
-        if body is not None:
+        if isinstance(body, bytes):
             self._unwritten_bytes += len(body) + (len(entry.options) if type(entry) is CallStarted else 0)
         if type(entry) is Turn and entry.kind in ("tool_call", "tool_result"):
             # If a power cut took this back, a resume would repeat what the tool has done.
             commit.must_flush = True
         elif type(entry) is BaseCaptured:
             self.history.has_base = True
+        elif type(entry) is DiskCreated:
+            self.history.disk = entry.address
         return self._position
 
     def add_event(self, event_type: type[Event], number: int, time: float, key: str | None, fields: Fields) -> None:
@@ -276,17 +280,20 @@ class StoredJournal(Journal):
     async def read_turns(self, key: str) -> list[Turn]:
         return await self._read(lambda connection: log.read_turns(connection, self.run_id, key))
 
-    async def read_base(self) -> bytes | None:
-        bases = await self._read_objects("base")
-        return bases[-1] if bases else None
+    async def read_base(self) -> Spool | None:
+        if not self.history.has_base:
+            return None
+        try:
+            # It may be large, and the writer's thread serves all runs.
+            return await asyncio.to_thread(self._store.database.read, partial(log.read_base, run_id=self.run_id))
+        except Disconnected as error:
+            self._fail(error)
+            raise
 
     async def read_snapshots(self) -> list[bytes]:
-        return await self._read_objects("tree")
-
-    async def _read_objects(self, kind: str) -> list[bytes]:
         if not self.history.has_base:
             return []
-        return await self._read(lambda connection: log.read_objects(connection, self.run_id, kind))
+        return await self._read(lambda connection: log.read_snapshots(connection, self.run_id))
 
     async def read_tally(self) -> Tally:
         return await self._read(lambda connection: events.read_tally(connection, self.run_id, self.attempt))

@@ -16,6 +16,7 @@ from flowcage.seam.meta import Meta
 from flowcage.seam.results import RunSummary
 from flowcage.seam.spec import Launch, Reuse, RunSpec
 from flowcage.seam.spending import Charge
+from flowcage.seam.spool import Spool
 from flowcage.store.base import Connection, Database, Row, RunLock, insert, reads, taken_over, writes
 from flowcage.store.commands import obey_cancel, read_commands
 from flowcage.store.events import end_attempt, write_events
@@ -426,6 +427,10 @@ def commit_all(database: Database, work: Mapping[Lease, Commit]) -> dict[Lease, 
     leases = sorted(work, key=lambda lease: lease.scope or "")
     for lease in leases:
         lease.note_charges(work[lease])
+        for row in work[lease].entries:
+            if type(row[-1]) is Spool:
+                # Before the transaction, which other processes wait for.
+                row[-1].digest()
     outcomes = database.write(
         lambda connection: {lease: lease.lost or lease.write(connection, work[lease]) for lease in leases}
     )

@@ -1,6 +1,7 @@
 """Writing and reading the entries of a run's log, and the objects that they refer to."""
 
 import hashlib
+import itertools
 import json
 from collections.abc import Iterator, Sequence
 from functools import cache
@@ -10,9 +11,12 @@ import pydantic_core
 from pydantic import TypeAdapter, ValidationError
 
 from flowcage.seam import log
+from flowcage.seam.errors import ErrorCode, WorkflowError
 from flowcage.seam.log import CallEnded, CallStarted, Entry
+from flowcage.seam.spool import Spool
 from flowcage.seam.stored import StoredCall
 from flowcage.seam.turns import Turn
+from flowcage.seam.workspace import DiskAddress
 from flowcage.store.base import Connection, Database, Row, insert
 from flowcage.store.records import load, plain_json, read_turn
 
@@ -28,17 +32,21 @@ KINDS: dict[type[Entry], str] = {
     log.Refused: "refusal",
     log.BaseCaptured: "base",
     log.TreeChanged: "tree",
+    log.DiskCreated: "disk",
 }
 LONG_BYTES = 1 << 20
 """A value that is longer is written with `write_long`, and an object is cut into parts of this length."""
 
 _ENTRIES = "entries (run_id, position, attempt, time, kind, key, object, data, body)"
 _KEPT_AS_OBJECTS = ("base", "tree")
+_TREES_AT_ONCE = 64
 _TYPES = {kind: entry_type for entry_type, kind in KINDS.items()}
 _UNUSED = "NOT EXISTS (SELECT 1 FROM entries WHERE object = digest)"
 
 
-def entry_row(run_id: str, position: int, attempt: int, time: float, entry: Entry, key: str, body: bytes | None) -> Row:
+def entry_row(
+    run_id: str, position: int, attempt: int, time: float, entry: Entry, key: str, body: bytes | Spool | None
+) -> Row:
     if type(entry) is Turn:
         data = plain_json(entry, "attempt", "time")
     else:
@@ -66,13 +74,28 @@ def write_entries(database: Database | None, connection: Connection, rows: Seque
         connection.write_long("entries", "body", "run_id = ? AND position = ?", (run_id, position), body)
 
 
-def _write_object(connection: Connection, content: bytes) -> str:
-    digest = hashlib.sha256(content).hexdigest()
-    if not connection.execute("SELECT 1 FROM objects WHERE digest = ?", (digest,)).fetchone():
-        for part, start in enumerate(range(0, len(content), LONG_BYTES)):
-            row = digest, part, content[start : start + LONG_BYTES]
-            insert(connection, "objects (digest, part, data)", [row], "ON CONFLICT DO NOTHING")
+def _write_object(connection: Connection, content: bytes | Spool) -> str:
+    digest = content.digest() if isinstance(content, Spool) else hashlib.sha256(content).hexdigest()
+    starts = range(0, len(content), LONG_BYTES)
+    write_object(connection, digest, (content[start : start + LONG_BYTES] for start in starts))
     return digest
+
+
+def write_object(connection: Connection, digest: str, parts: Iterator[bytes]) -> None:
+    """`parts` are not read if the store has the object already."""
+    if not connection.execute("SELECT 1 FROM objects WHERE digest = ?", (digest,)).fetchone():
+        for number, part in enumerate(parts):
+            insert(connection, "objects (digest, part, data)", [(digest, number, part)], "ON CONFLICT DO NOTHING")
+
+
+def read_object(connection: Connection, digest: str) -> Iterator[bytes]:
+    """Each part has its own query, since PostgreSQL's driver holds all of a result in memory."""
+    query = "SELECT data FROM objects WHERE digest = ? AND part = ?"
+    for number in itertools.count():
+        row = connection.execute(query, (digest, number)).fetchone()
+        if row is None:
+            return
+        yield row[0]
 
 
 def objects_of(connection: Connection, run_id: str) -> list[str]:
@@ -115,14 +138,48 @@ def read_turns(connection: Connection, run_id: str, key: str) -> list[Turn]:
     return [read_turn(*row) for row in connection.execute(query, (run_id, key))]
 
 
-def read_objects(connection: Connection, run_id: str, kind: str, until: int = 2**62) -> list[bytes]:
-    """The bodies of the run's `base` or `tree` entries, in order, up to the position `until`."""
+def read_base(connection: Connection, run_id: str) -> Spool | None:
+    query = """SELECT object FROM entries WHERE run_id = ? AND object IS NOT NULL AND kind = 'base'
+        ORDER BY position LIMIT 1"""
+    row = connection.execute(query, (run_id,)).fetchone()
+    try:
+        return None if row is None else Spool(read_object(connection, row[0]))
+    except OSError as error:
+        message = (
+            f"cannot put the files of run {run_id} in a temporary file ({error}): "
+            "free some space in the user's cache folder, or set XDG_CACHE_HOME to one that can be written"
+        )
+        raise WorkflowError(ErrorCode.STORE_FAILED, message) from None
+
+
+def read_snapshots(connection: Connection, run_id: str, until: int = 2**62) -> list[bytes]:
+    """In order, from the last whole one up to the position `until`."""
     query = """SELECT position, objects.data FROM entries JOIN objects ON digest = object
-        WHERE run_id = ? AND object IS NOT NULL AND kind = ? AND position <= ? ORDER BY position, part"""
+        WHERE run_id = ? AND object IS NOT NULL AND kind = 'tree' AND position BETWEEN ? AND ?
+        ORDER BY position, part"""
     parts: dict[int, list[bytes]] = {}
-    for position, data in connection.execute(query, (run_id, kind, until)):
+    for position, data in connection.execute(query, (run_id, _last_whole(connection, run_id, until), until)):
         parts.setdefault(position, []).append(data)
     return [b"".join(parts.pop(position)) for position in list(parts)]
+
+
+def _last_whole(connection: Connection, run_id: str, until: int) -> int:
+    """The position of the last whole snapshot up to `until`, or 0."""
+    query = """SELECT position, data FROM entries WHERE run_id = ? AND object IS NOT NULL AND kind = 'tree'
+        AND position <= ? ORDER BY position DESC LIMIT ?"""
+    while rows := list(connection.execute(query, (run_id, until, _TREES_AT_ONCE))):
+        for position, data in rows:
+            if read_entry("tree", data).is_whole:
+                return int(position)
+        until = rows[-1][0] - 1
+    return 0
+
+
+def read_disk(connection: Connection, run_id: str) -> DiskAddress | None:
+    """The latest disk that was made for a run."""
+    query = "SELECT data FROM entries WHERE run_id = ? AND kind = 'disk' ORDER BY position DESC LIMIT 1"
+    row = connection.execute(query, (run_id,)).fetchone()
+    return None if row is None else dict(read_entry("disk", row[0]).address)
 
 
 def last_position_of(connection: Connection, run_id: str, key: str) -> int | None:
@@ -134,7 +191,9 @@ def last_position_of(connection: Connection, run_id: str, key: str) -> int | Non
 
 
 def has_migrated_snapshots(connection: Connection, run_id: str, after: int) -> bool:
-    query = "SELECT data FROM entries WHERE run_id = ? AND object IS NOT NULL AND kind = 'tree' AND position > ?"
+    # They come before all others.
+    query = """SELECT data FROM entries WHERE run_id = ? AND object IS NOT NULL AND kind = 'tree' AND position > ?
+        ORDER BY position LIMIT 1"""
     return any(read_entry("tree", data).owners is None for (data,) in connection.execute(query, (run_id, after)))
 
 

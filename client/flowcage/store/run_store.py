@@ -21,6 +21,7 @@ from flowcage.seam.questions import Question
 from flowcage.seam.results import RunSummary
 from flowcage.seam.spec import Launch, Plan, RunSpec
 from flowcage.seam.spending import CallSpend, Spend, spend_by_call
+from flowcage.seam.spool import Spool
 from flowcage.seam.stored import Status, StoredCall, StoredEvent, StoredRun
 from flowcage.seam.text import one_line, well_formed
 from flowcage.seam.turns import Turn
@@ -321,8 +322,8 @@ class RunStore:
         return spend_by_call(charges_of(connection, self._resolve(connection, run), attempt))
 
     @reads
-    def workspace(self, connection: Connection, run: str, after: int | None = None) -> tuple[bytes | None, list[bytes]]:
-        """What the run's workspace was copied from, if it ever used one, and its snapshots in order.
+    def workspace(self, connection: Connection, run: str, after: int | None = None) -> tuple[Spool | None, list[bytes]]:
+        """What the run's workspace was copied from, if it ever used one, and its snapshots from the last whole one.
 
         With `after`, the files are as they were when the call with that number in the latest attempt had ended.
         """
@@ -333,8 +334,7 @@ class RunStore:
                 raise invalid(f"child {after} of run {run_id} has no outcome")
             if log.has_migrated_snapshots(connection, run_id, until):
                 raise invalid(f"an earlier release stored run {run_id}, and did not note which call changed its files")
-        bases = log.read_objects(connection, run_id, "base")
-        return bases[-1] if bases else None, log.read_objects(connection, run_id, "tree", until)
+        return log.read_base(connection, run_id), log.read_snapshots(connection, run_id, until)
 
     @reads
     def question(self, connection: Connection, run: str, question_id: str) -> Question:

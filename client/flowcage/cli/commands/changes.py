@@ -11,6 +11,7 @@ from flowcage.seam.errors import ErrorCode, WorkflowError, invalid
 from flowcage.seam.text import one_line
 
 if TYPE_CHECKING:
+    from flowcage.seam.spool import Spool
     from flowcage.seam.stored import StoredRun
     from flowcage.seam.workspace import Changes
 
@@ -19,7 +20,7 @@ Source = Annotated[
 ]
 
 
-def _stored(flags: Flags, run_id: str) -> tuple["StoredRun", bytes, list[bytes]]:
+def _stored(flags: Flags, run_id: str) -> tuple["StoredRun", "Spool", list[bytes]]:
     """Read a run's record, the base of its workspace and its snapshots. Warns if its work may be half done."""
     import asyncio
 

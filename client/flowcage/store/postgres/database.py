@@ -41,6 +41,17 @@ class Postgres(Database):
         self._locks = Locks(self._holder, self.write, self._write_renewal, lambda: self._lock_seconds)
         self._is_readable = self._is_prepared = False
 
+    def location(self) -> str:
+        def ask(connection: Connection) -> str:
+            # Hosts may spell one server's URL differently, and use one URL for different servers.
+            if not connection.execute("SELECT has_function_privilege('pg_control_system()', 'EXECUTE')").fetchone()[0]:
+                return self.name
+            query = "SELECT system_identifier, current_database() FROM pg_control_system()"
+            server, database = connection.execute(query).fetchone()
+            return f"{server}/{database}/{self._pool.address.schema}"
+
+        return self._read(ask)
+
     def read(self, work: Callable[[Connection], T]) -> T:
         if not self._is_readable:
             version = self._read(lambda connection: tables.format_of(connection, self._pool))

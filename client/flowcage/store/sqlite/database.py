@@ -1,6 +1,7 @@
 """The backend for one machine: a file in WAL mode, and an `flock` for each live run."""
 
 import os
+import socket
 import sqlite3
 import threading
 from collections.abc import Callable, Collection
@@ -42,6 +43,10 @@ class Sqlite(Database):
         self._copy: tuple[object, SqliteConnection] | None = None
         """For an old store that cannot be migrated in place: the state of its files, and a migrated copy."""
         self._copy_lock = threading.RLock()
+
+    def location(self) -> str:
+        # Machines that share a Docker daemon or a cluster may each have a store at this path.
+        return f"{socket.gethostname()}:{self._path}"
 
     def read(self, work: Callable[[Connection], T]) -> T:
         with explained(self._path):
