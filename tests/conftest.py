@@ -61,6 +61,12 @@ def signals_reach_children():
             signal.signal(number, lambda *_: None)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_state_folder(tmp_path_factory):
+    """A workspace of a run that is left waiting keeps its disk there."""
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+
+
 @pytest.fixture(scope="session")
 def anyio_backend():
     return "asyncio"

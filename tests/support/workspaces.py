@@ -123,10 +123,10 @@ class Stored:
             await self.copy.aclose()
 
     async def save(self):
-        async with self.copy.snapshot() as blob:
-            if blob is not None:
-                self.snapshots.append(blob)
-            return blob
+        async with self.copy.snapshot() as snapshot:
+            if snapshot is not None:
+                self.snapshots.append(snapshot.blob)
+            return snapshot
 
     async def after(self, *commands):
         """The changes of an attempt that runs `commands`."""

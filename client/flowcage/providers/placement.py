@@ -43,13 +43,15 @@ async def enter_place(request: AgentRequest, folder: Path | None) -> AsyncIterat
             await request.workspace.start()
     # The engine makes a worktree for a call that asks for one, but knows nothing of an agent type that does.
     if request.isolation and isinstance(request.workspace, WorkspaceCopy):
-        async with request.workspace.worktree(request.key) as view:
-            request = replace(request, workspace=view)
-            outer = running_request.set(request)
-            try:
-                yield Place(request, branch=view.branch)
-            finally:
-                running_request.reset(outer)
+        # The engine leaves it, since only the engine knows whether the child will go on after a wait.
+        with request.report.waiting():
+            view = await request.workspace.enter_worktree(request.key)
+        request = replace(request, workspace=view)
+        outer = running_request.set(request)
+        try:
+            yield Place(request, branch=view.branch)
+        finally:
+            running_request.reset(outer)
     elif request.workspace is not None:
         yield Place(request, branch=request.workspace.branch)
     elif folder is None:

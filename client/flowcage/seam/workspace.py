@@ -3,17 +3,21 @@
 import asyncio
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from types import MappingProxyType
-from typing import Annotated, Any, Self
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
-from pydantic import AfterValidator, ConfigDict, Field, StrictInt, ValidationError, model_validator
+from pydantic import AfterValidator, ConfigDict, Field, StrictInt, ValidationError
 
-from flowcage.seam.errors import invalid
+from flowcage.seam.errors import WorkflowError, invalid
 from flowcage.seam.model import Frozen
 from flowcage.seam.text import faults_text
+
+if TYPE_CHECKING:
+    from flowcage.seam.spool import Spool
 
 Warn = Callable[[str], None]
 AbsolutePath = Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(path)).absolute())]
@@ -62,7 +66,7 @@ class WorkspaceView(ABC):
     """
 
     folder: str
-    """An absolute path inside the workspace. Relative paths start here."""
+    """The project's path, where relative paths start. An image that has the project built in changes it at `start`."""
     branch: str | None = None
     """The branch of a worktree."""
     original: Path
@@ -103,11 +107,33 @@ class WorkspaceView(ABC):
         """Create or replace a file, with its folders. Raises `OSError` if it cannot."""
 
 
+class NewSnapshot(NamedTuple):
+    blob: bytes
+    is_whole: bool
+    """Whether it makes the earlier snapshots unnecessary."""
+
+
+@dataclass(frozen=True)
+class RunLink:
+    """How a copy reaches its run. The defaults suit a copy that has none."""
+
+    tell: Callable[[str], None] = lambda _: None
+    """Gives the user a line that is no warning."""
+    stop: Callable[[WorkflowError], None] = lambda _: None
+    disk_owner: str | None = None
+    """What the disk of a stored run is named after."""
+    note_disk: Callable[[DiskAddress], Awaitable[None]] = lambda _: asyncio.sleep(0)
+    """Stores the address of a disk, before that is made."""
+    last_disk: DiskAddress | None = None
+    is_continued: bool = False
+    """Whether the attempt has run before. A new attempt gets a new disk."""
+
+
 class WorkspaceCopy(WorkspaceView):
     """One run's copy, as the engine holds it. As a view, it is the checkout that the run's children share."""
 
     @abstractmethod
-    def snapshot(self) -> AbstractAsyncContextManager[bytes | None]:
+    def snapshot(self) -> AbstractAsyncContextManager[NewSnapshot | None]:
         """What has changed in files and branches since the last snapshot, or `None`. Free if nothing has run.
 
         Store it inside the block. Blocks run one at a time, which keeps the snapshots in order, and the next
@@ -115,16 +141,38 @@ class WorkspaceCopy(WorkspaceView):
         """
 
     @abstractmethod
-    def worktree(self, key: str) -> AbstractAsyncContextManager[WorkspaceView]:
-        """A git worktree named from a call's `key`. Leaving commits what is left, or removes it if unchanged."""
+    async def enter_worktree(self, key: str) -> WorkspaceView:
+        """A private view on a branch, named from a call's `key`. If that call was interrupted, it is as it was left."""
 
     @abstractmethod
     async def leave_worktree(self, key: str) -> None:
-        """Do now what leaving that worktree would, if it is open."""
+        """Commit the work in that worktree to its branch, and free it. Does nothing unless it has been entered."""
+
+    @asynccontextmanager
+    async def worktree(self, key: str) -> AsyncIterator[WorkspaceView]:
+        try:
+            yield await self.enter_worktree(key)
+        finally:
+            await self.leave_worktree(key)
+
+    @abstractmethod
+    def view_of(self, branch: str) -> AbstractAsyncContextManager[WorkspaceView]:
+        """A private view with a branch's files, which is thrown away afterwards."""
+
+    @abstractmethod
+    async def has_background_jobs(self) -> bool: ...
 
     @abstractmethod
     async def finish(self) -> None:
-        """Kill what still runs in the background, so that one more `snapshot` is the last word."""
+        """Kill what still runs in the background, so that one more `snapshot` has the last change."""
+
+    @abstractmethod
+    async def park(self) -> None:
+        """After `finish`, for a run that will go on. If the next snapshot is stored, `aclose` keeps the disk."""
+
+    @abstractmethod
+    async def keep_ignored_output(self) -> None:
+        """After `finish`, for a run that ends. The next snapshot has what commands wrote under ignored names."""
 
     @abstractmethod
     async def changes(self) -> Changes:
@@ -132,7 +180,7 @@ class WorkspaceCopy(WorkspaceView):
 
     @abstractmethod
     async def aclose(self) -> None:
-        """Destroy the copy. Bounded, safe to repeat, and never raises."""
+        """Stop the copy, and delete its disk unless it is parked. Bounded, safe to repeat, and never raises."""
 
 
 class Workspace(Frozen, ABC):
@@ -145,13 +193,14 @@ class Workspace(Frozen, ABC):
     history: StrictInt = Field(default=1000, ge=1)
 
     memory_mb: StrictInt = Field(default=2048, ge=128)
-    disk_mb: StrictInt = Field(default=1024, ge=16)
+    disk_mb: StrictInt = Field(default=20_480, ge=16)
     processes: StrictInt = Field(default=1024, ge=32)
     cpus: StrictInt = Field(default=2, ge=1)
     command_timeout_ms: StrictInt = Field(default=600_000, ge=1)
     setup_timeout_ms: StrictInt = Field(default=1_800_000, ge=1)
+    background_ms: StrictInt = Field(default=600_000, ge=0)
     max_output_bytes: StrictInt = Field(default=256 * 1024, ge=256)
-    max_repository_mb: StrictInt = Field(default=256, ge=1)
+    max_repository_mb: StrictInt = Field(default=1024, ge=1)
     max_changes_mb: StrictInt = Field(default=32, ge=1)
 
     def __init__(self, folder: str | os.PathLike[str] = ".", **settings: Any) -> None:
@@ -160,24 +209,18 @@ class Workspace(Frozen, ABC):
         except ValidationError as error:
             raise invalid(f"{type(self).__name__}: {faults_text(error.errors())}") from None
 
-    @model_validator(mode="after")
-    def _files_fit_in_memory(self) -> Self:
-        if self.memory_mb < 2 * self.disk_mb:
-            raise ValueError(
-                f"the files are kept in memory, so memory_mb ({self.memory_mb}) "
-                f"must be at least twice disk_mb ({self.disk_mb})"
-            )
-        return self
-
     @abstractmethod
-    async def capture(self) -> bytes:
+    async def capture(self) -> "Spool":
         """What the user sees in `folder` now, as the base of a run. An unchanged folder gives the same bytes."""
 
     @abstractmethod
-    def open(self, base: Callable[[], Awaitable[bytes]], snapshots: Sequence[bytes], warn: Warn) -> WorkspaceCopy:
-        """A run's copy: its base, then `snapshots` in order, then `setup`. Nothing starts until it is used.
+    def open(
+        self, base: Callable[[], Awaitable["Spool"]], snapshots: Sequence[bytes], warn: Warn, run: RunLink | None = None
+    ) -> WorkspaceCopy:
+        """A run's copy: the disk that it left, or else its base, then `setup`, then `snapshots`.
 
-        `base` gives the run's stored base, or captures and stores one. It is called at most once, and only if needed.
+        Nothing starts until it is used. `base` gives the run's stored base, or captures and stores one. It is called
+        at most once, and only if needed.
         """
 
     async def prune(self) -> list[str]:

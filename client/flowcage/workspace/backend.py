@@ -5,11 +5,13 @@ from collections.abc import Awaitable, Callable, Sequence
 
 from pydantic import field_validator
 
-from flowcage.seam.workspace import Warn, Workspace, WorkspaceCopy
+from flowcage.seam.spool import Spool
+from flowcage.seam.workspace import DiskAddress, RunLink, Warn, Workspace, WorkspaceCopy
 from flowcage.workspace.allowlist import Allowlist
 from flowcage.workspace.capture import capture
 from flowcage.workspace.copy import LiveCopy
-from flowcage.workspace.instance import WorkspaceInstance
+from flowcage.workspace.disk import DISK_NAME, Disk
+from flowcage.workspace.disks import remove_disk
 
 
 class Backend(Workspace):
@@ -20,11 +22,25 @@ class Backend(Workspace):
         return entries
 
     @abstractmethod
-    def instance(self) -> WorkspaceInstance:
-        """Return a new instance, not yet started."""
+    def disk(self, name: str) -> Disk: ...
 
-    async def capture(self) -> bytes:
+    @abstractmethod
+    async def disks(self) -> list[DiskAddress]:
+        """The disks of this kind that no live process holds: those of waiting runs, and what dead engines left."""
+
+    async def prune(self) -> list[str]:
+        """Only the store knows whether the disk of a stored run is still needed, so those stay."""
+        removed = []
+        for address in await self.disks():
+            if (name := DISK_NAME.fullmatch(address["name"])) and name["run"] is None:
+                await remove_disk(address)
+                removed.append(address["name"])
+        return removed
+
+    async def capture(self) -> Spool:
         return await capture(self)
 
-    def open(self, base: Callable[[], Awaitable[bytes]], snapshots: Sequence[bytes], warn: Warn) -> WorkspaceCopy:
-        return LiveCopy(self, self.instance(), base, snapshots, warn)
+    def open(
+        self, base: Callable[[], Awaitable[Spool]], snapshots: Sequence[bytes], warn: Warn, run: RunLink | None = None
+    ) -> WorkspaceCopy:
+        return LiveCopy(self, self.disk, base, snapshots, warn, run or RunLink())

@@ -1,330 +1,286 @@
-"""One run's live copy, and the views of it that its children get."""
+"""One run's live copy, from its start or its waking to its end or its wait."""
 
 import asyncio
-import errno
-import hashlib
-import os
-import posixpath
-import re
-from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
-from contextlib import asynccontextmanager, contextmanager, suppress
+import logging
+import secrets
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
 
 import anyio
 
 from flowcage.seam.cleanup import uninterrupted
-from flowcage.seam.errors import ErrorCode, WorkflowError, invalid, unavailable
-from flowcage.seam.limits import MIB
-from flowcage.seam.text import one_line, well_formed
-from flowcage.seam.workspace import Changes, CommandResult, Warn, Workspace, WorkspaceCopy, WorkspaceView
+from flowcage.seam.errors import WorkflowError
+from flowcage.seam.spool import Spool
+from flowcage.seam.workspace import Changes, NewSnapshot, RunLink, Warn, Workspace, WorkspaceCopy, WorkspaceView
+from flowcage.workspace import building
+from flowcage.workspace.blobs import Base
 from flowcage.workspace.changes import read_changes
-from flowcage.workspace.egress import Proxy
+from flowcage.workspace.disk import DISK_NAME, Disk, new_disk_name
+from flowcage.workspace.disk_limit import DiskLimit
+from flowcage.workspace.disks import remove_disk
 from flowcage.workspace.git import some
-from flowcage.workspace.instance import CHECKOUT, WORKTREES, WorkspaceInstance
-from flowcage.workspace.shells import KILLED, Answer, Shells, died
-from flowcage.workspace.snapshots import DiskFull, SnapshotRecorder
+from flowcage.workspace.ignored_output import keep_ignored_output
+from flowcage.workspace.instance import died
+from flowcage.workspace.layout import CHECKOUT, require_free_path
+from flowcage.workspace.scanning import Scanner
+from flowcage.workspace.snapshots import SnapshotRecorder
+from flowcage.workspace.view import View
+from flowcage.workspace.worktrees import Worktrees, name_for
 
-# Linux takes 128 KiB in one argument.
-_LONGEST_ARGUMENT = 120_000
 _LAST_SNAPSHOT_SECONDS = 15
+_KEEP_OUTPUT_SECONDS = 60
+_JOBS_ENDED = "the workspace's background jobs were ended while the run waited"
+_DISK_LOST = (
+    "the run went on without the disk that it had left, so the workspace has lost its ignored files, "
+    "$HOME, /tmp and any merge in progress, and its setup ran again"
+)
 
 
-def _tree_for(key: str) -> str:
-    """Name a worktree by a hash, so that no text from a script reaches a path or a branch's name."""
-    return hashlib.sha256(key.encode(errors="replace")).hexdigest()[:12]
+class LiveCopy(View, WorkspaceCopy):
+    _recorder: SnapshotRecorder
+    _scanner: Scanner
 
-
-def _branch(tree: str) -> str:
-    return f"flowcage/{tree}"
-
-
-class _View(WorkspaceView):
-    def __init__(self, copy: "LiveCopy", tree: str) -> None:
-        self._copy = copy
-        self._tree = tree
-        self.original, self.env, self.editing = copy.original, copy.env, copy.editing
-        self.folder = CHECKOUT if tree == "." else f"{WORKTREES}/{tree}"
-        self.branch = None if tree == "." else _branch(tree)
-
-    async def start(self) -> None:
-        await self._copy.start()
-
-    def _path(self, path: str) -> str:
-        return posixpath.join(self.folder, _argument("a path", path))
-
-    async def run(
-        self,
-        command: str,
-        *,
-        cwd: str | None = None,
-        timeout_ms: int | None = None,
-        stdin: bytes = b"",
-        env: Mapping[str, str] | None = None,
-        max_output_bytes: int | None = None,
-        on_output: Callable[[], None] | None = None,
-    ) -> CommandResult:
-        await self.start()
-        most_ms = self._copy.settings.command_timeout_ms
-        timeout_ms = most_ms if timeout_ms is None else min(timeout_ms, most_ms)
-        with self._copy.changing(self._tree):
-            return await self._copy.execute(
-                command, self._path(cwd or "."), timeout_ms, stdin, env or {}, max_output_bytes, on_output
-            )
-
-    async def read(self, path: str, *, max_bytes: int = 16 * MIB) -> bytes:
-        await self.start()
-        answer = await self._copy.shells.call("read_file", self._path(path), str(max_bytes + 1), limit=max_bytes)
-        _raise_for_file(answer, path)
-        if answer.stdout.dropped:
-            raise OSError(errno.EFBIG, f"The file is larger than {max_bytes} bytes", path)
-        return bytes(answer.stdout)
-
-    async def write(self, path: str, content: bytes) -> None:
-        await self.start()
-        with self._copy.changing(self._tree):
-            _raise_for_file(await self._copy.shells.call("write_file", self._path(path), stdin=content), path)
-
-
-def _argument(what: str, text: str) -> str:
-    text = well_formed(text)
-    if "\0" in text:
-        raise invalid(f"{what} cannot hold a NUL character")
-    if len(text.encode()) > _LONGEST_ARGUMENT:
-        raise invalid(f"{what} may have at most {_LONGEST_ARGUMENT} bytes; put long text in a file")
-    return text
-
-
-def _raise_for_file(answer: Answer, path: str) -> None:
-    if answer.status in (errno.ENOENT, errno.EISDIR):
-        raise OSError(answer.status, os.strerror(answer.status), path)
-    if answer.status != 0:
-        raise OSError(errno.EIO, answer.error_text.rpartition(": ")[2], path)
-
-
-class LiveCopy(_View, WorkspaceCopy):
     def __init__(
         self,
         settings: Workspace,
-        instance: WorkspaceInstance,
-        base: Callable[[], Awaitable[bytes]],
+        disk_named: Callable[[str], Disk],
+        base: Callable[[], Awaitable[Spool]],
         snapshots: Sequence[bytes],
         warn: Warn,
+        run: RunLink,
     ) -> None:
-        self.original, self.env, self.editing = settings.folder, settings.env, asyncio.Lock()
-        super().__init__(self, ".")
-        self.settings = settings
-        self._instance = instance
+        limit = DiskLimit(settings.disk_mb, self._may_have_jobs, self._on_full)
+        super().__init__(CHECKOUT, str(settings.folder.resolve()), settings, limit, warn)
+        self._disk_named = disk_named
         self._load_base = base
-        self._snapshots = list(snapshots)
-        self._warn = warn
-        self.shells = Shells(instance, settings.processes, warn)
-        self._recorder = SnapshotRecorder(settings, self.shells, warn)
-        self._proxy = Proxy(instance, settings.allow_hosts, warn)
-        self._base: asyncio.Future[bytes] | None = None
+        self._snapshots = snapshots
+        self._run = run
+        self._disk: Disk | None = None
+        self._worktrees: Worktrees | None = None
+        """Set once the copy is ready."""
+        self._base: asyncio.Future[Spool] | None = None
         self._starting: asyncio.Task[None] | None = None
-        self._is_ready = self._closed = False
+        self._halting: asyncio.Task[None] | None = None
+        self._closing: asyncio.Task[None] | None = None
+        self._is_finished = self._will_go_on = False
+        self._had_jobs: list[View] = []
+        self._token: str | None = None
         self._deadline: asyncio.TimerHandle | None = None
         self._lock = asyncio.Lock()
-        """Held for all use of the recorder."""
-        self._changed: set[str] = set()
-        self._changing: Counter[str] = Counter()
-        self._occupied: set[str] = set()
-        """The worktrees that have a child."""
+
+    # The start.
 
     async def start(self) -> None:
-        if self._starting is None and not self._closed:
-            self._starting = asyncio.create_task(self._start())
+        await self._started()
+        self._limit.raise_if_full()
+
+    async def _started(self, *, may_build: bool = True) -> Worktrees:
+        if self._starting is None and self._closing is None:
+            self._starting = asyncio.create_task(self._start(may_build))
         if self._starting is not None and not self._starting.done():
             await asyncio.wait([self._starting])
-        if self._starting is None or self._closed:
+        if self._starting is not None and self._closing is None:
+            self._starting.result()
+        if self._worktrees is None or self._closing is not None:
             raise died("its run has ended")
-        self._starting.result()
+        return self._worktrees
 
-    def _base_blob(self) -> asyncio.Future[bytes]:
+    def _base_blob(self) -> asyncio.Future[Spool]:
         if self._base is None:
             self._base = asyncio.ensure_future(self._load_base())
         return self._base
 
-    async def _start(self) -> None:
-        base = self._base_blob()
-        await self._instance.start()
-        if missing := (await self._recorder.call("start the workspace", "missing_programs")).split():
-            raise unavailable(f"the workspace has no {some(missing)}: it needs sh, git and coreutils or BusyBox")
-        await self._recorder.restore(await base, self._snapshots)
-        await self._proxy.start()
-        if self.settings.setup is not None:
-            await self._set_up(self.settings.setup)
-        self._is_ready = True
+    async def _start(self, may_build: bool) -> None:
+        base, body = Base.decode(await asyncio.shield(self._base_blob()))
+        self._recorder = recorder = SnapshotRecorder(self, base, self._snapshots, self._warn)
+        if not base.at_own_path:
+            self.folder = "/workspace/repo"
+        token = recorder.stored.get("parked") if self._run.is_continued else None
+        is_woken = token is not None and await self._wake(token)
+        if not is_woken:
+            if not may_build:
+                return
+            await self._build(base, body)
+        state = recorder.state
+        state.pop("parked", None)
+        self._scanner = Scanner(self, state, base.state["files:."], self._warn)
 
-    async def _set_up(self, command: str) -> None:
-        timeout_ms = self.settings.setup_timeout_ms
-        with self.changing("."):
-            done = await self.execute(command, CHECKOUT, timeout_ms, b"", {}, None, None)
-        if done.exit_code != 0:
-            how = f"passed setup_timeout_ms ({timeout_ms})" if done.timed_out else f"exited with {done.exit_code}"
-            said = f"{done.stdout[-500:]}\n{done.stderr[-1000:]}".strip()
-            raise unavailable(f"the workspace's setup ({one_line(command)}) {how}: {one_line(said, 1500)}")
-        # The snapshots already hold what setup did to recorded files the first time, and every later change to them.
-        if self._snapshots:
-            await self._recorder.undo_since_stored()
+        def notice_for(view: str) -> str:
+            said = [_DISK_LOST] if token and not is_woken else []
+            said += [_JOBS_ENDED] if state.get(f"jobs_ended:{view}") and self._run.is_continued else []
+            for message in said:
+                self._warn(message)
+            return "".join(f"\n[{message}]\n" for message in said)
 
-    @contextmanager
-    def changing(self, tree: str) -> Iterator[None]:
-        self._changing[tree] += 1
-        try:
-            yield
-        finally:
-            self._changing[tree] -= 1
-            self._changed.add(tree)
-
-    async def execute(
-        self,
-        command: str,
-        folder: str,
-        timeout_ms: int,
-        stdin: bytes,
-        env: Mapping[str, str],
-        max_output_bytes: int | None,
-        on_output: Callable[[], None] | None,
-    ) -> CommandResult:
-        settings = self.settings
-        variables = {**self._proxy.variables, **settings.env, **env}
-        for name, value in variables.items():
-            if not re.fullmatch("[A-Za-z_][A-Za-z0-9_]*", name):
-                raise invalid(f"{one_line(name)!r} is not the name of a variable")
-            variables[name] = _argument(f"the variable {name}", value)
-        limit = max_output_bytes or settings.max_output_bytes
-        command = _argument("a command", command)
-        answer = await self.shells.run(command, folder, variables, stdin, timeout_ms / 1000, limit, on_output)
-        note = ""
-        if answer.timed_out:
-            which = "the workspace's command_timeout_ms" if timeout_ms == settings.command_timeout_ms else "its timeout"
-            note = f"\n[killed after {which}, {timeout_ms} ms]\n"
-        elif answer.status == KILLED:
-            note = f"\n[killed, perhaps for memory: the workspace's memory_mb is {settings.memory_mb}]\n"
-        return CommandResult(
-            exit_code=answer.status,
-            stdout=str(answer.stdout),
-            stderr=str(answer.stderr) + note,
-            raw_stdout=bytes(answer.stdout),
-            timed_out=answer.timed_out,
-            truncated=bool(answer.stdout.dropped or answer.stderr.dropped),
+        self.notice = notice_for(CHECKOUT)
+        on_disk = {key.removeprefix("files:") for key in state if key.startswith("files:") and is_woken}
+        assert self._disk is not None
+        self._worktrees = Worktrees(
+            self._scanner, self._disk, self._limit, base, recorder, self._lock, on_disk, notice_for, self._warn
         )
 
+    async def _wake(self, token: str) -> bool:
+        """Take up the disk that the run left. Returns false if it is gone, or if anything has run on it since."""
+        address = self._run.last_disk
+        if address is None or not DISK_NAME.fullmatch(address["name"]):
+            return False
+        disk = self._disk_named(address["name"])
+        if disk.address["kind"] != address["kind"] or not await disk.reopen():
+            await disk.aclose(keep=True)
+            return False
+        # Until it has answered, a fault must not cost the run its disk.
+        self._disk, self._token, own_path = disk, token, self.folder
+        await self.boot(disk.instance(CHECKOUT, self._recorder.stored.get("folder", own_path)))
+        found = str((await self.shells.call("take_token")).stdout).strip()
+        self._token = None
+        if found != token:
+            await self.shut_down()
+            await disk.aclose(keep=False)
+            self._disk, self.folder = None, own_path
+            return False
+        await self._limit.start(disk)
+        return True
+
+    async def _build(self, base: Base, body: Spool) -> None:
+        for warning in base.warnings:
+            self._warn(warning)
+        require_free_path(self.folder)
+        await self._remove_last_disk()
+        self._disk = disk = self._disk_named(new_disk_name(self._run.disk_owner))
+        await self._run.note_disk(disk.address)
+        if shown := await disk.create():
+            self._run.tell(shown)
+        await self.boot(disk.instance(CHECKOUT, self.folder))
+        await building.require_programs(self)
+        is_built_in = await building.adopt_image_folder(self, disk, base)
+        await self._limit.start(disk)
+        async with self._limit.watching():
+            await building.check_out_base(self, disk, base, body, is_built_in=is_built_in)
+        scanner = Scanner(self, self._recorder.state, base.state["files:."], lambda _: None)
+        await building.run_setup(self)
+        await building.catch_up(scanner, self._recorder, base)
+
+    async def _remove_last_disk(self) -> None:
+        if self._run.last_disk is not None:
+            try:
+                await remove_disk(self._run.last_disk)
+            except WorkflowError as error:
+                logging.getLogger("flowcage").warning("%s; `flowcage prune` removes what is left", error)
+
+    # While it runs.
+
+    def _views(self) -> list[View]:
+        """Those that are running. The checkout is last, since it must outlast the others."""
+        return [view for view in (*(self._worktrees.views.values() if self._worktrees else ()), self) if view.is_up]
+
+    def _may_have_jobs(self) -> bool:
+        return any(view.shells.has_background_jobs for view in self._views())
+
+    async def has_background_jobs(self) -> bool:
+        with suppress(WorkflowError):
+            for view in self._views():
+                await view.shells.forget_ended_jobs()
+        return self._may_have_jobs()
+
+    def _on_full(self, error: WorkflowError) -> None:
+        self._halting = asyncio.create_task(self._shut_down_views())
+        self._run.stop(error)
+
+    async def _shut_down_views(self) -> None:
+        await asyncio.gather(*(view.shut_down() for view in self._views() if view is not self))
+        await self.shut_down()
+
     @asynccontextmanager
-    async def snapshot(self) -> AsyncIterator[bytes | None]:
-        if self._starting is None or not self._starting.done() or self._closed:
+    async def snapshot(self) -> AsyncIterator[NewSnapshot | None]:
+        if self._starting is not None and self._starting.done() and self._closing is None:
+            self._starting.result()
+        if self._worktrees is None or self._closing is not None:
             yield None
             return
-        self._starting.result()
         async with self._lock:
-            changed, self._changed = self._changed, set()
-            try:
-                await self._scan_changed(changed | set(+self._changing))
-                blob = await uninterrupted(self._recorder.prepare_snapshot())
-            except BaseException:
-                self._changed |= changed
-                raise
-            yield blob
-            if blob is not None:
-                self._recorder.snapshot_stored(blob)
-                self._snapshots.append(blob)
+            if not self._is_finished:
+                self._limit.raise_if_full()
+            snapshot = await uninterrupted(self._prepare_snapshot(self._worktrees))
+            yield snapshot
+            if snapshot is not None:
+                self._recorder.confirm(snapshot)
+                self._snapshots = self._recorder.snapshots
 
-    async def _scan_changed(self, changed: set[str]) -> None:
-        """Rescan the trees that may have changed. A command can reach a worktree from the checkout, and the reverse."""
-        if "." in changed or self.shells.has_background_jobs:
-            await uninterrupted(self._recorder.scan(self._recorder.trees))
-        elif changed:
-            await uninterrupted(self._recorder.scan({".", *changed}))
+    async def _prepare_snapshot(self, worktrees: Worktrees) -> NewSnapshot | None:
+        state = self._recorder.state
+        stale = [each for each in (self._scanner, *worktrees.scanners.values()) if each.view.is_up and each.is_stale]
+        worktrees.has_moved_refs |= bool(stale)
+        for scanner in stale:
+            await scanner.scan()
+            if not scanner.view.notice:
+                state.pop(f"jobs_ended:{scanner.view.name}", None)
+        if worktrees.has_moved_refs:
+            await self._recorder.scan_refs()
+            worktrees.has_moved_refs = False
+        return await self._recorder.prepare()
 
-    @asynccontextmanager
-    async def worktree(self, key: str) -> AsyncIterator[WorkspaceView]:
-        tree = _tree_for(key)
+    async def enter_worktree(self, key: str) -> WorkspaceView:
         await self.start()
-        try:
-            async with self._lock:
-                await uninterrupted(self._enter_worktree(tree))
-            yield _View(self, tree)
-        finally:
-            await self.leave_worktree(key)
+        return await (await self._started()).enter(name_for(key))
 
     async def leave_worktree(self, key: str) -> None:
-        tree = _tree_for(key)
-        if tree in self._occupied and not self._closed:
-            await uninterrupted(self._leave_worktree(tree))
+        worktrees, name = self._worktrees, name_for(key)
+        if worktrees is not None and name in worktrees.scanners and self._closing is None and not self._limit.error:
+            await uninterrupted(worktrees.leave(name))
 
-    async def _enter_worktree(self, tree: str) -> None:
-        await self._recorder.scan([".", tree])
-        if tree not in self._recorder.trees:
-            await self._make_worktree(tree)
-        self._occupied.add(tree)
+    @asynccontextmanager
+    async def view_of(self, branch: str) -> AsyncIterator[WorkspaceView]:
+        await self.start()
+        async with (await self._started()).view_of(branch) as view:
+            yield view
 
-    async def _make_worktree(self, tree: str) -> None:
-        recorder, branch = self._recorder, _branch(tree)
-        is_new = f"refs/heads/{branch}" not in recorder.state
-        try:
-            start, _, committed = (await recorder.call("make a worktree", "checkout_commit")).partition("\n")
-            files = await recorder.object_id("make a worktree", "branch_worktree", branch)
-            while True:
-                try:
-                    await recorder.check_out(tree, f"ref: refs/heads/{branch}", files, files)
-                    break
-                except DiskFull:
-                    await self.shells.call("remove_worktree", tree, "")
-                    if not await self._free_a_worktree():
-                        raise
-        except WorkflowError as error:
-            await self.shells.call("remove_worktree", tree, branch if is_new else "")
-            raise WorkflowError(ErrorCode.AGENT_START, error.message) from None
-        if is_new:
-            recorder.state[f"start:{tree}"] = start[:64]
-        if committed != recorder.state["files:."]:
-            self._warn("the workspace has uncommitted changes, which a worktree does not: it starts from HEAD")
-        self._changed.add(tree)
-
-    async def _free_a_worktree(self) -> bool:
-        """Remove the oldest worktree whose child has ended, if there is one. Its work stays on its branch."""
-        for tree in self._recorder.trees:
-            if tree != "." and tree not in self._occupied:
-                await self._commit_worktree(tree)
-                await self.shells.call("remove_worktree", tree, "")
-                self._recorder.forget(tree)
-                return True
-        return False
-
-    async def _commit_worktree(self, tree: str) -> str | None:
-        recorder, branch = self._recorder, _branch(tree)
-        await recorder.scan([tree])
-        if tree not in recorder.trees:
-            return None
-        files = recorder.state[f"files:{tree}"]
-        return await recorder.object_id(f"commit the work on {branch}", "commit_worktree", tree, branch, files)
-
-    async def _leave_worktree(self, tree: str) -> None:
-        async with self._lock:
-            self._occupied.discard(tree)
-            self._changed.add(tree)
-            try:
-                tip = await self._commit_worktree(tree)
-            except WorkflowError as error:
-                self._warn(f"{error}; its files are still in {WORKTREES}/{tree}")
-                return
-            state = self._recorder.state
-            if tip is not None and tip == state.get(f"start:{tree}") and f"left_out:{tree}" not in state:
-                await self.shells.call("remove_worktree", tree, _branch(tree))
-                self._recorder.forget(tree)
+    # The end.
 
     async def finish(self, *, snapshot_seconds: float = _LAST_SNAPSHOT_SECONDS) -> None:
-        if self._starting is not None and not self._is_ready:
+        if self._starting is not None and self._worktrees is None:
             # Nothing has run in it, so there is no last snapshot to take.
             await self.aclose()
-        if self._starting is None or self._closed:
+        if self._worktrees is None or self._closing is not None:
             return
-        # A command can make git hang in the workspace, and the run's result must not wait long for that.
-        self._deadline = asyncio.get_running_loop().call_later(snapshot_seconds, self.shells.close)
-        if self.shells.has_background_jobs:
-            await self.shells.kill_background_jobs()
-            self._changed.add(".")
+        if self._halting is not None and self._disk is not None:
+            # The flood has ended with its programs, and the work that was done before it can still be recorded.
+            await self._halting
+            await self.boot(self._disk.instance(CHECKOUT, self.folder))
+        self._is_finished = True
+        self._close_shells_after(snapshot_seconds)
+        await self.has_background_jobs()
+        self._had_jobs = [view for view in self._views() if view.shells.has_background_jobs]
+        for view in self._had_jobs:
+            await view.shells.kill_background_jobs()
+
+    def _close_shells_after(self, seconds: float) -> None:
+        """A command can make git hang in the workspace, and the run's result must not wait long for that."""
+
+        def close() -> None:
+            for view in self._views():
+                view.shells.close()
+
+        if self._deadline is not None:
+            self._deadline.cancel()
+        self._deadline = asyncio.get_running_loop().call_later(seconds, close)
+
+    async def park(self) -> None:
+        self._will_go_on = True
+        if self._is_finished and self._closing is None:
+            state, self._token = self._recorder.state, secrets.token_hex(8)
+            await self.call("keep the workspace's disk", "put_token", self._token)
+            state |= {"parked": self._token, "folder": self.folder}
+            state |= {f"jobs_ended:{view.name}": "yes" for view in self._had_jobs if f"files:{view.name}" in state}
+
+    async def keep_ignored_output(self) -> None:
+        if self._starting is None and self._run.last_disk is not None and self._run.is_continued:
+            # Nothing has run since the last wait, but commands did before it.
+            with suppress(WorkflowError):
+                await self._started(may_build=False)
+        if self._worktrees is not None and self._closing is None and not self._limit.error:
+            self._close_shells_after(_KEEP_OUTPUT_SECONDS)
+            async with self._lock:
+                await keep_ignored_output(self, self._recorder.state)
 
     async def changes(self) -> Changes:
         if not self._snapshots:
@@ -339,19 +295,24 @@ class LiveCopy(_View, WorkspaceCopy):
         return changes
 
     async def aclose(self) -> None:
-        self._closed = True
-        await uninterrupted(self._close())
+        self._closing = self._closing or asyncio.create_task(self._close())
+        await uninterrupted(self._closing)
 
     async def _close(self) -> None:
-        if self._starting is None:
-            return
         if self._deadline is not None:
             self._deadline.cancel()
-        await self.shells.aclose()
+        for view in self._views():
+            view.shells.close()
         # With snapshots there are changes to work out, which needs the base even if the start has failed.
-        for task in (self._starting, *(() if self._snapshots else [self._base_blob()])):
+        for task in filter(None, (self._starting, None if self._snapshots else self._base)):
             task.cancel()
             with suppress(Exception, asyncio.CancelledError), anyio.CancelScope(shield=True):
                 await task
-        await self._proxy.aclose()
-        await self._instance.destroy()
+        await self._limit.aclose()
+        if self._halting is not None:
+            await self._halting
+        await self._shut_down_views()
+        if self._disk is not None:
+            await self._disk.aclose(keep=self._token is not None and self._recorder.stored.get("parked") == self._token)
+        elif not self._will_go_on:
+            await self._remove_last_disk()

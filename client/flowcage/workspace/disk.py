@@ -23,9 +23,6 @@ class Disk(ABC):
     A part is empty when it is first mounted, and its top folder belongs to the workspace's user.
     """
 
-    needs_sealing = False
-    """Whether the checkout must be stopped for `seal`, once it has the base's files."""
-
     def __init__(self, name: str) -> None:
         self.name = name
 
@@ -54,11 +51,12 @@ class Disk(ABC):
         The checkout's instance is running whenever a worktree's is.
         """
 
-    async def seal(self) -> None:  # noqa: B027
-        """Make the checkout's files as they are now the layer that all views share."""
+    async def match_times(self) -> bool:
+        """Give the new checkout's files the times that its builds expect. Returns whether any was changed."""
+        return False
 
     async def fork(self, view: str, *, has_changed: bool) -> bool:
-        """Give a new worktree the checkout's own parts, if that can be done without copying. Returns whether it has.
+        """Give a new worktree the checkout's own parts, unless it must copy them itself. Returns whether it has.
 
         `has_changed` says whether the checkout may have changed since the last fork.
         """

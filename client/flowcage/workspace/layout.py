@@ -7,6 +7,7 @@ share the project's repository, and the journal: a repository of ours, through w
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
+from flowcage.seam.errors import misconfigured
 from flowcage.seam.limits import MIB
 from flowcage.seam.workspace import Workspace
 
@@ -64,3 +65,11 @@ def accounts(user: int) -> dict[str, str]:
         ),
         "/etc/group": f"root:x:0:\nflowcage:x:{user}:\nnogroup:x:65534:\n",
     }
+
+
+def require_free_path(folder: str) -> None:
+    """Refuse a project whose path a view needs for something else."""
+    path = PurePosixPath(folder)
+    covers_ours = any(PurePosixPath(place).is_relative_to(path) for place in (HOME, JOURNAL, "/tmp", "/usr", "/etc"))
+    if covers_ours or any(map(path.is_relative_to, ("/proc", "/sys", "/flowcage"))):
+        raise misconfigured(f"a workspace needs the path {folder} for itself; move the project to a folder of its own")

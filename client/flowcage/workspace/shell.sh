@@ -3,7 +3,9 @@
 # Each command gets a tag: a huge, unique value of the resident-set limit, which Linux does not enforce. Unlike a
 # process group or a variable, it stays with all that the command starts, through setsid, nohup and `env -i`.
 
-export HOME=/workspace/home USER=flowcage LOGNAME=flowcage LANG="${LANG:-C.UTF-8}" GIT_TERMINAL_PROMPT=0
+# The host has set $view, $folder, $HOME, $journal_folder, $repository and $source; see layout.py.
+# The editor accepts each text as it is, so that a merge or a rebase does not wait for a person.
+export HOME USER=flowcage LOGNAME=flowcage LANG="${LANG:-C.UTF-8}" EDITOR=true GIT_TERMINAL_PROMPT=0
 command_shell=$(command -v bash || command -v sh)
 
 # serve MARK: a request is one line. Its answer ends with MARK and the status, on both streams.
@@ -35,17 +37,59 @@ with_input() {
   fi
 }
 
-# run_command TAG PROCESSES FOLDER COMMAND NAME=VALUE...
+# run_command TAG PROCESSES FILE_BLOCKS FOLDER COMMAND NAME=VALUE...
 run_command() {
   ulimit -c 0 && ulimit -m "$1" && { ulimit -u "$2" 2>/dev/null || ulimit -p "$2"; } || exit 126
+  # It fails only where the limit is lower already.
+  ulimit -f "$3" 2>/dev/null
   # When memory runs out, the kernel then takes the largest command, and none of these shells.
   { echo 1000 >/proc/self/oom_score_adj; } 2>/dev/null
-  cd -- "$3" 2>/dev/null || { printf 'no such folder in the workspace: %s\n' "$3" >&2; exit 126; }
-  command_text=$4
-  shift 4
+  cd -- "$4" 2>/dev/null || { printf 'no such folder in the workspace: %s\n' "$4" >&2; exit 126; }
+  command_text=$5
+  shift 5
   for variable; do export "$variable"; done
   exec "$command_shell" -c "$command_text" "${command_shell##*/}"
 }
+
+missing_programs() {
+  for program in git cat head mkdir rm stat; do command -v "$program" >/dev/null || echo "$program"; done
+}
+
+# read_file PATH BYTES
+read_file() {
+  [ -e "$1" ] || exit 2
+  [ -f "$1" ] || exit 21
+  head -c "$2" -- "$1"
+}
+
+# write_file PATH, with its content as input. Prints the real path of its folder.
+# A draft is written first, so that a write that is cut off leaves the old file intact.
+write_file() {
+  [ -d "$1" ] && exit 21
+  draft=$journal_folder/draft-$view-$$
+  mkdir -p -- "${1%/*}/" && cat >"$draft" && cat "$draft" >"$1" && cd -P -- "${1%/*}/" && pwd -P
+  status=$?
+  rm -f "$draft"
+  exit "$((status > 0))"
+}
+
+# existing FOLDER PATH...: prints the first of the paths that is in that folder.
+existing() {
+  cd -- "$1" 2>/dev/null || exit 0
+  shift
+  for path; do [ ! -e "$path" ] || { printf %s "$path" && exit; }; done
+}
+
+# copy_project FOLDER: copies all of it but its repository into the checkout.
+copy_project() {
+  for path in "$1"/* "$1"/.[!.]* "$1"/..?*; do
+    [ "$path" = "$1/.git" ] || { [ ! -e "$path" ] && [ ! -L "$path" ]; } || cp -a -- "$path" "$folder/" || exit
+  done
+}
+
+# A parked disk has a token, which says that nothing has run on it since its run's last snapshot.
+put_token() { echo "$1" >"$journal_folder/token"; }
+take_token() { cat "$journal_folder/token" && rm "$journal_folder/token"; }
 
 # The rest uses only built-in commands, so it works when no process can be started.
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import os
 import secrets
 import shlex
 from collections.abc import Callable, Mapping, Sequence
@@ -17,13 +18,15 @@ from flowcage.seam.errors import WorkflowError
 from flowcage.seam.limits import MIB
 from flowcage.seam.spool import Spool
 from flowcage.seam.text import one_line
-from flowcage.seam.workspace import Warn
+from flowcage.seam.workspace import Warn, Workspace
 from flowcage.workspace.instance import STDERR, STDOUT, Stream, WorkspaceInstance, died
+from flowcage.workspace.layout import HOME, JOURNAL, REPOSITORY, SOURCE
 from flowcage.workspace.output import Output
 
 TIMED_OUT = 124
 KILLED, _TERMINATED = 137, 143
 _BOOTSTRAP = ("sh", "-c", "nl='\n'; IFS= read -r request && eval \"$request\"")
+_LIBRARY = ("shell.sh", "snapshots.sh", "repository.sh", "worktrees.sh")
 _FIRST_TAG_KB = 1 << 40
 _START_SECONDS = 60
 _PING_SECONDS = 5
@@ -56,7 +59,7 @@ def _line(*words: str) -> str:
 
 @cache
 def _library() -> str:
-    source = "".join(Path(__file__).with_name(name).read_text() for name in ("shell.sh", "snapshots.sh"))
+    source = "".join(Path(__file__).with_name(name).read_text() for name in _LIBRARY)
     return "\n".join(line for line in map(str.strip, source.splitlines()) if line and not line.startswith("#"))
 
 
@@ -76,7 +79,10 @@ class _Shell:
 
     async def start(self, instance: WorkspaceInstance) -> None:
         self._stream = await instance.spawn(_BOOTSTRAP, self)
-        greeting = f"{_line('eval', _library())}; serve {self._mark.decode()}\n".encode()
+        places = {"view": instance.view, "folder": instance.folder, "HOME": HOME}
+        places |= {"journal_folder": JOURNAL, "repository": REPOSITORY, "source": SOURCE}
+        variables = " ".join(f"{name}={_line(value)}" for name, value in places.items())
+        greeting = os.fsencode(f"{variables}; {_line('eval', _library())}; serve {self._mark.decode()}\n")
         answer = _answer()
         with anyio.move_on_after(_START_SECONDS):
             await self.ask("echo $$", answer, first=greeting)
@@ -151,9 +157,11 @@ class _Shell:
 class Shells:
     """The pool of shells in one instance."""
 
-    def __init__(self, instance: WorkspaceInstance, processes: int, warn: Warn) -> None:
+    def __init__(self, instance: WorkspaceInstance, settings: Workspace, warn: Warn) -> None:
         self._instance = instance
-        self._processes = processes
+        self._processes = settings.processes
+        # This is for a file that is allocated at once. It is far above the limit, so that the limit speaks first.
+        self._file_blocks = max(2 * settings.disk_mb, 4096) * MIB // 512
         self._warn = warn
         self._tags = itertools.count(_FIRST_TAG_KB)
         self._all: set[_Shell] = set()
@@ -167,15 +175,22 @@ class Shells:
     def has_background_jobs(self) -> bool:
         return bool(self._background)
 
-    async def call(self, *words: str, stdin: bytes | Spool = b"", limit: int = 16 * MIB) -> Answer:
+    async def forget_ended_jobs(self) -> None:
+        for tag in list(self._background):
+            if (await self.call("signal_tagged", "0", tag)).status == 1 and tag in self._background:
+                self._give_back(self._background.pop(tag))
+
+    async def call(
+        self, *words: str, stdin: bytes | Spool = b"", limit: int = 16 * MIB, seconds: float = _OWN_WORK_SECONDS
+    ) -> Answer:
         """Call a function of our shell library. Retries if a command kills it, as `pkill git` would."""
         for _ in range(_TRIES):
             shell, answer = await self._take(), _answer(limit)
-            await self._ask(shell, "none", words, answer, stdin, _OWN_WORK_SECONDS + len(stdin) / MIB)
+            await self._ask(shell, "none", words, answer, stdin, seconds + len(stdin) / MIB)
             self._give_back(shell)
             if answer.timed_out:
                 await self._instance.destroy()
-                raise died(f"our own work in it, such as recording its files, took over {_OWN_WORK_SECONDS} s")
+                raise died(f"our own work in it, such as recording its files, took over {seconds:g} s")
             if answer.status not in (KILLED, _TERMINATED):
                 break
         return answer
@@ -198,7 +213,7 @@ class Shells:
         if not self._idle and (self._spare is None or self._spare.done()):
             self._spare = asyncio.create_task(self._add_spare())
         tag, variables = str(tag_kb * 1024), [f"{name}={value}" for name, value in env.items()]
-        words = ("run_command", str(tag_kb), str(self._processes), folder, command, *variables)
+        words = ("run_command", str(tag_kb), str(self._processes), str(self._file_blocks), folder, command, *variables)
         await self._ask(shell, tag, words, answer, stdin, seconds, on_output)
         if shell.alive:
             self._background[tag] = shell

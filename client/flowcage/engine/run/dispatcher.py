@@ -293,6 +293,8 @@ class Dispatcher:
             child.answer = result.refusal
         elif result is NoOutcome.PUT_ASIDE or self._wait_for_quota(result):
             self._put_aside.add(child.call.ticket.key)
+            if self._run.workspace is not None:
+                self._run.workspace.put_aside(child.call.ticket.key)
         elif isinstance(result, BaseException):
             self._record_failure(child, result)
 

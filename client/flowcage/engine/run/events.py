@@ -11,6 +11,8 @@ from flowcage.seam.tally import MOST_LISTED, Fields, Tally
 from flowcage.seam.text import clip, printable, well_formed
 
 _WARNING_LENGTH = 2000
+_FROM_THE_HOST = "host"
+"""As a key, it keeps such a line from counting as one that a replay repeats."""
 # A continuation replays the script, which causes these again.
 _REPEATED: dict[type[Event], str] = {
     event_type: event_type.model_fields["type"].default
@@ -60,6 +62,10 @@ class Events:
         if message not in self.tally.warnings and len(self.tally.warnings) < MOST_LISTED:
             logging.getLogger("flowcage").warning("%s", printable(message), extra={"run_id": self._info.id})
             self.emit(events.WarningEvent, {"message": message})
+
+    def tell(self, message: str) -> None:
+        """A line of the host's own, among the script's."""
+        self.emit(events.LogEvent, {"message": well_formed(clip(message, _WARNING_LENGTH))}, _FROM_THE_HOST)
 
     def record_last(self, event_type: type[Event], fields: Fields) -> Event:
         """Only journals it. The caller gives it to the listeners once what it says is true of the store too."""

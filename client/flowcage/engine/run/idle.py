@@ -1,6 +1,7 @@
 """Notices a script that is doing nothing: one that only waits and may be suspended, or one that can never go on."""
 
 import asyncio
+import time
 from dataclasses import dataclass
 
 import anyio
@@ -17,6 +18,7 @@ STUCK = (
     "Look for a `new Promise` whose resolve is never called"
 )
 _HELD_POLL_SECONDS = 0.05
+_JOBS_POLL_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -51,11 +53,13 @@ class IdleWatcher:
             idle_at = sent
 
     async def wait_until_suspendable(self) -> Suspension:
-        """Returns once the run could give up its sandbox, its workspace and its lease, and lose nothing."""
+        """Returns once the run could give up its sandbox, its workspace's programs and its lease, and lose nothing."""
         session, slots = self.session, self.run.slots
         quiet_seconds = self.run.setup.limits.suspend_after_ms / 1000
+        sent, quiet_since = session.sent, time.monotonic()
         while True:
-            sent = session.sent
+            if session.sent != sent or not self.dispatcher.is_idle:
+                sent, quiet_since = session.sent, time.monotonic()
             with anyio.move_on_after(quiet_seconds):
                 await slots.holding.wait()
                 await asyncio.sleep(_HELD_POLL_SECONDS)
@@ -67,9 +71,22 @@ class IdleWatcher:
                 await session.ping()
             else:
                 continue
+            if await self._stays_up_for_jobs(quiet_since):
+                continue
             suspension = self._suspension()
             if suspension and (slots.holds or session.sent == sent):
                 return suspension
+
+    async def _stays_up_for_jobs(self, quiet_since: float) -> bool:
+        """A suspension would end the workspace's background jobs. A drain cannot wait for them."""
+        workspace = self.run.workspace
+        if workspace is None or "drain" in self.run.slots.holds:
+            return False
+        left = quiet_since + workspace.settings.background_ms / 1000 - time.monotonic()
+        if left <= 0 or not await workspace.has_background_jobs():
+            return False
+        await asyncio.sleep(min(left, _JOBS_POLL_SECONDS))
+        return True
 
     def _suspension(self) -> Suspension | None:
         questions, clock = self.run.questions, self.run.setup.clock

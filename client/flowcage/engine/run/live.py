@@ -117,7 +117,7 @@ class LiveRun:
         self._questions = Questions(setup, events)
         self._workspace = None
         if setup.workspace is not None:
-            self._workspace = RunWorkspace(setup.workspace, setup.journal, snapshots, events.warn)
+            self._workspace = RunWorkspace(setup.workspace, setup.journal, snapshots, events, self._stop)
         parts = RunParts(setup, events, ledger, slots, self._questions, self._workspace, self._stop)
         self._replayer = replayer = Replayer(setup, session, lambda: ledger.output_tokens, self._stop)
         self._dispatcher = dispatcher = Dispatcher(parts, replayer)
@@ -288,6 +288,8 @@ class LiveRun:
             return
         self.state = RunState.SETTLING if isinstance(ending, Ending) else RunState.SUSPENDING
         self._ending = ending
+        if self._workspace is not None:
+            self._workspace.will_go_on = isinstance(ending, Suspension)
         self._working.cancel()
         if self._opening is not None:
             self._opening.reschedule(0)
@@ -312,6 +314,8 @@ class LiveRun:
         self._leave_behind(children)
         if self._workspace is not None:
             await self._workspace.finish()
+            # The next owner may come at once, and needs the disk.
+            await self._workspace.wait_until_closed()
         # Whoever ends the run while it has no owner has only its events to count by.
         tally, counts = self._events.tally, self._requests.counts
         if self._dispatcher.accepted - tally.accepted or counts["dropped_count"] > tally.dropped_count:
@@ -381,7 +385,7 @@ class LiveRun:
         except Exception as error:
             _log.warning("the provider of run %s failed to clean up: %s", self.id, describe(error))
         if self._workspace is not None:
-            await self._workspace.wait_until_destroyed()
+            await self._workspace.wait_until_closed()
 
     async def _wait_for(self, work: Sequence[asyncio.Future[None]], deadline: float) -> None:
         if work:

@@ -1,32 +1,31 @@
 """The first process of a bubblewrap workspace. It starts programs for the host, and stands in for cgroups.
 
 It runs there as a script, with the standard library alone. Nothing inside can signal or trace it, and when the
-host's socket closes it exits, which ends every other process.
+host's socket closes it exits, which ends every other process. Each worktree waits for its start, so it imports no
+module that is slow to load, such as `json`, `socket` or `subprocess`.
 """
 
+import _signal  # type: ignore[import-not-found]
+import _socket
 import ctypes
-import json
 import os
 import resource
 import select
-import signal
-import socket
 import struct
-import subprocess
 import sys
 import time
-from contextlib import suppress
 
 _TICK_SECONDS = 0.05
 _INODE_BYTES = 1024
 # With less free memory than this, each new shell would be killed in turn, with no message to say why.
 _ROOM_FOR_SHELLS = 8 << 20
 _PR_SET_DUMPABLE, _PR_SET_SECCOMP, _SECCOMP_MODE_FILTER = 4, 22, 2
-# For each machine: its audit number, sched_setaffinity, then add_key, request_key, keyctl, bpf, perf_event_open,
-# userfaultfd and io_uring_setup. The user's keyring would otherwise come along into the workspace.
+# For each machine: its audit number, sched_setaffinity, fallocate, then add_key, request_key, keyctl, bpf,
+# perf_event_open, userfaultfd and io_uring_setup. The user's keyring would otherwise come along into the workspace.
+# fallocate could fill the host's disk faster than the host can notice, and programs must expect it to be unsupported.
 SYSTEM_CALLS = {
-    "x86_64": (0xC000003E, 203, (248, 249, 250, 321, 298, 323, 425)),
-    "aarch64": (0xC00000B7, 122, (217, 218, 219, 280, 241, 282, 425)),
+    "x86_64": (0xC000003E, 203, 285, (248, 249, 250, 321, 298, 323, 425)),
+    "aarch64": (0xC00000B7, 122, 47, (217, 218, 219, 280, 241, 282, 425)),
 }
 
 
@@ -36,12 +35,13 @@ def _prctl(*arguments: int) -> None:
 
 
 def _filter_system_calls() -> None:
-    architecture, set_affinity, refused = SYSTEM_CALLS[os.uname().machine]
+    architecture, set_affinity, allocate, refused = SYSTEM_CALLS[os.uname().machine]
     load, if_equal, if_at_least, give = 0x20, 0x15, 0x35, 0x06
     allow, do_nothing, not_implemented, other_abi = 0x7FFF0000, 0x50000, 0x50000 | 38, 0x40000000
     program = [(load, 0, 0, 4), (if_equal, 1, 0, architecture), (give, 0, 0, not_implemented), (load, 0, 0, 0)]
     program += [(if_at_least, 0, 1, other_abi), (give, 0, 0, not_implemented)]
-    for number, verdict in ((set_affinity, do_nothing), *((number, not_implemented) for number in refused)):
+    verdicts = {set_affinity: do_nothing, allocate: 0x50000 | 95} | dict.fromkeys(refused, not_implemented)
+    for number, verdict in verdicts.items():
         program += [(if_equal, 0, 1, number), (give, 0, 0, verdict)]
     program.append((give, 0, 0, allow))
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in program))
@@ -57,12 +57,11 @@ def _memory(pid: str, file: str, fields: tuple[bytes, ...]) -> int:
         return 0
 
 
-def _limit_memory(limit: int, file_systems: list[str]) -> None:
-    room = limit
-    for usage in map(os.statvfs, file_systems):
-        room -= (usage.f_blocks - usage.f_bfree) * usage.f_frsize + (usage.f_files - usage.f_ffree) * _INODE_BYTES
+def _limit_memory(limit: int) -> None:
+    usage = os.statvfs("/dev/shm")
+    room = limit - (usage.f_blocks - usage.f_bfree) * usage.f_frsize - (usage.f_files - usage.f_ffree) * _INODE_BYTES
     if room < _ROOM_FOR_SHELLS:
-        sys.exit("its files alone used up memory_mb; raise that setting")
+        sys.exit("its files in /dev/shm alone used up memory_mb; raise that setting")
     pids = [name for name in os.listdir("/proc") if name.isdigit() and name != "1"]  # noqa: PTH208
     used = {pid: _memory(pid, "status", (b"RssAnon:", b"RssShmem:")) for pid in pids}
     if sum(used.values()) > room:
@@ -72,46 +71,57 @@ def _limit_memory(limit: int, file_systems: list[str]) -> None:
     for pid in sorted(used, key=used.__getitem__, reverse=True):
         if excess > 0:
             excess -= used[pid]
-            os.kill(int(pid), signal.SIGKILL)
+            os.kill(int(pid), _signal.SIGKILL)
 
 
-def _spawn(arguments: list[str], streams: list[int]) -> None:
+def _spawn(arguments: list[bytes], streams: list[int]) -> None:
+    # Not posix_spawn, which cannot start a session in a Python that was built for old systems, such as conda's.
     try:
-        # Not posix_spawn, which cannot start a session in a Python that was built for old systems, such as conda's.
-        subprocess.Popen(arguments, stdin=streams[0], stdout=streams[1], stderr=streams[2], start_new_session=True)
+        if os.fork() == 0:
+            os.setsid()
+            for number, stream in enumerate(streams):
+                os.dup2(stream, number)
+            # Python ignores these, and commands must not inherit that.
+            for number in (_signal.SIGPIPE, _signal.SIGXFSZ):
+                _signal.signal(number, _signal.SIG_DFL)
+            os.execvp(arguments[0], arguments)
     except OSError as error:
         os.write(streams[2], str(error).encode())
     finally:
+        if os.getpid() != 1:
+            os._exit(127)
         for stream in streams:
             os.close(stream)
 
 
-def main(memory: int, processes: int, cpus: list[int], file_systems: list[str]) -> None:
+def main(memory: int, processes: int, *cpus: int) -> None:
     # The first process gets no signal that it has no handler for, and commands must not inherit one that is ignored.
-    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
-        signal.signal(number, signal.SIG_DFL)
+    for number in (_signal.SIGHUP, _signal.SIGINT, _signal.SIGQUIT):
+        _signal.signal(number, _signal.SIG_DFL)
     _prctl(_PR_SET_DUMPABLE, 0)
     most = resource.getrlimit(resource.RLIMIT_NPROC)[1]
     resource.setrlimit(resource.RLIMIT_NPROC, (processes if most < 0 else min(most, processes),) * 2)
     os.sched_setaffinity(0, cpus)
     _filter_system_calls()
-    host = socket.socket(fileno=0)
+    host = _socket.socket(fileno=0)
     host.send(b"ready")
     next_check = 0.0
     while True:
-        if select.select([host], [], [], _TICK_SECONDS)[0]:
-            message, streams, _, _ = socket.recv_fds(host, 65536, 3)
-            if not message:
-                return
-            with suppress(BrokenPipeError):
-                _spawn(json.loads(message), streams)
-        with suppress(ChildProcessError, ProcessLookupError):
+        try:
+            if select.select([host], [], [], _TICK_SECONDS)[0]:
+                # A message is a program's arguments, with its three streams attached.
+                message, attached, _, _ = host.recvmsg(65536, _socket.CMSG_LEN(12), _socket.MSG_CMSG_CLOEXEC)
+                if not message:
+                    return
+                _spawn(message.split(b"\0"), list(struct.unpack("3i", attached[0][2])))
             if time.monotonic() > next_check:
-                _limit_memory(memory, file_systems)
+                _limit_memory(memory)
                 next_check = time.monotonic() + _TICK_SECONDS
             while os.waitpid(-1, os.WNOHANG)[0]:
                 pass
+        except (BrokenPipeError, ChildProcessError, ProcessLookupError):
+            pass
 
 
 if __name__ == "__main__":
-    main(**json.loads(sys.argv[1]))
+    main(*map(int, sys.argv[1:]))

@@ -1,0 +1,29 @@
+"""`BubblewrapWorkspace`."""
+
+import os
+from typing import TYPE_CHECKING, Any
+
+from anyio.to_thread import run_sync
+
+from flowcage.seam.workspace import DiskAddress
+from flowcage.workspace.backend import Backend
+from flowcage.workspace.bubblewrap.disk import LocalDisk, unheld_disks
+from flowcage.workspace.bubblewrap.settings import BubblewrapSettings
+from flowcage.workspace.disk import Disk
+
+
+class BubblewrapWorkspace(Backend, BubblewrapSettings):
+    """A copy of `folder` for each run, which sees this machine's programs and what `read_only` adds.
+
+    Unless `toolchains` is false, it also gets the project's dependencies, and the toolchains that they lead to.
+    """
+
+    if TYPE_CHECKING:
+        # Otherwise type checkers derive a signature from the fields, in which `folder` cannot be positional.
+        def __init__(self, folder: str | os.PathLike[str] = ".", **settings: Any) -> None: ...
+
+    def disk(self, name: str) -> Disk:
+        return LocalDisk(name, self)
+
+    async def disks(self) -> list[DiskAddress]:
+        return await run_sync(unheld_disks)

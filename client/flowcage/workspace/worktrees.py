@@ -1,0 +1,209 @@
+"""Private views of the project: a child's worktree, and a view of a branch. The git commands are in worktrees.sh."""
+
+import asyncio
+import hashlib
+import secrets
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
+
+from flowcage.seam.cleanup import uninterrupted
+from flowcage.seam.errors import ErrorCode, WorkflowError, invalid, unavailable
+from flowcage.seam.text import one_line
+from flowcage.seam.workspace import Warn
+from flowcage.workspace.blobs import Base, head_commit
+from flowcage.workspace.building import restore_index
+from flowcage.workspace.disk import Disk
+from flowcage.workspace.disk_limit import DiskLimit
+from flowcage.workspace.ignored_output import name_ignored_output
+from flowcage.workspace.scanning import Scanner
+from flowcage.workspace.snapshots import SnapshotRecorder
+from flowcage.workspace.view import OID, View, argument
+
+_ACTION = "make a worktree"
+_COPY_SECONDS = 1800
+# These describe a worktree only while it is open. The rest are needed to read its branch.
+_WHILE_OPEN = ("head", "staged", "files", "written", "jobs_ended")
+
+
+def name_for(key: str) -> str:
+    """Name a worktree by a hash, so that no text from a script reaches a path or a branch's name."""
+    return hashlib.sha256(key.encode(errors="replace")).hexdigest()[:12]
+
+
+@dataclass
+class Worktrees:
+    checkout: Scanner
+    disk: Disk
+    limit: DiskLimit
+    base: Base
+    recorder: SnapshotRecorder
+    lock: asyncio.Lock
+    """Held for all use of the recorder and the scanners."""
+    on_disk: set[str]
+    """The worktrees that an earlier part of the attempt left open on this disk."""
+    notice_for: Callable[[str], str]
+    warn: Warn
+    views: dict[str, View] = field(default_factory=dict)
+    """All that may be running."""
+    scanners: dict[str, Scanner] = field(default_factory=dict)
+    """Of those that are a child's worktree."""
+    has_moved_refs: bool = False
+    """Whether a view that is now gone may have moved a branch since the last snapshot."""
+    _forked_at: int | None = None
+
+    async def enter(self, name: str) -> View:
+        view, state = self._new_view(name), self.recorder.state
+        view.branch, view.notice = f"flowcage/{name}", self.notice_for(name)
+        try:
+            if name in self.on_disk:
+                await view.boot(self.disk.instance(name, view.folder))
+                self.on_disk.remove(name)
+            else:
+                await self._begin(view)
+        except BaseException as error:
+            if name in self.on_disk:
+                await uninterrupted(view.shut_down())
+            else:
+                await uninterrupted(self._discard(view))
+            if isinstance(error, WorkflowError) and error.code == ErrorCode.SANDBOX_UNAVAILABLE:
+                raise WorkflowError(ErrorCode.AGENT_START, error.message) from None
+            raise
+        self.scanners[name] = Scanner(view, state, self.base.state["files:."], self.warn)
+        return view
+
+    async def _begin(self, view: View) -> None:
+        state, name, ref = self.recorder.state, view.name, f"refs/heads/{view.branch}"
+        forked = await self._fork(view)
+        # Until the lock is taken, no snapshot may see any of this.
+        entries = {f"head:{name}": f"ref: {ref}"}
+        if f"files:{name}" in state:
+            # Its child was cut off, and its disk is gone.
+            entries = {key: state[key] for key in (f"{entry}:{name}" for entry in ("head", "staged", "files"))}
+        elif ref in state:
+            entries[f"files:{name}"] = await self._files_of(view, state[ref], name)
+            entries[f"staged:{name}"] = await view.object_id(_ACTION, "tree_of", state[ref])
+        else:
+            if not OID.fullmatch(forked.commit):
+                raise unavailable("cannot make a worktree: the workspace's checkout is on no commit")
+            entries |= {f"files:{name}": forked.files, f"staged:{name}": forked.staged, ref: forked.commit}
+            entries |= {f"start:{name}": forked.commit, f"start_files:{name}": forked.files}
+        if entries[f"files:{name}"] != forked.files:
+            await view.call(_ACTION, "restore_files", entries[f"files:{name}"])
+        await restore_index(view, entries)
+        async with self.lock:
+            if ref in entries:
+                await uninterrupted(view.call(_ACTION, "set_refs", stdin=f"update {ref} {forked.commit}\n".encode()))
+            state |= entries
+
+    @asynccontextmanager
+    async def view_of(self, branch: str) -> AsyncIterator[View]:
+        checkout, branch = self.checkout.view, argument("a branch", branch)
+        for revision in (f"refs/heads/{branch}", branch):
+            if OID.fullmatch(commit := str((await checkout.shells.call("find_commit", revision)).stdout).strip()):
+                break
+        else:
+            raise invalid(f"the workspace has no branch {one_line(branch)!r}; a worktree that changed nothing has none")
+        view = self._new_view(secrets.token_hex(6))
+        try:
+            await self._fork(view)
+            files = await self._files_of(view, commit, branch.removeprefix("flowcage/"))
+            await view.call(_ACTION, "restore_files", files)
+            await view.call(_ACTION, "restore_index", commit, await view.object_id(_ACTION, "tree_of", commit), files)
+            yield view
+        finally:
+            self.has_moved_refs = True
+            await uninterrupted(self._discard(view))
+
+    async def _files_of(self, view: View, commit: str, name: str) -> str:
+        """Return the files of a commit: with what its worktree began with, or else with what `setup` wrote."""
+        state, base = self.recorder.state, self.base.state
+        if f"start_files:{name}" in state:
+            start, start_files = state[f"start:{name}"], state[f"start_files:{name}"]
+        else:
+            start = head_commit(base)
+            committed = await view.object_id(_ACTION, "checked_out", start)
+            after_setup = state.get("setup:.", base["files:."])
+            start_files = await view.object_id(_ACTION, "graft", committed, base["files:."], after_setup)
+        return await view.object_id(_ACTION, "files_of", commit, start, start_files)
+
+    def _new_view(self, name: str) -> View:
+        checkout = self.checkout.view
+        # The stored turns of an earlier release's children name this path.
+        folder = checkout.folder if self.base.at_own_path else f"/workspace/worktrees/{name}"
+        self.views[name] = view = View(name, folder, checkout.settings, self.limit, self.warn)
+        return view
+
+    async def _fork(self, view: View) -> "_Forked":
+        """Start `view` with the checkout's files as they are now."""
+        checkout, state = self.checkout.view, self.recorder.state
+        async with self.lock:
+            quiet_at = checkout.quiet_at()
+            if self.checkout.is_stale:
+                await uninterrupted(self.checkout.scan())
+                await uninterrupted(self.recorder.scan_refs())
+            forked = _Forked(head_commit(state), state["staged:."], state["files:."])
+            changed_at = min(self.checkout.changed_at, checkout.last_step_at)
+        async with self.limit.watching():
+            is_filled = await self.disk.fork(view.name, has_changed=quiet_at is None or quiet_at != self._forked_at)
+            self._forked_at = quiet_at
+            await view.boot(self.disk.instance(view.name, view.folder))
+            if not is_filled:
+                await view.checked(_ACTION, await view.shells.call("copy_checkout", seconds=_COPY_SECONDS))
+        is_exact = quiet_at is not None and quiet_at == checkout.quiet_at()
+        await view.call(_ACTION, "begin_worktree", forked.files, "yes" if is_exact else "")
+        # Python's caches compare whole seconds, so they would miss an edit in the same second as the file's last.
+        await asyncio.sleep(int(changed_at) + 1 - time.time())
+        return forked
+
+    async def leave(self, name: str) -> None:
+        async with self.lock:
+            scanner = self.scanners.pop(name)
+            self.has_moved_refs = True
+            try:
+                await self._commit(scanner)
+            except WorkflowError as error:
+                self.warn(f"{error}; a resume that runs its child again finds its files")
+        await self._discard(scanner.view)
+
+    async def _commit(self, scanner: Scanner) -> None:
+        view, state, name = scanner.view, self.recorder.state, scanner.view.name
+        action, ref = f"commit the work on {view.branch}", f"refs/heads/{view.branch}"
+        await view.shells.kill_background_jobs()
+        if scanner.is_stale:
+            await scanner.scan()
+            await view.shells.call("keep_template")
+        # An earlier release's worktree began with the files of its commit.
+        first = state[f"start:{name}"]
+        start_files = state.get(f"start_files:{name}", first)
+        commits = await view.call(
+            action, "commit_worktree", str(view.branch), first, start_files, state[f"files:{name}"]
+        )
+        start, _, tip = commits.partition(" ")
+        if not (OID.fullmatch(start) and OID.fullmatch(tip)):
+            raise unavailable(f"cannot {action}: git gave {one_line(commits)!r}")
+        state[f"start:{name}"], state[ref] = start, tip
+        if tip == first and f"left_out:{name}" not in state:
+            await view.call(action, "set_refs", stdin=f"delete {ref}\n".encode())
+            stale = [key for key in state if key == ref or key.endswith(f":{name}")]
+        else:
+            await name_ignored_output(view, state)
+            stale = [f"{entry}:{name}" for entry in _WHILE_OPEN]
+        for key in stale:
+            state.pop(key, None)
+
+    async def _discard(self, view: View) -> None:
+        await view.shut_down()
+        # If the workspace has gone, its whole disk is deleted.
+        with suppress(WorkflowError):
+            await self.disk.remove_view(view.name)
+            await self.checkout.view.shells.call("forget_worktree", view.name)
+        del self.views[view.name]
+
+
+@dataclass(frozen=True)
+class _Forked:
+    commit: str
+    staged: str
+    files: str
