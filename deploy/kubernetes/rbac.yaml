@@ -18,12 +18,17 @@ rules:
   - apiGroups: [""]
     resources: [pods/exec]
     verbs: [get, create]
-  # Only `flowcage doctor` uses the rest.
+  # A workspace keeps its files on a claim, whose labels say which host holds it.
   - apiGroups: [""]
-    resources: [resourcequotas]
-    verbs: [list]
+    resources: [persistentvolumeclaims]
+    verbs: [create, list, patch, delete]
+  # A workspace and `flowcage doctor` check that pods have no network.
   - apiGroups: [networking.k8s.io]
     resources: [networkpolicies]
+    verbs: [list]
+  # Only `flowcage doctor` uses this.
+  - apiGroups: [""]
+    resources: [resourcequotas]
     verbs: [list]
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -72,6 +72,7 @@ async def test_doctor_finds_a_bad_image(cluster):
         ("flowcage", "create", "pods", True),
         ("flowcage", "patch", "pods", False),
         ("flowcage", "get", "secrets", False),
+        ("default", "list", "persistentvolumeclaims", False),
         ("flowcage", "delete", "resourcequotas", False),
         ("default", "create", "pods", False),
     ],

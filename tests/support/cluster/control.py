@@ -107,15 +107,28 @@ class Cluster:
         runners = self.get("pods", "--namespace", namespace, "--selector", "app.kubernetes.io/name=flowcage-runner")
         return runners["items"]
 
+    def claims(self, namespace):
+        return self.get("persistentvolumeclaims", "--namespace", namespace)["items"]
+
+    def volume(self, claim):
+        """The folder that holds a claim's files."""
+        return self.state / "volumes" / claim["metadata"]["uid"]
+
     def processes(self):
         """The /proc folder of every process on the node."""
         return Path(f"/proc/{self._pid}/root/proc").glob("[0-9]*")
 
     def new_namespace(self, edit=lambda objects: None):
-        """Apply the manifests under a new name. `edit` may first change them; it gets them keyed by kind."""
+        """Apply the manifests under a new name. `edit` may first change them; it gets them keyed by kind.
+
+        The second quota, on claims, is under `DiskQuota`.
+        """
         name = f"test-{uuid.uuid4().hex[:8]}"
         rendered = self.kubectl("kustomize", MANIFESTS).replace(": flowcage\n", f": {name}\n")
-        objects = {each["kind"]: each for each in yaml.safe_load_all(rendered)}
+        objects = {
+            "DiskQuota" if each["metadata"]["name"] == "flowcage-disks" else each["kind"]: each
+            for each in yaml.safe_load_all(rendered)
+        }
         edit(objects)
         self.apply(*objects.values())
         self.await_namespace(name)

@@ -99,6 +99,8 @@ start_cluster() {
         --service-account-private-key-file accounts.key --root-ca-file ca.crt --flex-volume-plugin-dir /var/lib/flex
     start kube-scheduler --kubeconfig "$KUBECONFIG" --leader-elect=false --secure-port 0
     start kubelet --kubeconfig "$KUBECONFIG" --config "$here/kubelet.yaml" --node-ip 10.200.0.1
+    "$python" -IS "$here/provisioner.py" "$state/volumes" >/var/log/provisioner.log 2>&1 &
+    wait_for kubectl get storageclass folders
     wait_for kubectl wait node/node1 --for condition=Ready --timeout 1s
     wait_for kubectl get serviceaccount default
     wait_for node_is_untainted

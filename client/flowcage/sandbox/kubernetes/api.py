@@ -12,7 +12,7 @@ import random
 import ssl
 import threading
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from http import HTTPStatus
@@ -133,7 +133,8 @@ class Api:
     def __init__(self, credentials: CredentialCache, namespace: str) -> None:
         self.credentials = credentials
         self.namespace = namespace
-        self._pods = f"/api/v1/namespaces/{namespace}/pods"
+        self._objects = f"/api/v1/namespaces/{namespace}"
+        self._pods = f"{self._objects}/pods"
         # `trust_env` stays off: besides reading the proxy, it would send a password from ~/.netrc.
         self._session = aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=_REQUEST_SECONDS))
 
@@ -149,21 +150,29 @@ class Api:
     async def version(self) -> str:
         return str((await self._call("GET", "/version", Permission("get", "/version")))["gitVersion"])
 
-    async def create_pod(self, pod: Json, *, dry_run: bool = False) -> Json:
+    async def create(self, resource: str, manifest: Json, *, dry_run: bool = False) -> Json:
         params = {"fieldValidation": "Strict"} | ({"dryRun": "All"} if dry_run else {})
-        return await self._call("POST", self._pods, Permission("create", "pods"), params=params, json=pod)
+        path = f"{self._objects}/{resource}"
+        return await self._call("POST", path, Permission("create", resource), params=params, json=manifest)
 
-    async def delete_pod(self, name: str) -> bool:
-        """Delete a pod at once. Returns False if it was already gone."""
+    async def delete(self, resource: str, name: str) -> bool:
+        """Delete an object at once. Returns False if it was already gone."""
+        return await self._change("delete", resource, name, json={"gracePeriodSeconds": 0}) is not None
+
+    async def set_labels(self, resource: str, name: str, labels: Mapping[str, str | None]) -> Json | None:
+        """Set labels, and remove those given as `None`. Returns the object, or `None` if there is none."""
+        patch = json.dumps({"metadata": {"labels": labels}}).encode()
+        body = aiohttp.BytesPayload(patch, content_type="application/merge-patch+json")
+        return await self._change("patch", resource, name, data=body)
+
+    async def _change(self, verb: str, resource: str, name: str, **options: Any) -> Json | None:
+        path = f"{self._objects}/{resource}/{name}"
         try:
-            await self._call(
-                "DELETE", f"{self._pods}/{name}", Permission("delete", "pods"), json={"gracePeriodSeconds": 0}
-            )
+            return await self._call(verb.upper(), path, Permission(verb, resource), **options)
         except Refused as refusal:
             if refusal.status != HTTPStatus.NOT_FOUND:
                 raise
-            return False
-        return True
+            return None
 
     async def each(self, resource: str, *, group: str = "", labels: str = "") -> AsyncIterator[Json]:
         """Yield the namespace's objects of one kind, fetching a page at a time."""
@@ -200,6 +209,7 @@ class Api:
         resource, _, subresource = permission.resource.partition("/")
         action = {
             "namespace": self.namespace,
+            "group": permission.group,
             "verb": permission.verb,
             "resource": resource,
             "subresource": subresource,

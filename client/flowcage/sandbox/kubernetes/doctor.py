@@ -1,6 +1,6 @@
 """Checking that a cluster is prepared for runners, with no more rights than the host has."""
 
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Sequence
 from typing import TYPE_CHECKING
 
 import anyio
@@ -17,7 +17,7 @@ from flowcage.seam.limits import Limits
 if TYPE_CHECKING:
     from flowcage.sandbox.kubernetes.api import Api
 
-_NEEDED = (
+POD_PERMISSIONS = (
     *(Permission(verb, "pods") for verb in ("create", "list", "watch", "delete")),
     *(Permission(verb, "pods/exec") for verb in ("get", "create")),
 )
@@ -47,7 +47,7 @@ async def checks(sandbox: KubernetesSandbox) -> list[Finding]:
             credentials = await api.credentials.get()
             findings = [
                 Finding("cluster", True, f"Kubernetes {await api.version()} at {credentials.server}"),
-                await _permissions(api),
+                await permissions(api, "permissions", POD_PERMISSIONS, "run pods"),
             ]
         except WorkflowError as error:
             return [Finding("cluster", False, error.message)]
@@ -67,11 +67,11 @@ async def _from_manifests(name: str, check: Awaitable[tuple[bool, str]]) -> Find
     return Finding(name, ok, detail, "" if ok else f"apply {MANIFESTS}")
 
 
-async def _permissions(api: "Api") -> Finding:
-    if missing := [str(permission) for permission in _NEEDED if not await api.allows(permission)]:
+async def permissions(api: "Api", name: str, needed: Sequence[Permission], purpose: str) -> Finding:
+    if missing := [str(permission) for permission in needed if not await api.allows(permission)]:
         detail = f"the host lacks {', '.join(missing)} in namespace {api.namespace}"
-        return Finding("permissions", False, detail, f"bind it to the role in {MANIFESTS}")
-    return Finding("permissions", True, f"the host may run pods in namespace {api.namespace}")
+        return Finding(name, False, detail, f"bind it to the role in {MANIFESTS}")
+    return Finding(name, True, f"the host may {purpose} in namespace {api.namespace}")
 
 
 async def _pod_security(api: "Api", settings: KubernetesSettings) -> tuple[bool, str]:
@@ -79,7 +79,7 @@ async def _pod_security(api: "Api", settings: KubernetesSettings) -> tuple[bool,
     pod = runner_pod("flowcage-doctor", settings, Limits(), None)
     del pod["spec"]["containers"][0]["securityContext"]
     try:
-        await api.create_pod(pod, dry_run=True)
+        await api.create("pods", pod, dry_run=True)
     except Refused as refusal:
         if 'violates PodSecurity "restricted' not in refusal.message:
             raise

@@ -8,11 +8,13 @@ from flowcage.seam.errors import ErrorCode, WorkflowError
 from flowcage.seam.text import one_line
 
 MANIFESTS = "the manifests in deploy/kubernetes"
+CLAIMS = "persistentvolumeclaims"
 
 
 class Permission(NamedTuple):
     verb: str
     resource: str
+    group: str = ""
 
     def __str__(self) -> str:
         return f"'{self.verb}' on {self.resource}"
@@ -28,18 +30,25 @@ class Unreachable(WorkflowError):
 
 
 class Refused(WorkflowError):
-    def __init__(self, status: int, message: str) -> None:
+    def __init__(self, status: int, message: str, *, is_over_quota: bool = False) -> None:
         super().__init__(ErrorCode.SANDBOX_UNAVAILABLE, message)
         self.status = status
+        self.is_over_quota = is_over_quota
 
     @classmethod
     def from_reply(cls, status: int, body: bytes, permission: Permission, namespace: str) -> Self:
         said = one_line(_message_in(body), 600)
+        is_over_quota = "exceeded quota" in said
         if status == HTTPStatus.UNAUTHORIZED or 'User "system:anonymous"' in said:
             message = "the cluster did not accept the credentials: log in again, or check the kubeconfig's user"
         elif f"cannot {permission.verb} resource" in said:
             message = f"{forbidden(permission, namespace)} ({said})"
-        elif "exceeded quota" in said:
+        elif is_over_quota and permission.resource == CLAIMS:
+            message = (
+                f"the storage quota of namespace {namespace} is used up: "
+                f"raise it, lower disk_mb, or free disks with `flowcage prune` and `flowcage rm` ({said})"
+            )
+        elif is_over_quota:
             message = (
                 f"the quota of namespace {namespace} is used up: "
                 f"raise it, or lower max_concurrent_runs, warm or memory_mb ({said})"
@@ -50,7 +59,7 @@ class Refused(WorkflowError):
             message = f"there is no namespace {namespace}: apply {MANIFESTS}, or set namespace"
         else:
             message = f"the cluster refused {permission} in namespace {namespace} (HTTP {status}): {said}"
-        return cls(status, message)
+        return cls(status, message, is_over_quota=is_over_quota)
 
 
 def forbidden(permission: Permission, namespace: str) -> str:

@@ -13,7 +13,8 @@ if TYPE_CHECKING:
 _KEPT = ("restartPolicy", "automountServiceAccountToken", "enableServiceLinks")
 _NEVER_ON = ("hostNetwork", "hostPID", "hostIPC", "shareProcessNamespace")
 # Only a workspace's pod, in which untrusted commands run, sets these.
-_KEPT_IF_STATED = ("dnsPolicy", "dnsConfig", "env", "envFrom")
+_KEPT_IF_STATED = ("dnsPolicy", "dnsConfig", "env", "envFrom", "terminationMessagePath")
+_KEPT_IN_CONTAINER = ("volumeMounts", "volumeDevices", "restartPolicy")
 
 
 def require_unloosened(role: Role, asked: Json, admitted: Json) -> None:
@@ -27,6 +28,8 @@ def require_unloosened(role: Role, asked: Json, admitted: Json) -> None:
 def _loosened_fields(asked: Json, admitted: Json) -> Iterator[str]:
     # The network policy and `prune` find pods by their labels.
     yield from _differences("labels", asked["metadata"]["labels"], admitted["metadata"].get("labels", {}))
+    annotations = asked["metadata"].get("annotations", {})
+    yield from _differences("annotations", annotations, admitted["metadata"].get("annotations", {}))
     wanted, spec = asked["spec"], admitted["spec"]
     yield from (name for name in _KEPT if spec.get(name) != wanted[name])
     yield from (name for name in _NEVER_ON if spec.get(name))
@@ -35,7 +38,7 @@ def _loosened_fields(asked: Json, admitted: Json) -> Iterator[str]:
         yield "runtimeClassName"
     if spec.get("activeDeadlineSeconds", float("inf")) > wanted["activeDeadlineSeconds"]:
         yield "activeDeadlineSeconds"
-    if not _memory_volumes(wanted).items() <= _memory_volumes(spec).items():
+    if any(volume not in _volumes(spec) for volume in _volumes(wanted)):
         yield "volumes"
     for kind in ("initContainers", "containers"):
         ours, theirs = wanted.get(kind, []), spec.get(kind, [])
@@ -52,13 +55,15 @@ def _security(spec: Json, container: Json) -> Json:
     return {**spec.get("securityContext", {}), **container.get("securityContext", {})}
 
 
-def _memory_volumes(spec: Json) -> dict[str, Decimal]:
-    folders = {volume["name"]: volume.get("emptyDir", {}) for volume in spec.get("volumes", ())}
-    return {name: _amount(each.get("sizeLimit", 0)) for name, each in folders.items() if each.get("medium") == "Memory"}
+def _volumes(spec: Json) -> Iterator[Json]:
+    """Yield a pod's volumes, with sizes that can be compared."""
+    for volume in spec.get("volumes", ()):
+        folder = volume.get("emptyDir")
+        yield volume | {"emptyDir": folder and folder | {"sizeLimit": _amount(folder.get("sizeLimit", 0))}}
 
 
 def _loosened_in_container(wanted: Json, container: Json) -> Iterator[str]:
-    yield from (name for name in ("volumeMounts", "restartPolicy") if container.get(name) != wanted.get(name))
+    yield from (name for name in _KEPT_IN_CONTAINER if container.get(name) != wanted.get(name))
     yield from _stated_and_changed(wanted, container)
     limits = container["resources"].get("limits", {})
     for name, amount in wanted["resources"]["limits"].items():

@@ -47,10 +47,17 @@ class OwnedPod:
 
     async def start(self, asked: Json, timeout_ms: int) -> Json:
         """Create the pod, and return it once it runs. The caller must call `destroy` if this fails."""
+        await self.create(asked)
+        return await self.wait_until_running(timeout_ms)
+
+    async def create(self, asked: Json) -> None:
+        """The first half of `start`. It may be repeated if the server has refused the pod."""
         # The request is shielded. If it were abandoned, the pod could appear after the delete had found nothing.
-        self._creation = asyncio.create_task(self.api.create_pod(asked))
+        self._creation = asyncio.create_task(self.api.create("pods", asked))
         self.latest = await asyncio.shield(self._creation)
         require_unloosened(self._role, asked, self.latest)
+
+    async def wait_until_running(self, timeout_ms: int) -> Json:
         await self.follow(lambda pod: is_running(pod) or cannot_start(pod), timeout_ms / 1000)
         if self.latest is None or not is_running(self.latest):
             raise unavailable(why_not_started(self._role, self.latest, timeout_ms))
@@ -79,7 +86,7 @@ class OwnedPod:
         try:
             async with asyncio.timeout(_DESTROY_SECONDS):
                 if await self._may_exist():
-                    await self.api.delete_pod(self.name)
+                    await self.api.delete("pods", self.name)
         except (WorkflowError, TimeoutError) as error:
             # If the pod was never seen, the failure to create it has been reported, and a warning would repeat that.
             if self.latest is not None:
@@ -106,6 +113,10 @@ def has_stopped(pod: Json | None) -> bool:
     return pod is None or pod["status"].get("phase") in ("Succeeded", "Failed")
 
 
+def is_unschedulable(pod: Json | None) -> bool:
+    return pod is not None and _condition(pod, "PodScheduled").get("status") == "False"
+
+
 def was_oom_killed(pod: Json | None) -> bool:
     return pod is not None and _idle_container(pod).get("state", {}).get("terminated", {}).get("reason") == "OOMKilled"
 
@@ -128,11 +139,10 @@ def why_not_started(role: Role, pod: Json | None, timeout_ms: int) -> str:
         each["name"]: each["image"] for each in (*pod["spec"]["containers"], *pod["spec"].get("initContainers", ()))
     }
     image, state = images.get(container.get("name")), container.get("lastState") or container.get("state", {})
-    scheduled = _condition(pod, "PodScheduled")
-    if scheduled.get("status") == "False":
+    if is_unschedulable(pod):
         return (
             f"the {role.name}'s pod was unschedulable for start_timeout_ms ({timeout_ms}): "
-            f"add nodes, or check node_selector, tolerations and memory_mb ({_reason(scheduled)})"
+            f"add nodes, or check node_selector, tolerations and memory_mb ({_reason(_condition(pod, 'PodScheduled'))})"
         )
     if state.get("waiting", {}).get("reason") in _PULL_FAILURES:
         return (
@@ -199,7 +209,7 @@ async def remove_orphans(api: "Api", abandoned_seconds: float = ABANDONED_SECOND
     """Delete the pods whose engine is dead or that have long been stopped, and return their names."""
     runners = api.each("pods", labels=f"{NAME_LABEL}={RUNNER_NAME}")
     names = [pod["metadata"]["name"] async for pod in runners if _is_orphan(pod, abandoned_seconds)]
-    return [name for name in names if await api.delete_pod(name)]
+    return [name for name in names if await api.delete("pods", name)]
 
 
 def _is_orphan(pod: Json, abandoned_seconds: float) -> bool:

@@ -55,6 +55,10 @@ class ExecStream:
         for start in range(0, len(data), _MESSAGE_BYTES):
             await self._socket.send_bytes(_STDIN + data[start : start + _MESSAGE_BYTES])
 
+    async def close(self) -> None:
+        """Call this once the session is closed. Otherwise aiohttp may log that the connection was left open."""
+        await self._socket.close()
+
     async def _receive(self) -> object:
         while True:
             with suppress(TimeoutError):

@@ -1,1 +1,1 @@
-"""A pod for each run's workspace. Importing this does not import the `kubernetes` extra; making a workspace does."""
+"""A claim for each run, and a pod for each view. Importing this does not import the `kubernetes` extra."""

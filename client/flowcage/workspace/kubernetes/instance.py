@@ -1,7 +1,8 @@
-"""One run's pod, and the programs in it. Each has an exec stream of its own."""
+"""One view's pod, and the programs in it. Each has an exec stream of its own."""
 
 import asyncio
 import secrets
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
@@ -9,24 +10,23 @@ from typing import TYPE_CHECKING
 import anyio
 
 from flowcage.sandbox.kubernetes import lifecycle
+from flowcage.sandbox.kubernetes.pod import Json
 from flowcage.sandbox.kubernetes.stream import ExecStream
 from flowcage.sandbox.runner import DENO
 from flowcage.seam.cleanup import uninterrupted
 from flowcage.seam.errors import WorkflowError, unavailable
-from flowcage.seam.limits import MIB
 from flowcage.seam.text import one_line
-from flowcage.workspace.instance import STDOUT, Receiver, Stream, WorkspaceInstance, file_systems
-from flowcage.workspace.kubernetes.isolation_checks import POLICY_DELAY_MS, require_bounded_files, require_no_network
+from flowcage.workspace.instance import STDOUT, Collector, Receiver, Stream, WorkspaceInstance, died
+from flowcage.workspace.kubernetes.isolation_checks import require_no_network, require_our_mounts
 from flowcage.workspace.kubernetes.pod import (
     MAIN_CONTAINER,
     SIDECAR,
     STOP_ON_DISCONNECT,
     WORKSPACE,
+    PodPlan,
     limited,
     workspace_pod,
 )
-from flowcage.workspace.kubernetes.settings import PodWorkspaceSettings
-from flowcage.workspace.shells import Output, died
 
 if TYPE_CHECKING:
     from flowcage.sandbox.kubernetes.api import Api
@@ -39,31 +39,49 @@ _RETRY_SECONDS = 1
 
 
 class PodInstance(WorkspaceInstance):
-    def __init__(
-        self, settings: PodWorkspaceSettings, connect: Callable[[], "Api"], *, policy_delay_ms: int = POLICY_DELAY_MS
-    ) -> None:
-        self._settings = settings
+    def __init__(self, plan: PodPlan, connect: Callable[[], "Api"]) -> None:
+        super().__init__(plan.view, plan.folder)
+        self._plan = plan
+        self._settings = plan.settings
         self._connect = connect
-        self._policy_delay_ms = policy_delay_ms
-        self._name = f"flowcage-workspace-{secrets.token_hex(8)}"
+        self._name = ""
         self._pod: lifecycle.OwnedPod | None = None
-        self._main_stream = _Collector()
+        self._main_stream = Collector()
         self._programs: set[_Program] = set()
         self._last_status: asyncio.Task[str | None] | None = None
         self._removal: asyncio.Task[None] | None = None
         self._is_removed = False
 
     async def start(self) -> None:
-        settings = self._settings
-        self._pod = pod = lifecycle.OwnedPod(self._connect(), self._name, WORKSPACE)
-        asked = workspace_pod(self._name, settings, (await pod.api.credentials.get()).host_pod)
-        running = await pod.start(asked, settings.start_timeout_ms)
+        running = await self._start_pod()
+        assert self._pod is not None
         await self._exec(MAIN_CONTAINER, STOP_ON_DISCONNECT, self._main_stream)
-        await require_bounded_files(file_systems(settings), self._output)
-        await require_no_network(pod.api, running["metadata"]["labels"], self._output, self._policy_delay_ms)
+        # The trial of the network may wait for silence, so the mounts are checked meanwhile.
+        outcomes = await asyncio.gather(
+            require_our_mounts(self._plan, self._output),
+            require_no_network(self._pod.api, running["metadata"]["labels"], self._output),
+            return_exceptions=True,
+        )
+        for error in filter(None, outcomes):
+            raise error
+
+    @abstractmethod
+    async def _start_pod(self) -> Json:
+        """Start a pod from `_new_pod`, and return it once it runs."""
+
+    async def _new_pod(self, node: str | None = None) -> tuple[lifecycle.OwnedPod, Json]:
+        """Return a pod that is not yet created, and its manifest. It replaces the last, which must be destroyed."""
+        self._require_not_destroyed()
+        self._name = f"flowcage-workspace-{secrets.token_hex(8)}"
+        self._pod = pod = lifecycle.OwnedPod(self._connect(), self._name, WORKSPACE)
+        return pod, workspace_pod(self._name, self._plan, (await pod.api.credentials.get()).host_pod, node)
+
+    def _require_not_destroyed(self) -> None:
+        if self._removal is not None:
+            raise died("its pod was removed")
 
     async def _output(self, container: str, arguments: Sequence[str]) -> str:
-        output = _Collector()
+        output = Collector()
         program = await self._exec(container, arguments, output)
         with anyio.move_on_after(_EXEC_SECONDS):
             await output.finished.wait()
@@ -79,7 +97,7 @@ class PodInstance(WorkspaceInstance):
     async def spawn_deno(self, arguments: Sequence[str], receiver: Receiver) -> Stream:
         return await self._spawn(MAIN_CONTAINER, [DENO, *arguments], receiver)
 
-    async def _spawn(self, container: str, arguments: Sequence[str], receiver: Receiver) -> Stream:
+    async def _spawn(self, container: str, arguments: Sequence[str], receiver: Receiver) -> "_Program":
         """Start a program, retrying while the sidecar restarts. On cgroup v2 an OOM kill ends the whole container."""
         deadline = anyio.current_time() + self._settings.start_timeout_ms / 1000
         while not self._main_stream.finished.is_set():
@@ -156,18 +174,6 @@ class PodInstance(WorkspaceInstance):
             await self._pod.destroy()
 
 
-class _Collector:
-    def __init__(self) -> None:
-        self.stdout, self.stderr = Output(MIB), Output(4096)
-        self.finished = asyncio.Event()
-
-    def received(self, channel: int, data: bytes) -> None:
-        (self.stdout if channel == STDOUT else self.stderr).add(data)
-
-    def ended(self) -> None:
-        self.finished.set()
-
-
 class _Program(Stream):
     def __init__(self, api: "Api", stream: ExecStream, first: bytes, receiver: Receiver) -> None:
         self.stream = stream
@@ -187,6 +193,7 @@ class _Program(Stream):
         finally:
             receiver.ended()
             await api.close()
+            await self.stream.close()
 
     async def write(self, data: bytes | memoryview) -> None:
         if self._reading.done():

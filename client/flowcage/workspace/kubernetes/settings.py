@@ -10,6 +10,7 @@ class PodSettings(ClusterSettings):
     """The keys of `[workspace.kubernetes]`."""
 
     runner_image: Image
+    storage_class: str | None = Field(default=None, pattern=r"^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$", max_length=253)
     lifetime_ms: StrictInt = Field(default=24 * 3600 * 1000, ge=1)
 
 

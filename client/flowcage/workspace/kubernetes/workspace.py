@@ -1,4 +1,4 @@
-"""`KubernetesWorkspace`: a locked pod of the user's image."""
+"""`KubernetesWorkspace`: locked pods of the user's image, on one claim for each run."""
 
 import os
 from typing import TYPE_CHECKING, Any
@@ -7,9 +7,11 @@ from pydantic import PrivateAttr
 
 from flowcage.sandbox.kubernetes.lifecycle import remove_orphans
 from flowcage.seam.errors import needs_extra
+from flowcage.seam.workspace import DiskAddress
 from flowcage.workspace.backend import Backend
-from flowcage.workspace.instance import WorkspaceInstance
-from flowcage.workspace.kubernetes.instance import PodInstance
+from flowcage.workspace.disk import Disk
+from flowcage.workspace.kubernetes.claim import disks_not_held
+from flowcage.workspace.kubernetes.disk import ClaimDisk, address_of
 from flowcage.workspace.kubernetes.settings import PodWorkspaceSettings
 
 if TYPE_CHECKING:
@@ -20,7 +22,8 @@ class KubernetesWorkspace(Backend, PodWorkspaceSettings):
     """A copy of `folder` for each run, in a pod of `image`, which needs `sh`, `git` and coreutils.
 
     `runner_image` is the image that `KubernetesSandbox` takes, and the cluster and the pod's place in it are chosen
-    as for that class. The node ends a pod after `lifetime_ms`. It starts only where a NetworkPolicy cuts it off.
+    as for that class. The files are on a claim of `storage_class`, by default the cluster's own. The node ends a pod
+    after `lifetime_ms`. It starts only where a NetworkPolicy cuts it off.
     """
 
     _credentials: "CredentialCache" = PrivateAttr()
@@ -36,13 +39,18 @@ class KubernetesWorkspace(Backend, PodWorkspaceSettings):
             from flowcage.sandbox.kubernetes.api import CredentialCache
         self._credentials = CredentialCache(self.kubeconfig, self.context)
 
-    def instance(self) -> WorkspaceInstance:
-        return PodInstance(self, self._connect)
+    def disk(self, name: str) -> Disk:
+        return ClaimDisk(name, self, self._connect)
+
+    async def disks(self) -> list[DiskAddress]:
+        async with self._connect() as api:
+            return [address_of(name, self) for name in await disks_not_held(api)]
 
     async def prune(self) -> list[str]:
         # Its pods carry the same labels as a script's.
         async with self._connect() as api:
-            return await remove_orphans(api)
+            pods = await remove_orphans(api)
+        return [*pods, *await super().prune()]
 
     def _connect(self) -> "Api":
         from flowcage.sandbox.kubernetes.api import Api
