@@ -60,7 +60,8 @@ export class Offers {
 /** How the request's key begins. This is the host's recipe, down to Python's way of writing JSON. */
 function contentOf({ call, shell, sleep, text }: RunnerItem): string {
   if (sleep) return `sleep-${Math.min(sleep.ms!, LONGEST_KEYED_MS)}`;
-  const options = shell ? { sh: { cwd: shell.cwd ?? null, timeout_ms: shell.timeoutMs ?? null } } : {
+  const sh = shell && { branch: shell.branch, cwd: shell.cwd ?? null, timeout_ms: shell.timeoutMs ?? null };
+  const options = sh ? { sh } : {
     agent_type: call!.agentType,
     disallowed_tools: call!.disallowedTools,
     effort: call!.effort,

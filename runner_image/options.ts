@@ -13,7 +13,7 @@ import {
 import { KEYWORDS, subsetFaults } from "./schema_subset.ts";
 
 const CLAUDE_CODE_ONLY = ["effort", "isolation", "agentType", "stallMs", "disallowedTools"];
-const SHELL_OPTIONS = ["cwd", "timeoutMs"];
+const SHELL_OPTIONS = ["cwd", "timeoutMs", "branch"];
 const ASK_OPTIONS = ["schema", "timeoutMs"];
 export const LONGEST_MS = LONGEST_WAIT_DAYS * 86_400_000;
 /** The keys of stored runs hold no longer time than this. A workspace ends a command far sooner anyway. */

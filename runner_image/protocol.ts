@@ -1,7 +1,7 @@
 // Generated from protos/runner.proto by protos/generate.py. Do not edit.
 
 export const METHOD = "/flowcage.Dispatcher/Run";
-export const VERSION = 4;
+export const VERSION = 5;
 export const FRAME_ITEMS = 512;
 export const CLOCK_NUMBERS = 32;
 export const LOG_OVERHEAD = 64;
@@ -123,6 +123,7 @@ export interface Shell {
   cwd?: string;
   timeoutMs?: number;
   phase?: string;
+  branch?: string;
 }
 
 export interface Ask {

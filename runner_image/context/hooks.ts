@@ -111,7 +111,7 @@ export function installHooks(bridge: Bridge, serialize: Serialize, maxItems: num
 
   Object.assign(globalThis, {
     agent: droppable(requester("agent", "prompt", "{ label, schema }")),
-    sh: droppable(requester("sh", "command", "{ cwd, timeoutMs }")),
+    sh: droppable(requester("sh", "command", "{ cwd, timeoutMs, branch }")),
     ask: droppable(requester("ask", "question", "{ schema, timeoutMs }")),
     parallel: droppable(parallel),
     pipeline: droppable(pipeline),

@@ -6,6 +6,7 @@ import type { RunnerItem } from "../../runner_image/protocol.ts";
 const A = { turn: { key: "676f845305932e71433c4a8d99a5b757:1" } };
 const LS = { turn: { key: "83bd039faa84a9b2fa5d968805bbeb0e:1" } };
 const LS_WITH_OPTIONS = { turn: { key: "614615b3b98488bf9789d67b2889be12:1" } };
+const LS_ON_A_BRANCH = { turn: { key: "04c78c30f51eeac474a966861ea2c264:1" } };
 const callA = (id: number) => ({ call: { id, label: "no part of the key" }, text: "a" });
 
 function afterReply(...items: RunnerItem[]): Offers {
@@ -19,6 +20,7 @@ Deno.test("an offer goes to the oldest request with its content", () => {
   const [plain, other] = [{ id: 2 }, { id: 3, cwd: "é", timeoutMs: 5 }].map((shell) => ({ shell, text: "ls" }));
   const offers = afterReply(callA(1), plain, other, callA(4));
   assert.deepEqual([LS_WITH_OPTIONS, A, LS, A, A].map((offer) => offers.take(offer)), [3, 1, 2, 4, undefined]);
+  assert.equal(afterReply(plain, { shell: { id: 3, branch: "7" }, text: "ls" }).take(LS_ON_A_BRANCH), 3);
 });
 
 Deno.test("a request from before the last reply gets an offer only by its id", () => {

@@ -25,7 +25,7 @@ const counts = await pipeline(
 const [text, count] = await parallel([() => agent(args.question, { label: 'l' }), () => 1])
 log(`${text?.trim()} ${count?.toFixed()} ${counts.length} ${budget.total ?? budget.remaining()}`)
 const all = await parallel(['a'].map((name) => () => agent(name)))
-const { exitCode, stdout } = await sh('ls', { cwd: 'src', timeoutMs: 5 })
+const { exitCode, stdout } = await sh('ls', { cwd: 'src', timeoutMs: 5, branch: 'b' })
 await agent(btoa(stdout) + exitCode.toFixed() + crypto.randomUUID(), { stallMs: 5, disallowedTools: ['Write'] })
 log(new TextDecoder().decode(structuredClone(new TextEncoder().encode('a'))))
 await new Promise((resolve) => setTimeout(resolve, 5))

@@ -1,5 +1,6 @@
 """`--shell`, `[workspace]`, `diff`, `apply`, the report and `doctor`."""
 
+import asyncio
 import json
 import re
 import shutil
@@ -11,6 +12,7 @@ import pytest
 from flowcage import KubernetesWorkspace
 from flowcage.testing.model_server import Call, Hang, ModelServer
 from flowcage.workspace import shells
+from flowcage.workspace.source_files import source_files
 from tests.support.cli import Cli, read_until
 from tests.support.repositories import git
 
@@ -64,7 +66,7 @@ def test_changes_reach_the_checkout_only_through_apply(cli, project):
         subprocess.run(["git", "apply", "--check"], input=patch, cwd=project, check=True)
     assert b"+caf\xe9 \x1b[2J <b>\r\n" in patch
     listed = cli("diff", done.run_id, "--json").value
-    assert listed == {"files": ["a.txt"], "branches": ["side"], "sensitive": [], "left_out": []}
+    assert listed == {"files": ["a.txt"], "branches": ["side"], "sensitive": [], "left_out": [], "ignored": []}
     assert all(f"flowcage apply {done.run_id}" in cli(name, done.run_id).stderr for name in ("show", "watch"))
     last_line = json.loads(cli("watch", done.run_id, "--json").stdout.splitlines()[-1])
     resumed, shown = (cli(name, done.run_id, "--json").value for name in ("resume", "show"))
@@ -162,6 +164,93 @@ def test_doctor_notices_a_job_that_a_timeout_missed(cli, bubblewrap, monkeypatch
     assert [line.split()[1:3] for line in done.stdout.splitlines() if line.startswith("FAIL")] == [
         ["workspace", "kill"]
     ]
+
+
+def test_doctor_tells_tests_that_use_another_copy_of_the_code(cli):
+    def doctor(command):
+        done = cli("doctor", "--sandbox", "process", *SHELL, "--config", "setup.toml", "--test", command)
+        verdicts = [line.split()[0] for line in done.stdout.splitlines() if line[6:].startswith("test ")]
+        assert done.returncode == ("FAIL" in verdicts), done.stdout
+        return verdicts, done.stdout
+
+    cli.write("setup.toml", "[workspace]\nsetup = 'cp src/lib.sh ~'")
+    cli.write("src/lib.sh", "echo working")
+    cli.write("check.sh", '. "$1/lib.sh"')
+    assert doctor("sh check.sh ./src")[0] == ["ok", "ok", "ok"]
+    verdicts, said = doctor("sh check.sh ~")
+    assert verdicts == ["ok", "ok", "FAIL"]
+    assert re.search(r"passed with src/lib.sh spoilt.*\n +\| working\n +fix: .*another copy", said)
+    verdicts, said = doctor("no-such-tool test")
+    assert (verdicts, bool(re.search("fix: .*no-such-tool", said))) == (["FAIL"], True)
+    assert "needs a workspace" in cli("doctor", "--test", "true").stdout
+
+
+def test_only_sources_are_spoilt():
+    sources = [
+        "src/click/core.py",
+        "src/lib.rs",
+        "lib/index.mjs",
+        "pkg/latest.go",
+        "cJSON.c",
+        "include/a.h",
+        "src/contest.ts",
+    ]
+    others = [
+        "setup.py",
+        "conftest.py",
+        "tests/util.py",
+        "a/test_b.py",
+        "build.rs",
+        "pkg/a_test.go",
+        "test.c",
+        "src/a.spec.ts",
+        "jest.config.js",
+        ".eslintrc.js",
+        "vendor/x/y.go",
+        "node_modules/x/i.js",
+        ".venv/x.py",
+        "unit-tests/a.c",
+        "check.py",
+        "run.sh",
+        "Makefile",
+    ]
+    assert source_files([*sources, *others], "python ./check.py && make") == sources
+
+
+def test_ignored_output_is_named_and_can_be_fetched(cli, project):
+    done = run(cli, "mkdir built; echo 1 >built/a; echo 2 >built/b; echo done", *SHELL)
+    assert done.value == "done"
+    for said in (done.stderr, cli("show", done.run_id).stderr, cli("diff", done.run_id).stderr):
+        assert "built/" in said
+        assert "flowcage fetch" in said
+    assert cli("apply", done.run_id).returncode == 0
+    assert cli("fetch", done.run_id, "built/a", "--to", "some").stdout == "some/built/a\n"
+    assert cli("fetch", done.run_id).returncode == 0
+    assert (project / f"flowcage-{done.run_id}/built/b").read_text() == "2\n"
+    assert cli("fetch", done.run_id, "built/c", "--to", "other").returncode == 2
+
+
+def test_a_waiting_runs_disk_outlasts_prune_but_not_cancel_or_rm(cli, bubblewrap):
+    def disks():
+        return {run_id for run_id in runs for disk in asyncio.run(bubblewrap().disks()) if run_id in disk["name"]}
+
+    script = cli.write(cli.home / "work.js", f"{HEADER}await sh('touch x'); await ask('Well?')")
+    cancelled, removed = runs = [cli("run", script, *PLAIN, *SHELL).run_id for _ in range(2)]
+    assert "kept 2 disks for runs that have not ended" in cli("prune", "--sandbox", "process").stderr
+    assert "only when it ends" in cli("fetch", removed).stderr
+    cli("cancel", cancelled)
+    assert "--force" in cli("rm", removed).stderr
+    assert disks() == {removed}
+    cli("rm", removed, "--force")
+    assert disks() == set()
+
+
+def test_sh_runs_on_a_branch_and_refuses_what_is_no_name(cli):
+    body = """await sh('git checkout -qb 7; echo side >a.txt; git commit -qam x; git checkout -q main')
+    const read = (branch) => sh('cat a.txt; echo x >a.txt', {branch}).then((done) => done.stdout, (error) => error.code)
+    return [await read('7'), await read('7'), ...await Promise.all(['', '7\\n', '-f', 'a..b', null].map(read))]"""
+    done = cli("run", cli.write(cli.home / "work.js", HEADER + body), *PLAIN, *SHELL)
+    assert done.value == ["side\n", "side\n", *["INVALID_ARGUMENT"] * 5]
 
 
 KILLED = """

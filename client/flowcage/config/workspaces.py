@@ -11,6 +11,7 @@ from flowcage.seam.workspace import Workspace
 from flowcage.workspace.kubernetes.settings import PodSettings
 
 DOCKER_KEYS = tuple(DockerTable.model_fields)
+BUBBLEWRAP_KEYS = ("read_only", "toolchains")
 
 
 class PodTable(table_of(PodSettings)):  # type: ignore[misc]
@@ -26,15 +27,19 @@ class WorkspaceTable(DockerTable, table_of(Workspace)):  # type: ignore[misc]
     folder: FilePath | None = None
     allow_hosts: list[str] | None = None
     read_only: list[FilePath] | None = None
+    toolchains: bool | None = None
     kubernetes: PodTable | None = None
 
     @model_validator(mode="after")
     def _is_of_one_kind(self) -> Self:
-        not_for_pods = self.given().keys() & {"read_only", "runtime", "daemon_timeout"}
+        not_for_pods = self.given().keys() & {*BUBBLEWRAP_KEYS, "runtime", "daemon_timeout"}
         if self.kubernetes and not_for_pods:
             raise ValueError(f"{min(not_for_pods)} does not go with [workspace.kubernetes]; leave one of them out")
-        if self.read_only is not None and self.given().keys() & DOCKER_KEYS:
-            raise ValueError("read_only is for bubblewrap, and image, runtime and daemon_timeout are for Docker")
+        for_bubblewrap = self.given().keys() & BUBBLEWRAP_KEYS
+        if for_bubblewrap and self.given().keys() & DOCKER_KEYS:
+            raise ValueError(
+                f"{min(for_bubblewrap)} is for bubblewrap, and image, runtime and daemon_timeout are for Docker"
+            )
         return self
 
     def build(self) -> Workspace | None:

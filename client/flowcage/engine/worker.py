@@ -18,6 +18,7 @@ from flowcage.engine.handle import Run
 from flowcage.engine.provider_choice import NotOurs
 from flowcage.engine.run.live import LiveRun
 from flowcage.engine.start import Starter
+from flowcage.runs.disks import free_idle, free_if_ended, remove_run
 from flowcage.runs.results import read_result
 from flowcage.seam.clock import Clock
 from flowcage.seam.errors import ErrorCode, WorkflowError, describe
@@ -34,6 +35,7 @@ from flowcage.store.writer import Writer
 _ORPHAN_SECONDS = 1.0
 _TIDY_SECONDS = 600.0
 _REMOVED_AT_ONCE = 100
+_DAY_SECONDS = 86400
 # A scope's settings may change, so a run that needed others is looked at again after this long.
 _NOT_OURS_SECONDS = 60.0
 # Reading a long queue may take at most this share of the time.
@@ -67,6 +69,8 @@ class Worker:
         self._watching: asyncio.Task[None] | None = None
         self._maintenance: asyncio.Task[None] | None = None
         self._takes_runs = False
+        self._freeing: asyncio.Task[None] | None = None
+        self._freed_idle: set[tuple[str, int]] = set()
 
         self._waking: dict[str, asyncio.Task[None]] = {}
         self._concluding: dict[str, asyncio.Task[None]] = {}
@@ -120,6 +124,9 @@ class Worker:
 
     async def close(self) -> None:
         await self._writer.close()
+        if freeing := self._free_disks():
+            await freeing
+            await run_sync(self._store.database.close)
 
     async def commit_now(self) -> None:
         if asyncio.get_running_loop() is self._loop:
@@ -163,6 +170,7 @@ class Worker:
 
     async def _watch_store(self) -> None:
         async for _ in self._store.watch(wake=self._nudged):
+            self._free_disks()
             await self._serve_handles()
             try:
                 await self._serve_queue()
@@ -171,6 +179,18 @@ class Worker:
                 self._waiting, self._fresh_until = {}, anyio.current_time() + _ORPHAN_SECONDS
             if not (self.handles or self._takes_runs):
                 return
+
+    def _free_disks(self) -> asyncio.Task[None] | None:
+        """Free the disks of the runs that ended while they were not live. Returns the task, if one is at work."""
+
+        async def free() -> None:
+            while self._writer.maybe_ended:
+                await free_if_ended(self._store, self._writer.maybe_ended.popleft())
+            self._freeing = None
+
+        if self._writer.maybe_ended and self._freeing is None:
+            self._freeing = asyncio.create_task(free())
+        return self._freeing
 
     # The runs that callers hold.
 
@@ -219,7 +239,7 @@ class Worker:
             result = await self._result_of(handle)
         except Disconnected as error:
             if handle.cancel_reason is not None:
-                self._writer.pending_writes.append(partial(self._store.request_cancel, handle.id, handle.cancel_reason))
+                self._writer.cancel_when_possible(handle.id, handle.cancel_reason)
                 result = RunResult(
                     stop_reason="cancelled",
                     error=cancelled_message(handle.cancel_reason),
@@ -237,9 +257,9 @@ class Worker:
     async def _result_of(self, handle: Run) -> RunResult | None:
         """`None` if another engine has the run, and has yet to obey a cancel."""
         call, store, reason = self._writer.call, self._store, handle.cancel_reason
-        if reason is not None:
-            await call(store.request_cancel, handle.id, reason)
-        await call(store.obey_if_unowned, handle.id)
+        is_cancelled_here = reason is not None and await call(store.request_cancel, handle.id, reason) is not None
+        if is_cancelled_here or await call(store.obey_if_unowned, handle.id):
+            await free_if_ended(store, handle.id)
         run = await call(store.get, handle.id)
         if run.summary is not None:
             result = await read_result(store, run)
@@ -352,13 +372,27 @@ class Worker:
                 continue
             next_look = anyio.current_time() + min(_ORPHAN_SECONDS, self._store.database.lease_seconds / 20)
             try:
-                if await run_sync(self._queue.requeue_orphans):
+                if orphans := await run_sync(self._queue.requeue_orphans):
+                    self._writer.maybe_ended.extend(orphans)
                     self._nudged.set()
                 if self.keep_days is not None and anyio.current_time() >= next_tidy:
-                    found = await run_sync(self._queue.remove_older_than, self.keep_days * 86400, _REMOVED_AT_ONCE)
-                    next_tidy = anyio.current_time() + _TIDY_SECONDS * (found < _REMOVED_AT_ONCE)
+                    is_done = await self._remove_old(self.keep_days * _DAY_SECONDS)
+                    next_tidy = anyio.current_time() + _TIDY_SECONDS * is_done
             except WorkflowError as error:
                 _log.warning("the worker cannot look after its store: %s", error)
+
+    async def _remove_old(self, seconds: float) -> bool:
+        """Returns false if there may be more runs to remove."""
+        old = await run_sync(self._queue.ended_long_ago, seconds, _REMOVED_AT_ONCE)
+        for run_id in old:
+            # Somebody may have resumed or removed it meanwhile.
+            with suppress(WorkflowError):
+                await remove_run(self._store, run_id)
+        if len(old) == _REMOVED_AT_ONCE:
+            return False
+        # Whoever keeps no ended runs does not mean that a short wait should lose its builds.
+        await free_idle(self._store, max(seconds, _DAY_SECONDS), self._freed_idle)
+        return True
 
     # Taking a run up, for either.
 
@@ -382,6 +416,8 @@ class Worker:
         except BaseException:
             journal.withdraw()
             raise
+        if journal.history.disk is not None:
+            self._writer.maybe_ended.append(run_id)
         return None
 
     def _after_failed_start(

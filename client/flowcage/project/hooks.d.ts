@@ -66,7 +66,12 @@ declare function agent(prompt: string, options?: AgentOptions): Promise<any>;
 /** Runs a command in the run's workspace, with no model. A command that fails gives its exit code, and does not throw. */
 declare function sh(
   command: string,
-  options?: { cwd?: string; timeoutMs?: number },
+  options?: {
+    cwd?: string;
+    timeoutMs?: number;
+    /** Run in a private view of this branch, at the project's own path. What the command writes is thrown away. */
+    branch?: string;
+  },
 ): Promise<{ exitCode: number; stdout: string; stderr: string }>;
 
 /** Calls every function at once, and gives their results in order. One that throws gives `null`. */

@@ -32,6 +32,7 @@ def changes_section(changes: Changes, *, open_files: int = 0) -> Element:
         [_file(patch, is_open=len(patches) <= open_files) for patch in patches[:_MOST_FILES]],
         tag("p.quiet", f"{len(changes.files):,} files in all; `flowcage diff` shows every one.") if hidden else None,
         note("div.text", "Branches that the run made or moved:", changes.branches),
+        note("div.text", "Output that git ignores, which `flowcage fetch` gets:", changes.ignored),
     )
 
 

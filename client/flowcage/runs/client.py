@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path, PurePath
@@ -12,12 +12,13 @@ from typing import Any, Literal, Self, Unpack, get_args
 import anyio
 from anyio.to_thread import run_sync
 
+from flowcage.runs.disks import Pruned, free_if_ended, prune_disks, remove_run
 from flowcage.runs.results import changes_of, read_result
 from flowcage.runs.view import RunDetails, RunView
 from flowcage.runs.waiting import WAITING, has_ended, is_stranded, needs_an_answer
 from flowcage.schemas.replies import violations
 from flowcage.seam import values
-from flowcage.seam.errors import WorkflowError, invalid
+from flowcage.seam.errors import ErrorCode, WorkflowError, invalid
 from flowcage.seam.events import Event
 from flowcage.seam.limits import Limits
 from flowcage.seam.meta import Meta, parse_meta
@@ -28,7 +29,7 @@ from flowcage.seam.spending import Spend, Usage
 from flowcage.seam.spool import Spool
 from flowcage.seam.stored import Status, StoredCall, StoredEvent, StoredRun
 from flowcage.seam.turns import Turn
-from flowcage.seam.workspace import Changes
+from flowcage.seam.workspace import Changes, DiskAddress
 from flowcage.store.queue import Queue
 from flowcage.store.run_store import RunStore
 
@@ -146,7 +147,8 @@ class Runs:
 
     async def cancel(self, run_id: str, reason: str | None = None) -> None:
         """Cancel a run, whatever its state. A run that has ended stays as it is."""
-        await run_sync(self.store.request_cancel, run_id, str(reason or ""))
+        if ended := await run_sync(self.store.request_cancel, run_id, str(reason or "")):
+            await free_if_ended(self.store, ended)
 
     async def pause(self, run_id: str) -> None:
         """Start no further child. Once the running ones have ended, the run is suspended."""
@@ -169,8 +171,8 @@ class Runs:
         await run_sync(self.store.steer_child, run_id, _checked_seq(seq), kind)
 
     async def remove(self, run_id: str) -> None:
-        """Erase a run. Raises `RUN_ACTIVE` while it is running."""
-        await run_sync(self.store.remove, run_id)
+        """Erase a run, and free its workspace's disk. Raises `RUN_ACTIVE` while it is running."""
+        await remove_run(self.store, run_id)
 
     async def usage(self, run_id: str | None = None, *, since: float = 0, until: float = float("inf")) -> Spend:
         """Add up what one run, or all runs, have used.
@@ -206,6 +208,25 @@ class Runs:
     async def changes(self, run_id: str, *, branch: str | None = None) -> Changes | None:
         """Read what a run has changed so far in its workspace, or on a `branch` of it. `None` if it has used none."""
         return await changes_of(self.store, run_id, branch)
+
+    async def fetch(self, run_id: str, paths: Sequence[str] = (), *, to: str | PathLike[str]) -> tuple[str, ...]:
+        """Copy the ignored output of a run that has ended into the folder `to`, and give the paths of those files.
+
+        `paths` are files or folders of `Changes.ignored`; by default, all. Nothing is overwritten.
+        """
+        if isinstance(paths, str) or not all(isinstance(path, str) and path for path in paths):
+            raise invalid("the paths to fetch must be a list of non-empty strings")
+        run = await self.get(run_id)
+        if not has_ended(run):
+            message = f"run {run.id} is still {run.status}, and its ignored output is kept only when it ends"
+            raise WorkflowError(ErrorCode.RUN_ACTIVE, message)
+        base, snapshots = await self.workspace(run.id)
+        if base is None:
+            raise invalid(f"run {run.id} used no private workspace, so it has no files; --shell gives a run one")
+        # Imported here, so that a run with no workspace does not load that package.
+        from flowcage.workspace.fetch import fetch_files
+
+        return tuple(await fetch_files(base, snapshots, paths, Path(to)))
 
     # The rest is for flowcage's own front ends, and is not in the manual.
 
@@ -243,8 +264,8 @@ class Runs:
         Such a run reads as cancelled at once, and has an `ended_at` from the next call on.
         """
         run = await self.get(run_id)
-        if has_ended(run) and run.ended_at is None:
-            await run_sync(self.store.obey_if_unowned, run.id)
+        if has_ended(run) and run.ended_at is None and await run_sync(self.store.obey_if_unowned, run.id):
+            await free_if_ended(self.store, run.id)
         return run
 
     async def follow(
@@ -353,6 +374,10 @@ class Runs:
     async def workspace(self, run_id: str) -> tuple[Spool | None, Sequence[bytes]]:
         """Read what a run's workspace was copied from, if it used one, and its snapshots from the last whole one."""
         return await run_sync(self.store.workspace, run_id)
+
+    def prune(self, disks: Iterable[DiskAddress]) -> AsyncIterator[Pruned]:
+        """Remove those of `disks` whose runs in this store have ended, were interrupted or are gone."""
+        return prune_disks(self.store, disks, interrupted=True)
 
     async def asleep(self) -> dict[str, float | None]:
         """Find the runs that are suspended or paused, each with the time at which it wakes by itself."""

@@ -95,6 +95,7 @@ class ChangedFiles(BaseModel, defer_build=True):
     branches: tuple[str, ...]
     sensitive: tuple[str, ...]
     left_out: tuple[str, ...]
+    ignored: tuple[str, ...]
 
     @staticmethod
     def of(changes: Changes) -> "ChangedFiles":

@@ -97,6 +97,8 @@ class StoredJournal(Journal):
             last = self._keep_lease(run_id, lock).load(only_if_due=True) if lock else None
             if lock is not None and last is None:
                 self._release()
+                # Loading it carries out a cancel that was waiting.
+                self._writer.maybe_ended.append(run_id)
             return last
 
         last = await self._call(lease_run)
@@ -377,7 +379,7 @@ class StoredJournal(Journal):
 
     def _release(self) -> None:
         """In the writer's thread."""
-        lease, pending = self.lease, self._writer.pending_writes
+        lease = self.lease
         self._writer.leases.pop(lease, None)
         try:
             if lease.has_gap:
@@ -385,12 +387,13 @@ class StoredJournal(Journal):
         finally:
             lease.release()
         if lease.lost is not None:
-            pending.append(lease.reset_crash_count)
+            self._writer.pending_writes.append(lease.reset_crash_count)
             if self._cancel_reason is not None:
-                pending.append(partial(self._store.request_cancel, lease.run_id, self._cancel_reason))
+                self._writer.cancel_when_possible(lease.run_id, self._cancel_reason)
         self._store.watcher.notify(lease.run_id)
         # A cancel may have come after our last look.
-        self._store.obey_if_unowned(lease.run_id)
+        if self._store.obey_if_unowned(lease.run_id):
+            self._writer.maybe_ended.append(lease.run_id)
 
     def _fail(self, error: WorkflowError) -> None:
         self.failure = self.failure or error

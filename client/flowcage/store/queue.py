@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 
 from flowcage.seam.errors import ErrorCode, WorkflowError
@@ -85,12 +84,12 @@ class Queue:
                         due.add(run_id)
         return due - self.database.locked(connection, due), ended
 
-    def requeue_orphans(self) -> bool:
-        """A run whose process has died goes back into the queue, unless too many have died with it."""
-        found = False
+    def requeue_orphans(self) -> list[str]:
+        """Returns the runs whose process has died. Each goes back into the queue, unless too many have died with it."""
+        found = []
         for run_id in self._orphans():
             if lock := self.database.try_lock(run_id):
-                found = True
+                found.append(run_id)
                 try:
                     self._requeue(run_id, lock)
                 finally:
@@ -140,17 +139,9 @@ class Queue:
             message = f"it was given up after {crashes} tries to start it, the last with: {crash}"
             end_unowned(connection, lease.run_id, WorkflowError(ErrorCode.RUN_ABANDONED, message), self._now())
 
-    def remove_older_than(self, seconds: float, most: int) -> int:
-        """Only runs that have ended. Returns how many it found."""
-        old = self._ended_before(self._now() - seconds, most)
-        for run_id in old:
-            # Somebody may have resumed or removed it meanwhile.
-            with suppress(WorkflowError):
-                self._store.remove(run_id)
-        return len(old)
-
     @reads
-    def _ended_before(self, connection: Connection, cutoff: float, most: int) -> list[str]:
+    def ended_long_ago(self, connection: Connection, seconds: float, most: int) -> list[str]:
+        cutoff = self._now() - seconds
         query = f"""SELECT id {LATEST_ATTEMPT}
             WHERE created_at < ? AND ended_at < ? {self._in_scope} ORDER BY created_at LIMIT ?"""
         return [run_id for (run_id,) in connection.execute(query, (cutoff, cutoff, *self._scope, most))]

@@ -223,7 +223,7 @@ class RunStore:
         query = f"SELECT {column} {LATEST_ATTEMPT} WHERE id = ?"
         return connection.execute(query, (self._resolve(connection, run),)).fetchone()[0]
 
-    def _whole_id(self, run: str) -> str:
+    def whole_id(self, run: str) -> str:
         return self.database.read(lambda connection: self._resolve(connection, run))
 
     # Reading one run.
@@ -261,7 +261,7 @@ class RunStore:
 
     def calls(self, run: str, only: str | None = None) -> Iterator[tuple[str, StoredCall]]:
         """Each call by its key, or `only` that one. They are read a few at a time, since they may be large."""
-        run_id = self._whole_id(run)
+        run_id = self.whole_id(run)
         some: list[Row] = []
         size = 0
         spent: dict[int, dict[str, CallSpend]] = {}
@@ -390,23 +390,27 @@ class RunStore:
         add_attempt(connection, run_id, 0, spec, meta, json.dumps(self.origin).encode(), now)
         return self._get(connection, run_id)
 
-    def request_cancel(self, run: str, reason: str) -> None:
-        """The run's owner obeys at its next look. A run that has none ends here and now, unless it has ended."""
-        run_id, data = self._whole_id(run), {"reason": reason}
+    def request_cancel(self, run: str, reason: str) -> str | None:
+        """The run's owner obeys at its next look. A run that has none ends here and now, and its id is returned."""
+        run_id, data = self.whole_id(run), {"reason": reason}
         self.database.write(lambda connection: add_command(connection, run_id, "cancel", data, self.clock.now()))
-        self.obey_if_unowned(run_id)
+        has_obeyed = self.obey_if_unowned(run_id)
         self.watcher.notify(None, run_id)
+        return run_id if has_obeyed else None
 
-    def obey_if_unowned(self, run_id: str) -> None:
-        """Carry out a waiting cancel, if the run has no owner."""
+    def obey_if_unowned(self, run_id: str) -> bool:
+        """Carry out a waiting cancel, if the run has no owner. Returns whether it has."""
         if not has_pending_cancel(self.database, run_id):
-            return
+            return False
         self.database.prepare()
-        if lock := self.database.try_lock(run_id):
-            try:
-                obey_cancel(self.database, run_id, lock, self.clock.now())
-            finally:
-                lock.release()
+        lock = self.database.try_lock(run_id)
+        if lock is None:
+            return False
+        try:
+            obey_cancel(self.database, run_id, lock, self.clock.now())
+        finally:
+            lock.release()
+        return True
 
     def set_paused(self, run: str, paused: bool) -> None:
         def change(connection: Connection, run_id: str) -> None:
@@ -444,13 +448,13 @@ class RunStore:
         self._change_unfinished(run, "answered", change)
 
     def remove(self, run: str) -> str:
-        run_id = self._whole_id(run)
+        run_id = self.whole_id(run)
         self.database.erase(run_id)
         self.watcher.notify(None, run_id)
         return run_id
 
     def _change_unfinished(self, run: str, verb: str, change: Callable[[Connection, str], None]) -> None:
-        run_id = self._whole_id(run)
+        run_id = self.whole_id(run)
 
         def work(connection: Connection) -> None:
             query = f"SELECT status FROM runs WHERE id = ? {self.database.row_lock}"

@@ -44,6 +44,8 @@ class Writer:
         """Changed only by work in the thread. Any that are left are released at the close."""
         self.pending_writes: deque[Callable[[], None]] = deque()
         """What must reach the store however long that is out of reach. It is tried until the close."""
+        self.maybe_ended: deque[str] = deque()
+        """Runs that this engine may have ended while they were not live, so that their disks are still to be freed."""
         self.recent_commits = RecentCommits()
         self.batch = Batch()
         self._context = contextvars.copy_context()
@@ -67,6 +69,13 @@ class Writer:
         if self._closed:
             return asyncio.ensure_future(asyncio.sleep(0))
         return asyncio.shield(asyncio.wrap_future(self._thread.submit(quietly)))
+
+    def cancel_when_possible(self, run_id: str, reason: str) -> None:
+        def cancel() -> None:
+            if self.store.request_cancel(run_id, reason):
+                self.maybe_ended.append(run_id)
+
+        self.pending_writes.append(cancel)
 
     def add_commit(self, lease: Lease, on_failure: OnFailure) -> None:
         """Give `lease` an empty commit in the present `batch`."""

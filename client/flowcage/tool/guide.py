@@ -31,7 +31,10 @@ items. A throw or null ends the item as null.
 - parallel([() => ...]): runs all at once; a throw gives null.
 - phase(title), log(message): progress."""
 
-_SH = "\n- sh(command, { cwd, timeoutMs }?): runs in the agents' workspace. Gives { exitCode, stdout, stderr }."
+_SH = (
+    "\n- sh(command, { cwd, timeoutMs, branch }?): runs in the agents' workspace, or in a throwaway view of a branch. "
+    "Gives { exitCode, stdout, stderr }."
+)
 
 _ASK = (
     "ask(text, { schema, timeoutMs }?) puts a question to the user, and gives the answer, or null after the timeout. "

@@ -94,6 +94,7 @@ class Shell:
     cwd: str | None = None
     timeout_ms: int | None = None
     phase: str | None = None
+    branch: str | None = None
 
 
 @dataclass(slots=True)

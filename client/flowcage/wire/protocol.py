@@ -106,7 +106,7 @@ class Protocol:
                 _check_call(message, go)
             case m.Shell():
                 self._take_id(message.id)
-                _check_lengths({"cwd": message.cwd, "phase": message.phase})
+                _check_lengths({"cwd": message.cwd, "phase": message.phase, "branch": message.branch})
                 if not message.command or message.timeout_ms == 0:
                     raise violation("it sent an empty command, or a timeout of 0")
             case m.Ask():

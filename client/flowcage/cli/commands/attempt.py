@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import ExitStack, nullcontext, suppress
 
 from flowcage.cli import output
-from flowcage.cli.display.advice import how_to_resume, how_to_take
+from flowcage.cli.display.advice import how_to_fetch, how_to_resume, how_to_take
 from flowcage.cli.display.answers import AnswerPrompt
 from flowcage.cli.display.progress import progress
 from flowcage.cli.display.questions import print_waiting
@@ -74,6 +74,8 @@ def attempt(
     print_summary(result, seconds)
     if result.changes:
         output.note(how_to_take(result.changes, runs, run.id))
+    if result.changes is not None and result.changes.ignored:
+        output.note(how_to_fetch(result.changes, runs, run.id))
     advice = how_to_resume(runs, run.id, result) if runs else None
     if advice:
         output.note(advice)

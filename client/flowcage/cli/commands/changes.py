@@ -1,9 +1,9 @@
-"""`flowcage diff` and `apply`: what a run changed in its workspace."""
+"""`flowcage diff`, `apply` and `fetch`: what a run changed in its workspace."""
 
 import sys
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Exit, Option, confirm
+from typer import Argument, Exit, Option, confirm
 
 from flowcage.cli import output
 from flowcage.cli.setup.flags import STORE, AsJson, Flags, RunId, takes_flags
@@ -58,6 +58,7 @@ def _name_what_matters(changes: "Changes", source: str | None) -> None:
         output.note("no file was changed")
     if changes.branches and source is None:
         _list("branches that the run made or moved, which --from BRANCH takes", changes.branches, "")
+    _list("output that git ignores, which `flowcage fetch` gets", changes.ignored, "")
     _list("left out of the patch", changes.left_out, "yellow")
     _list("changed files that tools run or trust by themselves", changes.sensitive, "yellow")
 
@@ -133,6 +134,39 @@ def apply(
     except NotApplied as error:
         output.error(error.message)
         raise Exit(output.FAILED) from None
+
+
+@takes_flags(*STORE)
+def fetch(
+    flags: Flags,
+    run_id: RunId,
+    paths: Annotated[
+        list[str] | None, Argument(metavar="[PATH]...", help="Files or folders that `diff` names. Default: all.")
+    ] = None,
+    to: Annotated[
+        str | None, Option("--to", metavar="DIR", help="Where to put them. Default: a new folder, flowcage-RUN.")
+    ] = None,
+) -> None:
+    """Copy what a finished run wrote under names that git ignores, such as a report, and print where it is.
+
+    Nothing is overwritten. The run wrote these files, so trust them no more than its patch.
+    """
+    from pathlib import Path
+
+    from flowcage.cli.setup.signals import run_interruptibly
+    from flowcage.cli.setup.stores import find_run
+    from flowcage.project.links import refuse_link_out
+
+    if to == "":
+        raise invalid("--to is empty; give it a value, or leave it out")
+    runs, run = find_run(flags, run_id)
+    folder = Path(to or f"flowcage-{run.id}")
+    refuse_link_out(folder)
+    fetched = run_interruptibly(runs.fetch(run.id, paths or (), to=folder))
+    for path in fetched:
+        output.out(one_line(str(folder / path), 4096))
+    if not fetched:
+        output.note(f"run {run.id} kept no ignored output")
 
 
 def _user_agrees() -> bool:

@@ -41,13 +41,15 @@ return 'allowed'
 """
 
 
-async def examine(flags: Flags) -> AsyncIterator[Finding]:
+async def examine(flags: Flags, test_command: str | None = None) -> AsyncIterator[Finding]:
     """Yield the findings in order. A check that fails skips those that depend on it."""
     try:
         config = configure(flags)
         workspace = config.workspace.build()
         if workspace is None and flags.workspace:
             raise invalid("--workspace has an effect here only with --shell or --shell-image")
+        if workspace is None and test_command is not None:
+            raise invalid("--test needs a workspace to run in: add --workspace DIR with --shell or --shell-image")
     except WorkflowError as error:
         yield Finding("configuration", False, error.message)
         return
@@ -66,7 +68,7 @@ async def examine(flags: Flags) -> AsyncIterator[Finding]:
     except WorkflowError as error:
         yield Finding("sandbox", False, error.message)
     if workspace is not None:
-        async for finding in workspace_findings(workspace):
+        async for finding in workspace_findings(workspace, test_command):
             yield finding
 
 

@@ -133,11 +133,12 @@ def cancel(flags: Flags, run_id: RunId, as_json: AsJson = False) -> None:
 def rm(
     flags: Flags,
     run_ids: Annotated[list[str], Argument(metavar="RUN...", help="Ids, or the beginnings of ids.")],
+    force: Annotated[bool, Option("--force", help="Also remove runs that are queued or suspended.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Remove runs, with their prompts and replies.
+    """Remove runs, with their prompts, their replies and their workspaces' disks.
 
-    If one of them is unknown, running, queued or suspended, none is removed.
+    If one of them is unknown or running, or without --force is queued or suspended, none is removed.
     """
     import asyncio
 
@@ -149,10 +150,9 @@ def rm(
     named = [asyncio.run(runs.get(run_id)) for run_id in run_ids]
     found = {run.id: run for run in named}
     for run in found.values():
-        if run.status in ("running", *WAITING):
-            raise WorkflowError(
-                ErrorCode.RUN_ACTIVE, f"run {run.id} is still {run.status}; first: {command('cancel', runs, run.id)}"
-            )
+        if run.status == "running" or (run.status in WAITING and not force):
+            fix = f"{'' if run.status == 'running' else 'add --force, or '}first: {command('cancel', runs, run.id)}"
+            raise WorkflowError(ErrorCode.RUN_ACTIVE, f"run {run.id} is still {run.status}; {fix}")
     for run_id in found:
         asyncio.run(runs.remove(run_id))
         if not as_json:

@@ -5,13 +5,19 @@ from typing import Annotated
 from typer import Exit, Option
 
 from flowcage.cli import output
-from flowcage.cli.setup.flags import SHELL, Flags, takes_flags
+from flowcage.cli.setup.flags import SHELL, STORE, Flags, takes_flags
 
 _VERDICTS = {True: "ok", False: "FAIL", None: "?"}
 
 
 @takes_flags("sandbox", "config", "workspace", *SHELL)
-def doctor(flags: Flags) -> None:
+def doctor(
+    flags: Flags,
+    test: Annotated[
+        str | None,
+        Option("--test", metavar="CMD", help="Check that the project's tests, run by CMD, give true answers there."),
+    ] = None,
+) -> None:
     """Try out the sandbox and each of its limits, and the workspace if there is one.
 
     Says how to fix what fails, and then exits with 1.
@@ -19,17 +25,23 @@ def doctor(flags: Flags) -> None:
     from flowcage.cli.commands.doctor import examine
     from flowcage.cli.setup.settings import refuse_idle_flags
     from flowcage.cli.setup.signals import run_interruptibly
+    from flowcage.seam.errors import invalid
 
     async def report() -> bool:
         healthy = True
-        async for finding in examine(flags):
-            output.out(f"{_VERDICTS[finding.ok]:4}  {finding.name:16} {finding.detail}")
+        async for finding in examine(flags, test):
+            first, *rest = finding.detail.split("\n")
+            output.out(f"{_VERDICTS[finding.ok]:4}  {finding.name:16} {first}")
+            for line in rest:
+                output.out(f"{'':22} {line}")
             if finding.fix and not finding.ok:
                 output.out(f"{'':22} fix: {finding.fix}")
             healthy &= finding.ok is not False
         return healthy
 
     refuse_idle_flags(flags)
+    if test is not None and not test.strip():
+        raise invalid("--test is empty; give it the command that runs the project's tests, or leave it out")
     raise Exit(output.COMPLETED if run_interruptibly(report()) else output.FAILED)
 
 
@@ -50,29 +62,13 @@ def build_image(
     output.out(docker.build_image(tag, base))
 
 
-@takes_flags("sandbox", "config")
+@takes_flags("sandbox", *STORE)
 def prune(flags: Flags) -> None:
-    """Remove the containers or pods that killed hosts left behind.
+    """Remove the containers or pods that killed hosts left behind, and the disks that no run needs.
 
-    Those of live hosts are not touched.
+    Those of live hosts, of waiting runs and of other stores' runs are not touched. Exits with 1 if something stays.
     """
-    from flowcage.cli.setup.settings import configure
+    from flowcage.cli.commands.prune import prune_all
     from flowcage.cli.setup.signals import run_interruptibly
-    from flowcage.config.sandboxes import SandboxTable
-    from flowcage.seam.errors import invalid
-    from flowcage.workspace.kubernetes.workspace import KubernetesWorkspace
 
-    config = configure(flags, sandbox_only=True)
-    sweeps = [] if config.sandbox.chosen == "process" else [config.sandbox.build().prune]
-    # A workspace may use containers or pods even if its script ran in another kind of sandbox.
-    if pod := config.workspace.kubernetes:
-        sweeps.append(KubernetesWorkspace(image=pod.runner_image, **pod.given()).prune)
-    elif config.workspace.image and config.sandbox.chosen not in (None, "docker"):
-        sweeps.append(SandboxTable(kind="docker").build().prune)
-    if not sweeps:
-        raise invalid("the process sandbox leaves nothing to prune; give --sandbox docker or --sandbox kubernetes")
-    removed = [name for sweep in sweeps for name in run_interruptibly(sweep())]
-    for name in removed:
-        output.out(f"removed {name}")
-    if not removed:
-        output.note("nothing was left behind")
+    raise Exit(output.COMPLETED if run_interruptibly(prune_all(flags)) else output.FAILED)

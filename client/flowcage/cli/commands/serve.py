@@ -37,7 +37,8 @@ def serve(
         float | None, Option(metavar="N", min=0, help="How long running children may take after a signal. Default: 25.")
     ] = None,
     keep_days: Annotated[
-        float | None, Option(metavar="N", min=0, help="Remove runs that ended longer ago. Default: keep all.")
+        float | None,
+        Option(metavar="N", min=0, help="Remove runs that ended longer ago, and the disks of runs idle for as long."),
     ] = None,
 ) -> None:
     """See and steer the store's runs in a browser, or over a JSON API, and print the link.

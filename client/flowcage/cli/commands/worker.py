@@ -23,7 +23,8 @@ def worker(
         float, Option(metavar="N", min=1, help="On PostgreSQL: the longest that its runs wait if this worker dies.")
     ] = 30,
     keep_days: Annotated[
-        float | None, Option(metavar="N", min=0, help="Remove runs that ended longer ago. Default: keep all.")
+        float | None,
+        Option(metavar="N", min=0, help="Remove runs that ended longer ago, and the disks of runs idle for as long."),
     ] = None,
     temporal: Annotated[
         str | None,

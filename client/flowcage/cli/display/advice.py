@@ -7,8 +7,10 @@ from flowcage.runs.client import Runs
 from flowcage.runs.text import call_noun, count
 from flowcage.seam.errors import ErrorCode
 from flowcage.seam.results import RunSummary
+from flowcage.seam.text import one_line
 from flowcage.seam.workspace import Changes
 
+_MOST_IGNORED = 5
 _EDIT = "--script FILE"
 _CHANGES = {
     None: _EDIT,
@@ -43,6 +45,15 @@ def how_to_take(changes: Changes, runs: Runs | None, run_id: str) -> str:
     return f"{changed}; to read them: {command('diff', runs, run_id)}; to take them: {command('apply', runs, run_id)}"
 
 
+def how_to_fetch(changes: Changes, runs: Runs | None, run_id: str) -> str:
+    """Name a run's ignored output, and say how to get it."""
+    names = ", ".join(one_line(name, 200) for name in changes.ignored[:_MOST_IGNORED])
+    if len(changes.ignored) > _MOST_IGNORED:
+        names += f" and {len(changes.ignored) - _MOST_IGNORED:,} more"
+    how = "it is lost, since the run is not stored" if runs is None else f"to get it: {command('fetch', runs, run_id)}"
+    return f"output that git ignores is not in the patch: {names}; {how}"
+
+
 def how_to_resume(runs: Runs, run_id: str, summary: RunSummary | None) -> str | None:
     """Say how to resume a run, or return `None` if there is no need. An interrupted run has no `summary`."""
     resume = command("resume", runs, run_id)
@@ -57,6 +68,8 @@ def how_to_resume(runs: Runs, run_id: str, summary: RunSummary | None) -> str | 
         return f"to run {failed} again (add {_EDIT} if the script is at fault): {resume}"
     if summary.error_limit == "max_identical_failures":
         return f"once that is fixed, to go on (add --keep-failures if only those items are at fault): {resume}"
+    if summary.error_limit == "disk_mb":
+        return f"once there is room (disk_mb is set under [workspace] in flowcage.toml), to go on: {resume}"
     change = _change(summary.error_code, summary.error_limit)
     if change is None:
         return f"once that is fixed, to go on, reusing the finished calls: {resume}"

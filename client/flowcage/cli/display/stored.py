@@ -4,7 +4,7 @@ import time
 from collections.abc import Container
 
 from flowcage.cli import output
-from flowcage.cli.display.advice import command, how_to_resume, how_to_take
+from flowcage.cli.display.advice import command, how_to_fetch, how_to_resume, how_to_take
 from flowcage.cli.display.progress import warning_line
 from flowcage.cli.display.questions import print_questions, print_waiting
 from flowcage.cli.display.summary import costs, print_losses, print_spend, print_summary
@@ -53,6 +53,8 @@ def print_ending(runs: Runs, details: RunDetails, shown_warnings: Container[str]
         output.note(f"interrupted: its process ended without storing a result, after {costs(summary)}", "yellow")
     if details.changes:
         output.note(how_to_take(details.changes, runs, run.id))
+    if details.changes is not None and details.changes.ignored:
+        output.note(how_to_fetch(details.changes, runs, run.id))
     if run.status in WAITING:
         print_waiting(runs, run)
         return

@@ -11,7 +11,7 @@ from flowcage.config import Config, load_config
 from flowcage.config.loading import load_for_sandbox
 from flowcage.config.providers import AcpTable, AnyProviderTable, CommandTable, ModelTable
 from flowcage.config.tables import explain
-from flowcage.config.workspaces import DOCKER_KEYS, WorkspaceTable
+from flowcage.config.workspaces import BUBBLEWRAP_KEYS, DOCKER_KEYS, WorkspaceTable
 from flowcage.models.endpoints import vendor_of
 from flowcage.project.links import refuse_link_out
 from flowcage.providers.acp.provider import NO_WORKSPACE
@@ -63,7 +63,7 @@ def _workspace(flags: Flags, table: WorkspaceTable) -> WorkspaceTable:
     if flags.shell:
         changes |= dict.fromkeys([*DOCKER_KEYS, "kubernetes"])
     elif flags.shell_image:
-        changes |= {"image": flags.shell_image, "read_only": None}
+        changes |= {"image": flags.shell_image, **dict.fromkeys(BUBBLEWRAP_KEYS)}
     changed: WorkspaceTable = table.model_copy(update=changes)
     return changed
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from typing import get_args
 
 from flowcage.engine.run import warnings
@@ -16,6 +17,8 @@ from flowcage.seam.workspace import Warn
 from flowcage.wire import messages as m
 
 _CHOICES = {"effort": get_args(Effort), "isolation": ("worktree",)}
+# What `git check-ref-format --branch` refuses, and its shorthands.
+_NOT_A_BRANCH = re.compile(r"[\0-\x20\x7f~^:?*\[\\]|\.\.|@\{|//|(\A|/)\.|\.lock(/|\Z)|\A[-/]|[./]\Z|\A@?\Z")
 
 
 def check_request(message: m.Call | m.Shell | m.Ask, setup: Setup, vetted: set[bytes], warn: Warn) -> None:
@@ -54,6 +57,11 @@ def _check_command(shell: m.Shell, setup: Setup) -> None:
         )
     if b"\0" in shell.command or "\0" in (shell.cwd or ""):
         raise invalid("sh(): a command or a folder cannot hold a NUL character")
+    if shell.branch is not None and _NOT_A_BRANCH.search(shell.branch):
+        raise invalid(
+            f"sh() option 'branch' must be the name of a git branch, not {clip(shell.branch, 80)!r}: "
+            "give the name alone, with no white space around it, or leave the option out to run in the checkout"
+        )
 
 
 def _check_question(ask: m.Ask, setup: Setup) -> None:

@@ -69,10 +69,13 @@ class Call:
     def read(cls, message: m.Call | m.Shell) -> Self:
         phase = None if message.phase is None else message.phase.encode()
         if isinstance(message, m.Shell):
-            options = {"sh": {"cwd": message.cwd, "timeout_ms": message.timeout_ms}}
-            call = cls(
-                "command", message.command, _json(options), _label(b"$ " + message.command[:_LABEL_BYTES]), phase
-            )
+            options = {"cwd": message.cwd, "timeout_ms": message.timeout_ms}
+            label = b"$ " + message.command[:_LABEL_BYTES]
+            if message.branch is not None:
+                # Only if given, since the options go into the keys of stored calls.
+                options["branch"] = message.branch
+                label = b"%s %s" % (message.branch.encode(), label)
+            call = cls("command", message.command, _json({"sh": options}), _label(label), phase)
         else:
             label = _label(message.prompt) if message.label is None else message.label.encode()
             model = message.options.get("model")

@@ -221,16 +221,18 @@ class Call(_message.Message):
     def __init__(self, id: _Optional[int] = ..., label: _Optional[str] = ..., phase: _Optional[str] = ..., provider: _Optional[str] = ..., model: _Optional[str] = ..., schema: _Optional[str] = ..., effort: _Optional[str] = ..., agent_type: _Optional[str] = ..., isolation: _Optional[str] = ..., stall_ms: _Optional[int] = ..., disallowed_tools: _Optional[str] = ...) -> None: ...
 
 class Shell(_message.Message):
-    __slots__ = ("id", "cwd", "timeout_ms", "phase")
+    __slots__ = ("id", "cwd", "timeout_ms", "phase", "branch")
     ID_FIELD_NUMBER: _ClassVar[int]
     CWD_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_MS_FIELD_NUMBER: _ClassVar[int]
     PHASE_FIELD_NUMBER: _ClassVar[int]
+    BRANCH_FIELD_NUMBER: _ClassVar[int]
     id: int
     cwd: str
     timeout_ms: int
     phase: str
-    def __init__(self, id: _Optional[int] = ..., cwd: _Optional[str] = ..., timeout_ms: _Optional[int] = ..., phase: _Optional[str] = ...) -> None: ...
+    branch: str
+    def __init__(self, id: _Optional[int] = ..., cwd: _Optional[str] = ..., timeout_ms: _Optional[int] = ..., phase: _Optional[str] = ..., branch: _Optional[str] = ...) -> None: ...
 
 class Ask(_message.Message):
     __slots__ = ("id", "schema", "timeout_ms")
