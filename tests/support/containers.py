@@ -16,10 +16,18 @@ def real_daemon():
     return docker.from_env(environment=_ENVIRONMENT).api
 
 
-def containers(pid=None):
-    """Those that the process `pid` owns; by default, this one."""
+def containers(pid=None, role=None):
+    """Those that the process `pid` owns; by default, this one. A workspace's views have the `role` "workspace"."""
     with real_daemon() as api:
-        return api.containers(all=True, filters={"label": f"flowcage.pid={pid or os.getpid()}"})
+        found = api.containers(all=True, filters={"label": f"flowcage.pid={pid or os.getpid()}"})
+    return [each for each in found if role is None or f"/flowcage-{role}-" in "".join(each["Names"])]
+
+
+def volumes(pid=None):
+    """The names of those that the process `pid` has made; by default, this one."""
+    with real_daemon() as api:
+        found = api.volumes(filters={"label": f"flowcage.pid={pid or os.getpid()}"})
+    return {volume["Name"] for volume in found["Volumes"] or ()}
 
 
 @functools.cache

@@ -1,7 +1,7 @@
 """The settings that lock a container, and the check that the daemon kept them."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from flowcage.sandbox.docker.daemon import is_podman
@@ -74,9 +74,21 @@ def adapt_to_daemon(config: Mapping[str, Any], info: Mapping[str, Any]) -> dict[
     if info.get("CgroupVersion") == "1" and "crun" in _runtime(config, info):
         # On cgroup v1, crun leaves the folder that holds the controllers writable.
         host_config["Tmpfs"] = host_config["Tmpfs"] | {"/sys/fs/cgroup": _MASK_OPTIONS}
+    if not is_podman(info):
+        return {**config, "HostConfig": host_config}
+    if mounts := host_config.pop("Mounts", None):
+        host_config["Binds"] = [_as_bind(mount) for mount in mounts]
     # Podman passes its own proxy variables into the container, and they may hold a password.
-    blanked = {"Env": [f"{name}=" for name in _PROXY_VARIABLES]} if is_podman(info) else {}
-    return {**config, **blanked, "HostConfig": host_config}
+    variables = [*config.get("Env", ()), *(f"{name}=" for name in _PROXY_VARIABLES)]
+    return {**config, "Env": variables, "HostConfig": host_config}
+
+
+def _as_bind(mount: Mapping[str, Any]) -> str:
+    """Spell a volume's mount the older way. In `Mounts`, Podman cannot read a path that has a comma or a quote."""
+    if ":" in mount["Target"]:
+        raise unavailable(f"Podman cannot mount anything at {mount['Target']!r}: rename the folder with the colon")
+    options = ["ro" if mount["ReadOnly"] else "rw", *(["nocopy"] if mount["VolumeOptions"]["NoCopy"] else [])]
+    return f"{mount['Source']}:{mount['Target']}:{','.join(options)}"
 
 
 def kernel_to_compare(config: Mapping[str, Any], info: Mapping[str, Any]) -> str | None:
@@ -100,7 +112,7 @@ def verify_daemon(info: Mapping[str, Any]) -> None:
 
 
 def verify_container(wanted: Mapping[str, Any], inspected: Mapping[str, Any], warnings: list[str]) -> None:
-    """Raise if the daemon dropped a setting, or mounted a volume.
+    """Raise if the daemon dropped a setting, or mounted anything but the volumes that were asked for.
 
     A daemon that lacks a cgroup controller drops that limit with only a warning, and it may not show from inside.
     """
@@ -108,15 +120,29 @@ def verify_container(wanted: Mapping[str, Any], inspected: Mapping[str, Any], wa
     dropped = [
         f"runtime {value}" if key == "Runtime" else _SETTING_NAMES.get(key, key)
         for key, value in wanted["HostConfig"].items()
-        if not _kept(value, actual.get(key))
+        if key not in ("Mounts", "Binds") and not _kept(value, actual.get(key))
     ]
     if dropped:
         raise unavailable(
             f"the Docker daemon dropped the container's {', '.join(dropped)}, so no script will run in it"
             f"{''.join(f' ({warning})' for warning in warnings)}; enable that feature on the daemon's machine"
         )
-    if inspected.get("Mounts"):
+    _verify_mounts(wanted["HostConfig"], inspected.get("Mounts") or ())
+
+
+def _verify_mounts(host_config: Mapping[str, Any], mounts: Iterable[Mapping[str, Any]]) -> None:
+    wanted = {(mount["Source"], mount["Target"], not mount["ReadOnly"]) for mount in host_config.get("Mounts", ())}
+    for volume, path, options in (bind.split(":") for bind in host_config.get("Binds", ())):
+        wanted.add((volume, path, options.startswith("rw")))
+    # A folder of the daemon's machine has no name.
+    actual = {(mount.get("Name"), mount.get("Destination"), mount.get("RW")) for mount in mounts}
+    if {path for _, path, _ in actual} - {path for _, path, _ in wanted}:
         raise unavailable("the image declares a volume, which a script could fill; use an image without one")
+    if changed := sorted({str(path) for _, path, _ in actual ^ wanted}):
+        raise unavailable(
+            f"the Docker daemon changed the container's mounts at {', '.join(changed)}, so nothing will run in it; "
+            "use no plugin that rewrites containers"
+        )
 
 
 def _normalized(host_config: Mapping[str, Any]) -> dict[str, Any]:
