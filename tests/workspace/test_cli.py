@@ -1,6 +1,5 @@
 """`--shell`, `[workspace]`, `diff`, `apply`, the report and `doctor`."""
 
-import asyncio
 import json
 import re
 import shutil
@@ -12,6 +11,7 @@ import pytest
 from flowcage import KubernetesWorkspace
 from flowcage.testing.model_server import Call, Hang, ModelServer
 from flowcage.workspace import shells
+from flowcage.workspace.project_trial import project_findings
 from flowcage.workspace.source_files import source_files
 from tests.support.cli import Cli, read_until
 from tests.support.repositories import git
@@ -167,22 +167,25 @@ def test_doctor_notices_a_job_that_a_timeout_missed(cli, bubblewrap, monkeypatch
 
 
 def test_doctor_tells_tests_that_use_another_copy_of_the_code(cli):
-    def doctor(command):
-        done = cli("doctor", "--sandbox", "process", *SHELL, "--config", "setup.toml", "--test", command)
-        verdicts = [line.split()[0] for line in done.stdout.splitlines() if line[6:].startswith("test ")]
-        assert done.returncode == ("FAIL" in verdicts), done.stdout
-        return verdicts, done.stdout
-
     cli.write("setup.toml", "[workspace]\nsetup = 'cp src/lib.sh ~'")
     cli.write("src/lib.sh", "echo working")
-    cli.write("check.sh", '. "$1/lib.sh"')
-    assert doctor("sh check.sh ./src")[0] == ["ok", "ok", "ok"]
-    verdicts, said = doctor("sh check.sh ~")
-    assert verdicts == ["ok", "ok", "FAIL"]
-    assert re.search(r"passed with src/lib.sh spoilt.*\n +\| working\n +fix: .*another copy", said)
-    verdicts, said = doctor("no-such-tool test")
-    assert (verdicts, bool(re.search("fix: .*no-such-tool", said))) == (["FAIL"], True)
+    done = cli("doctor", "--sandbox", "process", *SHELL, "--config", "setup.toml", "--test", "sh ~/lib*")
+    assert [line.split()[0] for line in done.stdout.splitlines() if line[6:11] == "test "] == ["ok", "ok", "FAIL"]
+    assert re.search(r"passed with src/lib.sh spoilt.*\n +\| working\n +fix: .*another copy", done.stdout)
+    assert done.returncode == 1
     assert "needs a workspace" in cli("doctor", "--test", "true").stdout
+
+
+async def test_doctor_passes_true_tests_and_names_a_missing_program(bubblewrap, project):
+    async def findings(command):
+        found = project_findings(workspace, await workspace.capture(), command)
+        return [(each.ok, each.fix) async for each in found if each.name.startswith("test ")]
+
+    workspace = bubblewrap(project)
+    (project / "src/lib.sh").write_text("echo working")
+    assert await findings("sh src/lib*") == [(True, "")] * 3
+    [(ok, fix)] = await findings("no-such-tool test")
+    assert (ok, "cannot find no-such-tool" in fix) == (False, True)
 
 
 def test_only_sources_are_spoilt():
@@ -230,12 +233,12 @@ def test_ignored_output_is_named_and_can_be_fetched(cli, project):
     assert cli("fetch", done.run_id, "built/c", "--to", "other").returncode == 2
 
 
-def test_a_waiting_runs_disk_outlasts_prune_but_not_cancel_or_rm(cli, bubblewrap):
+def test_a_waiting_runs_disk_outlasts_prune_but_not_cancel_or_rm(cli):
     def disks():
-        return {run_id for run_id in runs for disk in asyncio.run(bubblewrap().disks()) if run_id in disk["name"]}
+        return {disk.name.split("-")[1] for disk in (cli.store.parent / "workspaces").iterdir()}
 
     script = cli.write(cli.home / "work.js", f"{HEADER}await sh('touch x'); await ask('Well?')")
-    cancelled, removed = runs = [cli("run", script, *PLAIN, *SHELL).run_id for _ in range(2)]
+    cancelled, removed = [cli("run", script, *PLAIN, *SHELL).run_id for _ in range(2)]
     assert "kept 2 disks for runs that have not ended" in cli("prune", "--sandbox", "process").stderr
     assert "only when it ends" in cli("fetch", removed).stderr
     cli("cancel", cancelled)
