@@ -1,5 +1,6 @@
 """What only a workspace on Docker has: volumes, and a project that is built into the image."""
 
+import asyncio
 import io
 import secrets
 import signal
@@ -95,7 +96,7 @@ async def test_a_disk_belongs_to_a_named_user_and_outlasts_its_holder():
                 assert kept.split() == ["9", "/etc/host.conf", "/home/flowcage:/usr/bin:/bin"]
                 # The first process must not run this, though the image's PATH leads to it.
                 await checkout("cd /home/flowcage; printf '#!/bin/sh\\necho 1 1 1 1' >stat; chmod +x stat")
-                assert await disk.free_bytes() > 1
+                assert min(await asyncio.gather(*(disk.free_bytes() for _ in range(5)))) > 1
                 async with started(disk, WORKTREE, folder) as worktree:
                     assert await worktree('cp -a /flowcage/checkout/tmp/. /tmp; head -c 3M /dev/zero >"$1/f"') == ""
                     assert "Read-only" in await worktree("touch /flowcage/checkout/files/x")

@@ -6,7 +6,7 @@ It runs as `nobody`, so commands can neither signal it nor write to its streams.
 import asyncio
 import re
 
-from flowcage.workspace.instance import STDOUT
+from flowcage.workspace.instance import STDOUT, Stream
 from flowcage.workspace.layout import JOURNAL
 
 # It answers each line, with an empty one if `stat` fails. A shell that cannot fork exits, so the loop is restarted.
@@ -18,14 +18,29 @@ _LONGEST_ANSWER = 100
 
 
 class FreeSpace:
-    """Receives the first process's answers."""
+    """Asks the first process, and receives its answers."""
 
     def __init__(self) -> None:
         self.bytes: int | None = None
         """The last answer that could be read."""
-        self.answered = asyncio.Event()
-        self.has_ended = False
+        self._asking = asyncio.Lock()
+        self._answered = asyncio.Event()
+        self._last_asked = self._last_answered = 0
+        self._has_ended = False
         self._unfinished = b""
+
+    async def refresh(self, stream: Stream) -> bool:
+        """Wait for an answer to a question that is no older than this call. Returns false if the process has ended."""
+        too_old = self._last_asked
+        async with self._asking:
+            # Callers that arrive during one question share the next.
+            if self._last_answered <= too_old and not self._has_ended:
+                self._last_asked += 1
+                self._answered.clear()
+                await stream.write(b"\n")
+                await self._answered.wait()
+                self._last_answered = self._last_asked
+        return not self._has_ended
 
     def received(self, channel: int, data: bytes) -> None:
         if channel != STDOUT:
@@ -37,8 +52,8 @@ class FreeSpace:
                 blocks, block_size, free_inodes, inodes = map(int, answer.groups())
                 # Some file systems have no fixed number of inodes, and report none.
                 self.bytes = 0 if inodes and not free_inodes else blocks * block_size
-            self.answered.set()
+            self._answered.set()
 
     def ended(self) -> None:
-        self.has_ended = True
-        self.answered.set()
+        self._has_ended = True
+        self._answered.set()

@@ -114,16 +114,12 @@ class DockerInstance(WorkspaceInstance):
             await container.remove()
 
     async def free_bytes(self) -> int:
-        space = self._free_space
-        if self._main_stream is None:
-            raise died("its container is not running")
-        if not space.has_ended:
-            space.answered.clear()
+        space, has_answered = self._free_space, False
+        if self._main_stream is not None:
             with anyio.move_on_after(self._options.daemon_timeout), suppress(OSError):
-                await self._main_stream.write(b"\n")
-                await space.answered.wait()
-        if space.has_ended or not space.answered.is_set():
-            raise died(await self.diagnose() or "its container has stopped answering")
+                has_answered = await space.refresh(self._main_stream)
+        if not has_answered:
+            raise died(await self.diagnose() or "its container has stopped")
         if space.bytes is None:
             raise unavailable(
                 f"`stat -f` fails in the image {self._options.image!r}, so disk_mb cannot be enforced: "
