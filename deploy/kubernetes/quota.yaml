@@ -12,7 +12,7 @@ spec:
     pods: "100"
     limits.memory: 64Gi
 ---
-# One claim for each run that has a workspace, also while it waits. With the default `disk_mb`, each is 23.5 GiB.
+# One claim for each run that has a workspace, also while it waits. With the default `disk_mb`, each is 24.5 GiB.
 apiVersion: v1
 kind: ResourceQuota
 metadata:

@@ -21,7 +21,7 @@ DISK_LABEL = "flowcage.disk"
 CLAIM_PERMISSIONS = tuple(Permission(verb, CLAIMS) for verb in ("create", "list", "patch", "delete"))
 
 _HELD_SINCE_LABEL = "flowcage.held-since"
-_SPARE_MB = 1024
+_SPARE_MB = 2048
 _BINDING_SECONDS, _POLL_SECONDS = 10, 0.5
 
 
@@ -34,7 +34,8 @@ def _holder_labels() -> dict[str, str]:
 
 
 def claim_manifest(disk: str, settings: PodWorkspaceSettings) -> Json:
-    # It is larger than `disk_mb`, so that a run meets that limit first. A file system needs some room for itself.
+    # It is larger than `disk_mb`, so that a run meets that limit first: a file system needs room for itself, and
+    # a run stops when 1 GiB is left.
     size_mb = settings.disk_mb * 9 // 8 + _SPARE_MB
     labels = {NAME_LABEL: "flowcage-disk", DISK_LABEL: disk, **_holder_labels()}
     spec = {

@@ -53,6 +53,14 @@ class PodInstance(WorkspaceInstance):
         self._is_removed = False
 
     async def start(self) -> None:
+        try:
+            await self._start_and_check()
+        except Exception:
+            # `destroy` closes the connection under a start that is still waiting.
+            self._require_not_destroyed()
+            raise
+
+    async def _start_and_check(self) -> None:
         running = await self._start_pod()
         assert self._pod is not None
         await self._exec(MAIN_CONTAINER, STOP_ON_DISCONNECT, self._main_stream)

@@ -15,6 +15,7 @@ LOG = "termination-log"
 # A new volume's root passes on its setgid bit. The mode of `closed` keeps out its owner, and nobody else.
 # A command may have put a link where a folder was, and the node must not follow that.
 _MAKE = f"""set -e; umask 022
+for name in chmod du mkdir rm stat; do command -v $name >/dev/null || {{ echo "no $name" >&2; exit 127; }}; done
 [ -d "$0" ] || {{ mkdir "$0"; chmod g-s "$0"; }}
 cd "$0"
 [ -d parts ] || {{ mkdir -p closed; : >closed/{LOG}; chmod 055 closed; mkdir parts; }}
