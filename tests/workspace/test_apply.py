@@ -10,9 +10,10 @@ from flowcage import WorkflowError
 from flowcage.workspace.apply import apply_to_branch, apply_to_folder
 from flowcage.workspace.blobs import Snapshot, final_state
 from flowcage.workspace.changes import compare, read_changes
+from flowcage.workspace.fetch import fetch_files
 from flowcage.workspace.path_checks import is_sensitive, links_leading_out
 from tests.support.repositories import git
-from tests.support.workspaces import Stored
+from tests.support.workspaces import Stored, output
 
 pytestmark = pytest.mark.slow
 
@@ -136,8 +137,8 @@ def test_files_that_tools_trust():
     assert not any(map(is_sensitive, ["src/main.py", "docs/pre-commit.md", "README.md", "docs/claude.txt"]))
 
 
-async def forged(workspace, make_tree):
-    """The changes of a run whose workspace answered with a tree of its own making."""
+async def forged_run(workspace, make_tree, key):
+    """The base and snapshots of a run whose workspace answered with a tree of its own making."""
     base = await workspace.capture()
 
     def store(kind, content):
@@ -152,7 +153,36 @@ async def forged(workspace, make_tree):
     pack = subprocess.check_output(
         ["git", "pack-objects", "-q", "--stdout"], input=every.encode(), cwd=workspace.folder
     )
-    return await read_changes(base, [Snapshot(entries={"files:.": root}, max_changes_mb=1).encode(pack)])
+    return base, [Snapshot(entries={key: root}, max_changes_mb=1).encode(pack)]
+
+
+async def forged(workspace, make_tree):
+    return await read_changes(*await forged_run(workspace, make_tree, "files:."))
+
+
+async def test_fetching_writes_only_new_regular_files_inside_the_folder(bubblewrap, project, tmp_path):
+    def make_tree(store, tree):
+        file = ("100755", "x", store("blob", b"x"))
+        link, bomb = ("120000", "link", store("blob", b"/etc")), ("100644", "bomb", store("blob", bytes(5 << 20)))
+        return tree(*(("40000", name, tree(file)) for name in ("..", ".git", "built", "out")), bomb, link)
+
+    run, here, elsewhere = await forged_run(bubblewrap(project), make_tree, "ignored:."), tmp_path / "a", tmp_path / "b"
+    for folder in (here, elsewhere):
+        folder.mkdir()
+    (here / "out").symlink_to(elsewhere)
+    for paths, message in (
+        ([], r"others than: \.\./x, \.git/x, link"),
+        (["bomb"], "more than 4 MiB"),
+        (["buil"], "kept no ignored file at 'buil'"),
+        (["built", "out"], "out/x .* a link is in its way"),
+    ):
+        with pytest.raises(WorkflowError, match=message):
+            await fetch_files(*run, paths, here)
+    assert [*here.iterdir(), *elsewhere.iterdir()] == [here / "out"]
+    assert await fetch_files(*run, ["./built/"], here) == ["built/x"]
+    assert os.access(here / "built/x", os.X_OK)
+    with pytest.raises(WorkflowError, match="already has built/x"):
+        await fetch_files(*run, ["built/x"], here)
 
 
 async def test_a_forged_tree_gives_only_its_harmless_part(bubblewrap, project):
@@ -377,16 +407,32 @@ async def test_a_branch_that_put_the_users_edit_aside_does_not_undo_it(bubblewra
     assert ten.read_text() == TEN.replace("8", "user").replace("9", "run")
 
 
-async def test_a_worktree_that_never_saw_the_users_edit_cannot_overwrite_it(bubblewrap, project):
-    (project / "a.txt").write_text("user\n")
-    stored = Stored(bubblewrap(project))
+@pytest.mark.parametrize("then", ["", "git add -A; git commit -qm Mine"])
+async def test_a_worktrees_branch_has_neither_the_users_edits_nor_what_setup_wrote(bubblewrap, project, then):
+    for name in ("ten.txt", "lock", "clash"):
+        (project / name).write_text(TEN)
+    git(project, "add", "-A")
+    git(project, "commit", "-m", "ten")
+    (project / "ten.txt").write_text(TEN.replace("1", "user"))
+    (project / "draft.txt").write_text("draft\n")
+    setup = "sed -i s/3/setup/ lock clash a.txt; echo setup | tee made >>a.txt; echo setup >extended; rm src/b.txt"
+    stored = Stored(bubblewrap(project, setup=setup))
+    work = "sed -i s/9/run/ ten.txt lock; sed -i s/setup/run/ clash; echo run >>extended"
     async with stored.attempt() as copy:
         async with copy.worktree("child") as view:
-            await view.write("a.txt", b"child\n")
+            await output(view, f"{work}; {then}")
+        await output(copy, work)
         await stored.save()
-    async with compare(stored.base, stored.snapshots, view.branch) as comparison:
-        with pytest.raises(WorkflowError, match="conflict"):
-            await apply_to_folder(comparison, project)
+    in_checkout = await read_changes(stored.base, stored.snapshots)
+    assert in_checkout.files == ("clash", "extended", "lock", "ten.txt")
+    assert (await read_changes(stored.base, stored.snapshots, branch=view.branch)).patch == in_checkout.patch
+    await apply(stored, project)
+    assert [(project / name).read_text() for name in in_checkout.files] == [
+        TEN.replace("3", "run"),
+        "setup\nrun\n",
+        TEN.replace("9", "run"),
+        TEN.replace("1", "user").replace("9", "run"),
+    ]
 
 
 async def test_an_untracked_secret_in_an_older_runs_files_reaches_no_branch(bubblewrap, project):

@@ -11,20 +11,25 @@ from flowcage.project.git import GitFailed
 from flowcage.seam.cleanup import uninterrupted
 from flowcage.seam.errors import ErrorCode, WorkflowError
 from flowcage.seam.limits import MIB
+from flowcage.seam.spool import scratch_folder
 from flowcage.seam.text import one_line
-from flowcage.workspace.blobs import head_commit
+from flowcage.workspace.blobs import OVERLOOKING_FLAGS, head_commit
 from flowcage.workspace.changes import Comparison
+from flowcage.workspace.filters import Filter, as_plain, filters_of, store_cleaned, without_filters
 from flowcage.workspace.git import IDENTITY, Git, join_paths, some, split_paths
-from flowcage.workspace.merge import Conflict, merge_file
+from flowcage.workspace.merge import Conflict, merge_file, without_change
 from flowcage.workspace.path_checks import is_ordinary_path
 from flowcage.workspace.selection import repository_prefix, secrets_among
 from flowcage.workspace.trees import (
     LINK,
+    REGULAR,
     SUBMODULE,
+    Entry,
     Listing,
     differing,
     list_tree,
     patch_between,
+    with_sizes,
     write_tree,
 )
 
@@ -49,7 +54,9 @@ async def undone_work(comparison: Comparison) -> list[str]:
     if comparison.commit is None:
         return []
     before, after = comparison.before, comparison.after
-    committed = await list_tree(comparison.git, head_commit(comparison.base.state))
+    base = comparison.base
+    committed = await list_tree(comparison.git, head_commit(base.state), only=set(comparison.paths))
+    committed = await with_sizes(comparison.git, as_plain(committed, base.plain_blobs or {}))
     renamed = {after[path].oid for path in comparison.paths if path in after}
     return [
         path
@@ -62,7 +69,7 @@ async def apply_to_folder(comparison: Comparison, folder: Path) -> bool:
     """Merge the changes into the folder's files, leaving the index alone. Returns False if they were already there."""
     if not folder.is_dir():
         raise NotApplied(f"{folder} is not a folder; if the checkout has moved, name it with --to")
-    with tempfile.TemporaryDirectory(prefix="flowcage-") as scratch:
+    with tempfile.TemporaryDirectory(prefix="flowcage-", dir=scratch_folder()) as scratch:
         try:
             return await uninterrupted(_apply(comparison, folder.resolve(), Path(scratch)))
         except (GitFailed, OSError) as error:
@@ -70,12 +77,19 @@ async def apply_to_folder(comparison: Comparison, folder: Path) -> bool:
 
 
 async def _apply(comparison: Comparison, folder: Path, scratch: Path) -> bool:
-    # The user's own repository knows about line endings and filters.
+    # The user's own repository knows about line endings.
     prefix = await repository_prefix(folder)
     if prefix is None:
         git = await Git.outside_repository(folder, scratch / "git", comparison.base.object_format)
     else:
-        git = await Git.at_top(folder)
+        git = (await Git.at_top(folder)).offline()
+    filters = await _filters(comparison, git, prefix or "", comparison.paths)
+    if cleaned := await _taken_from_history(comparison, git, prefix or "", filters):
+        raise NotApplied(
+            f"the run took {some(cleaned)} from another commit, as your git filter stores them, and not as they should "
+            "be in a checkout. Put the changes on a branch with --branch NAME, and merge that"
+        )
+    git = without_filters(git, filters.values())
     current = await _current_files(comparison, folder, git, prefix or "", scratch)
     command = ("-c", "apply.ignoreWhitespace=no", "apply", "--whitespace=nowarn", f"--directory={prefix or ''}")
     try:
@@ -105,15 +119,37 @@ async def _apply(comparison: Comparison, folder: Path, scratch: Path) -> bool:
     return True
 
 
+async def _filters(comparison: Comparison, git: Git, prefix: str, paths: list[str]) -> dict[str, Filter]:
+    """Return the user's filter for each of `paths` that has one, and that the run saw as plain content."""
+    if comparison.base.plain_blobs is None:
+        return {}
+    found = await filters_of(git, [prefix + path for path in paths])
+    return {path.removeprefix(prefix): used for path, used in found.items() if used.commands}
+
+
+async def _taken_from_history(comparison: Comparison, git: Git, prefix: str, filters: dict[str, Filter]) -> list[str]:
+    """List the filtered files that the run checked out from a commit whose plain content it was not given."""
+    files = {path: comparison.after[path] for path in comparison.paths if path in filters and path in comparison.after}
+    return [
+        path
+        for path, entry in (await with_sizes(git, files)).items()
+        if entry.size > 0
+        and filters[path].changes_on_checkout
+        and await git.optional(
+            "log", "--all", "-1", "--format=%H", f"--find-object={entry.oid}", "--", f":(literal){prefix}{path}"
+        )
+    ]
+
+
 async def _current_files(comparison: Comparison, folder: Path, git: Git, prefix: str, scratch: Path) -> Listing:
     """List the changed paths as the folder has them now, and copy their content into the temporary repository."""
-    git = git.with_env(GIT_INDEX_FILE=scratch / "index", GIT_OBJECT_DIRECTORY=comparison.git.folder / "objects")
+    git = git.with_index(scratch / "index").with_env(GIT_OBJECT_DIRECTORY=comparison.git.folder / "objects")
     present = [path for path in comparison.paths if _is_file(folder / path)]
     # If the file system cannot tell a file's mode or its line endings, git keeps those of the index.
     await write_tree(git, await git.text("mktree"), present, comparison.after | comparison.before, prefix)
     named = join_paths([prefix + path for path in present])
     await git("-c", "core.safecrlf=false", "update-index", "--add", "-z", "--stdin", stdin=named)
-    listing = await list_tree(comparison.git, await git.text("write-tree"))
+    listing = await with_sizes(comparison.git, await list_tree(comparison.git, await git.text("write-tree")))
     return {path.removeprefix(prefix): entry for path, entry in listing.items()}
 
 
@@ -130,7 +166,7 @@ async def _merged_patch(comparison: Comparison, current: Listing) -> bytes:
             merged[path] = entry
     if conflicts:
         raise Conflict(f"also changed there: {some(conflicts)}")
-    old, new = [await write_tree(git, comparison.tree, comparison.paths, side) for side in (current, merged)]
+    old, new = [await write_tree(git, comparison.start, comparison.paths, side) for side in (current, merged)]
     room = MIB + 2 * len(comparison.changes.patch) + 3 * sum(entry.size for entry in current.values())
     return await patch_between(git, old, new, limit=room)
 
@@ -180,7 +216,7 @@ async def apply_to_branch(comparison: Comparison, folder: Path, branch: str, mes
 
     What was uncommitted when the run began gets a commit of its own first.
     """
-    with tempfile.TemporaryDirectory(prefix="flowcage-") as scratch:
+    with tempfile.TemporaryDirectory(prefix="flowcage-", dir=scratch_folder()) as scratch:
         try:
             return await _commit(comparison, folder, branch, message, Path(scratch))
         except GitFailed as error:
@@ -192,7 +228,7 @@ async def _commit(comparison: Comparison, folder: Path, branch: str, message: st
     prefix = await repository_prefix(folder) if folder.is_dir() else None
     if prefix is None or parent is None:
         raise NotApplied(f"--branch needs a repository that had a commit when the run began, which {folder} is not")
-    git = (await Git.at_top(folder)).with_env(GIT_INDEX_FILE=scratch / "index")
+    git = (await Git.at_top(folder)).offline().with_index(scratch / "index")
     ref = f"refs/heads/{branch}"
     if await git.optional("check-ref-format", "--branch", branch) != branch:
         raise NotApplied(f"{one_line(branch)!r} is not a name for a branch")
@@ -203,26 +239,59 @@ async def _commit(comparison: Comparison, folder: Path, branch: str, message: st
     if await git.optional("var", "GIT_COMMITTER_IDENT") is None:
         git = git.with_env(**IDENTITY)
     start = await _committed_files(git, parent, prefix)
-    uncommitted = differing(start, comparison.before)
+    given = await list_tree(comparison.git, comparison.start)
+    # What the user told git to overlook stays off the branch.
+    trees = [comparison.base.trees[flag] for flag in OVERLOOKING_FLAGS if flag in comparison.base.trees]
+    local = {path for tree in trees for path in await list_tree(comparison.git, tree)}
+    uncommitted = [path for path in differing(start, given) if path not in local]
     # The stored files of an older run may include untracked secrets, which must not reach a branch.
     tracked = {*start, *split_paths(await Git(folder)("ls-files", "-z"))}
     secrets = await secrets_among(folder.resolve(), [path for path in uncommitted if path not in tracked])
     uncommitted = [path for path in uncommitted if path not in secrets]
+
+    # The base has the plain content of what was uncommitted, so a filter such as Git LFS can store it again.
+    first = as_plain({path: given[path] for path in uncommitted if path in given}, comparison.base.plain_blobs or {})
+    last = {path: comparison.after[path] for path in comparison.paths if path in comparison.after}
+    filters = await _filters(comparison, git, prefix, [*first, *last])
+    for path in (local & last.keys() & start.keys()) - filters.keys():
+        last[path] = await _without_local_change(comparison, git, path, start[path])
+    filtered = filters.keys() - set(await _taken_from_history(comparison, git, prefix, filters))
     steps = [
-        ("Uncommitted changes that the run began with", uncommitted, comparison.before),
-        (message, comparison.paths, comparison.after),
+        ("Uncommitted changes that the run began with", uncommitted, first, {p for p in first if first[p] != given[p]}),
+        (message, comparison.paths, last, filtered),
     ]
-    # Only the content of files enters the user's repository: no tree or commit that the run made.
-    entries = [side[path] for _, paths, side in steps for path in paths if path in side]
-    blobs = {entry.oid for entry in entries if entry.mode != SUBMODULE}
-    pack = await comparison.git("pack-objects", "-q", "--stdout", stdin="".join(f"{oid}\n" for oid in blobs).encode())
-    await git("unpack-objects", "-q", stdin=pack)
-    for subject, paths, side in steps:
+    for subject, paths, files, plain in steps:
         if paths:
-            tree = await write_tree(git, parent, paths, side, prefix)
+            tree = await write_tree(git, parent, paths, await _store(comparison, git, prefix, files, plain), prefix)
             parent = await git.text("commit-tree", "-p", parent, "-m", subject, tree)
     await git("update-ref", ref, parent, "")
     return Uncommitted(uncommitted, sorted(secrets))
+
+
+async def _without_local_change(comparison: Comparison, users: Git, path: str, committed: Entry) -> Entry:
+    """Return the run's version of a file that git overlooks, without the user's own change to it if that can be."""
+    if committed.mode not in REGULAR:
+        return comparison.after[path]
+    content = await users("cat-file", "blob", committed.oid)
+    await comparison.git("hash-object", "-w", "--stdin", stdin=content)
+    old, last = committed._replace(size=len(content)), comparison.after[path]
+    return await without_change(comparison.git, old, comparison.before.get(path), last) or last
+
+
+async def _store(comparison: Comparison, users: Git, prefix: str, files: Listing, plain: set[str]) -> Listing:
+    """Put `files` into the user's repository, the `plain` ones through their filters.
+
+    Only the content of files enters it: no tree or commit that the run made.
+    """
+    cleaned = {
+        path: entry._replace(oid=await store_cleaned(comparison.git, entry.oid, users, prefix + path))
+        for path, entry in files.items()
+        if path in plain and entry.mode in REGULAR
+    }
+    blobs = {entry.oid for path, entry in files.items() if entry.mode != SUBMODULE and path not in cleaned}
+    pack = await comparison.git("pack-objects", "-q", "--stdout", stdin="".join(f"{oid}\n" for oid in blobs).encode())
+    await users("unpack-objects", "-q", stdin=pack)
+    return files | cleaned
 
 
 async def _committed_files(git: Git, commit: str, prefix: str) -> Listing:

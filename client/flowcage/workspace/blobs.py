@@ -8,13 +8,14 @@ A state is a flat table of strings. TREE is `.` for the checkout, or the name of
     files:TREE           the git tree of its files
     left_out:TREE        one line for each file that was not recorded
     ignored_notes:TREE   one line for each ignored file or folder that commands wrote
-    written:TREE         the paths that children wrote with their file tools
+    written:TREE:PATH    set if a child made that file with its file tools
     jobs_ended:TREE      set if its background jobs were ended, until a command is told so
     start:TREE           the commit after which a worktree's own work begins
     start_files:TREE     the git tree of the checkout's files when a worktree began
     setup:.              the git tree of the checkout's files right after `setup`, if that changed any
     ignored:.            a git tree of the ignored files that the run wrote, made when it ends
     folder               the project's path in the workspace
+    disk_bytes           how much the run had on its disk when it last waited
     parked               a token for the disk that a waiting run left
 
 A snapshot holds only the entries that changed, with null for a removal.
@@ -30,6 +31,9 @@ from flowcage.seam.errors import ErrorCode, WorkflowError
 from flowcage.seam.spool import Spool
 
 State = dict[str, str]
+PlainBlobs = dict[str, dict[str, str]]
+"""For the path of each filtered file, the id of its plain content by the id of each cleaned version."""
+OVERLOOKING_FLAGS = ("skip-worktree", "assume-unchanged")
 _FORMAT = 1
 
 
@@ -68,6 +72,22 @@ class Base(_Blob):
     """Whether the copy stands at `folder`, and not at /workspace/repo."""
     landmarks: list[str] = field(default_factory=list)
     """Some of the project's files, by which to recognise it in an image."""
+    ignore_rules: str = ""
+    """Those that are in no .gitignore file of the folder."""
+    is_partial: bool = False
+    """Whether the pack lacks objects, as a partial clone does."""
+    plain_blobs: PlainBlobs | None = None
+    """`None` if the run was given filtered files in their cleaned form."""
+    submodules: list[str] = field(default_factory=list)
+    """The paths of those that are checked out."""
+    trees: dict[str, str] = field(default_factory=dict)
+    """Git trees of special files, where there are any:
+
+    absent             in `files:.`, but not in the checkout: outside a sparse checkout, or encrypted
+    skip-worktree      in the checkout with the user's local content, which git overlooks by that flag
+    assume-unchanged   the same
+    submodules         the files of `submodules`
+    """
 
     def encode(self, pieces: Iterable[bytes]) -> Spool:
         """This blocks."""

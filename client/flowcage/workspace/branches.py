@@ -6,11 +6,12 @@ A branch may also hold the user's work: earlier commits, and uncommitted changes
 import re
 from collections.abc import Sequence
 
+from flowcage.project.git import GitFailed
 from flowcage.seam.limits import MIB
 from flowcage.workspace.blobs import Base, State, head_commit
 from flowcage.workspace.git import Git, split_paths
 from flowcage.workspace.merge import Conflict, find_hunks, read_text
-from flowcage.workspace.trees import Entry, Listing, differing, list_tree, write_tree
+from flowcage.workspace.trees import Entry, Listing, changed_entries, write_tree
 
 _LONGEST_LOG = 32 * MIB
 _WORD = re.compile(rb"\w+")
@@ -20,16 +21,17 @@ async def find_start(git: Git, base: Base, state: State, branch: str) -> tuple[s
     """Return the user's commit that `branch` builds on, and that tree plus the user's changes that it committed."""
     tip = state[f"refs/heads/{branch}"]
     fork = base.state.get(f"refs/heads/{branch}") or await _fork_point(git, base, tip)
-    committed = await list_tree(git, head_commit(base.state))
-    # A worktree starts from a commit, so only the commits before it can have taken uncommitted files.
-    made_in_checkout = state.get(f"start:{branch.removeprefix('flowcage/')}", tip)
-    first_versions = await _first_versions(git, fork, made_in_checkout)
+    name = branch.removeprefix("flowcage/")
+    # A finished worktree's own commits add none of the user's changes to its files, and neither did those of an earlier
+    # release's worktree, which began without them.
+    is_open = f"start_files:{name}" in state and f"files:{name}" in state
+    first_versions = await _first_versions(git, fork, tip if is_open else state.get(f"start:{name}", tip))
 
     taken: Listing = {}
     paths: set[str] = set()
     for part in ("files:.", "staged:."):
-        users = await list_tree(git, base.state[part])
-        for path in (first_versions.keys() - paths).intersection(differing(committed, users)):
+        committed, users = await changed_entries(git, head_commit(base.state), base.state[part])
+        for path in (first_versions.keys() - paths) & (committed.keys() | users.keys()):
             if await _builds_on(git, committed.get(path), users.get(path), first_versions[path]):
                 paths.add(path)
                 if path in users:
@@ -53,7 +55,7 @@ async def _first_versions(git: Git, fork: str, tip: str) -> dict[str, Entry | No
     # The oldest commit comes last.
     for facts, path in zip(fields[::2], fields[1::2], strict=False):
         _, mode, _, oid, status = facts.split()
-        versions[path] = None if status == "D" else Entry(mode, oid, 0)
+        versions[path] = None if status == "D" else Entry(mode, oid)
     return versions
 
 
@@ -68,7 +70,7 @@ async def _builds_on(git: Git, committed: Entry | None, users: Entry | None, run
         if committed is None:
             return _keeps((), mine.lines, new.lines)
         old = await read_text(git, committed)
-    except Conflict:
+    except (Conflict, GitFailed):
         return False
     by_run = await find_hunks(git, old, new)
     return all(

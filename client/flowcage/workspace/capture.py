@@ -1,6 +1,5 @@
 """Turning what the user sees in a folder into a run's base. The folder and its repository are only read."""
 
-import heapq
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -17,11 +16,14 @@ from flowcage.seam.limits import MIB
 from flowcage.seam.spool import Spool, scratch_folder
 from flowcage.seam.workspace import Workspace
 from flowcage.workspace.blobs import Base, State
-from flowcage.workspace.git import IDENTITY, Git, TooMuchOutput, join_paths, some, split_paths
-from flowcage.workspace.selection import git_for_plain_folder, repository_prefix, secrets_among
+from flowcage.workspace.checkout_files import record_files
+from flowcage.workspace.git import IDENTITY, Git, TooMuchOutput
+from flowcage.workspace.ignore_rules import outer_ignore_rules
+from flowcage.workspace.selection import git_for_plain_folder, repository_prefix
 
 # Commit dates are fixed, so that an unchanged folder gives the same base.
 _DATE = "2000-01-01T00:00:00Z"
+_PARTIAL_CLONE = r"^(remote\..*\.promisor|extensions\.partialclone)$"
 
 
 async def capture(settings: Workspace) -> Spool:
@@ -46,16 +48,17 @@ async def _capture(settings: Workspace, folder: Path, scratch: Path) -> Spool:
     prefix = await repository_prefix(folder)
     if prefix is None:
         git = await git_for_plain_folder(folder, scratch / "git")
-        commit = None
+        commit, is_partial = None, False
     else:
         git = await _read_only(folder, scratch)
         commit = await git.optional("rev-parse", "-q", "--verify", "HEAD")
+        is_partial = bool(await git.optional("config", "--get-regexp", _PARTIAL_CLONE))
     # In the middle of a conflict, the index holds no tree.
-    staged = await git.optional("write-tree")
-    warnings = await _add_files(git, settings)
-    files = await git.text("write-tree")
+    staged = await git.optional("write-tree", "--missing-ok")
+    earlier = [f"{tree}:{prefix}" for tree in {commit, staged} if tree]
+    found = await record_files(git, settings, prefix or "", earlier, scratch)
+    files, warnings = found.tree, found.warnings
     if prefix:
-        files = await git.optional("rev-parse", f"{files}:{prefix}") or await git.text("mktree")
         warnings.append(f"the workspace {folder} is only part of a repository, so it has none of the history")
     shallow: list[str] = []
     if commit is None or prefix:
@@ -66,7 +69,10 @@ async def _capture(settings: Workspace, folder: Path, scratch: Path) -> Spool:
         state, shallow = await _history(git, commit, settings.history)
         state["staged:."] = staged or files
     state["files:."] = files
-    pack = await _pack(git, state, shallow, scratch, settings.max_repository_mb * MIB)
+    wanted = {value for value in state.values() if not value.startswith("ref: ")} | set(found.trees.values())
+    wanted |= {oid for blobs in found.plain_blobs.values() for oid in blobs.values()}
+    limited = replace(git, largest_file=settings.max_repository_mb * MIB)
+    pack = await _pack(limited, sorted(wanted), shallow, scratch, is_partial=is_partial)
     base = Base(
         folder=str(folder),
         commit=commit,
@@ -74,9 +80,14 @@ async def _capture(settings: Workspace, folder: Path, scratch: Path) -> Spool:
         state=state,
         pack_bytes=pack.stat().st_size,
         shallow=shallow,
-        warnings=warnings + await _missing_content(git),
+        warnings=warnings,
         at_own_path=True,
-        landmarks=await _landmarks(git, files),
+        landmarks=found.landmarks,
+        ignore_rules=await outer_ignore_rules(git, prefix or ""),
+        is_partial=is_partial,
+        plain_blobs=found.plain_blobs,
+        submodules=found.submodules,
+        trees=found.trees,
     )
     return await anyio.to_thread.run_sync(base.encode, _pieces(pack, pack.with_suffix(".idx")))
 
@@ -88,20 +99,23 @@ def _pieces(*files: Path) -> Iterator[bytes]:
                 yield piece
 
 
-async def _landmarks(git: Git, tree: str) -> list[str]:
-    paths = split_paths(await git("ls-tree", "-r", "-z", "--name-only", tree))
-    return heapq.nsmallest(100, (path for path in paths if "/." not in f"/{path}"), key=lambda path: path.count("/"))
-
-
-async def _pack(git: Git, state: State, shallow: list[str], scratch: Path, limit: int) -> Path:
-    wanted = sorted({value for value in state.values() if not value.startswith("ref: ")})
-    name = await replace(git, largest_file=limit).text(
-        *("-c", "pack.packSizeLimit=0", "-c", "core.fsync=none", "pack-objects", "-q", "--revs"),
-        # Do not search for new deltas: that is slow, and its result varies.
-        *("--delta-base-offset", "--window=0", "--compression=1", str(scratch / "base")),
-        stdin="".join(f"{line}\n" for line in (*(f"--shallow {oid}" for oid in shallow), *wanted)).encode(),
-    )
+async def _pack(git: Git, wanted: list[str], shallow: list[str], scratch: Path, *, is_partial: bool) -> Path:
+    packing = git.with_settings("pack.packSizeLimit=0", "core.fsync=none")
+    # Do not search for new deltas: that is slow, and its result varies.
+    command = ("pack-objects", "-q", "--delta-base-offset", "--window=0", "--compression=1", str(scratch / "base"))
+    if is_partial:
+        # Only rev-list can pass over a missing tree.
+        (scratch / "shallow").write_bytes(_lines(shallow))
+        walk = ("rev-list", "--objects", "--no-object-names", "--missing=allow-any", "--stdin")
+        objects = await git.with_env(GIT_SHALLOW_FILE=scratch / "shallow").spooled(*walk, stdin=_lines(wanted))
+        name = await packing.text(*command, stdin=objects)
+    else:
+        name = await packing.text(*command, "--revs", stdin=_lines([*(f"--shallow {oid}" for oid in shallow), *wanted]))
     return scratch / f"base-{name}.pack"
+
+
+def _lines(lines: list[str]) -> bytes:
+    return "".join(f"{line}\n" for line in lines).encode()
 
 
 async def _read_only(folder: Path, scratch: Path) -> Git:
@@ -111,50 +125,7 @@ async def _read_only(folder: Path, scratch: Path) -> Git:
         shutil.copy2(folder / index, scratch / "index")
     (scratch / "objects/info").mkdir(parents=True)
     (scratch / "objects/info/alternates").write_bytes(bytes((folder / objects).resolve()) + b"\n")
-    return Git(folder).with_env(GIT_INDEX_FILE=scratch / "index", GIT_OBJECT_DIRECTORY=scratch / "objects")
-
-
-async def _add_files(git: Git, settings: Workspace) -> list[str]:
-    listed = split_paths(await git("ls-files", "-z", "-t", "--others", "--modified", "--exclude-standard"))
-    changed = [entry[2:] for entry in listed]
-    secrets = await secrets_among(git.folder, [entry[2:] for entry in listed if entry[0] == "?"])
-    warnings = []
-    if secrets:
-        warnings.append(
-            f"untracked files that look like secrets are not in the workspace: {some(sorted(secrets))}; "
-            "`git add` one that the run should have"
-        )
-    # Run stores are left out, since they hold other runs' prompts and files. A store has a `-locks` folder beside it.
-    stores = [path for path in changed if (git.folder / f"{path}-locks").is_dir()]
-    private = {path for path in changed for store in stores if path == store or path.startswith(f"{store}-")}
-    private |= secrets
-    changed = [path for path in changed if path not in private]
-    if not changed:
-        return warnings
-    # Check the size first, since git could spend minutes adding the files.
-    if await anyio.to_thread.run_sync(_total_size, git.folder, changed) > settings.disk_mb * MIB:
-        raise WorkflowError(
-            ErrorCode.SIZE_LIMIT,
-            f"the files of {git.folder} do not fit in the workspace's disk_mb ({settings.disk_mb}): "
-            "have git ignore large files, or raise that limit",
-        )
-    nested = [path for path in changed if path.endswith("/")]
-    pathspecs = [".", *(f":(exclude,literal){path}" for path in (*nested, *private))]
-    await git(
-        *("-c", "core.safecrlf=false", "add", "-A", "--pathspec-from-file=-", "--pathspec-file-nul"),
-        stdin=join_paths(pathspecs),
-    )
-    if nested:
-        warnings.append(f"repositories inside the folder are not in the workspace: {some(nested)}")
-    return warnings
-
-
-def _total_size(folder: Path, paths: list[str]) -> int:
-    total = 0
-    for path in paths:
-        with suppress(OSError):
-            total += (folder / path).lstat().st_size
-    return total
+    return Git(folder).offline().with_index(scratch / "index").with_env(GIT_OBJECT_DIRECTORY=scratch / "objects")
 
 
 async def _history(git: Git, commit: str, depth: int) -> tuple[State, list[str]]:
@@ -178,13 +149,3 @@ async def _history(git: Git, commit: str, depth: int) -> tuple[State, list[str]]
     branch = await git.optional("symbolic-ref", "-q", "HEAD")
     state["head:."] = f"ref: {branch}" if branch in state else commit
     return state, sorted(cut)
-
-
-async def _missing_content(git: Git) -> list[str]:
-    entries = split_paths(await git("ls-files", "-z", "--stage"))
-    warnings = []
-    if submodules := [entry.partition("\t")[2] for entry in entries if entry.startswith("160000")]:
-        warnings.append(f"submodules are empty folders in the workspace, and cannot be changed: {some(submodules)}")
-    if large := split_paths(await git("ls-files", "-z", "--", ":(attr:filter=lfs)")):
-        warnings.append(f"files in Git LFS are only pointers in the workspace, without their content: {some(large)}")
-    return warnings

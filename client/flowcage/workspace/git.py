@@ -1,14 +1,18 @@
 """Running git on the host: in the user's repository or a temporary one, never in a tree that a child could write."""
 
 import asyncio
+import io
 import os
+import re
 import signal
-from collections.abc import Mapping
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from subprocess import PIPE
-from typing import Self
+from typing import IO, Self
 
 import anyio
 
@@ -16,6 +20,7 @@ from flowcage.project.git import GitFailed
 from flowcage.seam.cleanup import uninterrupted
 from flowcage.seam.errors import unavailable
 from flowcage.seam.limits import MIB
+from flowcage.seam.spool import Spool, scratch_folder
 from flowcage.seam.text import one_line
 
 _SETTINGS = (
@@ -42,6 +47,19 @@ class Git:
     folder: Path
     env: Mapping[str, str] = field(default_factory=dict)
     largest_file: int | None = None
+    settings: tuple[str, ...] = ()
+
+    def with_settings(self, *settings: str) -> Self:
+        return replace(self, settings=(*self.settings, *settings))
+
+    def offline(self) -> Self:
+        """Never fetch what a partial clone lacks. An older git obeys only the second variable."""
+        return self.with_env(GIT_NO_LAZY_FETCH="1", GIT_ALLOW_PROTOCOL="none")
+
+    def with_index(self, index: Path) -> Self:
+        """Use a temporary index, on which the user's sparse checkout has no effect."""
+        off = ("core.sparseCheckout=false", "index.sparse=false", "core.ignoreStat=false")
+        return self.with_env(GIT_INDEX_FILE=index).with_settings(*off)
 
     def with_env(self, **env: str | Path) -> Self:
         return replace(self, env={**self.env, **{name: str(value) for name, value in env.items()}})
@@ -62,8 +80,15 @@ class Git:
         """Return a `Git` for the top of the checkout that holds `folder`."""
         return cls(Path(await cls(folder).text("rev-parse", "--show-toplevel")))
 
-    async def text(self, *arguments: str, stdin: bytes = b"") -> str:
+    async def text(self, *arguments: str, stdin: bytes | Spool = b"") -> str:
         return os.fsdecode(await self(*arguments, stdin=stdin)).removesuffix("\n")
+
+    async def spooled(self, *arguments: str, stdin: bytes = b"") -> Spool:
+        """For output that may be too large for memory."""
+        with tempfile.TemporaryFile(dir=scratch_folder()) as file:
+            await self(*arguments, stdin=stdin, into=file)
+            file.seek(0)
+            return await anyio.to_thread.run_sync(Spool, iter(lambda: file.read(MIB), b""))
 
     async def optional(self, *arguments: str) -> str | None:
         """Like `text`, but return `None` if git fails."""
@@ -71,10 +96,17 @@ class Git:
             return await self.text(*arguments)
         return None
 
-    async def __call__(self, *arguments: str, stdin: bytes | memoryview = b"", limit: int = 256 * MIB) -> bytes:
+    async def __call__(
+        self,
+        *arguments: str,
+        stdin: bytes | memoryview | Spool = b"",
+        limit: int | None = None,
+        into: IO[bytes] | None = None,
+    ) -> bytes:
+        """Return git's output, or write it `into` a file. In memory its default `limit` is 256 MiB."""
         # Other GIT_ variables are dropped: inside a git hook, they would point every command at the wrong tree.
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("GIT_") or k.startswith(_KEPT_VARIABLES)}
-        command = ["git", *(word for setting in _SETTINGS for word in ("-c", setting)), *arguments]
+        command = ["git", *(word for setting in (*_SETTINGS, *self.settings) for word in ("-c", setting)), *arguments]
         if self.largest_file is not None:
             command = ["/bin/sh", "-c", f'ulimit -c 0; ulimit -f {self.largest_file // 512}; exec "$@"', "sh", *command]
         try:
@@ -87,7 +119,8 @@ class Git:
             )
         except OSError as error:
             raise unavailable(f"a workspace needs git on this machine ({error.filename}: {error.strerror})") from None
-        output, stderr = bytearray(), bytearray()
+        output, stderr = io.BytesIO(), bytearray()
+        sink, size, most = into or output, 0, limit or (sys.maxsize if into else 256 * MIB)
 
         async def feed() -> None:
             assert process.stdin is not None
@@ -107,12 +140,13 @@ class Git:
             assert process.stdout is not None
             with anyio.move_on_after(_SECONDS):
                 async for piece in process.stdout:
-                    output += piece
-                    if len(output) > limit:
-                        raise TooMuchOutput(f"git {verb} gave more than {limit // MIB} MiB")
+                    size += len(piece)
+                    if size > most:
+                        raise TooMuchOutput(f"git {verb} gave more than {most // MIB} MiB")
+                    sink.write(piece)
                 await asyncio.wait(helpers)
                 if await process.wait() == 0:
-                    return bytes(output)
+                    return output.getvalue()
             if process.returncode == -signal.SIGXFSZ:
                 raise TooMuchOutput("git wrote too large a file")
             said = stderr.decode(errors="replace").strip().replace("\n", "; ")
@@ -130,8 +164,15 @@ def split_paths(listing: bytes) -> list[str]:
     return [os.fsdecode(path) for path in listing.split(b"\0") if path]
 
 
-def join_paths(paths: list[str]) -> bytes:
-    return b"".join(os.fsencode(path) + b"\0" for path in paths)
+def each_path(listing: bytes) -> Iterator[str]:
+    """Like `split_paths`, for a listing of a whole repository."""
+    return (os.fsdecode(found[0]) for found in re.finditer(rb"[^\0]+", listing))
+
+
+def join_paths(paths: Iterable[str]) -> bytes:
+    joined = io.BytesIO()
+    joined.writelines(os.fsencode(path) + b"\0" for path in paths)
+    return joined.getvalue()
 
 
 def some(names: list[str] | tuple[str, ...], most: int = 5) -> str:

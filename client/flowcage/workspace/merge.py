@@ -12,10 +12,12 @@ from contextlib import suppress
 from math import inf
 from typing import NamedTuple, TypeVar
 
+from flowcage.seam.limits import MIB
 from flowcage.workspace.git import Git
 from flowcage.workspace.trees import REGULAR, Entry
 
 T = TypeVar("T")
+_LARGEST_TO_SEPARATE = MIB
 _HUNK_HEADER = re.compile(rb"^@@ -(\d+)(?:,(\d+))? \+(\d+)(?:,(\d+))? @@", re.MULTILINE)
 
 
@@ -61,6 +63,16 @@ async def merge_file(git: Git, base: Entry | None, ours: Entry | None, theirs: E
                 raise Conflict
     merged = _merge(old, mine, by_us, by_them)
     return Entry(mode, await git.text("hash-object", "-w", "--stdin", stdin=merged), len(merged))
+
+
+async def without_change(git: Git, old: Entry | None, changed: Entry | None, last: Entry | None) -> Entry | None:
+    """Return `last` without the change from `old` to `changed` that it builds on, or whole if they are intertwined."""
+    if changed == last:
+        return old
+    if all(side and 0 <= side.size <= _LARGEST_TO_SEPARATE for side in (old, changed, last)):
+        with suppress(Conflict):
+            return await merge_file(git, changed, old, last)
+    return last
 
 
 def _changed_side(base: T, ours: T, theirs: T) -> T:

@@ -1,12 +1,11 @@
 """A git tree as a table of its files."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import anyio
 
-from flowcage.seam.limits import MIB
-from flowcage.workspace.git import Git, join_paths, split_paths
+from flowcage.workspace.git import Git, each_path, join_paths
 
 LINK = "120000"
 SUBMODULE = "160000"
@@ -17,25 +16,59 @@ _FOLDER = "040000"
 class Entry(NamedTuple):
     mode: str
     oid: str
-    size: int
+    size: int = 0
+    """Set by `with_sizes`. It is negative if the object is missing or is no blob, which git does not verify."""
 
 
 Listing = dict[str, Entry]
 
 
-async def list_tree(git: Git, tree: str, *, limit: int = 256 * MIB) -> Listing:
-    """List a tree's files. git prints folders too, so that a forged tree of empty folders also reaches `limit`."""
-    return await anyio.to_thread.run_sync(_parse, await git("ls-tree", "-r", "-t", "-l", "-z", tree, limit=limit))
+async def read_tree(git: Git, tree: str, *, limit: int | None = None) -> bytes:
+    """Return what `entries_of` reads. It has folders too, so that a forged tree of empty ones also reaches `limit`."""
+    return await git("ls-tree", "-r", "-t", "-z", "--full-tree", tree, limit=limit)
 
 
-def _parse(listing: bytes) -> Listing:
-    entries = {}
-    for line in split_paths(listing):
+def entries_of(tree: bytes) -> Iterator[tuple[str, Entry]]:
+    for line in each_path(tree):
         facts, _, path = line.partition("\t")
-        mode, _, oid, size = facts.split()
+        mode, _, oid = facts.split()
         if mode != _FOLDER:
-            entries[path] = Entry(mode, oid, int(size) if size.isdigit() else 0)
-    return entries
+            yield path, Entry(mode, oid)
+
+
+async def list_tree(git: Git, tree: str, *, only: Collection[str] | None = None, limit: int | None = None) -> Listing:
+    if only is not None and not only:
+        return {}
+    entries = entries_of(await read_tree(git, tree, limit=limit))
+    return await anyio.to_thread.run_sync(lambda: {p: entry for p, entry in entries if only is None or p in only})
+
+
+async def changed_entries(git: Git, old: str, new: str) -> tuple[Listing, Listing]:
+    """Return the entries that differ, as each tree has them. git holds them all, so first limit an untrusted tree."""
+    fields = each_path(await git("diff-tree", "-r", "-z", "--no-renames", "--ignore-submodules=none", old, new))
+    before, after = {}, {}
+    for facts, path in zip(fields, fields, strict=False):
+        old_mode, new_mode, old_oid, new_oid, status = facts.removeprefix(":").split()
+        if status != "A":
+            before[path] = Entry(old_mode, old_oid)
+        if status != "D":
+            after[path] = Entry(new_mode, new_oid)
+    return before, after
+
+
+async def with_sizes(git: Git, listing: Listing) -> Listing:
+    oids = {entry.oid for entry in listing.values() if entry.mode != SUBMODULE}
+    if not oids:
+        return listing
+    facts = await git.text("cat-file", "--batch-check", stdin="".join(f"{oid}\n" for oid in oids).encode())
+    sizes = {oid: int(size[0]) if kind == "blob" else -1 for oid, kind, *size in map(str.split, facts.splitlines())}
+    return {path: entry._replace(size=sizes.get(entry.oid, 0)) for path, entry in listing.items()}
+
+
+def folders_of(path: str) -> Iterator[str]:
+    """Yield the folders that lead to `path`, the deepest first."""
+    while path := path.rpartition("/")[0]:
+        yield path
 
 
 def differing(one: Listing, other: Listing) -> list[str]:
@@ -56,7 +89,7 @@ async def write_tree(git: Git, start: str, paths: Sequence[str], listing: Listin
     removed = [f"0 {'0' * len(start)}\t{prefix}{path}" for path in paths if path not in listing]
     added = [f"{listing[path].mode} {listing[path].oid}\t{prefix}{path}" for path in paths if path in listing]
     await git("update-index", "-z", "--index-info", stdin=join_paths(removed + added))
-    return await git.text("write-tree")
+    return await git.text("write-tree", "--missing-ok")
 
 
 async def patch_between(git: Git, old: str, new: str, *, limit: int) -> bytes:
