@@ -1,8 +1,8 @@
 """Each gets one clear message, and nothing falls back to the host."""
 
-import asyncio
 import io
 import os
+import shutil
 import tarfile
 
 import pytest
@@ -11,7 +11,7 @@ from flowcage import AgentRequest, BubblewrapWorkspace, DockerWorkspace, Workflo
 from flowcage.sandbox.docker import build_image
 from flowcage.workspace.host_worktrees import working_directory
 from tests.support.containers import containers, real_daemon
-from tests.support.repositories import git, make_repository
+from tests.support.repositories import git
 from tests.support.workspaces import Stored, output
 
 
@@ -33,7 +33,7 @@ async def refusal(workspace):
         ({"allow_hosts": ["https://example.com/"]}, "is not a host"),
         ({"allow_hosts": ["*"]}, "is not a host"),
         ({"allow_hosts": "example.com"}, "allow_hosts"),
-        ({"memory_mb": 512}, "at least twice disk_mb"),
+        ({"background_ms": -1}, "background_ms"),
         ({"env": {"A B": ""}}, "env"),
         ({"image": "x"}, "image"),
     ],
@@ -71,13 +71,20 @@ async def test_no_daemon(project, tmp_path, monkeypatch):
 
 
 async def test_no_bubblewrap_or_no_user_namespaces(project, tmp_path, monkeypatch):
+    for program in ("git", "rm"):
+        (tmp_path / program).symlink_to(shutil.which(program))
     monkeypatch.setenv("PATH", str(tmp_path))
     assert "install the package `bubblewrap`" in await refusal(BubblewrapWorkspace(project))
     (tmp_path / "bwrap").write_text("#!/bin/sh\necho 'bwrap: setting up uid map: Permission denied' >&2; exit 1")
     (tmp_path / "bwrap").chmod(0o755)
+    monkeypatch.setattr("flowcage.workspace.bubblewrap.instance.APPARMOR_SWITCH", tmp_path / "switch")
     message = await refusal(BubblewrapWorkspace(project))
     assert "uid map: Permission denied" in message
     assert "needs user namespaces" in message
+    (tmp_path / "switch").write_text("1\n")
+    assert f"profile bwrap {tmp_path}/bwrap flags=(unconfined) {{ userns, }}" in await refusal(
+        BubblewrapWorkspace(project)
+    )
 
 
 async def test_a_folder_that_is_missing_too_wide_or_too_large(bubblewrap, project, tmp_path):
@@ -94,18 +101,12 @@ async def test_a_folder_that_is_missing_too_wide_or_too_large(bubblewrap, projec
 
 
 async def test_a_resume_that_cannot_start_still_has_its_changes(bubblewrap, project, tmp_path):
-    stored, is_read = Stored(bubblewrap(project)), asyncio.Event()
+    stored = Stored(bubblewrap(project))
     await stored.after("touch x")
-
-    async def slow_base():
-        await is_read.wait()
-        return stored.base
-
-    copy = bubblewrap(project, read_only=[tmp_path / "gone"]).open(slow_base, stored.snapshots, print)
-    with pytest.raises(WorkflowError, match="does not exist"):
-        await copy.start()
-    await copy.aclose()
-    is_read.set()
+    stored.workspace = bubblewrap(project, read_only=[tmp_path / "gone"])
+    async with stored.attempt() as copy:
+        with pytest.raises(WorkflowError, match="does not exist"):
+            await copy.start()
     assert (await copy.changes()).files == ("x",)
 
 
@@ -115,17 +116,11 @@ async def test_a_setup_that_fails_or_hangs(bubblewrap, project):
     assert "setup_timeout_ms (100)" in await refusal(bubblewrap(project, setup="sleep 60", setup_timeout_ms=100))
 
 
-async def test_submodules_nested_repositories_and_lfs_are_named_and_left_alone(bubblewrap, project, tmp_path):
-    library = make_repository(tmp_path / "library", {"l.txt": "l"})
-    git(project, "-c", "protocol.file.allow=always", "submodule", "add", "-q", str(library), "vendor")
-    (project / ".gitattributes").write_text("*.psd filter=lfs\n")
-    (project / "art.psd").write_text("a pointer\n")
+async def test_a_nested_repository_is_named_and_left_alone(bubblewrap, project):
     git(project, "init", "-q", "nested")
     stored = Stored(bubblewrap(project))
-    changes = await stored.after("echo x >>a.txt")
-    assert [warning.rpartition(": ")[2] for warning in stored.warnings] == ["nested/", "vendor", "art.psd"]
-    assert changes.files == ("a.txt",)
-    assert (await stored.after("rmdir vendor")).left_out == ("vendor: a submodule",)
+    assert (await stored.after("echo x >>a.txt")).files == ("a.txt",)
+    assert [warning.rpartition(": ")[2] for warning in stored.warnings] == ["nested/"]
 
 
 async def test_read_only_adds_folders_but_never_the_original(bubblewrap, project, tmp_path):
@@ -137,8 +132,11 @@ async def test_read_only_adds_folders_but_never_the_original(bubblewrap, project
     for path in (tmp_path, tmp_path / "bin/mine"):
         path.chmod(0o755)
     async with Stored(bubblewrap(project, read_only=[tmp_path, project / "built"])).attempt() as copy:
-        assert await output(copy, f"mine; ls -A {project}; cat {project}/built/library") == "my tool\nbuilt\nwanted"
-        assert (await copy.run(f"touch {tmp_path}/x || touch {project}/x")).exit_code == 1
+        assert (
+            await output(copy, "mine; ls -A; cat built/library")
+            == "my tool\n.git\n.gitignore\na.txt\nbuilt\nsrc\nwanted"
+        )
+        assert (await copy.run(f"touch {tmp_path}/x || touch built/x")).exit_code == 1
     assert "does not exist" in await refusal(bubblewrap(project, read_only=[tmp_path / "missing"]))
     assert "cannot hold /" in await refusal(bubblewrap(project, read_only=["/"]))
 

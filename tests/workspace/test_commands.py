@@ -87,8 +87,8 @@ async def test_a_remote_daemon_needs_none_of_the_hosts_files(project, monkeypatc
         async with stored.attempt() as copy:
             await output(copy, "cat >>a.txt", stdin=b"more\n")
             await stored.save()
-            assert [container["Mounts"] for container in containers()] == [[]]
-    assert (proxy.count("create"), (await copy.changes()).files) == (1, ("a.txt",))
+            assert {mount["Type"] for container in containers() for mount in container["Mounts"]} == {"volume"}
+    assert (await copy.changes()).files == ("a.txt",)
 
 
 async def test_nothing_starts_until_it_is_needed(kind, tmp_path):

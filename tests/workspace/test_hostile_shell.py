@@ -31,10 +31,16 @@ async def test_it_sees_no_file_variable_or_listener_of_the_host(kind, project, t
     with socket.create_server(("127.0.0.1", 0)) as listener:
         workspace = kind(project)
         async with Stored(workspace).attempt() as copy:
-            search = f"env; cat /proc/*/environ {tmp_path}/canary {project}/.env; grep -r CANARY /workspace /journal"
-            seen = await copy.run(f"{search} /run")
-            assert "HOME=" in seen.stdout
-            assert "CANARY" not in seen.stdout
+            search = f"env; cat /proc/*/environ {tmp_path}/canary {project}/.env; grep -r CANARY . ~ /tmp /flowcage"
+            async with copy.worktree("key") as worktree:
+                for view in (copy, worktree):
+                    seen = await view.run(f"{search} /run")
+                    assert "HOME=" in seen.stdout
+                    assert "CANARY" not in seen.stdout
+                    places = "/ /usr /etc /dev /var/tmp /run /opt /home /flowcage /flowcage/checkout/* /tmp"
+                    try_each = f"for p in {places}; do touch $p/x 2>/dev/null && echo $p; done"
+                    assert await output(view, try_each) == "/tmp"
+                    assert await output(view, "touch x; whoami") == "flowcage"
             connect = await copy.run(f"echo >/dev/tcp/127.0.0.1/{listener.getsockname()[1]}")
             assert "refused" in connect.stderr
             # A pod always has an interface. test_kubernetes.py shows that it leads nowhere.
@@ -43,8 +49,6 @@ async def test_it_sees_no_file_variable_or_listener_of_the_host(kind, project, t
             assert await output(copy, "id -u") != "0"
             status = await output(copy, "cat /proc/self/status")
             assert "CapEff:\t0000000000000000" in status
-            places = f"/ /usr /etc /dev /var/tmp /run /opt {project} /tmp"
-            assert await output(copy, f"for p in {places}; do touch $p/x 2>/dev/null && echo $p; done") == "/tmp"
             if under_gvisor(workspace):
                 assert await output(copy, "uname -r") != os.uname().release
             else:
@@ -81,9 +85,10 @@ async def test_a_memory_hog_dies_alone_or_under_gvisor_ends_the_workspace(kind, 
         assert await sibling == "alive"
 
 
-async def test_a_flood_of_empty_files_ends_the_workspace_and_names_the_limit(bubblewrap, project):
-    flood = "i=0; while ((++i < 140000)); do : >/tmp/$i; done; sleep 30"
-    with pytest.raises(WorkflowError, match="its files alone used up memory_mb"):
+@pytest.mark.parametrize(("place", "limit"), [("/dev/shm", "used up memory_mb"), ("/tmp", "raise its disk_mb")])
+async def test_a_flood_of_empty_files_ends_the_workspace_and_names_the_limit(bubblewrap, project, place, limit):
+    flood = f"i=0; while ((++i < 140000)); do : >{place}/$i; done; sleep 30"
+    with pytest.raises(WorkflowError, match=limit):
         await Stored(bubblewrap(project, **{**SMALL, "memory_mb": 128})).after(flood)
 
 
@@ -108,19 +113,37 @@ print(count)"
     assert any("used up `processes`" in warning for warning in stored.warnings)
 
 
-async def test_a_disk_flood_meets_its_limit_and_loses_nothing(kind, project):
+@pytest.mark.parametrize("place", [".", "~", "/tmp", "/flowcage/journal", "a worktree"])
+async def test_a_disk_flood_is_the_runs_error_and_loses_nothing(kind, project, place):
     stored = Stored(kind(project, **SMALL))
     async with stored.attempt() as copy:
         await output(copy, "echo work >>a.txt")
-        for place in ("/tmp", "/dev/shm", "."):
-            assert "No space left" in (await copy.run(f"head -c 100M /dev/urandom >{place}/flood")).stderr
-        with pytest.raises(OSError, match="No space left"):
-            await copy.write("a.txt", b"x" * 100_000)
+        assert "No space left" in (await copy.run("head -c 100M /dev/zero >/dev/shm/x; rm /dev/shm/x")).stderr
+        view = await copy.enter_worktree("key") if place == "a worktree" else copy
+        with pytest.raises(WorkflowError, match=r"disk is full; raise its disk_mb \(32\)"):
+            await view.run(f"head -c 100M /dev/zero >{place if view is copy else '.'}/flood; sleep 30")
+        with pytest.raises(WorkflowError, match="disk is full"):
+            await copy.write("a.txt", b"late")
+        await copy.finish()
         await stored.save()
     changes = await copy.changes()
-    assert changes.files == ("a.txt",)
-    assert b"+work\n" in changes.patch
-    assert changes.left_out == ("flood: over max_changes_mb (2)",)
+    assert (changes.files, b"+work\n" in changes.patch) == (("a.txt",), True)
+    assert changes.left_out == (("flood: over max_changes_mb (2)",) if place == "." else ())
+
+
+async def test_a_flood_cannot_allocate_the_hosts_disk_at_once(bubblewrap, project):
+    async with Stored(bubblewrap(project)).attempt() as copy:
+        assert "not supported" in (await copy.run("fallocate -l 100M /tmp/flood")).stderr
+
+
+async def test_a_link_at_a_mount_point_is_not_followed_to_the_host(bubblewrap, project, tmp_path):
+    (tmp_path / "target").mkdir()
+    tmp_path.joinpath("target").chmod(0o777)
+    async with Stored(bubblewrap(project)).attempt() as copy:
+        await output(copy, f"cd /; mv {tmp_path} /tmp/aside; ln -s /oldroot{tmp_path}/target {tmp_path}")
+        with pytest.raises(WorkflowError, match="link on the way|cannot record"):
+            await copy.enter_worktree("key")
+    assert not list(tmp_path.joinpath("target").iterdir())
 
 
 def quota_from_outside():
@@ -200,9 +223,11 @@ async def test_its_hooks_and_git_settings_never_run_on_the_host(kind, project, t
 
 HOST = """
 import asyncio, json, sys, flowcage
+from flowcage.seam.workspace import RunLink
 async def main():
     workspace = getattr(flowcage, sys.argv[1])(**json.loads(sys.argv[2]))
-    copy = workspace.open(workspace.capture, [], print)
+    async def note(address): print(address["name"])
+    copy = workspace.open(workspace.capture, [], print, RunLink(note_disk=note))
     # It tries to hold open the stream whose end tells the workspace that its host is gone.
     await copy.run(f"(exec 3>/proc/1/fd/0) 2>/dev/null && exec 3>/proc/1/fd/0; sleep {sys.argv[3]} &")
     print("running", flush=True)
@@ -230,6 +255,7 @@ async def test_a_killed_host_leaves_nothing(kind, project):
         workspace = kind(project, allow_hosts=["example.invalid"])
     with start_host(HOST, type(workspace).__name__, workspace.model_dump_json(), seconds) as host:
         try:
+            disk = host.stdout.readline().strip()
             assert host.stdout.readline() == "running\n", host.stderr.read()
             while not sleeping(seconds, workspace, host.pid):
                 await anyio.sleep(0.05)
@@ -238,6 +264,9 @@ async def test_a_killed_host_leaves_nothing(kind, project):
     with anyio.fail_after(60):
         while sleeping(seconds, workspace, host.pid) or await left_by(workspace, host.pid):
             await anyio.sleep(0.2)
+    # Its files stay until the next engine sweeps them. Another test's engine may be first.
+    await workspace.prune()
+    assert disk not in [address["name"] for address in await workspace.disks()]
 
 
 async def test_closing_leaves_nothing_even_in_the_middle_of_a_start(kind, project):

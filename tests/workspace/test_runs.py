@@ -38,8 +38,8 @@ async def test_a_model_works_with_our_tools_and_under_claude_codes_names(kind, p
         (Call("edit_file", {"path": "src/new/c.py", "old_text": "1", "new_text": "2"}), "occurs 2 times"),
         (Call("Edit", {"file_path": "src/new/c.py", "old_string": "1", "new_string": "2", "replace_all": True}),
          "edited"),
-        (Call("Read", {"file_path": "/workspace/repo/src/new/c.py", "offset": 2, "limit": 1}), "2\tx = 2"),
-        (Call("read_file", {"path": str(project / "a.txt")}), "No such file"),
+        (Call("Read", {"file_path": f"{project}/src/new/c.py", "offset": 2, "limit": 1}), "2\tx = 2"),
+        (Call("read_file", {"path": str(project.parent / "outside.txt")}), "No such file"),
         (Call("Bash", {"command": "rm src/b.txt; echo out; echo err >&2; exit 4", "description": "Try"}),
          "out\n[stderr]\nerr\n[exit code 4]"),
         (Call("Glob", {"pattern": "**/*.py"}), "src/new/c.py"),
@@ -49,6 +49,7 @@ async def test_a_model_works_with_our_tools_and_under_claude_codes_names(kind, p
         (Call("search_files", {"pattern": "'; touch x; '"}), "[no matches]"),
         (Call("shell", {"command": "sleep 60", "timeout_ms": 50}), "killed after its timeout"),
     ]  # fmt: skip
+    (project.parent / "outside.txt").write_text("the host's")
     provider, server = scripted(calling(*(call for call, _ in steps)))
     result = await run(
         "return [await agent('Work.'), (await sh('cat c.py', {cwd: 'src/new'})).stdout]", provider, kind(project)
@@ -126,7 +127,7 @@ async def test_a_command_child_runs_inside_with_none_of_the_hosts_variables(kind
     ]"""
     provider = CommandProvider(["sh", "-c", agent], cwd=project / "src")
     result = await run(script, provider, kind(project, command_timeout_ms=3000))
-    assert result.value == ["first /workspace/repo/src", None, None, None, None]
+    assert result.value == [f"first {project}/src", None, None, None, None]
     assert [failure.kind for failure in result.failures] == ["invalid_output", "invalid_output", "error", "timeout"]
     assert result.failures[2].reason.endswith("status 7: oh no")
     assert (result.usage.output_tokens, result.changes.files) == (20, ("src/made",))

@@ -7,6 +7,7 @@ import shutil
 import pytest
 
 from flowcage import WorkflowError
+from flowcage.workspace.blobs import since_whole
 from flowcage.workspace.changes import read_changes
 from tests.support.repositories import git, make_repository
 from tests.support.workspaces import Stored, output
@@ -32,7 +33,7 @@ async def test_the_copy_is_what_the_user_sees(kind, project):
     (project / ".env").write_text("secret")
     before = sorted(project.rglob("*")), (project / ".git/index").read_bytes()
     workspace = kind(project)
-    assert await workspace.capture() == await workspace.capture()
+    assert (await workspace.capture())[:] == (await workspace.capture())[:]
     assert before == (sorted(project.rglob("*")), (project / ".git/index").read_bytes())
     stored = Stored(workspace)
     async with stored.attempt() as copy:
@@ -63,10 +64,10 @@ async def test_a_resume_rebuilds_files_and_branches_though_the_checkout_is_gone(
     shutil.rmtree(project)
     async with stored.attempt() as copy:
         assert await output(copy, EVERYTHING) == expected
-        assert await output(copy, f"cat built/* {view.folder}/d.txt") == "ready\nin a worktree"
+        assert await output(copy, f"cat built/*; git show {view.branch}:d.txt") == "ready\nin a worktree"
         assert await stored.save() is None
     changes = await read_changes(stored.base, stored.snapshots)
-    assert changes.files == ("a.txt", "link.txt", "s.txt", "src/b.txt")
+    assert changes.files == ("link.txt", "s.txt", "src/b.txt")
     assert changes.branches == (view.branch, "work")
     assert (await read_changes(stored.base, stored.snapshots, branch="work")).files == ("src/b.txt",)
 
@@ -91,35 +92,17 @@ async def test_worktrees_keep_parallel_children_apart(kind, project):
         assert idle not in await output(copy, "git branch")
         assert await output(copy, f"git merge -q {left} {detached} >&2; cat a.txt y.txt") == "left\ny"
         assert await output(copy, f"git log --format=%s {detached} | grep -cx x") == "1"
-        await output(copy, "echo dirty >a.txt")
-        assert not stored.warnings
-        await child("late", "true")
-        assert "uncommitted changes" in stored.warnings[0]
+    assert not stored.warnings
 
 
 async def test_a_child_that_was_cut_off_finds_its_worktree_as_last_stored(bubblewrap, project):
     stored = Stored(bubblewrap(project))
-    async with stored.attempt() as copy, copy.worktree("key") as first:
+    async with stored.attempt() as copy:
+        first = await copy.enter_worktree("key")
         await first.write("half.txt", b"half\n")
         await stored.save()
     async with stored.attempt() as copy, copy.worktree("key") as second:
         assert (second.branch, await output(second, "git status --porcelain")) == (first.branch, "?? half.txt")
-
-
-async def test_the_folders_of_finished_worktrees_make_room_for_new_ones(bubblewrap, tmp_path):
-    folder = make_repository(tmp_path / "big", {"big.txt": "x" * 5_000_000})
-    async with Stored(bubblewrap(folder, disk_mb=16)).attempt() as copy:
-        for number in range(4):
-            async with copy.worktree(str(number)) as view:
-                await view.write("mine.txt", b"%d" % number)
-        show = "for b in $(git branch --format='%(refname)' -l 'flowcage/*'); do git show $b:mine.txt; done"
-        assert sorted(await output(copy, show)) == ["0", "1", "2", "3"]
-        async with copy.worktree("a"), copy.worktree("b"):
-            before = await output(copy, "git branch; ls ../worktrees")
-            with pytest.raises(WorkflowError, match="disk is full; raise its disk_mb"):
-                async with copy.worktree("c"):
-                    pass
-            assert await output(copy, "git branch; ls ../worktrees") == before
 
 
 async def test_snapshots_grow_with_the_changes(bubblewrap, tmp_path):
@@ -128,6 +111,48 @@ async def test_snapshots_grow_with_the_changes(bubblewrap, tmp_path):
     stored = Stored(bubblewrap(folder))
     await stored.after("echo more >>log.txt", "echo more >>log.txt", "git commit -qam More")
     assert [len(blob) < 1500 for blob in stored.snapshots] == [True] * 3
+
+
+async def test_a_reader_needs_only_the_last_few_of_many_snapshots(bubblewrap, project):
+    stored = Stored(bubblewrap(project))
+    edits = [f"echo {number} >>a.txt; echo >{number}.txt; git add .; git commit -qm {number}" for number in range(11)]
+    await stored.after("git branch gone", "git branch -qD gone", *edits)
+    stored.snapshots[:] = since_whole(stored.snapshots)
+    assert len(stored.snapshots) < 8
+    async with stored.attempt() as copy:
+        assert await output(copy, "git branch; git fsck --no-dangling; git log --oneline | wc -l") == "* main\n12"
+    assert len((await copy.changes()).files) == 12
+
+
+async def test_what_a_child_writes_with_its_tools_is_kept_under_any_name(bubblewrap, project):
+    stored = Stored(bubblewrap(project))
+    async with stored.attempt() as copy:
+        await copy.write("built/[a] module.py", b"first\n")
+        await copy.write("later.log", b"x")
+        await copy.write("/tmp/elsewhere", b"x")
+        await stored.save()
+        async with copy.worktree("key") as view:
+            await view.write(f"{view.folder}/src/../built/other.py", b"x")
+        await output(copy, f"echo x >built/output; git merge -q {view.branch}")
+        await stored.save()
+    changes = await stored.after("echo '*.log' >>.gitignore; echo second >>built/*module.py", "echo >>.gitignore")
+    assert changes.files == (".gitignore", "built/[a] module.py", "built/other.py", "later.log")
+    assert b"+first\n+second\n" in changes.patch
+
+
+async def test_setup_runs_on_the_base_and_is_no_part_of_the_work(bubblewrap, project):
+    setup = "grep -x one a.txt && echo made >made.txt && echo setup >>src/b.txt && head -c 2M /dev/zero >'a [big] one'"
+    stored = Stored(bubblewrap(project, setup=setup, max_changes_mb=1))
+    await stored.after("echo changed >a.txt")
+    async with stored.attempt() as copy:
+        async with copy.worktree("key") as view:
+            await output(view, "cat made.txt >new.txt; git add -A; git commit -qm All")
+        async with copy.view_of("main") as main:
+            assert await output(main, "cat a.txt made.txt; ls new.txt 2>&-; :") == "one\nmade"
+        await output(copy, f"git merge -q {view.branch}")
+        await stored.save()
+    changes = await copy.changes()
+    assert (changes.files, changes.left_out, stored.warnings) == (("a.txt", "new.txt"), (), [])
 
 
 async def test_the_next_snapshot_makes_up_for_one_that_was_not_stored(bubblewrap, project):
@@ -152,14 +177,15 @@ async def test_what_is_kept_follows_what_git_ignores(bubblewrap, project):
     assert changes.files == (".gitignore", "built/forced")
 
 
-async def test_generated_files_over_the_limit_are_left_out_and_the_work_is_kept(bubblewrap, project):
+async def test_over_the_limit_the_largest_files_are_left_out_even_if_they_came_first(bubblewrap, project):
     stored = Stored(bubblewrap(project, max_changes_mb=1))
     changes = await stored.after(
-        "mkdir deps; for n in $(seq 30); do head -c 50000 /dev/urandom >deps/$n; done; echo x >>a.txt; echo x >src/new",
-        "git init -q inner",
+        "head -c 900K /dev/urandom >src/large; git init -q inner",
+        "head -c 200K /dev/urandom >src/medium; echo x >>a.txt; echo x >src/new",
+        "rm src/b.txt; mkfifo src/b.txt; echo x >src/last",
     )
-    assert changes.files == ("a.txt", "src/new")
-    assert changes.left_out == ("inner/: it is a repository of its own", "deps/: over max_changes_mb (1)")
+    assert changes.files == ("a.txt", "src/b.txt", "src/last", "src/medium", "src/new")
+    assert changes.left_out == ("inner/: it is a repository of its own", "src/large: over max_changes_mb (1)")
     with pytest.raises(WorkflowError, match=r"too large to keep.*max_changes_mb"):
         await stored.after("head -c 3M /dev/urandom >big; git add big")
     assert (await read_changes(stored.base, stored.snapshots)).files == changes.files

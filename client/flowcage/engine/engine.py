@@ -4,6 +4,7 @@ import asyncio
 import logging
 import math
 from collections.abc import Callable, Mapping
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from types import MappingProxyType
@@ -170,7 +171,12 @@ class Engine:
 
     async def _sweep(self) -> None:
         log = logging.getLogger("flowcage")
-        for prune in [self._sandbox.prune, *([self.workspace.prune] if self.workspace else [])]:
+        sweeps = [self._sandbox.prune, *([self.workspace.prune] if self.workspace else [])]
+        if self.workspace and self._store is not None:
+            from flowcage.runs.disks import sweep_disks
+
+            sweeps.append(partial(sweep_disks, self._store, self.workspace))
+        for prune in sweeps:
             try:
                 for name in await prune():
                     log.info("removed %s, which a dead engine left behind", name)

@@ -191,7 +191,7 @@ class Starter:
                 clock=self._clock,
                 measures=self._measures,
                 project=project,
-                workspace=scope.workspace,
+                workspace=scope.workspace.for_tenants() if scope.workspace and is_a_tenants else scope.workspace,
                 scope_max_cost=scope.max_cost,
                 is_a_tenants=is_a_tenants,
                 confined_to=tuple(filter(None, folders)) if is_a_tenants else None,

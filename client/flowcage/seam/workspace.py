@@ -8,7 +8,7 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, Self
 
 from pydantic import AfterValidator, ConfigDict, Field, StrictInt, ValidationError
 
@@ -222,6 +222,14 @@ class Workspace(Frozen, ABC):
         Nothing starts until it is used. `base` gives the run's stored base, or captures and stores one. It is called
         at most once, and only if needed.
         """
+
+    def for_tenants(self) -> Self:
+        """The settings for a tenant's run, which sees no more of this machine than the host has asked for."""
+        return self
+
+    async def disks(self) -> list[DiskAddress]:
+        """The disks of this kind that no live process holds: those of waiting runs, and what dead engines left."""
+        return []
 
     async def prune(self) -> list[str]:
         """Remove what dead engines left behind, and return its names."""

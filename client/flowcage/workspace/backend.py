@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from pydantic import field_validator
 
 from flowcage.seam.spool import Spool
-from flowcage.seam.workspace import DiskAddress, RunLink, Warn, Workspace, WorkspaceCopy
+from flowcage.seam.workspace import RunLink, Warn, Workspace, WorkspaceCopy
 from flowcage.workspace.allowlist import Allowlist
 from flowcage.workspace.capture import capture
 from flowcage.workspace.copy import LiveCopy
@@ -23,10 +23,6 @@ class Backend(Workspace):
 
     @abstractmethod
     def disk(self, name: str) -> Disk: ...
-
-    @abstractmethod
-    async def disks(self) -> list[DiskAddress]:
-        """The disks of this kind that no live process holds: those of waiting runs, and what dead engines left."""
 
     async def prune(self) -> list[str]:
         """Only the store knows whether the disk of a stored run is still needed, so those stay."""

@@ -26,8 +26,8 @@ async def require_programs(checkout: View) -> None:
         raise unavailable(f"the workspace has no {some(missing)}: it needs sh, git and coreutils or BusyBox")
 
 
-async def adopt_image_folder(checkout: View, disk: Disk, base: Base) -> bool:
-    """If the image has the project built into its working folder, copy that, and move the checkout there."""
+async def move_into_place(checkout: View, disk: Disk, base: Base) -> bool:
+    """If the image has the project built into its working folder, copy that and move there. Returns whether so."""
 
     async def move_to(folder: str) -> None:
         if folder != checkout.folder:
@@ -35,6 +35,9 @@ async def adopt_image_folder(checkout: View, disk: Disk, base: Base) -> bool:
             await checkout.boot(disk.instance(CHECKOUT, folder))
 
     own_path, image_folder = checkout.folder, str(PurePosixPath(checkout.instance.image_folder or "/"))
+    if not base.at_own_path:
+        # The stored turns of an earlier release's children name this path.
+        await move_to("/workspace/repo")
     if image_folder == "/" or not base.at_own_path:
         return False
     if PurePosixPath(image_folder).is_relative_to(own_path):

@@ -6,8 +6,7 @@ import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 
-import anyio
-
+from flowcage.project.links import refuse_home
 from flowcage.seam.cleanup import uninterrupted
 from flowcage.seam.errors import WorkflowError
 from flowcage.seam.spool import Spool
@@ -91,10 +90,12 @@ class LiveCopy(View, WorkspaceCopy):
         return self._base
 
     async def _start(self, may_build: bool) -> None:
-        base, body = Base.decode(await asyncio.shield(self._base_blob()))
+        loading = self._base_blob()
+        if may_build and not self._snapshots:
+            # There is no disk to go back to, so a new one starts while the folder is being read.
+            await self._start_new_disk()
+        base, body = Base.decode(await asyncio.shield(loading))
         self._recorder = recorder = SnapshotRecorder(self, base, self._snapshots, self._warn)
-        if not base.at_own_path:
-            self.folder = "/workspace/repo"
         token = recorder.stored.get("parked") if self._run.is_continued else None
         is_woken = token is not None and await self._wake(token)
         if not is_woken:
@@ -130,7 +131,7 @@ class LiveCopy(View, WorkspaceCopy):
             return False
         # Until it has answered, a fault must not cost the run its disk.
         self._disk, self._token, own_path = disk, token, self.folder
-        await self.boot(disk.instance(CHECKOUT, self._recorder.stored.get("folder", own_path)))
+        await self.boot(disk.instance(CHECKOUT, self._recorder.stored["folder"]))
         found = str((await self.shells.call("take_token")).stdout).strip()
         self._token = None
         if found != token:
@@ -138,12 +139,11 @@ class LiveCopy(View, WorkspaceCopy):
             await disk.aclose(keep=False)
             self._disk, self.folder = None, own_path
             return False
-        await self._limit.start(disk)
+        await self._limit.start(disk, int(self._recorder.stored["disk_bytes"]))
         return True
 
-    async def _build(self, base: Base, body: Spool) -> None:
-        for warning in base.warnings:
-            self._warn(warning)
+    async def _start_new_disk(self) -> Disk:
+        refuse_home(self.settings.folder)
         require_free_path(self.folder)
         await self._remove_last_disk()
         self._disk = disk = self._disk_named(new_disk_name(self._run.disk_owner))
@@ -152,7 +152,13 @@ class LiveCopy(View, WorkspaceCopy):
             self._run.tell(shown)
         await self.boot(disk.instance(CHECKOUT, self.folder))
         await building.require_programs(self)
-        is_built_in = await building.adopt_image_folder(self, disk, base)
+        return disk
+
+    async def _build(self, base: Base, body: Spool) -> None:
+        for warning in base.warnings:
+            self._warn(warning)
+        disk = self._disk or await self._start_new_disk()
+        is_built_in = await building.move_into_place(self, disk, base)
         await self._limit.start(disk)
         async with self._limit.watching():
             await building.check_out_base(self, disk, base, body, is_built_in=is_built_in)
@@ -269,7 +275,7 @@ class LiveCopy(View, WorkspaceCopy):
         if self._is_finished and self._closing is None:
             state, self._token = self._recorder.state, secrets.token_hex(8)
             await self.call("keep the workspace's disk", "put_token", self._token)
-            state |= {"parked": self._token, "folder": self.folder}
+            state |= {"parked": self._token, "folder": self.folder, "disk_bytes": str(self._limit.used)}
             state |= {f"jobs_ended:{view.name}": "yes" for view in self._had_jobs if f"files:{view.name}" in state}
 
     async def keep_ignored_output(self) -> None:
@@ -304,10 +310,10 @@ class LiveCopy(View, WorkspaceCopy):
         for view in self._views():
             view.shells.close()
         # With snapshots there are changes to work out, which needs the base even if the start has failed.
-        for task in filter(None, (self._starting, None if self._snapshots else self._base)):
-            task.cancel()
-            with suppress(Exception, asyncio.CancelledError), anyio.CancelScope(shield=True):
-                await task
+        for task in (self._starting, None if self._snapshots else self._base):
+            if task is not None:
+                task.cancel()
+                await asyncio.gather(task, return_exceptions=True)
         await self._limit.aclose()
         if self._halting is not None:
             await self._halting

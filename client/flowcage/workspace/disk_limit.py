@@ -19,7 +19,7 @@ _RESERVE = 1024 * MIB
 _LEAST_RESERVE = 8 * MIB
 # Routine counts take at most a fiftieth of the time.
 _PAUSE_TO_COUNT_RATIO = 50
-_LEAST_PAUSE_SECONDS = 1
+_LEAST_PAUSE_SECONDS = 2
 
 
 class DiskLimit:
@@ -35,7 +35,7 @@ class DiskLimit:
         self._disk: Disk | None = None
         self._writers = 0
         self._polling: asyncio.Task[None] | None = None
-        self._checking = asyncio.Lock()
+        self._counting: asyncio.Task[None] | None = None
         self._used = 0
         """At the last count."""
         self._fallen = 0
@@ -43,11 +43,17 @@ class DiskLimit:
         self._free = self._free_at_count = self._reserve = 0
         self._next_count = 0.0
 
-    async def start(self, disk: Disk) -> None:
+    async def start(self, disk: Disk, used: int = 0) -> None:
+        self._used = used
         self._free = self._free_at_count = await disk.free_bytes()
         # A machine that has little room anyway can still do a small job.
         self._reserve = max(_LEAST_RESERVE, min(_RESERVE, self._free // 2))
-        self._disk = disk
+        self._disk, self._next_count = disk, time.monotonic() + _LEAST_PAUSE_SECONDS
+
+    @property
+    def used(self) -> int:
+        """What the run has on its disk, going by the last count and the free space since."""
+        return min(max(0, self._used + self._free_at_count - self._free), self._disk_mb * MIB)
 
     @asynccontextmanager
     async def watching(self) -> AsyncIterator[None]:
@@ -69,37 +75,44 @@ class DiskLimit:
             await asyncio.sleep(_POLL_SECONDS)
             # If the workspace has died, its commands say so.
             with suppress(WorkflowError):
-                await self.check()
+                await self._read_free_space()
+            if self._may_be_full() or time.monotonic() > self._next_count:
+                self._start_count()
 
     async def check(self) -> None:
         """Raises if the disk is full."""
-        if self._disk is not None:
-            await self._read_free_space(self._disk)
-        # A count that is under way must not hold up the watch on free space, nor the end of a small command.
-        while self._disk is not None and self._should_count():
-            async with self._checking:
-                if self._disk is not None and self._should_count():
-                    await self._count(self._disk)
+        await self._read_free_space()
+        # A count that is under way may have begun before the caller wrote.
+        for _ in range(2):
+            if self._may_be_full():
+                await asyncio.wait([self._start_count()])
         self.raise_if_full()
 
-    async def _read_free_space(self, disk: Disk) -> None:
-        free = await disk.free_bytes()
-        self._fallen += max(0, self._free - free)
-        self._free = free
-        if free < self._reserve:
-            self._fail(
-                f"the disk that holds the workspace is nearly full ({free // MIB} MiB are left): free some space"
-            )
+    async def _read_free_space(self) -> None:
+        if self._disk is not None:
+            free = await self._disk.free_bytes()
+            self._fallen += max(0, self._free - free)
+            self._free = free
+            if free < self._reserve:
+                self._fail(f"the disk that holds the workspace has only {free // MIB} MiB left: free some space")
 
-    def _should_count(self) -> bool:
-        return self._used + self._fallen > self._disk_mb * MIB or time.monotonic() > self._next_count
+    def _may_be_full(self) -> bool:
+        return self._disk is not None and self._used + self._fallen > self._disk_mb * MIB
 
-    async def _count(self, disk: Disk) -> None:
-        began, free, self._fallen = time.monotonic(), self._free, 0
-        used = await disk.used_bytes(list(self.instances))
+    def _start_count(self) -> asyncio.Task[None]:
+        """It is a task of its own, since a slow count must not hold up the watch on free space."""
+        if self._counting is None or self._counting.done():
+            self._counting = asyncio.create_task(self._count())
+        return self._counting
+
+    async def _count(self) -> None:
+        began, free, fallen, used = time.monotonic(), self._free, self._fallen, None
+        if self._disk is not None:
+            with suppress(WorkflowError):
+                used = await self._disk.used_bytes(list(self.instances))
         # What hides from the count is charged with all the space that has gone.
         self._used = max(0, self._used + self._free_at_count - free) if used is None else used
-        self._free_at_count = free
+        self._free_at_count, self._fallen = free, self._fallen - fallen
         now = time.monotonic()
         self._next_count = now + max(_LEAST_PAUSE_SECONDS, _PAUSE_TO_COUNT_RATIO * (now - began))
         if self._used > self._disk_mb * MIB:
@@ -119,6 +132,7 @@ class DiskLimit:
 
     async def aclose(self) -> None:
         self._disk = None
-        if self._polling is not None:
-            self._polling.cancel()
-            await asyncio.wait([self._polling])
+        for task in (self._polling, self._counting):
+            if task is not None:
+                task.cancel()
+                await asyncio.wait([task])

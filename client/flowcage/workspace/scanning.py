@@ -1,6 +1,5 @@
 """Bringing one view's entries in the state up to date with its files. All that it reads there is untrusted."""
 
-import json
 import os
 import re
 import stat
@@ -36,8 +35,6 @@ class Scanner:
         self._scanned_at = view.quiet_at()
         self._new_files: dict[str, int] = {}
         """The sizes of the files that the run has added."""
-        self._written: set[str] = set(json.loads(state.get(self._key("written"), "[]")))
-        """What children wrote with their tools. The state has only those of them that git ignores."""
         self._too_large: list[str] = []
 
     def _key(self, entry: str) -> str:
@@ -50,7 +47,6 @@ class Scanner:
     async def scan(self) -> None:
         quiet_at, written = self.view.quiet_at(), set(self.view.written)
         self._scanned_at = None
-        self._written |= written
         for tries_left in reversed(range(_TRIES)):
             try:
                 await self._scan(written)
@@ -69,14 +65,18 @@ class Scanner:
         head, staged = os.fsdecode(first), os.fsdecode(second)
         # A removed file is listed as changed too.
         entries = {entry[2:]: entry[0] for entry in sorted(split_paths(listing))}
-        entries |= await self._ignored_among(written)
+        # A file that a child wrote with its tools is its work, whatever git ignores now or later.
+        mark = self._key("written") + ":"
+        entries |= await self._ignored_among([*written, *(path for path in self._too_large if mark + path in state)])
+        state |= {mark + path: "yes" for path in written if entries.get(path) == "?"}
         notes = [f"{one_line(path)}: it is in a submodule" for path in split_paths(in_submodules)]
         notes += await self._add(entries)
 
         is_restaged = bool(OID.fullmatch(staged)) and staged != state[self._key("staged")]
         if is_restaged or any(path.endswith(".gitignore") for path in entries):
             await view.shells.call("follow_ignores", self._base_files)
-            await self._add(await self._ignored_among(self._written.difference(self._too_large)))
+            marked = {key.removeprefix(mark) for key in state if key.startswith(mark)}
+            await self._add(await self._ignored_among([*marked.difference(self._too_large)]))
         if entries or is_restaged:
             files = await view.object_id(_ACTION, "write_files")
             if files != state[self._key("files")]:
@@ -91,15 +91,12 @@ class Scanner:
             state[self._key("left_out")] = listed(notes)
             self._warn(f"some files in the workspace are not kept: {some(notes)}")
 
-    async def _ignored_among(self, written: set[str]) -> dict[str, str]:
-        """A file that a child wrote with its tools is its work, whatever its name. Returns them as new entries."""
+    async def _ignored_among(self, paths: list[str]) -> dict[str, str]:
+        """Return those that are not recorded only because git ignores them, as new entries."""
         found = []
-        for paths in batches(sorted(written.union(self._written.intersection(self._too_large)))):
+        for batch in batches(paths):
             # It fails for a path that leads through a link or into a submodule, which is then no file of ours.
-            found += split_paths(bytes((await self.view.shells.call("ignored_among", *paths)).stdout))
-        if found:
-            key = self._key("written")
-            self._state[key] = json.dumps(sorted({*json.loads(self._state.get(key, "[]")), *found}))
+            found += split_paths(bytes((await self.view.shells.call("ignored_among", *batch)).stdout))
         return dict.fromkeys(found, "?")
 
     async def _add(self, entries: dict[str, str]) -> list[str]:

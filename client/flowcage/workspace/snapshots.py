@@ -75,7 +75,7 @@ class SnapshotRecorder:
         self.snapshots = [snapshot.blob] if snapshot.is_whole else [*self.snapshots, snapshot.blob]
 
     def _is_whole_due(self) -> bool:
-        """Whether the later snapshots cost a reader more than the whole one does. That also bounds the store's growth."""
+        """Whether the later snapshots cost a reader more than the whole one. That also bounds the store's growth."""
         if len(self.snapshots) < _LEAST_BETWEEN_WHOLES:
             return False
         whole, *later = self.snapshots

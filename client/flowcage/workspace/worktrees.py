@@ -23,8 +23,8 @@ from flowcage.workspace.view import OID, View, argument
 
 _ACTION = "make a worktree"
 _COPY_SECONDS = 1800
-# These describe a worktree only while it is open. The rest are needed to read its branch.
-_WHILE_OPEN = ("head", "staged", "files", "written", "jobs_ended")
+_ABOUT_THE_BRANCH = ("start", "start_files", "left_out", "ignored_notes")
+"""The entries of the state that outlast a worktree."""
 
 
 def name_for(key: str) -> str:
@@ -186,12 +186,15 @@ class Worktrees:
         state[f"start:{name}"], state[ref] = start, tip
         if tip == first and f"left_out:{name}" not in state:
             await view.call(action, "set_refs", stdin=f"delete {ref}\n".encode())
-            stale = [key for key in state if key == ref or key.endswith(f":{name}")]
+            del state[ref]
+            kept: tuple[str, ...] = ()
         else:
             await name_ignored_output(view, state)
-            stale = [f"{entry}:{name}" for entry in _WHILE_OPEN]
-        for key in stale:
-            state.pop(key, None)
+            kept = _ABOUT_THE_BRANCH
+        for key in list(state):
+            entry, owner, *_ = (*key.split(":"), "")
+            if owner == name and entry not in kept:
+                del state[key]
 
     async def _discard(self, view: View) -> None:
         await view.shut_down()

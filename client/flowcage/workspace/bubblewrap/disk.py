@@ -134,10 +134,9 @@ class LocalDisk(Disk):
             namespace.show(path, path)
         # These stay out of sight even if they lie inside a visible path, as /usr/src/app does.
         for secret in (self._settings.folder.resolve(), self._folder.parent.resolve()):
-            for path in shown:
-                if secret.is_relative_to(path.resolve()) and secret.is_dir():
-                    if (place := path / secret.relative_to(path.resolve())) != Path(folder):
-                        namespace.hide(place)
+            above = [path for path in shown if secret.is_relative_to(path.resolve()) and secret.is_dir()]
+            for covered in {path / secret.relative_to(path.resolve()) for path in above} - {Path(folder)}:
+                namespace.hide(covered)
         for number, package in enumerate(contents.packages):
             namespace.bind(PACKAGES / str(number), package, writable=False)
         for mount in mounts(view, folder):

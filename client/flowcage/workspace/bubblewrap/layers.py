@@ -123,7 +123,7 @@ def _add_latecomers(layer: Path, listing: Listing) -> None:
 
 
 async def copy_in_sandbox(disk: Path, source: Path, target: Path, paths: Sequence[str] | None = None) -> None:
-    """Copy `paths`, or everything. On the host, a command could swap a folder for a link to the host's files meanwhile."""
+    """Copy `paths`, or everything. Not on the host, since a command could swap a folder for a link meanwhile."""
     paths = os.listdir(disk / source) if paths is None else paths  # noqa: PTH208
     if not paths:
         return

@@ -68,6 +68,8 @@ class Namespace:
         self._mounts: dict[PurePosixPath, list[str]] = {}
         self._host_paths: set[Path] = set()
         self._hidden: list[str] = []
+        self._backing: dict[PurePosixPath, list[Path]] = {}
+        """The folders behind each mount of the run's disk."""
 
     def add(self, path: str | Path, *words: str) -> None:
         self._mounts[PurePosixPath(path)] = [*words, str(path)]
@@ -81,15 +83,27 @@ class Namespace:
         self.add(path, "--tmpfs")
 
     def bind(self, folder: Path, path: str, *, writable: bool = True) -> None:
+        self._backing[PurePosixPath(path)] = [folder]
         self.add(path, "--bind" if writable else "--ro-bind", str(self._disk_path / folder))
 
     def overlay(self, layers: Sequence[Path], upper: Path, work: Path, path: str) -> None:
         """`layers` begin with the lowest. An absolute one is a folder of the host's."""
         self._host_paths.update(filter(Path.is_absolute, layers))
+        self._backing[PurePosixPath(path)] = [*layers, upper]
         sources = (word for layer in layers for word in ("--overlay-src", str(self._disk_path / layer)))
         self.add(path, *sources, "--overlay", str(self._disk_path / upper), str(self._disk_path / work))
 
+    def _refuse_links(self) -> None:
+        """bubblewrap makes each mount point while it can still reach the host's files, and follows links to it."""
+        for path in self._mounts:
+            outer = next((parent for parent in path.parents if parent in self._mounts), path)
+            for folder in self._backing.get(outer, ()) if outer != path else ():
+                point = (self._disk / folder).resolve() / path.relative_to(outer)
+                if os.path.realpath(point) != str(point):
+                    raise unavailable(f"the workspace cannot mount {path}, since there is a link on the way to it")
+
     def command(self, options: Iterable[str], program: Sequence[str]) -> list[str]:
+        self._refuse_links()
         bwrap = find_bwrap()
         command = [bwrap, "--unshare-all", "--unshare-user", "--disable-userns", "--new-session", "--clearenv"]
         command += ["--uid", str(USER), "--gid", str(USER), "--hostname", "workspace", "--cap-drop", "ALL"]
@@ -99,7 +113,7 @@ class Namespace:
         command += ["--chdir", "/", *program]
         if os.getuid() != 0:
             return command
-        # Root would keep its rights over the machine's files, and be exempt from the process limit. So the user `nobody`
+        # Root would keep its rights over the machine's files, and be exempt from the process limit. So `nobody`
         # runs bubblewrap, inside an outer set of mounts that makes the same paths reachable for that user.
         reach = sorted(self._host_paths | {Path(bwrap)})
         return [

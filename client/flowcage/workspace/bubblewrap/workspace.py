@@ -1,7 +1,7 @@
 """`BubblewrapWorkspace`."""
 
 import os
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from anyio.to_thread import run_sync
 
@@ -21,6 +21,9 @@ class BubblewrapWorkspace(Backend, BubblewrapSettings):
     if TYPE_CHECKING:
         # Otherwise type checkers derive a signature from the fields, in which `folder` cannot be positional.
         def __init__(self, folder: str | os.PathLike[str] = ".", **settings: Any) -> None: ...
+
+    def for_tenants(self) -> Self:
+        return self if "toolchains" in self.model_fields_set else self.model_copy(update={"toolchains": False})
 
     def disk(self, name: str) -> Disk:
         return LocalDisk(name, self)

@@ -1,0 +1,108 @@
+"""A run that waits keeps its disk, and gives up everything else."""
+
+import shutil
+from contextlib import asynccontextmanager
+
+import pytest
+
+from flowcage import Engine, Limits, ProcessSandbox
+from flowcage.testing.model_server import Call
+from flowcage.workspace.bubblewrap.disk import disks_folder
+from tests.support.engines import echo
+from tests.support.model_children import scripted as scripted
+from tests.support.workspaces import left_by
+
+pytestmark = pytest.mark.slow
+
+HEADER = "export const meta = {name: 'wait', description: 'Wait in a workspace'}\n"
+LIMITS = Limits(suspend_after_ms=50)
+
+
+@asynccontextmanager
+async def worker(workspace, tmp_path, provider=echo):
+    settings = {"workspace": workspace, "store": tmp_path / "runs.db", "limits": LIMITS}
+    async with Engine({"child": provider}, sandbox=ProcessSandbox(warm=0), **settings) as engine, engine.work():
+        yield engine.runs()
+
+
+async def answer_once_suspended(runs, script, meanwhile=None):
+    run = await runs.submit(HEADER + script)
+    async for event in runs.events(run.id, follow=True):
+        if event.type == "workflow/question":
+            question = event.question.id
+        elif event.type == "workflow/suspended":
+            if meanwhile is not None:
+                await meanwhile(run.id)
+            await runs.answer(run.id, question, "yes")
+    return await runs.wait(run.id)
+
+
+async def test_every_file_is_as_it_was_after_a_wait(kind, project, tmp_path, scripted):
+    look = "git status --short; git log --format=%s; cat built/* ~/kept /tmp/kept; ls -d empty"
+    steps = [Call("write_file", {"path": "a.txt", "content": "unfinished"}), Call("shell", {"command": look})]
+
+    def model(request):
+        done = request.tool_results
+        return steps[len(done)] if len(done) < 2 else done[-1]
+
+    script = f"""await sh(`mkdir empty; echo build >built/app; echo home >~/kept; echo tmp >/tmp/kept
+      git checkout -qb fix; echo x >fix.txt; git add .; git commit -qm Fix; git checkout -q main`)
+    const child = await agent('Go.', {{isolation: 'worktree'}})
+    await sh('git merge -q --no-ff --no-commit fix')
+    await ask('Commit?')
+    const merged = await sh('git commit -q; {look}')
+    await ask('End?')
+    return [child, merged.stdout, merged.stderr]"""
+    workspace, waits = kind(project, setup="mkdir built; echo setup >>built/log"), []
+
+    async def meanwhile(run_id):
+        waits.append(([disk for disk in await workspace.disks() if run_id in disk["name"]], await left_by(workspace)))
+
+    async with worker(workspace, tmp_path, scripted(model, approve=["shell"])[0]) as runs:
+        result = await answer_once_suspended(runs, script, meanwhile)
+    child, merged, said = result.value
+    assert " M a.txt\nStart\nbuild\nsetup\nhome\ntmp\nempty\n" in child
+    assert (merged.split("\n")[0], merged.endswith("build\nsetup\nhome\ntmp\nempty\n")) == ("Merge branch 'fix'", True)
+    assert (said, result.warnings, result.changes.files) == ("", (), ("fix.txt",))
+    assert result.changes.ignored == ("built/app",)
+    disk = waits[0][0][0]
+    assert waits == [([disk], [])] * 3
+    assert disk not in await workspace.disks()
+
+
+async def test_background_jobs_keep_a_run_up_for_their_time_and_then_the_next_command_is_told(
+    bubblewrap, project, tmp_path
+):
+    script = """await sh('(sleep 0.6; echo still up >/tmp/job; sleep 99) >/dev/null 2>&1 &')
+    await ask('Go on?')
+    return [await sh('cat /tmp/job'), (await sh('true')).stderr]"""
+    async with worker(bubblewrap(project, background_ms=2500), tmp_path) as runs:
+        result = await answer_once_suspended(runs, script)
+    first, second = result.value
+    assert (first["stdout"], "background jobs were ended" in first["stderr"], second) == ("still up\n", True, "")
+    assert result.warnings == ("the workspace's background jobs were ended while the run waited",)
+
+
+async def test_a_run_whose_disk_is_gone_goes_on_from_the_store_and_says_so(bubblewrap, project, tmp_path):
+    async def lose_the_disk(run_id):
+        shutil.rmtree(next(disks_folder().glob(f"*{run_id}*")))
+
+    script = "await sh('echo more >>a.txt; touch ~/x'); await ask('Go on?'); return await sh('cat a.txt; ls ~')"
+    async with worker(bubblewrap(project), tmp_path) as runs:
+        result = await answer_once_suspended(runs, script, lose_the_disk)
+    assert (result.value["stdout"], "has lost its ignored files" in result.value["stderr"]) == ("one\nmore\n", True)
+    assert len(result.warnings) == 1
+
+
+async def test_a_full_disk_stops_the_run_though_its_script_would_go_on(bubblewrap, project, tmp_path):
+    script = """await sh('echo work >>a.txt')
+    return await parallel([() => sh('mkdir built; head -c 60M /dev/zero >built/app').catch(() => 'a failing test')])"""
+    async with worker(bubblewrap(project, disk_mb=16), tmp_path) as runs:
+        result = await answer_once_suspended(runs, script)
+    assert (result.error_code, result.error_limit, result.changes.files) == ("SIZE_LIMIT", "disk_mb", ("a.txt",))
+
+
+async def test_a_tenant_sees_no_toolchain_of_the_hosts_unless_asked_for(bubblewrap, project):
+    assert bubblewrap(project).toolchains
+    assert not bubblewrap(project).for_tenants().toolchains
+    assert bubblewrap(project, toolchains=True).for_tenants().toolchains
