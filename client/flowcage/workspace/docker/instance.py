@@ -23,6 +23,7 @@ from flowcage.workspace.docker.connection import Connection, DockerOptions
 from flowcage.workspace.docker.containers import Container, locked_config
 from flowcage.workspace.docker.first_process import FIRST_PROCESS, FreeSpace
 from flowcage.workspace.docker.image import Image
+from flowcage.workspace.docker.seeding import path_for_podman
 from flowcage.workspace.docker.streams import Attached
 from flowcage.workspace.instance import SPARE_PROCESSES, Receiver, Stream, WorkspaceInstance, died
 from flowcage.workspace.layout import SHARED_MEMORY, Mount, shared_memory_bytes
@@ -79,13 +80,16 @@ class DockerInstance(WorkspaceInstance):
 
     async def start(self) -> None:
         settings = self._settings
-        _, disk, _, image, mounts = self._prepared = await self._prepare(self.view, self.folder)
+        connection, disk, _, image, mounts = self._prepared = await self._prepare(self.view, self.folder)
         self.image_folder = image.folder
         writable = [SHARED_MEMORY, *(mount.path for mount in mounts if mount.writable)]
         # The first process must not run what a command wrote, as it would if PATH led into the project.
         own_variables = image.variables_without(writable)
         self._command_variables = {name: image.variables[name] for name in own_variables}
         config = locked_config(disk, image.id, self._options.runtime, FIRST_PROCESS, mounts)
+        if connection.is_podman:
+            for mount in config["HostConfig"]["Mounts"]:
+                mount["Target"] = path_for_podman(mount["Target"])
         # With NetworkDisabled there is no /etc/hosts, and so no `localhost`. The network's mode is still `none`.
         config |= {"NetworkDisabled": False, "Env": [f"{name}={value}" for name, value in own_variables.items()]}
         config["HostConfig"] |= {

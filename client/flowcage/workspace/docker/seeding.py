@@ -22,6 +22,7 @@ from flowcage.workspace.layout import Mount, accounts
 
 ETC = "/etc"
 PARTS = "/flowcage/parts"
+_ROOT_LINK = f"{ETC}/.flowcage-root"
 _Entries = Mapping[str, tuple[tarfile.TarInfo, bytes]]
 
 
@@ -48,10 +49,12 @@ def seed(
         api.create_container_from_config(config, name)
         if ETC in places.values():
             if connection.is_podman:
-                # Podman fills a volume from the image only when something is unpacked into it.
-                api.put_archive(name, ETC, _archive({}, ETC))
+                # Podman fills a volume from the image only when something is unpacked into it, so this goes first.
+                link, _ = entry = _entry(0, 0o777)
+                link.type, link.linkname = tarfile.SYMTYPE, "/"
+                api.put_archive(name, ETC, _archive({_ROOT_LINK: entry}, ETC))
             for path, ours in accounts(user).items():
-                entries[path] = _entry(0, 0o644, merge_accounts(_read(api, name, path), ours, user))
+                entries[path] = _entry(0, 0o644, _merge_accounts(_read(api, name, path), ours, user))
         if not connection.is_podman:
             api.put_archive(name, "/", _archive(entries, "/"))
             return
@@ -63,7 +66,15 @@ def seed(
         remove_container(api, name)
 
 
-def merge_accounts(theirs: bytes, ours: str, user: int) -> bytes:
+def path_for_podman(path: str) -> str:
+    """Spell a mount's path so that Podman mounts it after its own tmpfs at /tmp.
+
+    Podman adds that tmpfs even if a volume has the same path, and mounts paths of equal depth in a random order.
+    """
+    return _ROOT_LINK + path if PurePosixPath(path).is_relative_to("/tmp") else path
+
+
+def _merge_accounts(theirs: bytes, ours: str, user: int) -> bytes:
     """Add our lines to the image's /etc/passwd or /etc/group. Only the line for `user` replaces any of the image's."""
 
     def clash(one: bytes, other: bytes) -> bool:
