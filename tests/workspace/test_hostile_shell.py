@@ -141,7 +141,7 @@ async def test_a_link_at_a_mount_point_is_not_followed_to_the_host(bubblewrap, p
     tmp_path.joinpath("target").chmod(0o777)
     async with Stored(bubblewrap(project)).attempt() as copy:
         await output(copy, f"cd /; mv {tmp_path} /tmp/aside; ln -s /oldroot{tmp_path}/target {tmp_path}")
-        with pytest.raises(WorkflowError, match="link on the way|cannot record"):
+        with pytest.raises(WorkflowError, match=r"link on the way|cannot record"):
             await copy.enter_worktree("key")
     assert not list(tmp_path.joinpath("target").iterdir())
 

@@ -21,11 +21,6 @@ _DEPENDENCIES = (".venv", "node_modules")
 _COPY_SECONDS = 1800
 
 
-async def require_programs(checkout: View) -> None:
-    if missing := (await checkout.call("start the workspace", "missing_programs")).split():
-        raise unavailable(f"the workspace has no {some(missing)}: it needs sh, git and coreutils or BusyBox")
-
-
 async def move_into_place(checkout: View, disk: Disk, base: Base) -> bool:
     """If the image has the project built into its working folder, copy that and move there. Returns whether so."""
 
@@ -62,7 +57,7 @@ async def check_out_base(checkout: View, disk: Disk, base: Base, body: Spool, *,
         await checkout.call(_ACTION, "remove_unrecorded")
     if await disk.match_times():
         await checkout.call(_ACTION, "refresh")
-    await restore_index(checkout, base.state)
+    await _restore_index(checkout, base.state)
     await finish_checkout(checkout.call, base)
 
 
@@ -92,14 +87,14 @@ async def catch_up(scanner: Scanner, recorder: SnapshotRecorder, base: Base) -> 
         state.clear()
         state |= recorder.stored
         await checkout.call(_ACTION, "restore_files", state["files:."])
-        await restore_index(checkout, state)
+        await _restore_index(checkout, state)
     elif state["files:."] != base.state["files:."]:
         state["setup:."] = state["files:."]
     await checkout.call(_ACTION, "mark_start")
 
 
-async def restore_index(view: View, state: State) -> None:
-    await view.call(_ACTION, "restore_index", *(state[f"{entry}:{view.name}"] for entry in ("head", "staged", "files")))
+async def _restore_index(checkout: View, state: State) -> None:
+    await checkout.call(_ACTION, "restore_index", state["head:."], state["staged:."], state["files:."])
 
 
 async def _set_refs(checkout: View, wanted: State, present: State) -> None:

@@ -132,6 +132,7 @@ class LiveCopy(View, WorkspaceCopy):
         # Until it has answered, a fault must not cost the run its disk.
         self._disk, self._token, own_path = disk, token, self.folder
         await self.boot(disk.instance(CHECKOUT, self._recorder.stored["folder"]))
+        await self._limit.start(disk, int(self._recorder.stored["disk_bytes"]))
         found = str((await self.shells.call("take_token")).stdout).strip()
         self._token = None
         if found != token:
@@ -139,7 +140,6 @@ class LiveCopy(View, WorkspaceCopy):
             await disk.aclose(keep=False)
             self._disk, self.folder = None, own_path
             return False
-        await self._limit.start(disk, int(self._recorder.stored["disk_bytes"]))
         return True
 
     async def _start_new_disk(self) -> Disk:
@@ -151,7 +151,6 @@ class LiveCopy(View, WorkspaceCopy):
         if shown := await disk.create():
             self._run.tell(shown)
         await self.boot(disk.instance(CHECKOUT, self.folder))
-        await building.require_programs(self)
         return disk
 
     async def _build(self, base: Base, body: Spool) -> None:

@@ -51,10 +51,6 @@ run_command() {
   exec "$command_shell" -c "$command_text" "${command_shell##*/}"
 }
 
-missing_programs() {
-  for program in git cat head mkdir rm stat; do command -v "$program" >/dev/null || echo "$program"; done
-}
-
 # read_file PATH BYTES
 read_file() {
   [ -e "$1" ] || exit 2

@@ -14,7 +14,7 @@ from pathlib import Path
 import anyio
 
 from flowcage.seam.cleanup import uninterrupted
-from flowcage.seam.errors import WorkflowError
+from flowcage.seam.errors import WorkflowError, unavailable
 from flowcage.seam.limits import MIB
 from flowcage.seam.spool import Spool
 from flowcage.seam.text import one_line
@@ -26,6 +26,11 @@ from flowcage.workspace.output import Output
 TIMED_OUT = 124
 KILLED, _TERMINATED = 137, 143
 _BOOTSTRAP = ("sh", "-c", "nl='\n'; IFS= read -r request && eval \"$request\"")
+# `head` reads the library, since the shell itself would take it a byte at a time.
+_LOAD = (
+    b"lacks=; for name in git cat head mkdir rm stat; do command -v $name >/dev/null || lacks=\"$lacks $name\"; done; "
+    b'if [ -n "$lacks" ]; then echo "lacks$lacks"; else eval "$(head -c %d)"; fi\n'
+)
 _LIBRARY = ("shell.sh", "snapshots.sh", "repository.sh", "worktrees.sh")
 _FIRST_TAG_KB = 1 << 40
 _START_SECONDS = 60
@@ -82,11 +87,14 @@ class _Shell:
         places = {"view": instance.view, "folder": instance.folder, "HOME": HOME}
         places |= {"journal_folder": JOURNAL, "repository": REPOSITORY, "source": SOURCE}
         variables = " ".join(f"{name}={_line(value)}" for name, value in places.items())
-        greeting = os.fsencode(f"{variables}; {_line('eval', _library())}; serve {self._mark.decode()}\n")
+        library = os.fsencode(f"{variables}\n{_library()}\nserve {self._mark.decode()}\n")
         answer = _answer()
         with anyio.move_on_after(_START_SECONDS):
-            await self.ask("echo $$", answer, first=greeting)
+            await self.ask("echo $$", answer, first=_LOAD % len(library) + library)
         self.group = str(answer.stdout).strip()
+        if self.group.startswith("lacks "):
+            missing = one_line(self.group.removeprefix("lacks ").replace(" ", ", "))
+            raise unavailable(f"the workspace has no {missing}: it needs sh, git and coreutils or BusyBox")
         if answer.status != 0 or not self.group.isdecimal():
             said = one_line(self.group) or answer.error_text
             raise died(await instance.diagnose() or f"no shell starts in it ({said})")

@@ -13,7 +13,6 @@ from flowcage.seam.errors import ErrorCode, WorkflowError, invalid, unavailable
 from flowcage.seam.text import one_line
 from flowcage.seam.workspace import Warn
 from flowcage.workspace.blobs import Base, head_commit
-from flowcage.workspace.building import restore_index
 from flowcage.workspace.disk import Disk
 from flowcage.workspace.disk_limit import DiskLimit
 from flowcage.workspace.ignored_output import name_ignored_output
@@ -51,6 +50,7 @@ class Worktrees:
     """Of those that are a child's worktree."""
     has_moved_refs: bool = False
     """Whether a view that is now gone may have moved a branch since the last snapshot."""
+    _beginning: asyncio.Lock = field(default_factory=asyncio.Lock)
     _forked_at: int | None = None
 
     async def enter(self, name: str) -> View:
@@ -76,26 +76,31 @@ class Worktrees:
     async def _begin(self, view: View) -> None:
         state, name, ref = self.recorder.state, view.name, f"refs/heads/{view.branch}"
         forked = await self._fork(view)
-        # Until the lock is taken, no snapshot may see any of this.
-        entries = {f"head:{name}": f"ref: {ref}"}
+        entries = {"head": f"ref: {ref}"}
         if f"files:{name}" in state:
             # Its child was cut off, and its disk is gone.
-            entries = {key: state[key] for key in (f"{entry}:{name}" for entry in ("head", "staged", "files"))}
+            entries = {entry: state[f"{entry}:{name}"] for entry in ("head", "staged", "files")}
         elif ref in state:
-            entries[f"files:{name}"] = await self._files_of(view, state[ref], name)
-            entries[f"staged:{name}"] = await view.object_id(_ACTION, "tree_of", state[ref])
+            start, start_files = entries["start"], entries["start_files"] = await self._start_of(view, name)
+            entries["files"] = await view.object_id(_ACTION, "files_of", state[ref], start, start_files)
+            entries["staged"] = await view.object_id(_ACTION, "tree_of", state[ref])
+        elif OID.fullmatch(forked.commit):
+            entries |= {"files": forked.files, "staged": forked.staged}
+            entries |= {"start": forked.commit, "start_files": forked.files}
         else:
-            if not OID.fullmatch(forked.commit):
-                raise unavailable("cannot make a worktree: the workspace's checkout is on no commit")
-            entries |= {f"files:{name}": forked.files, f"staged:{name}": forked.staged, ref: forked.commit}
-            entries |= {f"start:{name}": forked.commit, f"start_files:{name}": forked.files}
-        if entries[f"files:{name}"] != forked.files:
-            await view.call(_ACTION, "restore_files", entries[f"files:{name}"])
-        await restore_index(view, entries)
-        async with self.lock:
-            if ref in entries:
-                await uninterrupted(view.call(_ACTION, "set_refs", stdin=f"update {ref} {forked.commit}\n".encode()))
-            state |= entries
+            raise unavailable("cannot make a worktree: the workspace's checkout is on no commit")
+        if entries["files"] != forked.files:
+            await view.call(_ACTION, "restore_files", entries["files"])
+        await view.call(_ACTION, "restore_index", entries["head"], entries["staged"], entries["files"])
+
+        async def publish() -> None:
+            async with self.lock:
+                if ref not in state and "start" in entries:
+                    await view.call(_ACTION, "set_refs", stdin=f"update {ref} {entries['start']}\n".encode())
+                    state[ref] = entries["start"]
+                state.update({f"{entry}:{name}": value for entry, value in entries.items()})
+
+        await uninterrupted(publish())
 
     @asynccontextmanager
     async def view_of(self, branch: str) -> AsyncIterator[View]:
@@ -108,7 +113,8 @@ class Worktrees:
         view = self._new_view(secrets.token_hex(6))
         try:
             await self._fork(view)
-            files = await self._files_of(view, commit, branch.removeprefix("flowcage/"))
+            start = await self._start_of(view, branch.removeprefix("flowcage/"))
+            files = await view.object_id(_ACTION, "files_of", commit, *start)
             await view.call(_ACTION, "restore_files", files)
             await view.call(_ACTION, "restore_index", commit, await view.object_id(_ACTION, "tree_of", commit), files)
             yield view
@@ -116,17 +122,14 @@ class Worktrees:
             self.has_moved_refs = True
             await uninterrupted(self._discard(view))
 
-    async def _files_of(self, view: View, commit: str, name: str) -> str:
-        """Return the files of a commit: with what its worktree began with, or else with what `setup` wrote."""
+    async def _start_of(self, view: View, name: str) -> tuple[str, str]:
+        """Return the commit and the files that a worktree began with, or else the base's commit after `setup`."""
         state, base = self.recorder.state, self.base.state
         if f"start_files:{name}" in state:
-            start, start_files = state[f"start:{name}"], state[f"start_files:{name}"]
-        else:
-            start = head_commit(base)
-            committed = await view.object_id(_ACTION, "checked_out", start)
-            after_setup = state.get("setup:.", base["files:."])
-            start_files = await view.object_id(_ACTION, "graft", committed, base["files:."], after_setup)
-        return await view.object_id(_ACTION, "files_of", commit, start, start_files)
+            return state[f"start:{name}"], state[f"start_files:{name}"]
+        committed = await view.object_id(_ACTION, "checked_out", head_commit(base))
+        after_setup = state.get("setup:.", base["files:."])
+        return head_commit(base), await view.object_id(_ACTION, "graft", committed, base["files:."], after_setup)
 
     def _new_view(self, name: str) -> View:
         checkout = self.checkout.view
@@ -152,7 +155,11 @@ class Worktrees:
             if not is_filled:
                 await view.checked(_ACTION, await view.shells.call("copy_checkout", seconds=_COPY_SECONDS))
         is_exact = quiet_at is not None and quiet_at == checkout.quiet_at()
-        await view.call(_ACTION, "begin_worktree", forked.files, "yes" if is_exact else "")
+        async with self._beginning:
+            await view.call(_ACTION, "begin_worktree", forked.files)
+        if not is_exact:
+            await view.call(_ACTION, "remove_unrecorded")
+            await view.call(_ACTION, "restore_files", forked.files)
         # Python's caches compare whole seconds, so they would miss an edit in the same second as the file's last.
         await asyncio.sleep(int(changed_at) + 1 - time.time())
         return forked
@@ -173,7 +180,6 @@ class Worktrees:
         await view.shells.kill_background_jobs()
         if scanner.is_stale:
             await scanner.scan()
-            await view.shells.call("keep_template")
         # An earlier release's worktree began with the files of its commit.
         first = state[f"start:{name}"]
         start_files = state.get(f"start_files:{name}", first)

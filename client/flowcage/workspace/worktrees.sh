@@ -22,17 +22,23 @@ link_repository() {
   echo "gitdir: $git_folder" >"$folder/.git"
 }
 
-# begin_worktree FILES IS_EXACT: makes our index, given that the checkout had FILES. Unless IS_EXACT, it was changing.
+# begin_worktree FILES: makes our index, given that the checkout had FILES. Only one view at a time may call it.
 begin_worktree() {
   set -e
   link_repository
   for file in "$journal_folder"/checkout.*; do
     case ${file##*.} in index | staged | base | lock) ;; *) cat "$file" >"$own.${file##*.}" ;; esac
   done
-  [ ! -f "$template" ] || cat "$template" >"$own.index"
-  our_git read-tree --reset "$1"
-  [ -f "$template" ] || { refresh && cat "$own.index" >"$template"; }
-  [ -n "$2" ] || { remove_unrecorded && restore_files "$1"; }
+  known=
+  [ ! -s "$template.tree" ] || { read -r known <"$template.tree" && cat "$template" >"$own.index"; }
+  if [ "$known" != "$1" ]; then
+    our_git read-tree --reset "$1"
+    skip_absent
+    refresh
+    : >"$template.tree"
+    cat "$own.index" >"$template"
+    echo "$1" >"$template.tree"
+  fi
   mark_start
 }
 
@@ -56,7 +62,8 @@ graft() (
 files_of() {
   set -e
   # Our repository needs its own copy of what the run has committed.
-  tree_of "$1" | plain_git --git-dir="$repository" pack-objects -q --revs --local --stdout | add_snapshot
+  tree_of "$1" | plain_git --git-dir="$repository" pack-objects -q --revs --local --missing=allow-any --stdout |
+    add_snapshot
   graft "$3" "$2" "$1"
 }
 
@@ -90,10 +97,5 @@ commit_worktree() {
   echo "$start $tip"
 }
 
-keep_template() { cat "$own.index" >"$template"; }
-
 # forget_worktree NAME: runs in the checkout.
 forget_worktree() { rm -rf "$repository/worktrees/$1" "$journal_folder/tree-$1"[.-]*; }
-
-# checked_out COMMIT: prints its tree.
-checked_out() { tree_of "$1"; }
