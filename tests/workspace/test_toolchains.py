@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import subprocess
+import sys
 import tomllib
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import pytest
 
 from flowcage.workspace.toolchains import advice_for, find_toolchains, is_left_out
 from tests.support.repositories import make_repository
+from tests.support.workspaces import Stored, output
 
 SECRET = "CANARY"
 URL = f"https://user:{SECRET}@example.invalid/x"
@@ -69,7 +71,23 @@ async def find(folder, home, *path, **variables):
     return shown, {os.path.relpath(name, home) for name in files}
 
 
-async def test_toolchains_come_without_the_credentials_beside_them(home):
+@pytest.fixture
+def inside(bubblewrap, home, monkeypatch):
+    """Runs a command in a real workspace, after it has searched all that it sees of the home folder for a canary."""
+
+    async def run(folder, command, *path, **settings):
+        monkeypatch.setenv("HOME", str(home))
+        monkeypatch.setenv("PATH", ":".join([*(str(home / entry) for entry in path), "/usr/local/bin:/usr/bin:/bin"]))
+        for name in ("CARGO_HOME", "RUSTUP_HOME", "VIRTUAL_ENV", "CONDA_PREFIX", "PYENV_ROOT", "PYENV_VERSION"):
+            monkeypatch.delenv(name, raising=False)
+        async with Stored(bubblewrap(folder, **settings)).attempt() as copy:
+            assert (await copy.run(f"grep -rl {SECRET} {home}")).stdout == ""
+            return await output(copy, command)
+
+    return run
+
+
+async def test_toolchains_come_without_the_credentials_beside_them(home, inside):
     manifests = dict.fromkeys(("a/Cargo.toml", "go.mod", "pom.xml", "package.json", "x.py"), "")
     choices = {".python-version": "3.12\n", ".tool-versions": "golang 1.22\nsecrets ../../.ssh\n"}
     project = make_repository(home / "shop", manifests | choices)
@@ -109,7 +127,12 @@ async def test_toolchains_come_without_the_credentials_beside_them(home):
     }
     write(home, needed | others | dict.fromkeys(secrets, SECRET))
     path = (".pyenv/shims", "conda/envs/a/bin", ".cargo/bin", "fnm/bin", ".asdf/shims", ".volta/bin", ".local/bin")
-    variables = {"JAVA_HOME": str(home / "jdk"), "CC": "cc", "CFLAGS": f"-DAPI_KEY={SECRET}"}
+    variables = {
+        "JAVA_HOME": str(home / "jdk"),
+        "CC": "cc",
+        "LD_LIBRARY_PATH": f"{project}:/usr/lib:",
+        "CFLAGS": f"-DAPI_KEY={SECRET}",
+    }
     shown, files = await find(project, home, *path, "bin", ".", ".ssh/bin", **variables)
     assert {*needed, ".local/bin/poetry"} - files == set()
     assert [os.path.relpath(entry, home) for entry in shown.search_path] == [
@@ -121,12 +144,18 @@ async def test_toolchains_come_without_the_credentials_beside_them(home):
         "build": {"rustflags": ["-g"]},
     }
     assert {"CARGO_HOME", "RUSTUP_HOME", "GOMODCACHE", "MAVEN_OPTS", "JAVA_HOME", "CC"} <= set(shown.env)
+    assert shown.env["LD_LIBRARY_PATH"] == "/usr/lib"
     assert len(shown.describe()) < 200
+    assert (
+        await inside(project, "touch $CARGO_HOME/new; which go", *path)
+        == f"{home}/.asdf/installs/golang/1.22.1/go/bin/go"
+    )
+    assert not (home / ".cargo/new").exists()
     assert (await find(make_repository(home / "other", {"a.c": ""}), home, *path))[0].caches == []
 
 
 @pytest.mark.parametrize("has_git", [True, False])
-async def test_dependencies_and_builds_are_the_only_ignored_files_that_come(home, has_git):
+async def test_dependencies_and_builds_are_the_only_ignored_files_that_come(home, inside, has_git):
     project, base = home / "shop", home / ".local/share/uv/python/cpython-3.12"
     tracked = {
         ".gitignore": "*\n!*/\n!*.c\n/out/\n/kept/*\ntarget/\nnode_modules/\n/any name/\n*.egg-info/\n",
@@ -164,6 +193,11 @@ async def test_dependencies_and_builds_are_the_only_ignored_files_that_come(home
     assert base in shown.programs
     assert (shown.search_path, shown.env["UV_NO_SYNC"]) == ([str(project / "any name/bin")], "1")
     assert shown.describe().endswith("a credential keeps out/keyed, uv.lock out of the workspace")
+    if has_git:
+        assert (
+            await inside(project, ". any*/bin/activate && which python && rm -r any*")
+            == f"{project}/any name/bin/python"
+        )
 
 
 async def test_a_clone_cannot_name_a_path(home):
@@ -195,7 +229,7 @@ async def test_a_clone_cannot_name_a_path(home):
     assert (files, shown.programs) == ({"clone/env/pyvenv.cfg"}, [])
 
 
-async def test_a_package_gets_what_its_monorepo_holds_for_it(home):
+async def test_a_package_gets_what_its_monorepo_holds_for_it(home, inside):
     sources = dict.fromkeys(("app/Cargo.toml", "api/src/a.py", "ui/a.js", "icons/a.js", "crates/a/a", "other/a"), "")
     cargo = '[workspace]\nmembers = ["app", "crates/*", "../.ssh", "private"]\n'
     top = make_repository(home / "mono", sources | {".gitignore": "venv\nnode_modules\nprivate\n", "Cargo.toml": cargo})
@@ -207,6 +241,9 @@ async def test_a_package_gets_what_its_monorepo_holds_for_it(home):
     assert shown.packages == [top / name for name in ("api/src", "crates/a", "icons", "ui")]
     assert set(shown.dependencies) == {top / name for name in ("venv", "node_modules", "ui/node_modules", "Cargo.toml")}
     assert shown.search_path == [str(top / "venv/bin")]
+    await inside(
+        top / "app", "cat ../Cargo.toml ../node_modules/@a/ui/node_modules/icons/a.js && mkdir ../target/debug"
+    )
 
 
 async def test_poetry_s_environment_for_the_folder_is_found(home):
@@ -218,6 +255,15 @@ async def test_poetry_s_environment_for_the_folder_is_found(home):
     shown, _ = await find(project, home)
     assert shown.programs == [kept / f"shop-{digest}-py3.12", home / "built"]
     assert shown.env["VIRTUAL_ENV"] == str(shown.programs[0])
+
+
+async def test_flowcage_s_own_environment_makes_way_for_setup(home, monkeypatch):
+    project = make_repository(home / "shop", {"a.py": ""})
+    write(home, venv("own", "/usr"))
+    monkeypatch.setattr(sys, "prefix", str(home / "own"))
+    environ = {"HOME": str(home), "PATH": f"{home}/own/bin", "VIRTUAL_ENV": f"{home}/own"}
+    found = [await find_toolchains(project, environ, has_setup=has_setup) for has_setup in (False, True)]
+    assert [shown.search_path for shown in found] == [[f"{home}/own/bin"], []]
 
 
 def test_advice_names_a_program_s_folder_but_never_the_user_s(home):

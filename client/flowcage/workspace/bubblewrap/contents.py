@@ -9,7 +9,7 @@ from anyio.to_thread import run_sync
 
 from flowcage.project.links import refuse_home
 from flowcage.seam.errors import misconfigured
-from flowcage.workspace.bubblewrap.dependencies import copy_dependency, copy_files
+from flowcage.workspace.bubblewrap.dependencies import copy_dependency, copy_files, replace_file
 from flowcage.workspace.bubblewrap.namespace import STANDARD_PATH, make_folder, outermost, system_paths
 from flowcage.workspace.bubblewrap.settings import BubblewrapSettings
 from flowcage.workspace.bubblewrap.walking import walk
@@ -46,6 +46,20 @@ class Contents:
         self.places[role] = str(path)
         return role
 
+    def add_copy(self, path: Path, folder: Path) -> Path:
+        """Return where on the disk a dependency of the project in `folder` is to be copied."""
+        if path.is_relative_to(folder):
+            role, inside = "files", path.relative_to(folder)
+            self.copied.append(str(inside))
+        elif package := next(filter(path.is_relative_to, self.packages), None):
+            return PACKAGES / str(self.packages.index(package)) / path.relative_to(package)
+        elif path.is_dir():
+            role, inside = self.add_place(path), Path()
+        else:
+            self.packages.append(str(path))
+            return PACKAGES / str(len(self.packages) - 1)
+        return (DEPENDENCIES / role if self.has_overlays else PARTS / part_name(CHECKOUT, role)) / inside
+
 
 def check_read_only(settings: BubblewrapSettings) -> None:
     for path in settings.read_only:
@@ -61,7 +75,9 @@ async def gather_contents(
 ) -> tuple[Contents, str | None]:
     """Find what the workspace needs, and copy to `disk` what is not mounted. Also returns a line for the user."""
     folder = settings.folder.resolve()
-    found = await find_toolchains(folder, os.environ) if settings.toolchains and folder.is_dir() else Toolchains()
+    found = Toolchains()
+    if settings.toolchains and folder.is_dir():
+        found = await find_toolchains(folder, os.environ, has_setup=bool(settings.setup))
     contents = Contents(has_overlays, files=found.files, has_builds=bool(found.builds))
 
     # git must be able to write where the copy has files of its own, so such a folder cannot be mounted read-only.
@@ -85,22 +101,19 @@ async def gather_contents(
     for path in unless_mounted(found.caches) if has_overlays else ():
         contents.caches.append(role := contents.add_place(path))
         await run_sync(_copy_top_folders, path, disk / DEPENDENCIES / role)
-    for path in outermost(unless_mounted([*found.dependencies, *found.builds, *asked_for])):
-        role, inside = "files", Path()
-        if path.is_relative_to(folder):
-            contents.copied.append(str(inside := path.relative_to(folder)))
-        elif path.is_dir():
-            role = contents.add_place(path)
-        else:
-            continue
-        top = disk / DEPENDENCIES / role if has_overlays else disk / PARTS / part_name(CHECKOUT, role)
-        options = {"is_build": path in found.builds, "may_link": has_overlays, "is_asked_for": path in asked_for}
-        await run_sync(partial(copy_dependency, path, top / inside, **options))
     for number, path in enumerate(unless_mounted(found.packages)):
         contents.packages.append(str(path))
         await run_sync(copy_files, path, disk / PACKAGES / str(number), await visible_files(path, PurePosixPath()))
+    for path in outermost(unless_mounted([*found.dependencies, *found.builds, *asked_for])):
+        layer = contents.add_copy(path, folder)
+        options = {"is_build": path in found.builds, "may_link": has_overlays, "is_asked_for": path in asked_for}
+        await run_sync(partial(copy_dependency, path, disk / layer, **options))
+        # A mount point there would keep a command from deleting the dependency.
+        for file in [file for file in map(Path, contents.files) if file.is_relative_to(path)]:
+            replace_file(disk / layer / file.relative_to(path), contents.files.pop(str(file)))
 
     shown = [*system_paths(), *read_only]
+    shown += [path.parent for path in read_only if path.is_file()]
     search_path = [str(path / "bin") for path in settings.read_only if (path / "bin").is_dir()] + found.search_path
     search_path += [entry for entry in os.get_exec_path() if any(map(Path(entry).is_relative_to, shown))]
     contents.env = found.env | {"PATH": ":".join(dict.fromkeys([*search_path, *STANDARD_PATH]))}

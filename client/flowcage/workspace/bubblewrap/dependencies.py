@@ -58,6 +58,14 @@ def copy_files(source: Path, target: Path, paths: Iterable[str]) -> None:
             _copy_entry(f"{source}/{path}", f"{target}/{path}", (source / path).lstat(), lambda *_: False)
 
 
+def replace_file(file: Path, text: str) -> None:
+    """Put a new file in a copy. What was there may be a link to the user's own."""
+    make_folder(file.parent)
+    file.unlink(missing_ok=True)
+    file.write_text(text)
+    give_to_user(file)
+
+
 def _copy_entry(source: str, target: str, status: os.stat_result, can_link: Callable[..., bool]) -> None:
     if stat.S_ISDIR(status.st_mode):
         os.makedirs(target, 0o755, exist_ok=True)  # noqa: PTH103

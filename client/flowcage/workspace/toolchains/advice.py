@@ -19,9 +19,8 @@ def advice_for(program: str, environ: Mapping[str, str]) -> str | None:
     found = shutil.which(program, path=os.pathsep.join(entries)) if "/" not in program and "\0" not in program else None
     if found is None or is_system(target := real(Path(found))):
         return None
-    prefix = target.parent.parent
-    host = Host(prefix, prefix, environ)
-    is_whole = target.parent.name in ("bin", "shims") and not host.is_shared(prefix)
+    prefix = target.parent.parent if target.parent.name in ("bin", "shims") else target.parent
+    is_whole = not Host(prefix, prefix, environ).is_shared(prefix)
     needs_more = any(exists(prefix / name) for name in ("lib", "libexec", "share", "versions"))
     path = prefix if is_whole and needs_more else found
     setting = json.dumps([str(path)], ensure_ascii=False)

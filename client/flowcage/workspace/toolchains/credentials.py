@@ -67,10 +67,13 @@ def sets_own_variables(activate: Path) -> bool:
 
 
 def is_left_out(folder: Path, path: str) -> bool:
-    """Whether a file in a folder of `dependencies` or `builds` may hold a credential. `path` is relative to it.
+    """Whether a file in a folder of `dependencies` or `builds` may hold a credential. `path` is relative to it."""
+    # A folder or a link may be a package that is called `token`.
+    return _is_suspect(folder, path) and (folder / path).is_file() and not (folder / path).is_symlink()
 
-    Inside an installed package only tools' own settings count, since its certificates and test keys are public.
-    """
+
+def _is_suspect(folder: Path, path: str) -> bool:
+    """Inside an installed package only tools' own settings count, since its certificates and test keys are public."""
     name = path.rpartition("/")[2]
     if name.endswith(_CODE) and name[0] != "." and "/." not in f"/{path}":
         return False
@@ -80,7 +83,7 @@ def is_left_out(folder: Path, path: str) -> bool:
         return True
     if name in _LISTS_OF_URLS:
         return has_secret_url(text_of(folder / path))
-    if name.endswith(_CODE) or _IN_A_PACKAGE.search(place):
+    if name.endswith(_CODE) or name == "go.env" or _IN_A_PACKAGE.search(place):
         return False
     if "/bin/activate" in place:
         return sets_own_variables(folder / path)

@@ -1,6 +1,7 @@
 """Finding everything that one project needs."""
 
 import os
+import sys
 import tempfile
 from collections.abc import Mapping
 from dataclasses import replace
@@ -14,7 +15,7 @@ from flowcage.workspace.selection import git_for_plain_folder, repository_prefix
 from flowcage.workspace.toolchains import languages
 from flowcage.workspace.toolchains.credentials import holds_credential
 from flowcage.workspace.toolchains.files import children, exists, is_own
-from flowcage.workspace.toolchains.host import Host, Toolchains
+from flowcage.workspace.toolchains.host import Host, Toolchains, is_system
 from flowcage.workspace.toolchains.ignored import (
     IgnoredFiles,
     cargo_workspace,
@@ -34,23 +35,46 @@ _VARIABLES = (
 _MOST_ROUNDS = 4
 
 
-async def find_toolchains(folder: Path, environ: Mapping[str, str]) -> Toolchains:
-    """Raises `GitFailed`, and `WorkflowError` if there is no git."""
+async def find_toolchains(folder: Path, environ: Mapping[str, str], *, has_setup: bool = False) -> Toolchains:
+    """Raises `GitFailed`, and `WorkflowError` if there is no git.
+
+    A `setup` command may install Python packages into $HOME. So with `has_setup`, nothing is shown that would hide
+    those and is not the project's: neither flowcage's own environment, nor the user's site-packages.
+    """
     folder = real(folder)
+    if has_setup:
+        environ = await anyio.to_thread.run_sync(_without_own_environment, folder, environ)
     if await repository_prefix(folder) is not None:
         top = repository_of(folder) or folder
-        return await _find(Host(folder, top, environ), Git(top))
+        return await _find(Host(folder, top, environ), Git(top), has_setup)
     with tempfile.TemporaryDirectory(prefix="flowcage-") as scratch:
-        return await _find(Host(folder, folder, environ), await git_for_plain_folder(folder, Path(scratch, "git")))
+        git = await git_for_plain_folder(folder, Path(scratch, "git"))
+        return await _find(Host(folder, folder, environ), git, has_setup)
 
 
-async def _find(host: Host, git: Git) -> Toolchains:
+def _without_own_environment(folder: Path, environ: Mapping[str, str]) -> Mapping[str, str]:
+    own = real(Path(sys.prefix))
+    if sys.prefix == sys.base_prefix or own.is_relative_to(repository_of(folder) or folder) or _has(own, folder):
+        return environ
+    entries = [entry for entry in environ.get("PATH", "").split(os.pathsep) if real(Path(entry)) != own / "bin"]
+    kept = {name: value for name, value in environ.items() if name != "VIRTUAL_ENV" or real(Path(value)) != own}
+    return kept | {"PATH": os.pathsep.join(entries)}
+
+
+def _has(environment: Path, project: Path) -> bool:
+    return any(source.is_relative_to(project) for source in editable_sources(environment))
+
+
+async def _find(host: Host, git: Git, has_setup: bool) -> Toolchains:
     ignored = IgnoredFiles(host)
     listed, manifests = await _list_ignored(git, [host.folder, *ignored.above()]), await _manifests(git, host.folder)
 
     def show() -> list[Path]:
         ignored.take(listed)
-        return _show_machine(host, ignored.environments, manifests)
+        environments = _show_machine(host, ignored.environments, manifests)
+        if not has_setup and "VIRTUAL_ENV" not in host.shown.env:
+            languages.show_user_site(host, manifests)
+        return environments
 
     environments = await anyio.to_thread.run_sync(show)
     if host.folder != host.top:
@@ -76,10 +100,10 @@ async def _list_ignored(git: Git, paths: list[Path]) -> list[str]:
 
 
 async def _manifests(git: Git, folder: Path) -> set[str]:
-    """Those of `MANIFESTS` that the project has, at any depth."""
-    patterns = (f":(glob)**/{name}" for name in languages.MANIFESTS)
+    """The names of the project's files that match `MANIFESTS`."""
+    patterns = (f":(glob){name}" for name in languages.MANIFESTS)
     listing = await replace(git, folder=folder)("ls-files", "-zco", "--exclude-standard", "--", *patterns)
-    return {name for name in languages.MANIFESTS if f"{name.removeprefix('*')}\0".encode() in listing}
+    return {path.rpartition("/")[2] for path in split_paths(listing)}
 
 
 def _show_machine(host: Host, ignored: list[Path], manifests: set[str]) -> list[Path]:
@@ -97,24 +121,30 @@ def _show_machine(host: Host, ignored: list[Path], manifests: set[str]) -> list[
     languages.show_named_installations(host)
     for show in (languages.show_rust, languages.show_go, languages.show_java, languages.show_node):
         show(host, manifests)
-    if "VIRTUAL_ENV" not in host.shown.env:
-        languages.show_user_site(host, manifests)
-    values = {name: host.environ[name] for name in _VARIABLES if host.environ.get(name)}
-    host.shown.env |= {name: value for name, value in values.items() if not holds_credential(value)}
+    _pass_variables(host)
     return [*own, *outside, *(Path(entry).parent for entry in host.shown.search_path)]
+
+
+def _pass_variables(host: Host) -> None:
+    def is_read_only(entry: str) -> bool:
+        path = Path(os.path.normpath(entry))
+        is_shown = is_system(path) or any(map(path.is_relative_to, host.shown.programs))
+        return is_shown and not path.is_relative_to(host.top)
+
+    values = {name: host.environ.get(name, "") for name in _VARIABLES}
+    # The program that keeps a view's limits gets this variable too, and must load nothing that a command has written.
+    values["LD_LIBRARY_PATH"] = os.pathsep.join(filter(is_read_only, values["LD_LIBRARY_PATH"].split(os.pathsep)))
+    host.shown.env |= {name: value for name, value in values.items() if value and not holds_credential(value)}
 
 
 def _activate(host: Host, own: list[Path], outside: list[Path], active: list[Path]) -> None:
     """Put the project's environment first. An active one may only be flowcage's own, or conda's base."""
 
-    def has_project(environment: Path) -> bool:
-        return any(source.is_relative_to(host.folder) for source in editable_sources(environment))
-
     def distance(environment: Path) -> tuple[int, bool, bool]:
         steps = Path(os.path.relpath(environment, host.folder)).parts
         return len(steps), environment.name != ".venv", environment.name != "venv"
 
-    preferred = [path for path in active if path in own or (path in outside and has_project(path))]
+    preferred = [path for path in active if path in own or (path in outside and _has(path, host.folder))]
     # conda's environments have their place in PATH already.
     rest = [path for path in outside if exists(path / "pyvenv.cfg")]
     for chosen in [*preferred, *sorted(own, key=distance), *sorted(rest, key=active.__contains__)][:1]:
@@ -129,6 +159,8 @@ async def _add_packages(host: Host, git: Git, ignored: IgnoredFiles, environment
     files, wanted = cargo_workspace(host)
     tracked = await _list(git, "--cached", [file for file in files if is_own(file)])
     host.shown.dependencies += filter(is_own, (host.top / path for path in tracked))
+    # Cargo builds beside the topmost manifest, which is outside the copy.
+    host.shown.homes += [file.with_name("target") for file in files[:1]]
     wanted += [source for path in dict.fromkeys(environments) for source in editable_sources(path)]
     for _ in range(_MOST_ROUNDS):
         wanted += [package for folder in ignored.node_modules for package in linked_packages(folder)]

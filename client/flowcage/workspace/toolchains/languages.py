@@ -17,7 +17,8 @@ from flowcage.workspace.toolchains.files import children, exists, matches, parse
 from flowcage.workspace.toolchains.host import Host, is_system
 from flowcage.workspace.toolchains.installations import show_installation, site_packages
 
-MANIFESTS = ("Cargo.toml", "go.mod", "pom.xml", "package.json", "*.py")
+MANIFESTS = ("**/Cargo.toml", "**/go.mod", "**/pom.xml", "**/package.json", "**/pyproject.toml", "*.py", "*/*.py")
+"""The files that tell a project's languages."""
 _CARGO_SETTINGS = re.compile(
     r"""(alias|profile|source|resolver|unstable|patch)\..* | build\.(rustflags|rustdocflags|target|incremental)
     | target\..*\.(rustflags|linker|runner) | registries\..*\.(index|protocol) | net\.offline""",
@@ -94,7 +95,8 @@ def show_node(host: Host, manifests: set[str]) -> None:
 def show_user_site(host: Host, manifests: set[str]) -> None:
     """What `pip install --user` installed, for a project with no environment of its own."""
     base = host.place("PYTHONUSERBASE", ".local")
-    folders = site_packages(base) if "*.py" in manifests and host.is_outside(base) else []
+    is_python = any(name.endswith((".py", "pyproject.toml")) for name in manifests)
+    folders = site_packages(base) if is_python and host.is_outside(base) else []
     if [folder for folder in folders if _add_cache(host, folder)]:
         host.shown.homes.append(base)
         host.shown.env["PYTHONUSERBASE"] = str(base)
