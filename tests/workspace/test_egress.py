@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import os
 import select
+import shutil
 import socket
 import ssl
 import struct
@@ -77,6 +78,33 @@ async def test_https_reaches_a_listed_host_and_every_refusal_is_reported(kind, p
         assert not select.select([unlisted], [], [], 0)[0]
     reasons = sorted(warning.rpartition(": ")[2][:20] for warning in stored.warnings)
     assert reasons == ["it is at the private", "it is not in allow_h", "only HTTPS is allowe"]
+
+
+JAVA = "class A { public static void main(String[] a) throws Exception { new java.net.URL(a[0]).openStream(); } }"
+
+
+def node_has_proxies():
+    return shutil.which("node") and b"--use-env-proxy" in subprocess.run(["node", "--help"], capture_output=True).stdout
+
+
+@pytest.mark.parametrize(
+    ("command", "is_installed"),
+    [
+        pytest.param(f"echo '{JAVA}' >/tmp/A.java; java /tmp/A.java", lambda: shutil.which("javac"), id="java"),
+        pytest.param("node -e 'fetch(process.argv[1])'", node_has_proxies, id="node"),
+    ],
+)
+async def test_a_runtime_that_passes_over_https_proxy_is_told_in_its_own_way(
+    bubblewrap, project, command, is_installed
+):
+    if not is_installed():
+        pytest.skip("needs a JDK, or Node 22.21")
+    with socket.create_server(("127.0.0.1", 0)) as unlisted:
+        target = f"127.0.0.1:{unlisted.getsockname()[1]}"
+        stored = Stored(bubblewrap(project, allow_hosts=["127.0.0.1:1"]))
+        async with stored.attempt() as copy:
+            await copy.run(f"{command} https://{target}")
+    assert stored.warnings == [f"the workspace was refused {target}: it is not in allow_hosts"]
 
 
 @pytest.mark.parametrize(

@@ -56,19 +56,36 @@ async def addresses_for(allowlist: Allowlist, request_line: str) -> tuple[list[s
     raise HostRefused(f"{target}: it is at the private address {addresses[0]}, which is not itself in allow_hosts")
 
 
+def _variables(allowlist: Allowlist) -> dict[str, str]:
+    """What makes programs use the proxy."""
+    # A listed loopback address means the host's, and not the workspace's own.
+    lists_loopback = any(host in _LOOPBACK for host, _ in allowlist.targets)
+    url = f"http://127.0.0.1:{_PORT}"
+    usual = {"https_proxy": url, "http_proxy": url, "no_proxy": "" if lists_loopback else ",".join(_LOOPBACK)}
+    # Java reads no such variable, and Maven 3.9 and 4 pass over Java's settings unless they are told not to.
+    java = {
+        **{f"{scheme}.proxyHost": "127.0.0.1" for scheme in ("https", "http")},
+        **{f"{scheme}.proxyPort": str(_PORT) for scheme in ("https", "http")},
+        "http.nonProxyHosts": "" if lists_loopback else "localhost|127.*|[::1]",
+        "aether.connector.http.useSystemProperties": "true",
+        "aether.transport.apache.useSystemProperties": "true",
+    }
+    return {
+        **usual,
+        **{name.upper(): value for name, value in usual.items()},
+        "JAVA_TOOL_OPTIONS": " ".join(f"-D{name}={value}" for name, value in java.items()),
+        "NODE_USE_ENV_PROXY": "1",
+        "YARN_HTTPS_PROXY": url,
+    }
+
+
 class Proxy:
     def __init__(self, instance: WorkspaceInstance, allow_hosts: Sequence[str], warn: Warn) -> None:
         self._instance = instance
         self._allowlist = Allowlist(allow_hosts)
         self._warn = warn
         self._serving: asyncio.Task[None] | None = None
-        self.variables: dict[str, str] = {}
-        if allow_hosts:
-            # A listed loopback address means the host's, and not the workspace's own.
-            lists_loopback = any(host in _LOOPBACK for host, _ in self._allowlist.targets)
-            url, direct = f"http://127.0.0.1:{_PORT}", "" if lists_loopback else ",".join(_LOOPBACK)
-            lower = {"https_proxy": url, "http_proxy": url, "no_proxy": direct}
-            self.variables = lower | {name.upper(): value for name, value in lower.items()}
+        self.variables = _variables(self._allowlist) if allow_hosts else {}
 
     async def start(self) -> None:
         if self.variables:
