@@ -17,6 +17,7 @@ from flowcage.sandbox.kubernetes.isolation import require_unloosened
 from flowcage.sandbox.kubernetes.stream import ExecStream
 from flowcage.testing.model_server import Call
 from flowcage.workspace.disks import remove_disk
+from flowcage.workspace.instance import Collector
 from flowcage.workspace.kubernetes import claim, isolation_checks
 from flowcage.workspace.kubernetes.checkout import CheckoutPod
 from flowcage.workspace.kubernetes.doctor import permissions_finding
@@ -333,6 +334,33 @@ class TestOnTheCluster:
             assert "has no default StorageClass" in await refusal(namespace, start_timeout_ms=2000)
         finally:
             cluster.kubectl("annotate", "--overwrite", "storageclass", "folders", f"{default}=true")
+
+    async def test_a_volume_that_the_user_cannot_write_is_explained(self, cluster, namespace, refusal):
+        folder = cluster.state / namespace
+        folder.mkdir(mode=0o755)
+        # The node does not apply `fsGroup` to this kind of volume.
+        spec = {"hostPath": {"path": str(folder)}, "capacity": {"storage": "1Ti"}, "accessModes": ["ReadWriteOnce"]}
+        volume = {"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": namespace}}
+        cluster.apply(volume | {"spec": spec | {"storageClassName": namespace}})
+        assert "obeys fsGroup (mkdir: " in await refusal(namespace, storage_class=namespace)
+
+    async def test_a_link_in_place_of_a_mount_point_is_not_followed(self, cluster, namespace, stored):
+        disk = stored(namespace).workspace.disk(DISK)
+        await disk.create()
+        try:
+            for command in ("touch /tmp/a/shop/kept; mv /tmp/a /tmp/b; ln -s ../.. /tmp/a", "ls /tmp/a/shop/kept"):
+                instance, said = disk.instance(CHECKOUT, "/tmp/a/shop"), Collector()
+                try:
+                    await instance.start()
+                    await instance.spawn(["sh", "-ec", command], said)
+                    await said.finished.wait()
+                finally:
+                    await instance.destroy()
+                assert str(said.stderr) == ""
+            (volume,) = map(cluster.volume, cluster.claims(namespace))
+            assert list(volume.glob("*/shop")) == []
+        finally:
+            await disk.aclose(keep=False)
 
     async def test_it_has_no_token_and_leaves_little_on_the_node(self, cluster, namespace, stored):
         secret = uuid.uuid4().hex

@@ -1,20 +1,21 @@
 """The checkout's pod, which also looks after the parts of every view."""
 
 import asyncio
+import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import anyio
 
-from flowcage.sandbox.kubernetes.lifecycle import is_unschedulable
+from flowcage.sandbox.kubernetes.lifecycle import is_unschedulable, stopped_from_outside
 from flowcage.sandbox.kubernetes.pod import Json
 from flowcage.seam.errors import WorkflowError, unavailable
 from flowcage.seam.text import one_line
 from flowcage.workspace.instance import STDOUT, Collector, Stream, counted_bytes
 from flowcage.workspace.kubernetes import claim, parts
 from flowcage.workspace.kubernetes.instance import PodInstance
-from flowcage.workspace.kubernetes.pod import DISK_CONTAINER, PodPlan
+from flowcage.workspace.kubernetes.pod import DISK_CONTAINER, WORKSPACE, PodPlan
 from flowcage.workspace.layout import Mount, own_parts
 
 if TYPE_CHECKING:
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
 _WORK_SECONDS = 120
 _ANSWER_SECONDS = 5
 _NOT_FOUND = 127
+# The scheduler gives its reasons only in words.
+_VOLUME_IS_ELSEWHERE = re.compile("volume('s)? node affinity", re.IGNORECASE)
 
 
 class CheckoutPod(PodInstance):
@@ -41,7 +44,7 @@ class CheckoutPod(PodInstance):
         try:
             running = await pod.wait_until_running(self._settings.start_timeout_ms)
         except WorkflowError as error:
-            if pod.latest is not None:
+            if pod.latest is not None and not stopped_from_outside(WORKSPACE, pod.latest):
                 await self._raise_if_the_claim_is_at_fault(pod.api, pod.latest, error)
             raise
         self.node = running["spec"]["nodeName"]
@@ -54,7 +57,7 @@ class CheckoutPod(PodInstance):
         if any(each["name"] == DISK_CONTAINER and "running" in each["state"] for each in statuses):
             await self.make_parts(self._plan.mounts)
         elif not pod["spec"].get("nodeName"):
-            if is_unschedulable(pod) and "volume node affinity" in error.message.lower().replace("'s", ""):
+            if is_unschedulable(pod) and _VOLUME_IS_ELSEWHERE.search(error.message):
                 name = claim.claim_name(self._plan.disk)
                 raise unavailable(f"{error.message}. If the node with its files is gone, delete the claim {name}")
             # A pod that fits no node leaves its claim unbound too.
@@ -86,8 +89,8 @@ class CheckoutPod(PodInstance):
 
     async def free_bytes(self) -> int:
         """Ask a shell that stays, since an exec is slow. If it does not answer, its last answer stands."""
-        async with self._asking_lock:
-            with anyio.move_on_after(_ANSWER_SECONDS), suppress(OSError):
+        with anyio.move_on_after(_ANSWER_SECONDS), suppress(OSError):
+            async with self._asking_lock:
                 if self._asking is None or self._free_space.has_ended:
                     self._free_space = _FreeSpace(self._free_space.latest)
                     self._asking = None
