@@ -99,7 +99,7 @@ async def test_a_filtered_file_from_another_commit_never_arrives_in_its_stored_f
     assert git(filtered, "cat-file", "--filters", "result:moved.conf") == "m older"
 
 
-async def test_submodules_can_be_read_in_every_view_though_the_checkout_is_gone(kind, project, tmp_path):
+async def test_submodules_can_be_read_in_every_view_though_the_checkout_is_gone(bubblewrap, project, tmp_path):
     inner = make_repository(tmp_path / "inner", {"deep.txt": "deep\n"})
     library = make_repository(tmp_path / "library", {"code.txt": "code\n", ".gitignore": "*.o\n"})
     for parent, child in ((library, inner), (project, library)):
@@ -108,7 +108,7 @@ async def test_submodules_can_be_read_in_every_view_though_the_checkout_is_gone(
     git(project, "-c", "protocol.file.allow=always", "submodule", "update", "--init", "--recursive")
     for name in ("code.txt", "code.o", "id_rsa"):
         (project / "library" / name).write_text("local\n")
-    stored = Stored(kind(project))
+    stored = Stored(bubblewrap(project))
     await stored._base()
     shutil.rmtree(project)
     async with stored.attempt() as copy:

@@ -130,10 +130,12 @@ async def _filters(comparison: Comparison, git: Git, prefix: str, paths: list[st
 async def _taken_from_history(comparison: Comparison, git: Git, prefix: str, filters: dict[str, Filter]) -> list[str]:
     """List the filtered files that the run checked out from a commit whose plain content it was not given."""
     files = {path: comparison.after[path] for path in comparison.paths if path in filters and path in comparison.after}
+    plain = {oid for blobs in (comparison.base.plain_blobs or {}).values() for oid in blobs.values()}
     return [
         path
         for path, entry in (await with_sizes(git, files)).items()
         if entry.size > 0
+        and entry.oid not in plain
         and filters[path].changes_on_checkout
         and await git.optional(
             "log", "--all", "-1", "--format=%H", f"--find-object={entry.oid}", "--", f":(literal){prefix}{path}"

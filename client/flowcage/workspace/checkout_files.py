@@ -68,8 +68,8 @@ class _Recorder:
         for name, paths in special.items():
             if paths:
                 found.trees[name] = await self._part_of(whole, paths)
-        paths = (path for path, _ in entries_of(whole) if "/." not in f"/{path}" and path not in special["absent"])
-        found.landmarks = await anyio.to_thread.run_sync(_shallowest, paths)
+        shown = (path for path, _ in entries_of(whole) if "/." not in f"/{path}" and path not in special["absent"])
+        found.landmarks = await anyio.to_thread.run_sync(_shallowest, shown)
         await self._add_plain_content({p: f for p, f in filters.items() if p not in special["absent"]}, earlier)
         await self._add_submodules(index)
         return found

@@ -1,4 +1,4 @@
-# git's filter in a workspace: filter.sh JOURNAL clean|smudge PATH. It swaps content that it knows, and passes the rest.
+# git's filter in a workspace: given JOURNAL clean|smudge PATH, it swaps content that it knows and passes the rest.
 
 journal=$1
 known=$(git --git-dir="$journal" hash-object -w --no-filters --stdin) || exit

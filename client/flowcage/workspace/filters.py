@@ -17,6 +17,7 @@ from flowcage.workspace.overlooked import has_local_secret
 from flowcage.workspace.trees import REGULAR, Listing
 
 _ENCRYPTING = re.compile(r"crypt|cipher|sops|secret|vault|strongbox|redact|gpg|openssl|\br?age(box)?\b", re.IGNORECASE)
+_LFS_POINTER = re.compile(rb"version https://git-lfs.*^oid sha256:([0-9a-f]{64})$", re.DOTALL | re.MULTILINE)
 _FILTERED = re.compile(rb"([^\0]*)\0filter\0([^\0]*)\0")
 
 
@@ -71,15 +72,27 @@ def without_filters(git: Git, filters: Iterable[Filter]) -> Git:
 async def find_plain_blobs(git: Git, files: Listing, plain: Listing, earlier: Iterable[Listing]) -> PlainBlobs:
     """Pair the cleaned `files` with their `plain` content. The user's filter gives that of their `earlier` versions."""
     pairs = {path: {entry.oid: plain[path].oid} for path, entry in files.items() if path in plain}
-    # Git LFS must not download anything.
-    offline = git.with_settings("lfs.fetchexclude=*")
     for listing in earlier:
         for path, entry in listing.items():
             if entry.mode in REGULAR and entry.oid not in pairs.setdefault(path, {}):
                 with suppress(GitFailed):
-                    pairs[path][entry.oid] = await _smudged(offline, path, entry.oid)
+                    if not await _needs_download(git, entry.oid):
+                        pairs[path][entry.oid] = await _smudged(git, path, entry.oid)
     differing = {path: {old: new for old, new in blobs.items() if old != new} for path, blobs in pairs.items()}
     return {path: blobs for path, blobs in differing.items() if blobs}
+
+
+async def _needs_download(git: Git, oid: str) -> bool:
+    """Whether the blob points to content that Git LFS does not have on this machine."""
+    pointer = _LFS_POINTER.match((await git.spooled("cat-file", "blob", oid))[:1024])
+    if pointer is None:
+        return False
+    storage = await git.optional("config", "lfs.storage") or "lfs"
+    objects, name = (
+        git.folder / await git.text("rev-parse", "--git-common-dir") / storage / "objects",
+        pointer[1].decode(),
+    )
+    return not (objects / name[:2] / name[2:4] / name).exists()
 
 
 async def _smudged(git: Git, path: str, oid: str) -> str:

@@ -36,7 +36,7 @@ add_filter() {
   cat >"$journal/filter.sh"
   for config in "$journal/config" "$repository/config"; do
     echo '[filter "flowcage"]' >>"$config"
-    for step in clean smudge; do echo "$step = sh $journal/filter.sh $journal $step %f" >>"$config"; done
+    for step in clean smudge; do echo "$step = set -- $journal $step %f && . $journal/filter.sh" >>"$config"; done
     echo 'required = true' >>"$config"
   done
 }
