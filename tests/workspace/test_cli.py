@@ -153,7 +153,7 @@ def shell_flags(kind, cli):
 def test_doctor_tries_the_workspace(kind, cli):
     done = cli("doctor", "--sandbox", "process", *shell_flags(kind, cli))
     verdicts = [line.split()[0] for line in done.stdout.splitlines() if line[6:].startswith("workspace")]
-    unknown = ["?"] if isinstance(kind(), KubernetesWorkspace) else []
+    unknown = ["?", "ok"] if isinstance(kind(), KubernetesWorkspace) else []
     assert sorted(verdicts) == [*unknown, *["ok"] * 8], done.stdout
 
 

@@ -18,7 +18,6 @@ from flowcage.workspace.view import View
 _ACTION = "copy the folder into the workspace"
 _ASIDE = "/flowcage/files"
 _DEPENDENCIES = (".venv", "node_modules")
-_COPY_SECONDS = 1800
 
 
 async def move_into_place(checkout: View, disk: Disk, base: Base) -> bool:
@@ -40,10 +39,8 @@ async def move_into_place(checkout: View, disk: Disk, base: Base) -> bool:
         await move_to(_ASIDE)
     is_built_in = bool(await checkout.call(_ACTION, "existing", image_folder, *base.landmarks, *_DEPENDENCIES))
     if is_built_in:
-        answer = await checkout.shells.call("copy_project", image_folder, seconds=_COPY_SECONDS)
-        await checkout.checked(
-            f"copy the project from the image's {one_line(image_folder)}, which all must read", answer
-        )
+        action = f"copy the project from the image's {one_line(image_folder)}, which any user must be able to read"
+        await checkout.call(action, "copy_project", image_folder)
     await move_to(image_folder if is_built_in else own_path)
     return is_built_in
 

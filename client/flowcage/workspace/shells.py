@@ -36,6 +36,8 @@ _FIRST_TAG_KB = 1 << 40
 _START_SECONDS = 60
 _PING_SECONDS = 5
 _OWN_WORK_SECONDS = 120
+_WHOLE_PROJECT_SECONDS = 1800
+_WHOLE_PROJECT_WORK = ("add_submodules", "begin_worktree", "copy_checkout", "copy_project", "refresh", "restore_files")
 _TRIES = 3
 _IDLE_KEPT = 20
 _BACKGROUND_KEPT = 32
@@ -188,17 +190,16 @@ class Shells:
             if (await self.call("signal_tagged", "0", tag)).status == 1 and tag in self._background:
                 self._give_back(self._background.pop(tag))
 
-    async def call(
-        self, *words: str, stdin: bytes | Spool = b"", limit: int = 16 * MIB, seconds: float = _OWN_WORK_SECONDS
-    ) -> Answer:
+    async def call(self, *words: str, stdin: bytes | Spool = b"", limit: int = 16 * MIB) -> Answer:
         """Call a function of our shell library. Retries if a command kills it, as `pkill git` would."""
+        seconds = _WHOLE_PROJECT_SECONDS if words[0] in _WHOLE_PROJECT_WORK else _OWN_WORK_SECONDS
         for _ in range(_TRIES):
             shell, answer = await self._take(), _answer(limit)
             await self._ask(shell, "none", words, answer, stdin, seconds + len(stdin) / MIB)
             self._give_back(shell)
             if answer.timed_out:
                 await self._instance.destroy()
-                raise died(f"our own work in it, such as recording its files, took over {seconds:g} s")
+                raise died(f"our own work in it, such as recording its files, took over {seconds} s")
             if answer.status not in (KILLED, _TERMINATED):
                 break
         return answer

@@ -21,7 +21,6 @@ from flowcage.workspace.snapshots import SnapshotRecorder
 from flowcage.workspace.view import OID, View, argument
 
 _ACTION = "make a worktree"
-_COPY_SECONDS = 1800
 _ABOUT_THE_BRANCH = ("start", "start_files", "left_out", "ignored_notes")
 """The entries of the state that outlast a worktree."""
 
@@ -153,7 +152,7 @@ class Worktrees:
             self._forked_at = quiet_at
             await view.boot(self.disk.instance(view.name, view.folder))
             if not is_filled:
-                await view.checked(_ACTION, await view.shells.call("copy_checkout", seconds=_COPY_SECONDS))
+                await view.call(_ACTION, "copy_checkout")
         is_exact = quiet_at is not None and quiet_at == checkout.quiet_at()
         async with self._beginning:
             await view.call(_ACTION, "begin_worktree", forked.files)
