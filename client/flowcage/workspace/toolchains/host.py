@@ -65,6 +65,7 @@ class Host:
         self.environ = environ
         self.home = home_of(environ)
         self.shown = Toolchains()
+        self.installations: set[Path] = set()
         self._real_home = real(self.home)
 
     def place(self, variable: str, default: str | Path) -> Path:
@@ -95,7 +96,8 @@ class Host:
         return True
 
     def name(self, path: Path) -> None:
-        name = self.short(path)
+        # pipx and uv keep each tool in an environment of its own.
+        name = path.name if path.parts[-3:-1] in (("pipx", "venvs"), ("uv", "tools")) else self.short(path)
         if name not in self.shown.names:
             self.shown.names.append(name)
 

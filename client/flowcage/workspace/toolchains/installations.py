@@ -58,8 +58,9 @@ def show_installation(host: Host, prefix: Path) -> bool:
     """Show the installation at `prefix`, which the user's own settings have led to. Returns whether it is one."""
     if is_system(prefix) or host.is_shared(prefix) or not host.is_outside(prefix) or not is_installation(prefix):
         return False
-    if host.short(real(prefix)) in host.shown.names and prefix == real(prefix):
+    if prefix in host.installations:
         return True
+    host.installations.add(prefix)
     host.name(real(prefix))
     for place in dict.fromkeys((real(prefix), prefix)):
         if not is_system(place):
