@@ -12,9 +12,8 @@ if (!args?.test || !args.modules?.length) {
   throw new Error('say how to test, and what: --args \'{"test": "python3 -m unittest", "modules": ["test_cart"]}\'')
 }
 
-const quoted = (word) => `'${word.replaceAll("'", "'\\''")}'`
-const testOf = (module) => `${args.test} ${quoted(module)}`
-const passes = async (command) => (await sh(command)).exitCode === 0
+const testOf = (module) => `${args.test} '${module.replaceAll("'", "'\\''")}'`
+const passes = async (command, options) => (await sh(command, options)).exitCode === 0
 const FIX = {
   type: 'object',
   required: ['branch', 'summary'],
@@ -22,43 +21,36 @@ const FIX = {
 }
 
 phase('Find')
-// A worktree starts from HEAD, so your uncommitted work is committed first. That happens only in the private copy.
+// git merges only into committed files. This commit is made in the private copy.
 await sh("git add -A && git commit -qm 'Before the fixes'")
-const runs = await parallel(args.modules.map((module) => () => sh(testOf(module))))
-const failing = args.modules.map((module, at) => ({ module, run: runs[at] })).filter(({ run }) => run?.exitCode !== 0)
+const good = [], failing = []
+for (const module of args.modules) {
+  const run = await sh(testOf(module))
+  if (run.exitCode === 0) good.push(module)
+  else failing.push({ module, output: (run.stdout + run.stderr).slice(-4000) })
+}
 log(`${failing.length} of ${args.modules.length} modules fail`)
 
-const fix = ({ module, run }) =>
-  agent(
-    `\`${testOf(module)}\` fails. Fix the code and leave the tests alone. Report your branch.
-
-${`${run.stdout}${run.stderr}`.slice(-4000)}`,
-    { label: module, isolation: 'worktree', schema: FIX },
-  )
-
-// The script runs the test itself, on a clean checkout of the branch, and takes no child's word for it.
-// It is a clone, because `git worktree add` can fail while another is under way.
-const verify = async ({ branch, summary }, { module }, at) => {
-  const trial = `"$HOME/trial-${at}"`
-  const passed = await passes(`git clone -q --shared -b ${branch} . ${trial} && cd ${trial} && ${testOf(module)}`)
-  await sh(`rm -rf ${trial}`)
-  return { module, branch, summary, status: passed ? 'fixed' : 'still fails' }
-}
-
 phase('Fix')
-const outcomes = await pipeline(failing, fix, verify)
+const outcomes = await pipeline(failing, async ({ module, output }) => {
+  const prompt = `\`${testOf(module)}\` fails. Fix the code and leave the tests alone. Report your branch.\n\n${output}`
+  const fix = await agent(prompt, { label: module, isolation: 'worktree', schema: FIX })
+  // The script runs the test itself, and takes no child's word for it.
+  const passed = fix && await passes(testOf(module), { branch: fix.branch })
+  return fix && { module, ...fix, status: passed ? 'fixed' : 'still fails' }
+})
 
 phase('Merge')
-const good = args.modules.filter((module) => !failing.some((entry) => entry.module === module))
-for (const outcome of outcomes.filter((outcome) => outcome?.status === 'fixed')) {
-  const before = (await sh('git rev-parse HEAD')).stdout.trim()
-  const tests = [...good, outcome.module].map(testOf).join(' && ')
-  if (await passes(`git merge -q --no-edit ${outcome.branch} && ${tests}`)) {
-    outcome.status = 'merged'
-    good.push(outcome.module)
-  } else {
-    outcome.status = 'conflicts with the rest'
-    await sh(`git reset -q --hard ${before}`)
-  }
+async function merge(fixes) {
+  const branches = fixes.map((fix) => fix.branch).join(' ')
+  const tests = [...good, ...fixes.map((fix) => fix.module)].map(testOf).join(' && ')
+  const merged = await passes(`git merge -q --no-ff --no-commit ${branches} && ${tests}`)
+  await sh(merged ? 'git commit -q --no-edit' : 'git reset -q --hard')
+  for (const fix of fixes) fix.status = merged ? 'merged' : 'conflicts with the rest'
+  if (merged) good.push(...fixes.map((fix) => fix.module))
+  // If they do not work all together, find those that do.
+  else if (fixes.length > 1) for (const fix of fixes) await merge([fix])
 }
+const fixed = outcomes.filter((outcome) => outcome?.status === 'fixed')
+if (fixed.length) await merge(fixed)
 return outcomes.map((outcome, at) => outcome ?? { module: failing[at].module, status: 'failed' })
