@@ -43,6 +43,7 @@ restore_files() {
   set -e
   remove_locks
   [ ! -f "$own.index" ] || refresh
+  skip_missing "$1"
   our_git -c checkout.workers=2 read-tree --reset -u "$1"
 }
 
@@ -90,7 +91,7 @@ sizes() {
 add_files() { our_git -c core.safecrlf=false update-index --add --remove --replace -z --stdin; }
 drop_files() { our_git update-index --force-remove -z --stdin; }
 add_excludes() { cat >>"$repository/info/exclude"; }
-write_files() { our_git write-tree; }
+write_files() { our_git write-tree --missing-ok; }
 
 # follow_ignores BASE_FILES: an ignored file is recorded only if git tracks it, or the user gave it.
 follow_ignores() {
