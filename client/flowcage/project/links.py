@@ -1,6 +1,7 @@
 """Checks on symbolic links. Anyone may have made those in a repository, so none is followed out of it."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 from flowcage.seam.errors import invalid, misconfigured
@@ -58,3 +59,9 @@ def refuse_links_at_store(path: str | Path) -> None:
     for file in (path, Path(path, "runs.db")):
         for suffix in ("", "-locks", "-wal", "-shm", "-journal"):
             refuse_link_out(f"{file}{suffix}")
+
+
+def outermost(paths: Iterable[Path]) -> list[Path]:
+    """Leave out each path that lies inside another."""
+    every = set(paths)
+    return sorted(path for path in every if every.isdisjoint(path.parents))

@@ -163,7 +163,7 @@ class WorkspaceCopy(WorkspaceView):
     async def has_background_jobs(self) -> bool: ...
 
     @abstractmethod
-    async def finish(self) -> None:
+    async def finish(self, *, will_go_on: bool = False) -> None:
         """Kill what still runs in the background, so that one more `snapshot` has the last change."""
 
     @abstractmethod

@@ -16,6 +16,7 @@ A state is a flat table of strings. TREE is `.` for the checkout, or the name of
     ignored:.            a git tree of the ignored files that the run wrote, made when it ends
     folder               the project's path in the workspace
     disk_bytes           how much the run had on its disk when it last waited
+    on_disk              the worktrees that were on that disk then
     parked               a token for the disk that a waiting run left
 
 A snapshot holds only the entries that changed, with null for a removal.

@@ -8,7 +8,6 @@ from flowcage.seam.spool import Spool
 from flowcage.seam.text import one_line
 from flowcage.workspace.blobs import Base, Snapshot, State
 from flowcage.workspace.disk import Disk
-from flowcage.workspace.git import some
 from flowcage.workspace.layout import CHECKOUT
 from flowcage.workspace.repository import create_repository, finish_checkout
 from flowcage.workspace.scanning import Scanner

@@ -114,7 +114,7 @@ class LiveCopy(View, WorkspaceCopy):
             return "".join(f"\n[{message}]\n" for message in said)
 
         self.notice = notice_for(CHECKOUT)
-        on_disk = {key.removeprefix("files:") for key in state if key.startswith("files:") and is_woken}
+        on_disk = set(state["on_disk"].split() if is_woken else ())
         assert self._disk is not None
         self._worktrees = Worktrees(
             self._scanner, self._disk, self._limit, base, recorder, self._lock, on_disk, notice_for, self._warn
@@ -126,11 +126,11 @@ class LiveCopy(View, WorkspaceCopy):
         if address is None or not DISK_NAME.fullmatch(address["name"]):
             return False
         disk = self._disk_named(address["name"])
+        self._disk, self._token, own_path = disk, token, self.folder
         if disk.address["kind"] != address["kind"] or not await disk.reopen():
             await disk.aclose(keep=True)
+            self._disk = self._token = None
             return False
-        # Until it has answered, a fault must not cost the run its disk.
-        self._disk, self._token, own_path = disk, token, self.folder
         await self.boot(disk.instance(CHECKOUT, self._recorder.stored["folder"]))
         await self._limit.start(disk, int(self._recorder.stored["disk_bytes"]))
         found = str((await self.shells.call("take_token")).stdout).strip()
@@ -241,7 +241,11 @@ class LiveCopy(View, WorkspaceCopy):
 
     # The end.
 
-    async def finish(self, *, snapshot_seconds: float = _LAST_SNAPSHOT_SECONDS) -> None:
+    async def finish(self, *, will_go_on: bool = False, snapshot_seconds: float = _LAST_SNAPSHOT_SECONDS) -> None:
+        self._will_go_on = will_go_on
+        if will_go_on and self._token is not None and self._starting is not None:
+            # A wake that is cut off may have taken the disk's token, and then the next would not trust the disk.
+            await asyncio.wait([self._starting], timeout=snapshot_seconds)
         if self._starting is not None and self._worktrees is None:
             # Nothing has run in it, so there is no last snapshot to take.
             await self.aclose()
@@ -270,11 +274,13 @@ class LiveCopy(View, WorkspaceCopy):
         self._deadline = asyncio.get_running_loop().call_later(seconds, close)
 
     async def park(self) -> None:
-        self._will_go_on = True
-        if self._is_finished and self._closing is None:
+        if self._is_finished and self._closing is None and self._worktrees is not None:
             state, self._token = self._recorder.state, secrets.token_hex(8)
+            if self._had_jobs or self._worktrees.has_cut_off_steps:
+                await self.shells.call("remove_git_locks")
             await self.call("keep the workspace's disk", "put_token", self._token)
             state |= {"parked": self._token, "folder": self.folder, "disk_bytes": str(self._limit.used)}
+            state["on_disk"] = " ".join(sorted(self._worktrees.on_disk.union(self._worktrees.scanners)))
             state |= {f"jobs_ended:{view.name}": "yes" for view in self._had_jobs if f"files:{view.name}" in state}
 
     async def keep_ignored_output(self) -> None:
@@ -318,6 +324,7 @@ class LiveCopy(View, WorkspaceCopy):
             await self._halting
         await self._shut_down_views()
         if self._disk is not None:
-            await self._disk.aclose(keep=self._token is not None and self._recorder.stored.get("parked") == self._token)
+            is_parked = self._token is not None and self._recorder.stored.get("parked") == self._token
+            await self._disk.aclose(keep=is_parked and self._will_go_on)
         elif not self._will_go_on:
             await self._remove_last_disk()

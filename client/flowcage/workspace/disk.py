@@ -4,7 +4,6 @@ import re
 import secrets
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 
 from flowcage.seam.workspace import DiskAddress
 from flowcage.workspace.instance import WorkspaceInstance
@@ -55,10 +54,10 @@ class Disk(ABC):
         """Give the new checkout's files the times that its builds expect. Returns whether any was changed."""
         return False
 
-    async def fork(self, view: str, *, has_changed: bool) -> bool:
+    async def fork(self, view: str, version: int | None) -> bool:
         """Give a new worktree the checkout's own parts, unless it must copy them itself. Returns whether it has.
 
-        `has_changed` says whether the checkout may have changed since the last fork.
+        Forks with the same `version` find the same files in the checkout, unless it is `None`.
         """
         return False
 
@@ -70,10 +69,9 @@ class Disk(ABC):
     async def free_bytes(self) -> int:
         """What is left on the file system that holds it. Cheap, and asked only while the checkout's instance runs."""
 
-    async def used_bytes(self, instances: Sequence[WorkspaceInstance]) -> int | None:
-        """What the run has written, or `None` if some of it could not be counted. `instances` are the running ones."""
-        sizes = [await instance.used_bytes() for instance in instances]
-        return None if None in sizes else sum(filter(None, sizes))
+    @abstractmethod
+    async def used_bytes(self) -> int | None:
+        """What the run has written, or `None` if some of it could not be counted."""
 
     @abstractmethod
     async def aclose(self, *, keep: bool) -> None:

@@ -12,7 +12,6 @@ from contextlib import asynccontextmanager, suppress
 from flowcage.seam.errors import ErrorCode, WorkflowError
 from flowcage.seam.limits import MIB
 from flowcage.workspace.disk import Disk
-from flowcage.workspace.instance import WorkspaceInstance
 
 _POLL_SECONDS = 0.1
 _RESERVE = 1024 * MIB
@@ -26,8 +25,6 @@ class DiskLimit:
     def __init__(
         self, disk_mb: int, has_background_jobs: Callable[[], bool], on_full: Callable[[WorkflowError], None]
     ) -> None:
-        self.instances: set[WorkspaceInstance] = set()
-        """Those that are running."""
         self.error: WorkflowError | None = None
         self._disk_mb = disk_mb
         self._has_background_jobs = has_background_jobs
@@ -109,7 +106,7 @@ class DiskLimit:
         began, free, fallen, used = time.monotonic(), self._free, self._fallen, None
         if self._disk is not None:
             with suppress(WorkflowError):
-                used = await self._disk.used_bytes(list(self.instances))
+                used = await self._disk.used_bytes()
         # What hides from the count is charged with all the space that has gone.
         self._used = max(0, self._used + self._free_at_count - free) if used is None else used
         self._free_at_count, self._fallen = free, self._fallen - fallen

@@ -5,19 +5,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Protocol
 
-import anyio
-
 from flowcage.seam.errors import ErrorCode, WorkflowError
 from flowcage.seam.limits import MIB
-from flowcage.workspace.layout import CHECKOUT, JOURNAL, REPOSITORY, own_paths
 from flowcage.workspace.output import Output
 
 STDOUT, STDERR = 1, 2
 SPARE_PROCESSES = 128
 """How many processes an instance allows beyond `processes`, so that there is room to kill a fork bomb."""
-_MEASURE_SECONDS = 20
-# A file that goes away while `du` counts is no fault, but a folder that it cannot enter is.
-_MEASURE = 'command -v du >/dev/null && LC_ALL=C du -skc "$@" 2>&1'
 
 
 def died(reason: str) -> WorkflowError:
@@ -63,6 +57,7 @@ def counted_bytes(report: str) -> int | None:
     """Read the output of `du -skc`, with its errors. Returns `None` if it could not count everything."""
     *lines, total = report.splitlines() or [""]
     size = total.removesuffix("\ttotal")
+    # A file that goes away while `du` counts is no fault, but a folder that it cannot enter is.
     is_whole = all(line.endswith("No such file or directory") for line in lines if line.startswith("du:"))
     return int(size) * 1024 if size.isascii() and size.isdecimal() and len(size) < 20 and is_whole else None
 
@@ -91,18 +86,6 @@ class WorkspaceInstance(ABC):
     @abstractmethod
     async def spawn_deno(self, arguments: Sequence[str], receiver: Receiver) -> Stream:
         """Start our own Deno where it shares the instance's loopback. Only `allow_hosts` needs it."""
-
-    async def used_bytes(self) -> int | None:
-        """What its own parts hold, and for the checkout the shared ones too. `None` if that could not be counted."""
-        paths = [*own_paths(self.folder).values(), *((JOURNAL, REPOSITORY) if self.view == CHECKOUT else ())]
-        output = Collector()
-        stream = await self.spawn(("sh", "-c", _MEASURE, "sh", *paths), output)
-        try:
-            with anyio.move_on_after(_MEASURE_SECONDS):
-                await output.finished.wait()
-        finally:
-            stream.close()
-        return counted_bytes(str(output.stdout))
 
     async def diagnose(self) -> str | None:
         """Say why programs cannot start, if the instance knows more than a program's own output shows."""

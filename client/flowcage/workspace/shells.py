@@ -28,7 +28,7 @@ KILLED, _TERMINATED = 137, 143
 _BOOTSTRAP = ("sh", "-c", "nl='\n'; IFS= read -r request && eval \"$request\"")
 # `head` reads the library, since the shell itself would take it a byte at a time.
 _LOAD = (
-    b"lacks=; for name in git cat head mkdir rm stat; do command -v $name >/dev/null || lacks=\"$lacks $name\"; done; "
+    b'lacks=; for name in git cat head mkdir rm stat; do command -v $name >/dev/null || lacks="$lacks $name"; done; '
     b'if [ -n "$lacks" ]; then echo "lacks$lacks"; else eval "$(head -c %d)"; fi\n'
 )
 _LIBRARY = ("shell.sh", "snapshots.sh", "repository.sh", "worktrees.sh")

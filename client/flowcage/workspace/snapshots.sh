@@ -33,6 +33,17 @@ remove_locks() {
   for lock in "$own".*.lock; do [ ! -e "$lock" ] || rm -f "$lock"; done
 }
 
+# remove_git_locks [FOLDER]: those of the project's repository, which a git that we killed has left.
+remove_git_locks() {
+  for path in "${1:-$repository}"/*; do
+    case $path in
+    "$repository/objects") ;;
+    *.lock) rm -f "$path" ;;
+    *) [ -L "$path" ] || [ ! -d "$path" ] || remove_git_locks "$path" ;;
+    esac
+  done
+}
+
 add_snapshot() { plain_git --git-dir="$journal" unpack-objects -q; }
 set_refs() { plain_git --git-dir="$repository" update-ref --create-reflog --stdin; }
 list_refs() { plain_git --git-dir="$repository" for-each-ref --format='%(objectname) %(refname)'; }

@@ -43,6 +43,7 @@ class View(WorkspaceView):
         """A step is a command or a write."""
         self.steps_ended = 0
         self.last_step_at = 0.0
+        self.has_cut_off_steps = False
         self.is_up = False
         self._limit = limit
         self._warn = warn
@@ -54,13 +55,11 @@ class View(WorkspaceView):
         self._proxy = Proxy(instance, self.settings.allow_hosts, self._warn)
         self.is_up = True
         await instance.start()
-        self._limit.instances.add(instance)
         await self._proxy.start()
 
     async def shut_down(self) -> None:
         """End all of its programs. Its files stay on the disk."""
         if self.is_up:
-            self._limit.instances.discard(self.instance)
             await self.shells.aclose()
             await self._proxy.aclose()
             await self.instance.destroy()
@@ -108,6 +107,9 @@ class View(WorkspaceView):
         try:
             async with self._limit.watching():
                 yield
+        except asyncio.CancelledError:
+            self.has_cut_off_steps = True
+            raise
         finally:
             self.steps_ended += 1
             self.last_step_at = time.time()

@@ -12,7 +12,7 @@ from flowcage.seam.cleanup import uninterrupted
 from flowcage.seam.errors import ErrorCode, WorkflowError, invalid, unavailable
 from flowcage.seam.text import one_line
 from flowcage.seam.workspace import Warn
-from flowcage.workspace.blobs import Base, head_commit
+from flowcage.workspace.blobs import Base, State, head_commit
 from flowcage.workspace.disk import Disk
 from flowcage.workspace.disk_limit import DiskLimit
 from flowcage.workspace.ignored_output import name_ignored_output
@@ -50,7 +50,13 @@ class Worktrees:
     has_moved_refs: bool = False
     """Whether a view that is now gone may have moved a branch since the last snapshot."""
     _beginning: asyncio.Lock = field(default_factory=asyncio.Lock)
-    _forked_at: int | None = None
+    _had_cut_off_steps: bool = False
+    """Of the views that are gone."""
+
+    @property
+    def has_cut_off_steps(self) -> bool:
+        views = (self.checkout.view, *self.views.values())
+        return self._had_cut_off_steps or any(view.has_cut_off_steps for view in views)
 
     async def enter(self, name: str) -> View:
         view, state = self._new_view(name), self.recorder.state
@@ -97,7 +103,7 @@ class Worktrees:
                 if ref not in state and "start" in entries:
                     await view.call(_ACTION, "set_refs", stdin=f"update {ref} {entries['start']}\n".encode())
                     state[ref] = entries["start"]
-                state.update({f"{entry}:{name}": value for entry, value in entries.items()})
+                state.update({f"{entry}:{name}": value for entry, value in entries.items()} | forked.written)
 
         await uninterrupted(publish())
 
@@ -139,29 +145,32 @@ class Worktrees:
 
     async def _fork(self, view: View) -> "_Forked":
         """Start `view` with the checkout's files as they are now."""
-        checkout, state = self.checkout.view, self.recorder.state
+        checkout, state, name = self.checkout.view, self.recorder.state, view.name
         async with self.lock:
             quiet_at = checkout.quiet_at()
             if self.checkout.is_stale:
                 await uninterrupted(self.checkout.scan())
                 await uninterrupted(self.recorder.scan_refs())
-            forked = _Forked(head_commit(state), state["staged:."], state["files:."])
-            changed_at = min(self.checkout.changed_at, checkout.last_step_at)
+            commit, staged, files = head_commit(state), state["staged:."], state["files:."]
+            written = {key.replace(":.:", f":{name}:", 1): "yes" for key in state if key.startswith("written:.:")}
+            is_whole, changed_at = "left_out:." not in state, min(self.checkout.changed_at, checkout.last_step_at)
         async with self.limit.watching():
-            is_filled = await self.disk.fork(view.name, has_changed=quiet_at is None or quiet_at != self._forked_at)
-            self._forked_at = quiet_at
-            await view.boot(self.disk.instance(view.name, view.folder))
+            is_filled = await self.disk.fork(name, quiet_at)
+            await view.boot(self.disk.instance(name, view.folder))
             if not is_filled:
                 await view.call(_ACTION, "copy_checkout")
-        is_exact = quiet_at is not None and quiet_at == checkout.quiet_at()
+        is_exact = is_whole and quiet_at is not None and quiet_at == checkout.quiet_at()
         async with self._beginning:
-            await view.call(_ACTION, "begin_worktree", forked.files)
+            await view.call(_ACTION, "begin_worktree", files)
         if not is_exact:
-            await view.call(_ACTION, "remove_unrecorded")
-            await view.call(_ACTION, "restore_files", forked.files)
+            # It may have more than was recorded, such as a sibling's latest write. That is not its child's work.
+            found = {f"files:{name}": files, f"staged:{name}": staged, **written}
+            await Scanner(view, found, self.base.state["files:."], lambda _: None).scan()
+            if found[f"files:{name}"] != files:
+                files, changed_at = found[f"files:{name}"], time.time()
         # Python's caches compare whole seconds, so they would miss an edit in the same second as the file's last.
         await asyncio.sleep(int(changed_at) + 1 - time.time())
-        return forked
+        return _Forked(commit, staged, files, written)
 
     async def leave(self, name: str) -> None:
         async with self.lock:
@@ -207,7 +216,7 @@ class Worktrees:
         with suppress(WorkflowError):
             await self.disk.remove_view(view.name)
             await self.checkout.view.shells.call("forget_worktree", view.name)
-        del self.views[view.name]
+        self._had_cut_off_steps |= self.views.pop(view.name).has_cut_off_steps
 
 
 @dataclass(frozen=True)
@@ -215,3 +224,5 @@ class _Forked:
     commit: str
     staged: str
     files: str
+    written: State
+    """Its entries for the files that children have made in the checkout with their tools."""

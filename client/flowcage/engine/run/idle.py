@@ -79,10 +79,13 @@ class IdleWatcher:
 
     async def _stays_up_for_jobs(self, quiet_since: float) -> bool:
         """A suspension would end the workspace's background jobs. A drain cannot wait for them."""
-        workspace = self.run.workspace
-        if workspace is None or "drain" in self.run.slots.holds:
+        workspace, holds = self.run.workspace, self.run.slots.holds
+        if workspace is None or "drain" in holds:
             return False
         left = quiet_since + workspace.settings.background_ms / 1000 - time.monotonic()
+        if "quota" in holds:
+            # The children that it refused go on only after a suspension.
+            left = min(left, holds["quota"] - self.run.setup.clock.now())
         if left <= 0 or not await workspace.has_background_jobs():
             return False
         await asyncio.sleep(min(left, _JOBS_POLL_SECONDS))

@@ -59,10 +59,12 @@ def classify_error(
         )
     code = ErrorCode.AGENT_RESULT if started else ErrorCode.AGENT_START
     limit = None
-    if isinstance(raised, WorkflowError) and raised.code in _KEEPS_ITS_CODE:
+    # What is wrong with a command's arguments is the script's own doing.
+    kept = (*_KEEPS_ITS_CODE, ErrorCode.INVALID_ARGUMENT) if call.kind == "command" else _KEEPS_ITS_CODE
+    if isinstance(raised, WorkflowError) and raised.code in kept:
         code, limit = raised.code, raised.limit
     # A provider's words may name the host's addresses, variables and files.
-    is_secret = is_a_tenants and code not in _KEEPS_ITS_CODE
+    is_secret = is_a_tenants and code not in kept
     cause = "the run's record of failures has the cause" if is_secret else describe(raised)
     message = f"agent {call.label!r} {'failed' if started else 'could not start'}: {cause}"
     failure = ChildFailure(seq=call.seq, label=call.label, kind="error", reason=clip(describe(raised), _TEXT_KEPT))

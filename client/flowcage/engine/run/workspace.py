@@ -102,7 +102,7 @@ class RunWorkspace:
         """Take the last snapshots, and begin to close the copy."""
         lost = "what changed in the workspace after the last finished call"
         try:
-            await self._copy.finish()
+            await self._copy.finish(will_go_on=self.will_go_on)
             await self.commit()
             lost = "the workspace's ignored files"
             await (self._copy.park() if self.will_go_on else self._copy.keep_ignored_output())

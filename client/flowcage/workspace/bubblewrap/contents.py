@@ -7,10 +7,10 @@ from pathlib import Path, PurePosixPath
 
 from anyio.to_thread import run_sync
 
-from flowcage.project.links import refuse_home
+from flowcage.project.links import outermost, refuse_home
 from flowcage.seam.errors import misconfigured
 from flowcage.workspace.bubblewrap.dependencies import copy_dependency, copy_files, replace_file
-from flowcage.workspace.bubblewrap.namespace import STANDARD_PATH, make_folder, outermost, system_paths
+from flowcage.workspace.bubblewrap.namespace import STANDARD_PATH, make_folder, system_paths
 from flowcage.workspace.bubblewrap.settings import BubblewrapSettings
 from flowcage.workspace.bubblewrap.walking import walk
 from flowcage.workspace.layout import CHECKOUT, part_name

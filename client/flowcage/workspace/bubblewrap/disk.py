@@ -16,7 +16,7 @@ import logging
 import os
 import secrets
 import stat
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -26,6 +26,7 @@ import platformdirs
 from anyio.to_thread import run_sync
 
 from flowcage.project.git import GitFailed
+from flowcage.project.links import outermost
 from flowcage.seam.cleanup import uninterrupted
 from flowcage.seam.errors import WorkflowError, unavailable
 from flowcage.seam.text import one_line
@@ -41,7 +42,7 @@ from flowcage.workspace.bubblewrap.contents import (
 from flowcage.workspace.bubblewrap.dependencies import match_times
 from flowcage.workspace.bubblewrap.instance import BubblewrapInstance
 from flowcage.workspace.bubblewrap.layers import Layers, copy_in_sandbox
-from flowcage.workspace.bubblewrap.namespace import Namespace, find_bwrap, make_folder, outermost, system_paths
+from flowcage.workspace.bubblewrap.namespace import Namespace, find_bwrap, make_folder, system_paths
 from flowcage.workspace.bubblewrap.settings import BubblewrapSettings
 from flowcage.workspace.bubblewrap.walking import walk
 from flowcage.workspace.disk import DISK_NAME, Disk
@@ -72,7 +73,7 @@ class LocalDisk(Disk):
         self._lock: int | None = None
         self._layers: dict[str, Layers] = {}
         self._forking = asyncio.Lock()
-        self._is_frozen = False
+        self._frozen_version: int | None = None
 
     @property
     def address(self) -> DiskAddress:
@@ -169,11 +170,11 @@ class LocalDisk(Disk):
             await run_sync(match_times, self._settings.folder, files, set(self._contents.copied))
         return self._contents.has_builds
 
-    async def fork(self, view: str, *, has_changed: bool) -> bool:
+    async def fork(self, view: str, version: int | None) -> bool:
         try:
             if self._contents.has_overlays:
                 async with self._forking:
-                    await self._freeze(view, has_changed)
+                    await self._freeze(view, version)
                 return True
             for role in self._own_paths():
                 source, target = (PARTS / part_name(name, role) for name in (CHECKOUT, view))
@@ -183,13 +184,13 @@ class LocalDisk(Disk):
             raise unavailable(f"cannot make a worktree: {one_line(str(error), 500)}") from None
         return True
 
-    async def _freeze(self, view: str, has_changed: bool) -> None:
-        if has_changed or not self._is_frozen:
-            self._is_frozen = False
+    async def _freeze(self, view: str, version: int | None) -> None:
+        if version is None or version != self._frozen_version:
+            self._frozen_version = None
             for role in self._own_paths():
                 layers = self._layers.setdefault(role, Layers(self._folder, PARTS / part_name(CHECKOUT, role)))
                 await layers.freeze(_LAYERS / secrets.token_hex(4))
-            self._is_frozen = True
+            self._frozen_version = version
         (self._folder / _VIEWS).mkdir(exist_ok=True)
         stacks = {role: list(map(str, layers.stack)) for role, layers in self._layers.items()}
         (self._folder / _VIEWS / view).write_text(json.dumps(stacks))
@@ -211,7 +212,7 @@ class LocalDisk(Disk):
         is_out_of_files = usage.f_favail < min(_LEAST_FREE_FILES, usage.f_files // 100)
         return 0 if is_out_of_files else usage.f_bavail * usage.f_frsize
 
-    async def used_bytes(self, instances: Sequence[WorkspaceInstance]) -> int | None:
+    async def used_bytes(self) -> int | None:
         return await run_sync(self._count, abandon_on_cancel=True)
 
     def _count(self) -> int | None:

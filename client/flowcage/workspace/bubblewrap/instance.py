@@ -14,6 +14,7 @@ from subprocess import DEVNULL, PIPE
 import anyio
 from deno import find_deno_bin
 
+from flowcage.seam.cleanup import uninterrupted
 from flowcage.seam.errors import unavailable
 from flowcage.seam.limits import MIB
 from flowcage.seam.text import one_line
@@ -65,7 +66,7 @@ class BubblewrapInstance(WorkspaceInstance):
         program = [python(), "-I", "-S", "-c", _supervisor(), *map(str, limits)]
         return namespace.command(["--as-pid-1", *variables], program)
 
-    async def start(self) -> None:
+    async def _launch(self) -> socket.socket:
         with ExitStack() as stack:
             texts = self._contents.files | accounts(USER) | _HOSTS
             files = {path: _readable(text, stack) for path, text in texts.items()}
@@ -82,8 +83,13 @@ class BubblewrapInstance(WorkspaceInstance):
                 cwd="/",
                 start_new_session=True,
             )
+        return self._socket
+
+    async def start(self) -> None:
+        # If it were cancelled, asyncio would wait for a supervisor that ends only when `destroy` closes its socket.
+        ours = await uninterrupted(self._launch())
         with suppress(OSError), anyio.move_on_after(_SECONDS):
-            if await asyncio.get_running_loop().sock_recv(self._socket, 16):
+            if await asyncio.get_running_loop().sock_recv(ours, 16):
                 return
         cause = await self.diagnose() or "it was killed"
         fix = "It must be version 0.8 or later, and needs user namespaces, which most containers restrict"

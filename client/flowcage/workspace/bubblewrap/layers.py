@@ -18,9 +18,10 @@ from typing import NamedTuple
 import anyio
 from anyio.to_thread import run_sync
 
+from flowcage.project.links import outermost
 from flowcage.seam.errors import ErrorCode, WorkflowError, unavailable
 from flowcage.seam.text import one_line
-from flowcage.workspace.bubblewrap.namespace import STANDARD_PATH, Namespace, make_folder, outermost, system_paths
+from flowcage.workspace.bubblewrap.namespace import STANDARD_PATH, Namespace, make_folder, system_paths
 from flowcage.workspace.bubblewrap.walking import walk
 from flowcage.workspace.git import join_paths
 

@@ -9,10 +9,10 @@ from functools import cache
 from pathlib import Path, PurePosixPath
 
 from flowcage.seam.errors import unavailable
+from flowcage.workspace.toolchains import SYSTEM
 
 STANDARD_PATH = ("/usr/local/bin", "/usr/bin", "/bin")
 USER = 1000
-_PROGRAMS = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/nix/store")
 # Not all of /etc, which is where a machine keeps its secrets.
 _CONFIGURATION = (
     *("alternatives", "ld.so.cache", "ld.so.conf", "ld.so.conf.d", "localtime", "os-release", "fonts", "java*"),
@@ -42,7 +42,7 @@ def system_paths() -> tuple[Path, ...]:
     """What every workspace sees of this machine."""
     interpreter = (python(), sysconfig.get_path("stdlib"), sysconfig.get_config_var("LIBDIR"))
     etc = (path for pattern in _CONFIGURATION for path in Path("/etc").glob(pattern))
-    return tuple(path for path in map(Path, (*_PROGRAMS, *etc, *filter(None, interpreter))) if path.exists())
+    return tuple(path for path in map(Path, (*SYSTEM, *etc, *filter(None, interpreter))) if path.exists())
 
 
 def give_to_user(path: str | Path) -> None:
@@ -122,9 +122,3 @@ class Namespace:
             *("--bind", str(self._disk), str(self._disk_path)),
             *("setpriv", "--reuid", str(_NOBODY), "--regid", str(_NOBODY), "--clear-groups", *command),
         ]
-
-
-def outermost(paths: Iterable[Path]) -> list[Path]:
-    """Leave out each path that lies inside another."""
-    every = set(paths)
-    return sorted(path for path in every if every.isdisjoint(path.parents))

@@ -2,7 +2,6 @@
 
 import asyncio
 import secrets
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import PurePosixPath
 
@@ -142,7 +141,7 @@ class DockerDisk(Disk):
             raise died("its container is not running")
         return await self._checkout.free_bytes()
 
-    async def used_bytes(self, instances: Sequence[WorkspaceInstance]) -> int | None:
+    async def used_bytes(self) -> int | None:
         """Count in a container of its own. In a view, a command could stop `du` or write its answer."""
         if not self._has_du:
             return None

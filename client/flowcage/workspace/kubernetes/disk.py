@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from pydantic import ValidationError
@@ -90,7 +90,7 @@ class ClaimDisk(Disk):
     async def free_bytes(self) -> int:
         return await self._checkout.free_bytes()
 
-    async def used_bytes(self, instances: Sequence[WorkspaceInstance]) -> int | None:
+    async def used_bytes(self) -> int | None:
         return await self._checkout.used_bytes()
 
     async def aclose(self, *, keep: bool) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import anyio
 
-from flowcage.project.links import real, repository_of
+from flowcage.project.links import outermost, real, repository_of
 from flowcage.workspace.git import Git, split_paths
 from flowcage.workspace.selection import git_for_plain_folder, repository_prefix
 from flowcage.workspace.toolchains import languages
@@ -81,13 +81,8 @@ async def _find(host: Host, git: Git, has_setup: bool) -> Toolchains:
         await _add_packages(host, git, ignored, environments)
     shown = host.shown
     shown.search_path = list(dict.fromkeys(shown.search_path))
-    shown.programs, shown.packages = _outermost(shown.programs), _outermost(shown.packages)
+    shown.programs, shown.packages = outermost(shown.programs), outermost(shown.packages)
     return shown
-
-
-def _outermost(paths: list[Path]) -> list[Path]:
-    every = set(paths)
-    return sorted(path for path in every if every.isdisjoint(path.parents))
 
 
 async def _list(git: Git, options: str, paths: list[Path]) -> list[str]:
@@ -174,7 +169,7 @@ async def _add_packages(host: Host, git: Git, ignored: IgnoredFiles, environment
         # A folder with no tracked file is no package, but may be where the user keeps secrets.
         folders = {path.rpartition("/")[0] for path in await _list(git, "--cached", others)}
         filled = {parent for folder in folders for parent in (host.top / folder / "file").parents}
-        found = _outermost([path for path in others if path in filled])
+        found = outermost([path for path in others if path in filled])
         if not found:
             return
         host.shown.packages += found

@@ -69,6 +69,14 @@ class IgnoredFiles:
                 self._take_file(top / entry)
             elif above and name in ("CMakeCache.txt", "build.ninja"):
                 self._take_kept_folder((top / entry).parent, {top / each for each in listed})
+        self._take_own_rules({top / entry for entry in listed if entry.endswith("/")})
+
+    def _take_own_rules(self, ignored: set[Path]) -> None:
+        """A folder may be ignored only by a .gitignore inside it. Without that, its parts would count as new files."""
+        shown = self._host.shown
+        above = {folder for path in (*shown.dependencies, *shown.builds) for folder in path.parents}
+        rules = (folder / ".gitignore" for folder in above if not ignored.isdisjoint((folder, *folder.parents)))
+        shown.dependencies += sorted(file for file in rules if is_own(file) and file not in shown.dependencies)
 
     def _is_new(self, path: Path) -> bool:
         return path not in self._taken and self._taken.isdisjoint(path.parents) and is_own(path)
