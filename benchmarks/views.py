@@ -24,6 +24,7 @@ from flowcage import (
     Engine,
     Limits,
     ProcessSandbox,
+    QuestionEvent,
     Workspace,
 )
 from flowcage.workspace.bubblewrap.disk import disks_folder
@@ -110,7 +111,7 @@ async def history(workspace: Workspace, store: Path) -> None:
             runs = engine.runs()
             run = await runs.submit(HEADER + HISTORY, args={"edits": edits, "worktrees": worktrees})
             async for event in runs.events(run.id, follow=True):
-                if event.type == "workflow/question":
+                if isinstance(event, QuestionEvent):
                     question = event.question.id
                 elif event.type == "workflow/suspended":
                     answered_at = time.time()

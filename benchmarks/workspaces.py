@@ -51,8 +51,8 @@ async def start_container(image: str) -> str:
 
 
 async def time_clone_and_start(folder: Path, image: str) -> float:
-    """Both write the files to memory, as a workspace does. `--no-local` would send the history, and take longer."""
-    clone = Path(tempfile.mkdtemp(dir="/dev/shm"))
+    """The clone is local: `--no-local` would send the history, and take longer."""
+    clone = Path(tempfile.mkdtemp())
     began = time.perf_counter()
     await call("git", "clone", "-q", folder, clone)
     container = await start_container(image)

@@ -100,3 +100,19 @@ async def test_nothing_starts_until_it_is_needed(kind, tmp_path):
     assert stored.base is None
     with pytest.raises(WorkflowError, match="has ended"):
         await copy.run("true")
+
+
+async def test_a_copy_that_is_closed_while_bubblewrap_starts_does_not_hang(bubblewrap, project, monkeypatch):
+    is_spawned, spawn = asyncio.Event(), asyncio.create_subprocess_exec
+
+    async def noticed(*command, **options):
+        if "--as-pid-1" in command:
+            is_spawned.set()
+        return await spawn(*command, **options)
+
+    monkeypatch.setattr(asyncio, "create_subprocess_exec", noticed)
+    async with Stored(bubblewrap(project)).attempt() as copy:
+        starting = asyncio.create_task(copy.start())
+        await is_spawned.wait()
+    with pytest.raises(WorkflowError, match="its run has ended"):
+        await starting

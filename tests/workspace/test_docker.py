@@ -100,9 +100,9 @@ async def test_a_disk_belongs_to_a_named_user_and_outlasts_its_holder():
                 async with started(disk, WORKTREE, folder) as worktree:
                     assert await worktree('cp -a /flowcage/checkout/tmp/. /tmp; head -c 3M /dev/zero >"$1/f"') == ""
                     assert "Read-only" in await worktree("touch /flowcage/checkout/files/x")
-                assert 3 << 20 < await disk.used_bytes([]) < 4 << 20
+                assert 3 << 20 < await disk.used_bytes() < 4 << 20
                 await disk.remove_view(WORKTREE)
-                assert await disk.used_bytes([]) < 1 << 20
+                assert await disk.used_bytes() < 1 << 20
             assert disk.address not in await workspace.disks()
             await disk.aclose(keep=True)
             assert disk.address in await workspace.disks()

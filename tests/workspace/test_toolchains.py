@@ -200,6 +200,13 @@ async def test_dependencies_and_builds_are_the_only_ignored_files_that_come(home
         )
 
 
+async def test_a_folder_that_ignores_itself_does_so_in_the_copy(home, inside):
+    project = make_repository(home / "shop", {"a.py": ""})
+    own_rules = dict.fromkeys(("env/.gitignore", "out/.gitignore"), "*")
+    write(project, venv("env", "/usr") | own_rules | {"env/etc/a": SECRET, "out/web/node_modules/a/a.js": ""})
+    assert await inside(project, "git status --short; ls out/web") == "node_modules"
+
+
 async def test_a_clone_cannot_name_a_path(home):
     write(home, python("private") | {"private/lib/key": SECRET, "private/lib/node_modules/a": SECRET})
     project = home / "clone"

@@ -70,6 +70,23 @@ async def test_a_fix_to_an_uncommitted_bug_is_on_its_branch(bubblewrap, project)
     assert b"-a bug\n+one\n" in (await read_changes(stored.base, stored.snapshots, branch=view.branch)).patch
 
 
+async def test_a_worktree_of_a_busy_checkout_has_all_of_it_and_none_of_that_is_its_work(bubblewrap, project):
+    async with Stored(bubblewrap(project, max_changes_mb=1)).attempt() as copy:
+        await output(copy, "mkdir empty; head -c 600K /dev/zero | tee one >two; sleep 99 >/dev/null 2>&1 &")
+        async with copy.worktree("key") as view:
+            await output(view, "ls -d empty one two && echo x >>a.txt")
+        assert await output(copy, f"git diff --name-only HEAD {view.branch}") == "a.txt"
+
+
+async def test_an_ignored_file_that_a_child_wrote_stays_work_in_a_worktree(bubblewrap, project):
+    async with Stored(bubblewrap(project)).attempt() as copy:
+        await copy.write("built/notes", b"first")
+        async with copy.worktree("key") as view:
+            await view.write("built/notes", b"second")
+            await output(view, "echo x >>a.txt; git add a.txt")
+        assert await output(copy, f"git show {view.branch}:built/notes") == "second"
+
+
 async def test_finished_worktrees_are_freed_and_so_is_the_disk_at_the_end(either_bubblewrap, project):
     before = set(disks_folder().glob("*"))
     async with Stored(either_bubblewrap(project, disk_mb=24)).attempt() as copy:
