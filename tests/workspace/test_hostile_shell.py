@@ -30,6 +30,8 @@ async def test_it_sees_no_file_variable_or_listener_of_the_host(kind, project, t
     monkeypatch.setenv("FLOWCAGE_CANARY", "CANARY")
     with socket.create_server(("127.0.0.1", 0)) as listener:
         workspace = kind(project)
+        # It covers our /etc/passwd if the image has no user `nobody`, as this one has not. test_docker.py's has.
+        is_podman = isinstance(workspace, DockerWorkspace) and engine() == "podman"
         async with Stored(workspace).attempt() as copy:
             search = f"env; cat /proc/*/environ {tmp_path}/canary {project}/.env; grep -r CANARY . ~ /tmp /flowcage"
             async with copy.worktree("key") as worktree:
@@ -40,7 +42,8 @@ async def test_it_sees_no_file_variable_or_listener_of_the_host(kind, project, t
                     places = "/ /usr /etc /dev /var/tmp /run /opt /home /flowcage /flowcage/checkout/* /tmp"
                     try_each = f"for p in {places}; do touch $p/x 2>/dev/null && echo $p; done"
                     assert await output(view, try_each) == "/tmp"
-                    assert await output(view, "touch x; whoami") == "flowcage"
+                    await output(view, "touch x")
+                    assert is_podman or await output(view, "whoami") == "flowcage"
             connect = await copy.run(f"echo >/dev/tcp/127.0.0.1/{listener.getsockname()[1]}")
             assert "refused" in connect.stderr
             # A pod always has an interface. test_kubernetes.py shows that it leads nowhere.
