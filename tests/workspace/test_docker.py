@@ -259,13 +259,13 @@ def test_a_killed_hosts_volumes_go_with_the_next_disk_and_with_rm_and_prune(proj
     assert (left(), containers(host.pid)) == ([], [])
 
 
-# Each file is under the limit, and all of them together are 200 MB.
+# Each file is under the limit. The flood goes on, since space that another test frees can hide a part of it.
 FLOOD = """
 import os, signal, sys, time
 os.mkdir("/tmp/flood", int(sys.argv[1], 8))
 for step in range(3000):
     os.kill(-1, signal.SIGSTOP)
-    if step < 20:
+    if step % 20 == 0:
         with open(f"/tmp/flood/{step}", "wb") as file:
             file.write(bytes(10 << 20))
     time.sleep(0.01)
