@@ -53,7 +53,7 @@ async def test_an_image_that_is_missing_or_lacks_git_or_a_shell(project):
     assert "has no image 'flowcage-test-absent'" in await refusal(
         DockerWorkspace(project, image="flowcage-test-absent")
     )
-    assert "the workspace has no git" in await refusal(DockerWorkspace(project, image=build_image()))
+    assert "needs sh, git and coreutils" in await refusal(DockerWorkspace(project, image=build_image()))
     with real_daemon() as api:
         empty, name = io.BytesIO(), f"flowcage-test-empty-{os.getpid()}"
         tarfile.open(fileobj=empty, mode="w").close()

@@ -281,3 +281,10 @@ async def test_a_flood_is_the_runs_error_though_it_hides_and_stops_every_process
             result = await host.run(HEADER + script)
     assert "raise its disk_mb (32)" in result.error
     assert result.changes.files == ("a.txt",)
+
+
+async def test_an_image_without_git_is_refused(project):
+    with image_with({}, remove=["/usr/bin/git"]) as image:
+        async with engine_with(DockerWorkspace(project, image=image)) as host:
+            result = await host.run(HEADER + "await sh('true')")
+    assert "the workspace has no git" in result.error

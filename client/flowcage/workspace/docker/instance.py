@@ -127,7 +127,7 @@ class DockerInstance(WorkspaceInstance):
         if space.bytes is None:
             raise unavailable(
                 f"`stat -f` fails in the image {self._options.image!r}, so disk_mb cannot be enforced: "
-                "add coreutils or BusyBox to it"
+                "it needs sh, git and coreutils or BusyBox"
             )
         return space.bytes
 
