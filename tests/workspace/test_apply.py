@@ -435,6 +435,21 @@ async def test_a_worktrees_branch_has_neither_the_users_edits_nor_what_setup_wro
     ]
 
 
+@pytest.mark.parametrize("more", ["", "echo more >>new.txt"], ids=["all-committed", "some-left"])
+async def test_a_merged_worktree_that_committed_the_users_work_does_not_undo_it(bubblewrap, project, more):
+    mine = {"a.txt": "uncommitted\n", "draft.txt": "draft\n"}
+    for name, text in mine.items():
+        (project / name).write_text(text)
+    stored = Stored(bubblewrap(project))
+    async with stored.attempt() as copy:
+        async with copy.worktree("child") as view:
+            await output(view, f"echo run >new.txt; git add -A; git commit -qm Mine; {more}")
+        assert "Mine" in await output(copy, f"git merge -q {view.branch}; git log --format=%s")
+        await stored.save()
+    for branch in (None, view.branch, "main"):
+        assert (await read_changes(stored.base, stored.snapshots, branch=branch)).files == ("new.txt",)
+
+
 async def test_an_untracked_secret_in_an_older_runs_files_reaches_no_branch(bubblewrap, project):
     (project / "prod.env").write_text("PASSWORD=dummy\n")
     (project / "token.json").write_text("{}\n")

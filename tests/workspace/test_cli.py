@@ -108,10 +108,18 @@ def test_apply_asks_before_it_discards_uncommitted_work(cli, project):
     assert git(project, "status", "--porcelain") == "?? new.txt"
 
 
+def test_apply_asks_before_a_branch_discards_uncommitted_work(cli, project):
+    cli.write("draft.txt", "the user's\n")
+    command = "git add -A; git commit -qm all; git rm -q draft.txt src/b.txt; git commit -qm less; echo ok"
+    refused = cli("apply", run(cli, command, *SHELL).run_id, "--from", "main")
+    assert (refused.returncode, (project / "draft.txt").exists()) == (1, True)
+    assert re.search(r"discarded.*\n  draft.txt\n.*--yes", refused.stderr)
+
+
 def test_work_on_a_branch_that_was_never_merged_can_be_taken(cli, project):
-    run_id = run(
-        cli, "git checkout -qb side; echo x >>a.txt; git commit -qam x; git checkout -q main; echo", *SHELL
-    ).run_id
+    done = run(cli, "git checkout -qb side; echo x >>a.txt; git commit -qam x; git checkout -q main; echo", *SHELL)
+    run_id = done.run_id
+    assert f"flowcage apply {run_id} --from side" in done.stderr
     assert "side" in cli("diff", run_id).stderr
     assert "it changed: side" in cli("diff", run_id, "--from", "other").stderr
     assert cli("apply", run_id, "--from", "side").returncode == 0

@@ -177,6 +177,16 @@ async def test_what_is_kept_follows_what_git_ignores(bubblewrap, project):
     assert changes.files == (".gitignore", "built/forced")
 
 
+@pytest.mark.parametrize("then", ["", "git add -A"])
+async def test_dependencies_and_what_setup_built_stay_ignored_under_new_rules(bubblewrap, project, then):
+    (project / ".gitignore").write_text("node_modules/\nbuilt/\n*.log\nlater\n")
+    (project / "node_modules/a").mkdir(parents=True)
+    (project / "node_modules/a/a.js").write_text("")
+    stored = Stored(bubblewrap(project, setup="mkdir built logs; touch built/app 'logs/[a] b.log'"))
+    changes = await stored.after(f"ls node_modules/a/a.js && echo other >.gitignore; touch later logs/README; {then}")
+    assert changes.files == (".gitignore", "later", "logs/README")
+
+
 async def test_over_the_limit_the_largest_files_are_left_out_even_if_they_came_first(bubblewrap, project):
     stored = Stored(bubblewrap(project, max_changes_mb=1))
     changes = await stored.after(

@@ -192,12 +192,27 @@ async def test_dependencies_and_builds_are_the_only_ignored_files_that_come(home
     assert {f"shop/{name}" for name in (*needed, "any name/bin/activate")} - files == set()
     assert base in shown.programs
     assert (shown.search_path, shown.env["UV_NO_SYNC"]) == ([str(project / "any name/bin")], "1")
-    assert shown.describe().endswith("a credential keeps out/keyed, uv.lock out of the workspace")
+    assert "a credential keeps out/keyed, uv.lock out of the workspace" in shown.describe()
     if has_git:
         assert (
             await inside(project, ". any*/bin/activate && which python && rm -r any*")
             == f"{project}/any name/bin/python"
         )
+
+
+async def test_a_build_comes_without_the_settings_that_hold_a_password(home, inside):
+    sample = '{"password": "published"}'
+    project = make_repository(home / "shop", {".gitignore": "build\n", "tests/login.json": sample, "config.json": "{}"})
+    build = {
+        "CMakeCache.txt": f"// Token: none\nCMAKE_CACHEFILE_DIR:INTERNAL={project}/build\n",
+        "config.json": f'{{"api_key": "{SECRET}"}}',
+        "bin/app.yaml": f"database: postgres://app:{SECRET}@db/app",
+        "bin/sizes.json": "{}",
+        "login.json": sample,
+    }
+    write(project / "build", build)
+    seen = await inside(project, "cd build; find * -type f | sort")
+    assert seen.split() == ["CMakeCache.txt", "bin/sizes.json", "login.json"]
 
 
 async def test_a_folder_that_ignores_itself_does_so_in_the_copy(home, inside):

@@ -87,6 +87,39 @@ async def test_an_ignored_file_that_a_child_wrote_stays_work_in_a_worktree(bubbl
         assert await output(copy, f"git show {view.branch}:built/notes") == "second"
 
 
+@pytest.mark.parametrize(
+    ("work", "take", "is_named"),
+    [
+        ("echo x >>a.txt", "git merge -q --no-ff {}", True),
+        ("echo x >>a.txt", "git merge -q {0} && git branch -qd {0}", True),
+        ("echo x >>a.txt", "git merge -q --squash {}", True),
+        ("", "", True),
+        ("echo x >>a.txt", "echo a better fix >>a.txt", False),
+    ],
+    ids=["merged", "merged-and-deleted", "squashed", "all-of-its-work", "rejected"],
+)
+async def test_what_a_worktree_left_out_is_named_unless_it_was_rejected(bubblewrap, project, work, take, is_named):
+    stored = Stored(bubblewrap(project))
+    async with stored.attempt() as copy:
+        async with copy.worktree("key") as view:
+            await output(view, f"git init -q inner; {work}")
+        await output(copy, take.format(view.branch))
+        await stored.save()
+    note = "inner/: it is a repository of its own"
+    assert (await read_changes(stored.base, stored.snapshots)).left_out == (f"{note} ({view.branch})",) * is_named
+
+
+async def test_the_run_names_the_ignored_files_that_went_with_its_worktrees(bubblewrap, project):
+    stored = Stored(bubblewrap(project))
+    async with stored.attempt() as copy:
+        for work in ("touch built/report", "touch built/app; echo x >>a.txt", "touch built/app"):
+            async with copy.worktree(work) as view:
+                await output(view, f"mkdir built; {work}")
+        await stored.save()
+    ignored = (await read_changes(stored.base, stored.snapshots)).ignored
+    assert ignored == ("built/app: gone with its worktree", "built/report: gone with its worktree")
+
+
 async def test_finished_worktrees_are_freed_and_so_is_the_disk_at_the_end(either_bubblewrap, project):
     before = set(disks_folder().glob("*"))
     async with Stored(either_bubblewrap(project, disk_mb=24)).attempt() as copy:

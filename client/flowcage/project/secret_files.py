@@ -25,8 +25,13 @@ _PLACES = re.compile(
 _IN_A_SECRETS_FOLDER = re.compile(rf"(^|/)secrets/([^/.]+|[^/]+\.{_DATA})$")
 _PRIVATE_KEY = re.compile(rb'(\A\s*|"private_key"\s*:\s*")-----BEGIN [A-Z ]*PRIVATE KEY')
 _PUBLIC_PEM = re.compile(rb"-----BEGIN (CERTIFICATE|PUBLIC KEY)")
+PASSWORD = re.compile(
+    rb"""(?i)(secret|passw|token|credential|(api|access|private).?key)\w{0,40}["']?\s{0,40}[:=]"""
+    rb"|://[^/\s:]{0,200}:[^/\s@]{1,200}@"
+)
+_DATA_FILE = re.compile(rf".*\.{_DATA}", re.IGNORECASE)
 _BYTES_EXAMINED = 4096
-_LONGEST_PEM = 1 << 20
+_LONGEST_READ = 1 << 20
 
 
 def _is_named_as_secret(folder: Path, path: str) -> bool:
@@ -46,8 +51,13 @@ def is_secret(folder: Path, path: str) -> bool:
     if not _is_named_as_secret(folder, path):
         return _PRIVATE_KEY.search(_beginning(folder / path, _BYTES_EXAMINED)) is not None
     # A .pem file may hold only a certificate or a public key, which is no secret.
-    pem = _beginning(folder / path, _LONGEST_PEM) if path.endswith(".pem") else b""
-    return b"PRIVATE KEY" in pem or len(pem) == _LONGEST_PEM or not _PUBLIC_PEM.search(pem)
+    pem = _beginning(folder / path, _LONGEST_READ) if path.endswith(".pem") else b""
+    return b"PRIVATE KEY" in pem or len(pem) == _LONGEST_READ or not _PUBLIC_PEM.search(pem)
+
+
+def is_data_with_password(file: Path) -> bool:
+    """A wider guess than `is_secret`, for a file that git ignores. This blocks."""
+    return bool(_DATA_FILE.fullmatch(file.name) and PASSWORD.search(_beginning(file, _LONGEST_READ)))
 
 
 def _beginning(file: Path, size: int) -> bytes:

@@ -23,6 +23,8 @@ Warn = Callable[[str], None]
 AbsolutePath = Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(path)).absolute())]
 DiskAddress = dict[str, str]
 """Where a run's disk is: its `kind`, its `name`, and what else that kind needs to find it."""
+GONE_WITH_WORKTREE = ": gone with its worktree"
+"""Ends a line of `Changes.ignored` whose file cannot be fetched."""
 VariableName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
 
 

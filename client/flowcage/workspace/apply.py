@@ -26,6 +26,7 @@ from flowcage.workspace.trees import (
     SUBMODULE,
     Entry,
     Listing,
+    changed_entries,
     differing,
     list_tree,
     patch_between,
@@ -55,12 +56,14 @@ async def undone_work(comparison: Comparison) -> list[str]:
         return []
     before, after = comparison.before, comparison.after
     base = comparison.base
-    committed = await list_tree(comparison.git, head_commit(base.state), only=set(comparison.paths))
+    committed, given = await changed_entries(comparison.git, head_commit(base.state), base.state["files:."])
+    uncommitted = (committed.keys() | given.keys()).intersection(comparison.paths)
+    committed = {path: committed[path] for path in uncommitted & committed.keys()}
     committed = await with_sizes(comparison.git, as_plain(committed, base.plain_blobs or {}))
     renamed = {after[path].oid for path in comparison.paths if path in after}
     return [
         path
-        for path in comparison.paths
+        for path in sorted(uncommitted)
         if path in before and before[path].oid not in renamed and after.get(path) == committed.get(path)
     ]
 

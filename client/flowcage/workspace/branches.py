@@ -1,8 +1,9 @@
-"""Finding where the run's own work on one of its branches begins.
+"""Finding where the run's own work on one of its branches begins, and where that work went.
 
 A branch may also hold the user's work: earlier commits, and uncommitted changes that the run then committed.
 """
 
+import os
 import re
 from collections.abc import Sequence
 
@@ -37,6 +38,23 @@ async def find_start(git: Git, base: Base, state: State, branch: str) -> tuple[s
                 if path in users:
                     taken[path] = users[path]
     return fork, await write_tree(git, fork, sorted(paths), taken)
+
+
+async def has_taken(git: Git, state: State, branch: str | None, worktree: str, paths: Sequence[str]) -> bool:
+    """Whether a branch, or else the checkout, has a finished worktree's work. `paths` are those that it has changed."""
+    start, tip = state.get(f"start:{worktree}"), state.get(f"refs/heads/flowcage/{worktree}")
+    if start is None or tip is None or tip == start:
+        # Its branch was deleted or is empty, so nothing shows that it was rejected.
+        return branch is None or not branch.startswith("flowcage/")
+    commit = head_commit(state) if branch is None else state[f"refs/heads/{branch}"]
+    if await git.optional("merge-base", "--is-ancestor", "--end-of-options", tip, commit) is not None:
+        return True
+    # A squash or a cherry-pick leaves only the content.
+    trees = (start, tip, state["files:."] if branch is None else commit)
+    asked = "".join(f"{tree}:{path}\n" for path in paths if "\n" not in path for tree in trees)
+    answers = await git("cat-file", "--batch-check=%(objectname)", stdin=os.fsencode(asked))
+    oids = (None if line.endswith(b" missing") else line for line in answers.split(b"\n"))
+    return any(first != last == taken for first, last, taken in zip(oids, oids, oids, strict=False))
 
 
 async def _fork_point(git: Git, base: Base, tip: str) -> str:

@@ -72,6 +72,7 @@ async def catch_up(scanner: Scanner, recorder: SnapshotRecorder, base: Base) -> 
     checkout, state = scanner.view, recorder.state
     state.clear()
     state |= base.state
+    await scanner.keep_ignoring()
     if scanner.is_stale:
         await scanner.scan()
         await scanner.disregard_changes_so_far()

@@ -17,7 +17,7 @@ from flowcage.seam.spool import Spool
 from flowcage.seam.text import one_line, well_formed
 from flowcage.seam.workspace import Changes
 from flowcage.workspace.blobs import Base, head_commit
-from flowcage.workspace.branches import find_start
+from flowcage.workspace.branches import find_start, has_taken
 from flowcage.workspace.filters import as_plain
 from flowcage.workspace.git import Git, some, split_paths
 from flowcage.workspace.merge import without_change
@@ -69,7 +69,8 @@ async def read_changes(base: Spool, snapshots: Sequence[bytes], *, branch: str |
     if not snapshots and branch is None:
         return Changes()
     stored = StoredFiles.read(base, snapshots)
-    if branch is None and stored.state["files:."] == stored.state.get("setup:.", stored.base.state["files:."]):
+    is_unchanged = stored.state["files:."] == stored.state.get("setup:.", stored.base.state["files:."])
+    if branch is None and is_unchanged and not _worktrees_with(stored, "left_out"):
         return _apart_from_files(stored, None)
     async with stored.repository() as git:
         return (await _compare(git, stored, branch)).changes
@@ -87,13 +88,34 @@ def _moved_branches(stored: StoredFiles) -> list[str]:
     return sorted(key.removeprefix("refs/heads/") for key in moved if key.startswith("refs/heads/"))
 
 
-def _apart_from_files(stored: StoredFiles, branch: str | None) -> Changes:
-    def lines(entry: str) -> tuple[str, ...]:
-        tree = "." if branch is None else branch.removeprefix("flowcage/")
-        return tuple(well_formed(stored.state.get(f"{entry}:{tree}", "")).splitlines())
+def _worktrees_with(stored: StoredFiles, entry: str) -> list[str]:
+    """List the finished worktrees that have that entry in the state."""
+    names = (key.removeprefix(f"{entry}:") for key in stored.state if key.startswith(f"{entry}:"))
+    return sorted(name for name in names if f"files:{name}" not in stored.state)
 
-    branches = tuple(map(well_formed, _moved_branches(stored)))
-    return Changes(branches=branches, left_out=lines("left_out"), ignored=lines("ignored_notes"))
+
+def _notes(stored: StoredFiles, entry: str, view: str) -> tuple[str, ...]:
+    return tuple(well_formed(stored.state.get(f"{entry}:{view}", "")).splitlines())
+
+
+def _apart_from_files(stored: StoredFiles, branch: str | None) -> Changes:
+    view = "." if branch is None else branch.removeprefix("flowcage/")
+    worktrees = _worktrees_with(stored, "ignored_notes") if branch is None else []
+    gone = {note for name in worktrees for note in _notes(stored, "ignored_notes", name)}
+    return Changes(
+        branches=tuple(map(well_formed, _moved_branches(stored))),
+        left_out=_notes(stored, "left_out", view),
+        ignored=(*_notes(stored, "ignored_notes", view), *sorted(gone)),
+    )
+
+
+async def _left_out_of_merges(git: Git, stored: StoredFiles, branch: str | None, paths: list[str]) -> list[str]:
+    return [
+        f"{note} (flowcage/{name})"
+        for name in _worktrees_with(stored, "left_out")
+        if branch != f"flowcage/{name}" and await has_taken(git, stored.state, branch, name, paths)
+        for note in _notes(stored, "left_out", name)
+    ]
 
 
 async def _compare(git: Git, stored: StoredFiles, branch: str | None) -> Comparison:
@@ -122,6 +144,8 @@ async def _compare(git: Git, stored: StoredFiles, branch: str | None) -> Compari
         # The patch's size limit allows for a sign on each line, and for the content that is removed.
         room = MIB + sum(3 * (before[p].size if p in before else 0) + 8 * len(p) + 512 for p in paths)
         patch = await patch_between(git, old, new, limit=room + 3 * stored.most_mb * MIB)
+        left_out = await _left_out_of_merges(git, stored, branch, paths)
+        left_out += [f"{one_line(path)}: {reason}" for path, reason in sorted(refused.items())]
     except (GitFailed, OSError) as error:
         raise WorkflowError(ErrorCode.STORE_FAILED, f"cannot work out the run's changes: {error}") from None
 
@@ -132,7 +156,7 @@ async def _compare(git: Git, stored: StoredFiles, branch: str | None) -> Compari
         files=tuple(map(well_formed, paths)),
         branches=rest.branches,
         sensitive=tuple(map(well_formed, sensitive)),
-        left_out=(*rest.left_out, *(f"{one_line(path)}: {reason}" for path, reason in sorted(refused.items()))),
+        left_out=(*rest.left_out, *left_out),
         ignored=rest.ignored,
     )
     return Comparison(base, git, commit, start, before, after, paths, changes)

@@ -5,6 +5,7 @@ import re
 
 from flowcage.seam.limits import MIB
 from flowcage.seam.text import one_line
+from flowcage.seam.workspace import GONE_WITH_WORKTREE
 from flowcage.workspace.blobs import State
 from flowcage.workspace.git import join_paths, split_paths
 from flowcage.workspace.scanning import batches, largest_over, listed, measure
@@ -31,7 +32,7 @@ async def _find(view: View) -> list[str]:
 async def name_ignored_output(view: View, state: State) -> None:
     """For a worktree, whose ignored files go with it."""
     if paths := await _find(view):
-        state[f"ignored_notes:{view.name}"] = listed([f"{one_line(path)}: gone with its worktree" for path in paths])
+        state[f"ignored_notes:{view.name}"] = listed([one_line(path) + GONE_WITH_WORKTREE for path in paths])
 
 
 async def keep_ignored_output(view: View, state: State) -> None:

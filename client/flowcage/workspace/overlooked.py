@@ -9,16 +9,12 @@ from pathlib import Path
 import anyio
 
 from flowcage.project.git import GitFailed
-from flowcage.project.secret_files import is_secret
+from flowcage.project.secret_files import PASSWORD, is_secret
 from flowcage.seam.limits import MIB
 from flowcage.workspace.git import Git, join_paths
 from flowcage.workspace.trees import REGULAR, SUBMODULE
 
 _FLAGGED = re.compile(rb"(?:^|(?<=\0))([Ssh]) (\d+) (\w+) 0\t([^\0]*)")
-_PASSWORD = re.compile(
-    rb"""(?i)(secret|passw|token|credential|(api|access|private).?key)\w{0,40}["']?\s{0,40}[:=]"""
-    rb"|://[^/\s:]{0,200}:[^/\s@]{1,200}@"
-)
 
 
 @dataclass
@@ -69,7 +65,7 @@ def _suspect_lines(folder: Path, path: str) -> tuple[bool, set[bytes]]:
     if file.is_symlink() or not file.is_file():
         return False, set()
     with file.open("rb") as opened:
-        return is_secret(folder, path), set(filter(_PASSWORD.search, opened.read(MIB).splitlines()))
+        return is_secret(folder, path), set(filter(PASSWORD.search, opened.read(MIB).splitlines()))
 
 
 async def set_flag(git: Git, flag: str, paths: list[str]) -> None:

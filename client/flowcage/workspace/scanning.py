@@ -12,6 +12,7 @@ from flowcage.seam.text import one_line
 from flowcage.seam.workspace import Warn
 from flowcage.workspace.blobs import State
 from flowcage.workspace.git import join_paths, some, split_paths
+from flowcage.workspace.trees import folders_of
 from flowcage.workspace.view import OID, View
 
 REF = re.compile(r"refs/[^\x00-\x20\x7f]{1,1000}")
@@ -130,9 +131,18 @@ class Scanner:
         """After `setup`: what it wrote takes none of the run's room, and what did not fit is ignored from now on."""
         if self._state.pop(self._key("left_out"), None):
             untracked = split_paths(await self.view.output(_ACTION, "our_git", "ls-files", "-zo", "--exclude-standard"))
-            rules = (re.sub(r"[\\*?\[ ]", r"\\\g<0>", path) for path in untracked if "\n" not in path)
-            await self.view.call(_ACTION, "add_excludes", stdin=os.fsencode("".join(f"\n/{rule}" for rule in rules)))
+            await self._exclude(untracked)
         self._new_files, self._too_large = {}, []
+
+    async def keep_ignoring(self) -> None:
+        """Dependencies and what `setup` built stay ignored, even if the run rewrites .gitignore."""
+        paths = split_paths(await self.view.output(_ACTION, "list_ignored"))
+        # git also lists a folder that merely has nothing but ignored files.
+        await self._exclude(sorted(set(paths) - {f"{folder}/" for path in paths for folder in folders_of(path[:-1])}))
+
+    async def _exclude(self, paths: list[str]) -> None:
+        if rules := [re.sub(r"[\\*?\[ ]", r"\\\g<0>", path) for path in paths if "\n" not in path]:
+            await self.view.call(_ACTION, "add_excludes", stdin=os.fsencode("".join(f"\n/{rule}" for rule in rules)))
 
 
 _NO_FILE = "it is no longer a file"

@@ -21,8 +21,9 @@ from flowcage.workspace.snapshots import SnapshotRecorder
 from flowcage.workspace.view import OID, View, argument
 
 _ACTION = "make a worktree"
-_ABOUT_THE_BRANCH = ("start", "start_files", "left_out", "ignored_notes")
-"""The entries of the state that outlast a worktree."""
+# The entries of the state that outlast a worktree.
+_ABOUT_THE_BRANCH = ("start", "start_files")
+_ABOUT_THE_FILES = ("left_out", "ignored_notes")
 
 
 def name_for(key: str) -> str:
@@ -198,16 +199,15 @@ class Worktrees:
         if not (OID.fullmatch(start) and OID.fullmatch(tip)):
             raise unavailable(f"cannot {action}: git gave {one_line(commits)!r}")
         state[f"start:{name}"], state[ref] = start, tip
-        if tip == first and f"left_out:{name}" not in state:
+        await name_ignored_output(view, state)
+        kept: tuple[str, ...] = _ABOUT_THE_BRANCH
+        if tip == first:
             await view.call(action, "set_refs", stdin=f"delete {ref}\n".encode())
             del state[ref]
-            kept: tuple[str, ...] = ()
-        else:
-            await name_ignored_output(view, state)
-            kept = _ABOUT_THE_BRANCH
+            kept = ()
         for key in list(state):
             entry, owner, *_ = (*key.split(":"), "")
-            if owner == name and entry not in kept:
+            if owner == name and entry not in (*kept, *_ABOUT_THE_FILES):
                 del state[key]
 
     async def _discard(self, view: View) -> None:

@@ -91,6 +91,9 @@ commit_worktree() {
     fi
   done
   if [ "$#" != 2 ] || [ "$work" != "$(tree_of "$tip")" ]; then
+    # If the child committed the checkout's changes too, this takes them out again. With START as its first parent,
+    # that does not pass for the child's work.
+    [ "$(graft "$tip" "$start_files" "$before")" = "$(tree_of "$tip")" ] || set -- -p "$start" "$@"
     tip=$(their_git commit-tree "$@" -m "Keep the work left in ${ref#refs/heads/}" "$work")
   fi
   their_git update-ref "$ref" "$tip"

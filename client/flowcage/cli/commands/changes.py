@@ -103,7 +103,7 @@ def apply(
 
     async def read() -> tuple["Changes", list[str]]:
         async with compare(base, snapshots, source) as comparison:
-            return comparison.changes, [] if branch or source else await undone_work(comparison)
+            return comparison.changes, [] if branch else await undone_work(comparison)
 
     changes, undone = run_interruptibly(read())
     _name_what_matters(changes, source)

@@ -8,7 +8,7 @@ from flowcage.runs.text import call_noun, count
 from flowcage.seam.errors import ErrorCode
 from flowcage.seam.results import RunSummary
 from flowcage.seam.text import one_line
-from flowcage.seam.workspace import Changes
+from flowcage.seam.workspace import GONE_WITH_WORKTREE, Changes
 
 _MOST_IGNORED = 5
 _EDIT = "--script FILE"
@@ -42,7 +42,12 @@ def how_to_take(changes: Changes, runs: Runs | None, run_id: str) -> str:
         changed += f" and {branches}"
     if runs is None:
         return f"{changed}, which are lost, since the run is not stored"
-    return f"{changed}; to read them: {command('diff', runs, run_id)}; to take them: {command('apply', runs, run_id)}"
+    diff, apply = (command(name, runs, run_id) for name in ("diff", "apply"))
+    if len(changes.branches) == 1 and not changes.files:
+        diff, apply = (f"{each} --from {shlex.quote(one_line(changes.branches[0], 200))}" for each in (diff, apply))
+    elif changes.branches and not changes.files:
+        apply += " --from BRANCH"
+    return f"{changed}; to read them: {diff}; to take them: {apply}"
 
 
 def how_to_fetch(changes: Changes, runs: Runs | None, run_id: str) -> str:
@@ -50,8 +55,11 @@ def how_to_fetch(changes: Changes, runs: Runs | None, run_id: str) -> str:
     names = ", ".join(one_line(name, 200) for name in changes.ignored[:_MOST_IGNORED])
     if len(changes.ignored) > _MOST_IGNORED:
         names += f" and {len(changes.ignored) - _MOST_IGNORED:,} more"
+    named = f"output that git ignores is not in the patch: {names}"
+    if all(line.endswith(GONE_WITH_WORKTREE) for line in changes.ignored):
+        return named
     how = "it is lost, since the run is not stored" if runs is None else f"to get it: {command('fetch', runs, run_id)}"
-    return f"output that git ignores is not in the patch: {names}; {how}"
+    return f"{named}; {how}"
 
 
 def how_to_resume(runs: Runs, run_id: str, summary: RunSummary | None) -> str | None:

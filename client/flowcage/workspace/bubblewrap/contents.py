@@ -104,10 +104,11 @@ async def gather_contents(
     for number, path in enumerate(unless_mounted(found.packages)):
         contents.packages.append(str(path))
         await run_sync(copy_files, path, disk / PACKAGES / str(number), await visible_files(path, PurePosixPath()))
+    project_files = [folder / path for path in await visible_files(folder, PurePosixPath())] if found.builds else []
     for path in outermost(unless_mounted([*found.dependencies, *found.builds, *asked_for])):
         layer = contents.add_copy(path, folder)
         options = {"is_build": path in found.builds, "may_link": has_overlays, "is_asked_for": path in asked_for}
-        await run_sync(partial(copy_dependency, path, disk / layer, **options))
+        await run_sync(partial(copy_dependency, path, disk / layer, project_files, **options))
         # A mount point there would keep a command from deleting the dependency.
         for file in [file for file in map(Path, contents.files) if file.is_relative_to(path)]:
             replace_file(disk / layer / file.relative_to(path), contents.files.pop(str(file)))

@@ -17,21 +17,25 @@ from anyio.from_thread import check_cancelled
 
 from flowcage.workspace.bubblewrap.namespace import give_to_user, make_folder
 from flowcage.workspace.bubblewrap.walking import walk
-from flowcage.workspace.toolchains import is_left_out
+from flowcage.workspace.toolchains import is_left_out, is_private_setting
 
 _LARGE_BYTES = 256 * 1024
 _COMPILED = (".a", ".o", ".rlib", ".rmeta", ".so")
 _FICLONE = 0x40049409
 
 
-def copy_dependency(source: Path, target: Path, *, is_build: bool, may_link: bool, is_asked_for: bool = False) -> None:
+def copy_dependency(
+    source: Path, target: Path, project_files: list[Path], *, is_build: bool, may_link: bool, is_asked_for: bool
+) -> None:
     """Copy a folder or a file with its times. `may_link` allows hard links, where `target` will never be written to."""
 
     def skip(path: str) -> bool:
         check_cancelled()
         # rustc's own cache is most of a `target`, and cargo does not miss it.
         is_rustcs = is_build and path.endswith("/incremental") and (source / path).with_name(".fingerprint").exists()
-        return is_rustcs or (not is_asked_for and is_left_out(source, path))
+        if is_rustcs or is_asked_for:
+            return is_rustcs
+        return is_left_out(source, path) or (is_build and is_private_setting(source, path, project_files))
 
     def can_link(path: str, status: os.stat_result) -> bool:
         # A build tool rewrites its records in place, but replaces what it compiles.

@@ -5,8 +5,8 @@ only select among toolchains that were found without it. No program but git is r
 """
 
 from flowcage.workspace.toolchains.advice import advice_for
-from flowcage.workspace.toolchains.credentials import is_left_out
+from flowcage.workspace.toolchains.credentials import is_left_out, is_private_setting
 from flowcage.workspace.toolchains.find import find_toolchains
 from flowcage.workspace.toolchains.host import SYSTEM, Toolchains
 
-__all__ = ["SYSTEM", "Toolchains", "advice_for", "find_toolchains", "is_left_out"]
+__all__ = ["SYSTEM", "Toolchains", "advice_for", "find_toolchains", "is_left_out", "is_private_setting"]

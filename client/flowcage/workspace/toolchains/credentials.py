@@ -1,10 +1,12 @@
 """Where tools and their users leave credentials, beside a toolchain or among a project's dependencies."""
 
+import filecmp
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
-from flowcage.project.secret_files import is_secret
-from flowcage.workspace.toolchains.files import text_of
+from flowcage.project.secret_files import is_data_with_password, is_secret
+from flowcage.workspace.toolchains.files import is_own, text_of
 
 # `ssh://git@host` names an account and no secret. conda puts its token in the path.
 _IN_A_URL = re.compile(
@@ -39,6 +41,7 @@ _FOLDERS = re.compile(
 )
 _IN_A_PACKAGE = re.compile(r"/(site-packages|node_modules|pkgs|_deps|vendor|\.fingerprint|unplugged|go/src)/[^/]+/")
 _INSTALLED = re.compile(r"/(lib(64)?/(python|pypy|R/|perl|tcl)|share/|include/)")
+_BUILD_TOOLS_OWN = re.compile(r"/(CMakeCache\.txt$|CMakeFiles/|meson-(info|private)/|build/[^/]+-[0-9a-f]{16}/)")
 _CODE = (
     *(".py", ".pyc", ".pyi", ".js", ".mjs", ".cjs", ".ts", ".map", ".md", ".h", ".hpp", ".c", ".go", ".rs"),
     *(".o", ".d", ".a", ".so", ".rlib", ".rmeta", ".bin", ".cmake", ".make"),
@@ -70,6 +73,16 @@ def is_left_out(folder: Path, path: str) -> bool:
     """Whether a file in a folder of `dependencies` or `builds` may hold a credential. `path` is relative to it."""
     # A folder or a link may be a package that is called `token`.
     return _is_suspect(folder, path) and (folder / path).is_file() and not (folder / path).is_symlink()
+
+
+def is_private_setting(build: Path, path: str, sources: Iterable[Path]) -> bool:
+    """Whether a file in a build has a password, and is no copy of one of the project's `sources`, as test data is."""
+    file = build / path
+    if _IN_A_PACKAGE.search(f"/{path}") or _BUILD_TOOLS_OWN.search(f"/{path}") or not is_data_with_password(file):
+        return False
+    return not any(
+        is_own(source) and filecmp.cmp(source, file, False) for source in sources if source.name == file.name
+    )
 
 
 def _is_suspect(folder: Path, path: str) -> bool:

@@ -44,8 +44,8 @@ class Toolchains:
     def describe(self) -> str | None:
         """One line for the user, or `None` if nothing is shown."""
         shown = f"the workspace shows {some(self.names, _MOST_NAMED)}" if self.names else ""
-        hidden = f"a credential keeps {some(self.withheld)} out of the workspace" if self.withheld else ""
-        return "; ".join(filter(None, (shown, hidden))) or None
+        hidden = f"a credential keeps {some(self.withheld)} out of the workspace, unless `read_only` names it"
+        return "; ".join(filter(None, (shown, hidden if self.withheld else ""))) or None
 
 
 def is_system(path: Path) -> bool:
