@@ -39,7 +39,8 @@ for (let n = 0; n < {ROUNDS}; n++) {{
   await ask('Go on?')
   await sh('true')
   await sh(`echo ${{n}} >>timed.txt`)
-}}"""
+}}
+return 'done'"""
 
 
 async def milliseconds(work: Awaitable[object]) -> float:
@@ -53,7 +54,8 @@ async def call(*words: str | Path) -> str:
 
 
 async def kilobytes_on_disks() -> int:
-    return int((await call("du", "-sk", disks_folder())).split()[0])
+    # Only root can read an overlay's work folder, which is empty.
+    return int((await call("du", "-sk", "--exclude=work/*/work", disks_folder())).split()[0])
 
 
 async def worktree(workspace: Workspace) -> None:
@@ -139,7 +141,7 @@ async def memory(workspace: Workspace, store: Path) -> None:
         await engine.run(HEADER + "return 1")
         Path("/proc/self/clear_refs").write_text("5")
         idle = megabytes("VmRSS")
-        await engine.run(HEADER + "await sh('echo x >>notes.txt'); await agent('part', {isolation: 'worktree'})")
+        await engine.run(HEADER + "await sh('echo x >>notes.txt'); return agent('part', {isolation: 'worktree'})")
         print(f"a run adds {megabytes('VmHWM') - idle} MiB to the host's process at its peak")
 
 
