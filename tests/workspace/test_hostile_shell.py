@@ -134,6 +134,16 @@ async def test_a_disk_flood_is_the_runs_error_and_loses_nothing(kind, project, p
     assert changes.left_out == (("flood: over max_changes_mb (2)",) if place == "." else ())
 
 
+async def test_space_that_others_free_does_not_hide_a_full_disk(bubblewrap, project, tmp_path):
+    elsewhere = tmp_path / "elsewhere"
+    elsewhere.write_bytes(b"x" * (64 << 20))
+    async with Stored(bubblewrap(project, disk_mb=16)).attempt() as copy:
+        await copy.run("true")
+        elsewhere.unlink()
+        with pytest.raises(WorkflowError, match="disk is full"):
+            await copy.run("head -c 20M /dev/zero >/tmp/big")
+
+
 async def test_a_flood_cannot_allocate_the_hosts_disk_at_once(bubblewrap, project):
     async with Stored(bubblewrap(project)).attempt() as copy:
         assert "not supported" in (await copy.run("fallocate -l 100M /tmp/flood")).stderr

@@ -16,6 +16,8 @@ from flowcage.workspace.disk import Disk
 _POLL_SECONDS = 0.1
 _RESERVE = 1024 * MIB
 _LEAST_RESERVE = 8 * MIB
+# Space that others free hides what the run writes. So this near to the limit, each command ends with a count.
+_MARGIN = 256 * MIB
 # Routine counts take at most a fiftieth of the time.
 _PAUSE_TO_COUNT_RATIO = 50
 _LEAST_PAUSE_SECONDS = 2
@@ -80,9 +82,10 @@ class DiskLimit:
         """Raises if the disk is full."""
         await self._read_free_space()
         # A count that is under way may have begun before the caller wrote.
-        for _ in range(2):
-            if self._may_be_full():
-                await asyncio.wait([self._start_count()])
+        if self._may_be_full(_MARGIN) and self._counting is not None:
+            await asyncio.wait([self._counting])
+        if self._may_be_full(_MARGIN):
+            await asyncio.wait([self._start_count()])
         self.raise_if_full()
 
     async def _read_free_space(self) -> None:
@@ -93,8 +96,8 @@ class DiskLimit:
             if free < self._reserve:
                 self._fail(f"the disk that holds the workspace has only {free // MIB} MiB left: free some space")
 
-    def _may_be_full(self) -> bool:
-        return self._disk is not None and self._used + self._fallen > self._disk_mb * MIB
+    def _may_be_full(self, margin: int = 0) -> bool:
+        return self._disk is not None and self._used + self._fallen + margin > self._disk_mb * MIB
 
     def _start_count(self) -> asyncio.Task[None]:
         """It is a task of its own, since a slow count must not hold up the watch on free space."""
