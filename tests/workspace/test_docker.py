@@ -47,6 +47,9 @@ def image_with(files, remove=(), **config):
             tar.addfile(entry, io.BytesIO(text.encode()))
     with real_daemon() as api:
         config |= {"Image": toolchain_image(), "Cmd": ["rm", *remove], "HostConfig": {"NetworkMode": "none"}}
+        if api.info()["DefaultRuntime"] == "runsc":
+            # gVisor keeps a container's changes to itself, so a commit would miss them.
+            config["HostConfig"]["Runtime"] = "runc"
         api.create_container_from_config(config, name)
         try:
             if remove:
