@@ -17,7 +17,7 @@ from flowcage.engine.handle import Run
 from flowcage.engine.listeners import Listeners
 from flowcage.engine.measures import Measures
 from flowcage.engine.pool import Pool
-from flowcage.engine.provider_choice import choose_provider
+from flowcage.engine.provider_choice import choose_provider, providers_for
 from flowcage.engine.run.live import LiveRun
 from flowcage.engine.start import Starter, Tenants
 from flowcage.sandbox.base import Sandbox
@@ -227,7 +227,7 @@ class Engine:
         plan = await anyio.to_thread.run_sync(store.plan, record.id)
         if record.summary is None and plan.provider is not None:
             # Raised now, since otherwise the run would end in this error when it is due.
-            choose_provider(plan, (await self._tenants.find(record.scope)).providers)
+            choose_provider(plan, providers_for(plan, (await self._tenants.find(record.scope)).providers))
         if any(handle.id == record.id and not handle.done for handle in self._handles):
             raise run_active(record.id)
         handle = self._new_handle(record.id, record.meta, parent)

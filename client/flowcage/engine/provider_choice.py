@@ -1,14 +1,21 @@
 """Which of an engine's providers serves a run. A stored run goes on only with the one that it began with."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
+from flowcage.seam.agents import AgentReply, AgentRequest
 from flowcage.seam.errors import ErrorCode, WorkflowError, invalid
 from flowcage.seam.keys import naming_keys
-from flowcage.seam.providers import ProviderLike, as_provider
+from flowcage.seam.providers import Provider, ProviderLike, as_provider
 from flowcage.seam.spec import Plan
 
 _DRY_RUN = "the made-up replies of a dry run"
+CHOOSE = (
+    "To go on with another, resume it with --keep-replies to keep the replies so far, or with --redo all to ask "
+    "again (keep_replies=True or redo='all' in Python)"
+)
+_MAY_CALL_AGENTS = re.compile(r"\b(agent|workflow)\b")
 _PROVIDER_FLAGS = ("provider", "model", "base_url", "agent_command", "acp_command")
 
 
@@ -17,6 +24,28 @@ class NotOurs(WorkflowError):
 
     def __init__(self, message: str) -> None:
         super().__init__(ErrorCode.INVALID_ARGUMENT, message)
+
+
+class _Absent(Provider):
+    """Stands for a run's own provider where this engine lacks it."""
+
+    def __init__(self, identity: str) -> None:
+        self._identity = identity
+
+    @property
+    def identity(self) -> str:
+        return self._identity
+
+    async def __call__(self, request: AgentRequest) -> AgentReply:
+        raise WorkflowError(ErrorCode.PROVIDER_AUTH, f"the run began with {self._identity}, which is not here")
+
+
+def providers_for(plan: Plan, providers: Mapping[str, ProviderLike]) -> Mapping[str, ProviderLike]:
+    """A stored script that only runs commands can go on in any engine. Its prompts still reach no other provider."""
+    if plan.provider is None or plan.provider == _DRY_RUN or _MAY_CALL_AGENTS.search(plan.script):
+        return providers
+    is_here = any(identity_of(name, provider) == plan.provider for name, provider in providers.items())
+    return providers if is_here else {"absent": _Absent(plan.provider)}
 
 
 def identity_of(name: str, given: ProviderLike) -> str:
@@ -28,14 +57,31 @@ def identity_of(name: str, given: ProviderLike) -> str:
 
 
 def choose_provider(plan: Plan, providers: Mapping[str, ProviderLike], *, may_change: bool = False) -> str:
-    """The provider's name. With `may_change`, the caller has just named the one in `plan.subagent_provider`."""
+    """The provider's name. With `may_change`, it is the one in `plan.subagent_provider`, or else the first."""
     if plan.provider is not None and not may_change:
-        return _same_as_before(plan, providers)
+        name = _same_as_before(plan, providers)
+        if changed := changed_model(plan, as_provider(providers[name])):
+            raise NotOurs(f"{changed} {CHOOSE}")
+        return name
     name = _named_or_first(plan.subagent_provider, providers)
     identity = identity_of(name, providers[name])
     if plan.provider not in (None, identity) and _DRY_RUN in (plan.provider, identity):
         raise invalid(f"the run began with {plan.provider}, so it cannot go on with {identity}: start a new run")
     return name
+
+
+def changed_model(plan: Plan, provider: Provider) -> str | None:
+    """A sentence about an alias that now stands for another model."""
+    for alias, model in provider.models.items():
+        if (old := (plan.models or {}).get(alias, model)) != model:
+            return f"the run began with {old} as {alias!r}, which is now {model}."
+    return None
+
+
+def preferred_provider(plan: Plan, providers: Mapping[str, ProviderLike]) -> str | None:
+    """For a resume that may change the provider, and names none."""
+    same = [name for name, provider in providers.items() if identity_of(name, provider) == plan.provider]
+    return plan.subagent_provider if plan.subagent_provider in (same or providers) else next(iter(same), None)
 
 
 def require_the_same_flags(earlier: Mapping[str, Any], ours: Mapping[str, Any]) -> None:
@@ -51,7 +97,8 @@ def require_the_same_flags(earlier: Mapping[str, Any], ours: Mapping[str, Any]) 
         shown = [f"--{name.replace('_', '-')} {value}" for name, value in values.items()]
         raise NotOurs(
             f"the run began with {' '.join(shown) or 'the default provider of its flowcage.toml'}, and goes on "
-            "only with the same flags and values. This command has others; `flowcage resume` has the run's own"
+            "only with the same flags and values. This command has others; `flowcage resume` has the run's own. "
+            + CHOOSE
         )
 
 
@@ -59,10 +106,10 @@ def _same_as_before(plan: Plan, providers: Mapping[str, ProviderLike]) -> str:
     identities = {name: identity_of(name, provider) for name, provider in providers.items()}
     if same := [name for name, identity in identities.items() if identity == plan.provider]:
         return plan.subagent_provider if plan.subagent_provider in same else same[0]
-    fix = "To change that, resume it and name the new one: --provider, --model or a command, or subagent_provider="
+    fix = "Start a new run" if plan.provider == _DRY_RUN else CHOOSE
     raise NotOurs(
         f"the run began with {plan.provider}, and goes on only with the same; here there is "
-        f"{', '.join(identities.values()) or 'no provider'}. {'Start a new run' if plan.provider == _DRY_RUN else fix}"
+        f"{', '.join(identities.values()) or 'no provider'}. {fix}"
     )
 
 

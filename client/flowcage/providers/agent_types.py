@@ -1,5 +1,6 @@
 """What a script's `agentType` names: a system prompt, with a model, tools and restrictions to go with it."""
 
+import hashlib
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -46,6 +47,11 @@ class AgentType:
     """Lowers the provider's own limit, and never raises it."""
     effort: Effort | None = None
     """Used when the call names none."""
+
+    def digest(self) -> str:
+        """Stored replies depend on this recipe. A field that is added later must count only if it is set."""
+        given = {name: value for name, value in vars(self).items() if value not in (None, "", ()) or name == "tools"}
+        return hashlib.sha256(ascii(sorted(given.items())).encode()).hexdigest()[:32]
 
 
 AgentTypes = Mapping[str, AgentType | Mapping[str, Any]]

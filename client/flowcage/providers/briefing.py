@@ -30,6 +30,8 @@ class SystemPrompt:
     text: str
     lasting: tuple[str | None, ...]
     """The parts that must be unchanged for an interrupted child to go on. The date and git's status may change."""
+    instructions: str = ""
+    """The project's own."""
 
 
 def about_worktree(folder: object, branch: str) -> str:
@@ -55,7 +57,7 @@ async def _on_host(request: AgentRequest, agent_type: AgentType, folder: Path, b
     # A plain folder of files is no project.
     if not (instructions or git or branch):
         return SystemPrompt(agent_type.prompt, lasting)
-    return SystemPrompt(_briefing(agent_type, str(folder), branch, instructions, git), lasting)
+    return SystemPrompt(_briefing(agent_type, str(folder), branch, instructions, git), lasting, instructions)
 
 
 async def _in_workspace(request: AgentRequest, agent_type: AgentType, view: WorkspaceView) -> SystemPrompt:
@@ -63,12 +65,12 @@ async def _in_workspace(request: AgentRequest, agent_type: AgentType, view: Work
     if _is_told_of_the_project(agent_type):
         instructions = await read_instructions(functools.partial(view.read, max_bytes=MOST_BYTES), request.warn)
         commands = [f"git --no-optional-locks {shlex.join(words)}" for words in (("status", *_STATUS), _LOG)]
-        done = await view.run(" && printf '\\0' && ".join(commands), timeout_ms=_GIT_SECONDS * 1000)
+        done = await view.run(" && printf '\\0' && ".join(commands), timeout_ms=_GIT_SECONDS * 1000, role="read")
         status, _, log = done.stdout.partition("\0")
         git = _about_git(status, log)
     # The instructions are left out: only the run itself can have changed them, and that should restart no child.
     lasting = agent_type.prompt, view.folder, view.branch
-    return SystemPrompt(_briefing(agent_type, view.folder, view.branch, instructions, git), lasting)
+    return SystemPrompt(_briefing(agent_type, view.folder, view.branch, instructions, git), lasting, instructions)
 
 
 def _is_told_of_the_project(agent_type: AgentType) -> bool:

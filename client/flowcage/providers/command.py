@@ -90,6 +90,13 @@ class CommandProvider(Provider):
     def identity(self) -> str:
         return self._identity
 
+    @property
+    def folder(self) -> Path:
+        return self._cwd
+
+    def agent_type_digest(self, request: AgentRequest) -> str:
+        return apply_agent_type(request, self._agent_types, self._cwd)[1].digest()
+
     def vet(self, request: AgentRequest) -> None:
         request, agent_type = self._apply_agent_type(request)
         _variables(request, agent_type)
@@ -326,6 +333,7 @@ class _WorkspaceChild(_CommandChild):
             env=self._variables | {"FLOWCAGE_USAGE_FILE": self._usage_file},
             max_output_bytes=most,
             on_output=self._request.report.activity,
+            role="agent",
         )
         output = done.raw_stdout
         is_usage_readable = await self.report_usage()

@@ -323,7 +323,9 @@ class WorkspaceFolder:
         arguments = os.fsencode(shlex.join(posixpath.join(".", file) for file in files))
         if files:
             script = f'eval "set -- $(cat)"\n{script}'
-        done = await self._view.run(script, stdin=arguments, env=variables, max_output_bytes=_MAX_LISTING_BYTES)
+        done = await self._view.run(
+            script, stdin=arguments, env=variables, max_output_bytes=_MAX_LISTING_BYTES, role="read"
+        )
         if done.timed_out:
             raise TimeoutError
         return done

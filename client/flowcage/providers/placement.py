@@ -8,7 +8,7 @@ from pathlib import Path
 from flowcage.project.links import real
 from flowcage.seam.agents import AgentRequest, running_request
 from flowcage.seam.errors import ErrorCode, WorkflowError
-from flowcage.seam.workspace import WorkspaceCopy
+from flowcage.seam.workspace import Checkout
 from flowcage.workspace.host_worktrees import branch_at, working_directory
 
 
@@ -42,7 +42,7 @@ async def enter_place(request: AgentRequest, folder: Path | None) -> AsyncIterat
         with request.report.waiting():
             await request.workspace.start()
     # The engine makes a worktree for a call that asks for one, but knows nothing of an agent type that does.
-    if request.isolation and isinstance(request.workspace, WorkspaceCopy):
+    if request.isolation and isinstance(request.workspace, Checkout):
         # The engine leaves it, since only the engine knows whether the child will go on after a wait.
         with request.report.waiting():
             view = await request.workspace.enter_worktree(request.key)

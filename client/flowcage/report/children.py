@@ -96,6 +96,7 @@ def about(child: CallView, texts: dict[str, str]) -> Content:
     failure = child.failure and f"{child.failure.kind}: {clip(child.failure.reason, LINE_LENGTH)}"
     return (
         tag("p.quiet", f"Reused from attempt {child.original.attempt}, at no cost.") if child.original else None,
+        tag("p.quiet", "Not reused: ", tag("bdi", one_line(child.reason, LINE_LENGTH))) if child.reason else None,
         tag("div.text.alarm", failure) if failure else None,
         [tag("div", tag("h3", title), tag("div.text", text), data_key=title) for title, text in texts.items()],
         None if texts else tag("p.quiet", "Its prompt has not been stored."),

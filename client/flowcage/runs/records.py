@@ -70,6 +70,8 @@ class Child(BaseModel, defer_build=True):
     ended_at: float | None
     usage: Usage | None
     failure: ChildFailure | None
+    reason: str | None
+    """Why it ran, where a reply might have been reused."""
 
     @staticmethod
     def of(call: CallView) -> "Child":
@@ -85,6 +87,7 @@ class Child(BaseModel, defer_build=True):
             ended_at=call.ended,
             usage=call.usage,
             failure=call.failure,
+            reason=call.reason,
         )
 
 

@@ -41,6 +41,8 @@ class CallView:
     usage: Usage | None = None
     failure: ChildFailure | None = None
     replayed: bool = False
+    reason: str | None = None
+    """Why it ran, where a reply might have been reused."""
     original: "CallView | None" = None
     """For a replayed call: the call that was paid for, if the view has seen it."""
     earlier: "CallView | None" = None
@@ -204,6 +206,12 @@ class AttemptView(CallCounts):
 
     def _start(self, event: events.AgentStartEvent | events.AgentEndEvent) -> None:
         call = self._call_of(event)
+        if isinstance(event, events.AgentStartEvent):
+            call.reason = event.reason
+            if call.ended is not None:
+                # Its work could not be kept on a new disk, so it runs again within the attempt.
+                call.replayed, call.ended = event.reused, None
+                self._set_status(call, "running")
         if call.began is not None:
             return
         call.began = event.time

@@ -11,6 +11,7 @@ SUSPENDED_FOR = {
     "pause": "paused",
     "quota": "waiting for its quota",
     "drain": "left for the next worker",
+    "rebuild": "about to rebuild its workspace",
 }
 _STRANDED_SECONDS = 5
 

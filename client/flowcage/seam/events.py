@@ -14,7 +14,7 @@ from flowcage.seam.results import ChildFailure, DroppedItem, RunSummary, Worktre
 CallKind = Literal["agent", "command"]
 """Whether the script called `agent()` or `sh()`."""
 Outcome = Literal["completed", "failed", "cancelled"]
-SuspensionReason = Literal["question", "timer", "pause", "quota", "drain"]
+SuspensionReason = Literal["question", "timer", "pause", "quota", "drain", "rebuild"]
 
 
 class RunInfo(Frozen):
@@ -60,6 +60,8 @@ class _AgentEvent(_CallEvent):
 
 class AgentStartEvent(_AgentEvent):
     type: Literal["workflow/agent-start"] = "workflow/agent-start"
+    reason: Text | None = None
+    """Why it runs, where a reply might have been reused: in a resume, or with `reuse`."""
 
 
 class AgentEndEvent(_AgentEvent):

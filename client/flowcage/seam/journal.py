@@ -3,17 +3,17 @@
 import asyncio
 import secrets
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from flowcage.seam.errors import ErrorCode, WorkflowError
+from flowcage.seam.errors import ErrorCode, WorkflowError, invalid
 from flowcage.seam.events import Event
-from flowcage.seam.log import Entry
+from flowcage.seam.log import Entry, Grounds, TraceEntry
 from flowcage.seam.meta import Meta
 from flowcage.seam.questions import Question
 from flowcage.seam.results import ChildFailure, RunSummary, Worktree
-from flowcage.seam.spec import RunSpec
+from flowcage.seam.spec import Plan, RunSpec
 from flowcage.seam.spending import Charge, Usage
 from flowcage.seam.spool import Spool
 from flowcage.seam.tally import Fields, Tally
@@ -62,6 +62,12 @@ class StoredOutcome:
     """Only for the attempt that is being continued."""
     size: int = 0
     """Of the reply, or of what the call threw."""
+    call: int = 0
+    """The position of its `CallStarted`."""
+    grounds: Grounds | None = None
+    was_reused: bool = False
+    is_void: bool = False
+    """The call has begun again since, or was named in `redo`."""
 
     @property
     def answer(self) -> str | WorkflowError | None:
@@ -98,6 +104,8 @@ class Progress:
     timers: dict[str, float] = field(default_factory=dict)
     loads: dict[str, str] = field(default_factory=dict)
     refusals: set[int] = field(default_factory=set)
+    has_retracted: bool = False
+    """Whether an answer that the script had got was doubted afterwards."""
 
 
 @dataclass
@@ -114,12 +122,26 @@ class History:
     readings: dict[str, list[float]] = field(default_factory=dict)
     interrupted: set[str] = field(default_factory=set)
     """The calls whose children can go on from their turns."""
+    started: set[str] = field(default_factory=set)
+    """The calls that an earlier attempt began."""
+    turns_after: dict[str, int] = field(default_factory=dict)
+    """For a call whose earlier turns no longer count, the position after which they do."""
+    committed: dict[str, tuple[int, int]] = field(default_factory=dict)
+    """The visit and the position of each call's last `TurnsCommitted`."""
+    doubts: dict[str, str] = field(default_factory=dict)
+    """Why a call must be checked or run again."""
+    redone: set[str] = field(default_factory=set)
+    """The calls that were named in a `redo`, and have had no outcome since."""
+    loads: dict[str, set[bytes]] = field(default_factory=dict)
+    """The texts that earlier attempts found for each saved workflow."""
     questions: dict[str, StoredQuestion] = field(default_factory=dict)
     charges: list[Charge] = field(default_factory=list)
     """Of the earlier attempts."""
     worktrees: tuple[Worktree, ...] = ()
     has_base: bool = False
     """Whether the run has worked in a private workspace."""
+    is_traced: bool = True
+    """Whether all of its work there has recorded steps."""
     disk: DiskAddress | None = None
     """The latest disk that was made for the run. It may be gone."""
     progress: Progress = field(default_factory=Progress)
@@ -128,6 +150,33 @@ class History:
     def is_continued(self) -> bool:
         """Whether the attempt has run before, and was suspended or lost its process."""
         return self.progress.started_at is not None
+
+    def doubt(self, key: str, reason: str) -> None:
+        """As the fold does for a `CallDoubted`."""
+        self.doubts[key] = reason
+        self.committed.pop(key, None)
+        if key in self.progress.delivered:
+            self.progress.delivered.remove(key)
+            self.progress.has_retracted = True
+
+    def redo(self, keys: Iterable[str]) -> None:
+        """Nothing that is stored of these calls counts any more."""
+        for key in keys:
+            self.redone.add(key)
+            self.interrupted.discard(key)
+            self.turns_after[key] = self.last_position
+            if key in self.outcomes:
+                self.outcomes[key].is_void = True
+
+
+@dataclass(frozen=True)
+class EarlierRun:
+    """A run on whose replies a new one draws."""
+
+    id: str
+    created_at: float
+    plan: Plan
+    history: History
 
 
 class Journal:
@@ -229,15 +278,30 @@ class Journal:
         """What the script got for each: a value as JSON, or an error."""
         return []
 
-    async def read_turns(self, key: str) -> list[Turn]:
+    async def read_body(self, position: int, run_id: str | None = None) -> bytes:
+        """Of an entry of this run, or of an `EarlierRun`."""
+        return b""
+
+    async def read_turns(self, key: str, after: int = 0, run_id: str | None = None) -> list[Turn]:
         return []
+
+    async def read_traces(self) -> list[tuple[int, str, TraceEntry, bytes | None]]:
+        return []
+
+    async def find_earlier_runs(self, run: str, spec: RunSpec, name: str) -> list[EarlierRun]:
+        """The run with that id or the `last` of that name, in the scope of `spec`. Then those that it drew on."""
+        raise invalid("reuse needs the store that has the earlier run: Engine(..., store=PATH), and no --no-store")
 
     async def read_base(self) -> Spool | None:
         return None
 
-    async def read_snapshots(self) -> list[bytes]:
-        """In order, from the last whole one."""
+    async def read_snapshots(self, until: int = 2**62) -> list[bytes]:
+        """In order, from the last whole one up to that position."""
         return []
+
+    async def read_snapshots_after(self, position: int) -> dict[int, bytes]:
+        """The next few, by position."""
+        return {}
 
     async def read_tally(self) -> Tally:
         """The fold of all of this attempt's stored events."""

@@ -5,6 +5,7 @@ have a body: the long text that goes with them. A release passes over the kinds 
 """
 
 from dataclasses import dataclass
+from typing import Literal
 
 from flowcage.seam.errors import ErrorCode, WorkflowError
 from flowcage.seam.events import CallKind
@@ -36,6 +37,24 @@ class ThrownError:
 
 
 @dataclass
+class Grounds:
+    """What a call's outcome rested on, besides its prompt and options."""
+
+    visit: int | None = None
+    """The position of its `enter` step, if it used the workspace."""
+    can_be_checked: bool | None = None
+    """Its provider can repeat its reads, and go on from the first that differs."""
+    agent_type: tuple[str, str] | None = None
+    """The name, and a digest of the definition."""
+    fingerprint: str | None = None
+    """Of the workspace's files, if nothing changed them while it ran."""
+    folder: str | None = None
+    """Where on the host its child could read."""
+    changed: str | None = None
+    """A file there that changed while it ran. It is looked for only while older replies may yet be reused."""
+
+
+@dataclass
 class CallEnded:
     """A call ended with a reply, whose JSON is the body, or with a `failure`."""
 
@@ -50,6 +69,24 @@ class CallEnded:
     """What the failed call threw, if it did not give `null`."""
     cancelled: bool | None = None
     """It has neither. Only migrated runs have such an entry, for the sake of its `usage`."""
+    grounds: Grounds | None = None
+    reused: bool | None = None
+    """It is an earlier reply, which was checked and still stands."""
+
+
+@dataclass
+class CallDoubted:
+    """The changes of this call cannot be put back as they are, so it must be checked or run again."""
+
+    reason: str
+
+
+@dataclass
+class CallReopened:
+    """The call runs again, so its earlier outcomes no longer count."""
+
+    afresh: bool | None = None
+    """Nor do its earlier turns."""
 
 
 @dataclass
@@ -101,6 +138,9 @@ class Refused:
 class BaseCaptured:
     """The body is what the run's workspace was copied from."""
 
+    is_traced: bool | None = None
+    """Whether the run has recorded its steps from the start, which runs of store format 2 have not."""
+
 
 @dataclass
 class TreeChanged:
@@ -122,9 +162,98 @@ class DiskCreated:
     address: DiskAddress
 
 
+@dataclass
+class TraceStarted:
+    """The steps and changes that follow are on a new disk. engine/files/trace.py folds them."""
+
+    script: str
+    """A digest of the script and its args."""
+    floor: int = 0
+    """The disk begins with the snapshots up to this position, which have no steps."""
+
+
+Action = Literal["enter", "command", "read", "write", "worktree"]
+
+
+@dataclass
+class StepStarted:
+    """A call did something in the workspace. The body, if there is one, is what it takes to do that again."""
+
+    action: Action
+    visit: int | None = None
+    """The position of the call's `enter`, which is its first step."""
+    view: str = "."
+    label: str = ""
+    """A file's path in the project, or the start of a command."""
+    digest: str | None = None
+    """Of the content that was read or written."""
+    can_repeat: bool | None = None
+    is_agent: bool | None = None
+    """The command is the child itself."""
+    names_branches: bool | None = None
+    """The command names the branch of a worktree."""
+
+
+@dataclass
+class StepEnded:
+    step: int
+    exit_code: int | None = None
+    """`None` if it was cut off."""
+    digest: str | None = None
+    """Of a command's output."""
+
+
+@dataclass
+class NetworkUsed:
+    """A program reached the network while these steps ran."""
+
+    steps: list[int]
+
+
+@dataclass
+class PathsChanged:
+    """Any of these steps may have made the changes in the body, which is `PathChanges` as JSON."""
+
+    steps: list[int]
+
+
+@dataclass
+class UnrecordedChanged:
+    """Any of these steps may have changed what no snapshot holds, such as a build."""
+
+    steps: list[int]
+    what: str | None = None
+    """One such thing. `None` takes back a guess."""
+    is_guess: bool | None = None
+    """Nobody has looked yet."""
+
+
+@dataclass
+class UnrecordedSaved:
+    """The body is an archive of such changes, for a step that cannot be repeated."""
+
+
+@dataclass
+class StepsKept:
+    """The work of earlier steps was put on this disk. The body lists them and their changes, as JSON."""
+
+
+@dataclass
+class TurnsCommitted:
+    """A child that goes on from its turns keeps the steps of this visit up to here."""
+
+    visit: int
+
+
+TraceEntry = TraceStarted | StepStarted | StepEnded | NetworkUsed | PathsChanged | UnrecordedChanged | StepsKept
 Entry = (
     CallStarted
     | CallEnded
+    | CallDoubted
+    | CallReopened
+    | TraceEntry
+    | UnrecordedSaved
+    | TurnsCommitted
     | ReuseChanged
     | Delivered
     | ClockRead

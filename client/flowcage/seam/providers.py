@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
 from functools import partial
+from pathlib import Path
 from typing import Any, Protocol
 
 from flowcage.seam.agents import AgentReply, AgentRequest
@@ -23,6 +24,8 @@ class Provider:
 
     is_dry_run = False
     """Its replies are made up. It then also answers `ask()` in a run that cannot wait for a person."""
+    can_check = False
+    """Its children check an old reply by repeating its reads, through `request.transcript.to_check`."""
     reports_costs = False
     """It is known to report what each child costs, so under a ceiling many may run at once from the start."""
 
@@ -35,6 +38,20 @@ class Provider:
     def model_names(self) -> tuple[str, ...]:
         """What a script may give as `model`."""
         return ()
+
+    @property
+    def models(self) -> dict[str, str]:
+        """The model behind each of `model_names`. A resume stops if one has changed."""
+        return {}
+
+    @property
+    def folder(self) -> Path | None:
+        """Where on the host its children read, in a run with no workspace."""
+        return None
+
+    def agent_type_digest(self, request: AgentRequest) -> str | None:
+        """Of the definition of the request's agent type. A reply is reused only while it stays the same."""
+        return None
 
     async def __call__(self, request: AgentRequest) -> AgentReply:
         raise NotImplementedError(f"{type(self).__name__} must override __call__ or open")

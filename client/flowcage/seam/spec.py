@@ -2,7 +2,7 @@
 
 import dataclasses
 import difflib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypedDict
 
@@ -29,6 +29,8 @@ class SubmitOptions(TypedDict, total=False):
     max_cost: float | None
     """In US dollars, over all attempts."""
     dialect: DialectName | None
+    reuse: str | None
+    """The id of an earlier run, or `last`, whose replies serve as far as they still stand."""
 
 
 class StartOptions(SubmitOptions, total=False):
@@ -37,8 +39,10 @@ class StartOptions(SubmitOptions, total=False):
 
 class ResumeOptions(StartOptions, total=False):
     script: str
-    rerun_dependents: bool
-    """Reuse nothing that is called after a rerun call has finished. For children that change files."""
+    redo: Sequence[int] | Literal["all"]
+    """Run these calls again, by their `seq` in the last attempt."""
+    keep_replies: bool
+    """Go on with another provider or model, and keep the replies of the old one."""
     keep_failures: bool
     """Replay the calls that failed too, so that only unfinished ones run."""
 
@@ -55,6 +59,11 @@ class Plan:
     max_total_agents: int | None = None
     budget: int | None = None
     max_cost: float | None = None
+    reuse: str | None = None
+    named_after: str | None = field(default=None, compare=False)
+    """The run whose names this one's worktrees have, since a reply that is reused may hold such a name."""
+    models: dict[str, str] | None = field(default=None, compare=False)
+    """The model behind each name that the script could give."""
     folder: str | None = None
     """Of the workspace that the attempt began with, so that it cannot go on without one, or in another."""
     provider: str | None = field(default=None, compare=False)
@@ -67,8 +76,10 @@ class Plan:
 class Reuse:
     """What a resume chose. It holds for that attempt alone."""
 
-    rerun_dependents: bool = False
     keep_failures: bool = False
+    keep_replies: bool = False
+    redo: Sequence[str] | Literal["all"] = ()
+    """The keys of the calls that run again."""
     has_own_budget: bool = False
     """Earlier attempts do not count against `budget`. Only the migration sets it, for an attempt that began so."""
 
@@ -115,6 +126,8 @@ def make_plan(base: Plan, script: object, options: Mapping[str, Any], limits: Li
             changes["args_json"] = values.encode(options["args"], limits, "args", exact=True)
         except ValueError as error:
             raise invalid(str(error)) from None
+    if not isinstance(changes.get("reuse"), str | None):
+        raise invalid(f"reuse must be a run's id or 'last', not {type(changes['reuse']).__name__}")
     if changes.get("filename") is not None:
         changes["filename"] = well_formed(str(changes["filename"]))
     plan = dataclasses.replace(base, script=script, **changes)

@@ -1,6 +1,6 @@
 """A child's turns: what a person reads of it, and what lets a later attempt go on where it stopped."""
 
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from flowcage.seam.model import Frozen, Text
 from flowcage.seam.spending import Usage
@@ -22,7 +22,19 @@ class Turn(Frozen):
     """JSON of the provider's own, which it needs in order to go on. It is never shown."""
     attempt: int = 0
     time: float = 0
-    """This and `attempt` are set by the engine."""
+    """This, `attempt` and `reached` are set by the engine."""
+    reached: Literal["workspace", "network"] | None = None
+    """On a `tool_result`, how far the tool reached. A `tool_call` that was cut off has `workspace` if it was undone."""
+
+
+class Recorded(NamedTuple):
+    """A child's earlier conversations, whose replies stand as far as its tools give what they gave."""
+
+    conversations: list[list[Turn]]
+    """The latest first. Each begins with its `start`."""
+    is_finished: bool = False
+    """Whether the call had a reply."""
+    is_another_runs: bool = False
 
 
 class Transcript:
@@ -31,6 +43,16 @@ class Transcript:
     async def earlier(self) -> list[Turn]:
         """If this child was interrupted in an earlier attempt, its turns from the last `start` on."""
         return []
+
+    async def to_check(self) -> Recorded:
+        """For a provider that `can_check`. If it draws on these, `confirm` or `diverge` must follow."""
+        return Recorded([])
+
+    async def confirm(self, turns: list[Turn]) -> None:
+        """Every read gave what it gave, so the reply is reused. `turns` are those of the check."""
+
+    async def diverge(self, turns: list[Turn], reason: str | None) -> None:
+        """The child goes on from `turns`. There is no `reason` if the latest conversation has merely run out."""
 
     async def add(self, turn: Turn) -> None:
         """Returns once the turn can no longer be lost. A `tool_result` is committed with the workspace's files."""

@@ -8,7 +8,7 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import AfterValidator, ConfigDict, Field, StrictInt, ValidationError
 
@@ -25,6 +25,10 @@ DiskAddress = dict[str, str]
 """Where a run's disk is: its `kind`, its `name`, and what else that kind needs to find it."""
 GONE_WITH_WORKTREE = ": gone with its worktree"
 """Ends a line of `Changes.ignored` whose file cannot be fetched."""
+Role = Literal["step", "read", "agent"]
+"""What a command is: a step that a resume may repeat, a read that changes nothing, or a child, which is paid for."""
+PathChanges = dict[str, tuple[str | None, str | None]]
+"""The old and the new value of each path. `file:PATH` is a file of the checkout; workspace/blobs.py has the others."""
 VariableName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
 
 
@@ -93,6 +97,7 @@ class WorkspaceView(ABC):
         env: Mapping[str, str] | None = None,
         max_output_bytes: int | None = None,
         on_output: Callable[[], None] | None = None,
+        role: Role = "step",
     ) -> CommandResult:
         """Run a shell command. A timeout or a cancellation kills all that it started.
 
@@ -129,10 +134,78 @@ class RunLink:
     last_disk: DiskAddress | None = None
     is_continued: bool = False
     """Whether the attempt has run before. A new attempt gets a new disk."""
+    before_connecting: Callable[[str], Awaitable[None]] = lambda _: asyncio.sleep(0)
+    """Gets the name of a view whose programs are about to reach the network."""
 
 
-class WorkspaceCopy(WorkspaceView):
-    """One run's copy, as the engine holds it. As a view, it is the checkout that the run's children share."""
+class Unrecorded(NamedTuple):
+    """What has changed in a view, among the things that no snapshot holds."""
+
+    written: list[str]
+    """Absolute paths. That of a folder ends with a slash."""
+    removed: list[str]
+    has_other_jobs: bool
+    """Whether a background job has begun or ended."""
+    is_in_hidden_home: bool
+    """Whether all of the paths are hidden ones in `$HOME`, where programs keep their own state."""
+
+
+class Checkout(WorkspaceView):
+    """The view that a run's children share, from which private ones begin."""
+
+    @abstractmethod
+    async def enter_worktree(self, key: str) -> WorkspaceView:
+        """A private view on a branch, named from a call's `key`. If that call was interrupted, it is as it was left."""
+
+    @abstractmethod
+    def view_of(self, branch: str) -> AbstractAsyncContextManager[WorkspaceView]:
+        """A private view with a branch's files, which is thrown away afterwards."""
+
+
+class WorkspaceCopy(Checkout):
+    """One run's copy, as the engine holds it. A view's name is `.` for the checkout, or else `worktree_name`."""
+
+    is_woken = False
+    """Whether it has taken up the disk that the run left."""
+
+    @abstractmethod
+    async def begin(self, snapshots: Sequence[bytes], *, may_wake: bool) -> None:
+        """As `start`, but a new disk gets the files of `snapshots`, and not the last stored ones."""
+
+    @property
+    @abstractmethod
+    def head(self) -> str:
+        """The content of the checkout's HEAD file, as of the last snapshot."""
+
+    @abstractmethod
+    def worktree_name(self, key: str) -> str: ...
+
+    @abstractmethod
+    async def take_changes(self, *, scan: bool) -> PathChanges:
+        """What has changed since the last call. Without `scan` it is for the block of a `snapshot`, and as of that."""
+
+    @abstractmethod
+    async def add_objects(self, snapshots: Sequence[bytes]) -> None:
+        """Make the content of these snapshots available to `put`. They must come in their order, from the first."""
+
+    @abstractmethod
+    async def put(self, values: Mapping[str, str | None]) -> None:
+        """Give paths the values that `take_changes` once gave. No command may be running."""
+
+    @abstractmethod
+    async def scan_unrecorded(self, view: str) -> Unrecorded:
+        """Since the last call for that view. The first call for the checkout finds nothing."""
+
+    @abstractmethod
+    async def save_unrecorded(self, changed: Unrecorded) -> bytes | None:
+        """An archive of those changes to the checkout, or `None` if they are too large or cannot be stored."""
+
+    @abstractmethod
+    async def restore_unrecorded(self, archive: bytes) -> None: ...
+
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """A digest of the checkout's files, index and branches, as of the last snapshot."""
 
     @abstractmethod
     def snapshot(self) -> AbstractAsyncContextManager[NewSnapshot | None]:
@@ -143,12 +216,8 @@ class WorkspaceCopy(WorkspaceView):
         """
 
     @abstractmethod
-    async def enter_worktree(self, key: str) -> WorkspaceView:
-        """A private view on a branch, named from a call's `key`. If that call was interrupted, it is as it was left."""
-
-    @abstractmethod
-    async def leave_worktree(self, key: str) -> None:
-        """Commit the work in that worktree to its branch, and free it. Does nothing unless it has been entered."""
+    async def leave_worktree(self, key: str, *, discard: bool = False) -> None:
+        """Commit the work in that worktree to its branch, or `discard` both, and free it, if it has been entered."""
 
     @asynccontextmanager
     async def worktree(self, key: str) -> AsyncIterator[WorkspaceView]:
@@ -156,10 +225,6 @@ class WorkspaceCopy(WorkspaceView):
             yield await self.enter_worktree(key)
         finally:
             await self.leave_worktree(key)
-
-    @abstractmethod
-    def view_of(self, branch: str) -> AbstractAsyncContextManager[WorkspaceView]:
-        """A private view with a branch's files, which is thrown away afterwards."""
 
     @abstractmethod
     async def has_background_jobs(self) -> bool: ...

@@ -9,9 +9,9 @@ from typing import TypeVar
 
 from flowcage.seam.errors import ErrorCode, WorkflowError
 from flowcage.seam.events import Event
-from flowcage.seam.journal import Command, Disconnected, Journal, StoredOutcome
+from flowcage.seam.journal import Command, Disconnected, EarlierRun, Journal, StoredOutcome
 from flowcage.seam.limits import MIB
-from flowcage.seam.log import BaseCaptured, CallStarted, DiskCreated, Entry
+from flowcage.seam.log import BaseCaptured, CallStarted, DiskCreated, Entry, TraceEntry
 from flowcage.seam.meta import Meta
 from flowcage.seam.questions import Question
 from flowcage.seam.results import RunSummary
@@ -22,6 +22,7 @@ from flowcage.seam.tally import Fields, Tally
 from flowcage.seam.turns import Turn
 from flowcage.store import events, log
 from flowcage.store.base import Connection, RunLock
+from flowcage.store.earlier_runs import find_earlier_runs
 from flowcage.store.lease import Commit, EndRecord, Lease, StoredAttempt, SuspensionRecord
 from flowcage.store.records import plain_json
 from flowcage.store.spend import charge_row
@@ -276,11 +277,28 @@ class StoredJournal(Journal):
         if len(answers) == len(outcomes):
             return answers
         return await self._read(
-            lambda connection: [old.answer or log.read_body(connection, self.run_id, old.position) for old in outcomes]
+            lambda connection: [
+                old.answer or log.read_body(connection, self.run_id, old.position).decode() for old in outcomes
+            ]
         )
 
-    async def read_turns(self, key: str) -> list[Turn]:
-        return await self._read(lambda connection: log.read_turns(connection, self.run_id, key))
+    async def read_body(self, position: int, run_id: str | None = None) -> bytes:
+        return await self._read(lambda connection: log.read_body(connection, run_id or self.run_id, position))
+
+    async def read_turns(self, key: str, after: int = 0, run_id: str | None = None) -> list[Turn]:
+        return await self._read(lambda connection: log.read_turns(connection, run_id or self.run_id, key, after))
+
+    async def read_traces(self) -> list[tuple[int, str, TraceEntry, bytes | None]]:
+        if not self.history.has_base:
+            return []
+        return await self._read(lambda connection: log.read_traces(connection, self.run_id))
+
+    async def find_earlier_runs(self, run: str, spec: RunSpec, name: str) -> list[EarlierRun]:
+        return await self._call(find_earlier_runs, self._store.within(spec.scope), self.run_id, run, spec, name)
+
+    async def key_of(self, seq: int) -> str:
+        """Of a call of the last attempt."""
+        return await self._call(self._store.call_key, self.run_id, seq)
 
     async def read_base(self) -> Spool | None:
         if not self.history.has_base:
@@ -292,10 +310,13 @@ class StoredJournal(Journal):
             self._fail(error)
             raise
 
-    async def read_snapshots(self) -> list[bytes]:
+    async def read_snapshots(self, until: int = 2**62) -> list[bytes]:
         if not self.history.has_base:
             return []
-        return await self._read(lambda connection: log.read_snapshots(connection, self.run_id))
+        return await self._read(lambda connection: log.read_snapshots(connection, self.run_id, until))
+
+    async def read_snapshots_after(self, position: int) -> dict[int, bytes]:
+        return await self._read(lambda connection: log.read_snapshots_after(connection, self.run_id, position))
 
     async def read_tally(self) -> Tally:
         return await self._read(lambda connection: events.read_tally(connection, self.run_id, self.attempt))

@@ -5,7 +5,7 @@ import itertools
 import json
 from collections.abc import Iterator, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, get_args
 
 import pydantic_core
 from pydantic import TypeAdapter, ValidationError
@@ -33,7 +33,20 @@ KINDS: dict[type[Entry], str] = {
     log.BaseCaptured: "base",
     log.TreeChanged: "tree",
     log.DiskCreated: "disk",
+    log.CallDoubted: "doubt",
+    log.CallReopened: "reopen",
+    log.TraceStarted: "trace",
+    log.StepStarted: "step",
+    log.StepEnded: "step_end",
+    log.NetworkUsed: "network",
+    log.PathsChanged: "paths",
+    log.UnrecordedChanged: "unrecorded",
+    log.UnrecordedSaved: "archive",
+    log.StepsKept: "kept",
+    log.TurnsCommitted: "progress",
 }
+TRACE_KINDS = ", ".join(f"'{KINDS[kind]}'" for kind in get_args(log.TraceEntry))
+"""As a list in SQL."""
 LONG_BYTES = 1 << 20
 """A value that is longer is written with `write_long`, and an object is cut into parts of this length."""
 
@@ -128,14 +141,26 @@ def _validator(kind: str) -> Any:
     return TypeAdapter(_TYPES[kind]).validator
 
 
-def read_body(connection: Connection, run_id: str, position: int) -> str:
+def read_body(connection: Connection, run_id: str, position: int) -> bytes:
     query = "SELECT body FROM entries WHERE run_id = ? AND position = ?"
-    return str(connection.execute(query, (run_id, position)).fetchone()[0], "utf-8")
+    row = connection.execute(query, (run_id, position)).fetchone()
+    if row is None:
+        raise WorkflowError(ErrorCode.RUN_NOT_FOUND, f"run {run_id} has just been removed")
+    return bytes(row[0])
 
 
-def read_turns(connection: Connection, run_id: str, key: str) -> list[Turn]:
-    query = "SELECT attempt, time, data FROM entries WHERE run_id = ? AND key = ? AND kind = 'turn' ORDER BY position"
-    return [read_turn(*row) for row in connection.execute(query, (run_id, key))]
+def read_turns(connection: Connection, run_id: str, key: str, after: int = 0) -> list[Turn]:
+    query = """SELECT attempt, time, data FROM entries
+        WHERE run_id = ? AND key = ? AND kind = 'turn' AND position > ? ORDER BY position"""
+    return [read_turn(*row) for row in connection.execute(query, (run_id, key, after))]
+
+
+def read_traces(connection: Connection, run_id: str) -> list[tuple[int, str, log.TraceEntry, bytes | None]]:
+    """The position, key, entry and body of each. The body of a step is left to be read if it is needed."""
+    query = f"""SELECT position, key, kind, data, CASE WHEN kind != 'step' THEN body END FROM entries
+        WHERE run_id = ? AND kind IN ({TRACE_KINDS}) ORDER BY position"""
+    rows = connection.execute(query, (run_id,))
+    return [(position, key, read_entry(kind, data), body) for position, key, kind, data, body in rows]
 
 
 def read_base(connection: Connection, run_id: str) -> Spool | None:
@@ -154,13 +179,25 @@ def read_base(connection: Connection, run_id: str) -> Spool | None:
 
 def read_snapshots(connection: Connection, run_id: str, until: int = 2**62) -> list[bytes]:
     """In order, from the last whole one up to the position `until`."""
+    return list(_read_trees(connection, run_id, _last_whole(connection, run_id, until), until).values())
+
+
+def read_snapshots_after(connection: Connection, run_id: str, after: int) -> dict[int, bytes]:
+    """The next few, by position."""
+    query = """SELECT position FROM entries WHERE run_id = ? AND object IS NOT NULL AND kind = 'tree' AND position > ?
+        ORDER BY position LIMIT ?"""
+    positions = [position for (position,) in connection.execute(query, (run_id, after, _TREES_AT_ONCE))]
+    return _read_trees(connection, run_id, positions[0], positions[-1]) if positions else {}
+
+
+def _read_trees(connection: Connection, run_id: str, first: int, last: int) -> dict[int, bytes]:
     query = """SELECT position, objects.data FROM entries JOIN objects ON digest = object
         WHERE run_id = ? AND object IS NOT NULL AND kind = 'tree' AND position BETWEEN ? AND ?
         ORDER BY position, part"""
     parts: dict[int, list[bytes]] = {}
-    for position, data in connection.execute(query, (run_id, _last_whole(connection, run_id, until), until)):
+    for position, data in connection.execute(query, (run_id, first, last)):
         parts.setdefault(position, []).append(data)
-    return [b"".join(parts.pop(position)) for position in list(parts)]
+    return {position: b"".join(parts.pop(position)) for position in list(parts)}
 
 
 def _last_whole(connection: Connection, run_id: str, until: int) -> int:

@@ -293,6 +293,10 @@ class RunStore:
         run_id = self._resolve(connection, run)
         return log.read_turns(connection, run_id, self._find_call(connection, run_id, seq)[0])
 
+    @reads
+    def call_key(self, connection: Connection, run: str, seq: int) -> str:
+        return self._find_call(connection, self._resolve(connection, run), seq)[0]
+
     def _find_call(self, connection: Connection, run_id: str, seq: int) -> tuple[str, bool]:
         """The key of call `seq` of the latest attempt, and whether it has ended."""
         query = "SELECT type, call_key FROM events WHERE run_id = ? AND attempt = ? AND seq = ?"

@@ -1,12 +1,14 @@
 """Filling a new disk: the run's base, then `setup`, then what the run has changed."""
 
+import hashlib
 import os
+from collections.abc import Sequence
 from pathlib import PurePosixPath
 
 from flowcage.seam.errors import unavailable
 from flowcage.seam.spool import Spool
 from flowcage.seam.text import one_line
-from flowcage.workspace.blobs import Base, Snapshot, State
+from flowcage.workspace.blobs import Base, Snapshot, State, final_state
 from flowcage.workspace.disk import Disk
 from flowcage.workspace.layout import CHECKOUT
 from flowcage.workspace.repository import create_repository, finish_checkout
@@ -46,7 +48,7 @@ async def move_into_place(checkout: View, disk: Disk, base: Base) -> bool:
 
 async def check_out_base(checkout: View, disk: Disk, base: Base, body: Spool, *, is_built_in: bool) -> None:
     await create_repository(checkout.call, base, body)
-    await _set_refs(checkout, base.state, {})
+    await set_refs(checkout, base.state, {})
     await checkout.call(_ACTION, "restore_files", base.state["files:."])
     if is_built_in:
         # The image may be older than the checkout, and have files that were deleted since.
@@ -67,8 +69,8 @@ async def run_setup(checkout: View) -> None:
             raise unavailable(f"the workspace's setup ({one_line(command)}) {how}: {one_line(said, 1500)}")
 
 
-async def catch_up(scanner: Scanner, recorder: SnapshotRecorder, base: Base) -> None:
-    """Note what `setup` has changed. Then put back the stored files and branches, if there are any."""
+async def catch_up(scanner: Scanner, recorder: SnapshotRecorder, base: Base, snapshots: Sequence[bytes]) -> None:
+    """Note what `setup` has changed. Then put back the files and branches of `snapshots`, if there are any."""
     checkout, state = scanner.view, recorder.state
     state.clear()
     state |= base.state
@@ -77,12 +79,14 @@ async def catch_up(scanner: Scanner, recorder: SnapshotRecorder, base: Base) -> 
         await scanner.scan()
         await scanner.disregard_changes_so_far()
         await recorder.scan_refs()
-    if recorder.snapshots:
-        for blob in recorder.snapshots:
-            await checkout.call(_ACTION, "add_snapshot", stdin=bytes(Snapshot.decode(blob)[1]))
-        await _set_refs(checkout, recorder.stored, state)
+    # The next snapshot is packed against the last stored ones.
+    await add_objects(checkout, base, recorder.snapshots)
+    if snapshots:
+        wanted = final_state(base, snapshots)
+        await add_objects(checkout, base, () if snapshots == recorder.snapshots else snapshots)
+        await set_refs(checkout, wanted, state)
         state.clear()
-        state |= recorder.stored
+        state |= wanted
         await checkout.call(_ACTION, "restore_files", state["files:."])
         await _restore_index(checkout, state)
     elif state["files:."] != base.state["files:."]:
@@ -90,11 +94,21 @@ async def catch_up(scanner: Scanner, recorder: SnapshotRecorder, base: Base) -> 
     await checkout.call(_ACTION, "mark_start")
 
 
+async def add_objects(checkout: View, base: Base, snapshots: Sequence[bytes]) -> None:
+    """The packs are joined into one, since a process for each would take far longer than the unpacking."""
+    digest = hashlib.new(base.object_format)
+    packs = [Snapshot.decode(blob)[1] for blob in snapshots]
+    if count := sum(int.from_bytes(pack[8:12]) for pack in packs):
+        joined = b"".join([b"PACK\0\0\0\2", count.to_bytes(4), *(pack[12 : -digest.digest_size] for pack in packs)])
+        digest.update(joined)
+        await checkout.call(_ACTION, "add_snapshot", stdin=joined + digest.digest())
+
+
 async def _restore_index(checkout: View, state: State) -> None:
     await checkout.call(_ACTION, "restore_index", state["head:."], state["staged:."], state["files:."])
 
 
-async def _set_refs(checkout: View, wanted: State, present: State) -> None:
+async def set_refs(checkout: View, wanted: State, present: State) -> None:
     # In two steps, since a branch may take the place of a folder of branches.
     deleted = [f"delete {key}\n" for key in present if key.startswith("refs/") and key not in wanted]
     moved = [f"update {key} {oid}\n" for key, oid in wanted.items() - present.items() if key.startswith("refs/")]

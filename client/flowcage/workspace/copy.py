@@ -1,18 +1,29 @@
 """One run's live copy, from its start or its waking to its end or its wait."""
 
 import asyncio
+import hashlib
 import logging
 import secrets
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 
 from flowcage.project.links import refuse_home
 from flowcage.seam.cleanup import uninterrupted
 from flowcage.seam.errors import WorkflowError
 from flowcage.seam.spool import Spool
-from flowcage.seam.workspace import Changes, NewSnapshot, RunLink, Warn, Workspace, WorkspaceCopy, WorkspaceView
-from flowcage.workspace import building
-from flowcage.workspace.blobs import Base
+from flowcage.seam.workspace import (
+    Changes,
+    NewSnapshot,
+    PathChanges,
+    RunLink,
+    Unrecorded,
+    Warn,
+    Workspace,
+    WorkspaceCopy,
+    WorkspaceView,
+)
+from flowcage.workspace import building, path_values, unrecorded
+from flowcage.workspace.blobs import Base, State
 from flowcage.workspace.changes import read_changes
 from flowcage.workspace.disk import DISK_NAME, Disk, new_disk_name
 from flowcage.workspace.disk_limit import DiskLimit
@@ -29,10 +40,6 @@ from flowcage.workspace.worktrees import Worktrees, name_for
 _LAST_SNAPSHOT_SECONDS = 15
 _KEEP_OUTPUT_SECONDS = 60
 _JOBS_ENDED = "the workspace's background jobs were ended while the run waited"
-_DISK_LOST = (
-    "the run went on without the disk that it had left, so the workspace has lost its ignored files, "
-    "$HOME, /tmp and any merge in progress, and its setup ran again"
-)
 
 
 class LiveCopy(View, WorkspaceCopy):
@@ -49,10 +56,15 @@ class LiveCopy(View, WorkspaceCopy):
         run: RunLink,
     ) -> None:
         limit = DiskLimit(settings.disk_mb, self._may_have_jobs, self._on_full)
-        super().__init__(CHECKOUT, str(settings.folder.resolve()), settings, limit, warn)
+        super().__init__(CHECKOUT, str(settings.folder.resolve()), settings, limit, warn, run.before_connecting)
         self._disk_named = disk_named
         self._load_base = base
         self._snapshots = snapshots
+        self._first_snapshots = snapshots
+        """Those whose files a new disk begins with."""
+        self._may_wake = run.is_continued
+        self._taken: State = {}
+        """The state at the last `take_changes`."""
         self._run = run
         self._disk: Disk | None = None
         self._worktrees: Worktrees | None = None
@@ -72,6 +84,14 @@ class LiveCopy(View, WorkspaceCopy):
     async def start(self) -> None:
         await self._started()
         self._limit.raise_if_full()
+
+    async def begin(self, snapshots: Sequence[bytes], *, may_wake: bool) -> None:
+        self._first_snapshots, self._may_wake = snapshots, self._may_wake and may_wake
+        await self.start()
+
+    @property
+    def head(self) -> str:
+        return self._recorder.state["head:."]
 
     async def _started(self, *, may_build: bool = True) -> Worktrees:
         if self._starting is None and self._closing is None:
@@ -96,8 +116,8 @@ class LiveCopy(View, WorkspaceCopy):
             await self._start_new_disk()
         base, body = Base.decode(await asyncio.shield(loading))
         self._recorder = recorder = SnapshotRecorder(self, base, self._snapshots, self._warn)
-        token = recorder.stored.get("parked") if self._run.is_continued else None
-        is_woken = token is not None and await self._wake(token)
+        token = recorder.stored.get("parked") if self._may_wake else None
+        self.is_woken = is_woken = token is not None and await self._wake(token)
         if not is_woken:
             if not may_build:
                 return
@@ -107,12 +127,12 @@ class LiveCopy(View, WorkspaceCopy):
         self._scanner = Scanner(self, state, base.state["files:."], self._warn)
 
         def notice_for(view: str) -> str:
-            said = [_DISK_LOST] if token and not is_woken else []
-            said += [_JOBS_ENDED] if state.get(f"jobs_ended:{view}") and self._run.is_continued else []
-            for message in said:
-                self._warn(message)
-            return "".join(f"\n[{message}]\n" for message in said)
+            if not (state.get(f"jobs_ended:{view}") and is_woken):
+                return ""
+            self._warn(_JOBS_ENDED)
+            return f"\n[{_JOBS_ENDED}]\n"
 
+        self._taken = dict(state)
         self.notice = notice_for(CHECKOUT)
         on_disk = set(state["on_disk"].split() if is_woken else ())
         assert self._disk is not None
@@ -163,7 +183,7 @@ class LiveCopy(View, WorkspaceCopy):
             await building.check_out_base(self, disk, base, body, is_built_in=is_built_in)
         scanner = Scanner(self, self._recorder.state, base.state["files:."], lambda _: None)
         await building.run_setup(self)
-        await building.catch_up(scanner, self._recorder, base)
+        await building.catch_up(scanner, self._recorder, base, self._first_snapshots)
 
     async def _remove_last_disk(self) -> None:
         if self._run.last_disk is not None:
@@ -212,6 +232,10 @@ class LiveCopy(View, WorkspaceCopy):
                 self._snapshots = self._recorder.snapshots
 
     async def _prepare_snapshot(self, worktrees: Worktrees) -> NewSnapshot | None:
+        await self._scan(worktrees)
+        return await self._recorder.prepare()
+
+    async def _scan(self, worktrees: Worktrees) -> None:
         state = self._recorder.state
         stale = [each for each in (self._scanner, *worktrees.scanners.values()) if each.view.is_up and each.is_stale]
         worktrees.has_moved_refs |= bool(stale)
@@ -222,16 +246,55 @@ class LiveCopy(View, WorkspaceCopy):
         if worktrees.has_moved_refs:
             await self._recorder.scan_refs()
             worktrees.has_moved_refs = False
-        return await self._recorder.prepare()
+
+    async def take_changes(self, *, scan: bool) -> PathChanges:
+        if self._worktrees is None or self._closing is not None:
+            return {}
+        if scan:
+            async with self._lock:
+                await self._scan(self._worktrees)
+        before, self._taken = self._taken, dict(self._recorder.state)
+        return await path_values.changes_between(self, before, self._taken)
+
+    async def add_objects(self, snapshots: Sequence[bytes]) -> None:
+        await building.add_objects(self, (await self._started()).base, snapshots)
+
+    async def put(self, values: Mapping[str, str | None]) -> None:
+        worktrees = await self._started()
+        async with self._lock, self._limit.watching():
+            await path_values.put({CHECKOUT: self._scanner, **worktrees.scanners}, self._recorder.state, values)
+            self._taken = dict(self._recorder.state)
+
+    async def scan_unrecorded(self, view: str) -> Unrecorded:
+        found = next((each for each in self._views() if each.name == view and self._closing is None), None)
+        return Unrecorded([], [], False, True) if found is None else await unrecorded.scan(found)
+
+    async def save_unrecorded(self, changed: Unrecorded) -> bytes | None:
+        return await unrecorded.save(self, changed)
+
+    async def restore_unrecorded(self, archive: bytes) -> None:
+        async with self._limit.watching():
+            await unrecorded.restore(self, archive)
+        self.note_change()
+
+    def fingerprint(self) -> str:
+        state = self._recorder.state
+        # The branch of a worktree that is still open holds nothing yet.
+        refs = [key for key in state if key.startswith("refs/") and f"files:{key.rpartition('/')[2]}" not in state]
+        entries = [(key, state[key]) for key in ("files:.", "staged:.", "head:.", *sorted(refs))]
+        return hashlib.sha256(ascii(entries).encode()).hexdigest()[:32]
+
+    def worktree_name(self, key: str) -> str:
+        return name_for(key)
 
     async def enter_worktree(self, key: str) -> WorkspaceView:
         await self.start()
         return await (await self._started()).enter(name_for(key))
 
-    async def leave_worktree(self, key: str) -> None:
+    async def leave_worktree(self, key: str, *, discard: bool = False) -> None:
         worktrees, name = self._worktrees, name_for(key)
         if worktrees is not None and name in worktrees.scanners and self._closing is None and not self._limit.error:
-            await uninterrupted(worktrees.leave(name))
+            await uninterrupted(worktrees.leave(name, discard=discard))
 
     @asynccontextmanager
     async def view_of(self, branch: str) -> AsyncIterator[WorkspaceView]:

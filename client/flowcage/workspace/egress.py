@@ -8,7 +8,7 @@ import asyncio
 import base64
 import socket
 import struct
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -29,6 +29,8 @@ _MOST_RESTARTS = 20
 _LONGEST_REQUEST = 16384
 _SECONDS = 60
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
+
+Hook = Callable[[], Awaitable[None]]
 
 
 class HostRefused(Exception):
@@ -80,7 +82,10 @@ def _variables(allowlist: Allowlist) -> dict[str, str]:
 
 
 class Proxy:
-    def __init__(self, instance: WorkspaceInstance, allow_hosts: Sequence[str], warn: Warn) -> None:
+    def __init__(
+        self, instance: WorkspaceInstance, allow_hosts: Sequence[str], warn: Warn, before_connecting: Hook
+    ) -> None:
+        self._before_connecting = before_connecting
         self._instance = instance
         self._allowlist = Allowlist(allow_hosts)
         self._warn = warn
@@ -94,7 +99,7 @@ class Proxy:
     async def _start_relay(self) -> "_Relay":
         source = base64.b64encode(Path(__file__).with_name("relay.js").read_bytes()).decode()
         program = (f"--allow-net=127.0.0.1:{_PORT}", f"data:text/javascript;base64,{source}")
-        relay = _Relay(self._allowlist, self._warn)
+        relay = _Relay(self._allowlist, self._warn, self._before_connecting)
         relay.stream = await self._instance.spawn_deno(
             ["run", *DENO_FLAGS, *program, str(_PORT), str(_WINDOW), str(_PIECE)], relay
         )
@@ -130,7 +135,8 @@ class _Relay:
 
     stream: Stream
 
-    def __init__(self, allowlist: Allowlist, warn: Warn) -> None:
+    def __init__(self, allowlist: Allowlist, warn: Warn, before_connecting: Hook) -> None:
+        self.before_connecting = before_connecting
         self.allowlist = allowlist
         self.warn = warn
         self.ready = asyncio.get_running_loop().create_future()
@@ -171,7 +177,7 @@ class _Relay:
             self.ended()
 
     async def _serve_connection(self, number: int, connection: "_Connection", one_too_many: bool) -> None:
-        with suppress(OSError):
+        with suppress(OSError, WorkflowError):
             if one_too_many:
                 self.warn(f"the workspace was refused a connection: it has {_MOST_CONNECTIONS} open")
             else:
@@ -237,7 +243,9 @@ class _Connection:
                         return
                     request += data
                 line = request.partition(b"\r\n")[0].decode("latin-1")
-                reader, writer = await _connect(*await addresses_for(self._relay.allowlist, line))
+                addresses, port = await addresses_for(self._relay.allowlist, line)
+                await self._relay.before_connecting()
+                reader, writer = await _connect(addresses, port)
         except HostRefused as refusal:
             self._relay.warn(f"the workspace was refused {refusal}")
             await self._reply("403 Forbidden", f"flowcage refused {refusal}\n")

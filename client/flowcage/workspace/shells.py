@@ -28,16 +28,20 @@ KILLED, _TERMINATED = 137, 143
 _BOOTSTRAP = ("sh", "-c", "nl='\n'; IFS= read -r request && eval \"$request\"")
 # `head` reads the library, since the shell itself would take it a byte at a time.
 _LOAD = (
-    b'lacks=; for name in git cat head mkdir rm stat; do command -v $name >/dev/null || lacks="$lacks $name"; done; '
+    b"lacks=; for name in git cat head mkdir mv rm stat tr; do "
+    b'command -v $name >/dev/null || lacks="$lacks $name"; done; '
     b'if [ -n "$lacks" ]; then echo "lacks$lacks"; else eval "$(head -c %d)"; fi\n'
 )
-_LIBRARY = ("shell.sh", "snapshots.sh", "repository.sh", "worktrees.sh")
+_LIBRARY = ("shell.sh", "snapshots.sh", "repository.sh", "worktrees.sh", "unrecorded.sh")
 _FIRST_TAG_KB = 1 << 40
 _START_SECONDS = 60
 _PING_SECONDS = 5
 _OWN_WORK_SECONDS = 120
 _WHOLE_PROJECT_SECONDS = 1800
-_WHOLE_PROJECT_WORK = ("add_submodules", "begin_worktree", "copy_checkout", "copy_project", "refresh", "restore_files")
+_WHOLE_PROJECT_WORK = (
+    *("add_submodules", "begin_worktree", "copy_checkout", "copy_project"),
+    *("refresh", "restore_files", "scan_unrecorded"),
+)
 _TRIES = 3
 _IDLE_KEPT = 20
 _BACKGROUND_KEPT = 32
@@ -184,6 +188,11 @@ class Shells:
     @property
     def has_background_jobs(self) -> bool:
         return bool(self._background)
+
+    async def living_jobs(self) -> set[str]:
+        """The tags of the commands that have left something running."""
+        await self.forget_ended_jobs()
+        return set(self._background)
 
     async def forget_ended_jobs(self) -> None:
         for tag in list(self._background):

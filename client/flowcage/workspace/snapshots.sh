@@ -104,6 +104,18 @@ drop_files() { our_git update-index --force-remove -z --stdin; }
 add_excludes() { cat >>"$repository/info/exclude"; }
 write_files() { our_git write-tree --missing-ok; }
 
+diff_files() { joint_git diff-tree -r -z --no-renames --ignore-submodules=none "$1" "$2"; }
+
+# edit_files TREE, with what `update-index --index-info` takes as input: prints that tree with those entries.
+edit_files() {
+  set -e
+  index=$own.graft
+  remove_locks
+  our_git read-tree "$1"
+  our_git update-index -z --index-info
+  write_files
+}
+
 # follow_ignores BASE_FILES: an ignored file is recorded only if git tracks it, or the user gave it.
 follow_ignores() {
   (index=$own.base && our_git read-tree "$1")

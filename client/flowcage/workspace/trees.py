@@ -45,7 +45,11 @@ async def list_tree(git: Git, tree: str, *, only: Collection[str] | None = None,
 
 async def changed_entries(git: Git, old: str, new: str) -> tuple[Listing, Listing]:
     """Return the entries that differ, as each tree has them. git holds them all, so first limit an untrusted tree."""
-    fields = each_path(await git("diff-tree", "-r", "-z", "--no-renames", "--ignore-submodules=none", old, new))
+    return read_diff(await git("diff-tree", "-r", "-z", "--no-renames", "--ignore-submodules=none", old, new))
+
+
+def read_diff(raw: bytes) -> tuple[Listing, Listing]:
+    fields = each_path(raw)
     before, after = {}, {}
     for facts, path in zip(fields, fields, strict=False):
         old_mode, new_mode, old_oid, new_oid, status = facts.removeprefix(":").split()

@@ -6,14 +6,15 @@ import os
 import posixpath
 import re
 import time
-from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import asynccontextmanager, nullcontext
+from functools import partial
 
 from flowcage.seam.errors import ErrorCode, WorkflowError, invalid, unavailable
 from flowcage.seam.limits import MIB
 from flowcage.seam.spool import Spool
 from flowcage.seam.text import one_line, well_formed
-from flowcage.seam.workspace import CommandResult, Warn, Workspace, WorkspaceView
+from flowcage.seam.workspace import CommandResult, Role, Warn, Workspace, WorkspaceView
 from flowcage.workspace.disk_limit import DiskLimit
 from flowcage.workspace.egress import Proxy
 from flowcage.workspace.instance import WorkspaceInstance
@@ -30,7 +31,15 @@ class View(WorkspaceView):
     instance: WorkspaceInstance
     shells: Shells
 
-    def __init__(self, name: str, folder: str, settings: Workspace, limit: DiskLimit, warn: Warn) -> None:
+    def __init__(
+        self,
+        name: str,
+        folder: str,
+        settings: Workspace,
+        limit: DiskLimit,
+        warn: Warn,
+        before_connecting: Callable[[str], Awaitable[None]],
+    ) -> None:
         self.name = name
         self.folder = folder
         self.settings = settings
@@ -45,6 +54,9 @@ class View(WorkspaceView):
         self.last_step_at = 0.0
         self.has_cut_off_steps = False
         self.is_up = False
+        self.jobs: set[str] = set()
+        """Its background jobs, as of the last scan of what is unrecorded."""
+        self.before_connecting = before_connecting
         self._limit = limit
         self._warn = warn
 
@@ -52,7 +64,7 @@ class View(WorkspaceView):
         """Start the view in `instance`. `shut_down` must follow, also if this raises."""
         self.instance, self.folder = instance, instance.folder
         self.shells = Shells(instance, self.settings, self._warn)
-        self._proxy = Proxy(instance, self.settings.allow_hosts, self._warn)
+        self._proxy = Proxy(instance, self.settings.allow_hosts, self._warn, partial(self.before_connecting, self.name))
         self.is_up = True
         await instance.start()
         await self._proxy.start()
@@ -69,6 +81,12 @@ class View(WorkspaceView):
         """A number that stays the same for as long as nothing can change its files, or `None` if something can."""
         is_busy = self.steps_begun != self.steps_ended or self.shells.has_background_jobs
         return None if is_busy else self.steps_ended
+
+    def note_change(self) -> None:
+        """Our own work has changed its files, as a step would."""
+        self.steps_begun += 1
+        self.steps_ended += 1
+        self.last_step_at = time.time()
 
     # Our own work.
 
@@ -124,11 +142,12 @@ class View(WorkspaceView):
         env: Mapping[str, str] | None = None,
         max_output_bytes: int | None = None,
         on_output: Callable[[], None] | None = None,
+        role: Role = "step",
     ) -> CommandResult:
         await self.start()
         most_ms = self.settings.command_timeout_ms
         timeout_ms = most_ms if timeout_ms is None else min(timeout_ms, most_ms)
-        return await self.execute(command, timeout_ms, cwd, stdin, env, max_output_bytes, on_output)
+        return await self.execute(command, timeout_ms, cwd, stdin, env, max_output_bytes, on_output, role)
 
     async def execute(
         self,
@@ -139,6 +158,7 @@ class View(WorkspaceView):
         env: Mapping[str, str] | None = None,
         max_output_bytes: int | None = None,
         on_output: Callable[[], None] | None = None,
+        role: Role = "step",
     ) -> CommandResult:
         """As `run`, but with no wait for the start and no bound on `timeout_ms`."""
         variables = {**self._proxy.variables, **self.env, **(env or {})}
@@ -148,11 +168,11 @@ class View(WorkspaceView):
             variables[name] = argument(f"the variable {name}", value)
         limit = max_output_bytes or self.settings.max_output_bytes
         command, folder = argument("a command", command), self._path(cwd or ".")
-        async with self._step():
+        async with nullcontext() if role == "read" else self._step():
             answer = await self.shells.run(command, folder, variables, stdin, timeout_ms / 1000, limit, on_output)
             if answer.status == _FILE_TOO_LARGE and "File size limit" in str(answer.stderr):
                 self._limit.exceed()
-        notice, self.notice = self.notice, ""
+        notice, self.notice = ("", self.notice) if role == "read" else (self.notice, "")
         return CommandResult(
             exit_code=answer.status,
             stdout=str(answer.stdout),

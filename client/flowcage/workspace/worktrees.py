@@ -60,6 +60,8 @@ class Worktrees:
         return self._had_cut_off_steps or any(view.has_cut_off_steps for view in views)
 
     async def enter(self, name: str) -> View:
+        if name in self.scanners:
+            return self.views[name]
         view, state = self._new_view(name), self.recorder.state
         view.branch, view.notice = f"flowcage/{name}", self.notice_for(name)
         try:
@@ -141,7 +143,9 @@ class Worktrees:
         checkout = self.checkout.view
         # The stored turns of an earlier release's children name this path.
         folder = checkout.folder if self.base.at_own_path else f"/workspace/worktrees/{name}"
-        self.views[name] = view = View(name, folder, checkout.settings, self.limit, self.warn)
+        self.views[name] = view = View(
+            name, folder, checkout.settings, self.limit, self.warn, checkout.before_connecting
+        )
         return view
 
     async def _fork(self, view: View) -> "_Forked":
@@ -173,15 +177,22 @@ class Worktrees:
         await asyncio.sleep(int(changed_at) + 1 - time.time())
         return _Forked(commit, staged, files, written)
 
-    async def leave(self, name: str) -> None:
+    async def leave(self, name: str, *, discard: bool) -> None:
         async with self.lock:
             scanner = self.scanners.pop(name)
             self.has_moved_refs = True
             try:
-                await self._commit(scanner)
+                await (self._forget(scanner.view) if discard else self._commit(scanner))
             except WorkflowError as error:
-                self.warn(f"{error}; a resume that runs its child again finds its files")
+                self.warn(str(error))
         await self._discard(scanner.view)
+
+    async def _forget(self, view: View) -> None:
+        state, ref = self.recorder.state, f"refs/heads/{view.branch}"
+        await view.shells.kill_background_jobs()
+        await view.call(f"delete {view.branch}", "set_refs", stdin=f"delete {ref}\n".encode())
+        for key in [key for key in state if key == ref or key.split(":")[1:2] == [view.name]]:
+            del state[key]
 
     async def _commit(self, scanner: Scanner) -> None:
         view, state, name = scanner.view, self.recorder.state, scanner.view.name

@@ -35,6 +35,10 @@ def run(
     max_cost: Annotated[
         float | None, Option("--max-cost", metavar="DOLLARS", help="Stop before the run can cost more than this.")
     ] = None,
+    reuse: Annotated[
+        str | None,
+        Option("--reuse", metavar="RUN|last", help="Take that run's replies where their files are the same."),
+    ] = None,
     detach: _Detach = False,
     as_json: _AsJson = False,
 ) -> None:
@@ -59,6 +63,7 @@ def run(
             """To try it cheaply, give a real child and --args '{"objective": "...", "maxRounds": 1}'"""
         )
     options: dict[str, Any] = {"filename": filename, "dialect": dialect, "budget": budget, "max_cost": max_cost}
+    options["reuse"] = reuse
     if args is not None:
         options["args"] = load_args(args)
     if meta is not None:
@@ -77,6 +82,9 @@ def resume(
     flags: Flags,
     run: RunId,
     script: Annotated[str | None, Option("--script", metavar="FILE|NAME", help="Use this edited script.")] = None,
+    stored_script: Annotated[
+        bool, Option("--stored-script", help="Use the stored script, though its file has changed.")
+    ] = False,
     args: _Args = None,
     budget: Annotated[
         str | None, Option("--budget", metavar="TOKENS|none", help="A new budget, for all attempts together.")
@@ -84,8 +92,11 @@ def resume(
     max_cost: Annotated[
         str | None, Option("--max-cost", metavar="DOLLARS|none", help="A new ceiling, for all attempts together.")
     ] = None,
-    rerun_dependents: Annotated[
-        bool, Option("--rerun-dependents", help="Reuse nothing that is called after a rerun call has finished.")
+    redo: Annotated[
+        list[str] | None, Option("--redo", metavar="N|all", help="Run call N again, or all calls. May be repeated.")
+    ] = None,
+    keep_replies: Annotated[
+        bool, Option("--keep-replies", help="Go on with another model or provider, and keep the old one's replies.")
     ] = False,
     keep_failures: Annotated[
         bool, Option("--keep-failures", help="Rerun no call that failed: each gives null again, for free.")
@@ -105,7 +116,10 @@ def resume(
     from flowcage.cli.setup.settings import configure
 
     setup = ResumeSetup(run, flags)
-    options: dict[str, Any] = {"rerun_dependents": rerun_dependents, "keep_failures": keep_failures}
+    options: dict[str, Any] = {"redo": _calls_or_all(redo or []), "keep_failures": keep_failures}
+    options["keep_replies"] = keep_replies
+    if script is not None and stored_script:
+        raise invalid("--script and --stored-script name two scripts; give only one")
     if budget is not None:
         options["budget"] = _tokens_or_none(budget)
     if max_cost is not None:
@@ -117,8 +131,8 @@ def resume(
     if script is not None:
         options["script"], filename = load_script(script, config.limits)
         options["filename"] = setup.seen_from_its_directory(filename)
-    else:
-        setup.warn_if_edited(config.limits)
+    elif not stored_script:
+        setup.refuse_if_edited(config.limits)
     with setup.in_its_directory():
         engine = build_engine(setup.flags, config=config, scope=setup.run.scope)
         options |= setup.options(next(iter(engine.providers)))
@@ -134,6 +148,15 @@ def detached(as_json: bool) -> Callable[[str], None]:
             "--json prints an ended run, which --detach does not wait for; use `flowcage show RUN --json` later"
         )
     return fork_to_background()
+
+
+def _calls_or_all(written: list[str]) -> list[int] | str:
+    words = [word.strip().removeprefix("#") for each in written for word in each.split(",")]
+    if "all" in words:
+        return "all"
+    if wrong := [word for word in words if not (word.isascii() and word.isdecimal() and len(word) < 10)]:
+        raise BadParameter(f"{wrong[0]!r} is neither a call's number nor all", param_hint="--redo")
+    return list(map(int, words))
 
 
 def _tokens_or_none(written: str) -> int | None:

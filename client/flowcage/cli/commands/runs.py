@@ -83,7 +83,7 @@ def show(
     """
     import asyncio
 
-    from flowcage.cli.display.stored import local_time, phase_line, print_child, print_ending
+    from flowcage.cli.display.stored import local_time, phase_line, print_child, print_ending, print_reasons
     from flowcage.cli.setup.stores import find_run
     from flowcage.runs.records import whole_record
 
@@ -99,6 +99,7 @@ def show(
     output.note(f"{f'attempt {run.attempt}, started' if run.attempt else 'submitted'} {local_time(run.started_at)}")
     for title, phase in details.view.latest.phases.items():
         output.note(phase_line(title, phase))
+    print_reasons(details.view)
     print_ending(runs, details)
 
 

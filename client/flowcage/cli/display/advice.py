@@ -69,8 +69,7 @@ def how_to_resume(runs: Runs, run_id: str, summary: RunSummary | None) -> str | 
         return f"to go on, reusing the finished calls: {resume}"
     failed = f"the failed {call_noun(summary)}s"
     if summary.stop_reason == "completed":
-        dependents = "add --rerun-dependents if later calls read their files"
-        return f"to run only {failed} again ({dependents}): {resume}" if summary.lost_calls else None
+        return f"to run {failed} again, with what depends on them: {resume}" if summary.lost_calls else None
     if summary.error_code is None and summary.lost_calls:
         # The script may have thrown only because a failed agent gave `null`.
         return f"to run {failed} again (add {_EDIT} if the script is at fault): {resume}"

@@ -11,7 +11,7 @@ from flowcage.cli.display.summary import costs, print_losses, print_spend, print
 from flowcage.runs.client import Runs
 from flowcage.runs.records import Child, fields_of
 from flowcage.runs.text import call_line, count, phase_name, tokens_and_cost, with_headings
-from flowcage.runs.view import PhaseView, RunDetails
+from flowcage.runs.view import CallView, PhaseView, RunDetails, RunView
 from flowcage.runs.waiting import WAITING
 from flowcage.seam.errors import invalid
 from flowcage.seam.stored import StoredRun
@@ -34,6 +34,20 @@ def phase_line(title: str | None, phase: PhaseView) -> str:
     reused = f" ({statuses['reused']:,} reused)" if statuses["reused"] else ""
     commands = f", including {count(phase.commands.total(), 'command')}" if phase.commands.total() else ""
     return f"  {phase_name(title)}: {', '.join(counts) or 'no agents'}{reused}{commands}"
+
+
+def print_reasons(view: RunView) -> None:
+    """Print why each call ran, in a resume or with `--reuse`. Calls with the same reason share a line."""
+    by_reason: dict[str, list[CallView]] = {}
+    for _, call in sorted(view.latest.calls.items()):
+        if call.reason is not None:
+            by_reason.setdefault(call.reason, []).append(call)
+    if by_reason:
+        output.note("not reused:")
+    for reason, calls in by_reason.items():
+        names = ", ".join(f"#{call.seq}" for call in calls)
+        label = f" {one_line(calls[0].label, 60)}" if len(calls) == 1 else ""
+        output.note(f"  {names}{label}: {one_line(reason, 400)}")
 
 
 def print_ending(runs: Runs, details: RunDetails, shown_warnings: Container[str] = ()) -> None:
@@ -90,6 +104,8 @@ async def print_child(runs: Runs, run: StoredRun, seq: int, *, as_json: bool) ->
         return
     doing = f" ({one_line(call.activity)})" if call.status == "running" and call.activity else ""
     output.out(f"#{seq} {one_line(call.label, 80)}: {call.status}{doing}")
+    if call.reason is not None:
+        _section("Not reused", call.reason)
     if prompt is not None:
         _section("Prompt", prompt)
     for heading, turn in with_headings(turns):

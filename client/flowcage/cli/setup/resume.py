@@ -9,7 +9,6 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from flowcage.cli import output
 from flowcage.cli.setup.flags import ALL, LOSS, MODEL_DETAILS, PROVIDER_CHOICES, SHELL, Flags
 from flowcage.cli.setup.inputs import shortened
 from flowcage.cli.setup.settings import limit_changes, merge_settings, names_provider
@@ -52,21 +51,21 @@ class ResumeSetup:
     def seen_from_its_directory(self, filename: str) -> str:
         return str(shortened(Path(filename).absolute(), self._directory))
 
-    def warn_if_edited(self, limits: Limits) -> None:
-        """Warn if the script's file has changed, since whoever edited it expects the new script to run."""
-        path = self._directory / (self._plan.filename or "")
+    def refuse_if_edited(self, limits: Limits) -> None:
+        """Stop if the script's file has changed, since whoever edited it may expect the new script to run."""
+        path, text = self._directory / (self._plan.filename or ""), self._plan.script
         with contextlib.suppress(OSError, WorkflowError):
             # Reading a pipe would block.
-            if path.is_file() and read_script(path, limits.max_script_bytes) != self._plan.script:
-                name = one_line(shlex.quote(str(shortened(path, Path.cwd()))), 4096)
-                output.note(
-                    f"warning: {name} differs from the stored script, which is what runs; to run it: --script {name}",
-                    "yellow",
-                )
+            text = read_script(path, limits.max_script_bytes) if path.is_file() else text
+        if text != self._plan.script:
+            name = one_line(shlex.quote(str(shortened(path, Path.cwd()))), 4096)
+            raise invalid(
+                f"{name} has changed since run {self.run.id} stored it. "
+                f"Resume with --script {name} to run it as it is now, or with --stored-script to keep the stored one"
+            )
 
     def options(self, provider: str) -> dict[str, Any]:
         """Give the options that override those stored with the run. `provider` is the engine's only one."""
-        # A user who names a provider agrees that it may differ from the one that the run began with.
         is_chosen = names_provider(self._given) or self._given.base_url is not None
         options: dict[str, Any] = {"subagent_provider": provider if is_chosen else None}
         if "max_total_agents" in limit_changes(self._given):

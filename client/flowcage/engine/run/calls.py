@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 
 from flowcage.engine.run.order import Ticket
 from flowcage.seam.events import CallKind
+from flowcage.seam.journal import EarlierRun
 from flowcage.seam.text import LABEL_UNITS, decoded_size, default_label
 from flowcage.wire import messages as m
 
@@ -46,6 +47,7 @@ class Call:
     phase_utf8: bytes | None
     model: str | None = None
     stall_ms: int | None = None
+    agent_type: str | None = None
     size: int = 0
     """What it counts against `max_queued_bytes`."""
     weight: int = 0
@@ -64,6 +66,16 @@ class Call:
     """Those of identical calls before it, which it makes good if it succeeds."""
     child_id: str | None = None
     """Set once listeners have heard of its start."""
+    reason: str | None = None
+    """Why it is not replayed, if it might have been."""
+    is_checked: bool = False
+    """Its child is checking an old reply. Nobody hears of its start until it is known whether that stands."""
+    is_reused: bool = False
+    """That reply stands."""
+    earlier_run: EarlierRun | None = None
+    """The other run that has a reply to it."""
+    stored_prompt: int = 0
+    """Where the log has its prompt, if that was let go because the call was to be replayed."""
 
     @classmethod
     def read(cls, message: m.Call | m.Shell) -> Self:
@@ -80,6 +92,7 @@ class Call:
             label = _label(message.prompt) if message.label is None else message.label.encode()
             model = message.options.get("model")
             call = cls("agent", message.prompt, _json(message.options), label, phase, model, message.stall_ms)
+            call.agent_type = message.options.get("agent_type")
         beside_prompt = len(call.options_json) + len(call.label_utf8) + len(phase or b"") + _OVERHEAD_BYTES
         call.size, call.weight = len(call.prompt) + beside_prompt, decoded_size(call.prompt) + beside_prompt
         call.content = call.digest()
@@ -113,10 +126,10 @@ class Call:
         phase = None if self.phase_utf8 is None else self.phase_utf8.decode()
         return {"seq": self.seq, "kind": self.kind, "label": self.label_utf8.decode(), "phase": phase}
 
-    def start_fields(self, *, reused: bool = False) -> dict[str, Any]:
+    def start_fields(self) -> dict[str, Any]:
         """What its `agent-start` has, and its `agent-end` too."""
         fields = self.event_fields()
-        fields["child_id"], fields["model"], fields["reused"] = self.child_id, self.model, reused
+        fields["child_id"], fields["model"], fields["reused"] = self.child_id, self.model, self.is_reused
         return fields
 
 

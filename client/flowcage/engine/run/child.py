@@ -2,13 +2,13 @@
 
 import asyncio
 import threading
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, nullcontext
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from contextvars import Token, copy_context
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import anyio
 
@@ -18,9 +18,10 @@ from flowcage.engine.run.events import Events
 from flowcage.engine.run.ledger import Ledger
 from flowcage.engine.run.meter import ChildMeter, ChildStatus
 from flowcage.engine.run.questions import Questions
+from flowcage.engine.run.reuse import ReuseRules
 from flowcage.engine.run.setup import Setup
 from flowcage.engine.run.slots import SlotQueue
-from flowcage.engine.run.workspace import RunWorkspace
+from flowcage.engine.run.transcript import ChildTranscript
 from flowcage.seam import providers
 from flowcage.seam.agents import AgentFailed, AgentRequest, Usage, running_request
 from flowcage.seam.errors import WorkflowError
@@ -29,8 +30,10 @@ from flowcage.seam.providers import Provider
 from flowcage.seam.questions import Approval
 from flowcage.seam.results import Worktree
 from flowcage.seam.text import clip, well_formed
-from flowcage.seam.turns import Transcript, Turn
 from flowcage.wire import messages as m
+
+if TYPE_CHECKING:
+    from flowcage.engine.files.workspace import RunWorkspace
 
 _PROGRESS_SECONDS = 0.25
 _ACTIVITY_LENGTH = 200
@@ -48,6 +51,8 @@ class NoOutcome(Enum):
 Interruption = AgentFailed | NoOutcome
 """A timeout, or a person's stop, is the failure that the call then has."""
 OnTimeout = Callable[["Child", AgentFailed], None]
+OnDivergence = Callable[["Child"], Awaitable[None]]
+"""For a child that was checking an old reply, and is about to pay."""
 
 
 @dataclass(frozen=True)
@@ -59,21 +64,22 @@ class RunParts:
     ledger: Ledger
     slots: SlotQueue
     questions: Questions
-    workspace: RunWorkspace | None
+    rules: ReuseRules
+    workspace: "RunWorkspace | None"
     stop_run: Callable[[WorkflowError], None]
     loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
     thread: int = field(default_factory=threading.get_ident)
 
 
-class Child(ChildStatus, Transcript):
-    """It is the `report` and the `transcript` of its request.
+class Child(ChildStatus):
+    """It is the `report` of its request.
 
     What a provider reports counts whenever it comes: before the reply, during disposal, or after the run's end.
     """
 
     task: asyncio.Task[None]
 
-    def __init__(self, call: Call, provider: Provider, run: RunParts) -> None:
+    def __init__(self, call: Call, provider: Provider, run: RunParts, on_divergence: OnDivergence) -> None:
         self.call = call
         self.provider = provider
         self.meter = ChildMeter(run.ledger, call.ticket.key, call.model, self)
@@ -91,14 +97,19 @@ class Child(ChildStatus, Transcript):
         """The commit that has its reply."""
         self.answer: m.Answer | None = None
         """What the script gets, once the child is disposed."""
+        self.visit = run.workspace.new_visit(call.ticket.key) if run.workspace else None
+        self.has_host_worktree = False
+        self.began_at = 0.0
+        """By the host's own clock, if its folder is watched."""
+        self.changed_on_host: str | None = None
+        self.on_divergence = on_divergence
         self._run = run
+        self._transcript: ChildTranscript | None = None
         self._opened: AsyncExitStack | None = None
         self._current_request: Token[AgentRequest] | None = None
         self._is_disposal_limited = False
         self._approvals = 0
         self._between_turns = 0
-        self._has_stored_turns = False
-        self._has_host_worktree = False
         self._countdowns: list[Countdown] = []
         self._silence: Countdown | None = None
         self._activity = ""
@@ -115,7 +126,7 @@ class Child(ChildStatus, Transcript):
             self.in_workspace = AsyncExitStack()
             isolated = options.get("isolation") == "worktree"
             options["workspace"] = await self._run.workspace.enter(
-                call.ticket.key, name, self.in_workspace, isolated=isolated
+                call.ticket.key, self.visit, self.in_workspace, isolated=isolated
             )
         self.request = self._make_request(name, options)
         call.prompt = b""
@@ -145,6 +156,7 @@ class Child(ChildStatus, Transcript):
 
     def _make_request(self, name: str, options: dict[str, Any]) -> AgentRequest:
         call, setup = self.call, self._run.setup
+        self._transcript = ChildTranscript(self, self._run)
         return AgentRequest(
             prompt=call.prompt.decode(),
             label=call.label,
@@ -158,7 +170,7 @@ class Child(ChildStatus, Transcript):
             confined_to=setup.confined_to,
             limits=setup.limits,
             report=self,
-            transcript=self,
+            transcript=self._transcript,
             meter=self.meter,
             approve=self._approve,
             warn=self._warn,
@@ -175,10 +187,15 @@ class Child(ChildStatus, Transcript):
         return self.interruption is None and self.call.state < CallState.ENDED
 
     @property
+    def may_add_turns(self) -> bool:
+        """A child that was stopped or restarted must not write into the conversation of its next try."""
+        return self.is_live or self.interruption is NoOutcome.RUN_OVER
+
+    @property
     def must_step_aside(self) -> bool:
         """In a drain. A child that would have to start again, as one in a host worktree would, is left to finish."""
-        can_go_on = self._has_stored_turns and not self._has_host_worktree
-        return "drain" in self._run.slots.holds and (can_go_on or not self.meter.has_spent)
+        can_go_on = self._transcript is not None and self._transcript.has_turns and not self.has_host_worktree
+        return self._run.slots.is_draining and (can_go_on or not self.meter.has_spent)
 
     @property
     def has_stepped_aside(self) -> bool:
@@ -220,7 +237,7 @@ class Child(ChildStatus, Transcript):
         self.cancel_timeouts()
         self.meter.close()
         # These refer back to the child, and only the garbage collector frees a cycle.
-        self.request = self._silence = None
+        self.request = self._silence = self._transcript = None
         self.meter.status = ChildStatus()
 
     def _count_down(self, milliseconds: int, reason: str, on_timeout: OnTimeout) -> Countdown:
@@ -266,7 +283,7 @@ class Child(ChildStatus, Transcript):
                 await anyio.sleep_forever()
 
     def worktree(self, path: str, branch: str, *, kept: bool = True) -> None:
-        self._has_host_worktree = True
+        self.has_host_worktree = True
         worktree = Worktree(seq=self.call.seq, label=self.call.label, path=str(path), branch=branch)
         self._on_loop(self._run.events.emit, WorktreeEvent, {"worktree": worktree, "kept": bool(kept)})
 
@@ -275,33 +292,7 @@ class Child(ChildStatus, Transcript):
         with self.waiting():
             await self._run.setup.journal.flush()
 
-    # For the provider: `request.transcript`, `request.approve` and `request.warn`.
-
-    async def earlier(self) -> list[Turn]:
-        key, journal = self.call.ticket.key, self._run.setup.journal
-        if self.call.starts_afresh or key not in journal.history.interrupted:
-            return []
-        with self.waiting():
-            turns = await journal.read_turns(key)
-        starts = [place for place, turn in enumerate(turns) if turn.kind == "start"]
-        self._has_stored_turns = bool(starts)
-        return turns[starts[-1] :] if starts else []
-
-    async def add(self, turn: Turn) -> None:
-        key, journal, workspace = self.call.ticket.key, self._run.setup.journal, self._run.workspace
-        # A child that was stopped or restarted must not write into the conversation of its next try.
-        if not self.is_live and self.interruption is not NoOutcome.RUN_OVER:
-            return
-        try:
-            # A child that goes on from this turn must find the files as they are now.
-            needs_files = turn.kind == "tool_result" and journal.can_suspend
-            async with workspace.committed_with(key) if workspace and needs_files else nullcontext():
-                journal.append(turn, key)
-            self._has_stored_turns = True
-            await self.stored()
-        except WorkflowError as error:
-            self._run.stop_run(error)
-            raise
+    # For the provider: `request.approve` and `request.warn`.
 
     async def _approve(self, tool: str, arguments: Any, call_key: str) -> Approval:
         self.raise_if_interrupted()

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
@@ -15,16 +16,16 @@ from flowcage.engine.run.child import Child, Interruption, NoOutcome, RunParts
 from flowcage.engine.run.order import Source
 from flowcage.engine.run.replay import Replayer
 from flowcage.engine.run.replies import check_reply, classify_error
-from flowcage.engine.run.warnings import STALE_COMMAND
-from flowcage.engine.run.workspace import ShellProvider
+from flowcage.engine.run.shell import ShellProvider
+from flowcage.engine.run.warnings import UNTRACED
 from flowcage.seam.agents import AgentFailed, AgentReply, PromptRejected
 from flowcage.seam.errors import ErrorCode, WorkflowError, describe, unwrap
 from flowcage.seam.events import AgentEndEvent, AgentQueuedEvent, AgentStartEvent, AgentUnstartedEvent, CallKind
 from flowcage.seam.journal import StoredOutcome
-from flowcage.seam.log import CallEnded, CallStarted, ReuseChanged, ThrownError
+from flowcage.seam.log import CallEnded, CallReopened, CallStarted, Grounds, ReuseChanged, ThrownError
 from flowcage.seam.providers import Provider
 from flowcage.seam.tally import end_fields
-from flowcage.seam.text import LONG_TEXT, well_formed
+from flowcage.seam.text import LONG_TEXT, one_line, well_formed
 from flowcage.wire import messages as m
 
 _EXITS = (KeyboardInterrupt, SystemExit, GeneratorExit)
@@ -66,6 +67,9 @@ class Dispatcher:
         self._events = run.events
         self._slots = run.slots
         self._replayer = replayer
+        self._rules = run.rules
+        self._files = run.workspace.files if run.workspace and self._journal.can_suspend else None
+        self._watches_host_folder = run.rules.watches_host_folder
         self._breaker: Breaker | None = Breaker(run.setup.limits.max_identical_failures)
         """Until a child has succeeded."""
         self._failed: dict[str, list[tuple[Failure, ...]]] = {}
@@ -102,14 +106,18 @@ class Dispatcher:
         if command := self._journal.take_command_for(ticket.key):
             call.is_stopped, call.starts_afresh = command == "stop_child", True
             self._run.questions.withdraw_those_of(call.seq)
+            self._forget_turns(call)
         if start := self._journal.history.progress.running.get(ticket.key):
             # Listeners heard of its start before the run was suspended, so they must hear of its end.
             call.child_id = start["child_id"]
+        if self._files is not None:
+            self._files.note_request(call)
+            # A run of store format 2 has no steps to judge by, and keeps the order on which its random numbers depend.
+            ticket.gives_way = self._journal.history.has_base and self._journal.history.is_traced
         if ticket.outcome is not None:
             self._reuse(call, ticket.outcome)
-        elif self._enqueue(call):
-            self._replayer.may_linger = True
-            self._events.emit(AgentQueuedEvent, call.event_fields(), ticket.key)
+        else:
+            self._set_to_run(call)
 
     async def run_call(self, child: Child) -> None:
         """A call's life from the moment that it has a slot, and the only writer of its state.
@@ -121,21 +129,29 @@ class Dispatcher:
         try:
             # Wait until it may start.
             call.state = CallState.STARTING
-            await self._wait_for_permission(child)
+            await self._wait_for_replay(child)
+            if call.earlier_run and not call.is_checked and (taken := await self._take_earlier_reply(child)):
+                result = taken
+            else:
+                if not call.is_checked:
+                    await self._wait_for_permission(child)
 
-            # Run its child.
-            self._log_start(child)
-            opened = await child.open(self._interrupt)
-            child.raise_if_interrupted()
-            call.state, child.has_started = CallState.RUNNING, True
-            self._announce_start(call, str(opened.id))
-            child.raise_if_interrupted()
-            reply = await opened.reply()
+                # Run its child.
+                self._log_start(child)
+                opened = await child.open(self._interrupt)
+                child.raise_if_interrupted()
+                call.state, child.has_started = CallState.RUNNING, True
+                if not call.is_checked:
+                    self._announce_start(call, str(opened.id))
+                child.raise_if_interrupted()
+                reply = await opened.reply()
 
-            # Check the reply.
-            result = await self._accept(child, reply)
-            if child.in_workspace is not None:
-                await child.in_workspace.aclose()
+                # Check the reply.
+                result = await self._accept(child, reply)
+                if child.in_workspace is not None:
+                    await child.in_workspace.aclose()
+                if self._watches_host_folder:
+                    await self._look_for_changes_on_host(child)
             child.raise_if_interrupted()
 
             # Commit it together with the files.
@@ -176,13 +192,48 @@ class Dispatcher:
             self._note_success()
         if old.error is not None:
             self.thrown[call.ticket.id] = call.seq
-        call.prompt = call.options_json = b""
+        call.prompt, call.stored_prompt = b"", old.call
+        progress = self._journal.history.progress
+        is_settled = call.ticket.key in progress.delivered or old.attempt == self._journal.attempt
+        if self._files is not None and old.failure is None and (progress.has_retracted or not is_settled):
+            call.ticket.stands = partial(self._stands, call, old)
+        else:
+            call.options_json = b""
         call.ticket.on_delivery = partial(self._announce_reuse, call, old)
         self._replayer.answer(call.ticket, old)
+
+    def _stands(self, call: Call, old: StoredOutcome) -> bool:
+        """Called when the turn of the old answer has come."""
+        assert self._files is not None
+        difference = self._files.difference(call.ticket.key, old)
+        if difference is not None:
+            # Its prompt stays in the store until it has a slot.
+            call.reason, call.size, call.ticket.gives_way = f"{difference} has changed", 0, True
+            call.ticket.on_delivery = None
+            if call.ticket.key in self._journal.history.progress.delivered:
+                self._files.doubt({call.ticket.key: call.reason})
+            self._set_to_run(call)
+        return difference is None
+
+    def _set_to_run(self, call: Call) -> None:
+        self._rules.prepare(call)
+        if self._enqueue(call):
+            self._replayer.may_linger = True
+            self._events.emit(AgentQueuedEvent, call.event_fields(), call.ticket.key)
+
+    def _forget_turns(self, call: Call) -> None:
+        self._journal.append(CallReopened(afresh=True), call.ticket.key)
+        call.is_checked, call.earlier_run = False, None
+        if self._files is not None:
+            self._files.forget_turns(call.ticket.key)
 
     def _announce_reuse(self, call: Call, old: StoredOutcome) -> None:
         """Called when the script gets the old answer."""
         key, workspace = call.ticket.key, self._run.workspace
+        if self._files is not None:
+            self._files.keep(key, old)
+        if old.grounds and old.grounds.changed and old.attempt == self._journal.attempt:
+            self._note_change_on_host(old.grounds.changed)
         ending: dict[str, object]
         if old.failure is None:
             ending = {"outcome": "completed"}
@@ -196,11 +247,11 @@ class Dispatcher:
                 return
             ending = {"outcome": "failed", "failure": failure}
         # What this attempt ran before it was suspended is its own work, of which a kill may have lost the events.
-        reused = old.attempt < self._journal.attempt
-        if reused and call.kind == "command" and workspace and workspace.has_changed:
-            self._events.warn(STALE_COMMAND)
+        call.is_reused = old.was_reused or old.attempt < self._journal.attempt
+        if call.is_reused and workspace and workspace.has_changed and not self._journal.history.is_traced:
+            self._events.warn(UNTRACED)
         call.child_id = call.child_id or f"{self._journal.run_id}-{call.seq}"
-        start = call.start_fields(reused=reused)
+        start = call.start_fields()
         before = self._run.ledger.spent_before.get(key)
         end = {**start, **ending, "usage": old.usage, "model": (before and before.model) or call.model}
         with self._events.listeners.together() if self._events.listeners.subscriptions else _NOBODY_LISTENS:
@@ -222,7 +273,7 @@ class Dispatcher:
 
     def _start(self, call: Call) -> None:
         del self._queued[call]
-        child = Child(call, self._provider_for(call), self._run)
+        child = Child(call, self._provider_for(call), self._run, self._on_divergence)
         if call.is_stopped:
             child.interruption = _Stopped()
         child.task = self._run.loop.create_task(self.run_call(child), context=self._context.copy())
@@ -230,11 +281,40 @@ class Dispatcher:
 
     # The steps of `run_call`.
 
-    async def _wait_for_permission(self, child: Child) -> None:
-        """Waits for the replay and the store to catch up, and then for the breaker, the budget and the ceiling."""
+    async def _wait_for_replay(self, child: Child) -> None:
+        """Waits for the replay and the store to catch up."""
+        call = child.call
         child.raise_if_interrupted()
         if not self._replayer.flowing:
             await self._replayer.wait_until_flowing()
+        if call.stored_prompt:
+            call.prompt, call.stored_prompt = await self._journal.read_body(call.stored_prompt), 0
+
+    async def _take_earlier_reply(self, child: Child) -> str | None:
+        """Another run's reply, for a child whose reads are unknown. It stands only if no file has changed."""
+        call, run, workspace = child.call, child.call.earlier_run, self._run.workspace
+        assert run is not None
+        old, fingerprint = run.history.outcomes[call.ticket.key], None
+        if workspace and child.visit and old.grounds and old.grounds.fingerprint:
+            await child.visit.enter()
+            async with workspace.committed_with(call.ticket.key, thoroughly=True):
+                fingerprint = self._fingerprint(child)
+        call.reason = await self._rules.objection(call, fingerprint)
+        if call.reason is not None:
+            call.earlier_run = None
+            return None
+        reply_json = await self._journal.read_body(old.position, run.id)
+        call.is_reused = True
+        self._log_start(child)
+        return reply_json.decode()
+
+    async def _on_divergence(self, child: Child) -> None:
+        with child.waiting():
+            await self._wait_for_permission(child)
+        self._announce_start(child.call, f"{self._journal.run_id}-{child.call.seq}")
+
+    async def _wait_for_permission(self, child: Child) -> None:
+        """Waits for the breaker, the budget and the ceiling."""
         if child.call.kind == "agent":
             error = await self._breaker.admit(child.call) if self._breaker else None
             if error is not None:
@@ -245,7 +325,11 @@ class Dispatcher:
 
     def _log_start(self, child: Child) -> None:
         call = child.call
-        call.starts_afresh |= self._replayer.retired
+        old = self._journal.history.outcomes.get(call.ticket.key)
+        if old is not None and old.failure is None and not (old.is_void or call.is_checked):
+            self._forget_turns(call)
+        if self._watches_host_folder:
+            child.began_at = time.time()
         # The run's provider is known by its name in the engine if it has no identity of its own.
         identity = self._setup.spec.plan.provider if child.provider is self.provider else child.provider.identity
         entry = CallStarted(call.kind, identity, call.options_json.decode())
@@ -255,7 +339,43 @@ class Dispatcher:
         # One that was restarted is still the same child to those who listen.
         if call.child_id is None:
             call.child_id = well_formed(child_id)
-            self._events.emit(AgentStartEvent, call.start_fields(), call.ticket.key)
+            fields = call.start_fields()
+            if call.reason is not None and not call.is_reused:
+                fields["reason"] = well_formed(call.reason)
+            if call.ticket.key in self._journal.history.doubts:
+                self._events.forget(call.ticket.key)
+            self._events.emit(AgentStartEvent, fields, call.ticket.key)
+
+    async def _look_for_changes_on_host(self, child: Child) -> None:
+        from flowcage.workspace.host_changes import changed_since
+
+        if (
+            self._rules.host_folder
+            and child.began_at
+            and (self._replayer.unused_replies() or self._setup.spec.plan.reuse)
+        ):
+            child.changed_on_host = await changed_since(self._rules.host_folder, child.began_at)
+
+    def _note_change_on_host(self, path: str) -> None:
+        """The calls that the script makes from now on may have waited for that change."""
+        self._rules.note_change_on_host(path)
+        self._replayer.retire_the_rest(f"its reads are unknown, and {one_line(path, 200)} has changed")
+
+    def _grounds(self, child: Child) -> Grounds | None:
+        can_be_checked = child.provider.can_check and not child.has_host_worktree
+        grounds = self._rules.grounds_of(child.call, can_be_checked=can_be_checked)
+        if child.visit is not None and child.visit.first is not None:
+            grounds = grounds or Grounds()
+            grounds.visit = child.visit.first.id
+            if child.call.kind == "agent" and not can_be_checked:
+                grounds.fingerprint = self._fingerprint(child)
+        if grounds is not None and child.changed_on_host:
+            grounds.changed = well_formed(child.changed_on_host)
+        return grounds
+
+    def _fingerprint(self, child: Child) -> str | None:
+        first = child.visit.first if child.visit else None
+        return self._files.recorder.fingerprint(first) if self._files and first else None
 
     async def _accept(self, child: Child, reply: AgentReply) -> str:
         if not isinstance(reply, AgentReply):
@@ -275,8 +395,9 @@ class Dispatcher:
         call, spent = child.call, child.meter.spent
         if call.earlier_failures:
             self._recover(call)
-        self._replayer.retire_the_rest()
         entry = CallEnded(child.start_position, call.seq, spent.usage, spent.model)
+        if self._journal.can_suspend:
+            entry.grounds, entry.reused = self._grounds(child), call.is_reused or None
         child.outcome_position = self._journal.append(entry, call.ticket.key, reply_json)
         child.commit = self._journal.start_commit(linger=self._replayer.may_linger)
 
@@ -300,13 +421,15 @@ class Dispatcher:
 
     def _record_reply(self, child: Child, reply_json: str) -> None:
         call, child.answer = child.call, reply_json
+        if call.child_id is None:
+            self._announce_start(call, f"{self._journal.run_id}-{call.seq}")
         fields = end_fields(call.start_fields(), child.meter.spent, "completed")
         if call.earlier_failures:
             fields["recovers"] = tuple(failure.seq for failure in call.earlier_failures)
         self._events.emit(AgentEndEvent, fields, call.ticket.key)
         if call.kind == "agent":
             self._note_success()
-            if fault := child.meter.fault():
+            if not call.is_reused and (fault := child.meter.fault()):
                 self._run.stop_run(fault)
 
     def _wait_for_quota(self, error: object) -> bool:
@@ -342,11 +465,12 @@ class Dispatcher:
         is_free = call.kind == "command" or isinstance(raised, PromptRejected) or child.provider.is_dry_run
         if self._breaker is not None and not (is_free or was_stopped):
             self._breaker.note_failure(failed.failure, child.request.prompt if child.request else "")
-        self._replayer.retire_the_rest()
         # What stops the run says nothing about this call, so a resume finds it merely unfinished.
         if not failed.stops_the_run:
             thrown = ThrownError(failed.error.code, failed.error.message, failed.error.limit) if failed.error else None
             entry = CallEnded(child.start_position, call.seq, spent.usage, spent.model, failed.failure, thrown)
+            if child.visit is not None and child.visit.first is not None:
+                entry.grounds = Grounds(child.visit.first.id)
             self._note_failure(call, self._journal.append(entry, key))
 
         if call.child_id is None:
@@ -370,6 +494,10 @@ class Dispatcher:
             pass
         except BaseException as error:
             self._events.warn(f"disposing of the child for {child.call.label!r} failed: {describe(error)}")
+        if self._watches_host_folder and child.commit is None and child in self._children:
+            # A child that failed may have changed files too.
+            child.cancel_timeouts()
+            await self._look_for_changes_on_host(child)
         if self._run.workspace is not None and child in self._children:
             child.cancel_timeouts()
             try:
@@ -400,6 +528,9 @@ class Dispatcher:
         if child.interruption is NoOutcome.RESTART:
             next_try = replace(call, prompt=prompt or call.prompt, state=CallState.QUEUED, starts_afresh=True)
             next_try.ticket = call.ticket
+            if self._files is not None and self._files.has_work_of(child.visit, in_its_worktree=False):
+                # Its next try must not find that work, and only a new disk is without it.
+                self._slots.hold("rebuild")
             self._enqueue(next_try)
         self._slots.release(call.weight)
         self._replayer.may_linger = self._slots.waiting > 0
@@ -407,10 +538,15 @@ class Dispatcher:
     def _send(self, child: Child, answer: m.Answer) -> None:
         """The script sees a reply only once it is committed."""
         source: Source = answer
+        ticket = child.call.ticket
+        if self._files is not None:
+            ticket.on_delivery = partial(self._files.note_answer, ticket.key, child.visit)
+        elif child.changed_on_host:
+            ticket.on_delivery, ticket.gives_way = partial(self._note_change_on_host, child.changed_on_host), True
         if self._replayer.replaying and isinstance(answer, str) and len(answer) > _LONG_ANSWER:
             # It has to wait for the replay, so it is read back when its turn comes.
             source = StoredOutcome(self._journal.attempt, child.outcome_position, size=len(answer))
-        self._journal.after_commit(child.commit, partial(self._replayer.answer, child.call.ticket, source))
+        self._journal.after_commit(child.commit, partial(self._replayer.answer, ticket, source))
 
     # What one call's outcome means for others.
 
@@ -435,6 +571,10 @@ class Dispatcher:
         if not child.is_live:
             return
         child.interruption = reason
+        if reason is NoOutcome.RESTART:
+            self._forget_turns(child.call)
+            if self._run.workspace is not None:
+                self._run.workspace.restart(child.call.ticket.key)
         # Now, since the provider may take long to unwind, and the run may end or die meanwhile.
         self._record_end(child, reason)
         child.limit_disposal(self._give_up)
@@ -458,6 +598,9 @@ class Dispatcher:
         for call, start in self._queued.items():
             if call.ticket.key == key:
                 call.starts_afresh, call.is_stopped = True, not restart
+                if restart and self._files is not None and self._files.is_going_on(key):
+                    self._slots.hold("rebuild")
+                self._forget_turns(call)
                 self._run.questions.withdraw_those_of(call.seq)
                 if call.is_stopped:
                     self._slots.start_now(start, call.weight)

@@ -57,6 +57,11 @@ class Events:
         if self.listeners.subscriptions:
             self.listeners.emit(self._build(event_type, now, fields))
 
+    def forget(self, key: str) -> None:
+        """A call that listeners have heard of runs again in the same attempt, so they must hear of it again."""
+        for name in ("workflow/agent-start", "workflow/agent-end"):
+            del self._heard[name, key]
+
     def warn(self, message: str) -> None:
         message = well_formed(clip(str(message), _WARNING_LENGTH))
         if message not in self.tally.warnings and len(self.tally.warnings) < MOST_LISTED:

@@ -80,7 +80,7 @@ class IdleWatcher:
     async def _stays_up_for_jobs(self, quiet_since: float) -> bool:
         """A suspension would end the workspace's background jobs. A drain cannot wait for them."""
         workspace, holds = self.run.workspace, self.run.slots.holds
-        if workspace is None or "drain" in holds:
+        if workspace is None or self.run.slots.is_draining:
             return False
         left = quiet_since + workspace.settings.background_ms / 1000 - time.monotonic()
         if "quota" in holds:

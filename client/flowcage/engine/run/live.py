@@ -22,10 +22,10 @@ from flowcage.engine.run.ledger import Ledger
 from flowcage.engine.run.questions import Questions
 from flowcage.engine.run.replay import Replayer
 from flowcage.engine.run.requests import Requests, error_text
-from flowcage.engine.run.setup import Setup
+from flowcage.engine.run.reuse import ReuseRules
+from flowcage.engine.run.setup import Setup, StoredWork
 from flowcage.engine.run.slots import SlotQueue
 from flowcage.engine.run.timers import Timers
-from flowcage.engine.run.workspace import RunWorkspace
 from flowcage.seam import values
 from flowcage.seam.dialects import DIALECTS
 from flowcage.seam.errors import ErrorCode, WorkflowError, describe
@@ -86,7 +86,7 @@ class LiveRun:
     task: asyncio.Task[None]
     """Done once nothing is left of the run."""
 
-    def __init__(self, setup: Setup, session: Session, listeners: Listeners, snapshots: list[bytes]) -> None:
+    def __init__(self, setup: Setup, session: Session, listeners: Listeners, stored: StoredWork) -> None:
         self.id = setup.journal.run_id
         self.meta = setup.checked.meta
         self.journal = setup.journal
@@ -117,20 +117,27 @@ class LiveRun:
         self._questions = Questions(setup, events)
         self._workspace = None
         if setup.workspace is not None:
-            self._workspace = RunWorkspace(setup.workspace, setup.journal, snapshots, events, self._stop)
-        parts = RunParts(setup, events, ledger, slots, self._questions, self._workspace, self._stop)
-        self._replayer = replayer = Replayer(setup, session, lambda: ledger.output_tokens, self._stop)
+            from flowcage.engine.files.workspace import RunWorkspace
+
+            self._workspace = RunWorkspace(setup, stored, events, self._stop, self._start_over)
+        rules = ReuseRules(setup, stored.earlier_runs, self._workspace.copy if self._workspace else None)
+        if self._workspace is not None:
+            self._workspace.files.foresee_doubts(rules.replayed)
+        parts = RunParts(setup, events, ledger, slots, self._questions, rules, self._workspace, self._stop)
+        self._replayer = replayer = Replayer(setup, rules, session, lambda: ledger.output_tokens, self._stop)
+        if self._workspace is not None:
+            self._workspace.files.wait_for_replay = replayer.wait_until_flowing
         self._dispatcher = dispatcher = Dispatcher(parts, replayer)
         timers = Timers(setup, replayer)
         self._requests = Requests(parts, session, dispatcher, replayer, timers)
         self._idle = IdleWatcher(parts, session, dispatcher, replayer, timers)
 
     @classmethod
-    def create(cls, setup: Setup, session: Session, listeners: Listeners, snapshots: list[bytes]) -> Self:
+    def create(cls, setup: Setup, session: Session, listeners: Listeners, stored: StoredWork) -> Self:
         """The body starts only once the caller has yielded, so a cancel right after `start()` comes first."""
         journal, context = setup.journal, copy_context()
         context.run(current_run.set, journal.run_id)
-        run = context.run(cls, setup, session, listeners, snapshots)
+        run = context.run(cls, setup, session, listeners, stored)
         run.task = asyncio.create_task(run._live(), context=context.copy())
         run.task.add_done_callback(run._ensure_result)
         session.ended.add_done_callback(run._on_session_end)
@@ -221,6 +228,8 @@ class LiveRun:
                 await self.journal.wait_until_written()
             self._session.handled()
         self._cancel_watchers()
+        if self._workspace is not None:
+            await self._workspace.files.settle()
         self._end(await self._completed(last) if isinstance(last, m.Completed) else self._failed(last))
 
     async def _suspend_when_idle(self) -> None:
@@ -282,6 +291,9 @@ class LiveRun:
         else:
             self._end(Ending("error", error.message, error.code, error.limit, error.seq))
 
+    def _start_over(self) -> None:
+        self._end(Suspension("rebuild", 0))
+
     def _end(self, ending: Ending | Suspension) -> None:
         """Stop everything, at once. It may be called from anywhere, so it tells the listeners nothing."""
         if self.state >= RunState.SUSPENDING:
@@ -323,7 +335,7 @@ class LiveRun:
         due_at = min((when for when in (suspension.until, self._deadline) if when is not None), default=None)
         last_event = self._events.record_last(SuspendedEvent, {"reason": suspension.reason, "until": due_at or None})
         due_at = self._setup.clock.now() if due_at == 0 else due_at
-        await self.journal.suspend(due_at, queued=suspension.reason == "drain")
+        await self.journal.suspend(due_at, queued=suspension.reason in ("drain", "rebuild"))
 
         failure, disconnection = self.journal.failure, self.journal.disconnection
         if failure is not None and disconnection is None:

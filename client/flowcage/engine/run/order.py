@@ -6,11 +6,10 @@ claimed. If the script comes to rest without claiming it, the order goes on from
 
 import heapq
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
-from flowcage.engine.run.setup import Setup
-from flowcage.seam.journal import StoredOutcome
+from flowcage.seam.journal import History, StoredOutcome
 from flowcage.wire import messages as m
 
 Source = m.Answer | StoredOutcome
@@ -34,14 +33,25 @@ class Ticket:
     spent: float | None = None
     """What `budget` read after this answer before, and is to read again."""
     on_delivery: Callable[[], None] | None = None
+    stands: Callable[[], bool] | None = None
+    """Asked when the turn of its `outcome` has come. If not, the call has been set to run."""
+    gives_way: bool = False
+    """Unless it is replayed, it is answered after all that can be. So what the script asks until then is known not to
+    have waited for it."""
+    answers_before: int = 0
+    """How many the script had got when it asked."""
+    follows: float = 0
+    """The latest position in the log among their outcomes, or infinity if one of them was new."""
 
 
 class OldOrder:
-    def __init__(self, setup: Setup, occurrences: Mapping[str, int]) -> None:
+    def __init__(
+        self, history: History, occurrences: Mapping[str, int], replayed: Callable[[str], StoredOutcome | None]
+    ) -> None:
         """`occurrences` is kept up to date with how many requests of each content the script has made."""
         self.next_place = 0
-        self._setup = setup
-        self._history = setup.journal.history
+        self._history = history
+        self._replayed_outcome = replayed
         self._occurrences = occurrences
         self._keys = list(filter(self._has_place, dict.fromkeys([*self._history.delivered, *self._history.outcomes])))
         self._unclaimed = {key: place for place, key in enumerate(self._keys)}
@@ -84,18 +94,17 @@ class OldOrder:
         foreseen: Counter[str] = Counter()
         for place in range(self.next_place, len(self._keys)):
             ticket = self._claimed.get(place) or self._foreseen_ticket(place, foreseen)
-            if ticket is None or ticket.source is None:
+            if ticket is None or ticket.source is None or (ticket.gives_way and ticket.outcome is None):
                 return
             yield ticket
 
-    def retire_earlier_attempts(self) -> list[StoredOutcome]:
-        """Drops what they left unclaimed, and returns its outcomes."""
-        earlier = [old for old in self.unclaimed_outcomes() if old.attempt < self._setup.journal.attempt]
-        self._unclaimed = {key: place for key, place in self._unclaimed.items() if self._is_this_attempts(key)}
-        return earlier
+    def retire(self, keys: Iterable[str]) -> None:
+        for key in keys:
+            del self._unclaimed[key]
 
-    def unclaimed_outcomes(self) -> list[StoredOutcome]:
-        return [self._history.outcomes[key] for key in self._unclaimed if key in self._history.outcomes]
+    def unclaimed_outcomes(self) -> dict[str, StoredOutcome]:
+        outcomes = self._history.outcomes
+        return {key: outcomes[key] for key in self._unclaimed if key in outcomes and not outcomes[key].is_void}
 
     def _foreseen_ticket(self, place: int, foreseen: Counter[str]) -> Ticket | None:
         key = self._keys[place]
@@ -103,8 +112,7 @@ class OldOrder:
         foreseen[content] += 1
         # A runner answers identical requests in the order in which they were made.
         in_order = int(occurrence) == self._occurrences.get(content, 0) + foreseen[content]
-        may_be_retired = self._setup.spec.reuse.rerun_dependents and not self._is_this_attempts(key)
-        if key not in self._unclaimed or not in_order or may_be_retired:
+        if key not in self._unclaimed or not in_order:
             return None
         ticket = self._ticket(0, key, place)
         ticket.source = "null" if key.startswith("sleep-") else ticket.outcome
@@ -126,18 +134,4 @@ class OldOrder:
             # A call that the budget refused has no outcome, and in the same attempt is refused again.
             return key.startswith(_ANSWERED_ANEW) or key in history.progress.delivered
         # A failed call that runs again keeps its place, so that failing again changes nothing after it.
-        keeps_place = key in history.delivered and not self._setup.spec.reuse.rerun_dependents
-        return keeps_place or self._replayed_outcome(key) is not None
-
-    def _replayed_outcome(self, key: str) -> StoredOutcome | None:
-        outcome, setup = self._history.outcomes.get(key), self._setup
-        # A continuation reruns none of its own attempt's failures.
-        if outcome and (outcome.reusable or setup.spec.reuse.keep_failures or outcome.attempt == setup.journal.attempt):
-            return outcome
-        return None
-
-    def _is_this_attempts(self, key: str) -> bool:
-        outcome = self._history.outcomes.get(key)
-        return key in self._history.progress.delivered or (
-            outcome is not None and outcome.attempt == self._setup.journal.attempt
-        )
+        return key in history.delivered or self._replayed_outcome(key) is not None

@@ -5,15 +5,17 @@ place in the old order is sent when its turn comes, and the turn waits for its a
 """
 
 import asyncio
+import math
 from collections import deque
 from collections.abc import Callable, Sequence
 
 from flowcage.engine.run.offers import Offers
 from flowcage.engine.run.order import OldOrder, Source, Ticket
+from flowcage.engine.run.reuse import ReuseRules
 from flowcage.engine.run.setup import Setup
 from flowcage.seam.errors import WorkflowError
 from flowcage.seam.journal import StoredOutcome
-from flowcage.seam.log import Delivered, ReuseChanged
+from flowcage.seam.log import CallReopened, Delivered
 from flowcage.wire import messages as m
 from flowcage.wire.session import Session
 
@@ -22,14 +24,32 @@ _SENT_AT_ONCE = 256
 
 class Replayer:
     def __init__(
-        self, setup: Setup, session: Session, spent: Callable[[], int], stop_run: Callable[[WorkflowError], None]
+        self,
+        setup: Setup,
+        rules: ReuseRules,
+        session: Session,
+        spent: Callable[[], int],
+        stop_run: Callable[[WorkflowError], None],
     ) -> None:
         self.may_linger = False
         """While calls are queued an answer may wait a moment: any call that it leads to would only join them."""
         self._occurrences: dict[str, int] = {}
-        self._order = OldOrder(setup, self._occurrences)
-        self.retired = False
-        """Whether `rerun_dependents` has taken effect."""
+        self._order = OldOrder(setup.journal.history, self._occurrences, rules.replayed)
+        self._rules = rules
+        history = setup.journal.history
+        self.is_stepwise = history.has_base and (
+            history.progress.has_retracted
+            or any(
+                key not in history.progress.delivered and old.attempt < setup.journal.attempt
+                for key, old in history.outcomes.items()
+            )
+        )
+        """Whether the script comes to rest after each old answer, which shows what each call has waited for."""
+        self._answers = 0
+        self._newest: float = 0
+        self._gave_way: set[Ticket] = set()
+        """Those that have given up their places, and have no answer yet."""
+        self._held_timers: list[Ticket] = []
         self._session = session
         self._setup = setup
         self._journal = setup.journal
@@ -89,6 +109,7 @@ class Replayer:
         if self._order.is_empty:
             return Ticket(request_id, key)
         ticket = self._order.claim(request_id, key)
+        ticket.answers_before, ticket.follows = self._answers, self._newest
         if ticket.place is not None and self._task is None and not self._closed:
             self._task = asyncio.create_task(self._replay())
         return ticket
@@ -122,18 +143,21 @@ class Replayer:
         """From now on, a rerun call that has no answer when its turn comes gives up its place."""
         self._patient = False
         self._answered.set()
+        self._release_timers()
 
-    def retire_the_rest(self) -> None:
-        """With `rerun_dependents`, a call that has run may have changed what every later one would find."""
-        if self._setup.spec.reuse.rerun_dependents and not self.retired:
-            self.retired = True
-            # Stored too, so that the next resume does not bring them back.
-            for old in self._order.retire_earlier_attempts():
-                self._journal.append(ReuseChanged(old.position, reusable=False))
+    def retire_the_rest(self, reason: str) -> None:
+        """No reply of an earlier attempt serves for a call that the script makes from now on."""
+        unclaimed = self._order.unclaimed_outcomes()
+        keys = [key for key, old in unclaimed.items() if old.attempt < self._journal.attempt and old.failure is None]
+        self._order.retire(keys)
+        for key in keys:
+            self._rules.retire(key, reason)
+            # Stored too, so that the next resume does not bring it back.
+            self._journal.append(CallReopened(), key)
 
     def unused_replies(self) -> list[StoredOutcome]:
         """Those that were paid for, and that the script has not asked for. In their old order."""
-        return [outcome for outcome in self._order.unclaimed_outcomes() if outcome.failure is None]
+        return [outcome for outcome in self._order.unclaimed_outcomes().values() if outcome.failure is None]
 
     def close(self) -> None:
         self._closed = True
@@ -149,7 +173,7 @@ class Replayer:
                     break
                 await self._session.wait_for_room()
                 # A runner looks only among the requests made since the last reply, so we must know all earlier ones.
-                ahead = self._offers.choose() if ticket and self._at_rest else []
+                ahead = self._offers.choose() if ticket and self._at_rest and not self.is_stepwise else []
                 ticket = ticket or self._fresh.popleft()
                 answer, *offered = await self._read([ticket, *ahead])
                 self._send(ticket, answer)
@@ -165,20 +189,42 @@ class Replayer:
 
     async def _next_in_place(self) -> Ticket | None:
         while True:
-            while self._order.in_doubt and not self._at_rest:
+            while (self._order.in_doubt or self.is_stepwise) and not self._at_rest:
                 await self._ping()
             ticket = self._order.pop_next()
             if ticket is None:
                 return None
-            if ticket.source is None and self._patient:
+            if ticket.stands is not None and not ticket.stands():
+                ticket.outcome = ticket.source = None
+            if self._must_wait(ticket):
+                ticket.place = None
+                self._held_timers.append(ticket)
+                continue
+            if ticket.source is None and self._patient and not ticket.gives_way:
                 self._awaited = ticket
                 self._let_children_start()
                 await self._answered.wait()
                 self._answered.clear()
                 self._awaited = None
             ticket.place = None
-            if ticket.source is not None:
+            if ticket.gives_way and ticket.outcome is None:
+                ticket.spent = None
+                self._gave_way.add(ticket)
+                self._fresh.extend([ticket] if ticket.source is not None else [])
+            elif ticket.source is not None:
                 return ticket
+
+    def _must_wait(self, ticket: Ticket) -> bool:
+        """An old timer may be the script's own timeout for a call that now runs again, and must not end it at once."""
+        is_timer = self._patient and ticket.key.startswith("sleep-")
+        return is_timer and any(call.answers_before >= ticket.answers_before for call in self._gave_way)
+
+    def _release_timers(self) -> None:
+        held, self._held_timers = self._held_timers, []
+        for ticket in held:
+            (self._held_timers if self._must_wait(ticket) else self._fresh).append(ticket)
+        if self._fresh and not self._closed:
+            self._task = self._task or asyncio.create_task(self._replay())
 
     @property
     def _at_rest(self) -> bool:
@@ -229,6 +275,14 @@ class Replayer:
 
     def _note_delivery(self, ticket: Ticket, spent: int) -> None:
         on_delivery, ticket.on_delivery, ticket.source = ticket.on_delivery, None, None
+        self._answers += 1
+        if ticket.outcome is not None:
+            self._newest = max(self._newest, ticket.outcome.position)
+        elif ticket.spent is None or ticket.key in self._journal.history.outcomes:
+            self._newest = math.inf
+        if ticket in self._gave_way:
+            self._gave_way.remove(ticket)
+            self._release_timers()
         if on_delivery is not None:
             on_delivery()
         if not self._closed and ticket.key not in self._delivered_before:

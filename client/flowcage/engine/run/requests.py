@@ -46,6 +46,7 @@ class Requests:
         self._events = run.events
         self._slots = run.slots
         self._questions = run.questions
+        self._workspace = run.workspace
         self._session = session
         self._dispatcher = dispatcher
         self._replayer = replayer
@@ -225,6 +226,8 @@ class Requests:
             answer = await anyio.to_thread.run_sync(self._read_workflow, load, abandon_on_cancel=True)
             if self._setup.journal.can_suspend and isinstance(answer, str):
                 answer = self._keep_loaded(name, answer)
+        if self._workspace is not None and self._setup.journal.history.loads.get(name, set()) - {str(answer).encode()}:
+            self._workspace.files.grounds.has_edited_workflows = True
         self._replayer.answer(self._replayer.open(load.id, f"load-{zlib.crc32(load.target)}"), answer)
 
     def _keep_loaded(self, name: str, script_json: str) -> m.Answer:

@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from flowcage.engine.measures import Measures
 from flowcage.seam.clock import Clock
-from flowcage.seam.journal import Journal
+from flowcage.seam.journal import EarlierRun, Journal
 from flowcage.seam.limits import Limits
+from flowcage.seam.log import TraceEntry
 from flowcage.seam.providers import Provider
 from flowcage.seam.results import CheckResult
 from flowcage.seam.spec import RunSpec
@@ -35,3 +36,15 @@ class Setup:
     max_total_agents: int
     grace_seconds: float
     """`dispose_grace_ms`."""
+
+    def worktree_key(self, key: str) -> str:
+        """What the worktree of the call with this `key` is named from."""
+        return f"{self.spec.plan.named_after or self.journal.run_id}-{key.replace(':', '-')}"
+
+
+class StoredWork(NamedTuple):
+    """What a run takes over besides its history."""
+
+    snapshots: list[bytes]
+    traces: list[tuple[int, str, TraceEntry, bytes | None]]
+    earlier_runs: list[EarlierRun]

@@ -25,6 +25,11 @@ class SlotQueue:
         self._ordinary: deque[tuple[Start, int]] = deque()
         self._counting = False
 
+    @property
+    def is_draining(self) -> bool:
+        """Whether the run is to be suspended as soon as its children can step aside."""
+        return "drain" in self.holds or "rebuild" in self.holds
+
     def ask(self, start: Start, weight: int, *, urgent: bool = False) -> bool:
         """`start` is called once the call has a slot, which it must `release`. Returns whether it has to wait."""
         waits = bool(self.holds) or self.waiting + self.running >= self._slots

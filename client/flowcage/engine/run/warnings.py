@@ -20,9 +20,9 @@ _SIGNATURES = {
 _USES_A_HOOK = re.compile(r"\b(agent|sh|workflow)\s*[(),]")
 _STRINGIFIED = {"[object Promise]": "is an await missing?", "[object Object]": "use JSON.stringify() on the value"}
 
-STALE_COMMAND = (
-    "an sh() result was reused although this attempt had changed the workspace's files, so a check may be out of "
-    "date: change the command's text to run it again, and next time resume with rerun_dependents (--rerun-dependents)"
+UNTRACED = (
+    "an earlier release stored this run without the steps of its calls, so their replies are reused although this "
+    "attempt has changed the workspace's files. A check may be out of date: resume with --redo N, or --redo all"
 )
 
 

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Callable, Mapping
 from concurrent.futures import Future, InvalidStateError
 from contextlib import AbstractContextManager, asynccontextmanager, nullcontext, suppress
 from dataclasses import KW_ONLY, dataclass, replace
+from pathlib import Path
 from typing import Annotated
 
 from pydantic import AfterValidator, Field, SkipValidation, StrictBool, StrictInt, StrictStr
@@ -77,6 +78,13 @@ class AcpProvider(Provider):
     @property
     def identity(self) -> str:
         return self._identity
+
+    @property
+    def folder(self) -> Path:
+        return self._cwd
+
+    def agent_type_digest(self, request: AgentRequest) -> str:
+        return apply_agent_type(request, self._agent_types, self._cwd)[1].digest()
 
     def vet(self, request: AgentRequest) -> None:
         """Raise and warn as `open` would, with nothing started. Only a running agent can say which models it has."""

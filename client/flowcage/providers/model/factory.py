@@ -47,6 +47,13 @@ class ChildFactory:
             importlib.import_module("flowcage.providers.model.mcp")
 
     @property
+    def folder(self) -> Path | None:
+        return self._toolbox.read_folder
+
+    def agent_type_digest(self, request: AgentRequest) -> str:
+        return self._apply_agent_type(request)[1].digest()
+
+    @property
     def identity(self) -> str:
         default, *others = (upstream.client for upstream in self._upstreams.values())
         server = default.url or default.endpoint.vendor
@@ -123,7 +130,15 @@ class ChildFactory:
         )
         endpoint = client.endpoint
         built_in = {tool.definition.name for tool in tools.values() if tool.is_built_in}
-        identity = ChildIdentity(endpoint.vendor, endpoint.name, system_prompt.lasting, definitions, built_in, native)
+        identity = ChildIdentity(
+            endpoint.vendor,
+            endpoint.name,
+            system_prompt.lasting,
+            definitions,
+            built_in,
+            native,
+            (agent_type.prompt, system_prompt.instructions),
+        )
         log = TurnLog(request, identity, account, redactor)
         return ModelChild(
             request=request,

@@ -53,7 +53,9 @@ class ModelChild:
 
     async def reply(self) -> AgentReply:
         try:
-            return await self._converse()
+            reply = await self._converse()
+            await self.log.finish()
+            return reply
         except AgentFailed as failure:
             # `PromptRejected` says that nothing was paid, which no longer holds after a reply.
             failed = AgentFailed if self.account.usage else type(failure)

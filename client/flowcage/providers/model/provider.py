@@ -4,6 +4,7 @@ import copy
 from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from flowcage.providers.model.settings import ProviderSettings, checked_settings
@@ -26,6 +27,7 @@ class ModelProvider(Provider):
     """
 
     reports_costs = True
+    can_check = True
 
     @with_parameters_of(ProviderSettings)
     def __init__(self, model: Any, **given: Any) -> None:
@@ -41,6 +43,17 @@ class ModelProvider(Provider):
     def model_names(self) -> tuple[str, ...]:
         """What a script may give as `model`: the default, then the aliases, then the allowed specs."""
         return tuple(self._factory.endpoints)
+
+    @property
+    def models(self) -> dict[str, str]:
+        return {name: f"{endpoint.vendor}:{endpoint.name}" for name, endpoint in self._factory.endpoints.items()}
+
+    @property
+    def folder(self) -> Path | None:
+        return self._factory.folder
+
+    def agent_type_digest(self, request: AgentRequest) -> str:
+        return self._factory.agent_type_digest(request)
 
     @property
     def identity(self) -> str:

@@ -23,6 +23,7 @@ from flowcage.seam.agents import AgentRequest, running_request
 from flowcage.seam.errors import ErrorCode, WorkflowError, describe, misconfigured
 from flowcage.seam.keys import Redactor
 from flowcage.seam.text import faults_text, one_line, well_formed
+from flowcage.seam.turns import Turn
 from flowcage.seam.values import decode
 
 MAX_TOOL_OUTPUT = 50_000
@@ -126,17 +127,18 @@ class ToolCaller:
     async def call(self, call: ToolCallPart, position: int, refusal: str | None) -> ToolReturnPart:
         """Runs a call, or gives its stored result.
 
-        A call that an earlier attempt began is never run again: only the model can know whether that is safe.
+        A call that was cut off runs again only if nothing is left of it. Otherwise the model must decide.
         """
         digest = self._digest_of(call)
         if earlier := self.log.found("tool_result", position):
             self._finished[digest] += not earlier.state["unknown"]
             return _returned(call, earlier.text, failed=earlier.failed)
-        if self.log.found("tool_call", position):
+        if (begun := self.log.found("tool_call", position)) and not self._is_undone(call, begun):
             return await self.record_result(_returned(call, OUTCOME_UNKNOWN, failed=True), position, unknown=True)
         if refusal:
             self._finished[digest] += 1
-            return await self.record_result(self.result(call, refusal, failed=True), position)
+            return await self.record_result(self.result(call, refusal, failed=True), position, tool="host")
+        await self.log.before_running(position)
         # A tool that a drain's deadline cut off would have an unknown outcome, so a drain starts none.
         async with self.request.report.between_turns():
             pass
@@ -149,15 +151,28 @@ class ToolCaller:
         finally:
             running_request.reset(outer)
         self._finished[digest] += 1
-        return await self.record_result(result, position)
+        return await self.record_result(result, position, tool=self._kind_of(call))
+
+    def _is_undone(self, call: ToolCallPart, begun: Turn) -> bool:
+        only_reads = self.request.workspace is None and self.request.isolation is None
+        return self._kind_of(call) in ("built-in", "approved") and (only_reads or begun.reached == "workspace")
+
+    def _kind_of(self, call: ToolCallPart) -> str | None:
+        """It decides whether a check may repeat the call."""
+        tool = self._tool_for(call)
+        if tool is None:
+            return None
+        return "host" if not tool.is_built_in else "approved" if tool.needs_approval else "built-in"
 
     async def record_call(self, call: ToolCallPart, position: int) -> None:
-        arguments = responses.arguments_text(call)
-        await self.log.add("tool_call", position, arguments, tool=call.tool_name, call_id=call.tool_call_id)
+        arguments, about = responses.arguments_text(call), {"tool": self._kind_of(call)}
+        await self.log.add(
+            "tool_call", position, arguments, about=about, tool=call.tool_name, call_id=call.tool_call_id
+        )
 
-    async def record_result(self, result: ToolReturnPart, position: int, *, unknown: bool = False) -> ToolReturnPart:
+    async def record_result(self, result: ToolReturnPart, position: int, **about: Any) -> ToolReturnPart:
         fields = {"tool": result.tool_name, "call_id": result.tool_call_id, "failed": result.outcome == "failed"}
-        await self.log.add("tool_result", position, str(result.content), unknown=unknown, **fields)
+        await self.log.add("tool_result", position, str(result.content), about=about, **fields)
         return result
 
     def _digest_of(self, call: ToolCallPart) -> str:
@@ -175,7 +190,7 @@ class ToolCaller:
     async def _refusal(self, call: ToolCallPart, position: int) -> str | None:
         is_past = self.log.found("tool_call", position) or self.log.found("tool_result", position)
         tool = self._tool_for(call)
-        if is_past or tool is None or not tool.needs_approval:
+        if is_past or self.log.is_repeated(position) or tool is None or not tool.needs_approval:
             return None
         try:
             arguments = self.redactor.json(self._arguments(call, tool))

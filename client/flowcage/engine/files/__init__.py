@@ -1,0 +1,1 @@
+"""Keeps the files of a run in step with its calls. It is loaded only for a run that has a workspace."""

@@ -1,0 +1,142 @@
+"""Carries out a `Plan`: puts the recorded changes back, and repeats the steps that it names. It asks no model."""
+
+import asyncio
+from collections.abc import Callable
+
+from flowcage.engine.files import steps
+from flowcage.engine.files.planning import Plan
+from flowcage.engine.files.trace import ARCHIVE, CHECKOUT, Change, End, Item, Step, describe
+from flowcage.seam.errors import WorkflowError, unavailable
+from flowcage.seam.journal import Journal
+from flowcage.seam.text import one_line
+from flowcage.seam.workspace import CommandResult, PathChanges, WorkspaceCopy, WorkspaceView
+
+
+class Rebuild:
+    """Steps that ran at one time are repeated at one time, as a *wave*, on the files as they were then.
+
+    Afterwards each path that is not unclear gets its recorded value again, whatever the wave did to it.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        kept: set[Step],
+        copy: WorkspaceCopy,
+        journal: Journal,
+        worktree_key: Callable[[str], str],
+        seq_of: Callable[[str], int],
+    ) -> None:
+        self.items: list[Item] = []
+        """What has been put on the disk."""
+        self.doubts: dict[str, str] = {}
+        self._plan = plan
+        self._kept = kept
+        self._copy = copy
+        self._journal = journal
+        self._worktree_key = worktree_key
+        self._seq_of = seq_of
+        self._unclear = {(path, change) for path, changes in plan.unclear.items() for change in changes}
+        self._wanted: dict[str, str | None] = {}
+        self._wave: list[Step] = []
+        self._after_wave: dict[str, str | None] = {}
+        self._remade: PathChanges = {}
+        """The paths that repeated steps have changed for good."""
+        self._freed: set[str] = set()
+        """The unclear paths that such a step has come to."""
+        self._other_output: list[Step] = []
+
+    async def run(self) -> None:
+        for item in self._plan.items:
+            if isinstance(item, Change):
+                self._put_back(item)
+                continue
+            self.items.append(item)
+            if isinstance(item, End) and item.step in self._wave:
+                await self._run_wave()
+            elif isinstance(item, Step) and self._plan.repeats(item) and item.key not in self.doubts:
+                self._wave.append(item)
+        await self._put_wanted()
+        for step in self._other_output:
+            # Its answer may tell of what it wrote, as with a random name or a count.
+            for path in self._remade.keys() & {*self._plan.redone[step], *self._remade.keys() - self._plan.changes_to}:
+                recorded = self._plan.changes_to[path][-1].paths[path][1] if path in self._plan.changes_to else None
+                if self._remade[path][1] not in (recorded, self._remade[path][0]):
+                    self.doubts.setdefault(step.key, f"{one_line(describe(path), 200)} has changed")
+
+    def _put_back(self, change: Change) -> None:
+        paths = {path: pair for path, pair in change.paths.items() if (path, change) not in self._unclear}
+        if paths:
+            self.items.append(Change(tuple(owner for owner in change.owners if owner in self._kept), paths))
+        is_the_waves = any(owner in self._wave for owner in change.owners)
+        for path, (_, value) in paths.items():
+            if path not in self._freed:
+                (self._after_wave if is_the_waves or path in self._after_wave else self._wanted)[path] = value
+
+    async def _put_wanted(self) -> None:
+        wanted, self._wanted = self._wanted, {}
+        if values := {path: value for path, value in wanted.items() if not path.startswith(ARCHIVE)}:
+            await self._copy.put(values)
+        for path in wanted:
+            if path.startswith(ARCHIVE):
+                await self._copy.restore_unrecorded(await self._journal.read_body(int(path.rpartition(":")[2])))
+
+    async def _run_wave(self) -> None:
+        plan, wave, self._wave = self._plan, self._wave, []
+        redone = tuple(step for step in wave if step in plan.redone)
+        for path in {path for step in redone for path in plan.redone[step]} - self._freed:
+            self._freed.add(path)
+            self._after_wave.pop(path, None)
+            if clear := plan.changes_to[path][: -len(plan.unclear[path])]:
+                self._wanted[path] = clear[-1].paths[path][1]
+        await self._put_wanted()
+
+        views = {step: await self._view_of(step) for step in wave}
+        await self._copy.take_changes(scan=True)
+        tasks = [asyncio.create_task(self._repeat(step, view)) for step, view in views.items()]
+        try:
+            await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+
+        made: PathChanges = {}
+        for path, (old, new) in (await self._copy.take_changes(scan=True)).items():
+            if redone and (path in self._freed or path not in plan.changes_to):
+                made[path] = old, new
+                self._remade[path] = self._remade.get(path, (old, new))[0], new
+            else:
+                self._wanted[path] = old
+        if made:
+            self.items.append(Change(redone, made))
+        self._wanted |= self._after_wave
+        self._after_wave = {}
+
+    async def _view_of(self, step: Step) -> WorkspaceView:
+        if step.about.view == CHECKOUT:
+            return self._copy
+        return await self._copy.enter_worktree(self._worktree_key(step.key))
+
+    async def _repeat(self, step: Step, view: WorkspaceView) -> None:
+        label = one_line(step.about.label, 200)
+        if step.about.action == "read":
+            if await steps.read_digest(view, step.about.label) != step.about.digest:
+                self.doubts.setdefault(step.key, f"{label} has changed")
+            return
+        done = await steps.repeat(step, await self._journal.read_body(step.id), view)
+        if step not in self._plan.redone:
+            if done.exit_code != step.exit_code == 0 and not step.is_built_a_guess:
+                raise self._not_rebuilt(step, done)
+        elif done.exit_code != step.exit_code:
+            self.doubts.setdefault(step.key, f"`{label}` now exits with {done.exit_code}")
+        elif step.about.action == "command" and steps.output_digest(done) != step.output:
+            self._other_output.append(step)
+
+    def _not_rebuilt(self, step: Step, done: CommandResult) -> WorkflowError:
+        said, seq = f"{done.stdout[-500:]}\n{done.stderr[-1000:]}".strip(), self._seq_of(step.key)
+        return unavailable(
+            f"the workspace's disk is new, so {one_line(step.built or '', 200)} had to be made again, but call {seq}'s "
+            f"`{one_line(step.about.label, 200)}` now exits with {done.exit_code}: {one_line(said, 1500)}. "
+            f"Remove the cause and resume, or run that call again: --redo {seq}"
+        )

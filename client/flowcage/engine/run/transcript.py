@@ -1,0 +1,119 @@
+"""`request.transcript`: stores a child's turns with its files, and gives it those that it can go on from or check."""
+
+from contextlib import nullcontext
+from typing import TYPE_CHECKING
+
+from flowcage.seam.errors import WorkflowError
+from flowcage.seam.log import CallReopened, TurnsCommitted
+from flowcage.seam.turns import Recorded, Transcript, Turn
+
+if TYPE_CHECKING:
+    from flowcage.engine.run.child import Child, RunParts
+
+
+class ChildTranscript(Transcript):
+    def __init__(self, child: "Child", run: "RunParts") -> None:
+        self.has_turns = False
+        """Whether the store has turns that the child could go on from."""
+        self._child = child
+        self._call = child.call
+        self._key = child.call.ticket.key
+        self._run = run
+        self._journal = run.setup.journal
+        self._files = run.workspace.files if run.workspace and child.visit else None
+
+    async def earlier(self) -> list[Turn]:
+        if not self._is_interrupted or not await self._has_its_files():
+            return []
+        conversations = await self._read()
+        self.has_turns = bool(conversations)
+        return conversations[0] if conversations else []
+
+    async def to_check(self) -> Recorded:
+        call = self._call
+        if call.is_checked:
+            return Recorded(await self._read(), is_finished=True, is_another_runs=call.earlier_run is not None)
+        if not self._is_interrupted:
+            return Recorded([])
+        if self._files is not None:
+            return Recorded([] if await self._has_its_files() else await self._read())
+        conversations = await self._read() if self._run.rules.host_folder else []
+        # Within one attempt, the child might have made its reads before any change.
+        is_this_attempts = conversations and conversations[0][-1].attempt == self._journal.attempt
+        return Recorded([] if is_this_attempts else conversations)
+
+    async def confirm(self, turns: list[Turn]) -> None:
+        call = self._call
+        call.is_reused = call.is_checked
+        # Only another run's turns are stored again, since that run may be removed.
+        if call.earlier_run is not None and self._child.may_add_turns:
+            for turn in turns:
+                self._journal.append(turn, self._key)
+
+    async def diverge(self, turns: list[Turn], reason: str | None) -> None:
+        call, was_checked = self._call, self._call.is_checked
+        call.reason, call.is_checked = reason or call.reason, False
+        if self._child.visit is not None and self._child.visit.take_reach() == "network":
+            turns = [turn.model_copy(update={"reached": "network"}) for turn in turns]
+        await self._store(turns if was_checked or reason else [], needs_files=True, reopens=was_checked)
+        if was_checked:
+            await self._child.on_divergence(self._child)
+
+    async def add(self, turn: Turn) -> None:
+        files, visit = self._files, self._child.visit
+        if self._call.is_checked:
+            await self.diverge([], None)
+        if turn.kind == "start" and files and files.is_going_on(self._key) and self._child.is_live:
+            files.forget_turns(self._key)
+            if files.has_work_of(visit, in_its_worktree=True):
+                # It begins again, and must not find the work of its earlier turns.
+                self._journal.append(CallReopened(afresh=True), self._key)
+                files.start_over()
+                return
+        if visit is not None and turn.kind in ("tool_call", "tool_result"):
+            reach = visit.take_reach()
+            turn = turn.model_copy(update={"reached": reach}) if turn.kind == "tool_result" else turn
+        # A child that goes on from this turn must find the files as they are now.
+        is_after_work = turn.kind == "start" and files is not None and files.has_steps(visit)
+        await self._store([turn], needs_files=turn.kind == "tool_result" or is_after_work)
+
+    async def _store(self, turns: list[Turn], *, needs_files: bool, reopens: bool = False) -> None:
+        key, journal, workspace, visit = self._key, self._journal, self._run.workspace, self._child.visit
+        if not self._child.may_add_turns:
+            return
+        try:
+            async with workspace.committed_with(key) if workspace and visit and needs_files else nullcontext():
+                if reopens:
+                    journal.append(CallReopened(), key)
+                for turn in turns:
+                    journal.append(turn, key)
+                if visit and visit.first and (needs_files or turns[0].kind == "start"):
+                    journal.append(TurnsCommitted(visit.first.id), key)
+            self.has_turns = True
+            if self._files is not None:
+                self._files.recorder.has_turns.add(key)
+            await self._child.stored()
+        except WorkflowError as error:
+            self._run.stop_run(error)
+            raise
+
+    @property
+    def _is_interrupted(self) -> bool:
+        return not self._call.starts_afresh and self._key in self._journal.history.interrupted
+
+    async def _has_its_files(self) -> bool:
+        if self._files is None:
+            return True
+        with self._child.waiting():
+            return await self._files.goes_on(self._key)
+
+    async def _read(self) -> list[list[Turn]]:
+        """The call's conversations that still count, the latest first."""
+        run = self._call.earlier_run
+        after = (run.history if run else self._journal.history).turns_after.get(self._key, 0)
+        with self._child.waiting():
+            turns = await self._journal.read_turns(self._key, after, run.id if run else None)
+        if turns and turns[-1].kind == "tool_call" and self._files and self._files.is_undone(self._key):
+            turns[-1] = turns[-1].model_copy(update={"reached": "workspace"})
+        starts = [place for place, turn in enumerate(turns) if turn.kind == "start"]
+        return [turns[start:end] for start, end in zip(starts, [*starts[1:], len(turns)], strict=False)][::-1]

@@ -1,0 +1,100 @@
+# What snapshots do not hold: ignored files, empty folders, $HOME, /tmp, and git's own state, such as a merge.
+# The variables and the git wrappers are in snapshots.sh.
+
+# walk PATH...: writes each name to descriptor 3, and prints the files that are not older than $since.
+# It uses built-in commands alone, since an image may have no `find`. Caches that refill themselves are passed over.
+walk() {
+  for path; do
+    case $path in
+    */__pycache__ | *.pyc | */.pytest_cache | */.mypy_cache | */.ruff_cache | */.hypothesis | */.cache/pip) continue ;;
+    */.cache/go-build | /tmp/pytest-of-* | /tmp/hsperfdata_* | /tmp/*-compile-cache* | /tmp/flowcage-*.json) continue ;;
+    esac
+    if [ -L "$path" ]; then
+      printf '%s\n' "$path" >&3
+    elif [ -d "$path" ]; then
+      printf '%s/\n' "$path" >&3
+      walk "$path"/* "$path"/.[!.]* "$path"/..?*
+    elif [ -e "$path" ]; then
+      printf '%s\n' "$path" >&3
+      [ "$since" -nt "$path" ] || printf '+%s\n' "$path"
+    fi
+  done
+}
+
+walk_unrecorded() {
+  set -f
+  IFS=$nl
+  set -- $(our_git ls-files -z -o --directory | tr '\0' '\n')
+  set +f
+  for name; do walk "$folder/${name%/}"; done
+  walk_beside "$HOME"
+  walk_beside /tmp
+  set -- "$repository"/*
+  [ "$view" = . ] || set -- "$@" "$git_folder"/*
+  for name; do
+    case ${name##*/} in
+    objects | refs | logs | index | HEAD | packed-refs | worktrees | commondir | gitdir | locked | *.lock) ;;
+    ORIG_HEAD | FETCH_HEAD | AUTO_MERGE | COMMIT_EDITMSG) ;;
+    *) walk "$name" ;;
+    esac
+  done
+}
+
+# walk_beside FOLDER: walks what is in a folder, but for the project, which may lie there.
+walk_beside() {
+  [ "$1" != "$folder" ] || return 0
+  for name in "$1"/* "$1"/.[!.]* "$1"/..?*; do
+    case $folder/ in "$name"/*) walk_beside "$name" ;; *) walk "$name" ;; esac
+  done
+}
+
+# scan_unrecorded: prints +PATH for what is new or was written since the last scan, and -PATH for what is gone.
+# A folder's path ends with a slash. The first scan of a disk prints nothing.
+scan_unrecorded() {
+  since=$own-walked
+  [ -f "$since" ] || since=$own-began
+  echo >"$own-walking"
+  if [ -f "$own.unrecorded" ]; then
+    walk_unrecorded 3>"$own-unrecorded"
+    plain_git diff --no-index --text -U0 -- "$own.unrecorded" "$own-unrecorded"
+  else
+    walk_unrecorded 3>"$own-unrecorded" >/dev/null
+  fi
+  mv -f "$own-unrecorded" "$own.unrecorded" && mv -f "$own-walking" "$own-walked"
+}
+
+# Runs git on the whole file system, with a repository that converts nothing.
+archive_git() { plain_git -C / --git-dir="$own-archive" --work-tree=/ "$@"; }
+
+new_archive() {
+  rm -rf "$own-archive"
+  GIT_DEFAULT_HASH=sha1 plain_git init -q --template= --bare "$own-archive"
+  mkdir "$own-archive/info"
+  echo '* -text -filter -ident !working-tree-encoding' >"$own-archive/info/attributes"
+}
+
+# save_unrecorded, with paths from / as input: prints the id of their tree on a line, and then its pack.
+save_unrecorded() {
+  set -e
+  new_archive
+  # git only warns of a path that it will not store, such as one in a .git folder.
+  problem=$(archive_git update-index --add --remove -z --stdin 2>&1)
+  [ -z "$problem" ]
+  tree=$(archive_git write-tree)
+  echo "$tree"
+  echo "$tree" | archive_git pack-objects -q --revs --stdout
+  rm -rf "$own-archive"
+}
+
+# restore_unrecorded TREE, with its pack as input.
+restore_unrecorded() {
+  set -e
+  new_archive
+  archive_git unpack-objects -q
+  archive_git read-tree "$1"
+  archive_git checkout-index -a -f
+  rm -rf "$own-archive"
+}
+
+remove_paths() { rm -rf -- "$@"; }
+make_folders() { mkdir -p -- "$@"; }
