@@ -36,6 +36,7 @@ def test_a_run_stops_at_its_ceiling_goes_on_and_shows_a_childs_turns(cli):
     shown = cli("show", done.run_id, "--child", "1").stdout
     headings = [line.partition(" (")[0] for line in shown.splitlines() if line[:1].strip()]
     assert headings[1:-1] == [
+        "Not reused",
         "Prompt",
         "Reply from m",
         "Call of read_file",

@@ -67,12 +67,14 @@ async def test_runs_that_are_left_do_not_crowd_out_the_others(tmp_path):
             assert (await worker.runs().wait(submitted.id)).value == 1
 
 
-async def test_a_resume_changes_the_provider_only_by_naming_it(tmp_path):
+@pytest.mark.parametrize("choice", [{"keep_replies": True}, {"redo": "all"}])
+async def test_a_resume_changes_the_provider_only_with_a_choice(tmp_path, choice):
     run_id = await left_answered(tmp_path, p=CommandProvider("cat"))
     async with engine(tmp_path, p=CommandProvider("tr a-z A-Z")) as other:
-        with refused("INVALID_ARGUMENT", "began with the command cat"):
-            await other.resume(run_id)
         for options in ({"subagent_provider": "p"}, {}):
+            with refused("INVALID_ARGUMENT", "began with the command cat.*--keep-replies.*--redo all"):
+                await other.resume(run_id, **options)
+        for options in (choice, {}):
             assert (await (await other.resume(run_id, **options)).result()).value == "SUM UP"
 
 

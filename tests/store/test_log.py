@@ -57,12 +57,16 @@ async def test_the_files_as_of_each_call_can_be_found(tmp_path, workspace):
 
 async def test_a_change_belongs_to_every_call_that_ran_while_it_was_made(tmp_path, workspace):
     async def waits(request):
-        await bench.attempt.wait_for("agent-end", seq=2)
+        await request.workspace.run("touch /tmp/waiting; until [ -e /tmp/done ]; do sleep 0.01; done")
         return AgentReply(text="done")
 
     async with Bench(tmp_path, workspace=workspace) as bench:
-        await bench.run("await Promise.all([agent('waits'), sh('touch one')]); await sh('touch two')", {"waits": waits})
-    waiting, first, second = [key for _, _, key, _ in log_of(bench, "call")]
+        script = """const waiting = agent('waits')
+            await sh('until [ -e /tmp/waiting ]; do sleep 0.01; done; touch one')
+            await Promise.all([waiting, sh('touch /tmp/done')])
+            await sh('touch two')"""
+        await bench.run(script, {"waits": waits})
+    waiting, first, _, second = [key for _, _, key, _ in log_of(bench, "call")]
     trees = [(key, set(data["owners"])) for _, _, key, data in log_of(bench, "tree")]
     assert trees == [(first, {waiting, first}), (second, {second})]
 

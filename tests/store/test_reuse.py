@@ -3,7 +3,7 @@
 import pytest
 
 from flowcage import AgentFailed, AgentReply, Limits, WorkflowError
-from tests.support.bench import META, Bench
+from tests.support.bench import META, Bench, refused
 from tests.support.engines import never
 
 THREE = "return [await agent('a'), await agent('b'), await agent('c')]"
@@ -146,33 +146,38 @@ async def test_long_replies_are_reused(bench):
     assert ((await bench.resume()).value, bench.asked) == ([600_000] * 4, [])
 
 
-EDIT_THEN_TEST = """
-    const [, docs] = await parallel([() => agent('edit'), () => agent('docs')])
-    return [docs, await agent('test'), await agent('ship')]"""
+async def test_redo_runs_a_call_again_with_those_that_depend_on_its_reply(bench):
+    script = "const a = await agent('a'); return [await agent('b ' + a), await agent('c')]"
+    await bench.run(script)
+    result = await bench.resume(redo=[1])
+    assert (result.value, bench.asked) == (["b a#4#5", "c#3"], ["a", "b a#4"])
+    reasons = [event.reason for event in bench.attempt.of("agent-start")]
+    assert sorted(reasons, key=str) == ["--redo named it", None, "no earlier attempt made this call"]
+    assert ((await bench.resume()).value, bench.asked) == (result.value, [])
 
 
-async def test_rerun_dependents_reruns_what_follows_a_rerun_call(bench):
-    await bench.run(EDIT_THEN_TEST, {"edit": AgentFailed()})
-    result = await bench.resume(rerun_dependents=True)
-    assert (result.value, bench.asked) == (["docs#1", "test#5", "ship#6"], ["edit", "test", "ship"])
+@pytest.mark.parametrize(("redo", "left"), [([2], ["b"]), ("all", ["b", "c"])])
+async def test_a_reply_that_redo_gave_up_does_not_come_back(bench, redo, left):
+    await bench.run(THREE)
+    async with await bench.restart({"b": never}, redo=redo):
+        await bench.attempt.wait_for("agent-start", label="b")
+    await bench.resume(keep_failures=True)
+    assert bench.asked == left
 
 
-async def test_rerun_dependents_costs_nothing_if_nothing_is_rerun(bench):
-    first = await bench.run(EDIT_THEN_TEST)
-    assert ((await bench.resume(rerun_dependents=True)).value, bench.asked) == (first.value, [])
-
-
-async def test_a_rerun_that_fails_may_have_changed_files_too(bench):
-    await bench.run(EDIT_THEN_TEST, {"edit": AgentFailed()})
-    await bench.resume({"edit": AgentFailed()}, rerun_dependents=True)
-    assert bench.asked == ["edit", "test", "ship"]
-
-
-@pytest.mark.parametrize("again", [True, False])
-async def test_stale_replies_stay_stale_in_the_next_resume(bench, again):
-    await bench.run(EDIT_THEN_TEST, {"edit": AgentFailed()})
-    async with await bench.restart({"test": never}, rerun_dependents=True):
-        await bench.attempt.wait_for("agent-start", label="test")
-    result = await bench.resume(rerun_dependents=again)
-    assert bench.asked == ["test", "ship"]
-    assert ((await bench.resume(rerun_dependents=again)).value, bench.asked) == (result.value, [])
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        ({"redo": [4]}, "has no child 4"),
+        ({"redo": 3}, "a list of calls' numbers"),
+        ({"redo": "3"}, "a list of calls' numbers"),
+        ({"redo": [True]}, "a list of calls' numbers"),
+        ({"redo": "all", "keep_replies": True}, "choose one"),
+        ({"reuse": "last"}, "reuse starts a new run"),
+    ],
+)
+async def test_a_choice_that_makes_no_sense_changes_nothing(bench, options, said):
+    await bench.run(THREE)
+    with refused("INVALID_ARGUMENT", said):
+        await bench.resume(**options)
+    assert (bench.store.get(bench.id).attempt, (await bench.resume()).agents_reused) == (1, 3)

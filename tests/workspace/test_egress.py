@@ -12,6 +12,7 @@ import subprocess
 
 import anyio
 import pytest
+from anyio.lowlevel import checkpoint
 
 from flowcage import WorkflowError
 from flowcage.workspace.allowlist import Allowlist
@@ -147,7 +148,7 @@ async def test_an_unlisted_name_is_not_even_looked_up(line, monkeypatch):
     ids=["opened twice", "huge", "unearned credit", "over its window"],
 )
 async def test_a_relay_that_breaks_the_rules_is_cut_off(frames):
-    relay = _Relay(Allowlist([]), print)
+    relay = _Relay(Allowlist([]), print, checkpoint)
     with open(os.devnull) as relay.stream:  # noqa: PTH123
         relay.received(1, b"".join(struct.pack(">BII", *frame) for frame in frames))
         assert relay.finished.done()
@@ -155,6 +156,6 @@ async def test_a_relay_that_breaks_the_rules_is_cut_off(frames):
 
 
 async def test_a_frame_that_is_too_long_is_not_acted_on_even_if_it_has_all_come():
-    relay = _Relay(Allowlist([]), print)
+    relay = _Relay(Allowlist([]), print, checkpoint)
     relay.received(1, struct.pack(">BII", 0, 0, 65537) + bytes(65537))
     assert (relay.finished.done(), relay.ready.done()) == (True, False)

@@ -188,7 +188,7 @@ def _add_progress(connection: Connection, run_id: str, attempt: int, history: Hi
     counts = select("type, call_key, count(*)", "events", "GROUP BY type, call_key")
     progress.heard = Counter({(name, key): count for name, key, count in counts})
     for key, data in select("call_key, data", "events", "AND type = 'workflow/agent-start' ORDER BY number"):
-        if not progress.heard["workflow/agent-end", key]:
+        if progress.heard["workflow/agent-start", key] > progress.heard["workflow/agent-end", key]:
             progress.running[key] = {"kind": "agent", "reused": False} | load(data)
     warnings = select("data", "events", "AND type = 'workflow/warning' ORDER BY number")
     progress.warnings = tuple(load(data)["message"] for (data,) in warnings)

@@ -6,8 +6,8 @@
 walk() {
   for path; do
     case $path in
-    */__pycache__ | *.pyc | */.pytest_cache | */.mypy_cache | */.ruff_cache | */.hypothesis | */.cache/pip) continue ;;
-    */.cache/go-build | /tmp/pytest-of-* | /tmp/hsperfdata_* | /tmp/*-compile-cache* | /tmp/flowcage-*.json) continue ;;
+    */__pycache__ | *.pyc | */.pytest_cache | */.mypy_cache | */.ruff_cache | */.hypothesis) continue ;;
+    */.cache/pip | */.cache/go-build) continue ;;
     esac
     if [ -L "$path" ]; then
       printf '%s\n' "$path" >&3
@@ -44,8 +44,13 @@ walk_unrecorded() {
 walk_beside() {
   [ "$1" != "$folder" ] || return 0
   for name in "$1"/* "$1"/.[!.]* "$1"/..?*; do
-    case $folder/ in "$name"/*) walk_beside "$name" ;; *) walk "$name" ;; esac
+    case $folder/ in "$name"/*) walk_beside "$name" && continue ;; esac
+    case ${name#/tmp/} in
+    pytest-of-flowcage | hsperfdata_flowcage | node-compile-cache | flowcage-command-*.json) ;;
+    *) walk "$name" ;;
+    esac
   done
+  return 0
 }
 
 # scan_unrecorded: prints +PATH for what is new or was written since the last scan, and -PATH for what is gone.

@@ -42,6 +42,10 @@ class Plan:
     lost_builds: list[Step] = field(default_factory=list)
     """Children that built something which was too large to store."""
 
+    @property
+    def has_work(self) -> bool:
+        return bool(self.changes_to or self.builds or self.reads or self.doubts or self.lost_builds)
+
     def repeats(self, step: Step) -> bool:
         return step in self.redone or step in self.builds or step in self.reads
 

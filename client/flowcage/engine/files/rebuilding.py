@@ -1,7 +1,7 @@
 """Carries out a `Plan`: puts the recorded changes back, and repeats the steps that it names. It asks no model."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from flowcage.engine.files import steps
 from flowcage.engine.files.planning import Plan
@@ -9,7 +9,7 @@ from flowcage.engine.files.trace import ARCHIVE, CHECKOUT, Change, End, Item, St
 from flowcage.seam.errors import WorkflowError, unavailable
 from flowcage.seam.journal import Journal
 from flowcage.seam.text import one_line
-from flowcage.seam.workspace import CommandResult, PathChanges, WorkspaceCopy, WorkspaceView
+from flowcage.seam.workspace import CommandResult, WorkspaceCopy, WorkspaceView
 
 
 class Rebuild:
@@ -25,7 +25,7 @@ class Rebuild:
         copy: WorkspaceCopy,
         journal: Journal,
         worktree_key: Callable[[str], str],
-        seq_of: Callable[[str], int],
+        seqs: Mapping[str, int],
     ) -> None:
         self.items: list[Item] = []
         """What has been put on the disk."""
@@ -35,13 +35,13 @@ class Rebuild:
         self._copy = copy
         self._journal = journal
         self._worktree_key = worktree_key
-        self._seq_of = seq_of
+        self._seqs = seqs
         self._unclear = {(path, change) for path, changes in plan.unclear.items() for change in changes}
         self._wanted: dict[str, str | None] = {}
         self._wave: list[Step] = []
         self._after_wave: dict[str, str | None] = {}
-        self._remade: PathChanges = {}
-        """The paths that repeated steps have changed for good."""
+        self._remade: dict[str, Change] = {}
+        """For each path, all that repeated steps have done to it. No snapshot has its values in between."""
         self._freed: set[str] = set()
         """The unclear paths that such a step has come to."""
         self._other_output: list[Step] = []
@@ -57,11 +57,13 @@ class Rebuild:
             elif isinstance(item, Step) and self._plan.repeats(item) and item.key not in self.doubts:
                 self._wave.append(item)
         await self._put_wanted()
+        self.items = [item for item in self.items if not isinstance(item, Change) or item.paths]
         for step in self._other_output:
             # Its answer may tell of what it wrote, as with a random name or a count.
             for path in self._remade.keys() & {*self._plan.redone[step], *self._remade.keys() - self._plan.changes_to}:
                 recorded = self._plan.changes_to[path][-1].paths[path][1] if path in self._plan.changes_to else None
-                if self._remade[path][1] not in (recorded, self._remade[path][0]):
+                old, new = self._remade[path].paths[path]
+                if new not in (recorded, old):
                     self.doubts.setdefault(step.key, f"{one_line(describe(path), 200)} has changed")
 
     def _put_back(self, change: Change) -> None:
@@ -101,17 +103,19 @@ class Rebuild:
                 task.cancel()
             await asyncio.wait(tasks)
 
-        made: PathChanges = {}
         for path, (old, new) in (await self._copy.take_changes(scan=True)).items():
             if redone and (path in self._freed or path not in plan.changes_to):
-                made[path] = old, new
-                self._remade[path] = self._remade.get(path, (old, new))[0], new
+                self._note_remade(path, redone, old, new)
             else:
                 self._wanted[path] = old
-        if made:
-            self.items.append(Change(redone, made))
         self._wanted |= self._after_wave
         self._after_wave = {}
+
+    def _note_remade(self, path: str, owners: tuple[Step, ...], old: str | None, new: str | None) -> None:
+        if earlier := self._remade.get(path):
+            owners, (old, _) = (*earlier.owners, *owners), earlier.paths.pop(path)
+        self._remade[path] = Change(owners, {path: (old, new)})
+        self.items.append(self._remade[path])
 
     async def _view_of(self, step: Step) -> WorkspaceView:
         if step.about.view == CHECKOUT:
@@ -134,7 +138,7 @@ class Rebuild:
             self._other_output.append(step)
 
     def _not_rebuilt(self, step: Step, done: CommandResult) -> WorkflowError:
-        said, seq = f"{done.stdout[-500:]}\n{done.stderr[-1000:]}".strip(), self._seq_of(step.key)
+        said, seq = f"{done.stdout[-500:]}\n{done.stderr[-1000:]}".strip(), self._seqs[step.key]
         return unavailable(
             f"the workspace's disk is new, so {one_line(step.built or '', 200)} had to be made again, but call {seq}'s "
             f"`{one_line(step.about.label, 200)}` now exits with {done.exit_code}: {one_line(said, 1500)}. "

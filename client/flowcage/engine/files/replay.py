@@ -8,7 +8,6 @@ of a call that the script no longer makes, or that begins again.
 import asyncio
 import hashlib
 from collections.abc import Awaitable, Callable
-from contextlib import AbstractAsyncContextManager
 from functools import partial
 
 from flowcage.engine.files.grounds import Grounds
@@ -17,7 +16,7 @@ from flowcage.engine.files.rebuilding import Rebuild
 from flowcage.engine.files.recording import Recorder
 from flowcage.engine.files.trace import CHECKOUT, Step, Traces, encode_items, worktree_of
 from flowcage.engine.files.view import Disk, Visit
-from flowcage.engine.run.calls import Call
+from flowcage.engine.run.calls import STOPPED, Call
 from flowcage.engine.run.events import Events
 from flowcage.engine.run.setup import Setup, StoredWork
 from flowcage.seam.errors import WorkflowError, unavailable
@@ -27,7 +26,8 @@ from flowcage.seam.log import CallDoubted, StepsKept, TraceStarted
 from flowcage.seam.text import one_line
 from flowcage.seam.workspace import WorkspaceCopy
 
-Commit = Callable[[str, bool], AbstractAsyncContextManager[None]]
+Commit = Callable[[Callable[[], None]], Awaitable[None]]
+"""Takes a snapshot, and commits with it what the given function adds to the journal."""
 
 
 class FileReplay:
@@ -40,7 +40,7 @@ class FileReplay:
         stored: StoredWork,
         copy: WorkspaceCopy,
         events: Events,
-        committed_with: Commit,
+        commit: Commit,
         stop_run: Callable[[WorkflowError], None],
         start_over: Callable[[], None],
     ) -> None:
@@ -51,7 +51,7 @@ class FileReplay:
         self._history = setup.journal.history
         self._copy = copy
         self._events = events
-        self._committed_with = committed_with
+        self._commit = commit
         self._stop_run = stop_run
         self.start_over = start_over
         """Suspends the run, which goes on at once with a new replay and a new disk."""
@@ -94,8 +94,14 @@ class FileReplay:
         replayed = {key: old for key in self._history.outcomes if (old := replayed_outcome(key))}
         visits = [self._traces.steps_of(old.grounds.visit) for old in replayed.values() if old.grounds]
         visits += [self._steps_with_turns(key) for key in self._history.interrupted - replayed.keys()]
-        failed = {key for key, old in replayed.items() if old.failure}
+        failed = {key for key, old in replayed.items() if self._stays_failed(old)}
         self.doubt(foresee_doubts(self._traces, [steps for steps in visits if steps], failed))
+
+    def _stays_failed(self, old: StoredOutcome) -> bool:
+        """Whether a failure is replayed even if only a part of its work can be kept."""
+        if old.failure is None:
+            return False
+        return old.attempt < self._journal.attempt or old.failure.kind == "timeout" or old.failure.reason == STOPPED
 
     def doubt(self, reasons: dict[str, str]) -> None:
         for key, reason in reasons.items():
@@ -118,7 +124,7 @@ class FileReplay:
     def keep(self, key: str, old: StoredOutcome) -> None:
         """The script has got this old answer."""
         steps = self._traces.steps_of(old.grounds.visit if old.grounds else None)
-        if old.failure is not None:
+        if self._stays_failed(old):
             self._failed.add(key)
         self.grounds.keep(steps)
         self.grounds.note_answer(key, steps)
@@ -223,9 +229,9 @@ class FileReplay:
             await self.wait_for_replay()
             self._keep_interrupted()
             is_new = not self.is_recording and not await self._wake()
-            if not is_new and any(map(self._traces.has_effect, self._pending_steps())):
+            if not is_new and self._plan().has_work:
                 await self._close_to_steps()
-            await self._rebuild(is_new=is_new)
+            await self._rebuild(self._plan(), is_new=is_new)
         except WorkflowError as error:
             self._stop_run(error)
             raise
@@ -241,18 +247,16 @@ class FileReplay:
     async def _wake(self) -> bool:
         """Start the copy. The disk that the run left will do only if all that is on it is kept."""
         last, floor = self._traces.all[-1] if self._traces.all else None, self._floor()
-        may_wake = last is not None and self.grounds.kept.issuperset(last.effects())
+        may_wake = last is not None and last.script == self._script and self.grounds.kept.issuperset(last.effects())
         await self._copy.begin(await self._journal.read_snapshots(floor) if floor else [], may_wake=may_wake)
         if self._copy.is_woken:
             self.grounds.present = last
         return self._copy.is_woken
 
-    def _pending_steps(self) -> list[Step]:
-        return [step for steps in self._pending_visits() for step in steps]
-
-    def _pending_visits(self) -> list[list[Step]]:
-        trace_of = self._traces.trace_of
-        return [steps for steps in self.grounds.pending if trace_of[steps[0].visit] is not self.grounds.present]
+    def _plan(self) -> Plan:
+        grounds, trace_of = self.grounds, self._traces.trace_of
+        visits = [steps for steps in grounds.pending if trace_of[steps[0].visit] is not grounds.present]
+        return make_plan(self._traces, visits, grounds.kept, grounds.present, self._failed)
 
     async def _close_to_steps(self) -> None:
         """New steps are not held up meanwhile, since one that runs may be waiting for them."""
@@ -260,42 +264,39 @@ class FileReplay:
             await self.recorder.quiet.wait()
             await self.wait_for_replay()
         self._disk.is_open.clear()
-        async with self._committed_with("", True):
-            self._is_rebuilding = True
+        await self._commit(partial(setattr, self, "_is_rebuilding", True))
 
-    async def _rebuild(self, *, is_new: bool) -> None:
-        grounds, visits, count = self.grounds, self._pending_visits(), len(self.grounds.pending)
-        plan = make_plan(self._traces, visits, grounds.kept, grounds.present, self._failed)
-        rebuild = Rebuild(
-            plan, grounds.kept, self._copy, self._journal, self._setup.worktree_key, self._seqs.__getitem__
-        )
-        has_work = bool(plan.changes_to or plan.builds)
+    async def _rebuild(self, plan: Plan, *, is_new: bool) -> None:
+        grounds, count = self.grounds, len(self.grounds.pending)
+        rebuild = Rebuild(plan, grounds.kept, self._copy, self._journal, self._setup.worktree_key, self._seqs)
         if not plan.doubts:
             self._refuse_lost_builds(plan)
-            if has_work:
+            if plan.has_work:
                 await self._prepare(plan)
             await rebuild.run()
         if doubts := plan.doubts or rebuild.doubts:
-            self._is_rebuilding = True
             self.doubt(doubts)
             self.start_over()
             raise asyncio.CancelledError
-        if has_work:
+        if plan.has_work:
             # What was put back is no live step's work.
             await self._copy.take_changes(scan=True)
             if self._first_scan is not None:
                 await self._copy.scan_unrecorded(CHECKOUT)
 
-        if is_new:
-            self.recorder.append(TraceStarted(self._script, self._floor()))
-            grounds.present = self._traces.all[-1]
-        if rebuild.items:
-            self.recorder.append(StepsKept(), body=encode_items(rebuild.items))
-        grounds.note_put_back(count)
-        self._is_rebuilding = False
-        if is_new or has_work:
-            async with self._committed_with("", False):
-                pass
+        def note() -> None:
+            if is_new:
+                self.recorder.append(TraceStarted(self._script, self._floor()))
+                grounds.present = self._traces.all[-1]
+            if rebuild.items:
+                self.recorder.append(StepsKept(), body=encode_items(rebuild.items))
+            grounds.note_put_back(count)
+            self._is_rebuilding = False
+
+        if is_new or self._is_rebuilding:
+            await self._commit(note)
+        else:
+            note()
 
     async def _prepare(self, plan: Plan) -> None:
         if repeated := len(plan.builds.union(plan.redone)):

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
 from typing import TYPE_CHECKING
 
 from anyio.to_thread import run_sync
@@ -11,9 +11,10 @@ from flowcage.engine.files.replay import FileReplay
 from flowcage.engine.files.view import RecordedCheckout, Visit
 from flowcage.engine.run.events import Events
 from flowcage.engine.run.setup import Setup, StoredWork
+from flowcage.seam.cleanup import uninterrupted
 from flowcage.seam.errors import WorkflowError
 from flowcage.seam.log import BaseCaptured, DiskCreated, TreeChanged
-from flowcage.seam.workspace import Changes, Checkout, DiskAddress, RunLink, WorkspaceView
+from flowcage.seam.workspace import Changes, Checkout, DiskAddress, NewSnapshot, RunLink, WorkspaceView
 
 if TYPE_CHECKING:
     from flowcage.seam.spool import Spool
@@ -44,7 +45,7 @@ class RunWorkspace:
         )
         self.copy = self.settings.open(self._base, stored.snapshots, events.warn, run)
         self._lock = asyncio.Lock()
-        self.files = FileReplay(setup, stored, self.copy, events, self.committed_with, stop_run, start_over)
+        self.files = FileReplay(setup, stored, self.copy, events, self._commit_also, stop_run, start_over)
         self._closing: asyncio.Task[None] | None = None
         self._put_aside: set[str] = set()
         self._restarted: set[str] = set()
@@ -97,27 +98,40 @@ class RunWorkspace:
         return await self.copy.has_background_jobs()
 
     @asynccontextmanager
-    async def committed_with(self, key: str, thoroughly: bool = False) -> AsyncIterator[None]:
-        """What the block adds to the journal, without yielding, is committed together with the files as they are."""
-        async with self._lock:
-            if not self.files.is_whole:
-                # The disk is being filled, and all the steps before that have their snapshot.
-                yield
-                return
-            ended = self.files.recorder.ended()
-            async with self.copy.snapshot() as snapshot:
-                owners = [key]
-                if self.files.is_recording:
-                    owners = await self.files.recorder.record(ended, thoroughly=thoroughly)
-                if snapshot is not None:
-                    self._journal.append(TreeChanged(owners, snapshot.is_whole or None), key, snapshot.blob)
-                    self.has_changed = True
-                yield
-                if snapshot is not None:
-                    await self._journal.flush()
+    async def committed_with(self, key: str, *, thoroughly: bool = False) -> AsyncIterator[None]:
+        """What the block adds to the journal, without yielding, is committed with or after the files as they are."""
+        # While the disk is being filled, all the steps before that have their snapshot.
+        async with self._lock, self._snapshot(key, thoroughly) if self.files.is_whole else nullcontext():
+            yield
+
+    async def _commit_also(self, action: Callable[[], None]) -> None:
+        """For the filling of the disk. What `action` adds to the journal is committed together with the files."""
+        async with self._lock, self._snapshot("", True, action):
+            pass
+
+    @asynccontextmanager
+    async def _snapshot(
+        self, key: str, thoroughly: bool, action: Callable[[], None] = lambda: None
+    ) -> AsyncIterator[None]:
+        files = self.files
+        ended = files.recorder.ended()
+
+        async def record(snapshot: NewSnapshot | None) -> None:
+            owners = await files.recorder.record(ended, thoroughly=thoroughly) if files.is_recording else []
+            if snapshot is not None:
+                self._journal.append(TreeChanged(owners, snapshot.is_whole or None), key, snapshot.blob)
+                self.has_changed = True
+            action()
+
+        async with self.copy.snapshot() as snapshot:
+            # What it finds is found only once, and may be another call's work.
+            await uninterrupted(record(snapshot))
+            yield
+            if snapshot is not None:
+                await self._journal.flush()
 
     async def commit(self, key: str = "", *, thoroughly: bool = False) -> None:
-        async with self.committed_with(key, thoroughly):
+        async with self.committed_with(key, thoroughly=thoroughly):
             pass
 
     async def finish(self) -> None:

@@ -12,6 +12,7 @@ from flowcage.seam.journal import EarlierRun
 from flowcage.seam.text import LABEL_UNITS, decoded_size, default_label
 from flowcage.wire import messages as m
 
+STOPPED = "a person stopped it"
 _OVERHEAD_BYTES = 64
 _LABEL_BYTES = 4 * (LABEL_UNITS + 2)
 

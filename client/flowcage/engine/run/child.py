@@ -5,35 +5,25 @@ import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from contextvars import Token, copy_context
-from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import anyio
 
 from flowcage.engine.countdown import Countdown
 from flowcage.engine.run.calls import Call, CallState
-from flowcage.engine.run.events import Events
-from flowcage.engine.run.ledger import Ledger
 from flowcage.engine.run.meter import ChildMeter, ChildStatus
-from flowcage.engine.run.questions import Questions
-from flowcage.engine.run.reuse import ReuseRules
-from flowcage.engine.run.setup import Setup
-from flowcage.engine.run.slots import SlotQueue
+from flowcage.engine.run.parts import RunParts
 from flowcage.engine.run.transcript import ChildTranscript
 from flowcage.seam import providers
 from flowcage.seam.agents import AgentFailed, AgentRequest, Usage, running_request
-from flowcage.seam.errors import WorkflowError
 from flowcage.seam.events import AgentProgressEvent, WorktreeEvent
 from flowcage.seam.providers import Provider
 from flowcage.seam.questions import Approval
 from flowcage.seam.results import Worktree
 from flowcage.seam.text import clip, well_formed
 from flowcage.wire import messages as m
-
-if TYPE_CHECKING:
-    from flowcage.engine.files.workspace import RunWorkspace
 
 _PROGRESS_SECONDS = 0.25
 _ACTIVITY_LENGTH = 200
@@ -53,22 +43,6 @@ Interruption = AgentFailed | NoOutcome
 OnTimeout = Callable[["Child", AgentFailed], None]
 OnDivergence = Callable[["Child"], Awaitable[None]]
 """For a child that was checking an old reply, and is about to pay."""
-
-
-@dataclass(frozen=True)
-class RunParts:
-    """What all the children of a run share."""
-
-    setup: Setup
-    events: Events
-    ledger: Ledger
-    slots: SlotQueue
-    questions: Questions
-    rules: ReuseRules
-    workspace: "RunWorkspace | None"
-    stop_run: Callable[[WorkflowError], None]
-    loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
-    thread: int = field(default_factory=threading.get_ident)
 
 
 class Child(ChildStatus):
@@ -102,7 +76,7 @@ class Child(ChildStatus):
         self.began_at = 0.0
         """By the host's own clock, if its folder is watched."""
         self.changed_on_host: str | None = None
-        self.on_divergence = on_divergence
+        self._on_divergence = on_divergence
         self._run = run
         self._transcript: ChildTranscript | None = None
         self._opened: AsyncExitStack | None = None
@@ -185,6 +159,11 @@ class Child(ChildStatus):
     @property
     def is_live(self) -> bool:
         return self.interruption is None and self.call.state < CallState.ENDED
+
+    async def before_paying(self) -> None:
+        """It was checking an old reply, which does not stand."""
+        with self.waiting():
+            await self._on_divergence(self)
 
     @property
     def may_add_turns(self) -> bool:

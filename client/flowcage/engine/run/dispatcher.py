@@ -11,9 +11,10 @@ from dataclasses import replace
 from functools import partial
 
 from flowcage.engine.run.breaker import Breaker
-from flowcage.engine.run.calls import Call, CallState, Failure
-from flowcage.engine.run.child import Child, Interruption, NoOutcome, RunParts
+from flowcage.engine.run.calls import STOPPED, Call, CallState, Failure
+from flowcage.engine.run.child import Child, Interruption, NoOutcome
 from flowcage.engine.run.order import Source
+from flowcage.engine.run.parts import RunParts
 from flowcage.engine.run.replay import Replayer
 from flowcage.engine.run.replies import check_reply, classify_error
 from flowcage.engine.run.shell import ShellProvider
@@ -38,7 +39,7 @@ _RAW_TEXT_CHARACTERS = 2 << 20
 
 class _Stopped(AgentFailed):
     def __init__(self) -> None:
-        super().__init__("a person stopped it")
+        super().__init__(STOPPED)
 
 
 class _OverBudget(Exception):
@@ -309,8 +310,7 @@ class Dispatcher:
         return reply_json.decode()
 
     async def _on_divergence(self, child: Child) -> None:
-        with child.waiting():
-            await self._wait_for_permission(child)
+        await self._wait_for_permission(child)
         self._announce_start(child.call, f"{self._journal.run_id}-{child.call.seq}")
 
     async def _wait_for_permission(self, child: Child) -> None:

@@ -44,6 +44,9 @@ class Events:
         self._number = history.last_event
         self._progress = history.progress
         self._heard = history.progress.heard.copy()
+        for key in history.progress.running:
+            # It has had an end if it is running for the second time.
+            del self._heard["workflow/agent-end", key]
         self._closed = False
 
     def emit(self, event_type: type[Event], fields: Fields, key: str | None = None) -> None:

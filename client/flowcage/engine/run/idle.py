@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import anyio
 
-from flowcage.engine.run.child import RunParts
 from flowcage.engine.run.dispatcher import Dispatcher
+from flowcage.engine.run.parts import RunParts
 from flowcage.engine.run.replay import Replayer
 from flowcage.engine.run.timers import Timers
 from flowcage.seam.events import SuspensionReason

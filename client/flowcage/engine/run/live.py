@@ -14,11 +14,11 @@ import anyio
 from flowcage.engine.countdown import Countdown
 from flowcage.engine.listeners import Listeners
 from flowcage.engine.run import warnings
-from flowcage.engine.run.child import RunParts
 from flowcage.engine.run.dispatcher import Dispatcher
 from flowcage.engine.run.events import Events
 from flowcage.engine.run.idle import STUCK, IdleWatcher, Suspension
 from flowcage.engine.run.ledger import Ledger
+from flowcage.engine.run.parts import RunParts
 from flowcage.engine.run.questions import Questions
 from flowcage.engine.run.replay import Replayer
 from flowcage.engine.run.requests import Requests, error_text

@@ -12,8 +12,8 @@ import anyio
 from flowcage.engine.run import warnings
 from flowcage.engine.run.admission import check_request
 from flowcage.engine.run.calls import Call
-from flowcage.engine.run.child import RunParts
 from flowcage.engine.run.dispatcher import Dispatcher
+from flowcage.engine.run.parts import RunParts
 from flowcage.engine.run.replay import Replayer
 from flowcage.engine.run.timers import Timers
 from flowcage.project import workflows

@@ -68,14 +68,13 @@ class ReuseRules:
         old, history = self._history.outcomes.get(key), self._history
         if old is None or old.is_void or key in history.doubts:
             return None
-        if key in history.progress.delivered:
-            return old
+        was_delivered = key in history.progress.delivered
         if old.failure is not None:
             if old.attempt == self._attempt:
                 # A kill may have come before the snapshot of what it left.
-                return None if old.grounds and old.grounds.visit else old
+                return None if old.grounds and old.grounds.visit and not was_delivered else old
             return old if old.reusable or self._setup.spec.reuse.keep_failures else None
-        if old.attempt == self._attempt or old.grounds is None:
+        if was_delivered or old.attempt == self._attempt or old.grounds is None:
             return old
         has_host_reads = old.grounds.folder is not None and self._can_check(old)
         return None if has_host_reads or self._edited_agent_type(old) else old

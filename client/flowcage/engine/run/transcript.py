@@ -1,18 +1,34 @@
 """`request.transcript`: stores a child's turns with its files, and gives it those that it can go on from or check."""
 
-from contextlib import nullcontext
-from typing import TYPE_CHECKING
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, Protocol
 
+from flowcage.engine.run.calls import Call
+from flowcage.engine.run.parts import RunParts
 from flowcage.seam.errors import WorkflowError
 from flowcage.seam.log import CallReopened, TurnsCommitted
 from flowcage.seam.turns import Recorded, Transcript, Turn
 
 if TYPE_CHECKING:
-    from flowcage.engine.run.child import Child, RunParts
+    from flowcage.engine.files.view import Visit
+
+
+class _Child(Protocol):
+    call: Call
+    visit: "Visit | None"
+
+    @property
+    def may_add_turns(self) -> bool: ...
+
+    def waiting(self) -> AbstractContextManager[None]: ...
+
+    async def stored(self) -> None: ...
+
+    async def before_paying(self) -> None: ...
 
 
 class ChildTranscript(Transcript):
-    def __init__(self, child: "Child", run: "RunParts") -> None:
+    def __init__(self, child: _Child, run: RunParts) -> None:
         self.has_turns = False
         """Whether the store has turns that the child could go on from."""
         self._child = child
@@ -57,13 +73,13 @@ class ChildTranscript(Transcript):
             turns = [turn.model_copy(update={"reached": "network"}) for turn in turns]
         await self._store(turns if was_checked or reason else [], needs_files=True, reopens=was_checked)
         if was_checked:
-            await self._child.on_divergence(self._child)
+            await self._child.before_paying()
 
     async def add(self, turn: Turn) -> None:
         files, visit = self._files, self._child.visit
         if self._call.is_checked:
             await self.diverge([], None)
-        if turn.kind == "start" and files and files.is_going_on(self._key) and self._child.is_live:
+        if turn.kind == "start" and files and files.is_going_on(self._key) and self._child.may_add_turns:
             files.forget_turns(self._key)
             if files.has_work_of(visit, in_its_worktree=True):
                 # It begins again, and must not find the work of its earlier turns.

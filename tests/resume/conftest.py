@@ -1,0 +1,1 @@
+from tests.support.workspaces import bubblewrap, kind, project  # noqa: F401
