@@ -43,9 +43,9 @@ def test_a_higher_cap_then_an_edited_script_with_new_args(cli, tmp_path):
     assert cli("resume", first.run_id, "--max-total-agents", "2000").value == ["a", "b", "c"]
 
     (tmp_path / "edited.js").write_text("return [await agent('a'), await agent(args), await agent('c')]")
-    changes = ("--script", "edited.js", "--args", '"x"', "--rerun-dependents")
+    changes = ("--script", "edited.js", "--args", '"x"')
     assert cli("resume", first.run_id, *changes, cwd=tmp_path).value == ["a", "x", "c"]
-    assert asked(cli) == "abcxc"
+    assert asked(cli) == "abcx"
 
 
 @pytest.mark.parametrize(
@@ -77,7 +77,7 @@ def test_a_throw_after_a_failed_agent_is_not_blamed_on_the_script(cli):
 
 def test_keep_failures_pays_for_no_failed_call_again(cli):
     first = cli("run", cli.write("a.js", THREE), "--agent-command", "grep -v b", "--sandbox", "process")
-    again = cli("resume", first.run_id, "--keep-failures", *LOGGED)
+    again = cli("resume", first.run_id, "--keep-failures", "--keep-replies", *LOGGED)
     assert (again.value_with_losses, again.value_with_losses[1], (cli.cwd / "asked").exists()) == (
         first.value_with_losses,
         None,
@@ -87,17 +87,43 @@ def test_keep_failures_pays_for_no_failed_call_again(cli):
     assert cli("resume", first.run_id).value[1] == "b"
 
 
-def test_a_file_that_differs_from_the_stored_script_is_pointed_out(cli, tmp_path):
+def test_a_file_that_differs_from_the_stored_script_needs_a_choice(cli, tmp_path):
     cli.write("a.js", "\ufeffreturn 1\r\n")
     run_id = cli("run", "a.js", *LOGGED).run_id
-    assert "differs" not in cli("resume", run_id).stderr
+    assert cli("resume", run_id).value == 1
     cli.write("a.js", "return 2")
-    stale = cli("resume", run_id, cwd=tmp_path)
-    assert (stale.value, "to run it: --script project/a.js\n" in stale.stderr) == (1, True)
+    refused = cli("resume", run_id, cwd=tmp_path)
+    assert (refused.returncode, refused.stdout) == (2, "")
+    assert all(flag in refused.stderr for flag in ("--script project/a.js", "--stored-script"))
+    assert cli("resume", run_id, "--stored-script").value == 1
 
     (tmp_path / "a.js").write_text("return 3")
     assert cli("resume", run_id, "--script", "a.js", cwd=tmp_path).value == 3
-    assert "differs" not in cli("resume", run_id).stderr
+    assert cli("resume", run_id).value == 3
+
+
+def test_another_model_needs_a_choice_before_anything_is_paid(cli):
+    cli.write("a.js", "return [await agent('a'), await agent('b')]")
+    with ModelServer(lambda request: request.model) as server:
+        flags = ("--base-url", server.url, "--sandbox", "process")
+        run_id = cli("run", "a.js", "--model", "small", *flags, "--max-total-agents", "1").run_id
+        larger = ("--model", "large", *flags, "--max-total-agents", "2")
+        refused = cli("resume", run_id, *larger)
+        assert (refused.returncode, len(server.requests)) == (2, 1)
+        assert all(flag in refused.stderr for flag in ("--keep-replies", "--redo all"))
+        assert cli("resume", run_id, *larger, "--keep-replies").value == ["small", "large"]
+        assert cli("resume", run_id, "--redo", "all").value == ["large", "large"]
+
+
+def test_show_and_the_report_say_why_a_call_ran_again(cli):
+    cli.write("a.js", THREE)
+    run_id = cli("run", "a.js", *LOGGED).run_id
+    assert (cli("resume", run_id, "--redo", "2").value, asked(cli)) == (["a", "b", "c"], "abcb")
+    cli("report", run_id, "-o", "report.html")
+    shown, child = cli("show", run_id), cli("show", run_id, "--child", "2")
+    for text in (shown.stderr, child.stdout, (cli.cwd / "report.html").read_text()):
+        assert text.count("--redo named it") == 1
+    assert cli("show", run_id, "--child", "2", "--json").value["reason"] == "--redo named it"
 
 
 def test_a_spent_budget_can_be_lifted(cli):
@@ -117,7 +143,8 @@ async def test_a_run_of_the_sdk_takes_the_commands_flags(cli):
     async with Engine({"upper": upper}, sandbox=ProcessSandbox(warm=0), store=store) as engine:
         await engine.run(THREE, filename="a.js", subagent_provider="upper", max_total_agents=1)
     [run] = store.page(1000)
-    assert cli.spawn("resume", run.id, "--store", "sdk.db", *LOGGED, "--max-total-agents", "3").value == ["A", "b", "c"]
+    flags = ("--store", "sdk.db", *LOGGED, "--max-total-agents", "3", "--keep-replies")
+    assert cli.spawn("resume", run.id, *flags).value == ["A", "b", "c"]
     assert store.get(run.id).scope == "theirs"
 
 

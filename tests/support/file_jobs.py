@@ -4,6 +4,7 @@ A prompt is a list of actions as JSON. The reply is what they gave, so it shows 
 
     ["sh", COMMAND]    ["noisy", COMMAND], whose output has the time and is not in the reply
     ["read", PATH]     ["write", PATH, TEXT]     ["edit", PATH, OLD, NEW]     ["list"]
+    ["search", PATTERN] and [TOOL], for a model alone
     ["fail"]           ["flaky"], which fails while the file `outage` is in the signals folder
 """
 
@@ -61,6 +62,13 @@ def call(kind, actions, signals="", **options):
     return f"agent({json.dumps(prompt)}, {json.dumps(options)})"
 
 
+def changed_lines(result):
+    """Of the patch of a run that has completed."""
+    assert result.stop_reason == "completed", result.error
+    lines = result.changes.patch.decode().splitlines()
+    return [line for line in lines if line.startswith(("+", "-")) and not line.startswith(("+++", "---"))]
+
+
 def model_child(signals):
     """A handler for a `ModelServer`. Like a model, it knows only the conversation."""
 
@@ -83,6 +91,8 @@ def model_child(signals):
                         return Call("edit_file", dict(zip(("path", "old_text", "new_text"), rest, strict=True)))
                     case "list":
                         return Call("list_files", {})
+                    case "search":
+                        return Call("search_files", {"pattern": rest[0]})
                 return Call(kind, {})
             result = results.pop(0)
             if kind not in ("noisy", "write", "edit"):

@@ -115,7 +115,7 @@ class MemoryInstance(SandboxInstance):
                     if "part" in item or (body and body.settled):
                         continue
                     if "prepare" in item:
-                        function = scripts[int(text)]
+                        function = scripts[int(text.split()[0])]
                         items.append({"prepared": {}})
                     elif "ping" in item:
                         items.append({"pong": item["ping"]})
@@ -170,7 +170,7 @@ class MemorySandbox(Sandbox):
     @classmethod
     def script(cls, function):
         cls._scripts.append(function)
-        return str(len(cls._scripts) - 1)
+        return f"{len(cls._scripts) - 1} // It may call agent."
 
     async def launch(self, limits):
         return await MemoryInstance().start(self._scripts)

@@ -33,20 +33,13 @@ def run(cli, command, *flags):
     return cli("run", script, *PLAIN, *flags)
 
 
-@pytest.mark.parametrize(
-    ("second_try", "flags", "exit_code", "is_stale"),
-    [
-        ("echo broken >a.txt; echo done", (), 0, True),
-        ("echo broken >a.txt; echo done", ("--rerun-dependents",), 1, False),
-        ("echo done", (), 0, False),
-    ],
-)
-def test_a_check_from_before_a_rerun_childs_edit_is_not_reused_in_silence(cli, second_try, flags, exit_code, is_stale):
+@pytest.mark.parametrize(("second_try", "exit_code"), [("echo broken >a.txt; echo done", 1), ("echo done", 0)])
+def test_a_check_runs_again_if_the_rerun_child_before_it_changes_files(cli, second_try, exit_code):
     script = cli.write(cli.home / "work.js", f"{HEADER}await agent('exit 1'); return await sh('! grep broken a.txt')")
     first = cli("run", script, *PLAIN, *SHELL)
-    assert "--rerun-dependents" in first.stderr.splitlines()[-1]
-    second = cli("resume", first.run_id, "--agent-command", f"sh -c '{second_try}'", *flags)
-    assert (second.value["exitCode"], "may be out of date" in second.stderr) == (exit_code, is_stale)
+    second = cli("resume", first.run_id, "--agent-command", f"sh -c '{second_try}'", "--keep-replies")
+    assert second.value["exitCode"] == exit_code
+    assert ("a.txt has changed" in cli("show", first.run_id).stderr) == bool(exit_code)
 
 
 def test_the_report_spells_out_a_files_name(cli):
@@ -296,7 +289,7 @@ def test_a_killed_run_resumes_with_its_files_though_the_checkout_has_moved_on(ki
         git(project, "add", ".")
         git(project, "commit", "-qm", "Move on")
         is_resumed.set()
-        assert cli("resume", run_id).value == "one\nfirst\nthird\nsecond\nM  a.txt\na.txt\nsrc\n"
+        assert cli("resume", run_id).value == "one\nfirst\nthird\nsecond\nM  a.txt\na.txt\nbuilt\nsrc\n"
     assert sum(request.prompt != "last" for request in server.requests) == 4
 
 

@@ -116,15 +116,14 @@ async def test_background_jobs_keep_a_run_up_for_their_time_and_then_the_next_co
     assert result.warnings == ("the workspace's background jobs were ended while the run waited",)
 
 
-async def test_a_run_whose_disk_is_gone_goes_on_from_the_store_and_says_so(bubblewrap, project, tmp_path):
+async def test_a_run_whose_disk_is_gone_gets_it_back_from_its_steps(bubblewrap, project, tmp_path):
     async def lose_the_disk(run_id):
         shutil.rmtree(next(disks_folder().glob(f"*{run_id}*")))
 
     script = "await sh('echo more >>a.txt; touch ~/x'); await ask('Go on?'); return await sh('cat a.txt; ls ~')"
     async with worker(bubblewrap(project), tmp_path) as runs:
         result = await answer_once_suspended(runs, script, lose_the_disk)
-    assert (result.value["stdout"], "has lost its ignored files" in result.value["stderr"]) == ("one\nmore\n", True)
-    assert len(result.warnings) == 1
+    assert (result.value["stdout"], result.value["stderr"], result.warnings) == ("one\nmore\nx\n", "", ())
 
 
 async def test_a_worktree_that_was_not_made_again_before_the_next_wait_has_its_files(waiting):

@@ -6,7 +6,7 @@ import logging
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import anyio
 
@@ -16,24 +16,23 @@ from flowcage.engine.parsing import check_script
 from flowcage.engine.pool import Pool, closed_too_soon
 from flowcage.engine.provider_choice import (
     NotOurs,
-    changed_model,
     choose_provider,
     identity_of,
-    preferred_provider,
     providers_for,
     require_the_same_flags,
 )
+from flowcage.engine.reuse_choices import ResumeChoices, find_earlier_runs
 from flowcage.engine.run.live import LiveRun, RunState
 from flowcage.engine.run.setup import Setup, StoredWork
 from flowcage.project.links import is_home
 from flowcage.seam.clock import Clock
 from flowcage.seam.errors import ErrorCode, WorkflowError, describe, invalid, misconfigured, unavailable
-from flowcage.seam.journal import EarlierRun, Journal
+from flowcage.seam.journal import Journal
 from flowcage.seam.limits import Limits
-from flowcage.seam.providers import Provider, as_provider
+from flowcage.seam.providers import as_provider
 from flowcage.seam.results import CheckResult, cancelled_message
 from flowcage.seam.scope import Scope, Scopes
-from flowcage.seam.spec import Launch, Plan, Reuse, RunSpec, check_numbers, make_plan
+from flowcage.seam.spec import Launch, Plan, RunSpec, check_numbers, make_plan
 from flowcage.seam.text import one_line
 from flowcage.wire.session import Session
 
@@ -111,29 +110,14 @@ class Starter:
             return await self._begin(journal, spec, scope, options.get("parent"))
 
     async def resume(self, journal: "StoredJournal", run_id: str, options: Mapping[str, Any]) -> LiveRun:
-        changes = dict(options)
-        keeps = {name: bool(changes.pop(name, False)) for name in ("keep_failures", "keep_replies")}
-        redo, is_named = _checked_redo(changes.pop("redo", None)), changes.get("subagent_provider") is not None
-        if redo == "all" and keeps["keep_replies"]:
-            raise invalid("--keep-replies keeps the replies that --redo all gives up; choose one")
-        if "reuse" in changes:
-            raise invalid("reuse starts a new run, and a resume already reuses its own run's replies; leave one out")
+        choices, changes = ResumeChoices.take(options)
         async with self._withdrawn_on_failure(journal):
             last = await journal.reopen(run_id)
             scope = await self.tenants.find(last.spec.scope)
             plan = make_plan(last.spec.plan, changes.pop("script", last.spec.plan.script), changes, _limits(scope))
             _refuse_another_folder(journal, plan, scope)
-            history = journal.history
-            keys = redo if redo == "all" else [await journal.key_of(seq) for seq in redo]
-            history.redo({*history.started, *history.outcomes} if keys == "all" else keys)
-            reuse = Reuse(keeps["keep_failures"], keeps["keep_replies"], keys)
-            # With nothing to mistake for the new provider's work, there is nothing to choose.
-            has_replies = any(old.failure is None and not old.is_void for old in history.outcomes.values())
-            may_change_provider = reuse.keep_replies or keys == "all" or (is_named and not has_replies)
-            if may_change_provider and not is_named:
-                plan = dataclasses.replace(plan, subagent_provider=preferred_provider(plan, scope.providers))
-            elif is_named and not may_change_provider:
-                _refuse_another_provider(plan, scope)
+            reuse = await choices.apply(journal)
+            plan, may_change_provider = choices.provider_for(plan, scope, journal.history)
             spec = RunSpec(plan, reuse, self._launch or last.spec.launch, last.spec.scope)
             spec = self._for_new_attempt(spec, scope)
             return await self._begin(journal, spec, scope, options.get("parent"), last, may_change_provider)
@@ -196,7 +180,7 @@ class Starter:
             if plan.max_cost or scope.max_cost:
                 provider.check_prices()
             plan = dataclasses.replace(plan, provider=identity_of(name, provider), models=provider.models or None)
-            plan, earlier_runs, note = await _find_earlier_runs(journal, spec, plan, checked.meta.name, provider)
+            plan, earlier_runs, note = await find_earlier_runs(journal, spec, plan, checked.meta.name, provider)
             if note is not None:
                 checked = checked.model_copy(update={"warnings": (*checked.warnings, note)})
             spec = dataclasses.replace(spec, plan=plan)
@@ -277,42 +261,6 @@ async def _removed_on_failure(session: Session, limits: Limits) -> AsyncIterator
         if isinstance(error, WorkflowError):
             await asyncio.wait([session.removed], timeout=limits.dispose_grace_ms / 1000)
         raise
-
-
-def _checked_redo(redo: object) -> list[int] | Literal["all"]:
-    if redo == "all":
-        return "all"
-    seqs = [] if redo is None else redo
-    if not (isinstance(seqs, list | tuple | set | range) and all(type(seq) is int and 0 < seq < 2**31 for seq in seqs)):
-        raise invalid(f"redo takes 'all' or a list of calls' numbers, such as [3, 7], not {one_line(repr(redo), 80)}")
-    return list(seqs)
-
-
-def _refuse_another_provider(plan: Plan, scope: Scope) -> None:
-    """For a resume that names one, which need not be the one that the run has."""
-    name = choose_provider(plan, scope.providers, may_change=True)
-    if plan.provider is not None:
-        choose_provider(plan, {name: scope.providers[name]})
-
-
-async def _find_earlier_runs(
-    journal: Journal, spec: RunSpec, plan: Plan, name: str, provider: Provider
-) -> tuple[Plan, list[EarlierRun], str | None]:
-    """Gives the plan with the whole id in `reuse`, the runs to draw on, and a warning if there are none."""
-    if plan.reuse is None:
-        return plan, [], None
-    try:
-        found = await journal.find_earlier_runs(plan.reuse, spec, name)
-    except WorkflowError as error:
-        if error.code != ErrorCode.RUN_NOT_FOUND or not (journal.attempt > 1 or journal.history.is_continued):
-            raise
-        return plan, [], f"run {plan.reuse} has been removed, so no more of its replies are reused"
-    if not found:
-        return dataclasses.replace(plan, reuse=None), [], f"there is no earlier run of {name!r} to reuse"
-    first = found[0]
-    plan = dataclasses.replace(plan, reuse=first.id, named_after=first.plan.named_after or first.id)
-    usable = [run for run in found if run.plan.provider == plan.provider and not changed_model(run.plan, provider)]
-    return plan, usable, None if usable else f"run {first.id} had another provider or model, so nothing of it is reused"
 
 
 def _require_what_it_began_with(journal: Journal, plan: Plan, scope: Scope) -> None:

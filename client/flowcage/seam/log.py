@@ -147,7 +147,7 @@ class TreeChanged:
     """The body is a snapshot: what changed in the workspace since the one before."""
 
     owners: list[str] | None
-    """The keys of the calls that ran meanwhile, any of which may have made the change.
+    """The keys of the calls that had steps meanwhile. `PathsChanged` says more, for a run that has steps.
 
     It is `None` if the snapshot was migrated. Then its position says nothing either, but its order among snapshots.
     """

@@ -193,9 +193,9 @@ async def resume(context: Context, run_id: str, body: bodies.Resumption | None =
     if not is_over(run):
         raise WorkflowError(ErrorCode.RUN_ACTIVE, f"run {run.id} is still {run.status}; unpause, answer or cancel it")
     ceilings = [(await context.runs.plan(run.id)).max_cost, context.service.max_cost]
-    options = ResumeOptions(
-        keep_failures=bool(body and body.keep_failures), max_cost=min(filter(None, ceilings), default=None)
-    )
+    body = body or bodies.Resumption()
+    options = ResumeOptions(keep_failures=body.keep_failures, keep_replies=body.keep_replies, redo=body.redo)
+    options["max_cost"] = min(filter(None, ceilings), default=None)
     with anyio.CancelScope(shield=True):
         attempt = await engine.resume(run.id, **options)
         # Leaving the run hands it to a worker, like any other, so that it outlives this process.

@@ -1,6 +1,6 @@
 """The bodies of the API's requests, and of those replies that `runs/records.py` does not have."""
 
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -24,6 +24,8 @@ class Submission(_Request):
     meta: dict[str, Any] | None = None
     """`{name, description}`, for a script with no header."""
     dialect: DialectName | None = None
+    reuse: str | None = Field(default=None, min_length=1, max_length=100)
+    """An earlier run's id, or `last`. Its replies serve as far as they still stand."""
     subagent_provider: str | None = Field(default=None, min_length=1, max_length=200)
     """The name of one of the engine's providers."""
     max_total_agents: int | None = Field(default=None, ge=1, lt=2**31)
@@ -46,6 +48,10 @@ class Cancellation(_Request):
 class Resumption(_Request):
     keep_failures: bool = False
     """Replay the calls that failed too, so that only unfinished ones run."""
+    keep_replies: bool = False
+    """Go on with this server's provider if the run began with another, and keep the replies so far."""
+    redo: list[int] | Literal["all"] = []
+    """Run these calls again, by their `seq`."""
 
 
 class Refusal(BaseModel):

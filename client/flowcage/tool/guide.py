@@ -141,7 +141,7 @@ class Guide:
         properties["resumeFromRunId"] = {
             "type": "string",
             "description": "Run an earlier run again. Agents that finished are reused free of charge if their prompt "
-            "and options are unchanged. What you leave out keeps its earlier value.",
+            "and options, and the files that they saw, are unchanged. What you leave out keeps its earlier value.",
         }
         return parameters(properties, [])
 

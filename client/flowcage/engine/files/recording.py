@@ -145,7 +145,10 @@ class Recorder:
             # A child's own jobs cannot be started again without the child.
             self.append(log.UnrecordedChanged([step.id for step in owners if not step.about.is_agent], _JOB))
         paths = [*found.written, *found.removed]
-        if paths and not (view == CHECKOUT and await self._save(owners, found)):
+        if paths and view == CHECKOUT and await self._save(owners, found):
+            # The others can still be repeated, which they must be if the archive does not fit a later script.
+            owners = [step for step in owners if not step.about.is_agent]
+        if paths and owners:
             path = next((path for path in paths if not path.endswith("/")), paths[0])
             what = well_formed(path.removeprefix(f"{self._copy.folder}/"))[:1000]
             self.append(log.UnrecordedChanged([step.id for step in owners], what))

@@ -80,6 +80,9 @@ class Visit:
         finally:
             self.disk.recorder.end(step, ending.exit_code, ending.digest)
 
+    def fingerprint(self) -> str | None:
+        return self.disk.recorder.fingerprint(self.first) if self.first else None
+
     def take_reach(self) -> Literal["workspace", "network"] | None:
         """How far the call has reached since it was last asked."""
         recent, self._recent = self._recent, None

@@ -19,6 +19,7 @@ from flowcage.engine.run.transcript import ChildTranscript
 from flowcage.seam import providers
 from flowcage.seam.agents import AgentFailed, AgentRequest, Usage, running_request
 from flowcage.seam.events import AgentProgressEvent, WorktreeEvent
+from flowcage.seam.log import Grounds
 from flowcage.seam.providers import Provider
 from flowcage.seam.questions import Approval
 from flowcage.seam.results import Worktree
@@ -150,6 +151,19 @@ class Child(ChildStatus):
             warn=self._warn,
             **options,
         )
+
+    def grounds(self) -> Grounds | None:
+        """What its reply rests on."""
+        can_be_checked = self.provider.can_check and not self.has_host_worktree
+        grounds = self._run.rules.grounds_of(self.call, can_be_checked=can_be_checked)
+        if self.visit is not None and self.visit.first is not None:
+            grounds = grounds or Grounds()
+            grounds.visit = self.visit.first.id
+            if self.call.kind == "agent" and not can_be_checked:
+                grounds.fingerprint = self.visit.fingerprint()
+        if grounds is not None and self.changed_on_host:
+            grounds.changed = well_formed(self.changed_on_host)
+        return grounds
 
     def raise_if_interrupted(self) -> None:
         """A provider may swallow its cancellation, and a listener may cause one that has not arrived yet."""

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
@@ -18,6 +17,7 @@ from flowcage.engine.run.parts import RunParts
 from flowcage.engine.run.replay import Replayer
 from flowcage.engine.run.replies import check_reply, classify_error
 from flowcage.engine.run.shell import ShellProvider
+from flowcage.engine.run.unknown_reads import UnknownReads
 from flowcage.engine.run.warnings import UNTRACED
 from flowcage.seam.agents import AgentFailed, AgentReply, PromptRejected
 from flowcage.seam.errors import ErrorCode, WorkflowError, describe, unwrap
@@ -26,7 +26,7 @@ from flowcage.seam.journal import StoredOutcome
 from flowcage.seam.log import CallEnded, CallReopened, CallStarted, Grounds, ReuseChanged, ThrownError
 from flowcage.seam.providers import Provider
 from flowcage.seam.tally import end_fields
-from flowcage.seam.text import LONG_TEXT, one_line, well_formed
+from flowcage.seam.text import LONG_TEXT, well_formed
 from flowcage.wire import messages as m
 
 _EXITS = (KeyboardInterrupt, SystemExit, GeneratorExit)
@@ -70,7 +70,7 @@ class Dispatcher:
         self._replayer = replayer
         self._rules = run.rules
         self._files = run.workspace.files if run.workspace and self._journal.can_suspend else None
-        self._watches_host_folder = run.rules.watches_host_folder
+        self._unknown_reads = UnknownReads(run, replayer)
         self._breaker: Breaker | None = Breaker(run.setup.limits.max_identical_failures)
         """Until a child has succeeded."""
         self._failed: dict[str, list[tuple[Failure, ...]]] = {}
@@ -131,8 +131,9 @@ class Dispatcher:
             # Wait until it may start.
             call.state = CallState.STARTING
             await self._wait_for_replay(child)
-            if call.earlier_run and not call.is_checked and (taken := await self._take_earlier_reply(child)):
-                result = taken
+            if call.earlier_run and not call.is_checked and (taken := await self._unknown_reads.earlier_reply(child)):
+                result, call.is_reused = taken, True
+                self._log_start(child)
             else:
                 if not call.is_checked:
                     await self._wait_for_permission(child)
@@ -151,8 +152,8 @@ class Dispatcher:
                 result = await self._accept(child, reply)
                 if child.in_workspace is not None:
                     await child.in_workspace.aclose()
-                if self._watches_host_folder:
-                    await self._look_for_changes_on_host(child)
+                if self._unknown_reads.is_watching:
+                    await self._unknown_reads.look_for_changes(child)
             child.raise_if_interrupted()
 
             # Commit it together with the files.
@@ -234,7 +235,7 @@ class Dispatcher:
         if self._files is not None:
             self._files.keep(key, old)
         if old.grounds and old.grounds.changed and old.attempt == self._journal.attempt:
-            self._note_change_on_host(old.grounds.changed)
+            self._unknown_reads.note_change(old.grounds.changed)
         ending: dict[str, object]
         if old.failure is None:
             ending = {"outcome": "completed"}
@@ -291,24 +292,6 @@ class Dispatcher:
         if call.stored_prompt:
             call.prompt, call.stored_prompt = await self._journal.read_body(call.stored_prompt), 0
 
-    async def _take_earlier_reply(self, child: Child) -> str | None:
-        """Another run's reply, for a child whose reads are unknown. It stands only if no file has changed."""
-        call, run, workspace = child.call, child.call.earlier_run, self._run.workspace
-        assert run is not None
-        old, fingerprint = run.history.outcomes[call.ticket.key], None
-        if workspace and child.visit and old.grounds and old.grounds.fingerprint:
-            await child.visit.enter()
-            async with workspace.committed_with(call.ticket.key, thoroughly=True):
-                fingerprint = self._fingerprint(child)
-        call.reason = await self._rules.objection(call, fingerprint)
-        if call.reason is not None:
-            call.earlier_run = None
-            return None
-        reply_json = await self._journal.read_body(old.position, run.id)
-        call.is_reused = True
-        self._log_start(child)
-        return reply_json.decode()
-
     async def _on_divergence(self, child: Child) -> None:
         await self._wait_for_permission(child)
         self._announce_start(child.call, f"{self._journal.run_id}-{child.call.seq}")
@@ -328,8 +311,7 @@ class Dispatcher:
         old = self._journal.history.outcomes.get(call.ticket.key)
         if old is not None and old.failure is None and not (old.is_void or call.is_checked):
             self._forget_turns(call)
-        if self._watches_host_folder:
-            child.began_at = time.time()
+        self._unknown_reads.note_start(child)
         # The run's provider is known by its name in the engine if it has no identity of its own.
         identity = self._setup.spec.plan.provider if child.provider is self.provider else child.provider.identity
         entry = CallStarted(call.kind, identity, call.options_json.decode())
@@ -345,37 +327,6 @@ class Dispatcher:
             if call.ticket.key in self._journal.history.doubts:
                 self._events.forget(call.ticket.key)
             self._events.emit(AgentStartEvent, fields, call.ticket.key)
-
-    async def _look_for_changes_on_host(self, child: Child) -> None:
-        from flowcage.workspace.host_changes import changed_since
-
-        if (
-            self._rules.host_folder
-            and child.began_at
-            and (self._replayer.unused_replies() or self._setup.spec.plan.reuse)
-        ):
-            child.changed_on_host = await changed_since(self._rules.host_folder, child.began_at)
-
-    def _note_change_on_host(self, path: str) -> None:
-        """The calls that the script makes from now on may have waited for that change."""
-        self._rules.note_change_on_host(path)
-        self._replayer.retire_the_rest(f"its reads are unknown, and {one_line(path, 200)} has changed")
-
-    def _grounds(self, child: Child) -> Grounds | None:
-        can_be_checked = child.provider.can_check and not child.has_host_worktree
-        grounds = self._rules.grounds_of(child.call, can_be_checked=can_be_checked)
-        if child.visit is not None and child.visit.first is not None:
-            grounds = grounds or Grounds()
-            grounds.visit = child.visit.first.id
-            if child.call.kind == "agent" and not can_be_checked:
-                grounds.fingerprint = self._fingerprint(child)
-        if grounds is not None and child.changed_on_host:
-            grounds.changed = well_formed(child.changed_on_host)
-        return grounds
-
-    def _fingerprint(self, child: Child) -> str | None:
-        first = child.visit.first if child.visit else None
-        return self._files.recorder.fingerprint(first) if self._files and first else None
 
     async def _accept(self, child: Child, reply: AgentReply) -> str:
         if not isinstance(reply, AgentReply):
@@ -397,7 +348,7 @@ class Dispatcher:
             self._recover(call)
         entry = CallEnded(child.start_position, call.seq, spent.usage, spent.model)
         if self._journal.can_suspend:
-            entry.grounds, entry.reused = self._grounds(child), call.is_reused or None
+            entry.grounds, entry.reused = child.grounds(), call.is_reused or None
         child.outcome_position = self._journal.append(entry, call.ticket.key, reply_json)
         child.commit = self._journal.start_commit(linger=self._replayer.may_linger)
 
@@ -494,10 +445,10 @@ class Dispatcher:
             pass
         except BaseException as error:
             self._events.warn(f"disposing of the child for {child.call.label!r} failed: {describe(error)}")
-        if self._watches_host_folder and child.commit is None and child in self._children:
+        if self._unknown_reads.is_watching and child.commit is None and child in self._children:
             # A child that failed may have changed files too.
             child.cancel_timeouts()
-            await self._look_for_changes_on_host(child)
+            await self._unknown_reads.look_for_changes(child)
         if self._run.workspace is not None and child in self._children:
             child.cancel_timeouts()
             try:
@@ -542,7 +493,8 @@ class Dispatcher:
         if self._files is not None:
             ticket.on_delivery = partial(self._files.note_answer, ticket.key, child.visit)
         elif child.changed_on_host:
-            ticket.on_delivery, ticket.gives_way = partial(self._note_change_on_host, child.changed_on_host), True
+            ticket.on_delivery = partial(self._unknown_reads.note_change, child.changed_on_host)
+            ticket.gives_way = True
         if self._replayer.replaying and isinstance(answer, str) and len(answer) > _LONG_ANSWER:
             # It has to wait for the replay, so it is read back when its turn comes.
             source = StoredOutcome(self._journal.attempt, child.outcome_position, size=len(answer))

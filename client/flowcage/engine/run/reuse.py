@@ -1,19 +1,15 @@
 """Which stored replies may serve again, and for a call that has to run, why."""
 
-import asyncio
 from functools import cache
 
 from flowcage.engine.run.calls import Call
 from flowcage.engine.run.setup import Setup
-from flowcage.project.links import repository_of
 from flowcage.seam.agents import AgentRequest
 from flowcage.seam.errors import WorkflowError
 from flowcage.seam.journal import EarlierRun, StoredOutcome
 from flowcage.seam.log import Grounds
 from flowcage.seam.text import one_line
 from flowcage.seam.workspace import WorkspaceView
-
-_NO_GROUNDS = Grounds()
 
 
 class ReuseRules:
@@ -27,18 +23,9 @@ class ReuseRules:
         self._earlier_runs = earlier_runs
         self._workspace = workspace
         self._retired: dict[str, str] = {}
-        self._changes: dict[str, asyncio.Future[str | None]] = {}
-        """What has changed on the host since each earlier run began."""
         self.agent_type_digest = cache(self._agent_type_digest)
         self.host_folder = None if workspace else self._provider.folder
         self._folder_name = None if self.host_folder is None else str(self.host_folder)
-
-    @property
-    def watches_host_folder(self) -> bool:
-        """Whether children whose reads are unknown work on a project of the host, where replies may be reused."""
-        if self._provider.can_check or self.host_folder is None:
-            return False
-        return bool(self._earlier_runs) or (self._attempt > 1 and repository_of(self.host_folder) is not None)
 
     def _agent_type_digest(self, name: str) -> str | None:
         setup = self._setup
@@ -79,12 +66,6 @@ class ReuseRules:
         has_host_reads = old.grounds.folder is not None and self._can_check(old)
         return None if has_host_reads or self._edited_agent_type(old) else old
 
-    def note_change_on_host(self, path: str) -> None:
-        """A call that ran in this attempt has changed it, so a later check must look again."""
-        changed = asyncio.get_running_loop().create_future()
-        changed.set_result(path)
-        self._changes = {run.id: changed for run in self._earlier_runs}
-
     def retire(self, key: str, reason: str) -> None:
         self._retired[key] = reason
         self._history.outcomes[key].is_void = True
@@ -121,30 +102,6 @@ class ReuseRules:
                 call.earlier_run, call.is_checked = run, self._can_check(old)
             return
         call.reason = f"run {self._earlier_runs[0].id} has no reply to this call"
-
-    async def objection(self, call: Call, fingerprint: str | None) -> str | None:
-        """Why an earlier run's reply, whose reads are unknown, does not stand. `fingerprint` is the workspace's now."""
-        from flowcage.workspace.host_changes import changed_since
-
-        assert call.earlier_run is not None
-        run, folder = call.earlier_run, self.host_folder
-        grounds = run.history.outcomes[call.ticket.key].grounds or _NO_GROUNDS
-        if not run.history.is_traced or (self._provider.can_check and not grounds.can_be_checked):
-            return "what it read was not recorded"
-        if grounds.visit is not None:
-            if grounds.fingerprint is None:
-                return "its reads are unknown, and it used the network or ran while files were changed or built"
-            return None if grounds.fingerprint == fingerprint else "its reads are unknown, and files have changed"
-        if self._setup.workspace is not None:
-            folder = self._setup.workspace.folder
-        if (grounds.folder, run.plan.folder) != (self._folder_name, self._setup.spec.plan.folder):
-            return "its reads are unknown, and it worked in another folder"
-        if folder is None:
-            return None
-        if run.id not in self._changes:
-            self._changes[run.id] = asyncio.ensure_future(changed_since(folder, run.created_at))
-        changed = await asyncio.shield(self._changes[run.id])
-        return f"its reads are unknown, and {one_line(changed, 200)} has changed" if changed else None
 
     def _can_check(self, old: StoredOutcome) -> bool:
         return self._provider.can_check and bool(old.grounds and old.grounds.can_be_checked)
