@@ -28,7 +28,7 @@ GONE_WITH_WORKTREE = ": gone with its worktree"
 Role = Literal["step", "read", "agent"]
 """What a command is: a step that a resume may repeat, a read that changes nothing, or a child, which is paid for."""
 PathChanges = dict[str, tuple[str | None, str | None]]
-"""The old and the new value of each path. `file:PATH` is a file of the checkout; workspace/blobs.py has the others."""
+"""The old and the new value of each path. `file:PATH` is a file of the checkout; workspace/path_values.py has the others."""
 VariableName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
 
 

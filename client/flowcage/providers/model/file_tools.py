@@ -29,7 +29,7 @@ from flowcage.providers.model.file_text import (
     rewritten,
 )
 from flowcage.providers.model.patterns import Glob, Regex
-from flowcage.providers.model.tools import ChildTool, ToolError, function_tool
+from flowcage.providers.model.tools import ChildTool, ToolError, built_in_tool
 from flowcage.seam.errors import ErrorCode, WorkflowError, unavailable
 from flowcage.seam.keys import Redactor
 from flowcage.seam.text import clip
@@ -53,7 +53,7 @@ _Pattern = Annotated[str, Field(max_length=1000)]
 
 
 def _built_in(*functions: Callable[..., Any]) -> list[ChildTool]:
-    return [replace(function_tool(each), aliases=_ALIASES[each.__name__], is_built_in=True) for each in functions]
+    return [replace(built_in_tool(each), aliases=_ALIASES[each.__name__]) for each in functions]
 
 
 def shell_tool(view: WorkspaceView, redactor: Redactor) -> ChildTool:

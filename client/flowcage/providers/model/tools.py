@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain, count
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import pydantic_ai
 from pydantic import PydanticUserError, ValidationError
@@ -25,6 +25,9 @@ from flowcage.seam.keys import Redactor
 from flowcage.seam.text import faults_text, one_line, well_formed
 from flowcage.seam.turns import Turn
 from flowcage.seam.values import decode
+
+if TYPE_CHECKING:
+    from pydantic_ai._function_schema import FunctionSchema
 
 MAX_TOOL_OUTPUT = 50_000
 OUTCOME_UNKNOWN = (
@@ -63,8 +66,23 @@ def function_tool(function: Callable[..., Any]) -> ChildTool:
     except (pydantic_ai.UserError, PydanticUserError, NameError) as error:
         reason = describe(error).partition("\n")[0]
         raise misconfigured(f"the tool {function.__name__} needs parameters of JSON types ({reason})") from None
-    signature = described.function_schema
+    return _tool(described.tool_def, described.function_schema)
 
+
+_built_in: dict[str, tuple[ToolDefinition, "FunctionSchema"]] = {}
+
+
+def built_in_tool(function: Callable[..., Any]) -> ChildTool:
+    """Each child has functions of its own, whose schemas are the same and take milliseconds to make."""
+    if function.__name__ not in _built_in:
+        described = pydantic_ai.Tool(function, takes_ctx=False)
+        # Without the function, which would keep this child's workspace in memory.
+        _built_in[function.__name__] = described.tool_def, replace(described.function_schema, function=print)
+    definition, signature = _built_in[function.__name__]
+    return replace(_tool(definition, replace(signature, function=function)), is_built_in=True)
+
+
+def _tool(definition: ToolDefinition, signature: "FunctionSchema") -> ChildTool:
     async def run(arguments: dict[str, Any]) -> str:
         try:
             checked = signature.validator.validate_json(to_json(arguments))
@@ -74,7 +92,7 @@ def function_tool(function: Callable[..., Any]) -> ChildTool:
         result = await signature.call(checked, cast(Any, None))
         return result if isinstance(result, str) else to_json(result, fallback=str).decode()
 
-    return ChildTool(described.tool_def, run)
+    return ChildTool(definition, run)
 
 
 def by_name(tools: Sequence[ChildTool]) -> dict[str, ChildTool]:
