@@ -22,6 +22,8 @@ class Job:
         self.provider = None
         self.use("model")
         self.id = None
+        self.answer = None
+        """To every question."""
         self.requests = []
         """The model's, in the last attempt."""
         self.ran = {}
@@ -49,8 +51,16 @@ class Job:
 
     async def _attempt(self, begin):
         before = len(self.server.requests)
-        async with self.engine() as engine, await begin(engine) as run:
-            self.id, result = run.id, await run.result()
+
+        async def answer(event):
+            if event.type == "workflow/question":
+                await engine.runs().answer(event.run.id, event.question.id, self.answer)
+
+        async with self.engine() as engine:
+            if self.answer is not None:
+                engine.subscribe(answer)
+            async with await begin(engine) as run:
+                self.id, result = run.id, await run.result()
         self.requests = self.server.requests[before:]
         view = await Runs(self.store).view(self.id)
         self.ran = {seq: each.reason for seq, each in view.latest.calls.items() if each.status != "reused"}

@@ -129,3 +129,61 @@ async def test_a_step_that_was_given_a_secret_is_not_stored_and_its_call_runs_ag
     assert not any(
         b"dummy-secret-value" in path.read_bytes() for path in job.store.parent.glob("runs.db*") if path.is_file()
     )
+
+
+@pytest.mark.parametrize(
+    ("earlier", "later", "value"),
+    [
+        ("const d = (await sh('mktemp -d')).stdout.trim(); await sh(`echo hi >${d}/f`)", "cat ${d}/f", "hi"),
+        ("await sh('mkdir built; ln -s v1 built/now'); await sh('ln -sfn v2 built/now')", "readlink built/now", "v2"),
+        ("await sh('mkdir built; echo made >built/x; sleep 30', {timeoutMs: 1500})", "cat built/x", "made"),
+        ("await sh('echo work >>a.txt; git stash -q')", "git stash pop -q; tail -1 a.txt", "work"),
+    ],
+)
+async def test_what_git_does_not_track_is_there_in_every_later_attempt(job, earlier, later, value):
+    await job.start(earlier)
+    for attempt in "23":
+        result = await job.resume(f"{earlier}\nreturn (await sh(`: {attempt}; {later}`)).stdout.trim()")
+        assert (result.value, len(job.ran)) == (value, 1)
+
+
+async def test_a_command_that_waits_for_an_old_commands_file_gets_it(job):
+    def preparing(version):
+        return f"(async () => {{ await sh('sleep 0.3; : {version}'); await sh('touch ready') }})()"
+
+    await job.start(f"await {preparing(1)}")
+    waiting = "sh('until [ -e ready ]; do sleep 0.05; done', {timeoutMs: 30000})"
+    assert (await job.resume(f"return (await Promise.all([{waiting}, {preparing(2)}]))[0].exitCode")).value == 0
+
+
+async def test_a_key_that_a_program_notes_in_its_settings_is_not_stored(job, bubblewrap):
+    job.use("command")
+    job.workspace = bubblewrap(job.project, toolchains=False, env={"TOOL_API_KEY": "dummy-secret-value"})
+    login = f"await {job.agent(['sh', 'mkdir ~/.tool; echo $TOOL_API_KEY >~/.tool/auth; echo ok | tee ~/.tool/log'])}\n"
+    await job.start(login)
+    assert (await job.resume(login + "return (await sh('ls ~/.tool')).stdout")).value == "log\n"
+    build = f"await {job.agent(['sh', 'mkdir built; echo $TOOL_API_KEY >built/x; echo ok'])}\n"
+    await job.start(build)
+    assert "held a key" in (await job.resume(build + "await sh('true')")).error
+
+
+@pytest.mark.parametrize(("keep_replies", "ran"), [(False, [1, 2]), (True, [2])])
+async def test_programs_that_shared_the_checkout_are_undone_together_unless_kept(job, keep_replies, ran):
+    job.use("command")
+    job.outage(True)
+    first = job.agent(["sh", "touch a; until [ -e b ]; do sleep 0.05; done; echo ok"])
+    second = job.agent(["sh", "until [ -e a ]; do sleep 0.05; done; touch b; echo ok"], ["flaky"])
+    warnings = (await job.start(f"await Promise.all([{first}, {second}])")).warnings
+    assert any("--keep-replies" in warning for warning in warnings)
+    job.outage(False)
+    result = await job.resume(keep_replies=keep_replies)
+    assert (result.changes.files, list(job.ran)) == (("a", "b"), ran)
+    assert any("--keep-replies has kept" in warning for warning in result.warnings) == keep_replies
+
+
+async def test_the_lists_of_changes_have_a_limit(job, bubblewrap):
+    job.workspace = bubblewrap(job.project, toolchains=False, max_changes_mb=1)
+    script = """await sh('mkdir d; for n in $(seq 900); do : >d/$(printf %0240d $n); done')
+    for (let n = 0; n < 60; n++) await sh(`chmod ${n % 2 ? '-' : '+'}x d/*`)"""
+    result = await job.start(script)
+    assert (result.error_code, "list of the run's changes" in result.error) == ("SIZE_LIMIT", True)

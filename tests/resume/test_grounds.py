@@ -152,11 +152,29 @@ async def test_a_command_that_used_the_network_is_repeated_only_if_the_model_ask
     async with await asyncio.start_server(accept, "127.0.0.1", 0) as server:
         host = f"127.0.0.1:{server.sockets[0].getsockname()[1]}"
         job.workspace = bubblewrap(job.project, toolchains=False, allow_hosts=[host])
-        post = f"python3 -c 'import sys, urllib.request as u; u.urlopen(sys.argv[1])' https://{host} 2>/dev/null; true"
+        post = f"python3 -c 'import sys, urllib.request as u; u.urlopen(sys.argv[1])' https://{host} 2>/tmp/log; true"
         child = job.agent(["read", "src/b.txt"], ["sh", post], ["read", "a.txt"])
         await job.start(f"await sh('echo first >a.txt'); return await {child}")
-        await job.resume(f"await sh('echo first >a.txt'); await {child}; await sh('true')")
-        assert (len(connections), job.requests) == (1, [])
+        result = await job.resume(f"await sh('echo first >a.txt'); await {child}; return await sh('test -s /tmp/log')")
+        assert (len(connections), job.requests, result.value["exitCode"]) == (1, [], 0)
         await job.resume(f"await sh('echo second >a.txt'); return await {child}")
     assert [len(request.tool_results) for request in job.requests] == [1, 2, 3]
     assert (len(connections), job.ran[2]) == (2, "one of its commands used the network")
+
+
+async def test_a_search_that_found_work_which_is_gone_does_not_stand(job):
+    await job.start(f"await sh('echo needle >n.txt'); return await {job.agent(['search', 'needle'])}")
+    assert (await job.resume(f"return await {job.agent(['search', 'needle'])}")).value == "[no matches]"
+
+
+@pytest.mark.parametrize("how", ["resume", "reuse"])
+async def test_a_check_runs_no_command_that_needs_approval_unasked(job, how):
+    def script(line):
+        return f"await sh('echo {line} >t.sh'); return await {job.agent(['sh', 'sh t.sh'])}"
+
+    guarded = ModelProvider("m", base_url=job.server.url, approve=["shell"])
+    job.provider, job.answer = guarded if how == "resume" else job.provider, "yes"
+    await job.start(script("true"))
+    job.provider, job.answer = guarded, "no"
+    result = await (job.resume(script("rm a.txt")) if how == "resume" else job.start(script("rm a.txt"), reuse="last"))
+    assert ("refused" in result.value, result.changes.files) == (True, ("t.sh",))

@@ -2,8 +2,8 @@
 
 import pytest
 
-from flowcage import CommandProvider, ModelProvider, Runs, RunStore, WorkflowError
-from tests.support.file_jobs import changed_lines
+from flowcage import AgentReply, CommandProvider, Limits, ModelProvider, Runs, RunStore, WorkflowError
+from tests.support.file_jobs import HEADER, changed_lines
 
 pytestmark = pytest.mark.slow
 
@@ -124,3 +124,35 @@ async def test_reuse_needs_a_store(job):
     async with job.engine(store=None) as engine:
         with pytest.raises(WorkflowError, match="store"):
             await engine.start("return 1", filename="a.js", reuse="last")
+
+
+async def test_replies_that_were_kept_from_another_model_are_not_passed_on(job):
+    await job.start(audit(job))
+    job.provider = ModelProvider("larger", base_url=job.server.url)
+    await job.resume(keep_replies=True)
+    await job.start(audit(job), reuse="last")
+    assert [request.model for request in job.requests] == ["larger"] * 4
+
+
+async def test_a_check_that_was_cut_off_is_made_again_for_free(job):
+    wait = f"touch /tmp/x; while [ -e {job.signals}/outage ]; do sleep 0.05; done"
+    await job.start(script := f"return await {job.agent(['read', 'a.txt'], ['sh', wait])}")
+    job.outage(True)
+    async with job.engine(limits=Limits(run_timeout_ms=2000)) as engine:
+        async with await engine.start(HEADER + script, reuse="last") as run:
+            job.id = run.id
+            assert (await run.result()).error_code == "TIMEOUT"
+        job.outage(False)
+    assert ((await job.resume()).agents_reused, job.requests) == (1, [])
+
+
+async def test_a_function_with_no_workspace_runs_again_if_the_engines_project_has_changed(job, monkeypatch):
+    async def reader(request):
+        return AgentReply(text=(job.project / "a.txt").read_text())
+
+    monkeypatch.chdir(job.project)
+    job.workspace, job.provider = None, reader
+    await job.start("return await agent('Read it')")
+    assert (await job.start("return await agent('Read it')", reuse="last")).agents_reused == 1
+    (job.project / "a.txt").write_text("changed")
+    assert (await job.start("return await agent('Read it')", reuse="last")).value == "changed"

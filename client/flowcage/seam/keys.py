@@ -71,7 +71,7 @@ class Redactor:
     def __init__(self, keys: Iterable[str | None]) -> None:
         # Longest first, in case one key contains another.
         self._keys = sorted({key for key in keys if key and len(key) >= _SHORTEST_SECRET}, key=len, reverse=True)
-        self._real_keys = [key for key in self._keys if not _PLACEHOLDER.fullmatch(key)]
+        self.real_keys = [key for key in self._keys if not _PLACEHOLDER.fullmatch(key)]
         self.has_redacted = False
         """Whether it has taken a key out of some content."""
 
@@ -83,14 +83,14 @@ class Redactor:
 
     @property
     def has_keys(self) -> bool:
-        return bool(self._real_keys)
+        return bool(self.real_keys)
 
     def adding(self, keys: Iterable[str]) -> "Redactor":
         return Redactor([*self._keys, *keys])
 
     def text(self, text: str) -> str:
         """Redacts a reply or a file's content. A placeholder key stays, since there it is more likely a plain word."""
-        redacted = _without(self._real_keys, text)
+        redacted = _without(self.real_keys, text)
         self.has_redacted |= redacted != text
         return redacted
 

@@ -28,7 +28,10 @@ GONE_WITH_WORKTREE = ": gone with its worktree"
 Role = Literal["step", "read", "agent"]
 """What a command is: a step that a resume may repeat, a read that changes nothing, or a child, which is paid for."""
 PathChanges = dict[str, tuple[str | None, str | None]]
-"""The old and the new value of each path. `file:PATH` is a file of the checkout; workspace/path_values.py has the others."""
+"""The old and the new value of each path. workspace/path_values.py says what a path can be."""
+FILE = "file:"
+"""Begins the path of a file of the checkout."""
+TIMED_OUT = 124
 VariableName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
 
 
@@ -148,6 +151,8 @@ class Unrecorded(NamedTuple):
     """Whether a background job has begun or ended."""
     is_in_hidden_home: bool
     """Whether all of the paths are hidden ones in `$HOME`, where programs keep their own state."""
+    is_complete: bool = True
+    """There may be more paths than can be listed."""
 
 
 class Checkout(WorkspaceView):
@@ -197,11 +202,11 @@ class WorkspaceCopy(Checkout):
         """Since the last call for that view. The first call for the checkout finds nothing."""
 
     @abstractmethod
-    async def save_unrecorded(self, changed: Unrecorded) -> bytes | None:
+    async def save_unrecorded(self, changed: Unrecorded, most_bytes: int) -> bytes | None:
         """An archive of those changes to the checkout, or `None` if they are too large or cannot be stored."""
 
     @abstractmethod
-    async def restore_unrecorded(self, archive: bytes) -> None: ...
+    async def restore_unrecorded(self, archive: bytes, *, only_missing: bool) -> None: ...
 
     @abstractmethod
     def fingerprint(self) -> str:

@@ -3,7 +3,7 @@
 from flowcage.seam.errors import ErrorCode, WorkflowError
 from flowcage.seam.journal import EarlierRun
 from flowcage.seam.meta import Meta
-from flowcage.seam.spec import Launch, RunSpec
+from flowcage.seam.spec import Launch, Plan, RunSpec
 from flowcage.store.base import Connection
 from flowcage.store.history import read_history
 from flowcage.store.records import read, read_dataclass, read_plan
@@ -32,10 +32,26 @@ def find_earlier_runs(store: RunStore, own_id: str, run: str, spec: RunSpec, nam
                 raise WorkflowError(ErrorCode.RUN_NOT_FOUND, message)
             history = read_history(connection, run_id, attempt + 1)
             found.append(EarlierRun(run_id, created_at, read_plan(plan)[0], history))
+            _forget_other_models(connection, found[-1])
             run_id = None if status == "completed" else found[-1].plan.reuse
         return found
 
     return store.database.read(find)
+
+
+def _forget_other_models(connection: Connection, run: EarlierRun) -> None:
+    """After `keep_replies` a run has replies of a provider that it no longer names."""
+    rows = connection.execute("SELECT attempt, plan FROM attempts WHERE run_id = ?", (run.id,))
+    plans = {attempt: read_plan(plan)[0] for attempt, plan in rows}
+
+    def is_the_same(plan: Plan) -> bool:
+        now = run.plan.models or {}
+        has_same_models = all(now.get(alias, model) == model for alias, model in (plan.models or {}).items())
+        return plan.provider == run.plan.provider and has_same_models
+
+    if others := [attempt for attempt, plan in plans.items() if not is_the_same(plan)]:
+        for old in run.history.outcomes.values():
+            old.is_void |= old.attempt <= max(others) or old.was_reused
 
 
 def _last(connection: Connection, own_id: str, spec: RunSpec, name: str) -> str | None:

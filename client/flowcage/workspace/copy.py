@@ -269,12 +269,12 @@ class LiveCopy(View, WorkspaceCopy):
         found = next((each for each in self._views() if each.name == view and self._closing is None), None)
         return Unrecorded([], [], False, True) if found is None else await unrecorded.scan(found)
 
-    async def save_unrecorded(self, changed: Unrecorded) -> bytes | None:
-        return await unrecorded.save(self, changed)
+    async def save_unrecorded(self, changed: Unrecorded, most_bytes: int) -> bytes | None:
+        return await unrecorded.save(self, changed, most_bytes)
 
-    async def restore_unrecorded(self, archive: bytes) -> None:
+    async def restore_unrecorded(self, archive: bytes, *, only_missing: bool) -> None:
         async with self._limit.watching():
-            await unrecorded.restore(self, archive)
+            await unrecorded.restore(self, archive, only_missing=only_missing)
         self.note_change()
 
     def fingerprint(self) -> str:
@@ -282,7 +282,7 @@ class LiveCopy(View, WorkspaceCopy):
         # The branch of a worktree that is still open holds nothing yet.
         refs = [key for key in state if key.startswith("refs/") and f"files:{key.rpartition('/')[2]}" not in state]
         entries = [(key, state[key]) for key in ("files:.", "staged:.", "head:.", *sorted(refs))]
-        return hashlib.sha256(ascii(entries).encode()).hexdigest()[:32]
+        return hashlib.sha256(ascii((entries, self.settings.setup)).encode()).hexdigest()[:32]
 
     def worktree_name(self, key: str) -> str:
         return name_for(key)

@@ -8,7 +8,7 @@ import time
 from collections.abc import Mapping
 
 from flowcage.seam.errors import unavailable
-from flowcage.seam.workspace import PathChanges
+from flowcage.seam.workspace import FILE, PathChanges
 from flowcage.workspace.blobs import State
 from flowcage.workspace.building import set_refs
 from flowcage.workspace.git import join_paths
@@ -17,7 +17,6 @@ from flowcage.workspace.scanning import Scanner
 from flowcage.workspace.trees import Entry, read_diff
 from flowcage.workspace.view import View
 
-_FILE = "file:"
 _ACTION = "put back the changes of finished calls"
 # These describe the disk or the run as a whole, and are no call's work.
 _BOOKKEEPING = (
@@ -36,7 +35,7 @@ async def changes_between(checkout: View, old: State, new: State) -> PathChanges
         except ValueError:
             raise unavailable("cannot record the workspace's files: git gave no list of changes") from None
         for path in before.keys() | after.keys():
-            changes[_FILE + path] = _value(before.get(path)), _value(after.get(path))
+            changes[FILE + path] = _value(before.get(path)), _value(after.get(path))
     return changes
 
 
@@ -47,11 +46,11 @@ def _value(entry: Entry | None) -> str | None:
 async def put(scanners: Mapping[str, Scanner], state: State, values: Mapping[str, str | None]) -> None:
     """Change `state`, and the open views to match. They must have been scanned since their last step."""
     checkout, before = scanners[CHECKOUT].view, dict(state)
-    files = {path.removeprefix(_FILE): value for path, value in values.items() if path.startswith(_FILE)}
+    files = {path.removeprefix(FILE): value for path, value in values.items() if path.startswith(FILE)}
     for key, value in values.items():
         if value is None:
             state.pop(key, None)
-        elif not key.startswith(_FILE):
+        elif not key.startswith(FILE):
             state[key] = value
     if files:
         # Removals come first, since a file may take a folder's place.

@@ -18,12 +18,11 @@ from flowcage.seam.errors import WorkflowError, unavailable
 from flowcage.seam.limits import MIB
 from flowcage.seam.spool import Spool
 from flowcage.seam.text import one_line
-from flowcage.seam.workspace import Warn, Workspace
+from flowcage.seam.workspace import TIMED_OUT, Warn, Workspace
 from flowcage.workspace.instance import STDERR, STDOUT, Stream, WorkspaceInstance, died
 from flowcage.workspace.layout import HOME, JOURNAL, REPOSITORY, SOURCE
 from flowcage.workspace.output import Output
 
-TIMED_OUT = 124
 KILLED, _TERMINATED = 137, 143
 _BOOTSTRAP = ("sh", "-c", "nl='\n'; IFS= read -r request && eval \"$request\"")
 # `head` reads the library, since the shell itself would take it a byte at a time.

@@ -6,6 +6,7 @@ All that it reads from the workspace is untrusted, and is only ever used inside 
 import json
 import os
 
+from flowcage.seam.keys import Redactor, keys_among
 from flowcage.seam.limits import MIB
 from flowcage.seam.workspace import Unrecorded
 from flowcage.workspace.git import join_paths
@@ -15,29 +16,29 @@ from flowcage.workspace.view import OID, View
 
 _ACTION = "put back the ignored files of a finished call"
 _MOST_LISTED_BYTES = 2 * MIB
-_TOO_MANY = "more files than can be listed"
 
 
 async def scan(view: View) -> Unrecorded:
     answer = await view.shells.call("scan_unrecorded", limit=_MOST_LISTED_BYTES)
     lines = dict.fromkeys(os.fsdecode(bytes(answer.stdout)).split("\n"))
     written, removed = ([line[1:] for line in lines if line.startswith(f"{sign}/")] for sign in "+-")
-    if answer.stdout.dropped or answer.status != 0:
-        written.append(_TOO_MANY)
+    links = (line[line.find("/") :] for line in lines if line.startswith("+@"))
+    written = list(dict.fromkeys([*written, *links]))
+    is_complete = answer.status == 0 and not answer.stdout.dropped
     jobs, view.jobs = view.jobs, await view.shells.living_jobs()
     is_hidden = all(path.startswith(f"{HOME}/.") for path in (*written, *removed))
-    return Unrecorded(written, removed, jobs != view.jobs, is_hidden)
+    return Unrecorded(written, removed, jobs != view.jobs, is_hidden and is_complete, is_complete)
 
 
-async def save(view: View, changed: Unrecorded) -> bytes | None:
+async def save(view: View, changed: Unrecorded, most: int) -> bytes | None:
     """The archive is one line of JSON, then a git pack."""
-    most = view.settings.max_changes_mb * MIB
-    if _TOO_MANY in changed.written:
+    if not changed.is_complete:
         return None
     sizes, _ = await measure(view, [path for path in changed.written if not path.endswith("/")])
     if sum(sizes.values()) > most:
         return None
-    answer = await view.shells.call("save_unrecorded", stdin=join_paths([path[1:] for path in sizes]), limit=most)
+    keys = "\n".join(Redactor(keys_among(view.settings.env)).real_keys)
+    answer = await view.shells.call("save_unrecorded", keys, stdin=join_paths([path[1:] for path in sizes]), limit=most)
     tree, _, pack = bytes(answer.stdout).partition(b"\n")
     if answer.status != 0 or answer.stdout.dropped or not OID.fullmatch(os.fsdecode(tree)):
         return None
@@ -46,10 +47,10 @@ async def save(view: View, changed: Unrecorded) -> bytes | None:
     return json.dumps(header).encode() + b"\n" + pack
 
 
-async def restore(view: View, archive: bytes) -> None:
+async def restore(view: View, archive: bytes, *, only_missing: bool) -> None:
     line, _, pack = archive.partition(b"\n")
     header = json.loads(line)
     for function, paths in (("remove_paths", header["removed"]), ("make_folders", header["folders"])):
         for batch in batches(paths):
             await view.call(_ACTION, function, *batch)
-    await view.call(_ACTION, "restore_unrecorded", header["tree"], stdin=pack)
+    await view.call(_ACTION, "restore_unrecorded", header["tree"], "" if only_missing else "-f", stdin=pack)

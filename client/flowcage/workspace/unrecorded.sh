@@ -11,6 +11,8 @@ walk() {
     esac
     if [ -L "$path" ]; then
       printf '%s\n' "$path" >&3
+      links=$links$path$nl link_count=$((link_count + 1))
+      [ $link_count -lt 200 ] || list_links
     elif [ -d "$path" ]; then
       printf '%s/\n' "$path" >&3
       walk "$path"/* "$path"/.[!.]* "$path"/..?*
@@ -21,7 +23,17 @@ walk() {
   done
 }
 
+# A test of a link's time would follow the link, so its own time goes into the list.
+list_links() {
+  set -f
+  [ -z "$links" ] || stat -c '@%s %y %n' -- $links >>"$own-links" 2>/dev/null
+  set +f
+  links= link_count=0
+}
+
 walk_unrecorded() {
+  links= link_count=0
+  : >"$own-links"
   set -f
   IFS=$nl
   set -- $(our_git ls-files -z -o --directory | tr '\0' '\n')
@@ -38,6 +50,8 @@ walk_unrecorded() {
     *) walk "$name" ;;
     esac
   done
+  list_links
+  cat "$own-links" >&3
 }
 
 # walk_beside FOLDER: walks what is in a folder, but for the project, which may lie there.
@@ -53,7 +67,8 @@ walk_beside() {
   return 0
 }
 
-# scan_unrecorded: prints +PATH for what is new or was written since the last scan, and -PATH for what is gone.
+# scan_unrecorded: prints +PATH for what is new or was written since the last scan, +@SIZE TIME PATH for such a link,
+# and -PATH for what is gone.
 # A folder's path ends with a slash. The first scan of a disk prints nothing.
 scan_unrecorded() {
   since=$own-walked
@@ -78,26 +93,31 @@ new_archive() {
   echo '* -text -filter -ident !working-tree-encoding' >"$own-archive/info/attributes"
 }
 
-# save_unrecorded, with paths from / as input: prints the id of their tree on a line, and then its pack.
+# save_unrecorded KEYS, with paths from / as input: prints the id of their tree on a line, and then its pack.
 save_unrecorded() {
   set -e
   new_archive
   # git only warns of a path that it will not store, such as one in a .git folder.
   problem=$(archive_git update-index --add --remove -z --stdin 2>&1)
   [ -z "$problem" ]
+  if [ -n "$1" ]; then
+    # A program that notes a key among its own settings can do so again. No other file may be left out.
+    archive_git grep --cached -lzF -e "$1" -- "${HOME#/}/.*" | archive_git update-index --force-remove -z --stdin
+    if archive_git grep --cached -qF -e "$1"; then return 1; fi
+  fi
   tree=$(archive_git write-tree)
   echo "$tree"
   echo "$tree" | archive_git pack-objects -q --revs --stdout
   rm -rf "$own-archive"
 }
 
-# restore_unrecorded TREE, with its pack as input.
+# restore_unrecorded TREE FORCE, with its pack as input. Unless FORCE is -f, files that exist stay as they are.
 restore_unrecorded() {
   set -e
   new_archive
   archive_git unpack-objects -q
   archive_git read-tree "$1"
-  archive_git checkout-index -a -f
+  archive_git checkout-index -a -q $2 || [ -z "$2" ]
   rm -rf "$own-archive"
 }
 

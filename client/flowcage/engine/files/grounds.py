@@ -37,7 +37,7 @@ class _Comparison:
     """For each answered effect, the latest place in that trace of those up to it."""
 
 
-class Grounds:
+class FileGrounds:
     def __init__(self, traces: Traces, script: str) -> None:
         self.present: Trace | None = None
         """That of the disk, once there is one."""

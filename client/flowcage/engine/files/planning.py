@@ -5,14 +5,14 @@ Otherwise that path is *unclear* from there on, and the kept steps that may have
 steps that built something. A call with a step that must be repeated and cannot be is *doubted*.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import groupby
 
 from flowcage.engine.files.trace import (
     CHECKOUT,
-    FILE,
     HOME_ARCHIVE,
+    TEMPORARY_ARCHIVE,
     Change,
     End,
     Item,
@@ -20,9 +20,11 @@ from flowcage.engine.files.trace import (
     Trace,
     Traces,
     describe,
+    is_shared,
     worktree_of,
 )
 from flowcage.seam.text import one_line
+from flowcage.seam.workspace import FILE
 
 
 @dataclass
@@ -32,7 +34,7 @@ class Plan:
     changes_to: dict[str, list[Change]] = field(default_factory=dict)
     unclear: dict[str, list[Change]] = field(default_factory=dict)
     """For each path, the last of its changes: those that cannot be put back."""
-    redone: dict[Step, list[str]] = field(default_factory=dict)
+    redone: dict[Step, set[str]] = field(default_factory=dict)
     """The steps to repeat for the sake of unclear paths, each with those paths."""
     builds: set[Step] = field(default_factory=set)
     reads: set[Step] = field(default_factory=set)
@@ -73,7 +75,7 @@ def make_plan(
             # A commit may hold any file, also one whose change is not kept.
             may_hold_dropped = path.startswith(("refs/", "staged:")) and first_dropped[source_of[change]] <= change.at
             fits = worktree_of(path) or (change.paths[path][0] == value and not may_hold_dropped)
-            if not (path.startswith(HOME_ARCHIVE) or (fits and kept.issuperset(change.owners))):
+            if not (path.startswith((HOME_ARCHIVE, TEMPORARY_ARCHIVE)) or (fits and kept.issuperset(change.owners))):
                 plan.unclear[path] = own[place:]
                 break
             value = change.paths[path][1]
@@ -137,12 +139,10 @@ def _add_redone(plan: Plan, batch: set[Step], failed: Collection[str]) -> None:
                 if step.exit_code is None:
                     # It was cut off, as it might have been before it had changed anything.
                     continue
-                if step.about.can_repeat and step.about.view == CHECKOUT and not step.used_network:
-                    if path not in plan.redone.setdefault(step, []):
-                        plan.redone[step].append(path)
-                elif step.key not in failed:
-                    reason = f"its changes to {one_line(describe(path), 200)} are mixed with work that was undone"
-                    plan.doubts.setdefault(step.key, reason)
+                if _can_redo(step):
+                    plan.redone.setdefault(step, set()).add(path)
+                elif step.key not in failed and step.key not in plan.doubts:
+                    plan.doubts[step.key] = _mixed(path)
         # A step that is repeated makes all of its changes to an unclear path again, also the earlier ones.
         grew = False
         for path, changes in plan.unclear.items():
@@ -151,6 +151,14 @@ def _add_redone(plan: Plan, batch: set[Step], failed: Collection[str]) -> None:
                 if any(map(plan.repeats, change.owners)):
                     plan.unclear[path], grew = own[place:], True
                     break
+
+
+def _can_redo(step: Step) -> bool:
+    return bool(step.about.can_repeat) and step.about.view == CHECKOUT and not step.used_network
+
+
+def _mixed(path: str) -> str:
+    return f"its changes to {one_line(describe(path), 200)} are mixed with work that was undone"
 
 
 def foresee_doubts(traces: Traces, visits: list[list[Step]], failed: Collection[str]) -> dict[str, str]:
@@ -170,3 +178,29 @@ def foresee_doubts(traces: Traces, visits: list[list[Step]], failed: Collection[
         if not found:
             return doubts
         doubts |= found
+        _spread(traces, {steps[0].key: steps for steps in visits}, failed, doubts, list(found))
+
+
+def _spread(
+    traces: Traces, visits: dict[str, list[Step]], failed: Collection[str], doubts: dict[str, str], keys: list[str]
+) -> None:
+    """A doubted call's work is undone too. To find that by planning would take a plan for each link of the chain."""
+    while keys:
+        for step in visits[keys.pop()]:
+            for change in traces.trace_of[step.visit].changes_of.get(step, ()):
+                path = next(filter(is_shared, change.paths), None)
+                for other in change.owners:
+                    is_kept = other.key in visits and other.visit == visits[other.key][0].visit
+                    may_go = other.exit_code is None or other.key in failed or other.key in doubts
+                    if path and is_kept and not (may_go or _can_redo(other)):
+                        doubts[other.key] = _mixed(path)
+                        keys.append(other.key)
+
+
+def mixed_with_programs(trace: Trace, has_reply: Callable[[Step], bool]) -> Iterator[tuple[Change, set[Step]]]:
+    """The changes that a finished command child shares with steps whose calls have no reply, each with those steps."""
+    for change in trace.changes:
+        if any(step.about.is_agent and has_reply(step) for step in change.owners):
+            others = {step for step in change.owners if not has_reply(step)}
+            if others and any(map(is_shared, change.paths)):
+                yield change, others

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 
 from flowcage.engine.files import steps
 from flowcage.engine.files.planning import Plan
-from flowcage.engine.files.trace import ARCHIVE, CHECKOUT, Change, End, Item, Step, describe
+from flowcage.engine.files.trace import ARCHIVE, CHECKOUT, TEMPORARY_ARCHIVE, Change, End, Item, Step, describe
 from flowcage.seam.errors import WorkflowError, unavailable
 from flowcage.seam.journal import Journal
 from flowcage.seam.text import one_line
@@ -68,6 +68,8 @@ class Rebuild:
 
     def _put_back(self, change: Change) -> None:
         paths = {path: pair for path, pair in change.paths.items() if (path, change) not in self._unclear}
+        if not self._kept.issuperset(change.owners):
+            paths = {path: pair for path, pair in paths.items() if not path.startswith(TEMPORARY_ARCHIVE)}
         if paths:
             self.items.append(Change(tuple(owner for owner in change.owners if owner in self._kept), paths))
         is_the_waves = any(owner in self._wave for owner in change.owners)
@@ -81,7 +83,8 @@ class Rebuild:
             await self._copy.put(values)
         for path in wanted:
             if path.startswith(ARCHIVE):
-                await self._copy.restore_unrecorded(await self._journal.read_body(int(path.rpartition(":")[2])))
+                archive = await self._journal.read_body(int(path.rpartition(":")[2]))
+                await self._copy.restore_unrecorded(archive, only_missing=path.startswith(TEMPORARY_ARCHIVE))
 
     async def _run_wave(self) -> None:
         plan, wave, self._wave = self._plan, self._wave, []
@@ -108,8 +111,17 @@ class Rebuild:
                 self._note_remade(path, redone, old, new)
             else:
                 self._wanted[path] = old
+                self._doubt_if_made_otherwise(path, old, new, wave)
         self._wanted |= self._after_wave
         self._after_wave = {}
+
+    def _doubt_if_made_otherwise(self, path: str, old: str | None, new: str | None, wave: list[Step]) -> None:
+        """The path gets its recorded value, which may have come from work that is gone."""
+        for change in self._plan.changes_to.get(path, ()):
+            before, after = change.paths[path]
+            if before == old and after != new and all(owner in wave for owner in change.owners):
+                for step in set(change.owners).intersection(self._other_output):
+                    self.doubts.setdefault(step.key, f"{one_line(describe(path), 200)} has changed")
 
     def _note_remade(self, path: str, owners: tuple[Step, ...], old: str | None, new: str | None) -> None:
         if earlier := self._remade.get(path):
@@ -130,7 +142,7 @@ class Rebuild:
             return
         done = await steps.repeat(step, await self._journal.read_body(step.id), view)
         if step not in self._plan.redone:
-            if done.exit_code != step.exit_code == 0 and not step.is_built_a_guess:
+            if step.exit_code == 0 and done.exit_code != 0 and not step.is_built_a_guess:
                 raise self._not_rebuilt(step, done)
         elif done.exit_code != step.exit_code:
             self.doubts.setdefault(step.key, f"`{label}` now exits with {done.exit_code}")

@@ -9,23 +9,25 @@ from flowcage.engine.files.trace import (
     ARCHIVE,
     BRANCH,
     CHECKOUT,
-    FILE,
     HOME_ARCHIVE,
+    TEMPORARY_ARCHIVE,
     Step,
     Traces,
     describe,
     worktree_of,
 )
 from flowcage.seam import log
+from flowcage.seam.errors import ErrorCode, WorkflowError
 from flowcage.seam.journal import Journal
 from flowcage.seam.limits import MIB
 from flowcage.seam.text import well_formed
-from flowcage.seam.workspace import PathChanges, Unrecorded, Workspace, WorkspaceCopy
+from flowcage.seam.workspace import FILE, TIMED_OUT, PathChanges, Unrecorded, Workspace, WorkspaceCopy
 
 # A scan for what is unrecorded walks all the dependencies. One that takes longer than this gets a tenth of the time.
 _QUICK_SCAN_SECONDS = 0.1
 _SCAN_SHARE = 10
 _STORED_TO_CHANGES_RATIO = 4
+_MOST_TEMPORARY_FILES = 100
 _JOB = "a background job"
 
 
@@ -43,13 +45,14 @@ class Recorder:
         self.quiet = asyncio.Event()
         """Set while no step runs."""
         self.quiet.set()
-        self.room = _STORED_TO_CHANGES_RATIO * settings.max_changes_mb * MIB
-        """For the bodies of steps, and for archives."""
+        self._allowance = self.room = _STORED_TO_CHANGES_RATIO * settings.max_changes_mb * MIB
+        """For the bodies of steps, and for archives. Lists of changes must be stored, and may take as much again."""
         self.has_turns: set[str] = set()
         """The calls that can go on from their turns, and so may need what they built in their worktrees."""
         self._traces = traces
         self._journal = journal
         self._copy = copy
+        self._settings = settings
         self._window: list[Step] = []
         """The steps that have run since the last snapshot began."""
         self._unscanned: dict[str, _Unscanned] = {}
@@ -110,7 +113,17 @@ class Recorder:
         return sorted({step.key for step in window})
 
     def _note_changes(self, owners: tuple[Step, ...], paths: PathChanges) -> None:
-        self.append(log.PathsChanged([step.id for step in owners]), body=json.dumps(paths).encode())
+        body = json.dumps(paths).encode()
+        self.room -= len(body)
+        self.append(log.PathsChanged([step.id for step in owners]), body=body)
+
+    def raise_if_full(self) -> None:
+        if self.room < -self._allowance:
+            raise WorkflowError(
+                ErrorCode.SIZE_LIMIT,
+                "the list of the run's changes to files has grown too long to store; have git ignore what is "
+                f"generated, or raise the workspace's max_changes_mb ({self._settings.max_changes_mb})",
+            )
 
     def _owners(self, path: str, window: list[Step], own_writes: dict[str, tuple[Step, ...]]) -> tuple[Step, ...]:
         def is_accounted_for(step: Step) -> bool:
@@ -144,28 +157,43 @@ class Recorder:
             self._job_starters += owners
             # A child's own jobs cannot be started again without the child.
             self.append(log.UnrecordedChanged([step.id for step in owners if not step.about.is_agent], _JOB))
-        paths = [*found.written, *found.removed]
-        if paths and view == CHECKOUT and await self._save(owners, found):
-            # The others can still be repeated, which they must be if the archive does not fit a later script.
-            owners = [step for step in owners if not step.about.is_agent]
+        paths = [*found.written, *found.removed] or ([] if found.is_complete else ["an ignored file"])
+        if paths and view == CHECKOUT:
+            if await self._save(owners, found):
+                # The others can still be repeated, which they must be if the archive does not fit a later script.
+                owners = [step for step in owners if not _is_best_not_repeated(step)]
+            else:
+                await self._save_temporary(owners, found)
         if paths and owners:
             path = next((path for path in paths if not path.endswith("/")), paths[0])
             what = well_formed(path.removeprefix(f"{self._copy.folder}/"))[:1000]
             self.append(log.UnrecordedChanged([step.id for step in owners], what))
 
     async def _save(self, owners: list[Step], found: Unrecorded) -> bool:
-        """What a child's own program has made can be had again only by paying, so it is stored."""
-        agents = [step for step in owners if step.about.is_agent]
-        # Any other step that cannot be repeated may have been given a secret.
-        if not agents or not all(step.about.can_repeat or step.about.is_agent for step in owners):
+        if not any(map(_is_best_not_repeated, owners)):
             return False
-        archive = await self._copy.save_unrecorded(found)
-        if archive is None or len(archive) > self.room:
+        if found.has_other_jobs and not any(step.about.is_agent for step in owners):
+            # The job has to be started again, and must then find its own files.
+            return False
+        prefix = HOME_ARCHIVE if found.is_in_hidden_home and any(s.about.is_agent for s in owners) else ARCHIVE
+        return await self._add_archive(prefix, owners, found, self._settings.max_changes_mb * MIB)
+
+    async def _save_temporary(self, owners: list[Step], found: Unrecorded) -> None:
+        """`mktemp` chooses another name when it is repeated, and later steps use the old one."""
+        written = [path for path in found.written if path.startswith("/tmp/")]
+        if 0 < len(written) <= _MOST_TEMPORARY_FILES:
+            await self._add_archive(TEMPORARY_ARCHIVE, owners, Unrecorded(written, [], False, False), MIB)
+
+    async def _add_archive(self, prefix: str, owners: list[Step], found: Unrecorded, most_bytes: int) -> bool:
+        # Any other step that cannot be repeated may have been given a secret.
+        if self.room <= 0 or not all(step.about.can_repeat or step.about.is_agent for step in owners):
+            return False
+        archive = await self._copy.save_unrecorded(found, min(most_bytes, self.room))
+        if archive is None:
             return False
         self.room -= len(archive)
         position = self._journal.append(log.UnrecordedSaved(), body=archive)
-        path = f"{HOME_ARCHIVE if found.is_in_hidden_home else ARCHIVE}{position}"
-        self._note_changes(tuple(owners), {path: (None, "saved")})
+        self._note_changes(tuple(owners), {f"{prefix}{position}": (None, "saved")})
         return True
 
     def fingerprint(self, visit: Step) -> str | None:
@@ -177,14 +205,19 @@ class Recorder:
         views = {step.about.view for step in steps}
         for path, changes in trace.changes_to.items():
             if path.startswith(ARCHIVE):
-                is_changed = not path.startswith(HOME_ARCHIVE)
-            elif name := worktree_of(path):
+                return None
+            if name := worktree_of(path):
                 is_changed = name in views and path.startswith(BRANCH) and trace.value(path) is not None
             else:
                 is_changed = changes[-1].at > began
             if is_changed:
                 return None
         return self._copy.fingerprint()
+
+
+def _is_best_not_repeated(step: Step) -> bool:
+    """A child's own program is paid for, a request may have effects outside, and a timeout is long to wait for."""
+    return bool(step.about.is_agent) or step.used_network or step.exit_code == TIMED_OUT
 
 
 def _own_writes(window: list[Step], changes: PathChanges) -> dict[str, tuple[Step, ...]]:

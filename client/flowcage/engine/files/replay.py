@@ -10,19 +10,20 @@ import hashlib
 from collections.abc import Awaitable, Callable
 from functools import partial
 
-from flowcage.engine.files.grounds import Grounds
-from flowcage.engine.files.planning import Plan, foresee_doubts, make_plan
+from flowcage.engine.files.grounds import FileGrounds
+from flowcage.engine.files.planning import Plan, foresee_doubts, make_plan, mixed_with_programs
 from flowcage.engine.files.rebuilding import Rebuild
 from flowcage.engine.files.recording import Recorder
 from flowcage.engine.files.trace import CHECKOUT, Step, Traces, encode_items, worktree_of
-from flowcage.engine.files.view import Disk, Visit
+from flowcage.engine.files.view import Visit, VisitContext
 from flowcage.engine.run.calls import STOPPED, Call
 from flowcage.engine.run.events import Events
 from flowcage.engine.run.setup import Setup, StoredWork
+from flowcage.engine.run.warnings import MIXED_WORK, MIXED_WORK_KEPT
 from flowcage.seam.errors import WorkflowError, unavailable
 from flowcage.seam.journal import StoredOutcome
 from flowcage.seam.keys import Redactor
-from flowcage.seam.log import CallDoubted, StepsKept, TraceStarted
+from flowcage.seam.log import CallDoubted, PathsChanged, StepsKept, TraceStarted
 from flowcage.seam.text import one_line
 from flowcage.seam.workspace import WorkspaceCopy
 
@@ -57,11 +58,16 @@ class FileReplay:
         """Suspends the run, which goes on at once with a new replay and a new disk."""
         self._script = hashlib.sha256(ascii((plan.script, plan.args_json)).encode()).hexdigest()[:32]
         self._traces = Traces(stored.traces)
-        self.grounds = Grounds(self._traces, self._script)
+        self.grounds = FileGrounds(self._traces, self._script)
         self.recorder = Recorder(self._traces, self._journal, copy, setup.workspace)
-        is_open, redactor = asyncio.Event(), Redactor.for_environment({})
+        self.recorder.room -= sum(
+            len(body or b"") for _, _, entry, body in stored.traces if type(entry) is PathsChanged
+        )
+        is_open, redactor = asyncio.Event(), Redactor.for_environment(setup.workspace.env)
         is_open.set()
-        self._disk = Disk(copy, self.recorder, redactor, self._catch_up, self._scan_once, is_open, self.grounds.kept)
+        self._context = VisitContext(
+            copy, self.recorder, redactor, self._catch_up, self._scan_once, is_open, self.grounds.kept
+        )
         self._seqs: dict[str, int] = {}
         self._failed: set[str] = set()
         self._interrupted: list[str] = []
@@ -70,7 +76,7 @@ class FileReplay:
         """Those that do, each with its `enter`."""
         self._catching_up: asyncio.Task[None] | None = None
         self._first_scan: asyncio.Task[object] | None = None
-        self._is_rebuilding = self._has_objects = False
+        self._is_rebuilding = self._has_objects = self._keeps_mixed_work = False
 
     @property
     def is_recording(self) -> bool:
@@ -92,10 +98,37 @@ class FileReplay:
     def foresee_doubts(self, replayed_outcome: Callable[[str], StoredOutcome | None]) -> None:
         """Doubt at once the calls whose work cannot be kept, so that the script need not start over for them."""
         replayed = {key: old for key in self._history.outcomes if (old := replayed_outcome(key))}
+        if self._setup.spec.reuse.keep_replies:
+            self._keep_mixed_work()
         visits = [self._traces.steps_of(old.grounds.visit) for old in replayed.values() if old.grounds]
         visits += [self._steps_with_turns(key) for key in self._history.interrupted - replayed.keys()]
         failed = {key for key, old in replayed.items() if self._stays_failed(old)}
         self.doubt(foresee_doubts(self._traces, [steps for steps in visits if steps], failed))
+
+    def _keep_mixed_work(self) -> None:
+        """The user would rather keep the replies of command children than undo their neighbours' work."""
+        outcomes, redone = self._history.outcomes, self._history.redone
+
+        def has_reply(step: Step) -> bool:
+            old = outcomes.get(step.key)
+            is_its_visit = old is not None and old.grounds is not None and old.grounds.visit == step.visit
+            return step.key in redone or (is_its_visit and outcomes[step.key].failure is None)
+
+        for trace in self._traces.all:
+            for change, others in list(mixed_with_programs(trace, has_reply)):
+                self._keeps_mixed_work = True
+                trace.disown(change, others)
+
+    def warn_of_mixed_work(self) -> None:
+        """The attempt is over."""
+
+        def has_reply(step: Step) -> bool:
+            return not step.about.is_agent or step.exit_code == 0
+
+        if self._keeps_mixed_work:
+            self._events.warn(MIXED_WORK_KEPT)
+        if self.grounds.present and any(mixed_with_programs(self.grounds.present, has_reply)):
+            self._events.warn(MIXED_WORK)
 
     def _stays_failed(self, old: StoredOutcome) -> bool:
         """Whether a failure is replayed even if only a part of its work can be kept."""
@@ -121,6 +154,16 @@ class FileReplay:
         steps = self._traces.steps_of(old.grounds.visit if old.grounds else None)
         return self.grounds.difference(key, steps, old.position) if steps else None
 
+    def holds_up(self, old: StoredOutcome) -> bool:
+        """Whether its work would have to wait for commands that are running, which may be waiting for that work."""
+        steps = self._traces.steps_of(old.grounds.visit if old.grounds else None)
+        is_busy = any(step.about.view == CHECKOUT for step in self.recorder.running)
+        is_pending = any(
+            self._traces.has_effect(step) and self._traces.trace_of[step.visit] is not self.grounds.present
+            for step in steps
+        )
+        return is_busy and is_pending and not any(step.used_network for step in steps)
+
     def keep(self, key: str, old: StoredOutcome) -> None:
         """The script has got this old answer."""
         steps = self._traces.steps_of(old.grounds.visit if old.grounds else None)
@@ -134,7 +177,7 @@ class FileReplay:
         self.grounds.note_answer(key, self._traces.steps_of(visit.first.id) if visit and visit.first else [])
 
     def new_visit(self, key: str) -> Visit:
-        return Visit(self._disk, key, self._setup.worktree_key(key), partial(self._going_on.get, key))
+        return Visit(self._context, key, self._setup.worktree_key(key), partial(self._going_on.get, key))
 
     def is_going_on(self, key: str) -> bool:
         """Whether the steps that go with an interrupted call's turns have been kept."""
@@ -235,7 +278,7 @@ class FileReplay:
         except WorkflowError as error:
             self._stop_run(error)
             raise
-        self._disk.is_open.set()
+        self._context.is_open.set()
 
     def _floor(self) -> int:
         if self._setup.spec.reuse.redo == "all":
@@ -263,7 +306,7 @@ class FileReplay:
         while self.recorder.running:
             await self.recorder.quiet.wait()
             await self.wait_for_replay()
-        self._disk.is_open.clear()
+        self._context.is_open.clear()
         await self._commit(partial(setattr, self, "_is_rebuilding", True))
 
     async def _rebuild(self, plan: Plan, *, is_new: bool) -> None:
@@ -312,7 +355,8 @@ class FileReplay:
             return
         what = one_line(plan.lost_builds[0].built or "", 200)
         seqs = sorted({self._seqs[step.key] for step in plan.lost_builds})
-        problem = f"the workspace's disk is new, and what call {seqs[0]} built ({what}) was too large to store"
+        problem = f"the workspace's disk is new, and what call {seqs[0]} built ({what}) "
+        problem += "was not stored, since it was too large or held a key"
         if not self._setup.spec.reuse.keep_replies:
             redo = " ".join(f"--redo {seq}" for seq in seqs[:20])
             raise unavailable(

@@ -10,14 +10,15 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from flowcage.seam import log
-from flowcage.seam.workspace import PathChanges
+from flowcage.seam.workspace import FILE, PathChanges
 
 CHECKOUT = "."
-FILE = "file:"
 ARCHIVE = "archive:"
 """With a position after it, the path that stands for all the files in that `UnrecordedSaved`."""
 HOME_ARCHIVE = "archive:home:"
 """The same, where they are only a program's own state."""
+TEMPORARY_ARCHIVE = "archive:tmp:"
+"""The same, for files in /tmp whose steps are repeated, and may then choose other names."""
 BRANCH = "refs/heads/flowcage/"
 
 
@@ -89,6 +90,14 @@ class Trace:
 
     def end_of(self, step: Step) -> int:
         return self.end.get(step, self.start[step])
+
+    def disown(self, change: Change, owners: set[Step]) -> None:
+        """Count the change as its other owners' work alone."""
+        change.owners = tuple(owner for owner in change.owners if owner not in owners)
+        for owner in owners:
+            self.changes_of[owner].remove(change)
+            if not self.changes_of[owner]:
+                del self.changes_of[owner]
 
     def has_effect(self, step: Step) -> bool:
         return step.built is not None or step in self.changes_of
@@ -185,6 +194,11 @@ def worktree_of(path: str) -> str | None:
         return None
     view = path.split(":")[1]
     return None if view == CHECKOUT else view
+
+
+def is_shared(path: str) -> bool:
+    """Whether a change to it stands only if all who may have made it do."""
+    return not (worktree_of(path) or path.startswith((HOME_ARCHIVE, TEMPORARY_ARCHIVE)))
 
 
 def describe(path: str) -> str:

@@ -22,14 +22,14 @@ _VIEW_OF_A_BRANCH = "branch"
 
 
 @dataclass
-class Disk:
+class VisitContext:
     """What the visits of one run share."""
 
     copy: WorkspaceCopy
     recorder: Recorder
     redactor: Redactor
     wait_until_current: Callable[[], Awaitable[None]]
-    """Until the work of all the calls that have been answered is on it."""
+    """Until the work of all the calls that have been answered is on the disk."""
     wait_until_scanned: Callable[[], Awaitable[None]]
     """Until what is unrecorded has been listed once, so that a change to it can be noticed."""
     is_open: asyncio.Event
@@ -40,8 +40,10 @@ class Disk:
 class Visit:
     """The steps of one try at a call."""
 
-    def __init__(self, disk: Disk, key: str, worktree_key: str, find_first: Callable[[], Step | None]) -> None:
-        self.disk = disk
+    def __init__(
+        self, context: VisitContext, key: str, worktree_key: str, find_first: Callable[[], Step | None]
+    ) -> None:
+        self.context = context
         self.worktree_key = worktree_key
         self.first: Step | None = None
         """Its `enter`, once it has used the workspace."""
@@ -51,18 +53,18 @@ class Visit:
 
     async def enter(self) -> None:
         if self.first is None:
-            await self.disk.wait_until_current()
+            await self.context.wait_until_current()
             self.first = self.first or self._find_first() or self.start("enter", CHECKOUT)
-        while not self.disk.is_open.is_set():
-            await self.disk.is_open.wait()
+        while not self.context.is_open.is_set():
+            await self.context.is_open.wait()
         self._recent = self._recent or []
 
     def start(self, action: Action, view: str, body: bytes | None = None, **about: Any) -> Step:
         entry = StepStarted(
             action, self.first.id if self.first else None, view, **about, can_repeat=body is not None or None
         )
-        step = self.disk.recorder.start(self._key, entry, body)
-        self.disk.kept.add(step)
+        step = self.context.recorder.start(self._key, entry, body)
+        self.context.kept.add(step)
         if self._recent is not None:
             self._recent.append(step)
         return step
@@ -72,16 +74,17 @@ class Visit:
         self, action: Action, view: str, body: bytes | None = None, **about: Any
     ) -> AsyncIterator["_Ending"]:
         await self.enter()
-        await self.disk.wait_until_scanned()
+        await self.context.wait_until_scanned()
+        # Old work may have begun to be put back meanwhile.
         await self.enter()
         step, ending = self.start(action, view, body, **about), _Ending()
         try:
             yield ending
         finally:
-            self.disk.recorder.end(step, ending.exit_code, ending.digest)
+            self.context.recorder.end(step, ending.exit_code, ending.digest)
 
     def fingerprint(self) -> str | None:
-        return self.disk.recorder.fingerprint(self.first) if self.first else None
+        return self.context.recorder.fingerprint(self.first) if self.first else None
 
     def take_reach(self) -> Literal["workspace", "network"] | None:
         """How far the call has reached since it was last asked."""
@@ -92,8 +95,8 @@ class Visit:
 
     def body(self, arguments: dict[str, Any], content: bytes) -> bytes | None:
         """`None` for a step that is not stored, since it is too large or holds one of the host's keys."""
-        body, redactor = steps.encode(arguments, content), self.disk.redactor
-        if len(body) > min(_LONGEST_BODY, self.disk.recorder.room):
+        body, redactor = steps.encode(arguments, content), self.context.redactor
+        if len(body) > min(_LONGEST_BODY, self.context.recorder.room):
             return None
         texts = [*map(str, arguments.values()), content.decode("latin-1")] if redactor.has_keys else []
         return body if all(redactor.text(text) == text for text in texts) else None
@@ -134,16 +137,18 @@ class RecordedView(WorkspaceView):
         arguments: dict[str, Any] = {"command": command, "cwd": cwd, "timeout_ms": timeout_ms}
         arguments["max_output_bytes"] = max_output_bytes
         if role == "read":
-            return await self._view.run(**arguments, stdin=stdin, env=env, on_output=on_output, role=role)
+            done = await self._view.run(**arguments, stdin=stdin, env=env, on_output=on_output, role=role)
+            # It names no file, and shows how late the call was still looking.
+            self._visit.start("read", self._name)
+            return done
         # Variables are how a function passes a secret, and such a secret need not be in the host's environment.
         is_stored = role == "step" and not env and self._name != _VIEW_OF_A_BRANCH
         body = self._visit.body(arguments, stdin) if is_stored else None
         about = {"is_agent": role == "agent" or None, "names_branches": "flowcage/" in command or None}
-        label = "" if role == "agent" else self._label(self._visit.disk.redactor.text(command))
+        label = "" if role == "agent" else self._label(self._visit.context.redactor.text(command))
         async with self._visit.step("command", self._name, body, label=label, **about) as ending:
             done = await self._view.run(**arguments, stdin=stdin, env=env, on_output=on_output)
-            if not done.timed_out:
-                ending.exit_code, ending.digest = done.exit_code, (body and steps.output_digest(done)) or None
+            ending.exit_code, ending.digest = done.exit_code, (body and steps.output_digest(done)) or None
         return done
 
     async def read(self, path: str, *, max_bytes: int = 16 * MIB) -> bytes:
@@ -180,8 +185,8 @@ class RecordedView(WorkspaceView):
 
 class RecordedCheckout(RecordedView, Checkout):
     def __init__(self, visit: Visit) -> None:
-        super().__init__(visit, visit.disk.copy, CHECKOUT)
-        self._copy = visit.disk.copy
+        super().__init__(visit, visit.context.copy, CHECKOUT)
+        self._copy = visit.context.copy
         self._worktree_name = self._copy.worktree_name(visit.worktree_key)
         self._has_worktree = False
 

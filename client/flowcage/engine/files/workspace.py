@@ -114,6 +114,7 @@ class RunWorkspace:
         self, key: str, thoroughly: bool, action: Callable[[], None] = lambda: None
     ) -> AsyncIterator[None]:
         files = self.files
+        files.recorder.raise_if_full()
         ended = files.recorder.ended()
 
         async def record(snapshot: NewSnapshot | None) -> None:
@@ -141,6 +142,8 @@ class RunWorkspace:
             await self.files.stop()
             await self.copy.finish(will_go_on=self.will_go_on)
             await self.commit(thoroughly=True)
+            if not self.will_go_on:
+                self.files.warn_of_mixed_work()
             lost = "the workspace's ignored files"
             if self.files.is_whole or self.files.is_untouched:
                 await (self.copy.park() if self.will_go_on else self.copy.keep_ignored_output())

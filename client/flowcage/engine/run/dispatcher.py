@@ -209,13 +209,17 @@ class Dispatcher:
         assert self._files is not None
         difference = self._files.difference(call.ticket.key, old)
         if difference is not None:
-            # Its prompt stays in the store until it has a slot.
-            call.reason, call.size, call.ticket.gives_way = f"{difference} has changed", 0, True
-            call.ticket.on_delivery = None
-            if call.ticket.key in self._journal.history.progress.delivered:
-                self._files.doubt({call.ticket.key: call.reason})
-            self._set_to_run(call)
-        return difference is None
+            call.reason = f"{difference} has changed"
+        elif call.kind == "command" and self._files.holds_up(old):
+            call.reason = "its files could not be put back while other commands ran"
+        else:
+            return True
+        # Its prompt stays in the store until it has a slot.
+        call.size, call.ticket.gives_way, call.ticket.on_delivery = 0, True, None
+        if call.ticket.key in self._journal.history.progress.delivered:
+            self._files.doubt({call.ticket.key: call.reason})
+        self._set_to_run(call)
+        return False
 
     def _set_to_run(self, call: Call) -> None:
         self._rules.prepare(call)

@@ -84,10 +84,10 @@ class ReuseRules:
             call.is_checked = not edited and not call.starts_afresh and self._can_check(old)
         elif old is not None and not old.is_void:
             call.reason = f"it failed in attempt {old.attempt}"
+        elif self._earlier_runs and call.kind == "agent" and not (old or key in history.interrupted):
+            self._draw_on_an_earlier_run(call)
         elif key in history.started:
             call.reason = "it had not finished"
-        elif self._earlier_runs and call.kind == "agent":
-            self._draw_on_an_earlier_run(call)
         elif self._attempt > 1:
             call.reason = "no earlier attempt made this call"
 
@@ -98,7 +98,7 @@ class ReuseRules:
             if old is None or old.is_void or old.failure is not None:
                 continue
             call.reason = self._edited_agent_type(old)
-            if call.reason is None and not call.starts_afresh and key not in self._history.interrupted:
+            if call.reason is None and not call.starts_afresh:
                 call.earlier_run, call.is_checked = run, self._can_check(old)
             return
         call.reason = f"run {self._earlier_runs[0].id} has no reply to this call"

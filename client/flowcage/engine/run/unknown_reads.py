@@ -67,6 +67,9 @@ class UnknownReads:
         if (grounds.folder, run.plan.folder) != (self._folder and str(self._folder), setup.spec.plan.folder):
             return _ELSEWHERE
         folder = setup.workspace.folder if setup.workspace else self._folder
+        if folder is None and setup.project is not None and repository_of(setup.project):
+            # A function may read anything, and the project is the best guess.
+            folder = setup.project
         if folder is None:
             return None
         if run.id not in self._changed_since:

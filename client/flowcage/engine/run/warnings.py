@@ -20,6 +20,12 @@ _SIGNATURES = {
 _USES_A_HOOK = re.compile(r"\b(agent|sh|workflow)\s*[(),]")
 _STRINGIFIED = {"[object Promise]": "is an await missing?", "[object Object]": "use JSON.stringify() on the value"}
 
+MIXED_WORK = (
+    "a command child did not finish, and its changes cannot be told from those of the children that ran beside it. "
+    "A resume undoes them all, and pays for those children again; --keep-replies keeps them with its unfinished work. "
+    "isolation: 'worktree' keeps children apart"
+)
+MIXED_WORK_KEPT = "--keep-replies has kept changes that may in part be the work of a child that did not finish"
 UNTRACED = (
     "an earlier release stored this run without the steps of its calls, so their replies are reused although this "
     "attempt has changed the workspace's files. A check may be out of date: resume with --redo N, or --redo all"

@@ -17,11 +17,15 @@ class Exchange:
     reply: Turn
     followed: list[Turn] = field(default_factory=list)
 
+    def kind_of_tool(self, position: int) -> str | None:
+        """Of the tool call at `position`, if that has its result."""
+        turns = [turn for turn in self.followed if turn.state["position"] == position and turn.kind != "note"]
+        is_finished = bool(turns) and turns[-1].kind == "tool_result" and not turns[-1].state["unknown"]
+        return turns[0].state.get("tool") if is_finished else None
+
     def is_repeated(self, position: int) -> bool:
         """Whether a check runs the tool call at `position` again. It never repeats one that ran on the host."""
-        turns = [turn for turn in self.followed if turn.state["position"] == position and turn.kind != "note"]
-        is_built_in = bool(turns) and turns[0].state.get("tool") in ("built-in", "approved")
-        return is_built_in and turns[-1].kind == "tool_result" and not turns[-1].state["unknown"]
+        return self.kind_of_tool(position) in ("built-in", "approved")
 
     def result(self, position: int) -> tuple[str, bool] | None:
         results = (turn for turn in self.followed if turn.kind == "tool_result" and turn.state["position"] == position)

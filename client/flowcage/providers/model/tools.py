@@ -140,6 +140,9 @@ class ToolCaller:
         """Asks a person about all the calls that need approval at once. Gives why each may not run, or `None`."""
         if not any(tool.needs_approval for tool in self.tools.values()):
             return [None] * len(calls)
+        for position, call in enumerate(calls):
+            if self.log.is_repeated(position) and self._must_ask(call, position):
+                await self.log.end_check(f"its tool {one_line(call.tool_name, 80)} needs approval")
         return await asyncio.gather(*(self._refusal(call, position) for position, call in enumerate(calls)))
 
     async def call(self, call: ToolCallPart, position: int, refusal: str | None) -> ToolReturnPart:
@@ -205,10 +208,17 @@ class ToolCaller:
         by_alias = (tool for tool in self.tools.values() if call.tool_name in tool.aliases)
         return self.tools.get(call.tool_name) or next(by_alias, None)
 
+    def _must_ask(self, call: ToolCallPart, position: int) -> bool:
+        """A check repeats an approved read or edit. What a command does depends on files, which have changed."""
+        tool = self._tool_for(call)
+        if tool is None or not tool.needs_approval:
+            return False
+        return tool.definition.name == "shell" or not self.log.was_approved(position)
+
     async def _refusal(self, call: ToolCallPart, position: int) -> str | None:
         is_past = self.log.found("tool_call", position) or self.log.found("tool_result", position)
         tool = self._tool_for(call)
-        if is_past or self.log.is_repeated(position) or tool is None or not tool.needs_approval:
+        if is_past or tool is None or not self._must_ask(call, position):
             return None
         try:
             arguments = self.redactor.json(self._arguments(call, tool))

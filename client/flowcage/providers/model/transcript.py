@@ -226,6 +226,15 @@ class TurnLog:
         """Whether that tool call has run before, and runs again for a check."""
         return self._checked is not None and self._checked.is_repeated(position)
 
+    def was_approved(self, position: int) -> bool:
+        """Whether a person approved the tool call that a check repeats."""
+        return self._checked is not None and self._checked.kind_of_tool(position) == "approved"
+
+    async def end_check(self, reason: str) -> None:
+        if self._check is not None:
+            self._check.reason = reason
+        await self._diverge()
+
     async def before_running(self, position: int) -> None:
         if not self.is_repeated(position):
             await self._diverge()
