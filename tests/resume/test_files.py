@@ -138,6 +138,17 @@ async def test_a_step_that_was_given_a_secret_is_not_stored_and_its_call_runs_ag
         ("await sh('mkdir built; ln -s v1 built/now'); await sh('ln -sfn v2 built/now')", "readlink built/now", "v2"),
         ("await sh('mkdir built; echo made >built/x; sleep 30', {timeoutMs: 1500})", "cat built/x", "made"),
         ("await sh('echo work >>a.txt; git stash -q')", "git stash pop -q; tail -1 a.txt", "work"),
+        (
+            "for (const more of ['', 'mkdir built']) await sh(`echo x$RANDOM >>a.txt; git stash -q; ${more}`)",
+            "git stash list | wc -l",
+            "2",
+        ),
+        ("await sh('git checkout -qb side')", "git checkout -q -; git branch --show-current", "main"),
+        (
+            "await sh('echo x >x; git add x; git commit -qm x'); await sh('git reset -q --hard HEAD^')",
+            "git reset -q --hard ORIG_HEAD; cat x",
+            "x",
+        ),
     ],
 )
 async def test_what_git_does_not_track_is_there_in_every_later_attempt(job, earlier, later, value):
@@ -148,12 +159,10 @@ async def test_what_git_does_not_track_is_there_in_every_later_attempt(job, earl
 
 
 async def test_a_command_that_waits_for_an_old_commands_file_gets_it(job):
-    def preparing(version):
-        return f"(async () => {{ await sh('sleep 0.3; : {version}'); await sh('touch ready') }})()"
-
-    await job.start(f"await {preparing(1)}")
-    waiting = "sh('until [ -e ready ]; do sleep 0.05; done', {timeoutMs: 30000})"
-    assert (await job.resume(f"return (await Promise.all([{waiting}, {preparing(2)}]))[0].exitCode")).value == 0
+    await job.start("await sh('touch ready')")
+    waits = "sh('touch began; until [ -e ready ]; do sleep 0.05; done', {timeoutMs: 30000})"
+    prepares = "sh('until [ -e began ]; do sleep 0.05; done').then(() => sh('touch ready'))"
+    assert (await job.resume(f"return (await Promise.all([{waits}, {prepares}]))[0].exitCode")).value == 0
 
 
 async def test_a_key_that_a_program_notes_in_its_settings_is_not_stored(job, bubblewrap):
@@ -187,3 +196,20 @@ async def test_the_lists_of_changes_have_a_limit(job, bubblewrap):
     for (let n = 0; n < 60; n++) await sh(`chmod ${n % 2 ? '-' : '+'}x d/*`)"""
     result = await job.start(script)
     assert (result.error_code, "list of the run's changes" in result.error) == ("SIZE_LIMIT", True)
+
+
+@pytest.mark.parametrize("edit", ["in the same call", "in the next"])
+async def test_a_source_that_changed_after_a_stored_build_is_newer_than_it(job, edit):
+    job.use("command")
+    lines = ["mkdir built; cp a.txt built/a; echo ok", "echo broken >a.txt; echo ok"]
+    calls = "".join(f"await {job.agent(['sh', line])}\n" for line in (lines if "next" in edit else ["; ".join(lines)]))
+    await job.start(calls)
+    assert (await job.resume(calls + "return (await sh('test a.txt -nt built/a')).exitCode")).value == 0
+
+
+async def test_a_folder_that_is_no_longer_empty_is_not_taken_for_removed(job):
+    job.use("command")
+    lines = "mkdir out; echo ok", "echo x >out/x; mkdir built; echo ok"
+    calls = "".join(f"await {job.agent(['sh', line])}\n" for line in lines)
+    await job.start(calls)
+    assert (await job.resume(calls + "return (await sh('cat out/x')).stdout")).value == "x\n"

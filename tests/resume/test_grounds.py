@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from flowcage import CommandProvider, ModelProvider, WorkflowError
+from flowcage import AgentFailed, AgentReply, CommandProvider, ModelProvider, WorkflowError
 from tests.support.file_jobs import changed_lines
 
 pytestmark = pytest.mark.slow
@@ -178,3 +178,34 @@ async def test_a_check_runs_no_command_that_needs_approval_unasked(job, how):
     job.provider, job.answer = guarded, "no"
     result = await (job.resume(script("rm a.txt")) if how == "resume" else job.start(script("rm a.txt"), reuse="last"))
     assert ("refused" in result.value, result.changes.files) == (True, ("t.sh",))
+
+
+async def test_editing_one_prompt_of_a_fan_out_costs_that_call(job):
+    def script(edited):
+        texts = [edited if n == 2 else "old" for n in range(24)]
+        calls = (job.agent(["write", f"{n}.new", text], ["noisy", f"cat {n}.new"]) for n, text in enumerate(texts))
+        return f"await Promise.all([{', '.join(calls)}])"
+
+    await job.start(script("old"))
+    assert (changed_lines(await job.resume(script("new"))).count("+new"), list(job.ran)) == (1, [3])
+
+
+async def test_a_test_that_failed_on_a_siblings_undone_work_does_not_stand(job):
+    is_spoilt, is_tested = asyncio.Event(), asyncio.Event()
+
+    async def child(request):
+        if request.prompt == "test":
+            await is_spoilt.wait()
+            done = await request.workspace.run("! grep oops a.txt")
+            is_tested.set()
+            return AgentReply(text=f"exit {done.exit_code}")
+        if is_tested.is_set():
+            return AgentReply(text=(await request.workspace.run("cat a.txt")).stdout)
+        await request.workspace.write("a.txt", b"oops")
+        is_spoilt.set()
+        await is_tested.wait()
+        raise AgentFailed("busy")
+
+    job.provider = child
+    assert (await job.start("return await Promise.all([agent('edit'), agent('test')])")).value == [None, "exit 1"]
+    assert (await job.resume()).value == ["one\n", "exit 0"]

@@ -156,3 +156,16 @@ async def test_a_function_with_no_workspace_runs_again_if_the_engines_project_ha
     assert (await job.start("return await agent('Read it')", reuse="last")).agents_reused == 1
     (job.project / "a.txt").write_text("changed")
     assert (await job.start("return await agent('Read it')", reuse="last")).value == "changed"
+
+
+async def test_a_child_whose_reads_are_unknown_runs_again_if_a_dependency_has_changed(job, bubblewrap):
+    job.use("command")
+    job.workspace = bubblewrap(job.project)
+    (job.project / ".gitignore").write_text("node_modules/\n")
+    (job.project / "package.json").write_text("{}")
+    (version := job.project / "node_modules" / "x" / "version").parent.mkdir(parents=True)
+    version.write_text("1.0")
+    await job.start(script := f"return await {job.agent(['read', 'node_modules/x/version'])}")
+    assert (await job.start(script, reuse="last")).agents_reused == 1
+    version.write_text("2.0")
+    assert (await job.start(script, reuse="last")).value == "2.0"

@@ -222,6 +222,11 @@ class Journal:
         """
         return 0
 
+    @property
+    def position(self) -> int:
+        """Of the last entry."""
+        return 0
+
     def add_event(self, event_type: type[Event], number: int, time: float, key: str | None, fields: Fields) -> None:
         """`fields` are the event's own, and must be valid as they are."""
 

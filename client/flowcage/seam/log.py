@@ -192,6 +192,8 @@ class StepStarted:
     """The command is the child itself."""
     names_branches: bool | None = None
     """The command names the branch of a worktree."""
+    asked_at: int | None = None
+    """On an `enter`, the position in the log at which the script had made the call."""
 
 
 @dataclass

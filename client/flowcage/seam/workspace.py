@@ -151,6 +151,8 @@ class Unrecorded(NamedTuple):
     """Whether a background job has begun or ended."""
     is_in_hidden_home: bool
     """Whether all of the paths are hidden ones in `$HOME`, where programs keep their own state."""
+    git_logs: "Unrecorded | None" = None
+    """The changes to git's reflog and `ORIG_HEAD`, which are not among the others."""
     is_complete: bool = True
     """There may be more paths than can be listed."""
 
@@ -210,7 +212,7 @@ class WorkspaceCopy(Checkout):
 
     @abstractmethod
     def fingerprint(self) -> str:
-        """A digest of the checkout's files, index and branches, as of the last snapshot."""
+        """A digest of the checkout's files, index and branches as of the last snapshot, and of its dependencies."""
 
     @abstractmethod
     def snapshot(self) -> AbstractAsyncContextManager[NewSnapshot | None]:

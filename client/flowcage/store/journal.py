@@ -184,6 +184,10 @@ class StoredJournal(Journal):
             self.history.disk = entry.address
         return self._position
 
+    @property
+    def position(self) -> int:
+        return self._position
+
     def add_event(self, event_type: type[Event], number: int, time: float, key: str | None, fields: Fields) -> None:
         row = events.event_row(self.run_id, number, self.attempt, time, event_type, key, fields)
         self._next_commit().events.append(row)

@@ -282,7 +282,8 @@ class LiveCopy(View, WorkspaceCopy):
         # The branch of a worktree that is still open holds nothing yet.
         refs = [key for key in state if key.startswith("refs/") and f"files:{key.rpartition('/')[2]}" not in state]
         entries = [(key, state[key]) for key in ("files:.", "staged:.", "head:.", *sorted(refs))]
-        return hashlib.sha256(ascii((entries, self.settings.setup)).encode()).hexdigest()[:32]
+        assert self._disk is not None
+        return hashlib.sha256(ascii((entries, self.settings.setup, self._disk.version)).encode()).hexdigest()[:32]
 
     def worktree_name(self, key: str) -> str:
         return name_for(key)

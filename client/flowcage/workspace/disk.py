@@ -35,6 +35,11 @@ class Disk(ABC):
         """A user id of its own, since the kernel counts a user's processes across containers and pods."""
         return 20_000 + zlib.crc32(self.name.encode()) % 40_000
 
+    @property
+    def version(self) -> str:
+        """Changes with the image or the dependencies that it has."""
+        return ""
+
     @abstractmethod
     async def create(self) -> str | None:
         """Make it, or raise `SANDBOX_UNAVAILABLE`. Returns a line for the user about what it shows of the host."""

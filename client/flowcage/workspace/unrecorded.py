@@ -10,7 +10,7 @@ from flowcage.seam.keys import Redactor, keys_among
 from flowcage.seam.limits import MIB
 from flowcage.seam.workspace import Unrecorded
 from flowcage.workspace.git import join_paths
-from flowcage.workspace.layout import HOME
+from flowcage.workspace.layout import HOME, REPOSITORY
 from flowcage.workspace.scanning import batches, measure
 from flowcage.workspace.view import OID, View
 
@@ -24,10 +24,21 @@ async def scan(view: View) -> Unrecorded:
     written, removed = ([line[1:] for line in lines if line.startswith(f"{sign}/")] for sign in "+-")
     links = (line[line.find("/") :] for line in lines if line.startswith("+@"))
     written = list(dict.fromkeys([*written, *links]))
+    # What a snapshot now holds, such as a folder that is no longer empty, has left the list too.
+    there = [(await view.shells.call("still_there", *batch)).stdout for batch in batches(removed)]
+    kept = {path for output in there for path in os.fsdecode(bytes(output)).split("\n")}
+    removed = [path for path in removed if path not in kept]
     is_complete = answer.status == 0 and not answer.stdout.dropped
     jobs, view.jobs = view.jobs, await view.shells.living_jobs()
-    is_hidden = all(path.startswith(f"{HOME}/.") for path in (*written, *removed))
-    return Unrecorded(written, removed, jobs != view.jobs, is_hidden and is_complete, is_complete)
+    logs = Unrecorded([*filter(_is_a_log, written)], [*filter(_is_a_log, removed)], False, False)
+    written, removed = ([path for path in paths if not _is_a_log(path)] for paths in (written, removed))
+    is_hidden = is_complete and all(path.startswith(f"{HOME}/.") for path in (*written, *removed))
+    has_logs = bool(logs.written or logs.removed)
+    return Unrecorded(written, removed, jobs != view.jobs, is_hidden, logs if has_logs else None, is_complete)
+
+
+def _is_a_log(path: str) -> bool:
+    return path.startswith(f"{REPOSITORY}/") and path.endswith(("/ORIG_HEAD", "/logs/HEAD", "/logs/refs/stash"))
 
 
 async def save(view: View, changed: Unrecorded, most: int) -> bytes | None:

@@ -9,6 +9,10 @@ walk() {
     */__pycache__ | *.pyc | */.pytest_cache | */.mypy_cache | */.ruff_cache | */.hypothesis) continue ;;
     */.cache/pip | */.cache/go-build) continue ;;
     esac
+    case $fresh in
+    *"$nl$path$nl"*) continue ;;
+    *"$nl$path/"*) walk "$path"/* "$path"/.[!.]* "$path"/..?* && continue ;;
+    esac
     if [ -L "$path" ]; then
       printf '%s\n' "$path" >&3
       links=$links$path$nl link_count=$((link_count + 1))
@@ -31,12 +35,22 @@ list_links() {
   links= link_count=0
 }
 
+# Files that a sibling has added since the last snapshot are not in our index yet, but the next snapshot has them.
+find_fresh() {
+  fresh=$nl
+  for file in $(our_git ls-files -z -o --exclude-standard | tr '\0' '\n'); do
+    [ "$own.staged" -nt "$folder/$file" ] || fresh=$fresh$folder/$file$nl
+  done
+}
+
 walk_unrecorded() {
   links= link_count=0
   : >"$own-links"
   set -f
   IFS=$nl
   set -- $(our_git ls-files -z -o --directory | tr '\0' '\n')
+  fresh=
+  for name; do [ "$own.staged" -nt "$folder/$name" ] || { find_fresh && break; }; done
   set +f
   for name; do walk "$folder/${name%/}"; done
   walk_beside "$HOME"
@@ -46,10 +60,11 @@ walk_unrecorded() {
   for name; do
     case ${name##*/} in
     objects | refs | logs | index | HEAD | packed-refs | worktrees | commondir | gitdir | locked | *.lock) ;;
-    ORIG_HEAD | FETCH_HEAD | AUTO_MERGE | COMMIT_EDITMSG) ;;
+    FETCH_HEAD | AUTO_MERGE | COMMIT_EDITMSG) ;;
     *) walk "$name" ;;
     esac
   done
+  walk "$repository/logs/HEAD" "$repository/logs/refs/stash"
   list_links
   cat "$own-links" >&3
 }
@@ -79,6 +94,8 @@ scan_unrecorded() {
     plain_git diff --no-index --text -U0 -- "$own.unrecorded" "$own-unrecorded"
   else
     walk_unrecorded 3>"$own-unrecorded" >/dev/null
+    # No command runs during a first scan, and the clock may not have moved since the disk was filled.
+    echo >"$own-walking"
   fi
   mv -f "$own-unrecorded" "$own.unrecorded" && mv -f "$own-walking" "$own-walked"
 }
@@ -121,5 +138,6 @@ restore_unrecorded() {
   rm -rf "$own-archive"
 }
 
+still_there() { for path; do [ ! -e "$path" ] || printf '%s\n' "$path"; done; }
 remove_paths() { rm -rf -- "$@"; }
 make_folders() { mkdir -p -- "$@"; }

@@ -69,6 +69,8 @@ def run(
     if meta is not None:
         described = load_json("--meta", meta)
         options["meta"] = parse_meta(with_named_phases(described) if dialect == "claude-code" else described)
+    if reuse is not None and flags.dry_run:
+        raise invalid("a dry run makes its replies up, so it cannot take --reuse; leave out one of the two")
     engine = build_engine(flags, config=config)
     if detach and engine.store is None:
         raise invalid(
@@ -154,7 +156,7 @@ def _calls_or_all(written: list[str]) -> list[int] | str:
     words = [word.strip().removeprefix("#") for each in written for word in each.split(",")]
     if "all" in words:
         return "all"
-    if wrong := [word for word in words if not (word.isascii() and word.isdecimal() and len(word) < 10)]:
+    if wrong := [word for word in words if not (word.isascii() and word.isdecimal() and len(word) < 10 and int(word))]:
         raise BadParameter(f"{wrong[0]!r} is neither a call's number nor all", param_hint="--redo")
     return list(map(int, words))
 

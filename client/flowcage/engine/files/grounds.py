@@ -6,10 +6,21 @@ Work that it *lost* was on the disk when it ran, and is not kept now. A call tha
 
 import math
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from flowcage.engine.files.trace import BRANCH, CHECKOUT, Change, Step, Trace, Traces, describe, worktree_of
+from flowcage.engine.files.trace import (
+    BRANCH,
+    CHECKOUT,
+    LOG_ARCHIVE,
+    Change,
+    Step,
+    Trace,
+    Traces,
+    describe,
+    worktree_of,
+)
+from flowcage.seam.journal import StoredOutcome
 from flowcage.seam.text import one_line
 
 _UNKNOWN = object()
@@ -25,6 +36,7 @@ class Request:
     newest: float
     """The latest position in the log among their outcomes. It is infinite if one of them was new."""
     names_a_branch: bool
+    is_paid: bool
 
 
 @dataclass
@@ -38,7 +50,7 @@ class _Comparison:
 
 
 class FileGrounds:
-    def __init__(self, traces: Traces, script: str) -> None:
+    def __init__(self, traces: Traces, script: str, outcomes: Mapping[str, StoredOutcome]) -> None:
         self.present: Trace | None = None
         """That of the disk, once there is one."""
         self.kept: set[Step] = set()
@@ -48,14 +60,15 @@ class FileGrounds:
         self.has_edited_workflows = False
         self._traces = traces
         self._script = script
+        self._outcomes = outcomes
         self._requests: dict[str, Request] = {}
         self._answered: dict[str, int] = {}
         self._effects: list[Step] = []
         self._comparisons: dict[Trace, _Comparison] = {}
         self._pending_changes: dict[str, dict[Change, None]] = {}
 
-    def note_request(self, key: str, newest: float, *, names_a_branch: bool) -> None:
-        self._requests[key] = Request(len(self._answered), len(self._effects), newest, names_a_branch)
+    def note_request(self, key: str, newest: float, *, names_a_branch: bool, is_paid: bool) -> None:
+        self._requests[key] = Request(len(self._answered), len(self._effects), newest, names_a_branch, is_paid)
 
     def note_answer(self, key: str, steps: list[Step]) -> None:
         self._answered[key] = len(self._answered)
@@ -92,12 +105,24 @@ class FileGrounds:
         if is_a_replay and trace.script == self._script and not self.has_edited_workflows:
             return None
         sees_branches = request.names_a_branch or any(_may_see_branches(step) for step in steps)
+        # A command's output seldom comes out the same, so to check it would mostly be to pay.
+        is_dear = request.is_paid and any(step.about.action == "command" for step in steps)
         for step in self._lost(trace, comparison, request, ended):
+            if is_dear and self._ended_at(step) > trace.asked_at(steps[0]):
+                # The call did not wait for that work, and could have come first.
+                continue
             if step.key != key and (sees_branches or step.about.view == CHECKOUT):
                 at = began if trace.end_of(step) < began else math.inf
                 if found := self._difference_by(step, trace, trace, at):
                     return found
         return None
+
+    def _ended_at(self, step: Step) -> int:
+        """A position in the log before which the call of that step had no answer."""
+        old = self._outcomes.get(step.key)
+        if old is not None and old.grounds is not None and old.grounds.visit == step.visit:
+            return old.position
+        return self._traces.steps_of(step.visit)[-1].id
 
     def _gained(self, trace: Trace, comparison: _Comparison, request: Request, began: int) -> Iterator[Step]:
         def place(step: Step) -> float:
@@ -127,7 +152,7 @@ class FileGrounds:
             return one_line(step.built, 200)
         for change in where.changes_of.get(step, ()):
             for path, (before, _) in change.paths.items():
-                if worktree_of(path) and not path.startswith(BRANCH):
+                if (worktree_of(path) and not path.startswith(BRANCH)) or path.startswith(LOG_ARCHIVE):
                     continue
                 first = (old if path in old.changes_to else where).value(path, 0)
                 then = old.value(path, at) if path in old.changes_to else first

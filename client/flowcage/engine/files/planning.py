@@ -11,8 +11,6 @@ from itertools import groupby
 
 from flowcage.engine.files.trace import (
     CHECKOUT,
-    HOME_ARCHIVE,
-    TEMPORARY_ARCHIVE,
     Change,
     End,
     Item,
@@ -20,11 +18,12 @@ from flowcage.engine.files.trace import (
     Trace,
     Traces,
     describe,
+    is_optional,
     is_shared,
     worktree_of,
 )
 from flowcage.seam.text import one_line
-from flowcage.seam.workspace import FILE
+from flowcage.seam.workspace import FILE, TIMED_OUT
 
 
 @dataclass
@@ -35,7 +34,7 @@ class Plan:
     unclear: dict[str, list[Change]] = field(default_factory=dict)
     """For each path, the last of its changes: those that cannot be put back."""
     redone: dict[Step, set[str]] = field(default_factory=dict)
-    """The steps to repeat for the sake of unclear paths, each with those paths."""
+    """The steps that must end as they did when they are repeated, each with the unclear paths that it is to make."""
     builds: set[Step] = field(default_factory=set)
     reads: set[Step] = field(default_factory=set)
     """Those that may have seen work that is not kept."""
@@ -46,7 +45,7 @@ class Plan:
 
     @property
     def has_work(self) -> bool:
-        return bool(self.changes_to or self.builds or self.reads or self.doubts or self.lost_builds)
+        return bool(self.changes_to or self.builds or self.redone or self.reads or self.doubts or self.lost_builds)
 
     def repeats(self, step: Step) -> bool:
         return step in self.redone or step in self.builds or step in self.reads
@@ -75,12 +74,15 @@ def make_plan(
             # A commit may hold any file, also one whose change is not kept.
             may_hold_dropped = path.startswith(("refs/", "staged:")) and first_dropped[source_of[change]] <= change.at
             fits = worktree_of(path) or (change.paths[path][0] == value and not may_hold_dropped)
-            if not (path.startswith((HOME_ARCHIVE, TEMPORARY_ARCHIVE)) or (fits and kept.issuperset(change.owners))):
+            if not (is_optional(path) or (fits and kept.issuperset(change.owners))):
                 plan.unclear[path] = own[place:]
                 break
             value = change.paths[path][1]
 
     _add_builds(plan, [item for item in plan.items if isinstance(item, Step)], failed)
+    for step, trace in sources.items():
+        if first_dropped[trace] < trace.end_of(step) and step.key not in failed and _is_worth_a_retry(step, trace):
+            plan.redone[step] = set()
     _add_redone(plan, batch, failed)
     for step in batch:
         path = FILE + step.about.label
@@ -155,6 +157,15 @@ def _add_redone(plan: Plan, batch: set[Step], failed: Collection[str]) -> None:
 
 def _can_redo(step: Step) -> bool:
     return bool(step.about.can_repeat) and step.about.view == CHECKOUT and not step.used_network
+
+
+def _is_worth_a_retry(step: Step, trace: Trace) -> bool:
+    """A command that failed while undone work was on the disk may have failed because of it."""
+    has_failed = step.about.action == "command" and step.exit_code not in (None, 0, TIMED_OUT)
+    owners = (owner for change in trace.changes_of.get(step, ()) for owner in change.owners)
+    # Such a change is put back only afterwards, and the command may have needed it.
+    shares_with_its_own = any(owner is not step and owner.visit == step.visit for owner in owners)
+    return has_failed and _can_redo(step) and not shares_with_its_own
 
 
 def _mixed(path: str) -> str:

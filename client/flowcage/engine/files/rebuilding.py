@@ -5,7 +5,19 @@ from collections.abc import Callable, Mapping
 
 from flowcage.engine.files import steps
 from flowcage.engine.files.planning import Plan
-from flowcage.engine.files.trace import ARCHIVE, CHECKOUT, TEMPORARY_ARCHIVE, Change, End, Item, Step, describe
+from flowcage.engine.files.trace import (
+    ARCHIVE,
+    CHECKOUT,
+    LOG_ARCHIVE,
+    TEMPORARY_ARCHIVE,
+    Change,
+    End,
+    Item,
+    Step,
+    describe,
+    is_optional,
+    is_shared,
+)
 from flowcage.seam.errors import WorkflowError, unavailable
 from flowcage.seam.journal import Journal
 from flowcage.seam.text import one_line
@@ -37,6 +49,7 @@ class Rebuild:
         self._worktree_key = worktree_key
         self._seqs = seqs
         self._unclear = {(path, change) for path, changes in plan.unclear.items() for change in changes}
+        self._remakes_refs = any(path.startswith("refs/") and is_shared(path) for path in plan.unclear)
         self._wanted: dict[str, str | None] = {}
         self._wave: list[Step] = []
         self._after_wave: dict[str, str | None] = {}
@@ -49,7 +62,7 @@ class Rebuild:
     async def run(self) -> None:
         for item in self._plan.items:
             if isinstance(item, Change):
-                self._put_back(item)
+                await self._put_back(item)
                 continue
             self.items.append(item)
             if isinstance(item, End) and item.step in self._wave:
@@ -66,16 +79,28 @@ class Rebuild:
                 if new not in (recorded, old):
                     self.doubts.setdefault(step.key, f"{one_line(describe(path), 200)} has changed")
 
-    def _put_back(self, change: Change) -> None:
+    async def _put_back(self, change: Change) -> None:
         paths = {path: pair for path, pair in change.paths.items() if (path, change) not in self._unclear}
         if not self._kept.issuperset(change.owners):
             paths = {path: pair for path, pair in paths.items() if not path.startswith(TEMPORARY_ARCHIVE)}
+        if self._remakes_refs:
+            paths = {path: pair for path, pair in paths.items() if not path.startswith(LOG_ARCHIVE)}
         if paths:
             self.items.append(Change(tuple(owner for owner in change.owners if owner in self._kept), paths))
         is_the_waves = any(owner in self._wave for owner in change.owners)
         for path, (_, value) in paths.items():
-            if path not in self._freed:
-                (self._after_wave if is_the_waves or path in self._after_wave else self._wanted)[path] = value
+            if path in self._freed:
+                continue
+            if is_the_waves or path in self._after_wave:
+                self._after_wave[path] = value
+            else:
+                await self._want(path, value)
+
+    async def _want(self, path: str, value: str | None) -> None:
+        self._wanted[path] = value
+        if path.startswith(ARCHIVE) and not is_optional(path):
+            # A source that changed after a build must be newer than it, or `make` would miss the change.
+            await self._put_wanted()
 
     async def _put_wanted(self) -> None:
         wanted, self._wanted = self._wanted, {}
@@ -112,8 +137,9 @@ class Rebuild:
             else:
                 self._wanted[path] = old
                 self._doubt_if_made_otherwise(path, old, new, wave)
-        self._wanted |= self._after_wave
-        self._after_wave = {}
+        after_wave, self._after_wave = self._after_wave, {}
+        for path, value in after_wave.items():
+            await self._want(path, value)
 
     def _doubt_if_made_otherwise(self, path: str, old: str | None, new: str | None, wave: list[Step]) -> None:
         """The path gets its recorded value, which may have come from work that is gone."""

@@ -10,6 +10,7 @@ from flowcage.engine.files.trace import (
     BRANCH,
     CHECKOUT,
     HOME_ARCHIVE,
+    LOG_ARCHIVE,
     TEMPORARY_ARCHIVE,
     Step,
     Traces,
@@ -28,6 +29,8 @@ _QUICK_SCAN_SECONDS = 0.1
 _SCAN_SHARE = 10
 _STORED_TO_CHANGES_RATIO = 4
 _MOST_TEMPORARY_FILES = 100
+_LONGEST_LOGS = MIB // 4
+_GIT_FOLDER = "/flowcage/repository/"
 _JOB = "a background job"
 
 
@@ -57,6 +60,7 @@ class Recorder:
         """The steps that have run since the last snapshot began."""
         self._unscanned: dict[str, _Unscanned] = {}
         self._job_starters: list[Step] = []
+        self._git_logs: tuple[list[Step], Unrecorded] | None = None
 
     def append(self, entry: log.TraceEntry, key: str = "", body: bytes | None = None) -> int:
         position = self._journal.append(entry, key, body)
@@ -110,6 +114,10 @@ class Recorder:
         for owners, paths in by_owners.items():
             if owners:
                 self._note_changes(owners, paths)
+        # They come last, since to put a branch back adds to them.
+        if git_logs := self._git_logs:
+            self._git_logs = None
+            await self._add_archive(LOG_ARCHIVE, *git_logs, _LONGEST_LOGS)
         return sorted({step.key for step in window})
 
     def _note_changes(self, owners: tuple[Step, ...], paths: PathChanges) -> None:
@@ -153,6 +161,8 @@ class Recorder:
         owners, unscanned.steps = unscanned.steps, [step for step in unscanned.steps if step not in ended]
         if guesses := [step.id for step in owners if step.is_built_a_guess]:
             self.append(log.UnrecordedChanged(guesses))
+        if found.git_logs and view == CHECKOUT:
+            self._git_logs = owners, found.git_logs
         if found.has_other_jobs:
             self._job_starters += owners
             # A child's own jobs cannot be started again without the child.
@@ -167,7 +177,7 @@ class Recorder:
         if paths and owners:
             path = next((path for path in paths if not path.endswith("/")), paths[0])
             what = well_formed(path.removeprefix(f"{self._copy.folder}/"))[:1000]
-            self.append(log.UnrecordedChanged([step.id for step in owners], what))
+            self.append(log.UnrecordedChanged([step.id for step in owners], what.replace(_GIT_FOLDER, "git's ")))
 
     async def _save(self, owners: list[Step], found: Unrecorded) -> bool:
         if not any(map(_is_best_not_repeated, owners)):
@@ -186,7 +196,8 @@ class Recorder:
 
     async def _add_archive(self, prefix: str, owners: list[Step], found: Unrecorded, most_bytes: int) -> bool:
         # Any other step that cannot be repeated may have been given a secret.
-        if self.room <= 0 or not all(step.about.can_repeat or step.about.is_agent for step in owners):
+        may_hold_a_secret = not all(step.about.can_repeat or step.about.is_agent for step in owners)
+        if self.room <= 0 or not owners or (may_hold_a_secret and prefix != LOG_ARCHIVE):
             return False
         archive = await self._copy.save_unrecorded(found, min(most_bytes, self.room))
         if archive is None:

@@ -58,7 +58,7 @@ class FileReplay:
         """Suspends the run, which goes on at once with a new replay and a new disk."""
         self._script = hashlib.sha256(ascii((plan.script, plan.args_json)).encode()).hexdigest()[:32]
         self._traces = Traces(stored.traces)
-        self.grounds = FileGrounds(self._traces, self._script)
+        self.grounds = FileGrounds(self._traces, self._script, self._history.outcomes)
         self.recorder = Recorder(self._traces, self._journal, copy, setup.workspace)
         self.recorder.room -= sum(
             len(body or b"") for _, _, entry, body in stored.traces if type(entry) is PathsChanged
@@ -69,6 +69,7 @@ class FileReplay:
             copy, self.recorder, redactor, self._catch_up, self._scan_once, is_open, self.grounds.kept
         )
         self._seqs: dict[str, int] = {}
+        self._asked_at: dict[str, int] = {}
         self._failed: set[str] = set()
         self._interrupted: list[str] = []
         """The calls that have been made again, and may yet keep the steps that go with their turns."""
@@ -143,9 +144,9 @@ class FileReplay:
 
     def note_request(self, call: Call) -> None:
         key = call.ticket.key
-        self._seqs[key] = call.seq
+        self._seqs[key], self._asked_at[key] = call.seq, self._journal.position
         names_a_branch = call.kind == "command" or b"flowcage/" in call.prompt
-        self.grounds.note_request(key, call.ticket.follows, names_a_branch=names_a_branch)
+        self.grounds.note_request(key, call.ticket.follows, names_a_branch=names_a_branch, is_paid=call.kind == "agent")
         if call.ticket.outcome is None and not call.starts_afresh and key in self._history.interrupted:
             self._interrupted.append(key)
 
@@ -177,7 +178,9 @@ class FileReplay:
         self.grounds.note_answer(key, self._traces.steps_of(visit.first.id) if visit and visit.first else [])
 
     def new_visit(self, key: str) -> Visit:
-        return Visit(self._context, key, self._setup.worktree_key(key), partial(self._going_on.get, key))
+        return Visit(
+            self._context, key, self._setup.worktree_key(key), self._asked_at[key], partial(self._going_on.get, key)
+        )
 
     def is_going_on(self, key: str) -> bool:
         """Whether the steps that go with an interrupted call's turns have been kept."""

@@ -5,6 +5,7 @@ A *trace* is the order of the steps on one disk.
 """
 
 import json
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -19,6 +20,9 @@ HOME_ARCHIVE = "archive:home:"
 """The same, where they are only a program's own state."""
 TEMPORARY_ARCHIVE = "archive:tmp:"
 """The same, for files in /tmp whose steps are repeated, and may then choose other names."""
+LOG_ARCHIVE = "archive:log:"
+"""The same, for git's reflog. To repeat the steps that wrote it would make other commits."""
+_OPTIONAL = (HOME_ARCHIVE, TEMPORARY_ARCHIVE, LOG_ARCHIVE)
 BRANCH = "refs/heads/flowcage/"
 
 
@@ -87,6 +91,11 @@ class Trace:
                 self.changes_of.setdefault(owner, []).append(item)
             for path in item.paths:
                 self.changes_to.setdefault(path, []).append(item)
+
+    def asked_at(self, step: Step) -> float:
+        """The position in the log at which the script made the call of that step."""
+        position = self.visits[step.visit][0].about.asked_at
+        return math.inf if position is None else position
 
     def end_of(self, step: Step) -> int:
         return self.end.get(step, self.start[step])
@@ -196,9 +205,14 @@ def worktree_of(path: str) -> str | None:
     return None if view == CHECKOUT else view
 
 
+def is_optional(path: str) -> bool:
+    """Whether no step is repeated, and no call doubted, for its sake."""
+    return path.startswith(_OPTIONAL)
+
+
 def is_shared(path: str) -> bool:
     """Whether a change to it stands only if all who may have made it do."""
-    return not (worktree_of(path) or path.startswith((HOME_ARCHIVE, TEMPORARY_ARCHIVE)))
+    return not (worktree_of(path) or is_optional(path))
 
 
 def describe(path: str) -> str:

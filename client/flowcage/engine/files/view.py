@@ -41,20 +41,21 @@ class Visit:
     """The steps of one try at a call."""
 
     def __init__(
-        self, context: VisitContext, key: str, worktree_key: str, find_first: Callable[[], Step | None]
+        self, context: VisitContext, key: str, worktree_key: str, asked_at: int, find_first: Callable[[], Step | None]
     ) -> None:
         self.context = context
         self.worktree_key = worktree_key
         self.first: Step | None = None
         """Its `enter`, once it has used the workspace."""
         self._key = key
+        self._asked_at = asked_at
         self._find_first = find_first
         self._recent: list[Step] | None = None
 
     async def enter(self) -> None:
         if self.first is None:
             await self.context.wait_until_current()
-            self.first = self.first or self._find_first() or self.start("enter", CHECKOUT)
+            self.first = self.first or self._find_first() or self.start("enter", CHECKOUT, asked_at=self._asked_at)
         while not self.context.is_open.is_set():
             await self.context.is_open.wait()
         self._recent = self._recent or []

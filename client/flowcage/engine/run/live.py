@@ -415,7 +415,10 @@ class LiveRun:
     def _sum_up(self, ending: Ending) -> tuple[RunSummary, Event]:
         """Gives the summary, and the last event, which is journalled but not yet told to the listeners."""
         unused, new_calls = self._replayer.unused_replies(), self._dispatcher.new_calls
-        if warning := warnings.unused_replies(unused, new_calls, script_ended=ending.by_the_script):
+        had_failures = bool(unused) and any(old.failure for old in self.journal.history.outcomes.values())
+        if warning := warnings.unused_replies(
+            unused, new_calls, script_ended=ending.by_the_script, had_failures=had_failures
+        ):
             self._events.warn(warning)
         for warning in self._ledger.overshoots():
             self._events.warn(warning)

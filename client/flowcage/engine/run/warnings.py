@@ -67,7 +67,9 @@ def unknown_keyword(keyword: str) -> str:
     return f"a schema has the unknown keyword {keyword!r}, which checks nothing; did you mean {guess!r}?"
 
 
-def unused_replies(unused: list[StoredOutcome], new_calls: dict[int, str], *, script_ended: bool) -> str | None:
+def unused_replies(
+    unused: list[StoredOutcome], new_calls: dict[int, str], *, script_ended: bool, had_failures: bool
+) -> str | None:
     """`new_calls` has the label of each call that no earlier attempt had an outcome for, by seq."""
     if not unused:
         return None
@@ -82,7 +84,6 @@ def unused_replies(unused: list[StoredOutcome], new_calls: dict[int, str], *, sc
     seq = differing or next(iter(new_calls), None)
     if seq is None:
         return f"{count} not used: the script no longer makes those calls"
-    return (
-        f"{count} not used: the first call that differed is call {seq} ({one_line(new_calls[seq], 80)!r}). "
-        "If that is only because a failed call has now succeeded, keep_failures (--keep-failures) avoids it"
-    )
+    advice = ". If that is only because a failed call has now succeeded, keep_failures (--keep-failures) avoids it"
+    first = f"call {seq} ({one_line(new_calls[seq], 80)!r})"
+    return f"{count} not used: the first call that differed is {first}{advice if had_failures else ''}"

@@ -40,6 +40,8 @@ class Contents:
     copied: list[str] = field(default_factory=list)
     """The project's dependencies and builds, relative to it."""
     has_builds: bool = False
+    checksum: int = 0
+    """Of the dependencies."""
 
     def add_place(self, path: Path) -> str:
         role = f"place{len(self.places)}"
@@ -108,7 +110,8 @@ async def gather_contents(
     for path in outermost(unless_mounted([*found.dependencies, *found.builds, *asked_for])):
         layer = contents.add_copy(path, folder)
         options = {"is_build": path in found.builds, "may_link": has_overlays, "is_asked_for": path in asked_for}
-        await run_sync(partial(copy_dependency, path, disk / layer, project_files, **options))
+        checksum = await run_sync(partial(copy_dependency, path, disk / layer, project_files, **options))
+        contents.checksum += 0 if options["is_build"] else checksum
         # A mount point there would keep a command from deleting the dependency.
         for file in [file for file in map(Path, contents.files) if file.is_relative_to(path)]:
             replace_file(disk / layer / file.relative_to(path), contents.files.pop(str(file)))

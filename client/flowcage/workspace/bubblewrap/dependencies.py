@@ -9,6 +9,7 @@ import filecmp
 import os
 import shutil
 import stat
+import zlib
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -26,8 +27,11 @@ _FICLONE = 0x40049409
 
 def copy_dependency(
     source: Path, target: Path, project_files: list[Path], *, is_build: bool, may_link: bool, is_asked_for: bool
-) -> None:
-    """Copy a folder or a file with its times. `may_link` allows hard links, where `target` will never be written to."""
+) -> int:
+    """Copy a folder or a file with its times. `may_link` allows hard links, where `target` will never be written to.
+
+    Returns a checksum of the files' names, sizes and times.
+    """
 
     def skip(path: str) -> bool:
         check_cancelled()
@@ -48,9 +52,18 @@ def copy_dependency(
     make_folder(target.parent)
     status = source.lstat()
     _copy_entry(str(source), str(target), status, lambda *_: False)
+    checksum = _checksum(source.name, status)
     if stat.S_ISDIR(status.st_mode):
         for path, status in walk(source, skip):
             _copy_entry(f"{source}/{path}", f"{target}/{path}", status, can_link)
+            checksum += _checksum(path, status)
+    return checksum
+
+
+def _checksum(path: str, status: os.stat_result) -> int:
+    if stat.S_ISDIR(status.st_mode) or path.endswith(".pyc"):
+        return 0
+    return zlib.crc32(os.fsencode(f"{path} {status.st_size} {status.st_mtime_ns}"))
 
 
 def copy_files(source: Path, target: Path, paths: Iterable[str]) -> None:

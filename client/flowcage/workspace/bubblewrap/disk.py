@@ -123,6 +123,10 @@ class LocalDisk(Disk):
             return True
         return False
 
+    @property
+    def version(self) -> str:
+        return str(self._contents.checksum)
+
     def _own_paths(self, folder: str = "") -> dict[str, str]:
         return own_paths(folder) | self._contents.places
 

@@ -59,6 +59,10 @@ class DockerDisk(Disk):
         self._connection = self._connection or await open_connection(self._options.daemon_timeout)
         return self._connection
 
+    @property
+    def version(self) -> str:
+        return self._image.id if self._image else ""
+
     async def _checked_image(self) -> Image:
         if self._image is None:
             connection, name = self._connected(), self._options.image
