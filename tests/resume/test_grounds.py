@@ -190,15 +190,16 @@ async def test_editing_one_prompt_of_a_fan_out_costs_that_call(job):
     assert (changed_lines(await job.resume(script("new"))).count("+new"), list(job.ran)) == (1, [3])
 
 
-async def test_a_test_that_failed_on_a_siblings_undone_work_does_not_stand(job):
+@pytest.mark.parametrize("test", ["! grep oops a.txt", "{ grep -q oops a.txt && echo 1 failed; } | tail"])
+async def test_a_test_that_failed_on_a_siblings_undone_work_does_not_stand(job, test):
     is_spoilt, is_tested = asyncio.Event(), asyncio.Event()
 
     async def child(request):
         if request.prompt == "test":
             await is_spoilt.wait()
-            done = await request.workspace.run("! grep oops a.txt")
+            done = await request.workspace.run(test)
             is_tested.set()
-            return AgentReply(text=f"exit {done.exit_code}")
+            return AgentReply(text="fail" if done.stdout else "pass")
         if is_tested.is_set():
             return AgentReply(text=(await request.workspace.run("cat a.txt")).stdout)
         await request.workspace.write("a.txt", b"oops")
@@ -207,5 +208,5 @@ async def test_a_test_that_failed_on_a_siblings_undone_work_does_not_stand(job):
         raise AgentFailed("busy")
 
     job.provider = child
-    assert (await job.start("return await Promise.all([agent('edit'), agent('test')])")).value == [None, "exit 1"]
-    assert (await job.resume()).value == ["one\n", "exit 0"]
+    assert (await job.start("return await Promise.all([agent('edit'), agent('test')])")).value == [None, "fail"]
+    assert (await job.resume()).value == ["one\n", "pass"]

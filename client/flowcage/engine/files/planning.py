@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import groupby
 
+from flowcage.engine.files.steps import tells_of_failure
 from flowcage.engine.files.trace import (
     CHECKOUT,
     Change,
@@ -161,7 +162,8 @@ def _can_redo(step: Step) -> bool:
 
 def _is_worth_a_retry(step: Step, trace: Trace) -> bool:
     """A command that failed while undone work was on the disk may have failed because of it."""
-    has_failed = step.about.action == "command" and step.exit_code not in (None, 0, TIMED_OUT)
+    has_ended = step.about.action == "command" and step.exit_code not in (None, TIMED_OUT)
+    has_failed = has_ended and (step.exit_code != 0 or tells_of_failure(step.output))
     owners = (owner for change in trace.changes_of.get(step, ()) for owner in change.owners)
     # Such a change is put back only afterwards, and the command may have needed it.
     shares_with_its_own = any(owner is not step and owner.visit == step.visit for owner in owners)

@@ -172,8 +172,10 @@ class Rebuild:
                 raise self._not_rebuilt(step, done)
         elif done.exit_code != step.exit_code:
             self.doubts.setdefault(step.key, f"`{label}` now exits with {done.exit_code}")
-        elif step.about.action == "command" and steps.output_digest(done) != step.output:
+        elif step.about.action == "command" and (output := steps.output_digest(done)) != step.output:
             self._other_output.append(step)
+            if steps.tells_of_failure(output) != steps.tells_of_failure(step.output):
+                self.doubts.setdefault(step.key, f"`{label}` gives another result")
 
     def _not_rebuilt(self, step: Step, done: CommandResult) -> WorkflowError:
         said, seq = f"{done.stdout[-500:]}\n{done.stderr[-1000:]}".strip(), self._seqs[step.key]

@@ -9,6 +9,9 @@ from flowcage.engine.files.trace import Step
 from flowcage.seam.workspace import CommandResult, WorkspaceView
 
 _DURATION = re.compile(r"\d+(\.\d+)? ?(ns|µs|us|ms|s|seconds?)\b")
+_FAILURE = re.compile(r"Error\b|\berror[:\[]|\bFAIL|(?<!\b0 )\bfailed\b")
+_FAILED = "!"
+_LAST_CHARACTERS = 4000
 
 
 def encode(arguments: dict[str, Any], content: bytes) -> bytes:
@@ -25,7 +28,14 @@ def blob_id(content: bytes) -> str:
 
 def output_digest(done: CommandResult) -> str:
     """Without durations. It only tells whether a step that was repeated for its files has done something else."""
-    return hashlib.sha256(_DURATION.sub("", f"{done.stdout}\0{done.stderr}").encode(errors="replace")).hexdigest()[:16]
+    output = f"{done.stdout}\0{done.stderr}"
+    digest = hashlib.sha256(_DURATION.sub("", output).encode(errors="replace")).hexdigest()[:16]
+    return _FAILED + digest if _FAILURE.search(output[-_LAST_CHARACTERS:]) else digest
+
+
+def tells_of_failure(digest: str | None) -> bool:
+    """A model likes to pipe a test through `tail`, which hides its exit code."""
+    return digest is not None and digest.startswith(_FAILED)
 
 
 async def read_digest(view: WorkspaceView, path: str) -> str | None:
