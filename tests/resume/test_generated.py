@@ -150,6 +150,9 @@ async def attempt(folder, *arguments):
 @pytest.mark.parametrize("seed", range(SEEDS))
 async def test_a_disturbed_run_ends_as_a_fresh_one(bubblewrap, tmp_path, monkeypatch, seed):
     clear_model_environment(monkeypatch)
+    if seed % 4 == 3:
+        # As in a project with many dependencies, where most scans of them are put off.
+        monkeypatch.setattr("flowcage.engine.files.recording._QUICK_SCAN_SECONDS", 0)
     chance, kind, signals = random.Random(seed), KINDS[seed % 3], tmp_path / "signals"
     writer = Writer(chance, kind, signals)
     versions = [[writer.step() for _ in range(chance.randint(3, 5))] + [{"check": True}] * (chance.random() < 0.7)]
