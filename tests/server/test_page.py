@@ -249,3 +249,18 @@ async def test_a_large_run_is_a_small_page_in_which_one_failure_shows(tmp_path, 
         await expect(page.locator(".call")).to_have_count(1)
         await served.runs.remove(run_id)
         await expect(page.locator("main")).to_contain_text("has no run")
+
+
+async def test_it_says_why_a_call_ran_again(served, visit):
+    script = "return [await agent('a'), await agent('b')]"
+    await served.runs.wait(run_id := await served.submit(script))
+    assert (await served.api.post(f"/runs/{run_id}/resume", json={"redo": [2]})).status_code == 204
+    assert (await served.runs.wait(run_id)).agents_reused == 1
+    page = await visit(served, f"/runs/{run_id}/children/2")
+    await expect(page.locator("main")).to_contain_text("--redo named it")
+
+    body = {"script": script.replace("'b'", "'c'"), "meta": {"name": "next", "description": "d"}, "reuse": run_id}
+    next_id = (await served.api.post("/runs", json=body)).json()["id"]
+    await served.runs.wait(next_id)
+    children = (await served.api.get(f"/runs/{next_id}/children")).json()
+    assert [child["reason"] for child in children] == [None, f"run {run_id} has no reply to this call"]
