@@ -165,7 +165,7 @@ def test_dsh_outlives_flowcage_and_the_run_can_be_resumed(caged):
     until(lambda: not containers(engine))
     run = caged.run("victim")
     assert run.status == "interrupted"
-    assert caged.cli("resume", run.id, "--agent-command", "cat").value == ["paid by m", "child:hangs"]
+    assert caged.cli("resume", run.id, "--agent-command", "cat", "--keep-replies").value == ["paid by m", "child:hangs"]
 
 
 def test_a_flowcage_that_does_not_answer_a_cancel_is_killed(caged):
