@@ -70,6 +70,11 @@ class StoredOutcome:
     """The call has begun again since, or was named in `redo`."""
 
     @property
+    def visit(self) -> int | None:
+        """The position of its `enter` step, if it used the workspace."""
+        return self.grounds.visit if self.grounds else None
+
+    @property
     def answer(self) -> str | WorkflowError | None:
         """What the script got, unless that is a long reply."""
         if self.failure is not None:

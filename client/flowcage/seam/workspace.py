@@ -32,6 +32,8 @@ PathChanges = dict[str, tuple[str | None, str | None]]
 FILE = "file:"
 """Begins the path of a file of the checkout."""
 TIMED_OUT = 124
+STORED_TO_CHANGES_RATIO = 4
+"""A run may store this many times `max_changes_mb`."""
 VariableName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
 
 
@@ -154,7 +156,7 @@ class Unrecorded(NamedTuple):
     git_logs: "Unrecorded | None" = None
     """The changes to git's reflog and `ORIG_HEAD`, which are not among the others."""
     is_complete: bool = True
-    """There may be more paths than can be listed."""
+    """False if there were more paths than can be listed."""
 
 
 class Checkout(WorkspaceView):

@@ -4,12 +4,11 @@ import os
 from collections.abc import Iterable, Sequence
 
 from flowcage.seam.limits import MIB
-from flowcage.seam.workspace import NewSnapshot, Warn
+from flowcage.seam.workspace import STORED_TO_CHANGES_RATIO, NewSnapshot, Warn
 from flowcage.workspace.blobs import Base, Snapshot, State, final_state, since_whole
 from flowcage.workspace.scanning import REF
 from flowcage.workspace.view import OID, View, too_many_changes
 
-_STORED_TO_CHANGES_RATIO = 4
 _LEAST_BETWEEN_WHOLES = 8
 # To read a snapshot takes a process, which costs about as much as this many bytes of a whole one.
 _BYTES_LIKE_ONE_SNAPSHOT = 16 * 1024
@@ -54,10 +53,8 @@ class SnapshotRecorder:
             raise too_many_changes(settings, "the commits and staged files in the workspace are too large to keep")
         # A whole snapshot only says again what others have said, so it does not count against the limit.
         total = self._stored_bytes + len(pack) + sum(len(key) + len(self.state.get(key, "")) for key in keys)
-        if total > _STORED_TO_CHANGES_RATIO * settings.max_changes_mb * MIB:
-            raise too_many_changes(
-                settings, f"the run has stored {_STORED_TO_CHANGES_RATIO} times its limit of changes"
-            )
+        if total > STORED_TO_CHANGES_RATIO * settings.max_changes_mb * MIB:
+            raise too_many_changes(settings, f"the run has stored {STORED_TO_CHANGES_RATIO} times its limit of changes")
         self._unconfirmed, is_whole = keys, False
         if self._is_whole_due():
             whole_keys = _differing(self.state, self._base)

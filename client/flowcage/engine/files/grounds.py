@@ -120,7 +120,7 @@ class FileGrounds:
     def _ended_at(self, step: Step) -> int:
         """A position in the log before which the call of that step had no answer."""
         old = self._outcomes.get(step.key)
-        if old is not None and old.grounds is not None and old.grounds.visit == step.visit:
+        if old is not None and old.visit == step.visit:
             return old.position
         return self._traces.steps_of(step.visit)[-1].id
 

@@ -22,12 +22,19 @@ from flowcage.seam.errors import ErrorCode, WorkflowError
 from flowcage.seam.journal import Journal
 from flowcage.seam.limits import MIB
 from flowcage.seam.text import well_formed
-from flowcage.seam.workspace import FILE, TIMED_OUT, PathChanges, Unrecorded, Workspace, WorkspaceCopy
+from flowcage.seam.workspace import (
+    FILE,
+    STORED_TO_CHANGES_RATIO,
+    TIMED_OUT,
+    PathChanges,
+    Unrecorded,
+    Workspace,
+    WorkspaceCopy,
+)
 
 # A scan for what is unrecorded walks all the dependencies. One that takes longer than this gets a tenth of the time.
 _QUICK_SCAN_SECONDS = 0.1
 _SCAN_SHARE = 10
-_STORED_TO_CHANGES_RATIO = 4
 _MOST_TEMPORARY_FILES = 100
 _LONGEST_LOGS = MIB // 4
 _GIT_FOLDER = "/flowcage/repository/"
@@ -48,7 +55,7 @@ class Recorder:
         self.quiet = asyncio.Event()
         """Set while no step runs."""
         self.quiet.set()
-        self._allowance = self.room = _STORED_TO_CHANGES_RATIO * settings.max_changes_mb * MIB
+        self._allowance = self.room = STORED_TO_CHANGES_RATIO * settings.max_changes_mb * MIB
         """For the bodies of steps, and for archives. Lists of changes must be stored, and may take as much again."""
         self.has_turns: set[str] = set()
         """The calls that can go on from their turns, and so may need what they built in their worktrees."""
@@ -60,7 +67,6 @@ class Recorder:
         """The steps that have run since the last snapshot began."""
         self._unscanned: dict[str, _Unscanned] = {}
         self._job_starters: list[Step] = []
-        self._git_logs: tuple[list[Step], Unrecorded] | None = None
 
     def append(self, entry: log.TraceEntry, key: str = "", body: bytes | None = None) -> int:
         position = self._journal.append(entry, key, body)
@@ -102,9 +108,10 @@ class Recorder:
     async def record(self, ended: set[Step], *, thoroughly: bool) -> list[str]:
         """In the block of that snapshot. Returns the keys of the calls that have had steps."""
         changes = await self._copy.take_changes(scan=False)
+        git_logs = None
         for view, unscanned in list(self._unscanned.items()):
             if not ended.isdisjoint(unscanned.steps):
-                await self._scan(view, unscanned, ended, thoroughly=thoroughly)
+                git_logs = await self._scan(view, unscanned, ended, thoroughly=thoroughly) or git_logs
         window, self._window = self._window, [step for step in self._window if step not in ended]
         by_owners: dict[tuple[Step, ...], PathChanges] = {}
         own_writes = _own_writes(window, changes)
@@ -115,8 +122,7 @@ class Recorder:
             if owners:
                 self._note_changes(owners, paths)
         # They come last, since to put a branch back adds to them.
-        if git_logs := self._git_logs:
-            self._git_logs = None
+        if git_logs:
             await self._add_archive(LOG_ARCHIVE, *git_logs, _LONGEST_LOGS)
         return sorted({step.key for step in window})
 
@@ -148,21 +154,23 @@ class Recorder:
             step for step in self._job_starters if step.about.view == (worktree_of(path) or CHECKOUT)
         )
 
-    async def _scan(self, view: str, unscanned: _Unscanned, ended: set[Step], *, thoroughly: bool) -> None:
+    async def _scan(
+        self, view: str, unscanned: _Unscanned, ended: set[Step], *, thoroughly: bool
+    ) -> tuple[list[Step], Unrecorded] | None:
+        """Returns the changes to the checkout's git logs, with their owners."""
         is_harmless = all(step.about.can_repeat and not step.used_network for step in unscanned.steps)
         began = time.monotonic()
         if is_harmless and not thoroughly and began < unscanned.due_at:
             if steps := [step.id for step in unscanned.steps if step in ended and step.built is None]:
                 self.append(log.UnrecordedChanged(steps, "an ignored file", is_guess=True))
-            return
+            return None
         found = await self._copy.scan_unrecorded(view)
         took = time.monotonic() - began
         unscanned.due_at = began + _SCAN_SHARE * took if took > _QUICK_SCAN_SECONDS else 0
         owners, unscanned.steps = unscanned.steps, [step for step in unscanned.steps if step not in ended]
         if guesses := [step.id for step in owners if step.is_built_a_guess]:
             self.append(log.UnrecordedChanged(guesses))
-        if found.git_logs and view == CHECKOUT:
-            self._git_logs = owners, found.git_logs
+        git_logs = (owners, found.git_logs) if found.git_logs and view == CHECKOUT else None
         if found.has_other_jobs:
             self._job_starters += owners
             # A child's own jobs cannot be started again without the child.
@@ -178,6 +186,7 @@ class Recorder:
             path = next((path for path in paths if not path.endswith("/")), paths[0])
             what = well_formed(path.removeprefix(f"{self._copy.folder}/"))[:1000]
             self.append(log.UnrecordedChanged([step.id for step in owners], what.replace(_GIT_FOLDER, "git's ")))
+        return git_logs
 
     async def _save(self, owners: list[Step], found: Unrecorded) -> bool:
         if not any(map(_is_best_not_repeated, owners)):

@@ -101,7 +101,7 @@ class FileReplay:
         replayed = {key: old for key in self._history.outcomes if (old := replayed_outcome(key))}
         if self._setup.spec.reuse.keep_replies:
             self._keep_mixed_work()
-        visits = [self._traces.steps_of(old.grounds.visit) for old in replayed.values() if old.grounds]
+        visits = [self._traces.steps_of(old.visit) for old in replayed.values()]
         visits += [self._steps_with_turns(key) for key in self._history.interrupted - replayed.keys()]
         failed = {key for key, old in replayed.items() if self._stays_failed(old)}
         self.doubt(foresee_doubts(self._traces, [steps for steps in visits if steps], failed))
@@ -112,8 +112,7 @@ class FileReplay:
 
         def has_reply(step: Step) -> bool:
             old = outcomes.get(step.key)
-            is_its_visit = old is not None and old.grounds is not None and old.grounds.visit == step.visit
-            return step.key in redone or (is_its_visit and outcomes[step.key].failure is None)
+            return step.key in redone or (old is not None and old.visit == step.visit and old.failure is None)
 
         for trace in self._traces.all:
             for change, others in list(mixed_with_programs(trace, has_reply)):
@@ -152,12 +151,12 @@ class FileReplay:
 
     def difference(self, key: str, old: StoredOutcome) -> str | None:
         """Something that the call would not find as it did."""
-        steps = self._traces.steps_of(old.grounds.visit if old.grounds else None)
+        steps = self._traces.steps_of(old.visit)
         return self.grounds.difference(key, steps, old.position) if steps else None
 
     def holds_up(self, old: StoredOutcome) -> bool:
         """Whether its work would have to wait for commands that are running, which may be waiting for that work."""
-        steps = self._traces.steps_of(old.grounds.visit if old.grounds else None)
+        steps = self._traces.steps_of(old.visit)
         is_busy = any(step.about.view == CHECKOUT for step in self.recorder.running)
         is_pending = any(
             self._traces.has_effect(step) and self._traces.trace_of[step.visit] is not self.grounds.present
@@ -167,7 +166,7 @@ class FileReplay:
 
     def keep(self, key: str, old: StoredOutcome) -> None:
         """The script has got this old answer."""
-        steps = self._traces.steps_of(old.grounds.visit if old.grounds else None)
+        steps = self._traces.steps_of(old.visit)
         if self._stays_failed(old):
             self._failed.add(key)
         self.grounds.keep(steps)
@@ -175,7 +174,7 @@ class FileReplay:
 
     def note_answer(self, key: str, visit: Visit | None) -> None:
         """The script has got a live call's answer."""
-        self.grounds.note_answer(key, self._traces.steps_of(visit.first.id) if visit and visit.first else [])
+        self.grounds.note_answer(key, self._traces.steps_of(visit.id if visit else None))
 
     def new_visit(self, key: str) -> Visit:
         return Visit(
@@ -206,12 +205,12 @@ class FileReplay:
 
     def has_steps(self, visit: Visit | None) -> bool:
         """Whether a visit has run a command or made a write."""
-        steps = self._traces.steps_of(visit.first.id) if visit and visit.first else []
+        steps = self._traces.steps_of(visit.id if visit else None)
         return any(step.about.action in ("command", "write") for step in steps)
 
     def has_work_of(self, visit: Visit | None, *, in_its_worktree: bool) -> bool:
         """Whether the disk may have a change of that visit's."""
-        steps = self._traces.steps_of(visit.first.id) if visit and visit.first else []
+        steps = self._traces.steps_of(visit.id if visit else None)
         for step in filter(self._traces.has_effect, steps):
             changes = self._traces.trace_of[step.visit].changes_of.get(step, ())
             is_private = all(worktree_of(path) for change in changes for path in change.paths)

@@ -61,9 +61,7 @@ class Visit:
         self._recent = self._recent or []
 
     def start(self, action: Action, view: str, body: bytes | None = None, **about: Any) -> Step:
-        entry = StepStarted(
-            action, self.first.id if self.first else None, view, **about, can_repeat=body is not None or None
-        )
+        entry = StepStarted(action, self.id, view, **about, can_repeat=body is not None or None)
         step = self.context.recorder.start(self._key, entry, body)
         self.context.kept.add(step)
         if self._recent is not None:
@@ -83,6 +81,10 @@ class Visit:
             yield ending
         finally:
             self.context.recorder.end(step, ending.exit_code, ending.digest)
+
+    @property
+    def id(self) -> int | None:
+        return self.first.id if self.first else None
 
     def fingerprint(self) -> str | None:
         return self.context.recorder.fingerprint(self.first) if self.first else None

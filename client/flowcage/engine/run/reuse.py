@@ -59,7 +59,7 @@ class ReuseRules:
         if old.failure is not None:
             if old.attempt == self._attempt:
                 # A kill may have come before the snapshot of what it left.
-                return None if old.grounds and old.grounds.visit and not was_delivered else old
+                return None if old.visit and not was_delivered else old
             return old if old.reusable or self._setup.spec.reuse.keep_failures else None
         if was_delivered or old.attempt == self._attempt or old.grounds is None:
             return old
