@@ -6,7 +6,7 @@ from flowcage.engine.blocking import run as run
 from flowcage.engine.engine import Engine as Engine
 from flowcage.engine.handle import Run as Run
 from flowcage.providers.acp import AcpProvider as AcpProvider
-from flowcage.providers.agent_types import AgentType as AgentType
+from flowcage.providers.coding import CodingAgentProvider as CodingAgentProvider
 from flowcage.providers.command import CommandProvider as CommandProvider
 from flowcage.providers.dry_run import DryRunProvider as DryRunProvider
 from flowcage.providers.model import McpServer as McpServer
@@ -20,6 +20,7 @@ from flowcage.sandbox.process import ProcessSandbox as ProcessSandbox
 from flowcage.seam.agents import AgentFailed as AgentFailed
 from flowcage.seam.agents import AgentReply as AgentReply
 from flowcage.seam.agents import AgentRequest as AgentRequest
+from flowcage.seam.agents import AgentType as AgentType
 from flowcage.seam.agents import Reporter as Reporter
 from flowcage.seam.agents import Usage as Usage
 from flowcage.seam.agents import current_request as current_request

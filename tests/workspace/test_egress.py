@@ -12,11 +12,11 @@ import subprocess
 
 import anyio
 import pytest
-from anyio.lowlevel import checkpoint
 
 from flowcage import WorkflowError
 from flowcage.workspace.allowlist import Allowlist
-from flowcage.workspace.egress import HostRefused, _Relay, addresses_for
+from flowcage.workspace.egress import HostRefused, addresses_for
+from flowcage.workspace.relay import _Process
 from tests.support.containers import under_gvisor
 from tests.support.workspaces import Stored, output
 
@@ -144,18 +144,18 @@ async def test_an_unlisted_name_is_not_even_looked_up(line, monkeypatch):
 
 @pytest.mark.parametrize(
     "frames",
-    [[(1, 1, 0), (1, 1, 0)], [(2, 1, 2**31)], [(1, 1, 0), (3, 1, 0)], [(1, 1, 0)] + [(4, 1, 0)] * 20],
+    [[(1, 1, 0), (1, 1, 0)], [(2, 1, 2**31)], [(1, 1, 0), (3, 1, 0)], [(1, 1, 0)] + [(2, 1, 1)] * 20],
     ids=["opened twice", "huge", "unearned credit", "over its window"],
 )
 async def test_a_relay_that_breaks_the_rules_is_cut_off(frames):
-    relay = _Relay(Allowlist([]), print, checkpoint)
+    relay = _Process({}, print)
     with open(os.devnull) as relay.stream:  # noqa: PTH123
-        relay.received(1, b"".join(struct.pack(">BII", *frame) for frame in frames))
+        relay.received(1, b"".join(struct.pack(">BII", *frame) + b"x" * (frame[2] == 1) for frame in frames))
         assert relay.finished.done()
         await relay.aclose()
 
 
 async def test_a_frame_that_is_too_long_is_not_acted_on_even_if_it_has_all_come():
-    relay = _Relay(Allowlist([]), print, checkpoint)
-    relay.received(1, struct.pack(">BII", 0, 0, 65537) + bytes(65537))
-    assert (relay.finished.done(), relay.ready.done()) == (True, False)
+    relay = _Process({}, print)
+    relay.received(1, struct.pack(">BII", 1, 1, 65537) + bytes(65537))
+    assert (relay.finished.done(), relay._connections) == (True, {})

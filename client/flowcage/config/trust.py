@@ -32,6 +32,7 @@ _HARMLESS_PROVIDER_KEYS = {
 _DANGERS = {
     "command": "start a command",
     "acp_command": "start a command",
+    "agent": "start a command",
     "tools": "run Python code",
     "mcp_servers": "start a command or redirect a key",
     "base_url": "redirect prompts and keys",
@@ -65,7 +66,10 @@ def merge_untrusted(own: Config, found: Config, path: Path) -> Config:
 
 def merge_untrusted_for_sandbox(own: Config, found: Config, path: Path) -> Config:
     """As `merge_untrusted`, but drop the file's providers, workspace and store, and only warn of violations there."""
-    used = found.model_copy(update={"providers": {}, "store": None, "workspace": WorkspaceTable()})
+    types = {name: table.model_copy(update={"provider": None}) for name, table in found.agent_types.items()}
+    used = found.model_copy(
+        update={"providers": {}, "agent_types": types, "store": None, "workspace": WorkspaceTable()}
+    )
     merged = merge_untrusted(own, used, path)
     if refused := list(_provider_and_store_violations(found)):
         logging.getLogger("flowcage").warning("not used here, but a run would refuse this: %s", _refusal(path, refused))
@@ -96,6 +100,9 @@ def _provider_and_store_violations(found: Config) -> Iterator[str]:
         for key in table.given():
             if key not in _HARMLESS_PROVIDER_KEYS:
                 yield f"{_DANGERS.get(key, 'set up a program')} (providers.{one_line(name, 80)}.{key})"
+    for name, agent_type in found.agent_types.items():
+        if agent_type.provider is not None:
+            yield f"choose a provider (agent_types.{one_line(name, 80)}.provider)"
     if found.workspace.given():
         yield "give children a shell or set one up (workspace)"
     if found.store is not None:

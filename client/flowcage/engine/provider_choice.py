@@ -8,6 +8,7 @@ from flowcage.seam.agents import AgentReply, AgentRequest
 from flowcage.seam.errors import ErrorCode, WorkflowError, invalid
 from flowcage.seam.keys import naming_keys
 from flowcage.seam.providers import Provider, ProviderLike, as_provider
+from flowcage.seam.routing import routed
 from flowcage.seam.spec import Plan
 
 _DRY_RUN = "the made-up replies of a dry run"
@@ -16,7 +17,7 @@ CHOOSE = (
     "again (keep_replies=True or redo='all' in Python)"
 )
 _MAY_CALL_AGENTS = re.compile(r"\b(agent|workflow)\b")
-_PROVIDER_FLAGS = ("provider", "model", "base_url", "agent_command", "acp_command")
+_PROVIDER_FLAGS = ("provider", "model", "base_url", "agent", "agent_command", "acp_command")
 
 
 class NotOurs(WorkflowError):
@@ -60,7 +61,7 @@ def choose_provider(plan: Plan, providers: Mapping[str, ProviderLike], *, may_ch
     """The provider's name. With `may_change`, it is the one in `plan.subagent_provider`, or else the first."""
     if plan.provider is not None and not may_change:
         name = _same_as_before(plan, providers)
-        if changed := changed_model(plan, as_provider(providers[name])):
+        if changed := changed_model(plan, routed(name, providers)):
             raise NotOurs(f"{changed} {CHOOSE}")
         return name
     name = _named_or_first(plan.subagent_provider, providers)

@@ -9,6 +9,7 @@ from flowcage.engine.provider_choice import changed_model, choose_provider, pref
 from flowcage.seam.errors import ErrorCode, WorkflowError, invalid
 from flowcage.seam.journal import EarlierRun, History, Journal
 from flowcage.seam.providers import Provider
+from flowcage.seam.routing import routed
 from flowcage.seam.scope import Scope
 from flowcage.seam.spec import Plan, Reuse, RunSpec
 from flowcage.seam.text import one_line
@@ -88,4 +89,4 @@ def _refuse_another_provider(plan: Plan, scope: Scope) -> None:
     """For a resume that names one, which need not be the one that the run has."""
     name = choose_provider(plan, scope.providers, may_change=True)
     if plan.provider is not None:
-        choose_provider(plan, {name: scope.providers[name]})
+        choose_provider(plan, {name: routed(name, scope.providers)})

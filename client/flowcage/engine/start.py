@@ -29,8 +29,8 @@ from flowcage.seam.clock import Clock
 from flowcage.seam.errors import ErrorCode, WorkflowError, describe, invalid, misconfigured, unavailable
 from flowcage.seam.journal import Journal
 from flowcage.seam.limits import Limits
-from flowcage.seam.providers import as_provider
 from flowcage.seam.results import CheckResult, cancelled_message
+from flowcage.seam.routing import routed
 from flowcage.seam.scope import Scope, Scopes
 from flowcage.seam.spec import Launch, Plan, RunSpec, check_numbers, make_plan
 from flowcage.seam.text import one_line
@@ -175,7 +175,8 @@ class Starter:
 
         async with _removed_on_failure(session, limits):
             name = choose_provider(plan, scope.providers, may_change=may_change_provider)
-            provider = as_provider(scope.providers[name])
+            provider = routed(name, scope.providers)
+            workspace = provider.workspace_for(scope.workspace)
             check_numbers(plan, limits)
             if plan.max_cost or scope.max_cost:
                 provider.check_prices()
@@ -203,7 +204,7 @@ class Starter:
                 clock=self._clock,
                 measures=self._measures,
                 project=project,
-                workspace=scope.workspace.for_tenants() if scope.workspace and is_a_tenants else scope.workspace,
+                workspace=workspace.for_tenants() if workspace and is_a_tenants else workspace,
                 scope_max_cost=scope.max_cost,
                 is_a_tenants=is_a_tenants,
                 confined_to=tuple(filter(None, folders)) if is_a_tenants else None,

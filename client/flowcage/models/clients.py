@@ -4,14 +4,17 @@ import inspect
 import re
 from collections.abc import Callable, Mapping
 from contextlib import AbstractAsyncContextManager, nullcontext
+from functools import cached_property
 from typing import Any, cast
 from urllib.parse import urlsplit
 
+import httpx2
 from pydantic_ai.exceptions import UserError
 from pydantic_ai.models import Model, infer_model
 from pydantic_ai.profiles import ModelProfile
 from pydantic_ai.settings import ModelSettings
 
+from flowcage.models import apis
 from flowcage.models.endpoints import HOME_URLS, Endpoint, provider_class
 from flowcage.models.http import NO_KEY, HttpClient
 from flowcage.models.proxies import proxy_for
@@ -19,7 +22,7 @@ from flowcage.models.receipts import read_into_receipt
 from flowcage.models.settings import CatalogSettings
 from flowcage.seam.agents import Effort
 from flowcage.seam.errors import misconfigured
-from flowcage.seam.keys import keys_among
+from flowcage.seam.keys import Redactor, keys_among
 
 _URL_PARAMETERS = ("base_url", "azure_endpoint", "api_base")
 # Their libraries are built on another HTTP client than ours.
@@ -127,6 +130,41 @@ class ModelClient:
     @property
     def reasons_unasked(self) -> bool:
         return bool(self._profile.get("thinking_enabled_by_default") or self._profile.get("thinking_always_enabled"))
+
+    @cached_property
+    def spoken_apis(self) -> tuple[apis.Api, ...]:
+        """Those in which another program's requests can be forwarded to it."""
+        if self._http is None:
+            return ()
+        is_openais = any(each.__name__ == "OpenAIChatModel" for each in type(self.model).__mro__)
+        return apis.spoken_by(self.endpoint, uses_openais_library=is_openais)
+
+    @cached_property
+    def secrets(self) -> list[bytes]:
+        return [key.encode() for key in Redactor(self.keys).real_keys]
+
+    @property
+    def takes_max_completion_tokens(self) -> bool:
+        """A server may ignore a limit under the other name, so an untrusted program does not get to choose."""
+        return bool(self._profile.get("openai_chat_supports_max_completion_tokens", self.endpoint.vendor == "openai"))
+
+    @cached_property
+    def hosts_fields(self) -> dict[str, Any]:
+        """What the host has set for every request, as fields of its body."""
+        settings = cast("dict[str, Any]", self.base_settings())
+        temperature = {name: settings[name] for name in settings.keys() & {"temperature"}}
+        return {**temperature, **settings.get("extra_body", {})}
+
+    async def forward(self, api: apis.Api, body: bytes, headers: Mapping[str, str]) -> httpx2.Response:
+        """Sends another program's request with the key. The caller reads the reply, and closes it."""
+        assert self._http is not None
+        endpoint, sent = self.endpoint, {"content-type": "application/json", **headers}
+        if api is apis.MESSAGES:
+            sent = {"anthropic-version": "2023-06-01"} | sent | ({"x-api-key": endpoint.key} if endpoint.key else {})
+        if endpoint.key and endpoint.vendor != "anthropic":
+            sent["authorization"] = f"Bearer {endpoint.key}"
+        request = httpx2.Request("POST", apis.address(endpoint, self.url, api), headers=sent, content=body)
+        return await self._http.send(request, stream=True)
 
     def in_use(self) -> AbstractAsyncContextManager[object]:
         """Requests must be sent inside this block."""

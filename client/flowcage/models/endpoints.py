@@ -39,6 +39,8 @@ class Endpoint:
     key_source: str | None = None
     """The variable or setting that holds the key."""
     sends_no_key: bool = False
+    is_vendor_implied: bool = False
+    """Whether the host named no vendor, and only gave a compatible server's address."""
     model: "Model[Any] | None" = field(default=None, repr=False)
     """The host's own object, if it gave one."""
 
@@ -91,6 +93,7 @@ def find_endpoint(spec: ModelSpec, settings: CatalogSettings) -> Endpoint:
         key=key,
         key_source=source,
         sends_no_key=has_base_url and key is None,
+        is_vendor_implied=has_base_url and vendor_of(str(settings.model)) is None,
     )
 
 

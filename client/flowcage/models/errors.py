@@ -208,7 +208,7 @@ def classify(
     if cause == "auth" and status == 403:
         cause = "quota" if "quota" in words else "forbidden"
     if retry_after is None and cause in ("rate_limit", "outage"):
-        retry_after = _wait_in_headers(error.get("headers")) or _wait_in_words(whole)
+        retry_after = wait_in_headers(error.get("headers")) or _wait_in_words(whole)
     elif cause == "quota":
         retry_after = _wait_until_date(said) or retry_after
     is_refusal = status in REFUSING_STATUSES if status else cause in ("quota", "rate_limit", "too_long")
@@ -243,8 +243,8 @@ def _retry_after(error: errors.ModelAPIError) -> float | None:
     return float(stated) if re.fullmatch(r"[0-9]+\.[0-9]+", stated) else error.retry_after
 
 
-def _wait_in_headers(headers: object) -> float | None:
-    """Reads the wait from the headers that an error inside a stream carries in its body."""
+def wait_in_headers(headers: object) -> float | None:
+    """Reads the wait from a reply's headers, or from those that an error inside a stream carries in its body."""
     if not isinstance(headers, Mapping):
         return None
     texts = {str(name).lower(): str(value).strip() for name, value in headers.items()}

@@ -136,3 +136,31 @@ class OutputLimit:
             in_larger_steps = self._refusals > _TRUSTED_REFUSALS + 1 and not self._cut_off_at
             self.most, self._highest = (self._cut_off_at + limit) // (4 if in_larger_steps else 2), limit - 1
         return self.most >= max(_LOWEST, self._cut_off_at * _CLOSE_ENOUGH)
+
+
+class WholeLimit(OutputLimit):
+    """The limit of one forwarded request. It is never lowered to fit the money: the request waits until it fits.
+
+    `asked` is the program's own limit. `least` is what its earlier replies have needed.
+    """
+
+    def __init__(self, client: ModelClient, asked: int | None, least: int, *, reasons: bool, has_ceiling: bool) -> None:
+        super().__init__(client, "medium" if reasons or not has_ceiling else None)
+        if asked is not None:
+            self._maximum = min(asked, client.max_tokens or client.most_output_tokens or asked)
+            # A higher one only names the model's maximum, and to reserve for that would hold up every sibling.
+            if asked <= _FIRST_WITH_REASONING or not has_ceiling:
+                self._usual = asked
+        self._usual = min(self._maximum, max(self._usual, least))
+        self.begin_request()
+
+    @property
+    def least(self) -> int:
+        return self.most
+
+    @property
+    def without_a_ceiling(self) -> int:
+        return self.most
+
+    def can_rise(self, limit: int) -> bool:
+        return limit * _CLOSE_ENOUGH < self._highest

@@ -194,6 +194,11 @@ class Pricing:
         output_markup = max(self._markup, _GATEWAY_MARKUP if self._may_be_gateway else 1)
         return input_cost * self._markup + self._recent_overrun, output_price * output_markup
 
+    def allow_for(self, options: Options) -> None:
+        """A request is about to ask for these, so bounds must cover them."""
+        wider = [{**each, **options} for each in self._possible]
+        self._possible += [each for each in wider if each not in self._possible]
+
     def note_overrun(self, cost: float) -> None:
         """A request cost more than its bound, for a reason that is unknown. Later bounds add all that it cost.
 

@@ -43,6 +43,8 @@ class Query:
     breakpoint: int | None = None
     """How many characters of the first prompt come before a cache breakpoint. With 0, the settings mark it."""
 
+    can_be_repeated: bool = True
+
     def size(self) -> int:
         return sizes.size_of(self.messages, self.parameters)
 

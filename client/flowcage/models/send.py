@@ -31,6 +31,10 @@ class Request(Protocol[Reply]):
     @property
     def output_limit(self) -> OutputLimit: ...
 
+    @property
+    def can_be_repeated(self) -> bool:
+        """After an attempt has failed. It cannot once a part of the reply has been passed on."""
+
     def size(self) -> int:
         """Its size in bytes."""
 
@@ -81,6 +85,8 @@ async def send(
             # A library's own limit is the model's maximum, so a reply that it cut off is simply too long.
             limit = limit or (receipt.sent_limit() if error.is_refusal else None)
             is_new = limit not in failed_limits
+            if not request.can_be_repeated:
+                raise error
             if limit and is_new and output_limit.adapt(error, limit, written, has_ceiling=is_limited):
                 failed_limits.add(limit)
                 wait = 0

@@ -62,6 +62,8 @@ class CatalogSettings:
     """Names that a script may give as `model`, each with the model that it stands for."""
     allow: Annotated[Sequence[str], AS_TUPLE] = ()
     """Further specs that a script may ask for."""
+    allow_fields: Annotated[Sequence[str], AS_TUPLE] = ()
+    """Fields that the gateway forwards in an agent's request, besides those that it knows to be harmless."""
     max_retries: Annotated[int, Field(ge=0, strict=True)] = 8
     """How often one request is repeated after a rate limit or an outage."""
     max_tokens: Count | None = None

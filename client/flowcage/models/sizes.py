@@ -1,17 +1,22 @@
 """The most input tokens that a request can be, found without a tokenizer: no token is shorter than a byte."""
 
+import json
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 from pydantic_ai.messages import ModelMessage, ToolCallPart
 from pydantic_ai.models import ModelRequestParameters
 
 from flowcage.models import responses
+from flowcage.models.vetting import IMAGES, Vetted, blocks_in, image_data
 from flowcage.seam.text import as_json
 
 # What a server's template adds: around each message or tool, around the whole, and to explain how tools are called.
 _FOR_A_PART = 32
 _FOR_THE_WHOLE = 128
 _FOR_TOOLS = 1024
+# An image is billed by its area, which its bytes do not tell.
+_FOR_AN_IMAGE = 32_768
 # A server that counts fewer tokens than this allows has left some out, as Ollama does with those that it had cached.
 _MOST_BYTES_PER_TOKEN = 8
 
@@ -68,3 +73,40 @@ def _unseen_reasoning(messages: Iterable[ModelMessage]) -> int:
     """Bounds the tokens of earlier reasoning, which is sent back encrypted or by its id, but billed in full."""
     replies = (message for message in messages if message.kind == "response")
     return sum(reply.usage.output_tokens for reply in replies if any(p.part_kind == "thinking" for p in reply.parts))
+
+
+class ForwardedInput:
+    """As `InputBound`, for the requests of one program to one model."""
+
+    def __init__(self) -> None:
+        self._counted: Vetted | None = None
+        self._tokens = 0
+
+    def note(self, request: Vetted, input_tokens: int) -> None:
+        is_aside = self._counted is not None and self._counted.tools and not request.tools
+        if not is_aside and input_tokens * _MOST_BYTES_PER_TOKEN >= request.size - _image_bytes(request.items)[0]:
+            self._counted, self._tokens = request, input_tokens
+
+    def most_tokens(self, request: Vetted) -> int:
+        items, earlier = request.items, self._counted
+        whole = _most_tokens(items, request.size) + (_FOR_TOOLS if request.tools else 0)
+        if earlier is None or earlier.api is not request.api:
+            return whole
+        # What it shares with the earlier request is at most all of that.
+        pairs = enumerate(zip(items, earlier.items, strict=False))
+        shared = next((place for place, (new, old) in pairs if new != old), len(earlier.items))
+        fields = {name: value for name, value in request.fields.items() if value != earlier.fields.get(name)}
+        added = len(json.dumps([fields, items[shared:]])) + (_FOR_TOOLS if "tools" in fields else 0)
+        return min(whole, self._tokens + _most_tokens(items[shared:], added))
+
+
+def _most_tokens(items: list[Any], size: int) -> int:
+    """A message's own JSON is longer than what a template puts around it."""
+    length, count = _image_bytes(items)
+    return size - length + count * _FOR_AN_IMAGE + _FOR_THE_WHOLE
+
+
+def _image_bytes(items: list[Any]) -> tuple[int, int]:
+    """Their length, and their number."""
+    images = [image_data(block) or "" for block in blocks_in(items) if block.get("type") in IMAGES]
+    return sum(map(len, images)), len(images)

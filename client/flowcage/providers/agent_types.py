@@ -1,14 +1,12 @@
 """What a script's `agentType` names: a system prompt, with a model, tools and restrictions to go with it."""
 
-import hashlib
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any
 
-from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
-from pydantic.dataclasses import dataclass
+from pydantic import TypeAdapter, ValidationError
 
 from flowcage.project.agent_files import (
     READING_TOOLS,
@@ -21,7 +19,8 @@ from flowcage.project.agent_files import (
 from flowcage.project.folders import search_folders
 from flowcage.project.links import real
 from flowcage.project.plugins import plugin_folders
-from flowcage.seam.agents import AgentRequest, Effort
+from flowcage.seam.agents import AgentRequest
+from flowcage.seam.agents import AgentType as AgentType
 from flowcage.seam.errors import invalid, misconfigured
 from flowcage.seam.text import clip, faults_text
 
@@ -31,27 +30,6 @@ _MODEL_TIERS = ("haiku", "sonnet", "opus", "fable")
 _CLAUDE_MODEL = re.compile(
     rf"(?:(?:\w+\.)?anthropic[./:])?(?:claude-(?:[\d.]+-)*)?({'|'.join(_MODEL_TIERS)})(?:[-@][\w.:@-]+)?(?:\[1m\])?"
 )
-
-
-@dataclass(frozen=True, config=ConfigDict(extra="forbid", defer_build=True))
-class AgentType:
-    prompt: str
-    """The child's system prompt. May be empty."""
-    model: str | None = None
-    """Used when the call names no model."""
-    tools: tuple[str, ...] | None = None
-    """The only tools that the child may have. `None` is all of the provider's."""
-    disallowed_tools: tuple[str, ...] = ()
-    isolation: Literal["worktree"] | None = None
-    max_turns: Annotated[int, Field(ge=1)] | None = None
-    """Lowers the provider's own limit, and never raises it."""
-    effort: Effort | None = None
-    """Used when the call names none."""
-
-    def digest(self) -> str:
-        """Stored replies depend on this recipe. A field that is added later must count only if it is set."""
-        given = {name: value for name, value in vars(self).items() if value not in (None, "", ()) or name == "tools"}
-        return hashlib.sha256(ascii(sorted(given.items())).encode()).hexdigest()[:32]
 
 
 AgentTypes = Mapping[str, AgentType | Mapping[str, Any]]
@@ -89,7 +67,8 @@ def check_agent_types(configured: AgentTypes | None) -> dict[str, AgentType]:
     except ValidationError as error:
         faults = faults_text(error.errors(), "agent_types")
         raise misconfigured(
-            f"{faults}. Each name takes {{prompt, model?, tools?, disallowed_tools?, isolation?, max_turns?, effort?}}"
+            f"{faults}. Each name takes {{prompt, model?, tools?, disallowed_tools?, isolation?, max_turns?, effort?, "
+            "provider?}"
         ) from None
 
 
@@ -137,8 +116,8 @@ def apply_agent_type(
     A call that names no type gets `general-purpose`. The call's own model and effort win, and restrictions add up.
     """
     name = request.agent_type
-    found = BUILT_IN["general-purpose"]
-    if name is not None:
+    found = request.definition or BUILT_IN["general-purpose"]
+    if name is not None and request.definition is None:
         # Search the user's folder and never the run's copy, where a child could rewrite a sibling's restrictions.
         if request.workspace is not None and not real(project).is_relative_to(real(request.workspace.original)):
             project = request.workspace.original

@@ -9,13 +9,15 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import KW_ONLY, dataclass
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING
 
 import anyio
 from pydantic import SkipValidation, StrictBool
 
-from flowcage.providers.agent_types import AgentType, AgentTypes, apply_agent_type, check_agent_types
+from flowcage.providers.agent_types import AgentType, AgentTypes
 from flowcage.providers.capture import named
 from flowcage.providers.checks import existing_folder
 from flowcage.providers.placement import enter_place, vet_place
@@ -26,7 +28,14 @@ from flowcage.providers.process import (
     command_words,
     find_command,
     host_process,
-    inherited_environment,
+)
+from flowcage.providers.programs import (
+    CANNOT_RUN,
+    UNKNOWN_AGENT_MB,
+    Model,
+    ProgramProvider,
+    admitted,
+    not_in_the_workspace,
 )
 from flowcage.providers.tool_rules import refuse_unenforceable
 from flowcage.schemas.reading import NotJson, read_answer
@@ -34,9 +43,12 @@ from flowcage.seam.agents import AgentFailed, AgentReply, AgentRequest, FailureK
 from flowcage.seam.errors import WorkflowError, invalid, misconfigured
 from flowcage.seam.keys import Redactor
 from flowcage.seam.limits import MIB
-from flowcage.seam.providers import Provider, StartedChild
+from flowcage.seam.providers import StartedChild
 from flowcage.seam.settings import takes_settings
 from flowcage.seam.text import clip, one_line, well_formed
+
+if TYPE_CHECKING:
+    from flowcage.providers.gateway.gateway import Gateway
 
 # Linux refuses to start a program with a variable of 128 KiB.
 _MAX_VARIABLE_BYTES = 120_000
@@ -62,50 +74,40 @@ class CommandSettings:
 
     command: Command
     _: KW_ONLY
+    model: Model | None = None
     cwd: SkipValidation[str | os.PathLike[str] | None] = None
     agent_types: SkipValidation[AgentTypes | None] = None
     enforces_restrictions: StrictBool = False
     workspace_only: StrictBool = False
 
 
-class CommandProvider(Provider):
+class CommandProvider(ProgramProvider):
     """Runs `command` once for each child: in the run's workspace if it has one, else on the host, with its environment.
 
     A string is split into words as a shell would split it, but no shell runs it. The call's schema and options are
-    in `FLOWCAGE_*` variables, which docs/providers.md lists. `enforces_restrictions` is your promise that it obeys
-    `FLOWCAGE_TOOLS`, `FLOWCAGE_DISALLOWED_TOOLS` and `FLOWCAGE_MAX_TURNS`; without it, a call with any is refused.
-    `workspace_only` is for a program that the host does not have, or must never run.
+    in `FLOWCAGE_*` variables, which docs/providers.md lists. With `model`, it reaches that through the gateway.
+    `enforces_restrictions` is your promise that it obeys `FLOWCAGE_TOOLS`, `FLOWCAGE_DISALLOWED_TOOLS` and
+    `FLOWCAGE_MAX_TURNS`; without it, a call with any is refused. `workspace_only` is for a program that the host does
+    not have, or must never run.
     """
 
     @takes_settings(CommandSettings, misconfigured)
     def __init__(self, settings: CommandSettings) -> None:
+        name = command_identity("command", settings.command, existing_folder(settings.cwd))
+        super().__init__(name, settings.cwd, settings.agent_types, settings.model)
         self._enforces_restrictions = settings.enforces_restrictions
-        self._cwd = existing_folder(settings.cwd)
         self._words = command_words(settings.command)
-        self._identity = command_identity("command", settings.command, self._cwd)
         self._host_command = () if settings.workspace_only else find_command(settings.command, self._cwd)
-        self._agent_types = check_agent_types(settings.agent_types)
-
-    @property
-    def identity(self) -> str:
-        return self._identity
-
-    @property
-    def folder(self) -> Path:
-        return self._cwd
-
-    def agent_type_digest(self, request: AgentRequest) -> str:
-        return apply_agent_type(request, self._agent_types, self._cwd)[1].digest()
 
     def vet(self, request: AgentRequest) -> None:
-        request, agent_type = self._apply_agent_type(request)
+        request, agent_type = self._settle(request)
         _variables(request, agent_type)
         vet_place(request, self._cwd)
 
-    def _apply_agent_type(self, request: AgentRequest) -> tuple[AgentRequest, AgentType]:
+    def _settle(self, request: AgentRequest) -> tuple[AgentRequest, AgentType]:
         if request.workspace is None and not self._host_command:
             raise misconfigured("the command is workspace_only, and this run has no workspace: give the engine one")
-        request, agent_type = apply_agent_type(request, self._agent_types, self._cwd)
+        request, agent_type = self._apply_agent_type(request)
         if not self._enforces_restrictions:
             fix = (
                 "if yours obeys FLOWCAGE_TOOLS, FLOWCAGE_DISALLOWED_TOOLS and FLOWCAGE_MAX_TURNS, set its "
@@ -116,19 +118,20 @@ class CommandProvider(Provider):
 
     @asynccontextmanager
     async def open(self, request: AgentRequest) -> AsyncIterator[StartedChild]:
-        request, agent_type = self._apply_agent_type(request)
+        request, agent_type = self._settle(request)
         variables = _variables(request, agent_type)
-        async with enter_place(request, self._cwd) as place:
+        async with enter_place(request, self._cwd) as place, self._gateway(place.request, agent_type) as gateway:
             variables["FLOWCAGE_BRANCH"] = place.branch
-            cwd = place.folder
-            if cwd is None:
-                yield _WorkspaceChild(place.request, self._words, self._cwd, variables)
+            cwd, view = place.folder, place.request.workspace
+            if view is not None:
+                yield _WorkspaceChild(place.request, gateway, self._words, self._folder_in(view), variables)
                 return
+            assert cwd is not None
             with TemporaryDirectory(prefix="flowcage-") as scratch:
-                child = _HostChild(request, Path(scratch, "usage.json"))
+                child = _HostChild(request, gateway, Path(scratch, "usage.json"))
                 variables["FLOWCAGE_USAGE_FILE"] = str(child.usage_file)
                 # An option that this call lacks must not be inherited from an outer run.
-                merged = inherited_environment(request, cwd) | variables
+                merged = self._host_environment(request, cwd, gateway) | variables
                 environment = {name: value for name, value in merged.items() if value is not None}
                 try:
                     async with host_process(self._host_command, cwd, environment) as child.process:
@@ -186,8 +189,9 @@ class _CommandChild(ABC):
 
     redactor: Redactor
 
-    def __init__(self, request: AgentRequest) -> None:
+    def __init__(self, request: AgentRequest, gateway: "Gateway | None") -> None:
         self._request = request
+        self._gateway = gateway
         self._usage: Usage | None = None
 
     @abstractmethod
@@ -200,6 +204,9 @@ class _CommandChild(ABC):
 
     async def report_usage(self) -> bool:
         """Report what the usage file holds now. False if it is unreadable, as when only half of it is written."""
+        if self._gateway is not None:
+            # The gateway has the bill, and a program's own account is not that.
+            return True
         try:
             written = _UsageFile.model_validate_json(await self._read_usage_file())
         except FileNotFoundError:
@@ -223,6 +230,8 @@ class _CommandChild(ABC):
                 await self.report_usage()
 
     async def reply(self) -> AgentReply:
+        if self._gateway is not None:
+            return await self._reply_through(self._gateway)
         watching = asyncio.create_task(self._watch_usage())
         try:
             output = await self._run()
@@ -233,6 +242,16 @@ class _CommandChild(ABC):
             raise
         finally:
             watching.cancel()
+        return await self._parse(output)
+
+    async def _reply_through(self, gateway: "Gateway") -> AgentReply:
+        try:
+            output = await gateway.supervise(self._run())
+        except AgentFailed as failure:
+            gateway.raise_if_it_ended_on_an_error(failure.raw_text)
+            raise
+        gateway.raise_if_it_ended_on_an_error(self.redactor.error(output.decode(errors="replace")) or None)
+        self._usage = gateway.usage
         return await self._parse(output)
 
     async def _parse(self, output: bytes) -> AgentReply:
@@ -269,8 +288,8 @@ class _CommandChild(ABC):
 class _HostChild(_CommandChild):
     process: HostProcess
 
-    def __init__(self, request: AgentRequest, usage_file: Path) -> None:
-        super().__init__(request)
+    def __init__(self, request: AgentRequest, gateway: "Gateway | None", usage_file: Path) -> None:
+        super().__init__(request, gateway)
         self.usage_file = usage_file
 
     @property
@@ -308,16 +327,22 @@ class _HostChild(_CommandChild):
 class _WorkspaceChild(_CommandChild):
     """A command inside the run's workspace. It gets the call's variables, and none of the host's."""
 
-    def __init__(self, request: AgentRequest, words: Sequence[str], cwd: Path, variables: dict[str, str | None]):
-        super().__init__(request)
+    def __init__(
+        self,
+        request: AgentRequest,
+        gateway: "Gateway | None",
+        words: Sequence[str],
+        cwd: str | None,
+        variables: dict[str, str | None],
+    ) -> None:
+        super().__init__(request, gateway)
         self.id = f"command-{secrets.token_hex(6)}"
         assert request.workspace is not None
         self._view = request.workspace
         self.redactor = Redactor.for_environment(self._view.env)
         self._usage_file = f"/tmp/flowcage-{self.id}.json"
-        self._command = f"exec {shlex.join(words)}"
-        original, cwd = self._view.original.resolve(), cwd.resolve()
-        self._cwd = str(cwd.relative_to(original)) if cwd.is_relative_to(original) else None
+        self._words = words
+        self._cwd = cwd
         self._variables = {name: os.fsencode(value).decode() for name, value in variables.items() if value is not None}
 
     async def _read_usage_file(self) -> bytes:
@@ -326,15 +351,23 @@ class _WorkspaceChild(_CommandChild):
     async def _run(self) -> bytes:
         # The final newline is not part of the reply.
         most = self._request.limits.max_value_bytes + 1
-        done = await self._view.run(
-            self._command,
+        run = partial(
+            self._view.run,
+            f"exec {shlex.join(self._words)}",
             cwd=self._cwd,
             stdin=well_formed(self._request.prompt).encode(),
-            env=self._variables | {"FLOWCAGE_USAGE_FILE": self._usage_file},
             max_output_bytes=most,
             on_output=self._request.report.activity,
             role="agent",
         )
+        env, gateway = self._variables | {"FLOWCAGE_USAGE_FILE": self._usage_file}, self._gateway
+        if gateway is None:
+            done = await run(env=env, timeout_ms=self._view.command_timeout_ms)
+        else:
+            async with admitted(self._request, UNKNOWN_AGENT_MB) as gateway.on_request:
+                done = await run(env=env | gateway.variables)
+            if done.exit_code in CANNOT_RUN and not gateway.answers:
+                raise not_in_the_workspace(self._words[0], self.redactor.error(done.stderr))
         output = done.raw_stdout
         is_usage_readable = await self.report_usage()
         if len(output) > most:

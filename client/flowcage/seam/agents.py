@@ -1,14 +1,15 @@
 """What a provider is given, and what it gives back."""
 
+import hashlib
 import logging
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from dataclasses import field
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Annotated, Any, Literal, get_args
 
-from pydantic import ConfigDict, SkipValidation
+from pydantic import ConfigDict, Field, SkipValidation
 from pydantic.dataclasses import dataclass
 
 from flowcage.seam.errors import WorkflowError, invalid
@@ -22,6 +23,29 @@ from flowcage.seam.workspace import WorkspaceView
 
 Effort = Literal["low", "medium", "high", "xhigh", "max"]
 FailureKind = Literal["error", "timeout", "rate_limit", "refusal", "token_limit", "turn_limit", "invalid_output"]
+
+
+@dataclass(frozen=True, config=ConfigDict(extra="forbid", defer_build=True))
+class AgentType:
+    prompt: str
+    """The child's system prompt. May be empty."""
+    model: str | None = None
+    """Used when the call names no model."""
+    tools: tuple[str, ...] | None = None
+    """The only tools that the child may have. `None` is all of the provider's."""
+    disallowed_tools: tuple[str, ...] = ()
+    isolation: Literal["worktree"] | None = None
+    max_turns: Annotated[int, Field(ge=1)] | None = None
+    """Lowers the provider's own limit, and never raises it."""
+    effort: Effort | None = None
+    """Used when the call names none."""
+    provider: str | None = None
+    """The name of another of the engine's providers, which then serves this type. No file of a project can set it."""
+
+    def digest(self) -> str:
+        """Stored replies depend on this recipe. A field that is added later must count only if it is set."""
+        given = {name: value for name, value in vars(self).items() if value not in (None, "", ()) or name == "tools"}
+        return hashlib.sha256(ascii(sorted(given.items())).encode()).hexdigest()[:32]
 
 
 def _log_warning(message: str) -> None:
@@ -90,6 +114,8 @@ class AgentRequest:
     disallowed_tools: tuple[str, ...] = ()
     """A provider must withhold these, or refuse the call."""
     parent: Any = None
+    definition: SkipValidation[AgentType | None] = None
+    """What `agent_type` stands for, if the host has given that type to this provider."""
     run_id: str = ""
     filename: str | None = None
     """The `filename` with which the run was started. A plugin's script finds its agents by it."""

@@ -1,13 +1,15 @@
 """The base class of providers, and the adapter for those that are plain functions or objects."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, nullcontext
 from functools import partial
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, Protocol
 
-from flowcage.seam.agents import AgentReply, AgentRequest
+from flowcage.seam.agents import AgentReply, AgentRequest, AgentType
 from flowcage.seam.errors import invalid
+from flowcage.seam.workspace import Workspace
 
 
 class StartedChild(Protocol):
@@ -26,8 +28,12 @@ class Provider:
     """Its replies are made up. It then also answers `ask()` in a run that cannot wait for a person."""
     can_check = False
     """Its children check an old reply by repeating its reads, through `request.transcript.to_check`."""
+    can_go_on = True
+    """If its children store turns, an interrupted one goes on from those, on the files as they were then."""
     reports_costs = False
     """It is known to report what each child costs, so under a ceiling many may run at once from the start."""
+    agent_types: Mapping[str, AgentType] = MappingProxyType({})
+    """Those that the host has defined. One that names a `provider` is served by that."""
 
     @property
     def identity(self) -> str | None:
@@ -66,6 +72,19 @@ class Provider:
         The engine enters it before the script begins, and leaves it after the children, also at a suspension.
         """
         return nullcontext(self)
+
+    def serving(self, agent_type: str | None) -> "Provider":
+        """The provider whose children answer the calls of that type."""
+        return self
+
+    def workspace_for(self, workspace: Workspace | None) -> Workspace | None:
+        """A run's workspace, with what its children need there. It raises before the run starts if that will not do."""
+        return workspace
+
+    @property
+    def has_prices(self) -> bool | None:
+        """Whether it knows the price of any of its models, or `None` if it does not price its requests itself."""
+        return None
 
     def check_prices(self) -> None:
         """Raise unless the cost of its requests can be bounded. A run with `max_cost` calls it before it starts."""

@@ -40,6 +40,8 @@ class Recorded(NamedTuple):
 class Transcript:
     """`request.transcript`. This base keeps nothing, like a run with no store."""
 
+    is_stored = False
+
     async def earlier(self) -> list[Turn]:
         """If this child was interrupted in an earlier attempt, its turns from the last `start` on."""
         return []
@@ -56,3 +58,10 @@ class Transcript:
 
     async def add(self, turn: Turn) -> None:
         """Returns once the turn can no longer be lost. A `tool_result` is committed with the workspace's files."""
+
+    async def add_all(self, turns: list[Turn], *, with_files: bool) -> None:
+        """In one commit. A child that goes on finds the files as they were at its last turns `with_files`."""
+
+    def is_later_work_undone(self) -> bool:
+        """After `earlier`: whether nothing is left of what the child did after those turns."""
+        return False

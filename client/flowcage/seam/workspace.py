@@ -10,8 +10,9 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import AfterValidator, ConfigDict, Field, StrictInt, ValidationError
+from pydantic import AfterValidator, ConfigDict, Field, PrivateAttr, StrictInt, ValidationError
 
+from flowcage.seam.connections import Dialogue, Handler
 from flowcage.seam.errors import WorkflowError, invalid
 from flowcage.seam.model import Frozen
 from flowcage.seam.text import faults_text
@@ -31,7 +32,7 @@ PathChanges = dict[str, tuple[str | None, str | None]]
 """The old and the new value of each path. workspace/path_values.py says what a path can be."""
 FILE = "file:"
 """Begins the path of a file of the checkout."""
-TIMED_OUT = 124
+TIMED_OUT, KILLED = 124, 137
 STORED_TO_CHANGES_RATIO = 4
 """A run may store this many times `max_changes_mb`."""
 VariableName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
@@ -84,6 +85,7 @@ class WorkspaceView(ABC):
     """The folder on the host that was copied."""
     env: Mapping[str, str] = MappingProxyType({})
     """The variables that the host gives every command."""
+    command_timeout_ms: int
     editing: asyncio.Lock
     """Hold it from a `read` to its `write`, so that a sibling's edit in between is not lost."""
 
@@ -98,7 +100,7 @@ class WorkspaceView(ABC):
         *,
         cwd: str | None = None,
         timeout_ms: int | None = None,
-        stdin: bytes = b"",
+        stdin: bytes | Dialogue = b"",
         env: Mapping[str, str] | None = None,
         max_output_bytes: int | None = None,
         on_output: Callable[[], None] | None = None,
@@ -107,8 +109,16 @@ class WorkspaceView(ABC):
         """Run a shell command. A timeout or a cancellation kills all that it started.
 
         `timeout_ms` and `max_output_bytes` default to the workspace's settings, and `timeout_ms` cannot pass its own.
-        `on_output` is a sign of life.
+        An `agent` has no timeout unless it is given one. `on_output` is a sign of life.
         """
+
+    @abstractmethod
+    def listen(self, handler: Handler) -> AbstractAsyncContextManager[int]:
+        """Serves a port on the view's loopback, and gives its number. It needs `Workspace.for_agents`."""
+
+    @abstractmethod
+    def admit(self, estimate_mb: int) -> AbstractAsyncContextManager[Callable[[], None]]:
+        """Waits until the view has memory for one more agent. Call what it gives once that agent has started."""
 
     @abstractmethod
     async def read(self, path: str, *, max_bytes: int = ...) -> bytes:
@@ -279,6 +289,8 @@ class Workspace(Frozen, ABC):
     max_repository_mb: StrictInt = Field(default=1024, ge=1)
     max_changes_mb: StrictInt = Field(default=32, ge=1)
 
+    _agent_programs: tuple[Path, ...] | None = PrivateAttr(default=None)
+
     def __init__(self, folder: str | os.PathLike[str] = ".", **settings: Any) -> None:
         try:
             super().__init__(folder=folder, **settings)  # type: ignore[call-arg]
@@ -302,6 +314,23 @@ class Workspace(Frozen, ABC):
     def for_tenants(self) -> Self:
         """The settings for a tenant's run, which sees no more of this machine than the host has asked for."""
         return self
+
+    def for_agents(self, *programs: Path) -> Self:
+        """The settings for a run whose children talk to the host from inside. `programs` are theirs, on this machine.
+
+        A workspace that is made from an image must have the programs itself.
+        """
+        settings = self.model_copy()
+        settings._agent_programs = (*self.agent_programs, *programs)
+        return settings
+
+    @property
+    def agent_programs(self) -> tuple[Path, ...]:
+        return self._agent_programs or ()
+
+    @property
+    def needs_relay(self) -> bool:
+        return bool(self.allow_hosts) or self._agent_programs is not None
 
     async def disks(self) -> list[DiskAddress]:
         """The disks of this kind that no live process holds: those of waiting runs, and what dead engines left."""

@@ -13,7 +13,8 @@ from flowcage.project.workflows import find_by_name, read_script, saved_workflow
 from flowcage.providers.checks import checked_count
 from flowcage.seam.dialects import DialectName, select_dialect
 from flowcage.seam.errors import ErrorCode, WorkflowError, invalid, misconfigured
-from flowcage.seam.providers import Provider, as_provider
+from flowcage.seam.providers import Provider
+from flowcage.seam.routing import routed
 from flowcage.seam.spending import check_dollars
 from flowcage.seam.text import one_line
 from flowcage.tool.arguments import decoded
@@ -207,8 +208,8 @@ def _require_header(script: str) -> None:
 
 
 def _provider(engine: Engine, name: str | None) -> Provider:
-    for known, provider in engine.providers.items():
+    for known in engine.providers:
         if name in (None, known):
-            return as_provider(provider)
+            return routed(known, engine.providers)
     wanted = "" if name is None else f" named {name!r}"
     raise misconfigured(f"the engine has no provider{wanted}; it has: {', '.join(engine.providers) or 'none'}")

@@ -85,7 +85,7 @@ class WorkspaceInstance(ABC):
 
     @abstractmethod
     async def spawn_deno(self, arguments: Sequence[str], receiver: Receiver) -> Stream:
-        """Start our own Deno where it shares the instance's loopback. Only `allow_hosts` needs it."""
+        """Start our own Deno where it shares the instance's loopback. The relay needs it."""
 
     async def diagnose(self) -> str | None:
         """Say why programs cannot start, if the instance knows more than a program's own output shows."""

@@ -1,8 +1,10 @@
-// Listens on the workspace's loopback, and carries each connection over stdin and stdout. See egress.py.
-const [READY, OPEN, DATA, ACK, END, CLOSE] = [0, 1, 2, 3, 4, 5];
-const [port, WINDOW, PIECE] = Deno.args.map(Number);
+// Listens on the workspace's loopback, and carries each connection over stdin and stdout. See relay.py.
+const [LISTEN, OPEN, DATA, ACK, END, CLOSE, UNLISTEN] = [0, 1, 2, 3, 4, 5, 6];
+const [WINDOW, PIECE] = Deno.args.map(Number);
 const output = Deno.stdout.writable.getWriter();
+const listeners = new Map();
 const connections = new Map();
+let lastId = 0;
 
 function send(kind, id, data = []) {
   const frame = new Uint8Array(9 + data.length);
@@ -14,12 +16,23 @@ function send(kind, id, data = []) {
   output.write(frame);
 }
 
-async function forward(id, socket) {
+async function listen(port) {
+  try {
+    listeners.set(port, Deno.listen({ hostname: "127.0.0.1", port }));
+  } catch {
+    return send(UNLISTEN, port);
+  }
+  send(LISTEN, port);
+  for await (const socket of listeners.get(port)) forward(++lastId, port, socket);
+}
+
+async function forward(id, port, socket) {
   const connection = { socket, credit: WINDOW, wake() {}, written: Promise.resolve() };
   connections.set(id, connection);
-  send(OPEN, id);
+  send(OPEN, id, [port >> 8, port & 255]);
   const buffer = new Uint8Array(PIECE);
   try {
+    socket.setNoDelay(true);
     for (let size; (size = await socket.read(buffer)) !== null;) {
       send(DATA, id, buffer.subarray(0, size));
       if (--connection.credit === 0) await new Promise((wake) => connection.wake = wake);
@@ -45,24 +58,21 @@ async function readExactly(size) {
   return data;
 }
 
-async function readFrames() {
-  while (true) {
-    const header = new DataView((await readExactly(9)).buffer);
-    const [kind, id, data] = [header.getUint8(0), header.getUint32(1), await readExactly(header.getUint32(5))];
-    const connection = connections.get(id);
-    if (kind === ACK && connection) {
-      connection.credit++;
-      connection.wake();
-    } else if (kind === DATA && connection) {
-      connection.written = connection.written.then(() => write(id, connection.socket, data));
-    } else if (kind === CLOSE && connections.delete(id)) {
-      connection.written.then(() => connection.socket.close());
-    }
+while (true) {
+  const header = new DataView((await readExactly(9)).buffer);
+  const [kind, id, data] = [header.getUint8(0), header.getUint32(1), await readExactly(header.getUint32(5))];
+  const connection = connections.get(id);
+  if (kind === LISTEN) {
+    listen(id);
+  } else if (kind === UNLISTEN) {
+    listeners.get(id)?.close();
+    listeners.delete(id);
+  } else if (kind === ACK && connection) {
+    connection.credit++;
+    connection.wake();
+  } else if (kind === DATA && connection) {
+    connection.written = connection.written.then(() => write(id, connection.socket, data));
+  } else if (kind === CLOSE && connections.delete(id)) {
+    connection.written.then(() => connection.socket.close());
   }
 }
-
-const listener = Deno.listen({ hostname: "127.0.0.1", port });
-send(READY, 0);
-readFrames();
-let lastId = 0;
-for await (const socket of listener) forward(++lastId, socket);

@@ -37,6 +37,9 @@ with_input() {
   fi
 }
 
+# with_all_input FUNCTION...: the function reads this shell's own input, so the shell serves nothing after it.
+with_all_input() { ("$@"); }
+
 # run_command TAG PROCESSES FILE_BLOCKS FOLDER COMMAND NAME=VALUE...
 run_command() {
   ulimit -c 0 && ulimit -m "$1" && { ulimit -u "$2" 2>/dev/null || ulimit -p "$2"; } || exit 126
@@ -113,6 +116,17 @@ kill_commands() {
   for group; do kill -s KILL -- "-$group"; done
   return 0
 } 2>/dev/null
+
+# The memory that the view's processes have to themselves.
+used_kb() {
+  total=0
+  for process in /proc/[0-9]*; do
+    while read -r name size _; do
+      case $name in RssAnon:) total=$((total + size)) ;; RssShmem:) total=$((total + size)) && break ;; esac
+    done <"$process/status"
+  done 2>/dev/null
+  echo "$total"
+}
 
 has_processes() {
   wanted=$1

@@ -7,23 +7,24 @@ import secrets
 import shlex
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
 import anyio
 
 from flowcage.seam.cleanup import uninterrupted
+from flowcage.seam.connections import Dialogue
 from flowcage.seam.errors import WorkflowError, unavailable
 from flowcage.seam.limits import MIB
 from flowcage.seam.spool import Spool
 from flowcage.seam.text import one_line
-from flowcage.seam.workspace import TIMED_OUT, Warn, Workspace
+from flowcage.seam.workspace import KILLED, TIMED_OUT, Warn, Workspace
 from flowcage.workspace.instance import STDERR, STDOUT, Stream, WorkspaceInstance, died
 from flowcage.workspace.layout import HOME, JOURNAL, REPOSITORY, SOURCE
 from flowcage.workspace.output import Output
 
-KILLED, _TERMINATED = 137, 143
+_TERMINATED = 143
 _BOOTSTRAP = ("sh", "-c", "nl='\n'; IFS= read -r request && eval \"$request\"")
 # `head` reads the library, since the shell itself would take it a byte at a time.
 _LOAD = (
@@ -57,6 +58,15 @@ class Answer:
     @property
     def error_text(self) -> str:
         return one_line(str(self.stderr).strip()[-400:], 400) or f"status {self.status}"
+
+
+class _PassedOn(Output):
+    def __init__(self, dialogue: Dialogue) -> None:
+        super().__init__(0)
+        self._dialogue = dialogue
+
+    def add(self, data: bytes) -> None:
+        self._dialogue.take_output(data)
 
 
 def _answer(limit: int = 4096, error_limit: int = 4096) -> Answer:
@@ -112,6 +122,7 @@ class _Shell:
         on_output: Callable[[], None] | None = None,
         *,
         first: bytes = b"",
+        on_written: Callable[[], None] = lambda: None,
     ) -> None:
         assert self._stream is not None
         self._answer, self._on_output, self._unfinished = answer, on_output, {STDOUT: b"", STDERR: b""}
@@ -122,7 +133,26 @@ class _Shell:
             await self._stream.write(b"%s%s %s\n" % (first, self._mark, request.encode(errors="surrogateescape")))
             for at in range(0, len(stdin), MIB):
                 await self._stream.write(stdin[at : at + MIB])
+        on_written()
         await self._done.wait()
+
+    async def converse(self, request: str, answer: Answer, dialogue: Dialogue) -> None:
+        """Run a request that reads the shell's own input, until it or the dialogue ends."""
+
+        async def feed() -> None:
+            assert self._stream is not None
+            await is_asked.wait()
+            with suppress(OSError):
+                while data := await dialogue.next_input():
+                    await self._stream.write(data)
+                answer.status = 0
+                self._done.set()
+
+        is_asked, feeding = asyncio.Event(), asyncio.create_task(feed())
+        try:
+            await self.ask(request, answer, on_written=is_asked.set)
+        finally:
+            feeding.cancel()
 
     async def test(self, request: str) -> int:
         """Run a quick request, and return its status. A shell that hangs counts as killed."""
@@ -142,7 +172,7 @@ class _Shell:
             del self._unfinished[channel]
         else:
             # Hold back the last bytes until the next piece, since they may be the start of the mark.
-            sure = len(text) if mark else max(0, len(text) - len(self._mark))
+            sure = len(text) if mark or text.endswith(b"\n") else max(0, len(text) - len(self._mark))
             text, self._unfinished[channel] = text[:sure], text[sure:] + mark + status
         self._output(channel).add(text)
         if self._on_output is not None:
@@ -217,7 +247,7 @@ class Shells:
         command: str,
         folder: str,
         env: Mapping[str, str],
-        stdin: bytes,
+        stdin: bytes | Dialogue,
         seconds: float,
         limit: int,
         on_output: Callable[[], None] | None,
@@ -231,6 +261,13 @@ class Shells:
             self._spare = asyncio.create_task(self._add_spare())
         tag, variables = str(tag_kb * 1024), [f"{name}={value}" for name, value in env.items()]
         words = ("run_command", str(tag_kb), str(self._processes), str(self._file_blocks), folder, command, *variables)
+        if not isinstance(stdin, bytes):
+            answer.stdout = _PassedOn(stdin)
+            try:
+                await shell.converse(_line("with_all_input", *words), answer, stdin)
+                return replace(answer)
+            finally:
+                await uninterrupted(self._kill({tag: shell}))
         await self._ask(shell, tag, words, answer, stdin, seconds, on_output)
         if shell.alive:
             self._background[tag] = shell

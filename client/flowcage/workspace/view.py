@@ -2,23 +2,27 @@
 
 import asyncio
 import errno
+import math
 import os
 import posixpath
 import re
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import asynccontextmanager, nullcontext
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from functools import partial
 
+from flowcage.seam.connections import Dialogue, Handler
 from flowcage.seam.errors import ErrorCode, WorkflowError, invalid, unavailable
 from flowcage.seam.limits import MIB
 from flowcage.seam.spool import Spool
 from flowcage.seam.text import one_line, well_formed
-from flowcage.seam.workspace import CommandResult, Role, Warn, Workspace, WorkspaceView
+from flowcage.seam.workspace import KILLED, CommandResult, Role, Warn, Workspace, WorkspaceView
 from flowcage.workspace.disk_limit import DiskLimit
 from flowcage.workspace.egress import Proxy
 from flowcage.workspace.instance import WorkspaceInstance
-from flowcage.workspace.shells import KILLED, Answer, Shells
+from flowcage.workspace.memory import MemoryQueue
+from flowcage.workspace.relay import Relay
+from flowcage.workspace.shells import Answer, Shells
 
 OID = re.compile("[0-9a-f]{40}|[0-9a-f]{64}")
 # Linux takes 128 KiB in one argument.
@@ -44,6 +48,7 @@ class View(WorkspaceView):
         self.folder = folder
         self.settings = settings
         self.original, self.env, self.editing = settings.folder, settings.env, asyncio.Lock()
+        self.command_timeout_ms = settings.command_timeout_ms
         self.written: set[str] = set()
         """The files of the project that `write` has made since the last scan."""
         self.notice = ""
@@ -59,12 +64,15 @@ class View(WorkspaceView):
         self.before_connecting = before_connecting
         self._limit = limit
         self._warn = warn
+        self._memory = MemoryQueue(settings.memory_mb, self._used_mb)
 
     async def boot(self, instance: WorkspaceInstance) -> None:
         """Start the view in `instance`. `shut_down` must follow, also if this raises."""
         self.instance, self.folder = instance, instance.folder
         self.shells = Shells(instance, self.settings, self._warn)
-        self._proxy = Proxy(instance, self.settings.allow_hosts, self._warn, partial(self.before_connecting, self.name))
+        self._relay = Relay(instance, self._warn)
+        before_connecting = partial(self.before_connecting, self.name)
+        self._proxy = Proxy(self._relay, self.settings.allow_hosts, self._warn, before_connecting)
         self.is_up = True
         await instance.start()
         await self._proxy.start()
@@ -73,7 +81,7 @@ class View(WorkspaceView):
         """End all of its programs. Its files stay on the disk."""
         if self.is_up:
             await self.shells.aclose()
-            await self._proxy.aclose()
+            await self._relay.aclose()
             await self.instance.destroy()
             self.is_up = False
 
@@ -138,23 +146,23 @@ class View(WorkspaceView):
         *,
         cwd: str | None = None,
         timeout_ms: int | None = None,
-        stdin: bytes = b"",
+        stdin: bytes | Dialogue = b"",
         env: Mapping[str, str] | None = None,
         max_output_bytes: int | None = None,
         on_output: Callable[[], None] | None = None,
         role: Role = "step",
     ) -> CommandResult:
         await self.start()
-        most_ms = self.settings.command_timeout_ms
-        timeout_ms = most_ms if timeout_ms is None else min(timeout_ms, most_ms)
+        if timeout_ms is not None or role != "agent":
+            timeout_ms = self.command_timeout_ms if timeout_ms is None else min(timeout_ms, self.command_timeout_ms)
         return await self.execute(command, timeout_ms, cwd, stdin, env, max_output_bytes, on_output, role)
 
     async def execute(
         self,
         command: str,
-        timeout_ms: int,
+        timeout_ms: int | None,
         cwd: str | None = None,
-        stdin: bytes = b"",
+        stdin: bytes | Dialogue = b"",
         env: Mapping[str, str] | None = None,
         max_output_bytes: int | None = None,
         on_output: Callable[[], None] | None = None,
@@ -168,8 +176,9 @@ class View(WorkspaceView):
             variables[name] = argument(f"the variable {name}", value)
         limit = max_output_bytes or self.settings.max_output_bytes
         command, folder = argument("a command", command), self._path(cwd or ".")
+        seconds = math.inf if timeout_ms is None else timeout_ms / 1000
         async with nullcontext() if role == "read" else self._step():
-            answer = await self.shells.run(command, folder, variables, stdin, timeout_ms / 1000, limit, on_output)
+            answer = await self.shells.run(command, folder, variables, stdin, seconds, limit, on_output)
             if answer.status == _FILE_TOO_LARGE and "File size limit" in str(answer.stderr):
                 self._limit.exceed()
         notice, self.notice = ("", self.notice) if role == "read" else (self.notice, "")
@@ -182,7 +191,7 @@ class View(WorkspaceView):
             truncated=bool(answer.stdout.dropped or answer.stderr.dropped),
         )
 
-    def _explain(self, answer: Answer, timeout_ms: int) -> str:
+    def _explain(self, answer: Answer, timeout_ms: int | None) -> str:
         if answer.timed_out:
             is_the_most = timeout_ms == self.settings.command_timeout_ms
             which = "the workspace's command_timeout_ms" if is_the_most else "its timeout"
@@ -190,6 +199,20 @@ class View(WorkspaceView):
         if answer.status == KILLED:
             return f"\n[killed, perhaps for memory: the workspace's memory_mb is {self.settings.memory_mb}]\n"
         return _RENAME_NOTE if answer.status and "Invalid cross-device link" in str(answer.stderr) else ""
+
+    @asynccontextmanager
+    async def listen(self, handler: Handler) -> AsyncIterator[int]:
+        await self.start()
+        async with self._relay.listen(handler) as port:
+            yield port
+
+    def admit(self, estimate_mb: int) -> AbstractAsyncContextManager[Callable[[], None]]:
+        return self._memory.admit(estimate_mb)
+
+    async def _used_mb(self) -> int:
+        await self.start()
+        used = str((await self.shells.call("used_kb", limit=100)).stdout).strip()
+        return int(used) // 1024 if used.isascii() and used.isdecimal() else 0
 
     async def read(self, path: str, *, max_bytes: int = 16 * MIB) -> bytes:
         await self.start()

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from flowcage.seam.providers import Provider
 
 
-@takes_flags(*SANDBOX, *REAL_PROVIDERS, *MODEL_DETAILS, *SHELL)
+@takes_flags(*SANDBOX, *REAL_PROVIDERS, "agent_program", *MODEL_DETAILS, *SHELL)
 def check(
     flags: Flags,
     scripts: Annotated[list[str], Argument(metavar="FILE|NAME...", help="Scripts, or names of saved workflows.")],
@@ -29,7 +29,6 @@ def check(
     from flowcage.engine.engine import Engine
     from flowcage.seam.agents import AgentRequest
     from flowcage.seam.errors import ErrorCode, WorkflowError, invalid
-    from flowcage.seam.providers import as_provider
 
     async def passes(engine: Engine, script: str) -> bool:
         filename = script
@@ -56,7 +55,7 @@ def check(
             return [await passes(engine, script) for script in scripts]
 
     config = configure(flags, sandbox_only=True)
-    provider = as_provider(chosen_provider(flags, config)) if names_provider(flags) else None
+    provider = chosen_provider(flags, config) if names_provider(flags) else None
     idle = model_details(flags, config)
     if provider is None and idle:
         raise invalid(f"{spelt(min(idle))} has no effect on a check with no model; add --model or --provider")

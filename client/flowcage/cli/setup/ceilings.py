@@ -6,6 +6,7 @@ from typer import BadParameter
 
 from flowcage.cli import output
 from flowcage.seam.errors import WorkflowError, misconfigured
+from flowcage.seam.routing import routed
 
 if TYPE_CHECKING:
     from flowcage.engine.engine import Engine
@@ -22,12 +23,10 @@ def dollars_or_none(written: str) -> float | None:
 
 def server_ceiling(written: str | None, engine: "Engine") -> float | None:
     """Choose the ceiling of a server's runs. Nobody watches them, so on a priced model they get one by default."""
-    from flowcage.providers.model.provider import ModelProvider
-
     if written is not None:
         return dollars_or_none(written)
-    provider = next(iter(engine.providers.values()))
-    if not isinstance(provider, ModelProvider):
+    provider = routed(next(iter(engine.providers)), engine.providers)
+    if provider.has_prices is None:
         return None
     try:
         provider.check_prices()

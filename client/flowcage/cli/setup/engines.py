@@ -7,7 +7,7 @@ from typing import Any
 from flowcage.cli import output
 from flowcage.cli.setup.flags import Flags
 from flowcage.cli.setup.resume import without_keys
-from flowcage.cli.setup.settings import choose_provider, configure, names_provider
+from flowcage.cli.setup.settings import choose_provider, chosen_providers, configure, names_provider
 from flowcage.cli.setup.stores import store_for_new_runs
 from flowcage.config import Config
 from flowcage.config.providers import ModelTable
@@ -15,7 +15,8 @@ from flowcage.config.sandboxes import DAEMON_SECONDS
 from flowcage.engine.engine import Engine
 from flowcage.providers.tool_rules import NO_TOOLS
 from flowcage.sandbox.base import Sandbox
-from flowcage.seam.providers import ProviderLike
+from flowcage.seam.providers import Provider, ProviderLike
+from flowcage.seam.routing import routed
 from flowcage.seam.spec import Launch
 from flowcage.store.run_store import RunStore
 
@@ -45,16 +46,20 @@ def _providers(flags: Flags, config: Config, *, server: bool) -> dict[str, Provi
         if names_provider(flags):
             real = {"like": chosen_provider(flags, config)}
         return {"dry-run": DryRunProvider(seed=flags.seed or 0, fail_rate=flags.fail_rate or 0, **real)}
-    name, table = choose_provider(flags, config)
-    provider = table.build(config.build_agent_types())
+    table, providers = choose_provider(flags, config)[1], _build_providers(flags, config)
     has_files = config.workspace.folder or (isinstance(table, ModelTable) and table.workspace)
     if isinstance(table, ModelTable) and not (server or has_files or table.tools or table.mcp_servers):
         output.note(f"note: {NO_TOOLS}")
-    return {name: provider}
+    return providers
 
 
-def chosen_provider(flags: Flags, config: Config) -> ProviderLike:
-    return choose_provider(flags, config)[1].build(config.build_agent_types())
+def _build_providers(flags: Flags, config: Config) -> dict[str, ProviderLike]:
+    return {name: table.build(config.build_agent_types()) for name, table in chosen_providers(flags, config).items()}
+
+
+def chosen_provider(flags: Flags, config: Config) -> Provider:
+    providers = _build_providers(flags, config)
+    return routed(next(iter(providers)), providers)
 
 
 def cold_sandbox(flags: Flags, config: Config) -> Sandbox:

@@ -41,6 +41,13 @@ class Flags:
     shell_image: Annotated[
         str | None, _flag("--shell-image", "IMAGE", "As --shell, but in a container of this image.")
     ] = None
+    agent: Annotated[
+        str | None,
+        _flag("--agent", "NAME", "Children are codex, claude, dsh or vibe, on --model, in a copy of --workspace."),
+    ] = None
+    agent_program: Annotated[
+        str | None, _flag("--agent-program", "PATH", "Where that agent is, on this machine or in --shell-image.")
+    ] = None
     agent_command: Annotated[
         str | None, _flag("--agent-command", "CMD", "Children are this command: prompt on stdin, reply on stdout.")
     ] = None
@@ -104,8 +111,8 @@ class Flags:
 ALL = tuple(field.name for field in dataclasses.fields(Flags))
 STORE = ("config", "store")
 SANDBOX = ("sandbox", "limit", "config")
-REAL_PROVIDERS = ("model", "agent_command", "acp_command", "provider")
-PROVIDER_CHOICES = (*REAL_PROVIDERS, "dry_run")
+REAL_PROVIDERS = ("model", "agent", "agent_command", "acp_command", "provider")
+PROVIDER_CHOICES = (*REAL_PROVIDERS, "agent_program", "dry_run")
 MODEL_DETAILS = ("base_url", "api_key_env", "workspace")
 LOSS = ("allow_loss", "fail_on_loss")
 SHELL = ("shell", "shell_image")

@@ -65,7 +65,7 @@ class ResumeSetup:
             )
 
     def options(self, provider: str) -> dict[str, Any]:
-        """Give the options that override those stored with the run. `provider` is the engine's only one."""
+        """Give the options that override those stored with the run. `provider` is the engine's default."""
         is_chosen = names_provider(self._given) or self._given.base_url is not None
         options: dict[str, Any] = {"subagent_provider": provider if is_chosen else None}
         if "max_total_agents" in limit_changes(self._given):
@@ -78,6 +78,8 @@ def overridden(earlier: Flags, given: Flags) -> Flags:
     changes = given.given()
     for name in changes.keys() & {"config", "workspace"}:
         changes[name] = str(Path(changes[name]).absolute())
+    if "/" in changes.get("agent_program", ""):
+        changes["agent_program"] = str(Path(changes["agent_program"]).expanduser().absolute())
     limits = limit_changes(earlier) | limit_changes(given)
     changes["limit"] = [f"{name}={'none' if value is None else value}" for name, value in limits.items()]
     replaced = _replaced_flags(earlier, given)
@@ -90,13 +92,15 @@ def _replaced_flags(earlier: Flags, given: Flags) -> set[str]:
     replaced: set[str] = set()
     if given.agent_command or given.acp_command or given.provider:
         replaced |= {*PROVIDER_CHOICES, *MODEL_DETAILS}
-    elif given.model:
+    elif given.agent:
+        replaced |= {"agent_command", "acp_command", *(() if given.agent == earlier.agent else ("agent_program",))}
+    elif given.model and not earlier.model:
         replaced |= {"agent_command", "acp_command"}
     if given.shell or given.shell_image:
         replaced |= {*SHELL}
     if given.allow_loss or given.fail_on_loss:
         replaced |= {*LOSS}
-    if earlier.shell or earlier.shell_image:
+    if earlier.shell or earlier.shell_image or earlier.agent:
         # The folder of a private copy is for every kind of provider.
         replaced -= {"workspace"}
     return replaced

@@ -9,12 +9,11 @@ from pydantic import ValidationError
 from flowcage.cli.setup.flags import DRY_RUN_DETAILS, MODEL_DETAILS, REAL_PROVIDERS, Flags, spelt, split_limit
 from flowcage.config import Config, load_config
 from flowcage.config.loading import load_for_sandbox
-from flowcage.config.providers import AcpTable, AnyProviderTable, CommandTable, ModelTable
+from flowcage.config.providers import AcpTable, AgentTable, AnyProviderTable, CommandTable, ModelTable
 from flowcage.config.tables import explain
 from flowcage.config.workspaces import BUBBLEWRAP_KEYS, DOCKER_KEYS, WorkspaceTable
 from flowcage.models.endpoints import vendor_of
 from flowcage.project.links import refuse_link_out
-from flowcage.providers.acp.provider import NO_WORKSPACE
 from flowcage.seam.errors import ErrorCode, WorkflowError, invalid, nearest
 from flowcage.seam.limits import Limits
 
@@ -40,19 +39,20 @@ def configure(flags: Flags, *, sandbox_only: bool = False) -> Config:
     if flags.sandbox is not None:
         kind = "docker" if flags.sandbox == "auto" else flags.sandbox
         config = config.model_copy(update={"sandbox": config.sandbox.model_copy(update={"kind": kind})})
-    config = config.model_copy(update={"workspace": _workspace(flags, config.workspace)})
+    config = config.model_copy(update={"workspace": _workspace(flags, config)})
     idle = model_details(flags, config)
     if idle and flags.dry_run and not names_provider(flags):
         raise invalid(f"{spelt(min(idle))} has no effect on a dry run with no model; add --model or --provider")
     return config
 
 
-def _workspace(flags: Flags, table: WorkspaceTable) -> WorkspaceTable:
+def _workspace(flags: Flags, config: Config) -> WorkspaceTable:
     """Apply the flags to `[workspace]`.
 
-    Unless something asks for a private copy, `--workspace` is not for this table.
+    Unless something asks for a private copy, as a coding agent does, `--workspace` is not for this table.
     """
-    if not (flags.shell or flags.shell_image or table.folder):
+    table = config.workspace
+    if not (flags.shell or flags.shell_image or table.folder or (flags.workspace and _has_an_agent(flags, config))):
         return table
     changes: dict[str, object] = {}
     if flags.workspace:
@@ -66,6 +66,13 @@ def _workspace(flags: Flags, table: WorkspaceTable) -> WorkspaceTable:
         changes |= {"image": flags.shell_image, **dict.fromkeys(BUBBLEWRAP_KEYS)}
     changed: WorkspaceTable = table.model_copy(update=changes)
     return changed
+
+
+def _has_an_agent(flags: Flags, config: Config) -> bool:
+    names = [table.provider for table in config.agent_types.values()]
+    if not (flags.agent_command or flags.acp_command):
+        names.append(flags.provider or next(iter(config.providers), None))
+    return bool(flags.agent) or any(isinstance(config.providers.get(name or ""), AgentTable) for name in names)
 
 
 def model_details(flags: Flags, config: Config) -> dict[str, Any]:
@@ -91,9 +98,10 @@ def refuse_idle_flags(flags: Flags) -> None:
         if value == "":
             raise invalid(f"{spelt(name)} is empty; give it a value, or leave it out")
     chosen = [name for name in REAL_PROVIDERS if name in given]
-    # --model may change the model of the provider that --provider names.
-    if len(chosen) > 1 and chosen != ["model", "provider"]:
-        raise invalid(f"{' and '.join(map(spelt, chosen))} each choose what the children are; give only one")
+    # --model goes with any of the others, and --provider may name the model of an --agent.
+    others = [name for name in chosen if name != "model"]
+    if len(others) > 1 and others != ["agent", "provider"]:
+        raise invalid(f"{' and '.join(map(spelt, others))} each choose what the children are; give only one")
     for name in DRY_RUN_DETAILS:
         if name in given and not flags.dry_run:
             raise invalid(f"{spelt(name)} has an effect only with --dry-run; add that, or leave it out")
@@ -134,38 +142,64 @@ def merge_settings(earlier: Mapping[str, Any], changes: Mapping[str, Any]) -> di
 
 
 def choose_provider(flags: Flags, config: Config) -> tuple[str, AnyProviderTable]:
-    """Give the name and the settings of the one provider that a command uses."""
+    """Give the name and the settings of a command's default provider."""
     name, table = _base_provider(flags, config)
     changes = model_details(flags, config) | ({"model": flags.model} if flags.model else {})
-    if isinstance(table, ModelTable):
-        if "workspace" in changes:
-            refuse_link_out(changes["workspace"])
-            changes["workspace"] = Path(changes["workspace"]).absolute()
-        return name, ModelTable.model_construct(**merge_settings(table.given(), changes))
-    if config.workspace.folder and isinstance(table, AcpTable):
-        raise WorkflowError(ErrorCode.AGENT_START, NO_WORKSPACE)
-    if changes:
-        needs_shell = isinstance(table, CommandTable) and min(changes) == "workspace"
-        fix = "add --shell to run them in a private copy, or leave it out" if needs_shell else "leave it out"
-        raise invalid(f"{spelt(min(changes))} applies to a model, and the children here are a command; {fix}")
-    if config.workspace.folder:
-        return name, table.model_copy(update={"workspace_only": True})
-    return name, table
+    if flags.agent_program and not isinstance(table, AgentTable):
+        raise invalid("--agent-program says where a coding agent is; add --agent NAME, or leave it out")
+    if flags.agent_program:
+        changes["program"] = flags.agent_program
+    if "workspace" in changes and isinstance(table, ModelTable):
+        refuse_link_out(changes["workspace"])
+        changes["workspace"] = Path(changes["workspace"]).absolute()
+    elif "workspace" in changes:
+        raise invalid(
+            "--workspace applies to a model, and the children here are a command; "
+            "add --shell to run them in a private copy, or leave it out"
+        )
+    elif changes and not (flags.model or table.model or isinstance(table, AgentTable)):
+        raise invalid(
+            f"{spelt(min(changes))} applies to a model, and the children here are a command; "
+            "add --model SPEC, or leave it out"
+        )
+    return name, _for_workspace(type(table).model_construct(**merge_settings(table.given(), changes)), config)
+
+
+def chosen_providers(flags: Flags, config: Config) -> dict[str, AnyProviderTable]:
+    """The default provider, and then those that agent types name."""
+    name, table = choose_provider(flags, config)
+    named = {each.provider for each in config.agent_types.values()}
+    others = {other: _for_workspace(found, config) for other, found in config.providers.items() if other in named}
+    if name in others and others[name] != table:
+        # The flags have changed the default, and an agent type means the provider as the file has it.
+        name = f"{name} with flags"
+    return {name: table} | others
+
+
+def _for_workspace(table: AnyProviderTable, config: Config) -> AnyProviderTable:
+    is_inside = config.workspace.folder and isinstance(table, CommandTable | AcpTable)
+    return table.model_copy(update={"workspace_only": True}) if is_inside else table
 
 
 def _base_provider(flags: Flags, config: Config) -> tuple[str, AnyProviderTable]:
     """Give the provider that the flags choose, before any flag changes its settings."""
     name, table = _named_or_first(flags, config)
+    if flags.agent and isinstance(table, AgentTable) and table.agent == flags.agent:
+        return name, table
+    # A program's model has the file's settings, such as its prices, as the model alone would.
+    model = table.model_settings() if table is not None and (flags.model or flags.agent) else {}
+    if flags.agent:
+        return flags.agent, AgentTable(agent=flags.agent, **model)
     if flags.agent_command:
-        return "command", CommandTable(command=flags.agent_command)
+        return "command", CommandTable(command=flags.agent_command, **model)
     if flags.acp_command:
-        return "acp", AcpTable(acp_command=flags.acp_command)
-    if flags.model and not flags.provider and not isinstance(table, ModelTable):
+        return "acp", AcpTable(acp_command=flags.acp_command, **model)
+    if flags.model and not flags.provider and not (table and table.model):
         return "model", ModelTable(model=flags.model)
     if table is None:
         raise invalid(
-            "nothing is set up to answer agent() calls: give --model SPEC, --agent-command CMD, --acp-command CMD "
-            "or --dry-run, or add a [providers.NAME] table to flowcage.toml"
+            "nothing is set up to answer agent() calls: give --model SPEC, --agent NAME, --agent-command CMD, "
+            "--acp-command CMD or --dry-run, or add a [providers.NAME] table to flowcage.toml"
         )
     return name, table
 

@@ -88,10 +88,15 @@ class Recorder:
         return step
 
     def end(self, step: Step, exit_code: int | None, digest: str | None = None) -> None:
-        self.append(log.StepEnded(step.id, exit_code, digest), step.key)
+        if step.exit_code is None:
+            self.note_end(step, exit_code, digest)
         self.running.remove(step)
         if not self.running:
             self.quiet.set()
+
+    def note_end(self, step: Step, exit_code: int | None, digest: str | None = None) -> None:
+        """Without `end` the step stays in `running`, since its program does."""
+        self.append(log.StepEnded(step.id, exit_code, digest), step.key)
 
     async def note_connection(self, view: str) -> None:
         """Stored before the connection is made, so that no kill can make the step look safe to repeat."""
@@ -103,7 +108,7 @@ class Recorder:
     def ended(self) -> set[Step]:
         """Call it before a snapshot begins. That snapshot has all the changes of these steps."""
         unscanned = (step for each in self._unscanned.values() for step in each.steps)
-        return {*self._window, *unscanned} - self.running
+        return {step for step in (*self._window, *unscanned) if step not in self.running or step.exit_code is not None}
 
     async def record(self, ended: set[Step], *, thoroughly: bool) -> list[str]:
         """In the block of that snapshot. Returns the keys of the calls that have had steps."""

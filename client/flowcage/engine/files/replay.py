@@ -14,7 +14,7 @@ from flowcage.engine.files.grounds import FileGrounds
 from flowcage.engine.files.planning import Plan, foresee_doubts, make_plan, mixed_with_programs
 from flowcage.engine.files.rebuilding import Rebuild
 from flowcage.engine.files.recording import Recorder
-from flowcage.engine.files.trace import CHECKOUT, Step, Traces, encode_items, worktree_of
+from flowcage.engine.files.trace import CHECKOUT, Step, Traces, encode_items, is_shared, worktree_of
 from flowcage.engine.files.view import Visit, VisitContext
 from flowcage.engine.run.calls import STOPPED, Call
 from flowcage.engine.run.events import Events
@@ -123,7 +123,10 @@ class FileReplay:
         """The attempt is over."""
 
         def has_reply(step: Step) -> bool:
-            return not step.about.is_agent or step.exit_code == 0
+            if not step.about.is_agent:
+                return True
+            steps = reversed(self._traces.steps_of(step.visit))
+            return next(each for each in steps if each.about.is_agent).exit_code == 0
 
         if self._keeps_mixed_work:
             self._events.warn(MIXED_WORK_KEPT)
@@ -200,8 +203,8 @@ class FileReplay:
         """Whether nothing is left of what an interrupted call did after its last turn."""
         _, position = self._history.committed.get(key, (0, 0))
         later = (step for step in self._traces.steps.values() if step.key == key and step.id > position)
-        has_steps = self._history.is_traced or key in self._history.committed
-        return has_steps and not any(step.used_network for step in later)
+        has_steps, kept = self._history.is_traced or key in self._history.committed, self.grounds.kept
+        return has_steps and not any(step.used_network or (step.about.is_agent and step in kept) for step in later)
 
     def has_steps(self, visit: Visit | None) -> bool:
         """Whether a visit has run a command or made a write."""
@@ -220,7 +223,16 @@ class FileReplay:
 
     def _steps_with_turns(self, key: str) -> list[Step]:
         visit, position = self._history.committed.get(key, (None, 0))
-        return self._traces.steps_of(visit, before=position)
+        steps = self._traces.steps_of(visit)
+        return [step for step in steps if step.id < position or self._cannot_be_undone(step)]
+
+    def _cannot_be_undone(self, step: Step) -> bool:
+        """For what an agent did after its last turn. To undo a change that it shares would cost its neighbours too."""
+        if not step.about.is_agent:
+            return False
+        changes = self._traces.trace_of[step.visit].changes_of.get(step, ())
+        shared = (change for change in changes if any(map(is_shared, change.paths)))
+        return step.used_network or any(owner.visit != step.visit for change in shared for owner in change.owners)
 
     def _keep_interrupted(self) -> None:
         keys, self._interrupted = self._interrupted, []

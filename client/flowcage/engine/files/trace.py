@@ -174,11 +174,8 @@ class Traces:
         if isinstance(item, Step):
             self.trace_of[item.visit] = self.all[-1]
 
-    def steps_of(self, visit: int | None, before: float = float("inf")) -> list[Step]:
-        """Those that began before that position in the log."""
-        if visit is None:
-            return []
-        return [step for step in self.trace_of[visit].visits[visit] if step.id < before]
+    def steps_of(self, visit: int | None) -> list[Step]:
+        return [] if visit is None else list(self.trace_of[visit].visits[visit])
 
     def has_effect(self, step: Step) -> bool:
         return self.trace_of[step.visit].has_effect(step)

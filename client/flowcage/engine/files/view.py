@@ -2,14 +2,15 @@
 
 import asyncio
 import posixpath
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from flowcage.engine.files import steps
 from flowcage.engine.files.recording import Recorder
 from flowcage.engine.files.trace import CHECKOUT, Step
+from flowcage.seam.connections import Dialogue, Handler
 from flowcage.seam.keys import Redactor
 from flowcage.seam.limits import MIB
 from flowcage.seam.log import Action, StepStarted
@@ -51,6 +52,8 @@ class Visit:
         self._asked_at = asked_at
         self._find_first = find_first
         self._recent: list[Step] | None = None
+        self._agent: _Running | None = None
+        """The child's own program, while that runs."""
 
     async def enter(self) -> None:
         if self.first is None:
@@ -71,16 +74,39 @@ class Visit:
     @asynccontextmanager
     async def step(
         self, action: Action, view: str, body: bytes | None = None, **about: Any
-    ) -> AsyncIterator["_Ending"]:
+    ) -> AsyncIterator["_Running"]:
         await self.enter()
         await self.context.wait_until_scanned()
         # Old work may have begun to be put back meanwhile.
         await self.enter()
-        step, ending = self.start(action, view, body, **about), _Ending()
+        running = _Running(self.start(action, view, body, **about))
+        if about.get("is_agent"):
+            self._agent = running
         try:
-            yield ending
+            yield running
         finally:
-            self.context.recorder.end(step, ending.exit_code, ending.digest)
+            if self._agent is running:
+                self._agent = None
+            self.context.recorder.end(running.step, running.exit_code, running.digest)
+
+    @contextmanager
+    def between_steps(self) -> Iterator[None]:
+        """For the snapshot that goes with an agent's turns. Its step ends before that, and a new one begins after it.
+
+        So an agent that goes on keeps its work up to that snapshot, and what it did later can be undone.
+        """
+        running, recorder = self._agent, self.context.recorder
+        if running is None:
+            yield
+            return
+        before = running.step
+        recorder.note_end(before, 0)
+        try:
+            yield
+        finally:
+            if self._agent is running:
+                running.step = self.start("command", before.about.view, is_agent=True)
+                recorder.running.remove(before)
 
     @property
     def id(self) -> int | None:
@@ -106,7 +132,8 @@ class Visit:
 
 
 @dataclass
-class _Ending:
+class _Running:
+    step: Step
     exit_code: int | None = None
     digest: str | None = None
 
@@ -114,7 +141,7 @@ class _Ending:
 class RecordedView(WorkspaceView):
     def __init__(self, visit: Visit, view: WorkspaceView, name: str) -> None:
         self.folder, self.branch, self.original = view.folder, view.branch, view.original
-        self.env, self.editing = view.env, view.editing
+        self.env, self.editing, self.command_timeout_ms = view.env, view.editing, view.command_timeout_ms
         self._visit = visit
         self._view = view
         self._name = name
@@ -130,7 +157,7 @@ class RecordedView(WorkspaceView):
         *,
         cwd: str | None = None,
         timeout_ms: int | None = None,
-        stdin: bytes = b"",
+        stdin: bytes | Dialogue = b"",
         env: Mapping[str, str] | None = None,
         max_output_bytes: int | None = None,
         on_output: Callable[[], None] | None = None,
@@ -146,13 +173,22 @@ class RecordedView(WorkspaceView):
             return done
         # Variables are how a function passes a secret, and such a secret need not be in the host's environment.
         is_stored = role == "step" and not env and self._name != _VIEW_OF_A_BRANCH
-        body = self._visit.body(arguments, stdin) if is_stored else None
+        body = self._visit.body(arguments, stdin) if is_stored and isinstance(stdin, bytes) else None
         about = {"is_agent": role == "agent" or None, "names_branches": "flowcage/" in command or None}
         label = "" if role == "agent" else self._label(self._visit.context.redactor.text(command))
         async with self._visit.step("command", self._name, body, label=label, **about) as ending:
-            done = await self._view.run(**arguments, stdin=stdin, env=env, on_output=on_output)
+            done = await self._view.run(**arguments, stdin=stdin, env=env, on_output=on_output, role=role)
             ending.exit_code, ending.digest = done.exit_code, (body and steps.output_digest(done)) or None
         return done
+
+    @asynccontextmanager
+    async def listen(self, handler: Handler) -> AsyncIterator[int]:
+        await self.start()
+        async with self._view.listen(handler) as port:
+            yield port
+
+    def admit(self, estimate_mb: int) -> AbstractAsyncContextManager[Callable[[], None]]:
+        return self._view.admit(estimate_mb)
 
     async def read(self, path: str, *, max_bytes: int = 16 * MIB) -> bytes:
         await self.start()

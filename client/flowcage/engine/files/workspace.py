@@ -98,11 +98,15 @@ class RunWorkspace:
         return await self.copy.has_background_jobs()
 
     @asynccontextmanager
-    async def committed_with(self, key: str, *, thoroughly: bool = False) -> AsyncIterator[None]:
+    async def committed_with(
+        self, key: str, *, thoroughly: bool = False, turns_of: Visit | None = None
+    ) -> AsyncIterator[None]:
         """What the block adds to the journal, without yielding, is committed with or after the files as they are."""
-        # While the disk is being filled, all the steps before that have their snapshot.
-        async with self._lock, self._snapshot(key, thoroughly) if self.files.is_whole else nullcontext():
-            yield
+        async with self._lock:
+            with turns_of.between_steps() if turns_of else nullcontext():
+                # While the disk is being filled, all the steps before that have their snapshot.
+                async with self._snapshot(key, thoroughly) if self.files.is_whole else nullcontext():
+                    yield
 
     async def _commit_also(self, action: Callable[[], None]) -> None:
         """For the filling of the disk. What `action` adds to the journal is committed together with the files."""

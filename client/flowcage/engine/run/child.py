@@ -154,7 +154,7 @@ class Child(ChildStatus):
 
     def grounds(self) -> Grounds | None:
         """What its reply rests on."""
-        can_be_checked = self.provider.can_check and not self.has_host_worktree
+        can_be_checked = self.provider.serving(self.call.agent_type).can_check and not self.has_host_worktree
         grounds = self._run.rules.grounds_of(self.call, can_be_checked=can_be_checked)
         if self.visit is not None and self.visit.first is not None:
             grounds = grounds or Grounds()

@@ -44,7 +44,7 @@ class ReuseRules:
 
     def grounds_of(self, call: Call, *, can_be_checked: bool) -> Grounds | None:
         """Those that do not depend on what its child did."""
-        if call.kind != "agent" or not (self._provider.can_check or self._folder_name or call.agent_type):
+        if call.kind != "agent" or not (can_be_checked or self._folder_name or call.agent_type):
             return None
         digest = self.agent_type_digest(call.agent_type) if call.agent_type else None
         agent_type = (call.agent_type, digest) if call.agent_type and digest else None
@@ -104,7 +104,9 @@ class ReuseRules:
         call.reason = f"run {self._earlier_runs[0].id} has no reply to this call"
 
     def _can_check(self, old: StoredOutcome) -> bool:
-        return self._provider.can_check and bool(old.grounds and old.grounds.can_be_checked)
+        if old.grounds is None or not old.grounds.can_be_checked:
+            return False
+        return self._provider.serving(old.grounds.agent_type and old.grounds.agent_type[0]).can_check
 
     def _edited_agent_type(self, old: StoredOutcome) -> str | None:
         if old.grounds is None or old.grounds.agent_type is None:

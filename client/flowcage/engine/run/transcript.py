@@ -7,6 +7,7 @@ from flowcage.engine.run.calls import Call
 from flowcage.engine.run.parts import RunParts
 from flowcage.seam.errors import WorkflowError
 from flowcage.seam.log import CallReopened, TurnsCommitted
+from flowcage.seam.providers import Provider
 from flowcage.seam.turns import Recorded, Transcript, Turn
 
 if TYPE_CHECKING:
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 class _Child(Protocol):
     call: Call
     visit: "Visit | None"
+    provider: Provider
 
     @property
     def may_add_turns(self) -> bool: ...
@@ -36,13 +38,17 @@ class ChildTranscript(Transcript):
         self._key = child.call.ticket.key
         self._run = run
         self._journal = run.setup.journal
-        self._files = run.workspace.files if run.workspace and child.visit else None
+        self._can_go_on = child.provider.serving(child.call.agent_type).can_go_on
+        # The turns of a child that starts again have no files that go with them.
+        self._visit = child.visit if self._can_go_on else None
+        self._files = run.workspace.files if run.workspace and self._visit else None
+        self.is_stored = self._journal.can_suspend
 
     async def earlier(self) -> list[Turn]:
         if not self._is_interrupted or not await self._has_its_files():
             return []
         conversations = await self._read()
-        self.has_turns = bool(conversations)
+        self.has_turns = bool(conversations) and self._can_go_on
         return conversations[0] if conversations else []
 
     async def to_check(self) -> Recorded:
@@ -76,7 +82,7 @@ class ChildTranscript(Transcript):
             await self._child.before_paying()
 
     async def add(self, turn: Turn) -> None:
-        files, visit = self._files, self._child.visit
+        files, visit = self._files, self._visit
         if self._call.is_checked:
             await self.diverge([], None)
         if turn.kind == "start" and files and files.is_going_on(self._key) and self._child.may_add_turns:
@@ -93,19 +99,26 @@ class ChildTranscript(Transcript):
         is_after_work = turn.kind == "start" and files is not None and files.has_steps(visit)
         await self._store([turn], needs_files=turn.kind == "tool_result" or is_after_work)
 
+    async def add_all(self, turns: list[Turn], *, with_files: bool) -> None:
+        await self._store(turns, needs_files=with_files)
+
+    def is_later_work_undone(self) -> bool:
+        return self._files is not None and self._files.is_undone(self._key)
+
     async def _store(self, turns: list[Turn], *, needs_files: bool, reopens: bool = False) -> None:
-        key, journal, workspace, visit = self._key, self._journal, self._run.workspace, self._child.visit
+        key, journal, workspace, visit = self._key, self._journal, self._run.workspace, self._visit
         if not self._child.may_add_turns:
             return
         try:
-            async with workspace.committed_with(key) if workspace and visit and needs_files else nullcontext():
+            has_files = workspace and visit and needs_files
+            async with workspace.committed_with(key, turns_of=visit) if workspace and has_files else nullcontext():
                 if reopens:
                     journal.append(CallReopened(), key)
                 for turn in turns:
                     journal.append(turn, key)
                 if visit and visit.first and (needs_files or turns[0].kind == "start"):
                     journal.append(TurnsCommitted(visit.first.id), key)
-            self.has_turns = True
+            self.has_turns = self._can_go_on
             if self._files is not None:
                 self._files.recorder.has_turns.add(key)
             await self._child.stored()
@@ -129,7 +142,7 @@ class ChildTranscript(Transcript):
         after = (run.history if run else self._journal.history).turns_after.get(self._key, 0)
         with self._child.waiting():
             turns = await self._journal.read_turns(self._key, after, run.id if run else None)
-        if turns and turns[-1].kind == "tool_call" and self._files and self._files.is_undone(self._key):
+        if turns and turns[-1].kind == "tool_call" and self.is_later_work_undone():
             turns[-1] = turns[-1].model_copy(update={"reached": "workspace"})
         starts = [place for place, turn in enumerate(turns) if turn.kind == "start"]
         return [turns[start:end] for start, end in zip(starts, [*starts[1:], len(turns)], strict=False)][::-1]

@@ -39,7 +39,8 @@ class UnknownReads:
         assert run is not None
         old = run.history.outcomes[call.ticket.key]
         grounds = old.grounds or Grounds()
-        if not run.history.is_traced or (child.provider.can_check and not grounds.can_be_checked):
+        can_check = child.provider.serving(call.agent_type).can_check
+        if not run.history.is_traced or (can_check and not grounds.can_be_checked):
             call.reason = "what it read was not recorded"
         elif grounds.visit is not None:
             call.reason = await self._difference_in_workspace(child, grounds)

@@ -4,14 +4,13 @@ import asyncio
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, cast
 
 import anyio
 from acp.schema import McpServerStdio
-from anyio.abc import SocketStream
-from anyio.streams.buffered import BufferedByteReceiveStream
 from mcp import types
 from mcp.server import Server
 from mcp.server.stdio import stdio_server
@@ -19,14 +18,19 @@ from mcp.server.stdio import stdio_server
 from flowcage.providers.acp import relay
 from flowcage.providers.acp.permissions import CAPTURE_SERVER
 from flowcage.providers.capture import CAPTURE_TOOL, Capture, capture_tool
-from flowcage.seam.cleanup import uninterrupted
+from flowcage.providers.sockets import serving
+from flowcage.seam.connections import Connection
 from flowcage.seam.limits import MIB, Limits
 from flowcage.seam.text import as_json, well_formed
+from flowcage.seam.workspace import WorkspaceView
 
 INSTRUCTION = (
     f"Give your answer by calling the `{CAPTURE_TOOL}` tool of the `{CAPTURE_SERVER}` MCP server, as your last step. "
     "Only that call counts: nobody reads what you write outside it."
 )
+# Of what an image may have, only bash can open a connection. Without it the answer is read from the agent's message.
+_RELAY = 'exec 3<>"/dev/tcp/127.0.0.1/$0" || exit; cat <&3 & cat >&3; kill $!'
+_MOST_CONNECTIONS = 2
 
 
 class CaptureServer:
@@ -39,30 +43,33 @@ class CaptureServer:
         self.was_listed = False
         self._on_settled = on_settled
         self._one_at_a_time = anyio.Lock()
+        self._connections = 0
 
     @asynccontextmanager
-    async def serve(self) -> AsyncIterator[McpServerStdio]:
-        """Listen on a Unix socket, and yield the command of a relay from stdio to it.
-
-        Stdio is the one transport that every ACP agent supports. The socket's private folder keeps other users out.
-        """
+    async def serve(self, view: WorkspaceView | None) -> AsyncIterator[McpServerStdio]:
+        """Yields the command of a relay from stdio to this server. Every ACP agent supports that one transport."""
+        if view is not None:
+            async with view.listen(self._serve_connection) as port:
+                yield McpServerStdio(name=CAPTURE_SERVER, command="bash", args=["-c", _RELAY, str(port)], env=[])
+            return
+        # The socket's private folder keeps other users out.
         with TemporaryDirectory(prefix="flowcage-") as folder:
             path = str(Path(folder, "capture"))
-            async with await anyio.create_unix_listener(path) as listener:
-                # Not a task group, which would wrap the child's own failure in an exception group.
-                serving = asyncio.create_task(listener.serve(self._serve_connection))
-                try:
-                    arguments = ["-I", "-S", relay.__file__, path]
-                    yield McpServerStdio(name=CAPTURE_SERVER, command=sys.executable, args=arguments, env=[])
-                finally:
-                    serving.cancel()
-                    await uninterrupted(asyncio.wait([serving]))
+            async with serving(partial(asyncio.start_unix_server, path=path), self._serve_connection):
+                arguments = ["-I", "-S", relay.__file__, path]
+                yield McpServerStdio(name=CAPTURE_SERVER, command=sys.executable, args=arguments, env=[])
 
-    async def _serve_connection(self, connection: SocketStream) -> None:
+    async def _serve_connection(self, connection: Connection) -> None:
+        if self._connections >= _MOST_CONNECTIONS:
+            return
         server: Server[Any] = Server(CAPTURE_SERVER, on_list_tools=self._list_tools, on_call_tool=self._call_tool)
-        lines = cast("anyio.AsyncFile[str]", _SocketLines(connection, self._longest_message))
-        async with connection, stdio_server(lines, lines) as (incoming, outgoing):
-            await server.run(incoming, outgoing, server.create_initialization_options())
+        lines = cast("anyio.AsyncFile[str]", _Lines(connection, self._longest_message))
+        self._connections += 1
+        try:
+            async with stdio_server(lines, lines) as (incoming, outgoing):
+                await server.run(incoming, outgoing, server.create_initialization_options())
+        finally:
+            self._connections -= 1
 
     async def _list_tools(self, context: object, params: object) -> types.ListToolsResult:
         self.was_listed = True
@@ -88,22 +95,26 @@ def _result(text: str, *, is_error: bool) -> types.CallToolResult:
     return types.CallToolResult(content=[types.TextContent(text=text)], is_error=is_error)
 
 
-class _SocketLines:
+class _Lines:
     """As much of a text file as the MCP SDK's stdio transport uses."""
 
-    def __init__(self, connection: SocketStream, longest: int) -> None:
+    def __init__(self, connection: Connection, longest: int) -> None:
         self._connection = connection
         self._longest = longest
 
     async def __aiter__(self) -> AsyncIterator[str]:
-        buffered = BufferedByteReceiveStream(self._connection)
-        with suppress(anyio.IncompleteRead, anyio.DelimiterNotFound, anyio.BrokenResourceError):
-            while True:
-                yield (await buffered.receive_until(b"\n", self._longest)).decode(errors="replace")
+        unended = bytearray()
+        with suppress(OSError):
+            while len(unended) <= self._longest and (data := await self._connection.read()):
+                unended += data
+                if b"\n" in data:
+                    *lines, unended = unended.split(b"\n")
+                    for line in lines:
+                        yield line.decode(errors="replace")
 
     async def write(self, text: str) -> None:
-        with suppress(anyio.BrokenResourceError):
-            await self._connection.send(text.encode())
+        with suppress(OSError):
+            await self._connection.write(text.encode())
 
     async def flush(self) -> None:
         """Does nothing, since `write` has no buffer."""

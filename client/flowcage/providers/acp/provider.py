@@ -2,32 +2,44 @@
 
 import asyncio
 import os
+import posixpath
+import shlex
 import threading
 from collections.abc import AsyncIterator, Callable, Mapping
 from concurrent.futures import Future, InvalidStateError
-from contextlib import AbstractContextManager, asynccontextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, AsyncExitStack, asynccontextmanager, nullcontext, suppress
 from dataclasses import KW_ONLY, dataclass, replace
-from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from pydantic import AfterValidator, Field, SkipValidation, StrictBool, StrictInt, StrictStr
 
+from flowcage.providers.acp.inside import WorkspaceProcess, workspace_process
 from flowcage.providers.acp.permissions import Permissions
-from flowcage.providers.agent_types import AgentType, AgentTypes, apply_agent_type, check_agent_types
+from flowcage.providers.agent_types import AgentType, AgentTypes
 from flowcage.providers.checks import existing_folder
-from flowcage.providers.placement import vet_place
-from flowcage.providers.process import Command, command_identity, find_command, host_process, inherited_environment
+from flowcage.providers.placement import Place, enter_place, vet_place
+from flowcage.providers.process import (
+    Command,
+    HostProcess,
+    command_identity,
+    command_words,
+    find_command,
+    host_process,
+)
+from flowcage.providers.programs import UNKNOWN_AGENT_MB, Model, ProgramProvider, admitted
 from flowcage.providers.tool_rules import refuse_unenforceable
 from flowcage.seam.agents import AgentRequest
-from flowcage.seam.errors import ErrorCode, WorkflowError, misconfigured, needs_extra
-from flowcage.seam.providers import Provider, StartedChild
+from flowcage.seam.errors import misconfigured, needs_extra
+from flowcage.seam.providers import StartedChild
 from flowcage.seam.settings import takes_settings
-from flowcage.workspace.host_worktrees import working_directory
+from flowcage.seam.turns import Transcript
+from flowcage.seam.workspace import Workspace
 
-NO_WORKSPACE = (
-    "an ACP agent cannot work in a private workspace: it runs its own tools on the host, with the host's keys and "
-    "network, so nothing would be caged. Use a model or a command as the provider, or leave the workspace out"
-)
+if TYPE_CHECKING:
+    from flowcage.providers.gateway.gateway import Gateway
+
+# All that an agent in a workspace may write, as a multiple of `max_value_bytes`.
+_MOST_OUTPUT = 8
 
 
 def _can_be_passed(env: Mapping[str, str]) -> Mapping[str, str]:
@@ -44,73 +56,96 @@ class AcpSettings:
 
     command: Command
     _: KW_ONLY
+    model: Model | None = None
     cwd: SkipValidation[str | os.PathLike[str] | None] = None
     env: Annotated[Mapping[StrictStr, StrictStr], AfterValidator(_can_be_passed)] | None = None
     permissions: Permissions = "deny"
     max_processes: Annotated[StrictInt, Field(ge=1)] = 4
     agent_types: SkipValidation[AgentTypes | None] = None
     enforces_restrictions: StrictBool = False
+    workspace_only: StrictBool = False
 
 
-class AcpProvider(Provider):
+class AcpProvider(ProgramProvider):
     """Starts `command` once for each child, and gives it one prompt in one ACP session.
 
-    `env` is added to the host's environment. `permissions` answers what the agent asks for: it does not confine an
-    agent that acts without asking. Children beyond `max_processes` wait, whichever run they belong to.
-    `enforces_restrictions` is your promise that it asks before it uses a tool; without it, an agent type that lists
-    its tools is refused.
+    It runs in the run's workspace if there is one. Otherwise it runs on the host, where `env` is added to the host's
+    environment, and children beyond `max_processes` wait, whichever run they belong to. With `model`, it reaches that
+    through the gateway. `permissions` answers what the agent asks for: it does not confine an agent that acts without
+    asking. `enforces_restrictions` is your promise that it asks before it uses a tool; without it, an agent type that
+    lists its tools is refused. `workspace_only` is for a program that the host does not have, or must never run.
     """
 
     @takes_settings(AcpSettings, misconfigured)
     def __init__(self, settings: AcpSettings) -> None:
-        self._processes = Slots(settings.max_processes)
         self._env = dict(settings.env or {})
-        self._cwd = existing_folder(settings.cwd)
-        self._command = find_command(settings.command, self._cwd, self._env.get("PATH"))
-        self._identity = command_identity("ACP agent", settings.command, self._cwd, self._env)
+        name = command_identity("ACP agent", settings.command, existing_folder(settings.cwd), self._env)
+        super().__init__(name, settings.cwd, settings.agent_types, settings.model)
+        self._processes = Slots(settings.max_processes)
+        self._words = command_words(settings.command)
+        search_path = self._env.get("PATH")
+        self._host_command = () if settings.workspace_only else find_command(settings.command, self._cwd, search_path)
         self._permissions = settings.permissions
         self._asks_first = settings.enforces_restrictions
-        self._agent_types = check_agent_types(settings.agent_types)
         with needs_extra("acp", "the ACP provider"):
             from flowcage.providers.acp.session import open_session
         self._open_session = open_session
 
-    @property
-    def identity(self) -> str:
-        return self._identity
-
-    @property
-    def folder(self) -> Path:
-        return self._cwd
-
-    def agent_type_digest(self, request: AgentRequest) -> str:
-        return apply_agent_type(request, self._agent_types, self._cwd)[1].digest()
+    def workspace_for(self, workspace: Workspace | None) -> Workspace | None:
+        # It reaches the server that takes a structured answer through the relay.
+        return workspace and workspace.for_agents()
 
     def vet(self, request: AgentRequest) -> None:
         """Raise and warn as `open` would, with nothing started. Only a running agent can say which models it has."""
-        vet_place(self._apply_agent_type(request)[0], self._cwd)
+        vet_place(self._settle(request)[0], self._cwd)
 
-    def _apply_agent_type(self, request: AgentRequest) -> tuple[AgentRequest, AgentType]:
-        if request.workspace is not None:
-            raise WorkflowError(ErrorCode.AGENT_START, NO_WORKSPACE)
-        request, agent_type = apply_agent_type(request, self._agent_types, self._cwd)
+    def _settle(self, request: AgentRequest) -> tuple[AgentRequest, AgentType]:
+        if request.workspace is None and not self._host_command:
+            raise misconfigured("the ACP agent is workspace_only, and this run has no workspace: give the engine one")
+        chosen, agent_type = self._apply_agent_type(request)
         fix = "it has tools and a loop of its own; use a model provider"
-        refuse_unenforceable(request, replace(agent_type, tools=None), "an ACP agent", fix)
+        refuse_unenforceable(chosen, replace(agent_type, tools=None), "an ACP agent", fix)
         if not self._asks_first:
             fix = "if yours asks before it uses any tool, set its enforces_restrictions"
-            refuse_unenforceable(request, agent_type, "an ACP agent", fix)
-        return request, agent_type
+            refuse_unenforceable(chosen, agent_type, "an ACP agent", fix)
+        return chosen, agent_type
 
     @asynccontextmanager
     async def open(self, request: AgentRequest) -> AsyncIterator[StartedChild]:
-        request, agent_type = self._apply_agent_type(request)
-        async with (
-            self._processes.hold(request.report.waiting),
-            working_directory(self._cwd, request) as cwd,
-            host_process(self._command, cwd, inherited_environment(request, cwd) | self._env) as process,
-            self._open_session(process, cwd, request, agent_type, self._permissions) as session,
-        ):
+        asked_for_a_model = request.model is not None or request.provider is not None
+        request, agent_type = self._settle(request)
+        async with AsyncExitStack() as stack:
+            if request.workspace is None:
+                await stack.enter_async_context(self._processes.hold(request.report.waiting))
+            place = await stack.enter_async_context(enter_place(request, self._cwd))
+            gateway = await stack.enter_async_context(self._gateway(place.request, agent_type))
+            note_started = await stack.enter_async_context(admitted(place.request, UNKNOWN_AGENT_MB))
+            process, cwd = await self._start(place, gateway, stack)
+            request = place.request
+            if gateway is not None:
+                # The gateway keeps the turns and the bill. The agent's own default model stays unless one is named.
+                model = request.model if asked_for_a_model or agent_type.model not in (None, "inherit") else None
+                request = replace(request, model=model, transcript=Transcript())
+            opening = self._open_session(process, cwd, place.branch, request, agent_type, self._permissions, gateway)
+            session = await stack.enter_async_context(opening)
+            note_started()
             yield session
+
+    async def _start(
+        self, place: Place, gateway: "Gateway | None", stack: AsyncExitStack
+    ) -> tuple[HostProcess | WorkspaceProcess, str]:
+        """Also gives the folder in which it works."""
+        request, view, env = place.request, place.request.workspace, self._env
+        if gateway is not None:
+            env = gateway.variables | {"FLOWCAGE_MODEL": str(request.model)} | env
+        if view is None:
+            assert place.folder is not None
+            env = self._host_environment(request, place.folder, gateway) | env
+            on_host = await stack.enter_async_context(host_process(self._host_command, place.folder, env))
+            return on_host, str(place.folder)
+        command, cwd = f"exec {shlex.join(self._words)}", self._folder_in(view)
+        process = workspace_process(view, command, cwd, env, _MOST_OUTPUT * request.limits.max_value_bytes)
+        return await stack.enter_async_context(process), posixpath.normpath(posixpath.join(view.folder, cwd or "."))
 
 
 class Slots:

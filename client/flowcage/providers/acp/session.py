@@ -5,8 +5,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import replace
 from importlib import metadata
-from pathlib import Path
-from typing import NamedTuple, cast
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import acp
 import anyio
@@ -23,17 +22,21 @@ from pydantic import ValidationError
 
 from flowcage.providers.acp.capture_server import INSTRUCTION, CaptureServer
 from flowcage.providers.acp.client import SessionClient, TurnWriter
+from flowcage.providers.acp.inside import WorkspaceProcess
 from flowcage.providers.acp.permissions import Permissions
 from flowcage.providers.agent_types import AgentType, claude_tier
 from flowcage.providers.briefing import about_worktree
 from flowcage.providers.capture import CAPTURE_TOOL, Capture
 from flowcage.providers.heartbeat import busy
 from flowcage.providers.process import HostProcess
+from flowcage.providers.programs import CANNOT_RUN, not_in_the_workspace
 from flowcage.seam.agents import AgentFailed, AgentReply, AgentRequest, FailureKind, Usage
 from flowcage.seam.cleanup import uninterrupted
 from flowcage.seam.errors import ErrorCode, WorkflowError, invalid
 from flowcage.seam.text import as_json, clip, one_line, well_formed
-from flowcage.workspace.host_worktrees import branch_at
+
+if TYPE_CHECKING:
+    from flowcage.providers.gateway.gateway import Gateway
 
 START_SECONDS = 60
 _STOP_SECONDS = 2
@@ -52,20 +55,24 @@ _EARLY_ENDINGS: dict[str, tuple[FailureKind, str]] = {
 
 @asynccontextmanager
 async def open_session(
-    process: HostProcess,
-    cwd: Path,
+    process: HostProcess | WorkspaceProcess,
+    cwd: str,
+    branch: str | None,
     request: AgentRequest,
     agent_type: AgentType,
     permissions: Permissions,
+    gateway: "Gateway | None",
 ) -> AsyncIterator["AgentSession"]:
     # A warning may quote the agent.
     warn = request.warn
     request = replace(request, warn=lambda message: warn(process.redactor.error(message)))
-    session = AgentSession(process, request, agent_type, permissions, TurnWriter(request, process.redactor))
+    session = AgentSession(process, request, agent_type, permissions, gateway)
     async with AsyncExitStack() as stack:
         try:
-            server = await stack.enter_async_context(session.server.serve()) if session.server else None
-            await session.start(cwd, server)
+            server = (
+                await stack.enter_async_context(session.server.serve(request.workspace)) if session.server else None
+            )
+            await session.start(cwd, branch, server)
             yield session
         finally:
             await uninterrupted(session.close())
@@ -74,11 +81,11 @@ async def open_session(
 class AgentSession:
     def __init__(
         self,
-        process: HostProcess,
+        process: HostProcess | WorkspaceProcess,
         request: AgentRequest,
         agent_type: AgentType,
         permissions: Permissions,
-        turns: TurnWriter,
+        gateway: "Gateway | None",
     ) -> None:
         self.id = ""
         self._usage: Usage | None = None
@@ -89,7 +96,8 @@ class AgentSession:
         self._redactor = process.redactor
         self._request = request
         self._agent_type = agent_type
-        self._turns = turns
+        self._gateway = gateway
+        self._turns = turns = TurnWriter(request, process.redactor)
         self._tokens = Usage()
         self._cost: float | None = None
         self._has_prompted = False
@@ -98,8 +106,8 @@ class AgentSession:
         self._agent = acp.connect_to_agent(cast(acp.Client, self._client), process.stdin, process.stdout)
         self._turn: asyncio.Task[PromptResponse] | None = None
 
-    async def start(self, cwd: Path, capture_server: McpServerStdio | None) -> None:
-        self._worktree_note = about_worktree(cwd, branch_at(cwd)) if self._request.isolation else ""
+    async def start(self, cwd: str, branch: str | None, capture_server: McpServerStdio | None) -> None:
+        self._worktree_note = about_worktree(cwd, branch) if branch else ""
         try:
             with anyio.fail_after(START_SECONDS), busy(self._request, "starting the agent"):
                 await self._handshake(cwd, capture_server)
@@ -108,16 +116,18 @@ class AgentSession:
             problem = f"gave no answer in {START_SECONDS} s{self._process.stderr_suffix()}"
         except _AGENT_ERRORS as error:
             problem = await self._explain(error)
+        if isinstance(self._process, WorkspaceProcess) and self._process.exit_code in CANNOT_RUN:
+            raise not_in_the_workspace("the ACP agent", self._process.stderr_suffix().removeprefix(": "))
         raise WorkflowError(ErrorCode.AGENT_START, f"the command did not start an ACP session; it {problem}")
 
-    async def _handshake(self, cwd: Path, capture_server: McpServerStdio | None) -> None:
+    async def _handshake(self, cwd: str, capture_server: McpServerStdio | None) -> None:
         version = (await self._agent.initialize(acp.PROTOCOL_VERSION, client_info=_CLIENT)).protocol_version
         if version != acp.PROTOCOL_VERSION:
             raise WorkflowError(
                 ErrorCode.AGENT_START,
                 f"the agent speaks version {version} of ACP, and flowcage version {acp.PROTOCOL_VERSION}",
             )
-        created = await self._agent.new_session(cwd=str(cwd), mcp_servers=[capture_server] if capture_server else [])
+        created = await self._agent.new_session(cwd=cwd, mcp_servers=[capture_server] if capture_server else [])
         self.id = created.session_id
         offered = created.config_options or []
         choice = choose_model(offered, self._request)
@@ -126,12 +136,35 @@ class AgentSession:
             changed = await self._agent.set_config_option(choice.setting, self.id, choice.value)
             offered = changed.config_options
         model = choice.value if choice else current_model(offered)
-        if model:
+        if model and self._gateway is None:
             self._request.report.model(self._redactor.text(model))
         if choice := choose_effort(offered, self._request):
             await self._agent.set_config_option(choice.setting, self.id, choice.value)
 
     async def reply(self) -> AgentReply:
+        try:
+            reply = await (self._answer() if self._gateway is None else self._answer_through(self._gateway))
+        except AgentFailed:
+            await self._end_in_workspace()
+            raise
+        await self._end_in_workspace()
+        return reply
+
+    async def _end_in_workspace(self) -> None:
+        if isinstance(self._process, WorkspaceProcess):
+            await self._process.end()
+
+    async def _answer_through(self, gateway: "Gateway") -> AgentReply:
+        try:
+            reply = await gateway.supervise(self._answer())
+        except AgentFailed as failure:
+            gateway.raise_if_it_ended_on_an_error(failure.raw_text)
+            raise
+        if reply.structured is None:
+            gateway.raise_if_it_ended_on_an_error(reply.text)
+        return reply.model_copy(update={"usage": gateway.usage})
+
+    async def _answer(self) -> AgentReply:
         parts = (self._agent_type.prompt, self._worktree_note, self._request.prompt, INSTRUCTION if self.server else "")
         message = "\n\n".join(filter(None, parts))
         if self.server:
@@ -205,8 +238,10 @@ class AgentSession:
         self._report_usage()
 
     def _report_usage(self) -> None:
-        self._usage = self._tokens.model_copy(update={"cost": self._cost})
-        self._request.report.usage(self._usage)
+        # An agent's own account leaves out requests, and the gateway has the bill.
+        if self._gateway is None:
+            self._usage = self._tokens.model_copy(update={"cost": self._cost})
+            self._request.report.usage(self._usage)
 
     async def close(self) -> None:
         if self._turn is not None:

@@ -14,6 +14,7 @@ from flowcage.seam.providers import Provider, StartedChild
 from flowcage.seam.settings import with_parameters_of
 
 if TYPE_CHECKING:
+    from flowcage.providers.model.catalog import Catalog
     from flowcage.providers.model.failures import Streaks
 
 
@@ -36,17 +37,23 @@ class ModelProvider(Provider):
             from flowcage.providers.model.factory import ChildFactory
 
             self._factory = ChildFactory(settings)
+        self.agent_types = self._factory.agent_types
         # Shared by the children that are opened without `for_run`.
         self._streaks: Streaks = Counter()
 
     @property
+    def catalog(self) -> "Catalog":
+        """For the providers that take this one as their `model`."""
+        return self._factory.catalog
+
+    @property
     def model_names(self) -> tuple[str, ...]:
         """What a script may give as `model`: the default, then the aliases, then the allowed specs."""
-        return tuple(self._factory.endpoints)
+        return tuple(self.catalog.upstreams)
 
     @property
     def models(self) -> dict[str, str]:
-        return {name: f"{endpoint.vendor}:{endpoint.name}" for name, endpoint in self._factory.endpoints.items()}
+        return self.catalog.models
 
     @property
     def folder(self) -> Path | None:
@@ -58,7 +65,7 @@ class ModelProvider(Provider):
     @property
     def identity(self) -> str:
         """Its default model, and the servers that its prompts can reach. A stored run goes on only with the same."""
-        return self._factory.identity
+        return self.catalog.identity
 
     def open(self, request: AgentRequest) -> AbstractAsyncContextManager[StartedChild]:
         """Entering refuses a model, agent type or isolation that the host has not provided for."""
@@ -72,17 +79,17 @@ class ModelProvider(Provider):
         if type(self) is ModelProvider:
             provider = copy.copy(self)
             provider._streaks = Counter()
-        async with self._factory.keeping_connections():
+        async with self.catalog.keeping_connections():
             yield provider
 
     @property
     def has_prices(self) -> bool:
         """Whether it knows the price of any of its models."""
-        return self._factory.has_prices
+        return self.catalog.has_prices
 
     def check_prices(self) -> None:
         """Raise unless the cost of a request to each of its models can be bounded. A run with `max_cost` calls it."""
-        self._factory.check_prices()
+        self.catalog.check_prices()
 
     def vet(self, request: AgentRequest) -> None:
         """Raise and warn as `open` would, with nothing started or contacted. A dry run calls it."""

@@ -1,7 +1,7 @@
 """What a run's workspace gets from this machine. That is decided once, when its disk is made, and kept on it."""
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path, PurePosixPath
 
@@ -42,6 +42,13 @@ class Contents:
     has_builds: bool = False
     checksum: int = 0
     """Of the dependencies."""
+
+    def with_agents(self, agents: Toolchains) -> "Contents":
+        shown = [*map(Path, self.programs), *system_paths()]
+        programs = [str(path) for path in agents.programs if not any(map(path.is_relative_to, shown))]
+        # Last, so that the project's own programs come first.
+        env = self.env | {"PATH": ":".join(dict.fromkeys([*self.env["PATH"].split(":"), *agents.search_path]))}
+        return replace(self, programs=[*self.programs, *programs], files=agents.files | self.files, env=env)
 
     def add_place(self, path: Path) -> str:
         role = f"place{len(self.places)}"

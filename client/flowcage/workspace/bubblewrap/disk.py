@@ -19,6 +19,7 @@ import stat
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict
+from functools import cached_property
 from pathlib import Path
 
 import anyio
@@ -48,6 +49,8 @@ from flowcage.workspace.bubblewrap.walking import walk
 from flowcage.workspace.disk import DISK_NAME, Disk
 from flowcage.workspace.instance import WorkspaceInstance
 from flowcage.workspace.layout import CHECKOUT, SHARED_PARTS, mounts, own_paths, part_name
+from flowcage.workspace.toolchains import Toolchains
+from flowcage.workspace.toolchains.programs import show_programs
 
 _LAYERS, _VIEWS, _WORK = Path("layers"), Path("views"), Path("work")
 _LEAST_FILE_BYTES = 1024
@@ -74,6 +77,11 @@ class LocalDisk(Disk):
         self._layers: dict[str, Layers] = {}
         self._forking = asyncio.Lock()
         self._frozen_version: int | None = None
+
+    @cached_property
+    def _agents(self) -> Toolchains:
+        """Not kept on the disk, since a run may go on with an agent that has been installed anew."""
+        return show_programs(self._settings.agent_programs, self._settings.folder, os.environ)
 
     @property
     def address(self) -> DiskAddress:
@@ -131,7 +139,7 @@ class LocalDisk(Disk):
         return own_paths(folder) | self._contents.places
 
     def instance(self, view: str, folder: str) -> WorkspaceInstance:
-        contents, namespace = self._contents, Namespace(self._folder)
+        contents, namespace = self._contents.with_agents(self._agents), Namespace(self._folder)
         # One that lies inside the project must be mounted even if it is also inside another.
         programs = [path for path in map(Path, contents.programs) if path.exists()]
         shown = [*outermost(system_paths()), *programs]

@@ -55,7 +55,7 @@ class BubblewrapInstance(WorkspaceInstance):
     def _command(self, files: dict[str, int]) -> list[str]:
         settings, namespace = self._settings, self._namespace
         namespace.add(SHARED_MEMORY, "--size", str(shared_memory_bytes(settings)), "--tmpfs")
-        if settings.allow_hosts:
+        if settings.needs_relay:
             namespace.show(Path(find_deno_bin()), _DENO)
         for path, file in files.items():
             namespace.add(path, "--ro-bind-data", str(file))

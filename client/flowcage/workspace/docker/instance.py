@@ -165,8 +165,9 @@ class DockerInstance(WorkspaceInstance):
         connection, own = self._prepared.connection, self._containers[0]
         if own.report.has_own_kernel:
             raise unavailable(
-                "allow_hosts needs two containers on one loopback, which a runtime with a kernel of its own, such as "
-                "gVisor, does not allow: put what the workspace needs into its image, or use another runtime"
+                "allow_hosts needs two containers on one loopback, and so does an agent's way to its model. A runtime "
+                "with a kernel of its own, such as gVisor, does not allow that: put what the workspace needs into its "
+                "image, or use another runtime"
             )
         image = await in_thread("prepare", build_image, abandon=True)
         config = locked_config(self._prepared.disk, image, self._options.runtime, [DENO, *arguments])

@@ -48,7 +48,7 @@ class PodPlan(NamedTuple):
 
 def workspace_pod(name: str, plan: PodPlan, host: HostPod | None, node: str | None = None) -> Json:
     settings = plan.settings
-    main_mb = _MAIN_WITH_RELAY_MB if settings.allow_hosts else _MAIN_MB
+    main_mb = _MAIN_WITH_RELAY_MB if settings.needs_relay else _MAIN_MB
     main = locked_container(MAIN_CONTAINER, settings.runner_image, IDLE, main_mb)
     pod = locked_pod(name, settings, host, main, settings.lifetime_ms / 1000)
     metadata, spec = pod["metadata"], pod["spec"]

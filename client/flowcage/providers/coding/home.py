@@ -1,0 +1,102 @@
+"""A coding agent's own folder in the workspace, and the saving of its state from there. What is there is untrusted."""
+
+import hashlib
+import os
+import secrets
+import shlex
+from collections.abc import Sequence
+from pathlib import PurePosixPath
+from typing import Any
+
+from flowcage.providers.capture import named
+from flowcage.providers.gateway.log import packed, unpacked
+from flowcage.seam.agents import AgentRequest
+from flowcage.seam.errors import unavailable
+from flowcage.seam.keys import Redactor
+from flowcage.seam.limits import MIB
+from flowcage.seam.text import one_line
+from flowcage.seam.workspace import WorkspaceView
+from flowcage.workspace.layout import AGENT_HOMES
+
+SHARED = f"{AGENT_HOMES}/shared"
+_MOST_BYTES = 32 * MIB
+_MOST_FILES = 1000
+_MOST_STORED_BYTES = 4 * _MOST_BYTES
+
+
+class Home:
+    """A saved state lists the files that have changed: for each, how many bytes stay, and those that follow them."""
+
+    def __init__(self, request: AgentRequest, view: WorkspaceView, patterns: Sequence[str], redactor: Redactor) -> None:
+        # The same in every attempt, since an agent's state names paths in it.
+        self.path = f"{AGENT_HOMES}/{hashlib.sha256(request.key.encode()).hexdigest()[:12]}"
+        self._request = request
+        self._view = view
+        self._patterns = patterns
+        self._redactor = redactor
+        self._saved: dict[str, tuple[int, bytes]] = {}
+        """The length and the digest of each file, as of the last save."""
+        self._room = _MOST_STORED_BYTES
+
+    async def create(self, states: Sequence[Any]) -> None:
+        """An empty home, or one with the files of those saved states."""
+        files: dict[str, bytes] = {}
+        for state in states:
+            for name, change in state["files"].items():
+                files[name] = files.get(name, b"")[: change[0]] + unpacked(change[1]) if change else b""
+                if not change:
+                    del files[name]
+        self._saved = {name: _summary(content) for name, content in files.items()}
+        await self._run(f"rm -rf {self.path} && mkdir -p {self.path}/tmp {SHARED}")
+        for name, content in files.items():
+            path = PurePosixPath(self.path, name)
+            await self._run(f"mkdir -p {shlex.quote(str(path.parent))} && cat >{shlex.quote(str(path))}", content)
+
+    async def remove(self) -> None:
+        await self._view.run(f"rm -rf {self.path}", role="read")
+
+    async def _run(self, command: str, stdin: bytes = b"") -> None:
+        # The role says that the project's files stay as they are.
+        done = await self._view.run(f"umask 077 && {command}", stdin=stdin, role="read")
+        if done.exit_code != 0:
+            raise unavailable(f"cannot make the agent's home in the workspace: {one_line(done.stderr, 300)}")
+
+    async def save(self) -> object | None:
+        files = await self._read()
+        if not files:
+            self._request.warn(
+                f"the state of {named(self._request)} is missing or too large to save, so after an interruption it "
+                "would pay again for some of its work"
+            )
+            return None
+        changes: dict[str, tuple[int, str] | None] = dict.fromkeys(self._saved.keys() - files.keys())
+        for name, content in files.items():
+            length, digest = self._saved.get(name, (0, b""))
+            kept = length if _summary(content[:length]) == (length, digest) else 0
+            if not (kept == len(content) and name in self._saved and kept == length):
+                changes[name] = kept, packed(content[kept:])
+        self._room -= sum(len(change[1]) for change in changes.values() if change)
+        self._saved = {name: _summary(content) for name, content in files.items()}
+        return {"files": changes}
+
+    async def _read(self) -> dict[str, bytes] | None:
+        if self._room <= 0:
+            return None
+        mark = secrets.token_hex(16)
+        command = (
+            f"cd {self.path} && for file in {' '.join(self._patterns)}; do "
+            f'[ ! -f "$file" ] || {{ printf {mark}%s{mark} "$file" && cat "$file"; }} || exit; done'
+        )
+        done = await self._view.run(command, max_output_bytes=_MOST_BYTES, role="read")
+        parts = done.raw_stdout.split(mark.encode(), 2 * _MOST_FILES + 1)[1:]
+        if done.exit_code != 0 or done.truncated or len(parts) % 2:
+            return None
+        names = [os.fsdecode(name) for name in parts[::2]]
+        if not all(name.isprintable() and not name.startswith("/") and ".." not in name.split("/") for name in names):
+            return None
+        contents = (self._redactor.text(content.decode("latin-1")).encode("latin-1") for content in parts[1::2])
+        return dict(zip(names, contents, strict=True))
+
+
+def _summary(content: bytes) -> tuple[int, bytes]:
+    return len(content), hashlib.sha256(content).digest()

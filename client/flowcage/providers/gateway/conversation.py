@@ -1,0 +1,33 @@
+"""What a request shows of an agent's conversation: its tools' results, and what it was last told."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from flowcage.models.replies import text_of
+from flowcage.models.vetting import Vetted
+
+
+class Result(NamedTuple):
+    call_id: str
+    content: object
+    failed: bool = False
+
+
+def latest_first(request: Vetted) -> Iterator[Result | str]:
+    """The results of tools, and the user's messages. Context that an agent adds in tags is passed over."""
+    for item in reversed(request.items):
+        if item.get("role") == "tool":
+            yield Result(str(item.get("tool_call_id")), item.get("content"))
+        elif "call_id" in item and str(item.get("type")).endswith("_output"):
+            yield Result(str(item["call_id"]), item.get("output"))
+        elif item.get("role") == "user":
+            content: Any = item.get("content")
+            for block in reversed(content) if isinstance(content, list) else [{"text": content}]:
+                if block.get("type") == "tool_result":
+                    yield Result(str(block.get("tool_use_id")), block.get("content"), block.get("is_error") is True)
+                elif (text := text_of(block.get("text")).strip()) and not text.startswith("<"):
+                    yield text
+
+
+def has_history(request: Vetted) -> bool:
+    return any(item.get("role") in ("assistant", "tool") or "call_id" in item for item in request.items)

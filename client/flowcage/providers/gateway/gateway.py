@@ -1,0 +1,223 @@
+"""One child's gateway. It has a port and a token of its own, and both end with the child."""
+
+import asyncio
+import json
+import secrets
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection
+from contextlib import ExitStack, asynccontextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+import anyio
+import h11
+
+from flowcage.models.apis import APIS, Api
+from flowcage.models.catalog import Upstream
+from flowcage.models.replies import Said, media_type, read_reply
+from flowcage.models.vetting import Refusal, Vetted, tool_names, vet
+from flowcage.providers.gateway import http
+from flowcage.providers.gateway.conversation import has_history
+from flowcage.providers.gateway.forwarder import Forwarder
+from flowcage.providers.gateway.log import GatewayLog
+from flowcage.providers.gateway.quota import Quota
+from flowcage.providers.heartbeat import busy
+from flowcage.providers.model.catalog import Catalog
+from flowcage.providers.sockets import listen_on_loopback
+from flowcage.seam import values
+from flowcage.seam.agents import AgentFailed, AgentRequest
+from flowcage.seam.cleanup import uninterrupted
+from flowcage.seam.errors import WorkflowError
+from flowcage.seam.keys import Redactor
+from flowcage.seam.spending import Usage
+from flowcage.seam.text import one_line
+
+T = TypeVar("T")
+
+_ROUTES = {f"/v1{api.path}": api for api in APIS.values()}
+
+
+@dataclass(frozen=True)
+class Rules:
+    """What the gateway holds an agent to."""
+
+    max_turns: int | None = None
+    tools: Collection[str] | None = None
+    """The only ones that it may offer to its model."""
+
+
+class Gateway:
+    url: str
+
+    def __init__(self, request: AgentRequest, catalog: Catalog, log: GatewayLog, rules: Rules) -> None:
+        self.token = f"flowcage-{secrets.token_hex(16)}"
+        self.log = log
+        self.on_request: Callable[[], None] = lambda: None
+        self.requests = 0
+        """How many have come with its token."""
+        self.answers = 0
+        """How many whole replies the agent has been given."""
+        self._request = request
+        self._catalog = catalog
+        self._rules = rules
+        self._quota = Quota(request.limits.max_value_bytes)
+        self._forwarder = Forwarder(request, log, Redactor(catalog.keys))
+        self._tools_running = ExitStack()
+        self._stop: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
+        self._last_error: AgentFailed | None = None
+        """Until a later request is answered."""
+        self._has_tools = False
+
+    @asynccontextmanager
+    async def serving(self) -> AsyncIterator[None]:
+        view = self._request.workspace
+        listen = listen_on_loopback if view is None else view.listen
+        try:
+            async with self._catalog.keeping_connections(), listen(partial(http.serve, self._handle)) as port:
+                self.url = f"http://127.0.0.1:{port}"
+                yield
+        finally:
+            self._tools_running.close()
+            await uninterrupted(self.log.flush())
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """Where the vendors' libraries look for an address and a key."""
+        addresses = {"OPENAI_BASE_URL": f"{self.url}/v1", "OPENAI_API_BASE": f"{self.url}/v1"}
+        keys = dict.fromkeys(("OPENAI_API_KEY", "ANTHROPIC_API_KEY"), self.token)
+        return addresses | keys | {"ANTHROPIC_BASE_URL": self.url}
+
+    @property
+    def usage(self) -> Usage | None:
+        """It is unknown for a program on the host that has not used the gateway, since that has other ways."""
+        account = self._forwarder.account
+        is_free = not account.paid and (self.answers or self._request.workspace is not None)
+        return Usage(cost=0) if is_free else account.usage
+
+    async def supervise(self, agent: Awaitable[T]) -> T:
+        """Runs the agent, and stops it on an error that it cannot mend: no one status makes every agent give up."""
+        task = asyncio.ensure_future(agent)
+        try:
+            ends: list[asyncio.Future[Any]] = [task, self._stop]
+            await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            task.cancel()
+            await uninterrupted(asyncio.gather(task, return_exceptions=True))
+        self._tools_running.close()
+        if not self._stop.done():
+            await self._forwarder.wait_for_last_replies()
+        await self.log.flush()
+        if self._stop.done():
+            raise self._stop.result()
+        return task.result()
+
+    def raise_if_it_ended_on_an_error(self, output: str | None) -> None:
+        """Some agents print an error and exit with 0, and that text must not pass for an answer."""
+        if (error := self._last_error) is not None and not self._stop.done():
+            raise type(error)(f"the agent ended after an error: {error.reason}", kind=error.kind, raw_text=output)
+
+    # One request.
+
+    async def _handle(self, exchange: http.Exchange) -> None:
+        try:
+            api = self._admit(exchange)
+            await self._read_and_answer(api, exchange)
+        except Refusal as refusal:
+            # In a shape that the libraries of both vendors read.
+            error = {"type": "invalid_request_error", "message": f"flowcage refused the request: {refusal.reason}"}
+            body, wait = json.dumps({"type": "error", "error": error}).encode(), [("retry-after", "1")]
+            await exchange.answer(refusal.status, "application/json", body, wait if refusal.status == 429 else ())
+        except (OSError, h11.RemoteProtocolError):
+            raise
+        except Exception as error:
+            if not self._stop.done():
+                self._stop.set_result(error)
+            # With no answer, the agent can do nothing more before it is stopped.
+            await anyio.sleep_forever()
+
+    def _admit(self, exchange: http.Exchange) -> Api:
+        headers = exchange.headers
+        given = (headers.get("x-api-key", ""), headers.get("authorization", "").removeprefix("Bearer "))
+        if not any(secrets.compare_digest(token.encode(), self.token.encode()) for token in given):
+            raise Refusal("it does not have this child's token. A subscription's login cannot be used", 401)
+        self.requests += 1
+        self.on_request()
+        # A client that takes the gateway for a proxy sends the whole URL.
+        api = _ROUTES.get(exchange.target.removeprefix(self.url).partition("?")[0])
+        if api is None or exchange.method != "POST":
+            raise Refusal(f"the gateway serves only POST to {', '.join(_ROUTES)}", 404)
+        return api
+
+    async def _read_and_answer(self, api: Api, exchange: http.Exchange) -> None:
+        most, request = self._request.limits.max_value_bytes, None
+        too_large = Refusal(f"it is over the limit max_value_bytes ({most})", 413)
+        try:
+            self._quota.count_request()
+            if (exchange.length or 0) > most:
+                raise too_large
+            async with self._quota.hold(most if exchange.length is None else exchange.length):
+                body = await exchange.read(most)
+                if body is None:
+                    raise too_large
+                request = self._vet(api, body)
+                await self._answer(exchange, request, self._upstream_for(request), body)
+        except Refusal as refusal:
+            self._request.warn(f"the gateway refused a request: {refusal.reason}")
+            # Once an agent is at work, a new conversation is an aside, such as for a commit message.
+            if not self.answers or request is None or has_history(request):
+                self._last_error = AgentFailed(f"the gateway refused its request: {refusal.reason}")
+            raise
+
+    def _vet(self, api: Api, body: bytearray) -> Vetted:
+        try:
+            parsed = values.decode(body, self._request.limits, "the request")
+        except WorkflowError as error:
+            raise Refusal(error.message, 413) from None
+        except ValueError:
+            raise Refusal("its body must be JSON, in UTF-8 and not compressed") from None
+        return vet(api, parsed, len(body), self._catalog.settings.allow_fields, self._request.warn)
+
+    def _upstream_for(self, request: Vetted) -> Upstream:
+        upstream = self._catalog.find(request.model)
+        if upstream is None:
+            asked, allowed = one_line(request.model, 80), ", ".join(self._catalog.upstreams)
+            raise Refusal(f"the host has not configured the model {asked!r}; it allows: {allowed}")
+        if request.api not in upstream.client.spoken_apis:
+            raise Refusal(f"the model {upstream.client.endpoint.name} does not speak {request.api.title}")
+        return upstream
+
+    async def _answer(self, exchange: http.Exchange, request: Vetted, upstream: Upstream, body: bytearray) -> None:
+        if request.tools:
+            self._tools_running.close()
+        key = await self.log.note_request(request, body)
+        if (stored := self.log.take_stored(key)) is not None:
+            self._note_answer(request, read_reply(stored), None)
+            await exchange.answer(200, media_type(stored), stored)
+            return
+        self._enforce_rules(request)
+        if b'"1h"' in body:
+            upstream.pricing.allow_for({"cache": "1h"})
+        outcome = await self._forwarder.forward(exchange, request, upstream, key)
+        if outcome is None:
+            return
+        reply = outcome.reply
+        self._note_answer(request, reply.said if outcome.is_whole else None, outcome.failure)
+        # A stream that breaks off makes an agent ask again. One that ends at a limit makes it give up.
+        if outcome.is_whole or not exchange.has_answered or reply.receipts[-1].error:
+            await exchange.answer(reply.status, media_type(reply.body), reply.rest)
+
+    def _note_answer(self, request: Vetted, said: Said | None, failure: AgentFailed | None) -> None:
+        self.answers += said is not None
+        # A request with no tools, from an agent that has some, is an aside, such as for a title.
+        if request.tools or not self._has_tools:
+            self._last_error, self._has_tools = failure, bool(request.tools)
+        if said is not None and said.calls:
+            tools = ", ".join(call.name for call in said.calls.values())
+            self._tools_running.enter_context(busy(self._request, f"running {one_line(tools, 100)}"))
+
+    def _enforce_rules(self, request: Vetted) -> None:
+        rules = self._rules
+        if rules.tools is not None and (others := tool_names(request.tools).difference(rules.tools)):
+            raise AgentFailed(f"the agent was stopped: it offered a forbidden tool ({one_line(min(others))})")
+        if request.tools and rules.max_turns and self.log.turns_taken >= rules.max_turns:
+            raise AgentFailed(f"it had no answer after its agent type's {rules.max_turns} turns", kind="turn_limit")
