@@ -38,7 +38,7 @@ def script(cli):
         (("missing.js", *READY), "cannot read missing.js: No such file"),
         (("return await agent('hi');" * 20, *READY), "there is no file"),
         (("a.js", "--provider", "other"), "no provider is named 'other'"),
-        (("a.js",), "give --model SPEC, --agent-command CMD"),
+        (("a.js",), "give --model SPEC, --agent NAME, --agent-command CMD"),
         (("a.js", "--model", "deepseek:chat"), "set the environment variable DEEPSEEK_API_KEY"),
         (("a.js", "--agent-command", "no-such-program"), "'no-such-program' is not on PATH"),
         (("ralph", "--dry-run", "--args", '"fix it"'), "ralph has no dry run"),

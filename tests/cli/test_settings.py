@@ -31,7 +31,7 @@ def file(cli):
 @pytest.mark.parametrize(
     ("given", "message"),
     [
-        ({"model": "x", "agent_command": "cat"}, "give only one"),
+        ({"agent": "codex", "agent_command": "cat"}, "give only one"),
         ({"dry_run": True, "provider": "main", "acp_command": "cat"}, "give only one"),
         ({"seed": 0}, "--seed has an effect only with --dry-run"),
         ({"fail_rate": 0.0}, "--fail-rate has an effect only with --dry-run"),
@@ -40,7 +40,7 @@ def file(cli):
         ({"dry_run": True, "fail_rate": 2.0}, "from 0 to 1"),
         ({"agent_command": "cat", "base_url": "http://127.0.0.1:1"}, "--base-url applies to a model"),
         ({"agent_command": "cat", "workspace": "."}, "add --shell to run them in a private copy"),
-        ({"provider": "local", "model": "x"}, "--model applies to a model"),
+        ({"provider": "local", "api_key_env": "X"}, "--api-key-env applies to a model"),
         ({"provider": "other"}, "no provider is named 'other'; there are: main, local"),
         ({"store": "x.db", "no_store": True}, "contradict"),
         ({"workspace": ""}, "--workspace is empty"),

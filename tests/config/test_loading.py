@@ -4,10 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from flowcage import AgentReply, DockerSandbox, Limits, WorkflowError
+from flowcage import AgentReply, CodingAgentProvider, DockerSandbox, Limits, WorkflowError
 from flowcage.config import load_config
-from flowcage.config.providers import AcpTable, CommandTable, ModelTable
+from flowcage.config.providers import AcpTable, AgentTable, CommandTable, ModelTable
 from flowcage.config.sandboxes import DockerTable, KubernetesTable
+from flowcage.models.settings import CatalogSettings
 from flowcage.providers.acp import AcpProvider
 from flowcage.providers.command import CommandProvider
 from flowcage.providers.model import ModelProvider
@@ -123,13 +124,16 @@ def test_settings_for_a_sandbox_choose_it():
         (ModelTable, ModelProvider),
         (CommandTable, CommandProvider),
         (AcpTable, AcpProvider),
+        (AgentTable, CodingAgentProvider),
         (DockerTable, DockerSandbox),
         (KubernetesTable, KubernetesSandbox),
     ],
 )
 def test_every_setting_of_a_class_has_a_key(table, configured):
     keys = {key.replace("acp_command", "command") for key in table.model_fields}
-    settings = inspect.signature(configured).parameters
+    settings = {*inspect.signature(configured).parameters}
+    if "model" in settings:
+        settings |= {*inspect.signature(CatalogSettings).parameters}
     assert keys == set(settings) - {"agent_types", "api_key", "warm"}
 
 
@@ -147,8 +151,8 @@ def test_every_setting_of_a_class_has_a_key(table, configured):
         ("model = 'x'", "it belongs under [providers.NAME]"),
         ("[limits]\nstore = 'x'", "it belongs at the top of the file"),
         ("[providers]\nmodel = 'x'", "each provider has a name"),
-        ("[providers.a]", "give exactly one of model, command, acp_command"),
-        ("[providers.a]\nmodel = 'x'\ncommand = 'y'", "give exactly one of"),
+        ("[providers.a]", "give a model, or exactly one of command, acp_command, agent"),
+        ("[providers.a]\nagent = 'x'\ncommand = 'y'", "or exactly one of"),
         ("[providers.a]\ncommand = 'y'\nworkspace = '.'", "workspace does not go with command"),
         ("[providers.a]\ncommand = 1", "providers.a.command: must be a string, or a list of strings"),
         ("[providers.a]\nacp_command = 'x'\nenv = {KEY = ['sk-secret']}", "env.KEY: must be a string"),

@@ -31,6 +31,8 @@ class RawRequest:
     url: str
     output_limit: OutputLimit
 
+    can_be_repeated = True
+
     def size(self):
         return 10_000
 

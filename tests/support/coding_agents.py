@@ -4,11 +4,14 @@ They only ever run inside a workspace, which gives them a clean environment, a n
 """
 
 import fcntl
+import functools
 import json
 import os
 import shutil
 import subprocess
 import sys
+import tarfile
+import tempfile
 import threading
 from dataclasses import replace
 from pathlib import Path
@@ -18,6 +21,8 @@ import pytest
 from flowcage import CodingAgentProvider, ModelProvider
 from flowcage.testing.model_server import Call, Reply
 from tests.support.billing import PRICES, limit_of
+from tests.support.containers import real_daemon
+from tests.support.workspaces import toolchain_archive
 
 KEY = "sk-real-key-0123456789abcdef"
 # The package, and where it has the program.
@@ -46,6 +51,19 @@ def install(name):
             subprocess.run([venv / "bin/pip", "install", "--quiet", package], check=True)
             (venv / "complete").touch()
     return next(venv.glob(program))
+
+
+@functools.cache
+def codex_image():
+    """The tests' workspace image, with Codex in /opt/codex."""
+    name, package = f"flowcage-test-codex:{PACKAGES['codex'][0].partition('==')[2]}", install("codex").parents[1]
+    with real_daemon() as api, tempfile.TemporaryDirectory() as folder:
+        if not api.images(name):
+            archive = shutil.copy(toolchain_archive(), folder)
+            with tarfile.open(archive, "a") as root:
+                root.add(package, "opt/codex")
+            api.import_image_from_file(archive, *name.split(":"))
+    return name
 
 
 def model_at(server, **settings):
@@ -99,7 +117,7 @@ class Biller:
         reply = (
             Reply(calls=[answer]) if isinstance(answer, Call) else Reply(answer) if isinstance(answer, str) else answer
         )
-        read, written = len(json.dumps(request.body)) // 4, min(200, limit_of(request))
+        read, written = len(json.dumps(request.body)) // 4, limit_of(request) if reply.finish == "length" else 200
         with self._lock:
             self.dollars += (read * PRICES["m"]["input"] + written * PRICES["m"]["output"]) / 1e6
         return replace(reply, usage=(read, written))

@@ -116,3 +116,11 @@ async def test_a_copy_that_is_closed_while_bubblewrap_starts_does_not_hang(bubbl
         await is_spawned.wait()
     with pytest.raises(WorkflowError, match="its run has ended"):
         await starting
+
+
+async def test_a_program_that_makes_its_output_non_blocking_harms_no_later_command(kind, project):
+    blocking = "python3 -c 'import os; print(os.get_blocking(1), os.get_blocking(2))'"
+    async with Stored(kind(project)).attempt() as copy:
+        for _ in range(3):
+            await output(copy, "python3 -c 'import os; os.set_blocking(1, False); os.set_blocking(2, False)'")
+            assert await output(copy, blocking) == "True True"

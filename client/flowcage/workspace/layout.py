@@ -59,11 +59,11 @@ def shared_memory_bytes(settings: Workspace) -> int:
     return settings.memory_mb * MIB // 8
 
 
-def accounts(user: int) -> dict[str, str]:
+def accounts(user: int, shell: str = "/bin/sh") -> dict[str, str]:
     """The files that give the workspace's user a name, by their paths."""
     return {
         "/etc/passwd": (
-            f"root:x:0:0::/root:/bin/sh\nflowcage:x:{user}:{user}::{HOME}:/bin/sh\nnobody:x:65534:65534::/:/bin/sh\n"
+            f"root:x:0:0::/root:/bin/sh\nflowcage:x:{user}:{user}::{HOME}:{shell}\nnobody:x:65534:65534::/:/bin/sh\n"
         ),
         "/etc/group": f"root:x:0:\nflowcage:x:{user}:\nnogroup:x:65534:\n",
     }

@@ -47,6 +47,9 @@ run_command() {
   ulimit -f "$3" 2>/dev/null
   # When memory runs out, the kernel then takes the largest command, and none of these shells.
   { echo 1000 >/proc/self/oom_score_adj; } 2>/dev/null
+  # Opened anew, since a program such as Node makes its pipes non-blocking, and this shell's must not stay so.
+  [ -p /proc/self/fd/1 ] && [ -w /proc/self/fd/1 ] && command exec >/proc/self/fd/1
+  [ -p /proc/self/fd/2 ] && [ -w /proc/self/fd/2 ] && command exec 2>/proc/self/fd/2
   cd -- "$4" 2>/dev/null || { printf 'no such folder in the workspace: %s\n' "$4" >&2; exit 126; }
   command_text=$5
   shift 5

@@ -108,7 +108,7 @@ async def test_a_child_that_read_a_folder_in_store_format_2_goes_on(scripted, tm
     # The recipe of that release, which included its wording of the tools.
     tools = json.loads(Path(transcript.__file__).with_name("format_2_tools.json").read_text())["on the host"]
     offered = [[name, *tools[name]] for name in ("list_files", "read_file", "search_files")]
-    endpoint = provider._factory.endpoints[provider.model_names[0]]
+    endpoint = provider.catalog.find(None).client.endpoint
     digest = transcript.fingerprint(endpoint.vendor, endpoint.name, ["", str(tmp_path), None, ""], offered, False)
     assert digest != start.state["fingerprint"]
     stored = Turns([start.model_copy(update={"state": start.state | {"fingerprint": digest}}), *rest])

@@ -6,7 +6,6 @@ from typer import BadParameter
 
 from flowcage.cli import output
 from flowcage.seam.errors import WorkflowError, misconfigured
-from flowcage.seam.routing import routed
 
 if TYPE_CHECKING:
     from flowcage.engine.engine import Engine
@@ -23,6 +22,8 @@ def dollars_or_none(written: str) -> float | None:
 
 def server_ceiling(written: str | None, engine: "Engine") -> float | None:
     """Choose the ceiling of a server's runs. Nobody watches them, so on a priced model they get one by default."""
+    from flowcage.seam.routing import routed
+
     if written is not None:
         return dollars_or_none(written)
     provider = routed(next(iter(engine.providers)), engine.providers)

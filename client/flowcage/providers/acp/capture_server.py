@@ -50,7 +50,8 @@ class CaptureServer:
         """Yields the command of a relay from stdio to this server. Every ACP agent supports that one transport."""
         if view is not None:
             async with view.listen(self._serve_connection) as port:
-                yield McpServerStdio(name=CAPTURE_SERVER, command="bash", args=["-c", _RELAY, str(port)], env=[])
+                arguments = ["-c", 'exec bash -c "$0" "$1"', _RELAY, str(port)]
+                yield McpServerStdio(name=CAPTURE_SERVER, command="/bin/sh", args=arguments, env=[])
             return
         # The socket's private folder keeps other users out.
         with TemporaryDirectory(prefix="flowcage-") as folder:

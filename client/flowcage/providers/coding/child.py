@@ -48,7 +48,7 @@ class CodingChild:
         self._assignment = assignment
         self._redactor = redactor = assignment.redactor
         self._window = catalog.choose(request).client.context_window
-        self._home = Home(request, self._view, assignment.preset.state, redactor)
+        self._home = Home(request, self._view, assignment.preset, redactor)
         self._log = GatewayLog(request, redactor, self._home.save)
         self._gateway = Gateway(request, catalog, self._log, assignment.rules)
         self._has_session = False

@@ -8,7 +8,10 @@ from collections.abc import Sequence
 from pathlib import PurePosixPath
 from typing import Any
 
+import anyio
+
 from flowcage.providers.capture import named
+from flowcage.providers.coding.presets import Preset
 from flowcage.providers.gateway.log import packed, unpacked
 from flowcage.seam.agents import AgentRequest
 from flowcage.seam.errors import unavailable
@@ -21,22 +24,24 @@ from flowcage.workspace.layout import AGENT_HOMES
 SHARED = f"{AGENT_HOMES}/shared"
 _MOST_BYTES = 32 * MIB
 _MOST_FILES = 1000
+_PAUSES = (0, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2)
 _MOST_STORED_BYTES = 4 * _MOST_BYTES
 
 
 class Home:
     """A saved state lists the files that have changed: for each, how many bytes stay, and those that follow them."""
 
-    def __init__(self, request: AgentRequest, view: WorkspaceView, patterns: Sequence[str], redactor: Redactor) -> None:
+    def __init__(self, request: AgentRequest, view: WorkspaceView, preset: Preset, redactor: Redactor) -> None:
         # The same in every attempt, since an agent's state names paths in it.
         self.path = f"{AGENT_HOMES}/{hashlib.sha256(request.key.encode()).hexdigest()[:12]}"
         self._request = request
         self._view = view
-        self._patterns = patterns
+        self._preset = preset
         self._redactor = redactor
         self._saved: dict[str, tuple[int, bytes]] = {}
         """The length and the digest of each file, as of the last save."""
         self._room = _MOST_STORED_BYTES
+        self._keeps_up = True
 
     async def create(self, states: Sequence[Any]) -> None:
         """An empty home, or one with the files of those saved states."""
@@ -61,8 +66,9 @@ class Home:
         if done.exit_code != 0:
             raise unavailable(f"cannot make the agent's home in the workspace: {one_line(done.stderr, 300)}")
 
-    async def save(self) -> object | None:
-        files = await self._read()
+    async def save(self, call_id: str) -> object | None:
+        """`call_id` is that of the latest result. Returns `None` unless the state has that."""
+        files = await self._read_once_it_has((self._preset.before_result_id + call_id).encode(errors="replace"))
         if not files:
             self._request.warn(
                 f"the state of {named(self._request)} is missing or too large to save, so after an interruption it "
@@ -79,12 +85,22 @@ class Home:
         self._saved = {name: _summary(content) for name, content in files.items()}
         return {"files": changes}
 
+    async def _read_once_it_has(self, wanted: bytes) -> dict[str, bytes] | None:
+        """An agent may write its state in the background, and send its request first."""
+        for pause in _PAUSES if self._keeps_up else _PAUSES[:1]:
+            await anyio.sleep(pause)
+            files = await self._read()
+            self._keeps_up = files is not None and any(wanted in content for content in files.values())
+            if self._keeps_up or files is None:
+                return files
+        return None
+
     async def _read(self) -> dict[str, bytes] | None:
         if self._room <= 0:
             return None
         mark = secrets.token_hex(16)
         command = (
-            f"cd {self.path} && for file in {' '.join(self._patterns)}; do "
+            f"cd {self.path} && for file in {' '.join(self._preset.state)}; do "
             f'[ ! -f "$file" ] || {{ printf {mark}%s{mark} "$file" && cat "$file"; }} || exit; done'
         )
         done = await self._view.run(command, max_output_bytes=_MOST_BYTES, role="read")

@@ -1,8 +1,8 @@
 """The gateway's side of HTTP/1.1, on any connection. The other side is untrusted."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
 
 import h11
 
@@ -44,8 +44,8 @@ class Exchange:
                     body = body if len(body) <= most else None
         return body
 
-    @contextmanager
-    def watching(self, on_gone: Callable[[], None]) -> Iterator[None]:
+    @asynccontextmanager
+    async def watching(self, on_gone: Callable[[], None]) -> AsyncIterator[None]:
         async def watch() -> None:
             with suppress(OSError):
                 if data := await self._connection.read():
@@ -59,6 +59,7 @@ class Exchange:
             yield
         finally:
             task.cancel()
+            await asyncio.wait([task])
 
     async def pass_on(self, piece: bytes) -> None:
         await self._send(*self._head(200, "text/event-stream"), h11.Data(data=piece))

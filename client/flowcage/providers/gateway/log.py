@@ -39,8 +39,8 @@ _CUT_OFF = (
 _LONGEST_TEXT = 50_000
 _MOST_RESULTS = 256
 
-SaveState = Callable[[], Awaitable[object | None]]
-"""Gives what has changed in an agent's own state since the last call, as JSON. It is `None` if that cannot be read."""
+SaveState = Callable[[str], Awaitable[object | None]]
+"""Gives what has changed in an agent's own state, as JSON, up to the result with that id. It is `None` if it cannot."""
 
 
 @dataclass
@@ -149,7 +149,7 @@ class GatewayLog:
     async def _checkpoint(self, save_state: SaveState, results: list[Turn]) -> None:
         async with self._checkpointing:
             await self.flush()
-            state = await save_state()
+            state = await save_state(str(results[-1].call_id))
             if state is not None:
                 results[-1] = results[-1].model_copy(update={"state": state})
                 self._last_checkpoint, self._stored = str(results[-1].call_id), {}

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import random
+import shutil
 import signal
 import socket
 from collections.abc import Sequence
@@ -68,7 +69,9 @@ class BubblewrapInstance(WorkspaceInstance):
 
     async def _launch(self) -> socket.socket:
         with ExitStack() as stack:
-            texts = self._contents.files | accounts(USER) | _HOSTS
+            # Codex runs its commands in the user's shell, and models write for bash.
+            shell = shutil.which("bash", path="/bin:/usr/bin") or "/bin/sh"
+            texts = self._contents.files | accounts(USER, shell) | _HOSTS
             files = {path: _readable(text, stack) for path, text in texts.items()}
             command = self._command(files)
             self._socket, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
@@ -126,7 +129,8 @@ class BubblewrapInstance(WorkspaceInstance):
         return stream
 
     async def spawn_deno(self, arguments: Sequence[str], receiver: Receiver) -> Stream:
-        return await self.spawn([_DENO, *arguments], receiver)
+        # It would otherwise keep a cache in the commands' home.
+        return await self.spawn(["env", "DENO_DIR=/dev/null/deno", _DENO, *arguments], receiver)
 
     async def destroy(self) -> None:
         if self._socket is not None:
