@@ -134,7 +134,7 @@ REFUSED = [
     ("CHAT", {"method": "DELETE"}, "serves only"),
     ("CHAT", {"token": "guess"}, "token"),
     ("CHAT", {"body": "{"}, "must be JSON"),
-    ("CHAT", {"body": "[" * 5000}, "nesting"),
+    ("CHAT", {"body": "[" * 5000}, "recursion limit"),
     ("CHAT", {"body": "x" * 70_000}, "max_value_bytes"),
 ]
 

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 import anyio
 import httpx2
+from pydantic_core import to_json
 
 from flowcage.models import vetting
 from flowcage.models.apis import CHAT
@@ -119,6 +120,7 @@ class Forwarded:
         return said
 
     def _json(self, limit: int) -> bytes:
+        """Written anew from what was vetted, so that no server can read it otherwise, as with a key given twice."""
         request = self._request
         fields = {"model": self._client.endpoint.name, **request.fields, request.api.items: request.conversation}
         if not vetting.asks_for_usage(request):
@@ -128,7 +130,7 @@ class Forwarded:
                 fields["thinking"] = {**others, "budget_tokens": limit - 1}
         is_new_name = request.api is CHAT and self._client.takes_max_completion_tokens != self.renames_limit
         fields["max_completion_tokens" if is_new_name else request.api.limit] = limit
-        return json.dumps(fields | self._client.hosts_fields, separators=(",", ":")).encode()
+        return to_json(fields | self._client.hosts_fields)
 
     async def _receive(self, response: httpx2.Response, receipt: Receipt, limit: int) -> None:
         self.status = response.status_code

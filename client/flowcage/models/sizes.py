@@ -1,14 +1,13 @@
 """The most input tokens that a request can be, found without a tokenizer: no token is shorter than a byte."""
 
-import json
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
 from pydantic_ai.messages import ModelMessage, ToolCallPart
 from pydantic_ai.models import ModelRequestParameters
+from pydantic_core import to_json
 
 from flowcage.models import responses
-from flowcage.models.vetting import IMAGES, Vetted, blocks_in, image_data
+from flowcage.models.vetting import Vetted
 from flowcage.seam.text import as_json
 
 # What a server's template adds: around each message or tool, around the whole, and to explain how tools are called.
@@ -84,29 +83,23 @@ class ForwardedInput:
 
     def note(self, request: Vetted, input_tokens: int) -> None:
         is_aside = self._counted is not None and self._counted.tools and not request.tools
-        if not is_aside and input_tokens * _MOST_BYTES_PER_TOKEN >= request.size - _image_bytes(request.items)[0]:
+        text_size = request.size - sum(length for _, length in request.images)
+        if not is_aside and input_tokens * _MOST_BYTES_PER_TOKEN >= text_size:
             self._counted, self._tokens = request, input_tokens
 
     def most_tokens(self, request: Vetted) -> int:
-        items, earlier = request.items, self._counted
-        whole = _most_tokens(items, request.size) + (_FOR_TOOLS if request.tools else 0)
-        if earlier is None or earlier.api is not request.api:
+        """A message's own JSON is longer than what a template puts around it, so that needs no allowance."""
+        whole = request.size + _for_images(request, 0) + _FOR_THE_WHOLE + (_FOR_TOOLS if request.tools else 0)
+        earlier = self._counted
+        if earlier is None:
             return whole
         # What it shares with the earlier request is at most all of that.
-        pairs = enumerate(zip(items, earlier.items, strict=False))
-        shared = next((place for place, (new, old) in pairs if new != old), len(earlier.items))
+        shared = request.items_shared_with(earlier)
         fields = {name: value for name, value in request.fields.items() if value != earlier.fields.get(name)}
-        added = len(json.dumps([fields, items[shared:]])) + (_FOR_TOOLS if "tools" in fields else 0)
-        return min(whole, self._tokens + _most_tokens(items[shared:], added))
+        added = len(to_json([fields, request.items[shared:]])) + _for_images(request, shared) + _FOR_THE_WHOLE
+        return min(whole, self._tokens + added + (_FOR_TOOLS if "tools" in fields else 0))
 
 
-def _most_tokens(items: list[Any], size: int) -> int:
-    """A message's own JSON is longer than what a template puts around it."""
-    length, count = _image_bytes(items)
-    return size - length + count * _FOR_AN_IMAGE + _FOR_THE_WHOLE
-
-
-def _image_bytes(items: list[Any]) -> tuple[int, int]:
-    """Their length, and their number."""
-    images = [image_data(block) or "" for block in blocks_in(items) if block.get("type") in IMAGES]
-    return sum(map(len, images)), len(images)
+def _for_images(request: Vetted, first_item: int) -> int:
+    """An image counts with a fixed number of tokens, in the place of its bytes."""
+    return sum(_FOR_AN_IMAGE - length for place, length in request.images if place >= first_item)

@@ -4,9 +4,10 @@ The program is untrusted. So these are lists of what is allowed: a field, a tool
 refused until somebody has found out what it costs.
 """
 
+import operator
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from flowcage.models.apis import CHAT, Api
@@ -15,7 +16,7 @@ from flowcage.seam.text import one_line
 
 Json = dict[str, Any]
 
-IMAGES = ("image", "image_url", "input_image")
+_IMAGES = ("image", "image_url", "input_image")
 _LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 _HARMLESS_VALUES: Json = {"n": 1, "background": False, "modalities": ["text"]}
 _HELD_BY_THE_VENDOR = {"previous_response_id", "conversation", "prompt", "container", "file_id", "file_url", "audio"}
@@ -46,6 +47,9 @@ class Vetted:
     limit: int | None
     size: int
     """In bytes, as it came."""
+    images: list[tuple[int, int]] = field(default_factory=list)
+    """For each, the place of its item in the conversation, and its length."""
+    caches_for_an_hour: bool = False
 
     @property
     def items(self) -> list[Json]:
@@ -62,9 +66,21 @@ class Vetted:
     def is_streamed(self) -> bool:
         return self.fields.get("stream") is True
 
+    def items_shared_with(self, earlier: "Vetted | None") -> int:
+        """How many of the first items are the same in both."""
+        if earlier is None or earlier.api is not self.api:
+            return 0
+        same = [*map(operator.eq, self.items, earlier.items), False]
+        return same.index(False)
 
-def vet(api: Api, body: object, size: int, more_fields: Collection[str], warn: Callable[[str], None]) -> Vetted:
-    """Raises `Refusal`. `more_fields` are those that the host allows besides the known ones."""
+
+def vet(
+    api: Api, body: object, size: int, earlier: Vetted | None, more_fields: Collection[str], warn: Callable[[str], None]
+) -> Vetted:
+    """Raises `Refusal`. `more_fields` are those that the host allows besides the known ones.
+
+    A conversation grows at its end, so what it shares with an `earlier` request is not checked again.
+    """
     if not isinstance(body, dict):
         raise Refusal("the request must be a JSON object")
     fields = {name: value for name, value in body.items() if value is not None}
@@ -81,8 +97,25 @@ def vet(api: Api, body: object, size: int, more_fields: Collection[str], warn: C
         if not (name in api.fields or name in more_fields or _HARMLESS_VALUES.get(name) == value):
             raise _unknown_field(name)
     _check_fields(fields)
-    _check_blocks(conversation)
-    return Vetted(api, model, fields, conversation, min(limits, default=None), size)
+    request = Vetted(api, model, fields, conversation, min(limits, default=None), size)
+    shared = request.items_shared_with(earlier)
+    request.images = [image for image in earlier.images if image[0] < shared] if earlier else []
+    parts = [(-1, fields.get(name)) for name in ("system", "instructions")]
+    parts += [(place, [item]) for place, item in enumerate(request.items[shared:], shared)]
+    request.caches_for_an_hour = any(map(_caches_for_an_hour, (fields, *fields.get("tools", ()))))
+    for place, part in parts:
+        for block in _blocks_in(part):
+            _check_block(block)
+            request.caches_for_an_hour |= _caches_for_an_hour(block)
+            if block.get("type") in _IMAGES:
+                if place < 0:
+                    raise Refusal("an image belongs in a message")
+                request.images.append((place, len(_image_data(block) or "")))
+    return request
+
+
+def _caches_for_an_hour(holder: Json) -> bool:
+    return isinstance(holder.get("cache_control"), dict) and holder["cache_control"].get("ttl") == "1h"
 
 
 def _unknown_field(name: str) -> Refusal:
@@ -102,8 +135,6 @@ def _check_fields(fields: Json) -> None:
     if type(fields.get("stream", False)) is not bool or not isinstance(fields.get("stream_options", {}), dict):
         raise Refusal("`stream` must be true or false, and `stream_options` an object")
     _check_tools(fields.get("tools"))
-    _check_blocks(fields.get("system"))
-    _check_blocks(fields.get("instructions"))
     match fields.get("context_management", {"edits": []}):
         case {"edits": list(edits)} if all(_type_of(edit).startswith("clear_") for edit in edits):
             pass
@@ -134,20 +165,16 @@ def _check_tools(tools: object) -> None:
                 )
 
 
-def blocks_in(blocks: object) -> Iterator[Any]:
+def _blocks_in(blocks: object) -> Iterator[Any]:
     """Messages or blocks, each followed by those inside it."""
     if isinstance(blocks, dict):
         raise Refusal("content must be text or a list")
     for block in blocks if isinstance(blocks, list) else ():
+        _type_of(block)
         yield block
         for inner in (block.get("content"), block.get("output")):
             if inner and not isinstance(inner, str):
-                yield from blocks_in(inner)
-
-
-def _check_blocks(blocks: object) -> None:
-    for block in blocks_in(blocks):
-        _check_block(block)
+                yield from _blocks_in(inner)
 
 
 def _check_block(block: Any) -> None:
@@ -155,8 +182,8 @@ def _check_block(block: Any) -> None:
     for name in _HELD_BY_THE_VENDOR.intersection(block):
         if block[name]:
             raise _held(f"`{name}`")
-    if kind in IMAGES:
-        if image_data(block) is None:
+    if kind in _IMAGES:
+        if _image_data(block) is None:
             raise _held("an image that is given by its address")
         return
     if kind == "item_reference" or (not kind and "role" not in block and "outcome" not in block):
@@ -171,7 +198,7 @@ def _check_block(block: Any) -> None:
     _check_tools(block.get("tools"))
 
 
-def image_data(block: Json) -> str | None:
+def _image_data(block: Json) -> str | None:
     match block:
         case {"type": "image", "source": {"type": "base64", "data": str(data)}}:
             return data

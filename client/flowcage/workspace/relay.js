@@ -1,6 +1,7 @@
 // Listens on the workspace's loopback, and carries each connection over stdin and stdout. See relay.py.
 const [LISTEN, OPEN, DATA, ACK, END, CLOSE, UNLISTEN] = [0, 1, 2, 3, 4, 5, 6];
 const [WINDOW, PIECE] = Deno.args.map(Number);
+const ACKED = WINDOW / 2;
 const output = Deno.stdout.writable.getWriter();
 const listeners = new Map();
 const connections = new Map();
@@ -27,7 +28,7 @@ async function listen(port) {
 }
 
 async function forward(id, port, socket) {
-  const connection = { socket, credit: WINDOW, wake() {}, written: Promise.resolve() };
+  const connection = { socket, credit: WINDOW, frames: 0, wake() {}, written: Promise.resolve() };
   connections.set(id, connection);
   send(OPEN, id, [port >> 8, port & 255]);
   const buffer = new Uint8Array(PIECE);
@@ -43,10 +44,10 @@ async function forward(id, port, socket) {
   }
 }
 
-async function write(id, socket, data) {
+async function write(id, connection, data) {
   try {
-    for (let at = 0; at < data.length;) at += await socket.write(data.subarray(at));
-    send(ACK, id);
+    for (let at = 0; at < data.length;) at += await connection.socket.write(data.subarray(at));
+    if (++connection.frames % ACKED === 0) send(ACK, id);
   } catch {
     send(CLOSE, id);
   }
@@ -68,10 +69,10 @@ while (true) {
     listeners.get(id)?.close();
     listeners.delete(id);
   } else if (kind === ACK && connection) {
-    connection.credit++;
+    connection.credit += ACKED;
     connection.wake();
   } else if (kind === DATA && connection) {
-    connection.written = connection.written.then(() => write(id, connection.socket, data));
+    connection.written = connection.written.then(() => write(id, connection, data));
   } else if (kind === CLOSE && connections.delete(id)) {
     connection.written.then(() => connection.socket.close());
   }

@@ -27,6 +27,8 @@ _OTHER_PORTS = range(PROXY_PORT + 1, 32768)
 _LISTEN, _OPEN, _DATA, _ACK, _END, _CLOSE, _UNLISTEN = range(7)
 _HEADER = struct.Struct(">BII")
 _WINDOW = 8
+_ACKED = _WINDOW // 2
+"""How many frames one acknowledgement is for."""
 _PIECE = 65536
 _MOST_CONNECTIONS = 256
 _MOST_RESTARTS = 20
@@ -223,14 +225,15 @@ class _Connection(Connection):
         self._number = number
         self._inbox: asyncio.Queue[bytes] = asyncio.Queue()
         self._credit = asyncio.Semaphore(_WINDOW)
-        self._unacknowledged = 0
+        self._unacknowledged = self._frames_read = 0
         self._has_ended = self._is_broken = False
 
     def receive(self, kind: int, data: bytes) -> bool:
         """Handle a frame from the relay. Returns False if it breaks the flow control."""
         if kind == _ACK:
-            self._unacknowledged -= 1
-            self._credit.release()
+            self._unacknowledged -= _ACKED
+            for _ in range(_ACKED):
+                self._credit.release()
         elif kind == _DATA and data:
             self._inbox.put_nowait(data)
         else:
@@ -246,7 +249,9 @@ class _Connection(Connection):
         if self._has_ended and self._inbox.empty():
             data = b""
         elif data := await self._inbox.get():
-            await self._process.send(_ACK, self._number)
+            self._frames_read += 1
+            if self._frames_read % _ACKED == 0:
+                await self._process.send(_ACK, self._number)
         if self._is_broken and not data:
             raise ConnectionResetError
         return data

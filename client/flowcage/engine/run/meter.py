@@ -262,7 +262,10 @@ class ChildMeter(Meter):
         if request.has_reply:
             self._answered_by = charge.model
         if charge.usage is not None and outcome != "refused":
-            self._settled = Usage.total(each.charge.usage for each in self._requests if each.charge.usage)
+            if before.usage is None and self._settled is not None:
+                self._settled += charge.usage
+            else:
+                self._settled = Usage.total(each.charge.usage for each in self._requests if each.charge.usage)
             ledger.set_usage(self, self._own_usage or self._settled)
         ledger.charge(request.position, charge)
 

@@ -59,7 +59,7 @@ class AcpSettings:
     model: Model | None = None
     cwd: SkipValidation[str | os.PathLike[str] | None] = None
     env: Annotated[Mapping[StrictStr, StrictStr], AfterValidator(_can_be_passed)] | None = None
-    permissions: Permissions = "deny"
+    permissions: Permissions | None = None
     max_processes: Annotated[StrictInt, Field(ge=1)] = 4
     agent_types: SkipValidation[AgentTypes | None] = None
     enforces_restrictions: StrictBool = False
@@ -126,7 +126,9 @@ class AcpProvider(ProgramProvider):
                 # The gateway keeps the turns and the bill. The agent's own default model stays unless one is named.
                 model = request.model if asked_for_a_model or agent_type.model not in (None, "inherit") else None
                 request = replace(request, model=model, transcript=Transcript())
-            opening = self._open_session(process, cwd, place.branch, request, agent_type, self._permissions, gateway)
+            # In a workspace, it is the cage that confines the agent.
+            permissions: Permissions = self._permissions or ("deny" if request.workspace is None else "allow")
+            opening = self._open_session(process, cwd, place.branch, request, agent_type, permissions, gateway)
             session = await stack.enter_async_context(opening)
             note_started()
             yield session

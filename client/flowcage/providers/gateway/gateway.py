@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import anyio
 import h11
+from pydantic_core import from_json
 
 from flowcage.models.apis import APIS, Api
 from flowcage.models.catalog import Upstream
@@ -67,6 +68,7 @@ class Gateway:
         self._last_error: AgentFailed | None = None
         """Until a later request is answered."""
         self._has_tools = False
+        self._last: Vetted | None = None
 
     @asynccontextmanager
     async def serving(self) -> AsyncIterator[None]:
@@ -169,13 +171,19 @@ class Gateway:
             raise
 
     def _vet(self, api: Api, body: bytearray) -> Vetted:
+        limits = self._request.limits
         try:
-            parsed = values.decode(body, self._request.limits, "the request")
+            # The parser bounds the nesting itself, and a short text cannot hold too many values.
+            if len(body) > limits.max_json_values:
+                values.check_shape(body, limits, "the request")
+            parsed = from_json(body, allow_inf_nan=False)
         except WorkflowError as error:
             raise Refusal(error.message, 413) from None
-        except ValueError:
-            raise Refusal("its body must be JSON, in UTF-8 and not compressed") from None
-        return vet(api, parsed, len(body), self._catalog.settings.allow_fields, self._request.warn)
+        except ValueError as error:
+            raise Refusal(f"its body must be JSON, and not compressed ({one_line(str(error))})") from None
+        allowed = self._catalog.settings.allow_fields
+        self._last = vet(api, parsed, len(body), self._last, allowed, self._request.warn)
+        return self._last
 
     def _upstream_for(self, request: Vetted) -> Upstream:
         upstream = self._catalog.find(request.model)
@@ -195,7 +203,7 @@ class Gateway:
             await exchange.answer(200, media_type(stored), stored)
             return
         self._enforce_rules(request)
-        if b'"1h"' in body:
+        if request.caches_for_an_hour:
             upstream.pricing.allow_for({"cache": "1h"})
         outcome = await self._forwarder.forward(exchange, request, upstream, key)
         if outcome is None:

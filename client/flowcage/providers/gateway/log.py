@@ -120,7 +120,7 @@ class GatewayLog:
         """Stores the results that it brings. Returns the key under which its reply is stored and found."""
         if not self._transcript.is_stored:
             return ""
-        last, told, results = self._read(request)
+        last, told, results = self._read(request) if self._tools or self._save_state else ("", "", [])
         if self._save_state is None:
             self._add(*results)
         elif results:
