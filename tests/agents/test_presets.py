@@ -7,6 +7,7 @@ import pytest
 
 from flowcage import CodingAgentProvider, DockerWorkspace, ModelProvider, Runs, WorkflowError
 from flowcage.testing.model_server import Call, Error, Reply
+from tests.support.billing import limit_of
 from tests.support.coding_agents import (
     EVERY_AGENT,
     KEY,
@@ -132,7 +133,11 @@ async def test_an_error_of_the_model_is_the_childs_failure(name, answer, words, 
 
 @every_agent
 async def test_the_gateways_own_limit_does_not_fail_it(name, bench, server):
-    server.handler = biller = Biller(lambda request: "Whole." if biller.turns[1:] else Reply("Ha", finish="length"))
+    # So long that the agent has had a part of the stream before its end comes.
+    cut_off = Reply("word " * 100_000, finish="length")
+    server.handler = biller = Biller(
+        lambda request: "Whole." if limit_of(request) > limit_of(biller.turns[0]) else cut_off
+    )
     result = await bench.run(agent_at(name, server), max_cost=20)
     assert (result.value, result.usage.cost) == ("Whole.", pytest.approx(biller.dollars))
 

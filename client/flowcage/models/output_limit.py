@@ -141,11 +141,14 @@ class OutputLimit:
 class WholeLimit(OutputLimit):
     """The limit of one forwarded request. It is never lowered to fit the money: the request waits until it fits.
 
-    `asked` is the program's own limit. `least` is what its earlier replies have needed.
+    `asked` is the program's own limit. `least` is what its earlier replies have needed. It `reasons` if its call asks
+    for a high effort.
     """
 
     def __init__(self, client: ModelClient, asked: int | None, least: int, *, reasons: bool, has_ceiling: bool) -> None:
-        super().__init__(client, "medium" if reasons or not has_ceiling else None)
+        super().__init__(client, None)
+        # An agent's turns are mostly short, and what a whole limit reserves cannot be spent by anyone.
+        self._usual = client.max_tokens or (_FIRST_WITH_REASONING if reasons or not has_ceiling else _FIRST)
         if asked is not None:
             self._maximum = min(asked, client.max_tokens or client.most_output_tokens or asked)
             # A higher one only names the model's maximum, and to reserve for that would hold up every sibling.

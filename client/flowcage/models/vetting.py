@@ -23,6 +23,7 @@ _HELD_BY_THE_VENDOR = {"previous_response_id", "conversation", "prompt", "contai
 _OWN_TOOLS = re.compile(r"function|custom|namespace|local_shell|apply_patch|(bash|text_editor|memory)_[0-9]{8}")
 _BLOCKS = re.compile(
     r"message|agent_message|(input_|output_|summary_|reasoning_)?text|refusal|compaction|encrypted_content"
+    r"|configuration_update|tool_(addition|removal)"
     r"|reasoning|(redacted_)?thinking|tool_(use|result|reference)|additional_tools|tool_search_(call|output)"
     r"|(function|custom_tool|local_shell|shell|apply_patch)_call(_output)?"
 )
@@ -135,11 +136,20 @@ def _check_fields(fields: Json) -> None:
     if type(fields.get("stream", False)) is not bool or not isinstance(fields.get("stream_options", {}), dict):
         raise Refusal("`stream` must be true or false, and `stream_options` an object")
     _check_tools(fields.get("tools"))
+    _check_options(fields)
     match fields.get("context_management", {"edits": []}):
         case {"edits": list(edits)} if all(_type_of(edit).startswith("clear_") for edit in edits):
             pass
         case _:
             raise Refusal("`context_management` may only clear: the vendor's own compaction cannot be priced")
+
+
+def _check_options(holder: Json) -> None:
+    match holder:
+        case {"reasoning": dict(how)} if how.get("mode") not in (None, "standard") or how.get("experimental"):
+            raise Refusal("that mode of `reasoning` is not bounded by the limit on output")
+        case {"prompt_cache_options": {"ttl": str(ttl)}} if ttl != "30m":
+            raise Refusal("a longer `ttl` in `prompt_cache_options` cannot be priced")
 
 
 def _type_of(value: object) -> str:
@@ -186,7 +196,7 @@ def _check_block(block: Any) -> None:
         if _image_data(block) is None:
             raise _held("an image that is given by its address")
         return
-    if kind == "item_reference" or (not kind and "role" not in block and "outcome" not in block):
+    if kind == "item_reference" or (not kind and "id" in block and not block.get("content")):
         raise _held("an item that is given by its id")
     if kind and not _BLOCKS.fullmatch(kind):
         raise Refusal(f"a block of the type `{one_line(kind, 80)}` cannot be priced: send text or an image")
@@ -195,7 +205,10 @@ def _check_block(block: Any) -> None:
             raise _held("reasoning without its `encrypted_content`")
         # With it, the vendor would read the whole reasoning from its own store.
         block.pop("id", None)
+    if kind in ("tool_addition", "tool_removal") and _type_of(block.get("tool")) != "tool_reference":
+        raise Refusal("a tool that is added in a message must be one of the request's own `tools`")
     _check_tools(block.get("tools"))
+    _check_options(block)
 
 
 def _image_data(block: Json) -> str | None:

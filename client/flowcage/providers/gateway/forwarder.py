@@ -93,7 +93,7 @@ class Forwarder:
 
     def _prepare(self, request: Vetted, upstream: Upstream, headers: Mapping[str, str], to: Receiver) -> Forwarded:
         learnt, has_ceiling = self._learnt.setdefault(upstream, _Learnt()), self._request.meter.has_ceiling
-        reasons = bool(self._request.effort)
+        reasons = self._request.effort in ("high", "xhigh", "max")
         limit = WholeLimit(upstream.client, request.limit, learnt.least_limit, reasons=reasons, has_ceiling=has_ceiling)
         reply = Forwarded(request, headers, upstream.client, limit, learnt.inputs, to)
         reply.renames_limit = learnt.renames_limit
