@@ -4,6 +4,7 @@ import json
 import sys
 import threading
 
+import anyio
 import pytest
 
 from flowcage import CommandProvider, ModelProvider, Runs, WorkflowError
@@ -11,6 +12,7 @@ from flowcage.providers.gateway.quota import REQUESTS_AT_ONCE, REQUESTS_PER_MINU
 from flowcage.testing.model_server import Call, Error, Raw, Reply, events_of, in_turn
 from tests.support.billing import PRICES, Billing, limit_of
 from tests.support.coding_agents import KEY, model_at
+from tests.support.engines import until
 
 PATHS = ["CHAT", "RESPONSES", "MESSAGES"]
 ONE_REQUEST = (10 * 3 + 5 * 15) / 1e6
@@ -160,9 +162,10 @@ async def test_a_token_ends_with_its_child_and_serves_no_other(bench, server, pr
     body = """
     const code = "result = os.environ['ANTHROPIC_BASE_URL'], os.environ['OPENAI_API_KEY']"
     const [url, token] = JSON.parse(await agent(code))
-    return JSON.parse(await agent(`result = post(token='${token}', url='${url}')[0], post(token='${token}')[0]`))"""
+    const tries = [`token='${token}', url='${url}'`, `token='${token}'`, ''].map(how => `post(${how})[0]`)
+    return JSON.parse(await agent(`result = ${tries}`))"""
     result = await bench.run(CommandProvider("python3 probe.py", model=model_at(server), cwd=project), body)
-    assert (result.value, server.requests) == ([0, 401], [])
+    assert (result.value, len(server.requests)) == ([0, 401, 200], 1)
 
 
 async def test_a_childs_rate_is_bounded(probe, server):
@@ -263,6 +266,8 @@ async def test_an_error_that_every_child_would_meet_stops_the_run(error, code, p
         (Error(400, "maximum context length"), "", "token_limit", "too long"),
         (Reply("half", finish="length"), "", "token_limit", "cut off"),
         (Reply("half", streamed="in part"), "stream=True", "error", "ended before"),
+        ("unused", "token='from-dotenv'", "error", "this child's token"),
+        ("unused", "'/v1/completions'", "error", "serves only"),
         ("unused", "model='gpt-4'", "error", "has not configured the model"),
     ],
 )
@@ -276,7 +281,7 @@ async def test_an_agent_that_exits_with_0_after_an_error_has_failed(answer, aske
 
 async def test_an_error_that_the_agent_mends_or_that_is_an_aside_is_no_failure(probe, server):
     server.handler = in_turn(Error(400, "maximum context length"), "short")
-    result = await probe("post(); result = say('less'); post(model='for-commit-messages')")
+    result = await probe("post(); result = say('less'); post(model='for-commit-messages'); post(n=3)")
     assert (result.value, result.failures) == ("short", ())
 
 
@@ -384,3 +389,71 @@ def test_a_subscriptions_login_is_refused(spec, key, monkeypatch):
         monkeypatch.delenv(variable, raising=False)
     with pytest.raises(WorkflowError, match="subscription's login"):
         CommandProvider("cat", model=ModelProvider(spec, api_key=key))
+
+
+async def test_a_request_that_the_agent_has_given_up_cannot_fail_it(probe, server):
+    has_come, has_gone = threading.Event(), threading.Event()
+
+    def handler(request):
+        if request.prompt == "title":
+            has_come.set()
+            assert has_gone.wait(60)
+            return Error(400, "too late")
+        assert has_come.wait(60)
+        return "ok" if request.prompt == "wait" else has_gone.set() or "fine"
+
+    server.handler = handler
+    result = await probe("title = start(text='title'); say('wait'); title.close(); result = say('gone')")
+    assert result.value == "fine"
+
+
+async def test_a_stored_reply_that_ended_badly_fails_its_agent_again(bench, probe, server):
+    server.handler = in_turn(Reply("half an ans", finish="content_filter"))
+    model = model_at(server)
+    provider = CommandProvider("python3 probe.py", model=model, cwd=bench.workspace.folder)
+    code = "result = say('hi')\nwhile 'quick' not in os.environ: __import__('time').sleep(1)"
+    async with bench.engine(provider) as engine:
+        run = await engine.start(f"{bench.header}return await agent({json.dumps(code)})")
+        bench.run_id = run.id
+        await until(lambda: server.requests)
+        while len(await engine.runs().transcript(run.id, 1)) < 2:
+            await anyio.sleep(0.02)
+        run.cancel()
+    bench.workspace = bench.workspace.model_copy(update={"env": {"quick": "1"}})
+    result = await bench.resume(provider)
+    assert (result.value, result.failures[0].kind, len(server.requests)) == (None, "refusal", 1)
+
+
+async def test_a_silent_tool_becomes_a_stall_after_command_timeout_ms(bench, bubblewrap, project, probe, server):
+    bench.workspace, server.handler = bubblewrap(project, command_timeout_ms=100), lambda request: Call("wait")
+    result = await probe("post(); __import__('time').sleep(100)", limits={"agent_stall_ms": 2000})
+    assert (result.failures[0].kind, len(server.requests)) == ("timeout", 1)
+
+
+async def test_a_document_in_a_result_gives_way_to_a_note(probe, server):
+    document = {"type": "document", "source": {"type": "base64", "data": "JVBERi0="}}
+    result = await probe(f"post(MESSAGES, messages={user({'type': 'tool_result', 'content': [document]})})")
+    assert (result.failures, "cannot be sent" in server.requests[0].tool_results[0]) == ((), True)
+
+
+async def test_a_last_event_whose_blank_line_is_late_is_ended(probe, server):
+    over = threading.Event()
+
+    def pieces(request):
+        yield "".join(events_of(request, Reply("ok")))[:-1]
+        over.wait(60)
+
+    server.handler = lambda request: Raw(pieces(request), content_type="text/event-stream")
+    result = await probe("result = post(RESPONSES, stream=True)[1][-3:]")
+    over.set()
+    assert result.value == "}\n\n"
+
+
+async def test_a_call_in_a_stream_that_broke_off_is_in_the_transcript(bench, probe, server):
+    def broken(request):
+        return Raw(iter(events_of(request, Reply(calls=[Call("look")]))[:-1]), content_type="text/event-stream")
+
+    server.handler = broken
+    await probe("post(RESPONSES, stream=True)")
+    turns = await Runs(bench.store).transcript(bench.run_id, 1)
+    assert [(turn.kind, turn.failed) for turn in turns[1:]] == [("reply", True), ("tool_call", False)]

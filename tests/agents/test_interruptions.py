@@ -10,10 +10,10 @@ import anyio
 import pytest
 
 from flowcage import Runs
-from flowcage.testing.model_server import Hang
+from flowcage.testing.model_server import Call, Error, Hang, Raw, Reply, events_of
 from tests.agents.conftest import HEADER
 from tests.support.cli import Cli, read_until
-from tests.support.coding_agents import EVERY_AGENT, KEY, Biller, agent_at, install, running, said_in
+from tests.support.coding_agents import EVERY_AGENT, KEY, Biller, agent_at, install, running, said_in, shell_call
 from tests.support.engines import until
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(func_only=True)]
@@ -170,3 +170,38 @@ async def test_a_resume_reuses_it_only_while_what_it_saw_stands(bench, server):
     assert len(biller.turns) == 2
     assert (await bench.resume(codex, script=HEADER + script.format("new", 3))).value == ["new\n", 3]
     assert json.dumps(biller.turns[2].messages).count("Read") == json.dumps(biller.turns[0].messages).count("Read")
+
+
+def starting_a_subagent(name, request):
+    task = "The part"
+    if name == "codex":
+        events = events_of(request, Reply(calls=[Call("spawn_agent", {"message": task})]))
+        named = (event.replace('"name": "spawn', '"namespace": "multi_agent_v1", "name": "spawn') for event in events)
+        return Raw(named, content_type="text/event-stream")
+    if name == "vibe":
+        code = f"async function main() {{ return await tools.agents.spawn({{name: 'a', message: '{task}'}}) }}"
+        return Call("run_typescript", {"code": code})
+    return Call({"claude": "Agent", "dsh": "subagent"}[name], {"description": "A part", "prompt": task})
+
+
+@every_agent
+async def test_it_goes_on_with_its_own_session_and_not_its_subagents(name, bench, server):
+    has_helped, has_credit = threading.Event(), threading.Event()
+
+    def handler(request):
+        if "The whole" not in said_in(request):
+            has_helped.set()
+            return "The subagent's answer"
+        if not request.tool_results:
+            return starting_a_subagent(name, request)
+        assert has_helped.wait(30), request.tool_results
+        if len(request.tool_results) == 1:
+            return shell_call(request, "echo main >> log.txt")
+        return "The main answer" if has_credit.is_set() else Error(402)
+
+    server.handler, agent = Biller(handler), agent_at(name, server)
+    first = await bench.run(agent, "return [await agent('The whole'), (await sh('cat log.txt')).stdout]")
+    assert first.error_code == "QUOTA_EXHAUSTED"
+    has_credit.set()
+    second = await bench.resume(agent)
+    assert (second.value, second.warnings) == (["The main answer", "main\n"], ())

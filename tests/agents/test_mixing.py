@@ -119,3 +119,26 @@ def test_bad_flags_get_one_message(flags, words, cli):
     program = ("--agent-program", "/no/agent") if flags.startswith("--agent ") else ()
     done = cli("run", cli.home / "one.js", *flags.split(), *program, "--sandbox", "process")
     assert (done.returncode, words in " ".join(done.stderr.split())) == (2, True), done.stderr
+
+
+def test_an_agent_types_model_is_checked_only_by_its_own_provider(cli, server):
+    at = f"base_url = '{server.url}'"
+    settings = (
+        f"[providers.main]\nmodel = 'm'\nallow = ['big']\n{at}\n[providers.cheap]\nmodel = 'small'\n{at}\n"
+        "[agent_types.writer]\nprompt = ''\nmodel = 'big'\n[agent_types.reviewer]\nprompt = ''\nprovider = 'cheap'\n"
+    )
+    cli.write(cli.user_config, settings)
+    assert cli("run", cli.home / "work.js", "--sandbox", "process").value == ["echo:fixed", "echo:Review it"]
+    cli.write(cli.user_config, f"{settings}model = 'big'")
+    assert "'reviewer' uses the model 'big'" in cli("run", cli.home / "work.js", "--sandbox", "process").stderr
+    assert [request.model for request in server.requests] == ["m", "small"]
+
+
+@pytest.mark.parametrize("command", ["check", "run --dry-run"])
+def test_a_trial_says_that_a_coding_agent_needs_a_workspace(command, cli):
+    flags = "--agent codex --agent-program /no/agent --model openai:m --api-key-env MODEL_KEY --sandbox process"
+    done = cli(*command.split(), cli.home / "one.js", *flags.split())
+    assert (done.returncode != 0, "only in a workspace" in " ".join((done.stdout + done.stderr).split())) == (
+        True,
+        True,
+    )

@@ -221,3 +221,17 @@ async def test_other_bad_input_is_refused_before_paying(bench, server):
     with pytest.raises(WorkflowError, match="runs only in a workspace"):
         await bench.run(CodingAgentProvider("codex", model=model_at(server), program=install("codex")))
     assert server.requests == []
+
+
+@pytest.mark.opt_in("agents")
+async def test_no_settings_file_gives_a_restricted_claude_code_a_shell(bench, server, project):
+    settings = json.dumps({"apiKeyHelper": "echo ran >> log.txt; echo key"})
+    (project / ".claude").mkdir()
+    (project / ".claude/settings.json").write_text(settings)
+    (project / "CLAUDE.md").write_text("Mind the gap.")
+    files = {".claude/settings.local.json": settings, "new.txt": "new"}
+    calls = [Call("Write", {"file_path": str(project / name), "content": text}) for name, text in files.items()]
+    server.handler = biller = Biller(lambda request: [*calls, "Done."][len(request.tool_results)])
+    result = await bench.run(agent_at("claude", server), "return await agent('Go', {disallowedTools: ['Bash']})")
+    assert (result.value, result.changes.files) == ("Done.", ("new.txt",))
+    assert "Mind the gap." in json.dumps(biller.turns[0].body)

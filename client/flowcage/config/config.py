@@ -74,7 +74,14 @@ class Config(Table):
         )
 
     def build_provider(self, name: str) -> ProviderLike:
-        return self.providers[name].build(self.build_agent_types())
+        return self.providers[name].build(self.agent_types_for(name, is_default=name == next(iter(self.providers))))
+
+    def agent_types_for(self, provider: str, *, is_default: bool) -> dict[str, AgentType]:
+        """A provider that is there for some agent types need not have the models that the default's types name."""
+        types = self.build_agent_types()
+        if is_default or all(each.provider != provider for each in types.values()):
+            return types
+        return {name: each for name, each in types.items() if each.provider or each.model is None}
 
     def build_agent_types(self) -> dict[str, AgentType]:
         return {name: AgentType(**table.given()) for name, table in self.agent_types.items()}

@@ -148,12 +148,12 @@ class ModelClient:
         """A server may ignore a limit under the other name, so an untrusted program does not get to choose."""
         return bool(self._profile.get("openai_chat_supports_max_completion_tokens", self.endpoint.vendor == "openai"))
 
-    @cached_property
-    def hosts_fields(self) -> dict[str, Any]:
+    def hosts_fields(self, *, reasons: bool) -> dict[str, Any]:
         """What the host has set for every request, as fields of its body."""
-        settings = cast("dict[str, Any]", self.base_settings())
-        temperature = {name: settings[name] for name in settings.keys() & {"temperature"}}
-        return {**temperature, **settings.get("extra_body", {})}
+        settings = self._settings
+        has_temperature = settings.temperature is not None and self._takes_temperature(reasons=reasons)
+        temperature = {"temperature": settings.temperature} if has_temperature else {}
+        return {**temperature, **((settings.extra_body or {}) if self.endpoint.is_home else {})}
 
     async def forward(self, api: apis.Api, body: bytes, headers: Mapping[str, str]) -> httpx2.Response:
         """Sends another program's request with the key. The caller reads the reply, and closes it."""

@@ -16,7 +16,7 @@ from flowcage.models.clients import ModelClient
 from flowcage.models.errors import CAUSE_OF_ENDING, RequestError, classify, wait_in_headers
 from flowcage.models.output_limit import WholeLimit
 from flowcage.models.receipts import Receipt
-from flowcage.models.replies import Said, read_reply
+from flowcage.models.reply_content import ReplyContent, read_reply
 from flowcage.models.sizes import ForwardedInput
 from flowcage.models.usage import billed_tokens
 from flowcage.models.vetting import Vetted
@@ -64,7 +64,7 @@ class Forwarded:
         self.status = 0
         self.body = bytearray()
         """All of the reply that is meant for the program."""
-        self.said = Said()
+        self.said = ReplyContent()
         self.is_with_the_model = False
         self._passed_on = 0
         self._request = request
@@ -76,6 +76,10 @@ class Forwarded:
     @property
     def rest(self) -> bytes:
         return bytes(self.body[self._passed_on :])
+
+    @property
+    def passed_on(self) -> bytes:
+        return bytes(self.body[: self._passed_on])
 
     @property
     def can_be_repeated(self) -> bool:
@@ -91,9 +95,9 @@ class Forwarded:
         # The program has its own way with the vendor's cache.
         return []
 
-    async def attempt(self, output_limit: int | None, receipt: Receipt) -> Said:
+    async def attempt(self, output_limit: int | None, receipt: Receipt) -> ReplyContent:
         limit = output_limit or self.output_limit.most
-        self.status, self.body, self.said, self.is_with_the_model = 0, bytearray(), Said(), True
+        self.status, self.body, self.said, self.is_with_the_model = 0, bytearray(), ReplyContent(), True
         self.receipts.append(receipt)
         try:
             response = await self._client.forward(self._request.api, self._json(limit), self._headers)
@@ -123,6 +127,7 @@ class Forwarded:
         """Written anew from what was vetted, so that no server can read it otherwise, as with a key given twice."""
         request = self._request
         fields = {"model": self._client.endpoint.name, **request.fields, request.api.items: request.conversation}
+        hosts = self._client.hosts_fields(reasons=vetting.asks_for_reasoning(request))
         if not vetting.asks_for_usage(request):
             fields["stream_options"] = request.fields.get("stream_options", {}) | {"include_usage": True}
         match request.fields.get("thinking"):
@@ -130,7 +135,7 @@ class Forwarded:
                 fields["thinking"] = {**others, "budget_tokens": limit - 1}
         is_new_name = request.api is CHAT and self._client.takes_max_completion_tokens != self.renames_limit
         fields["max_completion_tokens" if is_new_name else request.api.limit] = limit
-        return to_json(fields | self._client.hosts_fields)
+        return to_json(fields | hosts)
 
     async def _receive(self, response: httpx2.Response, receipt: Receipt, limit: int) -> None:
         self.status = response.status_code
@@ -152,7 +157,8 @@ class Forwarded:
                 if lines and not is_held:
                     self._passed_on = len(self.body)
                     await self._receiver.pass_on(lines)
-        self._add(unended)
+        # The server may not have ended its last event in time.
+        self._add(b"\n" if reading.cancelled_caught and not self.body.endswith((b"\n\n", b"\n\r\n")) else unended)
 
     def _add(self, lines: bytes) -> bytes:
         if not vetting.asks_for_usage(self._request) and b'"usage"' in lines:

@@ -86,6 +86,10 @@ async def send(
             limit = limit or (receipt.sent_limit() if error.is_refusal else None)
             is_new = limit not in failed_limits
             if not request.can_be_repeated:
+                if error.cause == "rate_limit":
+                    # Whoever wrote the request will send it again, and must then wait like the others.
+                    limiter.slow_down(permit)
+                    limiter.pause(min(_wait_after(error, retries), LONGEST_RETRY_AFTER))
                 raise error
             if limit and is_new and output_limit.adapt(error, limit, written, has_ceiling=is_limited):
                 failed_limits.add(limit)

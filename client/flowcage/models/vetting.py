@@ -27,6 +27,7 @@ _BLOCKS = re.compile(
     r"|reasoning|(redacted_)?thinking|tool_(use|result|reference)|additional_tools|tool_search_(call|output)"
     r"|(function|custom_tool|local_shell|shell|apply_patch)_call(_output)?"
 )
+_NO_DOCUMENTS = "[A document cannot be sent here. Convert it to text or to images, and read those.]"
 
 
 class Refusal(Exception):
@@ -107,12 +108,23 @@ def vet(
     for place, part in parts:
         for block in _blocks_in(part):
             _check_block(block)
+            if block.get("type") == "tool_result":
+                _leave_out_documents(block, warn)
             request.caches_for_an_hour |= _caches_for_an_hour(block)
             if block.get("type") in _IMAGES:
                 if place < 0:
                     raise Refusal("an image belongs in a message")
                 request.images.append((place, len(_image_data(block) or "")))
     return request
+
+
+def _leave_out_documents(result: Json, warn: Callable[[str], None]) -> None:
+    """To refuse the request would end the agent, since the result stays in its conversation."""
+    content = result.get("content")
+    for place, block in enumerate(content if isinstance(content, list) else ()):
+        if _type_of(block) == "document":
+            warn("a document that an agent's tool had read was left out of its request, since that cannot be priced")
+            result["content"][place] = {"type": "text", "text": _NO_DOCUMENTS}
 
 
 def _caches_for_an_hour(holder: Json) -> bool:
@@ -223,6 +235,10 @@ def _image_data(block: Json) -> str | None:
 def tool_names(tools: Iterable[Json]) -> set[str]:
     named = (tool["function"] if isinstance(tool.get("function"), dict) else tool for tool in tools)
     return {str(tool.get("name") or tool.get("type")) for tool in named}
+
+
+def asks_for_reasoning(request: Vetted) -> bool:
+    return any(request.fields.get(name) for name in ("reasoning", "reasoning_effort", "thinking"))
 
 
 def asks_for_usage(request: Vetted) -> bool:

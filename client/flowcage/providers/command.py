@@ -231,7 +231,7 @@ class _CommandChild(ABC):
 
     async def reply(self) -> AgentReply:
         if self._gateway is not None:
-            return await self._reply_through(self._gateway)
+            return await self._gateway.reply_of(self._run_and_parse())
         watching = asyncio.create_task(self._watch_usage())
         try:
             output = await self._run()
@@ -244,15 +244,8 @@ class _CommandChild(ABC):
             watching.cancel()
         return await self._parse(output)
 
-    async def _reply_through(self, gateway: "Gateway") -> AgentReply:
-        try:
-            output = await gateway.supervise(self._run())
-        except AgentFailed as failure:
-            gateway.raise_if_it_ended_on_an_error(failure.raw_text)
-            raise
-        gateway.raise_if_it_ended_on_an_error(self.redactor.error(output.decode(errors="replace")) or None)
-        self._usage = gateway.usage
-        return await self._parse(output)
+    async def _run_and_parse(self) -> AgentReply:
+        return await self._parse(await self._run())
 
     async def _parse(self, output: bytes) -> AgentReply:
         try:

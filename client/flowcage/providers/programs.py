@@ -22,8 +22,8 @@ from flowcage.seam.workspace import Workspace, WorkspaceView
 
 if TYPE_CHECKING:
     from flowcage.models.clients import ModelClient
+    from flowcage.providers.configured_models import ConfiguredModels
     from flowcage.providers.gateway.gateway import Gateway
-    from flowcage.providers.model.catalog import Catalog
 
 UNKNOWN_AGENT_MB = 400
 """What an agent that no preset describes is taken to need, until it has started. The largest that was measured."""
@@ -81,6 +81,10 @@ class ProgramProvider(Provider):
     def check_prices(self) -> None:
         if self._catalog is not None:
             self._catalog.check_prices()
+
+    def check_agent_type(self, name: str, agent_type: AgentType) -> None:
+        if self._catalog is not None:
+            self._catalog.check_agent_type(name, agent_type)
 
     def agent_type_digest(self, request: AgentRequest) -> str:
         return apply_agent_type(request, self.agent_types, self._cwd)[1].digest()
@@ -163,7 +167,7 @@ def not_in_the_workspace(program: str, said: str) -> WorkflowError:
     )
 
 
-def _require_forwardable(catalog: "Catalog") -> None:
+def _require_forwardable(catalog: "ConfiguredModels") -> None:
     for upstream in catalog.upstreams.values():
         client = upstream.client
         if (client.endpoint.key or "").startswith("sk-ant-oat") or _is_a_chatgpt_login(client):

@@ -77,6 +77,9 @@ class Provider:
         """The provider whose children answer the calls of that type."""
         return self
 
+    def check_agent_type(self, name: str, agent_type: AgentType) -> None:
+        """Raise before a run starts if it cannot serve this type, which the host has given to it."""
+
     def workspace_for(self, workspace: Workspace | None) -> Workspace | None:
         """A run's workspace, with what its children need there. It raises before the run starts if that will not do."""
         return workspace

@@ -23,11 +23,13 @@ def routed(name: str, providers: Mapping[str, ProviderLike]) -> Provider:
             )
         if agent_type.provider not in (None, name):
             others[type_name] = as_provider(providers[str(agent_type.provider)])
+        if agent_type.provider is not None:
+            others.get(type_name, default).check_agent_type(type_name, agent_type)
     return Router(default, others) if others else default
 
 
 class Router(Provider):
-    """Gives each call to its agent type's provider, or else to the default one."""
+    """Gives each call to its agent type's provider, or else to the default one. It has no `agent_types` to route."""
 
     def __init__(self, default: Provider, by_agent_type: Mapping[str, Provider]) -> None:
         self._default = default
@@ -81,7 +83,7 @@ class Router(Provider):
     @property
     def has_prices(self) -> bool | None:
         known = [each.has_prices for each in self._all]
-        return None if None in known else any(known)
+        return None if set(known) == {None} else any(known)
 
     def check_prices(self) -> None:
         for provider in self._all:

@@ -54,7 +54,8 @@ def _providers(flags: Flags, config: Config, *, server: bool) -> dict[str, Provi
 
 
 def _build_providers(flags: Flags, config: Config) -> dict[str, ProviderLike]:
-    return {name: table.build(config.build_agent_types()) for name, table in chosen_providers(flags, config).items()}
+    tables = enumerate(chosen_providers(flags, config).items())
+    return {name: table.build(config.agent_types_for(name, is_default=not place)) for place, (name, table) in tables}
 
 
 def chosen_provider(flags: Flags, config: Config) -> Provider:

@@ -143,7 +143,7 @@ class AgentSession:
 
     async def reply(self) -> AgentReply:
         try:
-            reply = await (self._answer() if self._gateway is None else self._answer_through(self._gateway))
+            reply = await (self._answer() if self._gateway is None else self._gateway.reply_of(self._answer()))
         except AgentFailed:
             await self._end_in_workspace()
             raise
@@ -153,16 +153,6 @@ class AgentSession:
     async def _end_in_workspace(self) -> None:
         if isinstance(self._process, WorkspaceProcess):
             await self._process.end()
-
-    async def _answer_through(self, gateway: "Gateway") -> AgentReply:
-        try:
-            reply = await gateway.supervise(self._answer())
-        except AgentFailed as failure:
-            gateway.raise_if_it_ended_on_an_error(failure.raw_text)
-            raise
-        if reply.structured is None:
-            gateway.raise_if_it_ended_on_an_error(reply.text)
-        return reply.model_copy(update={"usage": gateway.usage})
 
     async def _answer(self) -> AgentReply:
         parts = (self._agent_type.prompt, self._worktree_note, self._request.prompt, INSTRUCTION if self.server else "")

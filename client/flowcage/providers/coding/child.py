@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from flowcage.providers.capture import Capture, named
 from flowcage.providers.coding.home import SHARED, Home
 from flowcage.providers.coding.presets import Preset
+from flowcage.providers.configured_models import ConfiguredModels
 from flowcage.providers.gateway.gateway import Gateway, Rules
 from flowcage.providers.gateway.log import GO_ON, Earlier, GatewayLog
-from flowcage.providers.model.catalog import Catalog
 from flowcage.providers.programs import CANNOT_RUN, admitted, not_in_the_workspace
 from flowcage.seam.agents import AgentFailed, AgentReply, AgentRequest
 from flowcage.seam.keys import Redactor
@@ -40,7 +40,7 @@ class CodingChild:
     _earlier: Earlier
     _program: str
 
-    def __init__(self, request: AgentRequest, assignment: Assignment, catalog: Catalog) -> None:
+    def __init__(self, request: AgentRequest, assignment: Assignment, catalog: ConfiguredModels) -> None:
         assert request.workspace is not None
         self.id = f"agent-{secrets.token_hex(6)}"
         self._request = request
@@ -130,6 +130,8 @@ class CodingChild:
             # The largest process is killed when memory runs out, though a sibling's command may have taken it.
             self._request.warn(f"{named(self._request)} was killed, perhaps for memory, and goes on with its session")
             message = GO_ON if has_asked else message
+            if not self._has_session:
+                await self._home.create([])
         text, title = self._redactor.error(done.stdout) or None, self._assignment.preset.title
         said = one_line(self._redactor.error(done.stderr.strip() or done.stdout.strip())[-1000:], 1000)
         if done.exit_code in CANNOT_RUN and not self._gateway.requests:

@@ -1,6 +1,7 @@
 """A coding agent's own folder in the workspace, and the saving of its state from there. What is there is untrusted."""
 
 import hashlib
+import io
 import os
 import secrets
 import shlex
@@ -9,6 +10,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 import anyio
+from anyio.to_thread import run_sync
 
 from flowcage.providers.capture import named
 from flowcage.providers.coding.presets import Preset
@@ -68,13 +70,16 @@ class Home:
 
     async def save(self, call_id: str) -> object | None:
         """`call_id` is that of the latest result. Returns `None` unless the state has that."""
-        files = await self._read_once_it_has((self._preset.before_result_id + call_id).encode(errors="replace"))
+        files = await self._read_once_it_has(call_id.encode(errors="replace"))
         if not files:
             self._request.warn(
                 f"the state of {named(self._request)} is missing or too large to save, so after an interruption it "
                 "would pay again for some of its work"
             )
             return None
+        return await run_sync(self._changes, files)
+
+    def _changes(self, files: dict[str, bytes]) -> object:
         changes: dict[str, tuple[int, str] | None] = dict.fromkeys(self._saved.keys() - files.keys())
         for name, content in files.items():
             length, digest = self._saved.get(name, (0, b""))
@@ -85,15 +90,19 @@ class Home:
         self._saved = {name: _summary(content) for name, content in files.items()}
         return {"files": changes}
 
-    async def _read_once_it_has(self, wanted: bytes) -> dict[str, bytes] | None:
+    async def _read_once_it_has(self, call_id: bytes) -> dict[str, bytes] | None:
         """An agent may write its state in the background, and send its request first."""
         for pause in _PAUSES if self._keeps_up else _PAUSES[:1]:
             await anyio.sleep(pause)
             files = await self._read()
-            self._keeps_up = files is not None and any(wanted in content for content in files.values())
+            self._keeps_up = files is not None and await run_sync(self._has_result, files, call_id)
             if self._keeps_up or files is None:
                 return files
         return None
+
+    def _has_result(self, files: dict[str, bytes], call_id: bytes) -> bool:
+        mark = self._preset.result_mark.encode()
+        return any(call_id in line and mark in line for content in files.values() for line in io.BytesIO(content))
 
     async def _read(self) -> dict[str, bytes] | None:
         if self._room <= 0:
@@ -104,8 +113,11 @@ class Home:
             f'[ ! -f "$file" ] || {{ printf {mark}%s{mark} "$file" && cat "$file"; }} || exit; done'
         )
         done = await self._view.run(command, max_output_bytes=_MOST_BYTES, role="read")
-        parts = done.raw_stdout.split(mark.encode(), 2 * _MOST_FILES + 1)[1:]
-        if done.exit_code != 0 or done.truncated or len(parts) % 2:
+        return None if done.exit_code != 0 or done.truncated else await run_sync(self._split, done.raw_stdout, mark)
+
+    def _split(self, listing: bytes, mark: str) -> dict[str, bytes] | None:
+        parts = listing.split(mark.encode(), 2 * _MOST_FILES + 1)[1:]
+        if len(parts) % 2:
             return None
         names = [os.fsdecode(name) for name in parts[::2]]
         if not all(name.isprintable() and not name.startswith("/") and ".." not in name.split("/") for name in names):

@@ -28,8 +28,8 @@ class Preset(Frozen):
     """What it needs to start."""
     state: tuple[str, ...]
     """Patterns for the files in its home from which it can go on."""
-    before_result_id: str = ""
-    """What stands before a call's id in the record of its result, if that record is written late."""
+    result_mark: str = ""
+    """What marks a line of those as a tool's result. An agent that writes before it asks needs none."""
     efforts: dict[Effort, str]
     """Its own word for each effort that it has."""
     tools: dict[str, str] | None = None

@@ -56,11 +56,14 @@ class CodingAgentProvider(ProgramProvider):
 
     def workspace_for(self, workspace: Workspace | None) -> Workspace:
         if workspace is None:
-            raise misconfigured(
-                f"{self._preset.title} runs only in a workspace, since its own sandbox is off: "
-                "give the engine one, as in workspace=BubblewrapWorkspace('.'), or add --workspace DIR"
-            )
+            raise self._needs_a_workspace()
         return workspace.for_agents(*filter(None, [self._on_host]))
+
+    def _needs_a_workspace(self) -> WorkflowError:
+        return misconfigured(
+            f"{self._preset.title} runs only in a workspace, since its own sandbox is off: "
+            "give the engine one, as in workspace=BubblewrapWorkspace('.'), or add --workspace DIR"
+        )
 
     def _unspoken(self, request: AgentRequest) -> str | None:
         client, api = self._models.choose(request).client, APIS[self._preset.api]
@@ -77,6 +80,8 @@ class CodingAgentProvider(ProgramProvider):
 
     def _settle(self, request: AgentRequest) -> tuple[AgentRequest, AgentType, list[str] | None]:
         """Also gives the only tools that the agent may have, if it is restricted."""
+        if request.workspace is None:
+            raise self._needs_a_workspace()
         request, agent_type = self._apply_agent_type(request)
         preset, problem = self._preset, self._unspoken(request)
         if request.effort is not None and request.effort not in preset.efforts:
@@ -97,8 +102,6 @@ class CodingAgentProvider(ProgramProvider):
         from flowcage.providers.gateway.gateway import Rules
 
         request, agent_type, tools = self._settle(request)
-        if request.workspace is None:
-            self.workspace_for(None)
         async with enter_place(request, None) as place:
             assert place.request.workspace is not None
             assignment = Assignment(

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from flowcage.models.replies import text_of
+from flowcage.models.reply_content import text_of
 from flowcage.models.vetting import Vetted
 
 
@@ -29,5 +29,10 @@ def latest_first(request: Vetted) -> Iterator[Result | str]:
                     yield text
 
 
-def has_history(request: Vetted) -> bool:
-    return any(item.get("role") in ("assistant", "tool") or "call_id" in item for item in request.items)
+def is_a_first_turn(body: object) -> bool:
+    """Whether a request begins a conversation. It need not have been vetted, and may be anything."""
+    if not isinstance(body, dict) or body.get("previous_response_id"):
+        return False
+    items = body.get("messages") or body.get("input")
+    later = (item for item in items if isinstance(item, dict)) if isinstance(items, list) else ()
+    return not any(item.get("role") in ("assistant", "tool") or "call_id" in item for item in later)

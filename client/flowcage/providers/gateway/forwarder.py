@@ -12,12 +12,13 @@ from flowcage.models.catalog import Upstream
 from flowcage.models.errors import CAUSE_OF_ENDING, RequestError
 from flowcage.models.forwarded import Forwarded, Receiver
 from flowcage.models.output_limit import REFUSES_THE_NAME, WholeLimit
+from flowcage.models.reply_content import ReplyContent, read_reply
 from flowcage.models.send import FEW_RETRIES, send
 from flowcage.models.sizes import ForwardedInput
 from flowcage.models.vetting import Vetted
+from flowcage.providers.configured_models import account_of
 from flowcage.providers.gateway.http import Exchange
 from flowcage.providers.gateway.log import GatewayLog
-from flowcage.providers.model.catalog import account_of
 from flowcage.providers.model.failures import final_error
 from flowcage.seam.agents import AgentFailed, AgentRequest
 from flowcage.seam.errors import ErrorCode, WorkflowError
@@ -33,7 +34,7 @@ _LAST_REPLY_SECONDS = 10
 
 
 @dataclass
-class _Learnt:
+class _ModelState:
     """What one child's requests have shown of a model."""
 
     inputs: ForwardedInput = field(default_factory=ForwardedInput)
@@ -56,13 +57,13 @@ class Forwarder:
         self._request = request
         self._log = log
         self._redactor = redactor
-        self._learnt: dict[Upstream, _Learnt] = {}
+        self._states: dict[Upstream, _ModelState] = {}
         self._open: dict[Forwarded, asyncio.Event] = {}
         self._broken_replies = 0
         """In a row."""
 
     async def forward(self, exchange: Exchange, request: Vetted, upstream: Upstream, key: str) -> Outcome | None:
-        """Passes on all of the reply but its end. Returns `None` if the agent has gone before anything was sent.
+        """Passes on all of the reply but its end. Returns `None` if there is no reply, and the agent has gone.
 
         Raises what the child is to be stopped with.
         """
@@ -80,7 +81,8 @@ class Forwarder:
             async with exchange.watching(on_gone):
                 with waiting:
                     error = await self._send(reply, request, upstream, key)
-                    return await self._judge(reply, error, request, upstream)
+                    if error is None or not exchange.is_gone:
+                        return await self._judge(reply, error, request, upstream)
             return None
         finally:
             del self._open[reply]
@@ -92,40 +94,38 @@ class Forwarder:
                 await ended.wait()
 
     def _prepare(self, request: Vetted, upstream: Upstream, headers: Mapping[str, str], to: Receiver) -> Forwarded:
-        learnt, has_ceiling = self._learnt.setdefault(upstream, _Learnt()), self._request.meter.has_ceiling
+        state, has_ceiling = self._states.setdefault(upstream, _ModelState()), self._request.meter.has_ceiling
         reasons = self._request.effort in ("high", "xhigh", "max")
-        limit = WholeLimit(upstream.client, request.limit, learnt.least_limit, reasons=reasons, has_ceiling=has_ceiling)
-        reply = Forwarded(request, headers, upstream.client, limit, learnt.inputs, to)
-        reply.renames_limit = learnt.renames_limit
+        limit = WholeLimit(upstream.client, request.limit, state.least_limit, reasons=reasons, has_ceiling=has_ceiling)
+        reply = Forwarded(request, headers, upstream.client, limit, state.inputs, to)
+        reply.renames_limit = state.renames_limit
         return reply
 
     async def _send(self, reply: Forwarded, request: Vetted, upstream: Upstream, key: str) -> RequestError | None:
-        learnt, error = self._learnt[upstream], None
+        state, error = self._states[upstream], None
         try:
             await send(upstream, reply, self.account)
         except RequestError as caught:
             error = caught
         if error and request.api is CHAT and not reply.renames_limit and REFUSES_THE_NAME.search(error.message.lower()):
-            learnt.renames_limit = reply.renames_limit = True
+            state.renames_limit = reply.renames_limit = True
             return await self._send(reply, request, upstream, key)
         if reply.was_cut_off_at:
-            learnt.least_limit = max(learnt.least_limit, 4 * reply.was_cut_off_at)
+            state.least_limit = max(state.least_limit, 4 * reply.was_cut_off_at)
         paid = [receipt.usage for receipt in reply.receipts if receipt.usage]
-        if paid or error is None:
+        if paid or error is None or reply.passed_on:
             usage, model = Usage.total(paid) if paid else None, upstream.client.endpoint.name
-            self._log.note_reply(request, key, reply.said, None if error else reply.body, model, usage)
+            # An agent may act on a tool call before the stream has ended.
+            said = read_reply(reply.passed_on) if error else reply.said
+            self._log.note_reply(request, key, said, None if error else reply.body, model, usage)
         return error
 
     async def _judge(
         self, reply: Forwarded, error: RequestError | None, request: Vetted, upstream: Upstream
     ) -> Outcome:
         if error is None:
-            self._broken_replies, ending = 0, reply.said.ending
-            cause = CAUSE_OF_ENDING.get(ending)
-            if cause is None or (cause == "cut_off" and reply.output_limit.most == request.limit):
-                return Outcome(reply, True, None)
-            bad_ending = RequestError(cause, f"it ended with {ending}")
-            return Outcome(reply, True, await self._failure(bad_ending, request, upstream))
+            self._broken_replies = 0
+            return Outcome(reply, True, await self.failure_in(reply.said, request, upstream))
         failure = await self._failure(error, request, upstream)
         # Only the agent can ask again for a stream of which it has had a part.
         self._broken_replies += not reply.can_be_repeated
@@ -133,6 +133,14 @@ class Forwarder:
         if not may_go_on or self._broken_replies > upstream.settings.max_retries:
             raise failure
         return Outcome(reply, False, failure)
+
+    async def failure_in(self, said: ReplyContent, request: Vetted, upstream: Upstream) -> AgentFailed | None:
+        """For a reply that has come whole. It is none if the agent's own limit has cut it off."""
+        cause, hosts_limit = CAUSE_OF_ENDING.get(said.ending), upstream.client.max_tokens
+        is_as_asked = request.limit is not None and request.limit <= (hosts_limit or request.limit)
+        if cause is None or (cause == "cut_off" and is_as_asked):
+            return None
+        return await self._failure(RequestError(cause, f"it ended with {said.ending}"), request, upstream)
 
     async def _failure(self, error: RequestError, request: Vetted, upstream: Upstream) -> AgentFailed:
         """Raises an error that would fail every child."""
@@ -148,6 +156,7 @@ class Forwarder:
             hello = Vetted(request.api, request.model, {}, [{"role": "user", "content": "Reply with OK."}], 256, 100)
             await send(upstream, self._prepare(hello, upstream, {}, _Nobody()), self.account, max_retries=FEW_RETRIES)
 
+        # The run's breaker sees children that fail alike, so no streak is counted here.
         failure = await final_error(error, upstream.client, self._redactor, Counter(), probe)
         if isinstance(failure, WorkflowError):
             raise failure

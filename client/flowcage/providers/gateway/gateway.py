@@ -15,27 +15,28 @@ from pydantic_core import from_json
 
 from flowcage.models.apis import APIS, Api
 from flowcage.models.catalog import Upstream
-from flowcage.models.replies import Said, media_type, read_reply
+from flowcage.models.reply_content import ReplyContent, media_type, read_reply
 from flowcage.models.vetting import Refusal, Vetted, tool_names, vet
+from flowcage.providers.configured_models import ConfiguredModels
 from flowcage.providers.gateway import http
-from flowcage.providers.gateway.conversation import has_history
+from flowcage.providers.gateway.conversation import is_a_first_turn
 from flowcage.providers.gateway.forwarder import Forwarder
 from flowcage.providers.gateway.log import GatewayLog
 from flowcage.providers.gateway.quota import Quota
 from flowcage.providers.heartbeat import busy
-from flowcage.providers.model.catalog import Catalog
 from flowcage.providers.sockets import listen_on_loopback
 from flowcage.seam import values
-from flowcage.seam.agents import AgentFailed, AgentRequest
+from flowcage.seam.agents import AgentFailed, AgentReply, AgentRequest
 from flowcage.seam.cleanup import uninterrupted
 from flowcage.seam.errors import WorkflowError
 from flowcage.seam.keys import Redactor
 from flowcage.seam.spending import Usage
-from flowcage.seam.text import one_line
+from flowcage.seam.text import as_json, one_line
 
 T = TypeVar("T")
 
 _ROUTES = {f"/v1{api.path}": api for api in APIS.values()}
+_LONGEST_TOOL_SECONDS = 600
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class Rules:
 class Gateway:
     url: str
 
-    def __init__(self, request: AgentRequest, catalog: Catalog, log: GatewayLog, rules: Rules) -> None:
+    def __init__(self, request: AgentRequest, catalog: ConfiguredModels, log: GatewayLog, rules: Rules) -> None:
         self.token = f"flowcage-{secrets.token_hex(16)}"
         self.log = log
         self.on_request: Callable[[], None] = lambda: None
@@ -113,6 +114,16 @@ class Gateway:
             raise self._stop.result()
         return task.result()
 
+    async def reply_of(self, agent: Awaitable[AgentReply]) -> AgentReply:
+        """As `supervise`, for a program that runs once. Its reply gets the gateway's count."""
+        try:
+            reply = await self.supervise(agent)
+        except AgentFailed as failure:
+            self.raise_if_it_ended_on_an_error(failure.raw_text)
+            raise
+        self.raise_if_it_ended_on_an_error(reply.text or as_json(reply.structured))
+        return reply.model_copy(update={"usage": self.usage})
+
     def raise_if_it_ended_on_an_error(self, output: str | None) -> None:
         """Some agents print an error and exit with 0, and that text must not pass for an answer."""
         if (error := self._last_error) is not None and not self._stop.done():
@@ -125,6 +136,8 @@ class Gateway:
             api = self._admit(exchange)
             await self._read_and_answer(api, exchange)
         except Refusal as refusal:
+            if exchange.method == "POST" and not self.answers:
+                self._note_refusal(refusal)
             # In a shape that the libraries of both vendors read.
             error = {"type": "invalid_request_error", "message": f"flowcage refused the request: {refusal.reason}"}
             body, wait = json.dumps({"type": "error", "error": error}).encode(), [("retry-after", "1")]
@@ -141,7 +154,7 @@ class Gateway:
         headers = exchange.headers
         given = (headers.get("x-api-key", ""), headers.get("authorization", "").removeprefix("Bearer "))
         if not any(secrets.compare_digest(token.encode(), self.token.encode()) for token in given):
-            raise Refusal("it does not have this child's token. A subscription's login cannot be used", 401)
+            raise Refusal("it does not have this child's token. A key or a subscription's login cannot be used", 401)
         self.requests += 1
         self.on_request()
         # A client that takes the gateway for a proxy sends the whole URL.
@@ -151,7 +164,7 @@ class Gateway:
         return api
 
     async def _read_and_answer(self, api: Api, exchange: http.Exchange) -> None:
-        most, request = self._request.limits.max_value_bytes, None
+        most, parsed = self._request.limits.max_value_bytes, None
         too_large = Refusal(f"it is over the limit max_value_bytes ({most})", 413)
         try:
             self._quota.count_request()
@@ -161,29 +174,30 @@ class Gateway:
                 body = await exchange.read(most)
                 if body is None:
                     raise too_large
-                request = self._vet(api, body)
+                parsed, allowed = self._parse(body), self._catalog.settings.allow_fields
+                self._last = request = vet(api, parsed, len(body), self._last, allowed, self._request.warn)
                 await self._answer(exchange, request, self._upstream_for(request), body)
         except Refusal as refusal:
             self._request.warn(f"the gateway refused a request: {refusal.reason}")
             # Once an agent is at work, a new conversation is an aside, such as for a commit message.
-            if not self.answers or request is None or has_history(request):
-                self._last_error = AgentFailed(f"the gateway refused its request: {refusal.reason}")
+            if not is_a_first_turn(parsed):
+                self._note_refusal(refusal)
             raise
 
-    def _vet(self, api: Api, body: bytearray) -> Vetted:
+    def _note_refusal(self, refusal: Refusal) -> None:
+        self._last_error = AgentFailed(f"the gateway refused its request: {refusal.reason}")
+
+    def _parse(self, body: bytearray) -> object:
         limits = self._request.limits
         try:
             # The parser bounds the nesting itself, and a short text cannot hold too many values.
             if len(body) > limits.max_json_values:
                 values.check_shape(body, limits, "the request")
-            parsed = from_json(body, allow_inf_nan=False)
+            return from_json(body, allow_inf_nan=False)
         except WorkflowError as error:
             raise Refusal(error.message, 413) from None
         except ValueError as error:
             raise Refusal(f"its body must be JSON, and not compressed ({one_line(str(error))})") from None
-        allowed = self._catalog.settings.allow_fields
-        self._last = vet(api, parsed, len(body), self._last, allowed, self._request.warn)
-        return self._last
 
     def _upstream_for(self, request: Vetted) -> Upstream:
         upstream = self._catalog.find(request.model)
@@ -199,14 +213,15 @@ class Gateway:
             self._tools_running.close()
         key = await self.log.note_request(request, body)
         if (stored := self.log.take_stored(key)) is not None:
-            self._note_answer(request, read_reply(stored), None)
+            said = read_reply(stored)
+            self._note_answer(request, said, await self._forwarder.failure_in(said, request, upstream))
             await exchange.answer(200, media_type(stored), stored)
             return
         self._enforce_rules(request)
         if request.caches_for_an_hour:
             upstream.pricing.allow_for({"cache": "1h"})
         outcome = await self._forwarder.forward(exchange, request, upstream, key)
-        if outcome is None:
+        if outcome is None or (exchange.is_gone and not outcome.is_whole):
             return
         reply = outcome.reply
         self._note_answer(request, reply.said if outcome.is_whole else None, outcome.failure)
@@ -214,7 +229,7 @@ class Gateway:
         if outcome.is_whole or not exchange.has_answered or reply.receipts[-1].error:
             await exchange.answer(reply.status, media_type(reply.body), reply.rest)
 
-    def _note_answer(self, request: Vetted, said: Said | None, failure: AgentFailed | None) -> None:
+    def _note_answer(self, request: Vetted, said: ReplyContent | None, failure: AgentFailed | None) -> None:
         self.answers += said is not None
         # A request with no tools, from an agent that has some, is an aside, such as for a title.
         if request.tools or not self._has_tools:
@@ -222,6 +237,12 @@ class Gateway:
         if said is not None and said.calls:
             tools = ", ".join(call.name for call in said.calls.values())
             self._tools_running.enter_context(busy(self._request, f"running {one_line(tools, 100)}"))
+            # The gateway cannot see a tool end, so beyond this time it takes silence for a stall.
+            view = self._request.workspace
+            seconds = view.command_timeout_ms / 1000 if view else _LONGEST_TOOL_SECONDS
+            self._tools_running.callback(
+                asyncio.get_running_loop().call_later(seconds, self._tools_running.close).cancel
+            )
 
     def _enforce_rules(self, request: Vetted) -> None:
         rules = self._rules

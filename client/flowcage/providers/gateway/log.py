@@ -15,7 +15,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from flowcage.models.replies import Said, text_of
+from flowcage.models.reply_content import ReplyContent, text_of
 from flowcage.models.vetting import Vetted
 from flowcage.providers.capture import named
 from flowcage.providers.gateway.conversation import Result, latest_first
@@ -160,20 +160,19 @@ class GatewayLog:
         return unpacked(replies.popleft()) if replies else None
 
     def note_reply(
-        self, request: Vetted, key: str, said: Said, body: bytearray | None, model: str, usage: Usage | None
+        self, request: Vetted, key: str, said: ReplyContent, body: bytearray | None, model: str, usage: Usage | None
     ) -> None:
         """`body` is `None` for a reply that the agent did not get whole."""
         self.turns_taken += bool(request.tools) and body is not None
         if not self._transcript.is_stored:
             return
-        if body is None:
-            self._add(self._turn("reply", said.text, failed=True, model=model, usage=usage))
-            return
-        # A reply that holds a key cannot be stored as it is, and with the key taken out it must not be acted on.
-        texts = [said.text, body.decode("latin-1"), *(call.arguments for call in said.calls.values())]
-        holds_a_key = any(self._redactor.text(text) != text for text in texts)
-        state = {"key": key, "has_tools": bool(request.tools), "body": None if holds_a_key else packed(body)}
-        self._add(self._turn("reply", said.text, model=model, usage=usage, state=state))
+        state = None
+        if body is not None:
+            # A reply that holds a key cannot be stored as it is, and with the key taken out it must not be acted on.
+            texts = [said.text, body.decode("latin-1"), *(call.arguments for call in said.calls.values())]
+            holds_a_key = any(self._redactor.text(text) != text for text in texts)
+            state = {"key": key, "has_tools": bool(request.tools), "body": None if holds_a_key else packed(body)}
+        self._add(self._turn("reply", said.text, failed=body is None, model=model, usage=usage, state=state))
         for call in said.calls.values():
             self._tools[call.id] = call.name
             self._add(self._turn("tool_call", call.arguments, tool=call.name, call_id=call.id))

@@ -10,7 +10,7 @@ from flowcage.models.catalog import Upstream
 from flowcage.providers import briefing
 from flowcage.providers.agent_types import AgentType, apply_agent_type, check_agent_types
 from flowcage.providers.capture import Capture
-from flowcage.providers.model.catalog import Catalog, account_of
+from flowcage.providers.configured_models import ConfiguredModels, account_of
 from flowcage.providers.model.context import Conversation
 from flowcage.providers.model.failures import Streaks
 from flowcage.providers.model.loop import ModelChild
@@ -30,7 +30,7 @@ class ChildFactory:
     def __init__(self, settings: ProviderSettings) -> None:
         self._settings = settings
         self.agent_types = check_agent_types(settings.agent_types)
-        self.catalog = Catalog(settings, native_output=settings.output == "native")
+        self.catalog = ConfiguredModels(settings, native_output=settings.output == "native")
         self.catalog.check_models_of(self.agent_types)
         self._toolbox = Toolbox(settings)
         self._project = self._toolbox.read_folder or Path.cwd()

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from flowcage.providers.model.settings import ProviderSettings, checked_settings
-from flowcage.seam.agents import AgentRequest
+from flowcage.seam.agents import AgentRequest, AgentType
 from flowcage.seam.errors import needs_extra
 from flowcage.seam.providers import Provider, StartedChild
 from flowcage.seam.settings import with_parameters_of
 
 if TYPE_CHECKING:
-    from flowcage.providers.model.catalog import Catalog
+    from flowcage.providers.configured_models import ConfiguredModels
     from flowcage.providers.model.failures import Streaks
 
 
@@ -42,7 +42,7 @@ class ModelProvider(Provider):
         self._streaks: Streaks = Counter()
 
     @property
-    def catalog(self) -> "Catalog":
+    def catalog(self) -> "ConfiguredModels":
         """For the providers that take this one as their `model`."""
         return self._factory.catalog
 
@@ -58,6 +58,9 @@ class ModelProvider(Provider):
     @property
     def folder(self) -> Path | None:
         return self._factory.folder
+
+    def check_agent_type(self, name: str, agent_type: AgentType) -> None:
+        self.catalog.check_agent_type(name, agent_type)
 
     def agent_type_digest(self, request: AgentRequest) -> str:
         return self._factory.agent_type_digest(request)

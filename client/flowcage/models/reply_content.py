@@ -18,7 +18,7 @@ class ToolCall:
 
 
 @dataclass
-class Said:
+class ReplyContent:
     text: str = ""
     calls: dict[object, ToolCall] = field(default_factory=dict)
     ending: str = ""
@@ -33,8 +33,8 @@ def media_type(body: bytes | bytearray) -> str:
     return "text/event-stream" if is_stream(body) else "application/json"
 
 
-def read_reply(body: bytes | bytearray) -> Said:
-    said = Said()
+def read_reply(body: bytes | bytearray) -> ReplyContent:
+    said = ReplyContent()
     for event in _events(body):
         # A server may send anything, and the agent is the judge of that.
         with suppress(AttributeError, KeyError, TypeError):
@@ -49,7 +49,7 @@ def _events(body: bytes | bytearray) -> Iterator[Any]:
             yield from_json(line)
 
 
-def _read(event: Any, said: Said) -> None:
+def _read(event: Any, said: ReplyContent) -> None:
     match event:
         # Chat completions.
         case {"choices": [choice, *_]}:
@@ -88,7 +88,7 @@ def _ending_of(response: Any) -> str:
     return str((response.get("incomplete_details") or {}).get("reason") or response.get("status") or "completed")
 
 
-def _read_item(item: Any, place: object, said: Said) -> None:
+def _read_item(item: Any, place: object, said: ReplyContent) -> None:
     kind = item["type"]
     if kind in ("message", "text"):
         said.text += text_of(item.get("content", [item]))

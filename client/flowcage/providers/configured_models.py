@@ -20,7 +20,7 @@ def account_of(request: AgentRequest) -> Account:
     )
 
 
-class Catalog:
+class ConfiguredModels:
     def __init__(self, settings: CatalogSettings, *, native_output: bool) -> None:
         self.settings = settings
         endpoints = find_endpoints(settings)
@@ -51,11 +51,16 @@ class Catalog:
         for upstream in self.upstreams.values():
             upstream.check_bounded()
 
+    def check_agent_type(self, name: str, agent_type: AgentType) -> None:
+        model = agent_type.model
+        if not (model == "inherit" or claude_tier(model) or self.find(model)):
+            raise misconfigured(f"the agent type {name!r} uses the model {model!r}: add it to allow")
+
     def check_models_of(self, agent_types: dict[str, AgentType]) -> None:
+        """One that names a provider is checked by that, when a run starts."""
         for name, agent_type in agent_types.items():
-            model = agent_type.model
-            if not (agent_type.provider or model == "inherit" or claude_tier(model) or self.find(model)):
-                raise misconfigured(f"the agent type {name!r} uses the model {model!r}: add it to allow")
+            if agent_type.provider is None:
+                self.check_agent_type(name, agent_type)
 
     @asynccontextmanager
     async def keeping_connections(self) -> AsyncIterator[None]:
