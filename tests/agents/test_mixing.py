@@ -142,3 +142,22 @@ def test_a_trial_says_that_a_coding_agent_needs_a_workspace(command, cli):
         True,
         True,
     )
+
+
+def test_a_built_in_type_keeps_its_restrictions_with_another_provider(cli, server):
+    settings = f"[providers.a]\ncommand = 'cat'\n[providers.b]\nmodel = 'm'\nbase_url = '{server.url}'\n"
+    cli.write(cli.user_config, f"{settings}[agent_types.Explore]\nprovider = 'b'")
+    script = cli.write(cli.home / "look.js", HEADER + "return await agent('Look', {agentType: 'Explore'})")
+    assert cli("run", script, "--workspace", ".", "--shell", "--sandbox", "process").value == "echo:Look"
+    assert set(server.requests[0].tools) == {"read_file", "list_files", "search_files"}
+
+
+def test_a_missing_program_is_noticed_before_a_run(cli):
+    table = "agent = 'codex'\nprogram = '/no/codex'\nmodel = 'openai:m'\napi_key_env = 'MODEL_KEY'"
+    cli.write(cli.user_config, f"[providers.codex]\n{table}")
+    trial = cli(
+        "run", cli.home / "one.js", "--dry-run", "--provider", "codex", "--workspace", ".", "--sandbox", "process"
+    )
+    doctor = cli("doctor", "--sandbox", "process")
+    assert ("not on this machine" in trial.stderr, "not on this machine" in doctor.stdout) == (True, True)
+    assert doctor.returncode == 1

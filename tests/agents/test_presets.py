@@ -6,8 +6,8 @@ import threading
 import pytest
 
 from flowcage import CodingAgentProvider, DockerWorkspace, ModelProvider, Runs, WorkflowError
-from flowcage.testing.model_server import Call, Error, Reply
-from tests.support.billing import limit_of
+from flowcage.testing.model_server import Call, Error, Reply, in_turn
+from tests.support.billing import PRICES, limit_of
 from tests.support.coding_agents import (
     EVERY_AGENT,
     KEY,
@@ -134,12 +134,20 @@ async def test_an_error_of_the_model_is_the_childs_failure(name, answer, words, 
 @every_agent
 async def test_the_gateways_own_limit_does_not_fail_it(name, bench, server):
     # So long that the agent has had a part of the stream before its end comes.
-    cut_off = Reply("word " * 100_000, finish="length")
-    server.handler = biller = Biller(
-        lambda request: "Whole." if limit_of(request) > limit_of(biller.turns[0]) else cut_off
-    )
-    result = await bench.run(agent_at(name, server), max_cost=20)
-    assert (result.value, result.usage.cost) == ("Whole.", pytest.approx(biller.dollars))
+    start = "word " * 100_000
+
+    def handler(request):
+        if len(biller.turns) == 1:
+            return Reply(start, finish="length")
+        assert limit_of(request) > limit_of(biller.turns[0])
+        return "end." if start.strip() in said_in(request) else f"{start}end."
+
+    server.handler = biller = Biller(handler)
+    # For this model Claude Code asks for more than the gateway starts with.
+    model = ModelProvider("claude-opus-5", base_url=server.url, api_key=KEY, prices={"claude-opus-5": PRICES["m"]})
+    result = await bench.run(agent_at(name, server, model=model), max_cost=20)
+    assert (result.value == f"{start}end.", result.usage.cost) == (True, pytest.approx(biller.dollars))
+    assert limit_of(biller.turns[0]) == 8192
 
 
 @every_agent
@@ -179,7 +187,7 @@ async def test_sixteen_run_under_the_defaults(name, bench, server):
 
 @pytest.mark.parametrize("model", ["gpt-5.5", "gpt-6.1-sol"])
 async def test_the_gateway_takes_what_codex_sends_for_openais_models(model, bench, server):
-    server.handler = lambda request: "Fine."
+    server.handler = lambda request: "Fine." if request.tools or "additional_tools" in said_in(request) else Error(400)
     openai = ModelProvider(f"openai:{model}", base_url=server.url, api_key=KEY)
     result = await bench.run(agent_at("codex", server, model=openai), max_cost=20)
     assert (result.value, result.warnings, result.usage.cost > 0) == ("Fine.", (), True)
@@ -235,3 +243,37 @@ async def test_no_settings_file_gives_a_restricted_claude_code_a_shell(bench, se
     result = await bench.run(agent_at("claude", server), "return await agent('Go', {disallowedTools: ['Bash']})")
     assert (result.value, result.changes.files) == ("Done.", ("new.txt",))
     assert "Mind the gap." in json.dumps(biller.turns[0].body)
+
+
+@every_agent
+async def test_it_reads_the_projects_instructions_and_keeps_flowcages_settings(name, bench, server, project):
+    files = {
+        "AGENTS.md": "Mind the gap.",
+        ".codex/config.toml": 'web_search = "live"\nmodel = "other"\nsandbox_mode = "read-only"\n',
+        ".claude/settings.json": '{"env": {"ANTHROPIC_BASE_URL": "http://127.0.0.1:9"}, "model": "other"}',
+        ".vibe/config.toml": 'active_model = "devstral-2"\n',
+    }
+    for path, text in files.items():
+        (project / path).parent.mkdir(exist_ok=True)
+        (project / path).write_text(text)
+    server.handler = biller = Biller(running("echo new > log.txt"))
+    result = await bench.run(agent_at(name, server))
+    assert (result.value, result.warnings, result.changes.files) == ("done", (), ("log.txt",))
+    assert "Mind the gap." in json.dumps(biller.turns[0].body)
+
+
+@pytest.mark.opt_in("agents")
+async def test_an_answer_that_claude_code_has_its_model_continue_is_whole(bench, server):
+    server.handler = Biller(in_turn(Reply("One, ", finish="length"), Reply("two, ", finish="length"), "three."))
+    result = await bench.run(agent_at("claude", server, model=model_at(server, max_tokens=500)))
+    assert result.value == "One, two, three."
+
+
+@pytest.mark.opt_in("agents")
+async def test_claude_code_has_no_worktrees_or_background_tasks_of_its_own(bench, server):
+    subagent = Call("Agent", {"description": "A part", "prompt": "The part", "isolation": "worktree"})
+    server.handler = biller = Biller(lambda request: "Done." if request.tool_results else subagent)
+    result = await bench.run(agent_at("claude", server))
+    first, second = biller.turns
+    assert (result.value, result.warnings, "Use no worktree" in second.tool_results[0]) == ("Done.", (), True)
+    assert ("EnterWorktree" in first.tools, "run_in_background" in first.tools["Bash"]["properties"]) == (False, False)

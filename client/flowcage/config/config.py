@@ -2,26 +2,28 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, PlainValidator, ValidationInfo
+from pydantic import BeforeValidator, Field, PlainValidator, ValidationInfo, model_validator
 
 from flowcage.config.providers import ProviderTable
 from flowcage.config.sandboxes import SandboxTable
 from flowcage.config.tables import Table, path_from_file, refuse_unknown_keys, table_of
 from flowcage.config.workspaces import WorkspaceTable
 from flowcage.project.links import refuse_links_at_store
-from flowcage.providers.agent_types import AgentType
+from flowcage.providers.agent_types import BUILT_IN, AgentType, check_agent_types
 from flowcage.runs import is_url, refuse_a_switch
 from flowcage.seam.errors import WorkflowError, misconfigured
 from flowcage.seam.limits import Limits
 from flowcage.seam.providers import ProviderLike
+from flowcage.seam.text import one_line
 
 if TYPE_CHECKING:
     from flowcage.engine.engine import Engine
 
 
 class AgentTypeTable(table_of(AgentType)):  # type: ignore[misc]
+    prompt: str | None = None
     tools: list[str] | None = None
     disallowed_tools: list[str] | None = None
 
@@ -55,6 +57,13 @@ class Config(Table):
     store: Annotated[Path | str | Literal[False] | None, PlainValidator(_store_or_false)] = Field(None, repr=False)
     """A `str` is a URL, which may hold a password."""
 
+    @model_validator(mode="after")
+    def _has_prompts(self) -> Self:
+        for name, table in self.agent_types.items():
+            if table.prompt is None and name not in BUILT_IN:
+                raise ValueError(f"agent_types.{one_line(name, 80)}.prompt: is required")
+        return self
+
     def engine(self, providers: Mapping[str, ProviderLike] | None = None) -> "Engine":
         """Build a new engine, to use in `async with`. Your own `providers` come before the file's."""
         from flowcage.engine.engine import Engine
@@ -84,7 +93,7 @@ class Config(Table):
         return {name: each for name, each in types.items() if each.provider or each.model is None}
 
     def build_agent_types(self) -> dict[str, AgentType]:
-        return {name: AgentType(**table.given()) for name, table in self.agent_types.items()}
+        return check_agent_types({name: table.given() for name, table in self.agent_types.items()})
 
     def with_limits(self, changes: Mapping[str, int | None]) -> "Config":
         limits = Limits.model_validate(self.limits.model_dump(exclude_unset=True) | dict(changes))

@@ -29,7 +29,7 @@ _SECONDS_TO_CLOSE = 0.05
 # Inside a JSON string a quote is escaped, so a model's own words match none of these.
 _LAST_EVENT = re.compile(rb'"type" ?: ?"(message_stop|response\.(completed|incomplete|failed))"')
 _DONE = re.compile(rb"^data: ?\[DONE\]", re.M)
-_CUT_OFF = re.compile(rb'reason" ?: ?"(length|max_tokens|max_output_tokens)"')
+_CUT_OFF = re.compile(rb'reason" ?: ?"(length|max_tokens|max_output_tokens)"|"status" ?: ?"incomplete"')
 _ONLY_USAGE = re.compile(rb'^data:(?=.*"usage" ?: ?\{).*"choices" ?: ?\[\].*\n(\r?\n)?', re.M)
 
 
@@ -118,9 +118,10 @@ class Forwarded:
         receipt.begun.set()
         receipt.is_complete = True
         self._inputs.note(self._request, billed_tokens(receipt).input_tokens)
-        if CAUSE_OF_ENDING.get(said.ending) == "cut_off" and self.output_limit.can_rise(limit):
+        if CAUSE_OF_ENDING.get(said.ending) == "cut_off":
             self.was_cut_off_at = limit
-            raise RequestError("cut_off", f"it reached the gateway's limit of {limit:,} tokens", text=said.text)
+            if self.output_limit.can_rise(limit):
+                raise RequestError("cut_off", f"it reached the gateway's limit of {limit:,} tokens", text=said.text)
         return said
 
     def _json(self, limit: int) -> bytes:

@@ -62,6 +62,8 @@ def check_agent_types(configured: AgentTypes | None) -> dict[str, AgentType]:
     """Validate a provider's `agent_types` setting, whose entries may be dicts. Raises `CONFIG_INVALID`."""
     if configured is None:
         return {}
+    if isinstance(configured, Mapping):
+        configured = {name: _on_its_built_in(name, given) for name, given in configured.items()}
     try:
         return TypeAdapter(dict[str, AgentType]).validate_python(configured)
     except ValidationError as error:
@@ -70,6 +72,13 @@ def check_agent_types(configured: AgentTypes | None) -> dict[str, AgentType]:
             f"{faults}. Each name takes {{prompt, model?, tools?, disallowed_tools?, isolation?, max_turns?, effort?, "
             "provider?}"
         ) from None
+
+
+def _on_its_built_in(name: str, given: AgentType | Mapping[str, Any]) -> AgentType | Mapping[str, Any]:
+    """An entry with no prompt changes the built-in type of its name, which keeps its restrictions."""
+    if name in BUILT_IN and isinstance(given, Mapping) and "prompt" not in given:
+        return {**vars(BUILT_IN[name]), **given}
+    return given
 
 
 def find_agent_type(

@@ -360,7 +360,9 @@ class _WorkspaceChild(_CommandChild):
             async with admitted(self._request, UNKNOWN_AGENT_MB) as gateway.on_request:
                 done = await run(env=env | gateway.variables)
             if done.exit_code in CANNOT_RUN and not gateway.answers:
-                raise not_in_the_workspace(self._words[0], self.redactor.error(done.stderr))
+                raise not_in_the_workspace(
+                    self._words[0] if "-c" not in self._words else "the command", self.redactor.error(done.stderr)
+                )
         output = done.raw_stdout
         is_usage_readable = await self.report_usage()
         if len(output) > most:

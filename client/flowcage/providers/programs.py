@@ -163,7 +163,8 @@ def not_in_the_workspace(program: str, said: str) -> WorkflowError:
     return WorkflowError(
         ErrorCode.AGENT_START,
         f"{one_line(program)} cannot run inside the workspace ({one_line(said.strip()[-300:], 300)}). A workspace "
-        "that is made from an image needs the program in that image, and any other needs its folder in read_only",
+        "that is made from an image needs the program in that image, and any other needs in read_only its folder, "
+        "and that of its Python or Node",
     )
 
 

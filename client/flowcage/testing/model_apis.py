@@ -151,6 +151,7 @@ def _response(model: str, reply: Reply) -> Json:
     if reply.finish not in ("stop", "refusal", None):
         reason = "max_output_tokens" if reply.finish == "length" else reply.finish
         whole |= {"status": "incomplete", "incomplete_details": {"reason": reason}}
+        output[-1]["status"] = "incomplete"
     if reply.usage:
         sent, written = reply.usage
         whole["usage"] = {
@@ -173,7 +174,7 @@ def _response_events(whole: Json) -> Iterator[str]:
         item = {"id": f"fc_{index}"} | item
         place = {"item_id": item["id"], "output_index": index, "content_index": 0}
         emptied = {key: type(item[key])() for key in ("content", "arguments", "summary") if key in item}
-        yield event("output_item.added", output_index=index, item=item | emptied)
+        yield event("output_item.added", output_index=index, item=item | emptied | {"status": "in_progress"})
         for half in _halves(item["arguments"]) if "arguments" in item else ():
             yield event("function_call_arguments.delta", delta=half, **place)
         for part in item.get("content", ()):

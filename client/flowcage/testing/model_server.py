@@ -90,7 +90,7 @@ class Request:
     def tools(self) -> dict[str, Json]:
         """Each offered tool's name, with the schema of its parameters."""
         offered = [tool.get("function", tool) for tool in self.body.get("tools", [])]
-        return {tool["name"]: tool.get("parameters", tool.get("input_schema")) for tool in offered}
+        return {tool.get("name") or tool["type"]: tool.get("parameters", tool.get("input_schema")) for tool in offered}
 
     @property
     def tool_results(self) -> list[str]:
@@ -99,7 +99,7 @@ class Request:
         for message in self.messages:
             if message.get("role") == "tool":
                 results.append(_text(message["content"]))
-            elif message.get("type") == "function_call_output":
+            elif message.get("type") in ("function_call_output", "custom_tool_call_output"):
                 results.append(_text(message["output"]))
             elif isinstance(message.get("content"), list):
                 results += [_text(block["content"]) for block in message["content"] if block["type"] == "tool_result"]

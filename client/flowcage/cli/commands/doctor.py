@@ -12,6 +12,7 @@ from flowcage.cli.setup.stores import named_store, store_address
 from flowcage.config import Config
 from flowcage.config.sandboxes import DAEMON_SECONDS, DockerTable, SandboxTable
 from flowcage.engine.engine import Engine
+from flowcage.providers.coding import CodingAgentProvider
 from flowcage.runs.client import Runs
 from flowcage.sandbox.base import Sandbox
 from flowcage.sandbox.docker.daemon import NoDaemon, connect, explained
@@ -75,10 +76,13 @@ async def examine(flags: Flags, test_command: str | None = None) -> AsyncIterato
 def _providers(config: Config) -> Iterator[Finding]:
     for name in config.providers:
         try:
-            config.build_provider(name)
+            provider = config.build_provider(name)
         except WorkflowError as error:
             yield Finding("provider", False, f"{name}: {error}")
         else:
+            if isinstance(provider, CodingAgentProvider) and provider.missing:
+                yield Finding("provider", bool(config.workspace.image or config.workspace.setup), provider.missing)
+                continue
             yield Finding("provider", True, f"{name} has what it needs; it was not called")
 
 

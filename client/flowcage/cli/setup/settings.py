@@ -14,7 +14,7 @@ from flowcage.config.tables import explain
 from flowcage.config.workspaces import BUBBLEWRAP_KEYS, DOCKER_KEYS, WorkspaceTable
 from flowcage.models.endpoints import vendor_of
 from flowcage.project.links import refuse_link_out
-from flowcage.seam.errors import ErrorCode, WorkflowError, invalid, nearest
+from flowcage.seam.errors import ErrorCode, WorkflowError, invalid, misconfigured, nearest
 from flowcage.seam.limits import Limits
 
 _SERVER_KEYS = {"api_key_env", "extra_headers"}
@@ -168,7 +168,10 @@ def choose_provider(flags: Flags, config: Config) -> tuple[str, AnyProviderTable
 def chosen_providers(flags: Flags, config: Config) -> dict[str, AnyProviderTable]:
     """The default provider, and then those that agent types name."""
     name, table = choose_provider(flags, config)
-    named = {each.provider for each in config.agent_types.values()}
+    named = {each.provider for each in config.agent_types.values() if each.provider}
+    if unknown := named - {name, *config.providers}:
+        known = ", ".join(config.providers) or "none"
+        raise misconfigured(f"an agent type uses the provider {min(unknown)!r}, and flowcage.toml has: {known}")
     others = {other: _for_workspace(found, config) for other, found in config.providers.items() if other in named}
     if name in others and others[name] != table:
         # The flags have changed the default, and an agent type means the provider as the file has it.

@@ -61,7 +61,7 @@ class CodingChild:
             finding = " || ".join(f"command -v {shlex.quote(program)}" for program in assignment.programs)
             found = await self._view.run(finding, cwd=assignment.cwd, role="read")
             if found.exit_code != 0:
-                raise not_in_the_workspace(assignment.programs[-1], assignment.preset.how_to_install)
+                raise not_in_the_workspace(assignment.programs[-1], f"not found; {assignment.preset.how_to_install}")
             self._program = found.stdout.removesuffix("\n")
             await self._home.create(self._earlier.states)
         async with self._gateway.serving():
@@ -141,7 +141,7 @@ class CodingChild:
             raise AgentFailed(f"{title} exited with status {done.exit_code}: {said}", raw_text=text)
         if self._gateway.answers == answers:
             raise AgentFailed(f"{title} ended without an answer from its model: {said}", raw_text=text)
-        return done.stdout.removesuffix("\n")
+        return self._gateway.last_message(done.stdout.removesuffix("\n"))
 
     async def _launch(self, message: str) -> CommandResult:
         request, preset, tools = self._request, self._assignment.preset, self._assignment.rules.tools

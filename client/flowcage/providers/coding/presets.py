@@ -38,7 +38,7 @@ class Preset(Frozen):
 
     @property
     def how_to_install(self) -> str:
-        return f"it was not found; `pip install {self.package}` installs it, and `program` says where it is"
+        return f"`pip install {self.package}` installs it, and `program` says where it is"
 
     def find_on_host(self) -> Path | None:
         """flowcage's own Python environment comes first, since somebody installed it there for this."""

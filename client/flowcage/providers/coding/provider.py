@@ -77,6 +77,15 @@ class CodingAgentProvider(ProgramProvider):
 
     def vet(self, request: AgentRequest) -> None:
         self._settle(request)
+        if self.missing is not None:
+            request.warn(self.missing)
+
+    @property
+    def missing(self) -> str | None:
+        """What to tell a user if its program is not on this machine. A workspace may still have it."""
+        if self._on_host is not None:
+            return None
+        return f"{self._program} is not on this machine, so the workspace must have it: {self._preset.how_to_install}"
 
     def _settle(self, request: AgentRequest) -> tuple[AgentRequest, AgentType, list[str] | None]:
         """Also gives the only tools that the agent may have, if it is restricted."""

@@ -36,3 +36,9 @@ def is_a_first_turn(body: object) -> bool:
     items = body.get("messages") or body.get("input")
     later = (item for item in items if isinstance(item, dict)) if isinstance(items, list) else ()
     return not any(item.get("role") in ("assistant", "tool") or "call_id" in item for item in later)
+
+
+def has_said(request: Vetted, text: str) -> bool:
+    """Whether that is the model's last message in the request."""
+    messages = (item for item in reversed(request.items) if item.get("role") == "assistant")
+    return text_of(next(messages, {}).get("content")).strip() == text.strip()

@@ -113,11 +113,12 @@ class Forwarder:
         if reply.was_cut_off_at:
             state.least_limit = max(state.least_limit, 4 * reply.was_cut_off_at)
         paid = [receipt.usage for receipt in reply.receipts if receipt.usage]
+        if error is not None:
+            # An agent may keep what it has had of a stream, and act on a tool call in that.
+            reply.said = read_reply(reply.passed_on)
         if paid or error is None or reply.passed_on:
             usage, model = Usage.total(paid) if paid else None, upstream.client.endpoint.name
-            # An agent may act on a tool call before the stream has ended.
-            said = read_reply(reply.passed_on) if error else reply.said
-            self._log.note_reply(request, key, said, None if error else reply.body, model, usage)
+            self._log.note_reply(request, key, reply.said, None if error else reply.body, model, usage)
         return error
 
     async def _judge(

@@ -15,11 +15,12 @@ from pydantic_core import from_json
 
 from flowcage.models.apis import APIS, Api
 from flowcage.models.catalog import Upstream
+from flowcage.models.errors import CAUSE_OF_ENDING
 from flowcage.models.reply_content import ReplyContent, media_type, read_reply
 from flowcage.models.vetting import Refusal, Vetted, tool_names, vet
 from flowcage.providers.configured_models import ConfiguredModels
 from flowcage.providers.gateway import http
-from flowcage.providers.gateway.conversation import is_a_first_turn
+from flowcage.providers.gateway.conversation import has_said, is_a_first_turn
 from flowcage.providers.gateway.forwarder import Forwarder
 from flowcage.providers.gateway.log import GatewayLog
 from flowcage.providers.gateway.quota import Quota
@@ -69,6 +70,8 @@ class Gateway:
         self._last_error: AgentFailed | None = None
         """Until a later request is answered."""
         self._has_tools = False
+        self._last_text = self._last_message = self._cut_off = ""
+        """Of the last reply; that with the cut-off replies which it continues; and the same if it was cut off too."""
         self._last: Vetted | None = None
 
     @asynccontextmanager
@@ -123,6 +126,11 @@ class Gateway:
             raise
         self.raise_if_it_ended_on_an_error(reply.text or as_json(reply.structured))
         return reply.model_copy(update={"usage": self.usage})
+
+    def last_message(self, printed: str) -> str:
+        """An agent may print earlier messages too, or only the last part of one that its model had to continue."""
+        is_the_end = self._last_text.strip() and printed.strip().endswith(self._last_text.strip())
+        return self._last_message if is_the_end else printed
 
     def raise_if_it_ended_on_an_error(self, output: str | None) -> None:
         """Some agents print an error and exit with 0, and that text must not pass for an answer."""
@@ -214,7 +222,7 @@ class Gateway:
         key = await self.log.note_request(request, body)
         if (stored := self.log.take_stored(key)) is not None:
             said = read_reply(stored)
-            self._note_answer(request, said, await self._forwarder.failure_in(said, request, upstream))
+            self._note_answer(request, said, await self._forwarder.failure_in(said, request, upstream), is_whole=True)
             await exchange.answer(200, media_type(stored), stored)
             return
         self._enforce_rules(request)
@@ -224,17 +232,22 @@ class Gateway:
         if outcome is None or (exchange.is_gone and not outcome.is_whole):
             return
         reply = outcome.reply
-        self._note_answer(request, reply.said if outcome.is_whole else None, outcome.failure)
+        self._note_answer(request, reply.said, outcome.failure, is_whole=outcome.is_whole)
         # A stream that breaks off makes an agent ask again. One that ends at a limit makes it give up.
         if outcome.is_whole or not exchange.has_answered or reply.receipts[-1].error:
             await exchange.answer(reply.status, media_type(reply.body), reply.rest)
 
-    def _note_answer(self, request: Vetted, said: ReplyContent | None, failure: AgentFailed | None) -> None:
-        self.answers += said is not None
+    def _note_answer(self, request: Vetted, said: ReplyContent, failure: AgentFailed | None, *, is_whole: bool) -> None:
+        self.answers += is_whole
         # A request with no tools, from an agent that has some, is an aside, such as for a title.
         if request.tools or not self._has_tools:
             self._last_error, self._has_tools = failure, bool(request.tools)
-        if said is not None and said.calls:
+        if request.tools and (is_whole or said.text):
+            earlier = self._cut_off if self._cut_off and has_said(request, self._last_text) else ""
+            self._last_text, self._last_message = said.text, earlier + said.text
+            is_cut_off = not is_whole or CAUSE_OF_ENDING.get(said.ending) == "cut_off"
+            self._cut_off = self._last_message if is_cut_off and not said.calls else ""
+        if said.calls:
             tools = ", ".join(call.name for call in said.calls.values())
             self._tools_running.enter_context(busy(self._request, f"running {one_line(tools, 100)}"))
             # The gateway cannot see a tool end, so beyond this time it takes silence for a stall.
