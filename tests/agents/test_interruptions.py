@@ -44,9 +44,9 @@ class Host:
             host.kill()
         (self._gate / "open").touch()
 
-    async def has_turns(self, kind, count):
+    async def has_turns(self, kind, count, seq=1):
         with anyio.fail_after(60):
-            while [turn.kind for turn in await Runs(self.cli.store).transcript(self.run_id, 1)].count(kind) < count:
+            while [turn.kind for turn in await Runs(self.cli.store).transcript(self.run_id, seq)].count(kind) < count:
                 await anyio.sleep(0.02)
 
     def disk_has(self, text):
@@ -205,3 +205,27 @@ async def test_it_goes_on_with_its_own_session_and_not_its_subagents(name, bench
     has_credit.set()
     second = await bench.resume(agent)
     assert (second.value, second.warnings) == (["The main answer", "main\n"], ())
+
+
+async def test_agents_in_worktrees_are_each_put_back_to_their_own_checkpoint(server, project, tmp_path):
+    host = Host(tmp_path, server, "codex")
+
+    def handler(request):
+        name = re.search(r"Task (\w)", said_in(request))[1]
+        steps = [f"echo {name}{n} >> log.txt; git commit -qam {n}" for n in range(4)]
+        # Each is cut off in another command, while the others still store theirs.
+        steps["abc".index(name) + 1] += f"; {host.wait}"
+        if len(request.tool_results) == len(steps) + 1:
+            return " ".join(request.tool_results[-1].rpartition("Output:")[2].split())
+        return running(*steps, "cat log.txt; git rev-list --count HEAD")(request)
+
+    async def all_are_cut_off():
+        for seq, name in enumerate("abc", 1):
+            await until(lambda: host.disk_has(f"{name}{seq}"))  # noqa: B023
+            await host.has_turns("tool_call", seq + 1, seq)
+
+    server.handler = biller = Biller(handler)
+    body = "return await parallel([...'abc'].map(n => () => agent('Task ' + n, {isolation: 'worktree'})))"
+    await host.kill_when(body, all_are_cut_off)
+    assert (await host.resume()).value == [f"{n}0 {n}1 {n}2 {n}3 5" for n in "abc"]
+    assert len(biller.turns) == 3 * 6

@@ -104,7 +104,8 @@ class Forwarded:
             try:
                 await self._receive(response, receipt, limit)
             finally:
-                await uninterrupted(response.aclose())
+                if not response.is_closed:
+                    await uninterrupted(response.aclose())
         finally:
             self.is_with_the_model = False
         if response.status_code != 200:

@@ -227,11 +227,12 @@ class WorkspaceCopy(Checkout):
         """A digest of the checkout's files, index and branches as of the last snapshot, and of its dependencies."""
 
     @abstractmethod
-    def snapshot(self) -> AbstractAsyncContextManager[NewSnapshot | None]:
+    def snapshot(self, agents_view: str | None = None) -> AbstractAsyncContextManager[NewSnapshot | None]:
         """What has changed in files and branches since the last snapshot, or `None`. Free if nothing has run.
 
         Store it inside the block. Blocks run one at a time, which keeps the snapshots in order, and the next
         snapshot makes up for one whose block raised. Raises `WorkflowError` if the changes cannot be kept.
+        A worktree in which an agent is at work is left for later, unless it is `agents_view`.
         """
 
     @abstractmethod

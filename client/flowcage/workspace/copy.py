@@ -216,7 +216,7 @@ class LiveCopy(View, WorkspaceCopy):
         await self.shut_down()
 
     @asynccontextmanager
-    async def snapshot(self) -> AsyncIterator[NewSnapshot | None]:
+    async def snapshot(self, agents_view: str | None = None) -> AsyncIterator[NewSnapshot | None]:
         if self._starting is not None and self._starting.done() and self._closing is None:
             self._starting.result()
         if self._worktrees is None or self._closing is not None:
@@ -225,19 +225,21 @@ class LiveCopy(View, WorkspaceCopy):
         async with self._lock:
             if not self._is_finished:
                 self._limit.raise_if_full()
-            snapshot = await uninterrupted(self._prepare_snapshot(self._worktrees))
+            snapshot = await uninterrupted(self._prepare_snapshot(self._worktrees, agents_view))
             yield snapshot
             if snapshot is not None:
                 self._recorder.confirm(snapshot)
                 self._snapshots = self._recorder.snapshots
 
-    async def _prepare_snapshot(self, worktrees: Worktrees) -> NewSnapshot | None:
-        await self._scan(worktrees)
+    async def _prepare_snapshot(self, worktrees: Worktrees, agents_view: str | None) -> NewSnapshot | None:
+        await self._scan(worktrees, agents_view)
         return await self._recorder.prepare()
 
-    async def _scan(self, worktrees: Worktrees) -> None:
+    async def _scan(self, worktrees: Worktrees, agents_view: str | None = None) -> None:
         state = self._recorder.state
-        stale = [each for each in (self._scanner, *worktrees.scanners.values()) if each.view.is_up and each.is_stale]
+        # Otherwise each agent's every turn would scan the worktrees of all the others.
+        due = [each for name, each in worktrees.scanners.items() if name == agents_view or not each.view.agents_at_work]
+        stale = [each for each in (self._scanner, *due) if each.view.is_up and each.is_stale]
         worktrees.has_moved_refs |= bool(stale)
         for scanner in stale:
             await scanner.scan()

@@ -56,6 +56,7 @@ class View(WorkspaceView):
         self.steps_begun = 0
         """A step is a command or a write."""
         self.steps_ended = 0
+        self.agents_at_work = 0
         self.last_step_at = 0.0
         self.has_cut_off_steps = False
         self.is_up = False
@@ -128,8 +129,9 @@ class View(WorkspaceView):
         return posixpath.join(self.folder, argument("a path", path))
 
     @asynccontextmanager
-    async def _step(self) -> AsyncIterator[None]:
+    async def _step(self, role: Role = "step") -> AsyncIterator[None]:
         self.steps_begun += 1
+        self.agents_at_work += role == "agent"
         try:
             async with self._limit.watching():
                 yield
@@ -137,6 +139,7 @@ class View(WorkspaceView):
             self.has_cut_off_steps = True
             raise
         finally:
+            self.agents_at_work -= role == "agent"
             self.steps_ended += 1
             self.last_step_at = time.time()
 
@@ -177,7 +180,7 @@ class View(WorkspaceView):
         limit = max_output_bytes or self.settings.max_output_bytes
         command, folder = argument("a command", command), self._path(cwd or ".")
         seconds = math.inf if timeout_ms is None else timeout_ms / 1000
-        async with nullcontext() if role == "read" else self._step():
+        async with nullcontext() if role == "read" else self._step(role):
             answer = await self.shells.run(command, folder, variables, stdin, seconds, limit, on_output)
             if answer.status == _FILE_TOO_LARGE and "File size limit" in str(answer.stderr):
                 self._limit.exceed()

@@ -90,19 +90,20 @@ class Visit:
             self.context.recorder.end(running.step, running.exit_code, running.digest)
 
     @contextmanager
-    def between_steps(self) -> Iterator[None]:
+    def between_steps(self) -> Iterator[str | None]:
         """For the snapshot that goes with an agent's turns. Its step ends before that, and a new one begins after it.
 
         So an agent that goes on keeps its work up to that snapshot, and what it did later can be undone.
+        It gives the name of the agent's view.
         """
         running, recorder = self._agent, self.context.recorder
         if running is None:
-            yield
+            yield None
             return
         before = running.step
         recorder.note_end(before, 0)
         try:
-            yield
+            yield before.about.view
         finally:
             if self._agent is running:
                 running.step = self.start("command", before.about.view, is_agent=True)

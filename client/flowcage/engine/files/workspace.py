@@ -103,9 +103,10 @@ class RunWorkspace:
     ) -> AsyncIterator[None]:
         """What the block adds to the journal, without yielding, is committed with or after the files as they are."""
         async with self._lock:
-            with turns_of.between_steps() if turns_of else nullcontext():
+            with turns_of.between_steps() if turns_of else nullcontext() as agents_view:
                 # While the disk is being filled, all the steps before that have their snapshot.
-                async with self._snapshot(key, thoroughly) if self.files.is_whole else nullcontext():
+                snapshot = self._snapshot(key, thoroughly, agents_view=agents_view)
+                async with snapshot if self.files.is_whole else nullcontext():
                     yield
 
     async def _commit_also(self, action: Callable[[], None]) -> None:
@@ -115,7 +116,7 @@ class RunWorkspace:
 
     @asynccontextmanager
     async def _snapshot(
-        self, key: str, thoroughly: bool, action: Callable[[], None] = lambda: None
+        self, key: str, thoroughly: bool, action: Callable[[], None] = lambda: None, agents_view: str | None = None
     ) -> AsyncIterator[None]:
         files = self.files
         files.recorder.raise_if_full()
@@ -128,7 +129,7 @@ class RunWorkspace:
                 self.has_changed = True
             action()
 
-        async with self.copy.snapshot() as snapshot:
+        async with self.copy.snapshot(agents_view) as snapshot:
             # What it finds is found only once, and may be another call's work.
             await uninterrupted(record(snapshot))
             yield

@@ -76,13 +76,11 @@ class Forwarder:
             if not reply.is_with_the_model:
                 waiting.cancel()
 
-        waiting = anyio.CancelScope()
         try:
-            async with exchange.watching(on_gone):
-                with waiting:
-                    error = await self._send(reply, request, upstream, key)
-                    if error is None or not exchange.is_gone:
-                        return await self._judge(reply, error, request, upstream)
+            with anyio.CancelScope() as waiting, exchange.watching(on_gone):
+                error = await self._send(reply, request, upstream, key)
+                if error is None or not exchange.is_gone:
+                    return await self._judge(reply, error, request, upstream)
             return None
         finally:
             del self._open[reply]

@@ -1,8 +1,8 @@
 """The gateway's side of HTTP/1.1, on any connection. The other side is untrusted."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 
 import h11
 
@@ -19,6 +19,8 @@ class Exchange:
         self.method, self.target = head.method.decode(), head.target.decode("latin-1")
         self.headers = {name.decode(): value.decode("latin-1") for name, value in head.headers}
         self.is_gone = False
+        self.watcher: asyncio.Task[None] | None = None
+        """It reads from the connection, so it must have ended before the next request is read."""
         self._connection = connection
         self._http = http
 
@@ -44,8 +46,8 @@ class Exchange:
                     body = body if len(body) <= most else None
         return body
 
-    @asynccontextmanager
-    async def watching(self, on_gone: Callable[[], None]) -> AsyncIterator[None]:
+    @contextmanager
+    def watching(self, on_gone: Callable[[], None]) -> Iterator[None]:
         async def watch() -> None:
             with suppress(OSError):
                 if data := await self._connection.read():
@@ -54,12 +56,11 @@ class Exchange:
             self.is_gone = True
             on_gone()
 
-        task = asyncio.create_task(watch())
+        self.watcher = task = asyncio.create_task(watch())
         try:
             yield
         finally:
             task.cancel()
-            await asyncio.wait([task])
 
     async def pass_on(self, piece: bytes) -> None:
         await self._send(*self._head(200, "text/event-stream"), h11.Data(data=piece))
@@ -96,7 +97,9 @@ async def serve(handle: Callable[[Exchange], Awaitable[None]], connection: Conne
     http = h11.Connection(h11.SERVER, max_incomplete_event_size=_LONGEST_HEAD)
     with suppress(h11.RemoteProtocolError, OSError):
         while isinstance(head := await _next_event(connection, http), h11.Request):
-            await handle(Exchange(connection, http, head))
+            await handle(exchange := Exchange(connection, http, head))
+            if exchange.watcher is not None:
+                await asyncio.wait([exchange.watcher])
             if not (http.our_state is http.their_state is h11.DONE):
                 return
             http.start_next_cycle()
