@@ -211,7 +211,7 @@ async def test_agents_in_worktrees_are_each_put_back_to_their_own_checkpoint(ser
     host = Host(tmp_path, server, "codex")
 
     def handler(request):
-        name = re.search(r"Task (\w)", said_in(request))[1]
+        name = re.search(r"Worker ([abc])\b", said_in(request))[1]
         steps = [f"echo {name}{n} >> log.txt; git commit -qam {n}" for n in range(4)]
         # Each is cut off in another command, while the others still store theirs.
         steps["abc".index(name) + 1] += f"; {host.wait}"
@@ -225,7 +225,7 @@ async def test_agents_in_worktrees_are_each_put_back_to_their_own_checkpoint(ser
             await host.has_turns("tool_call", seq + 1, seq)
 
     server.handler = biller = Biller(handler)
-    body = "return await parallel([...'abc'].map(n => () => agent('Task ' + n, {isolation: 'worktree'})))"
+    body = "return await parallel([...'abc'].map(n => () => agent('Worker ' + n, {isolation: 'worktree'})))"
     await host.kill_when(body, all_are_cut_off)
     assert (await host.resume()).value == [f"{n}0 {n}1 {n}2 {n}3 5" for n in "abc"]
     assert len(biller.turns) == 3 * 6

@@ -56,8 +56,11 @@ async def test_closing_drains_the_pool(sandbox):
 
 
 def kill_deno_of_every_box():
-    for shell in runner_groups():
-        os.kill(int(Path(f"/proc/{shell}/task/{shell}/children").read_text()), signal.SIGKILL)
+    """Deno itself: if bubblewrap were killed in its place, it could go on for a moment."""
+    for pid in runner_groups():
+        while child := Path(f"/proc/{pid}/task/{pid}/children").read_text():
+            pid = int(child)
+        os.kill(pid, signal.SIGKILL)
 
 
 async def test_a_member_that_dies_is_replaced():

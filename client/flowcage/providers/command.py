@@ -359,7 +359,7 @@ class _WorkspaceChild(_CommandChild):
         else:
             async with admitted(self._request, UNKNOWN_AGENT_MB) as gateway.on_request:
                 done = await run(env=env | gateway.variables)
-            if done.exit_code in CANNOT_RUN and not gateway.answers:
+            if done.exit_code in CANNOT_RUN and not gateway.progress.answers:
                 raise not_in_the_workspace(
                     self._words[0] if "-c" not in self._words else "the command", self.redactor.error(done.stderr)
                 )

@@ -119,7 +119,7 @@ class CodingChild:
 
     async def _run(self, message: str) -> str:
         """Runs the agent until it exits, and returns what it has printed."""
-        answers = self._gateway.answers
+        answers = self._gateway.progress.answers
         for kills in range(_MOST_KILLS + 1):
             requests = self._gateway.requests
             done = await self._launch(message)
@@ -139,9 +139,9 @@ class CodingChild:
         self._gateway.raise_if_it_ended_on_an_error(text)
         if done.exit_code != 0:
             raise AgentFailed(f"{title} exited with status {done.exit_code}: {said}", raw_text=text)
-        if self._gateway.answers == answers:
+        if self._gateway.progress.answers == answers:
             raise AgentFailed(f"{title} ended without an answer from its model: {said}", raw_text=text)
-        return self._gateway.last_message(done.stdout.removesuffix("\n"))
+        return self._gateway.progress.whole_message(done.stdout.removesuffix("\n"))
 
     async def _launch(self, message: str) -> CommandResult:
         request, preset, tools = self._request, self._assignment.preset, self._assignment.rules.tools

@@ -4,7 +4,7 @@ import asyncio
 import json
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
@@ -15,16 +15,15 @@ from pydantic_core import from_json
 
 from flowcage.models.apis import APIS, Api
 from flowcage.models.catalog import Upstream
-from flowcage.models.errors import CAUSE_OF_ENDING
-from flowcage.models.reply_content import ReplyContent, media_type, read_reply
+from flowcage.models.reply_content import media_type, read_reply
 from flowcage.models.vetting import Refusal, Vetted, tool_names, vet
 from flowcage.providers.configured_models import ConfiguredModels
 from flowcage.providers.gateway import http
-from flowcage.providers.gateway.conversation import has_said, is_a_first_turn
+from flowcage.providers.gateway.conversation import is_a_first_turn
 from flowcage.providers.gateway.forwarder import Forwarder
 from flowcage.providers.gateway.log import GatewayLog
+from flowcage.providers.gateway.progress import Progress
 from flowcage.providers.gateway.quota import Quota
-from flowcage.providers.heartbeat import busy
 from flowcage.providers.sockets import listen_on_loopback
 from flowcage.seam import values
 from flowcage.seam.agents import AgentFailed, AgentReply, AgentRequest
@@ -37,7 +36,6 @@ from flowcage.seam.text import as_json, one_line
 T = TypeVar("T")
 
 _ROUTES = {f"/v1{api.path}": api for api in APIS.values()}
-_LONGEST_TOOL_SECONDS = 600
 
 
 @dataclass(frozen=True)
@@ -58,20 +56,13 @@ class Gateway:
         self.on_request: Callable[[], None] = lambda: None
         self.requests = 0
         """How many have come with its token."""
-        self.answers = 0
-        """How many whole replies the agent has been given."""
+        self.progress = Progress(request)
         self._request = request
         self._catalog = catalog
         self._rules = rules
         self._quota = Quota(request.limits.max_value_bytes)
         self._forwarder = Forwarder(request, log, Redactor(catalog.keys))
-        self._tools_running = ExitStack()
         self._stop: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
-        self._last_error: AgentFailed | None = None
-        """Until a later request is answered."""
-        self._has_tools = False
-        self._last_text = self._last_message = self._cut_off = ""
-        """Of the last reply; that with the cut-off replies which it continues; and the same if it was cut off too."""
         self._last: Vetted | None = None
 
     @asynccontextmanager
@@ -83,7 +74,7 @@ class Gateway:
                 self.url = f"http://127.0.0.1:{port}"
                 yield
         finally:
-            self._tools_running.close()
+            self.progress.note_tools_ended()
             await uninterrupted(self.log.flush())
 
     @property
@@ -97,7 +88,7 @@ class Gateway:
     def usage(self) -> Usage | None:
         """It is unknown for a program on the host that has not used the gateway, since that has other ways."""
         account = self._forwarder.account
-        is_free = not account.paid and (self.answers or self._request.workspace is not None)
+        is_free = not account.paid and (self.progress.answers or self._request.workspace is not None)
         return Usage(cost=0) if is_free else account.usage
 
     async def supervise(self, agent: Awaitable[T]) -> T:
@@ -109,7 +100,7 @@ class Gateway:
         finally:
             task.cancel()
             await uninterrupted(asyncio.gather(task, return_exceptions=True))
-        self._tools_running.close()
+        self.progress.note_tools_ended()
         if not self._stop.done():
             await self._forwarder.wait_for_last_replies()
         await self.log.flush()
@@ -127,14 +118,9 @@ class Gateway:
         self.raise_if_it_ended_on_an_error(reply.text or as_json(reply.structured))
         return reply.model_copy(update={"usage": self.usage})
 
-    def last_message(self, printed: str) -> str:
-        """An agent may print earlier messages too, or only the last part of one that its model had to continue."""
-        is_the_end = self._last_text.strip() and printed.strip().endswith(self._last_text.strip())
-        return self._last_message if is_the_end else printed
-
     def raise_if_it_ended_on_an_error(self, output: str | None) -> None:
         """Some agents print an error and exit with 0, and that text must not pass for an answer."""
-        if (error := self._last_error) is not None and not self._stop.done():
+        if (error := self.progress.error) is not None and not self._stop.done():
             raise type(error)(f"the agent ended after an error: {error.reason}", kind=error.kind, raw_text=output)
 
     # One request.
@@ -144,8 +130,8 @@ class Gateway:
             api = self._admit(exchange)
             await self._read_and_answer(api, exchange)
         except Refusal as refusal:
-            if exchange.method == "POST" and not self.answers:
-                self._note_refusal(refusal)
+            if exchange.method == "POST" and not self.progress.answers:
+                self.progress.note_refusal(refusal)
             # In a shape that the libraries of both vendors read.
             error = {"type": "invalid_request_error", "message": f"flowcage refused the request: {refusal.reason}"}
             body, wait = json.dumps({"type": "error", "error": error}).encode(), [("retry-after", "1")]
@@ -189,11 +175,8 @@ class Gateway:
             self._request.warn(f"the gateway refused a request: {refusal.reason}")
             # Once an agent is at work, a new conversation is an aside, such as for a commit message.
             if not is_a_first_turn(parsed):
-                self._note_refusal(refusal)
+                self.progress.note_refusal(refusal)
             raise
-
-    def _note_refusal(self, refusal: Refusal) -> None:
-        self._last_error = AgentFailed(f"the gateway refused its request: {refusal.reason}")
 
     def _parse(self, body: bytearray) -> object:
         limits = self._request.limits
@@ -218,11 +201,13 @@ class Gateway:
 
     async def _answer(self, exchange: http.Exchange, request: Vetted, upstream: Upstream, body: bytearray) -> None:
         if request.tools:
-            self._tools_running.close()
+            self.progress.note_tools_ended()
         key = await self.log.note_request(request, body)
         if (stored := self.log.take_stored(key)) is not None:
             said = read_reply(stored)
-            self._note_answer(request, said, await self._forwarder.failure_in(said, request, upstream), is_whole=True)
+            self.progress.note_answer(
+                request, said, await self._forwarder.failure_in(said, request, upstream), is_whole=True
+            )
             await exchange.answer(200, media_type(stored), stored)
             return
         self._enforce_rules(request)
@@ -232,30 +217,10 @@ class Gateway:
         if outcome is None or (exchange.is_gone and not outcome.is_whole):
             return
         reply = outcome.reply
-        self._note_answer(request, reply.said, outcome.failure, is_whole=outcome.is_whole)
+        self.progress.note_answer(request, reply.said, outcome.failure, is_whole=outcome.is_whole)
         # A stream that breaks off makes an agent ask again. One that ends at a limit makes it give up.
         if outcome.is_whole or not exchange.has_answered or reply.receipts[-1].error:
             await exchange.answer(reply.status, media_type(reply.body), reply.rest)
-
-    def _note_answer(self, request: Vetted, said: ReplyContent, failure: AgentFailed | None, *, is_whole: bool) -> None:
-        self.answers += is_whole
-        # A request with no tools, from an agent that has some, is an aside, such as for a title.
-        if request.tools or not self._has_tools:
-            self._last_error, self._has_tools = failure, bool(request.tools)
-        if request.tools and (is_whole or said.text):
-            earlier = self._cut_off if self._cut_off and has_said(request, self._last_text) else ""
-            self._last_text, self._last_message = said.text, earlier + said.text
-            is_cut_off = not is_whole or CAUSE_OF_ENDING.get(said.ending) == "cut_off"
-            self._cut_off = self._last_message if is_cut_off and not said.calls else ""
-        if said.calls:
-            tools = ", ".join(call.name for call in said.calls.values())
-            self._tools_running.enter_context(busy(self._request, f"running {one_line(tools, 100)}"))
-            # The gateway cannot see a tool end, so beyond this time it takes silence for a stall.
-            view = self._request.workspace
-            seconds = view.command_timeout_ms / 1000 if view else _LONGEST_TOOL_SECONDS
-            self._tools_running.callback(
-                asyncio.get_running_loop().call_later(seconds, self._tools_running.close).cancel
-            )
 
     def _enforce_rules(self, request: Vetted) -> None:
         rules = self._rules
