@@ -138,7 +138,6 @@ def test_flags_that_cannot_work_are_refused(cli):
     assert "add --workspace DIR" in run(cli, "true", "--shell").stderr
     assert "give only one" in run(cli, "true", *SHELL, "--shell-image", "x").stderr
     assert "applies to a model" in run(cli, "true", "--workspace", ".").stderr
-    assert "its own tools on the host" in cli("run", cli.home / "work.js", "--acp-command", "cat", *SHELL).stderr
     assert "used no private workspace" in cli("diff", run(cli, "echo").run_id).stderr
 
 

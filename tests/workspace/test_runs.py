@@ -140,9 +140,9 @@ async def test_the_tool_says_that_its_changes_are_not_applied(bubblewrap, projec
     assert "It changed 1 file in its private copy" in answer.text
 
 
-async def test_what_cannot_be_caged_is_refused(bubblewrap, project, tmp_path):
+async def test_a_program_that_is_meant_for_the_cage_never_runs_on_the_host(bubblewrap, project, tmp_path):
     result = await run("return await agent('x')", AcpProvider(["touch", str(tmp_path / "ran")]), bubblewrap(project))
-    assert "runs its own tools on the host" in result.error
+    assert "did not start an ACP session" in result.error
     result = await run("return await agent('x')", CommandProvider(f"touch {tmp_path}/ran", workspace_only=True), None)
     assert "workspace_only" in result.error
     assert not (tmp_path / "ran").exists()
