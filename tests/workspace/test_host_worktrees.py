@@ -74,6 +74,16 @@ async def test_a_changed_worktree_is_kept_and_reported(repository, change):
     assert git(repository, "status", "--porcelain") == ""
 
 
+@pytest.mark.parametrize(("beside", "count"), [([], 0), (["notes.md"], 1)])
+async def test_an_ignore_file_that_is_still_being_written_is_no_uncommitted_work(repository, beside, count):
+    (repository / ".flowcage/worktrees").mkdir(parents=True)
+    for name in ["worktrees/.gitignore", *beside]:
+        (repository / ".flowcage" / name).touch()
+    warnings = []
+    async with working_directory(repository, isolated(warnings)):
+        assert len(warnings) == count
+
+
 async def test_many_at_once(repository):
     paths, warnings = set(), []
 

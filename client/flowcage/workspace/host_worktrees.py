@@ -55,15 +55,22 @@ def _branch(name: str) -> str:
 
 async def _warn_of_uncommitted_work(repository: Path, warn: Callable[[str], None]) -> None:
     try:
-        paths = [path for path in await (await Inspector.of(repository)).changes() if not path.startswith(FOLDER)]
+        changes = await (await Inspector.of(repository)).changes()
     except GitFailed as error:
         warn(f"a worktree lacks whatever is not committed in {repository}, and git cannot say what that is: {error}")
         return
-    if paths:
+    if paths := [path for path in changes if not _is_only_worktrees(repository, path)]:
         warn(
             f"a worktree starts from the last commit, so its child does not see the uncommitted changes in "
             f"{repository} ({some(paths, _FILES_NAMED)}); commit them if it should"
         )
+
+
+def _is_only_worktrees(repository: Path, path: str) -> bool:
+    """While a sibling writes the ignore file, git names the whole folder above `FOLDER` as new."""
+    if FOLDER.startswith(path) and path.endswith("/"):
+        return all(each == repository / FOLDER for each in (repository / path).glob("*"))
+    return path.startswith(FOLDER)
 
 
 async def _remove_or_keep(worktree: "_Worktree", request: AgentRequest) -> None:
