@@ -50,9 +50,10 @@ class Home:
         files: dict[str, bytes] = {}
         for state in states:
             for name, change in state["files"].items():
-                files[name] = files.get(name, b"")[: change[0]] + unpacked(change[1]) if change else b""
-                if not change:
-                    del files[name]
+                if change:
+                    files[name] = files.get(name, b"")[: change[0]] + unpacked(change[1])
+                else:
+                    files.pop(name, None)
         self._saved = {name: _summary(content) for name, content in files.items()}
         await self._run(f"rm -rf {self.path} && mkdir -p {self.path}/tmp {SHARED}")
         for name, content in files.items():
@@ -81,13 +82,14 @@ class Home:
 
     def _changes(self, files: dict[str, bytes]) -> object:
         changes: dict[str, tuple[int, str] | None] = dict.fromkeys(self._saved.keys() - files.keys())
+        summaries = {name: _summary(content) for name, content in files.items()}
         for name, content in files.items():
             length, digest = self._saved.get(name, (0, b""))
-            kept = length if _summary(content[:length]) == (length, digest) else 0
-            if not (kept == len(content) and name in self._saved and kept == length):
+            if summaries[name] != (length, digest):
+                kept = length if _summary(content[:length]) == (length, digest) else 0
                 changes[name] = kept, packed(content[kept:])
         self._room -= sum(len(change[1]) for change in changes.values() if change)
-        self._saved = {name: _summary(content) for name, content in files.items()}
+        self._saved = summaries
         return {"files": changes}
 
     async def _read_once_it_has(self, call_id: bytes) -> dict[str, bytes] | None:

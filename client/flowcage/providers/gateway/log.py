@@ -27,12 +27,10 @@ from flowcage.seam.spending import Usage
 from flowcage.seam.text import clip, well_formed
 from flowcage.seam.turns import Turn
 
-GO_ON = (
-    "Your program was stopped and has been started again, so anything that ran in the background has ended. "
-    "Go on with the task from where you were."
-)
+_RESTARTED = "Your program was stopped and has been started again, so anything that ran in the background has ended."
+GO_ON = f"{_RESTARTED} Go on with the task from where you were."
 _CUT_OFF = (
-    "Your program was stopped and has been started again, so anything that ran in the background has ended. "
+    f"{_RESTARTED} "
     "You had made the calls below, whose results were lost. Each may have run in whole, in part or not at all, so "
     "look before you repeat one. Then go on with the task."
 )
