@@ -168,7 +168,6 @@ def soak_once(kind: type[Sandbox], jobs: list[Job], at_once: int) -> tuple[Soak,
         soak = Soak(at_once)
         with tempfile.TemporaryDirectory() as store:
             await soak.run(kind(), store, jobs)
-        # gRPC ends its own tasks a moment after its server has stopped.
         others = asyncio.all_tasks() - {asyncio.current_task()}
         return soak, len((await asyncio.wait(others, timeout=5))[1]) if others else 0
 

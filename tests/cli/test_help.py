@@ -1,6 +1,6 @@
 from importlib.metadata import version
 
-SLOW = {"anyio", "asyncio", "docker", "google", "grpc", "markdown_it", "mcp", "pydantic", "pygments", "sqlite3"}
+SLOW = {"anyio", "asyncio", "docker", "google", "h2", "markdown_it", "mcp", "pydantic", "pygments", "sqlite3"}
 
 
 def test_help_imports_nothing_slow(cli):

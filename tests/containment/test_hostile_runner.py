@@ -92,6 +92,7 @@ DURING_THE_RUN = {
         "broke the protocol",
     ),
     "a flood of pings": (flood("h2(PING, 0, 0, Array(8))"), "broke the protocol"),
+    "a flood of settings": (flood("h2(SETTINGS, 0, 0)"), "broke the protocol"),
     "a flood of window updates": (flood("h2(WINDOW_UPDATE, 0, 0, u32(1))"), "broke the protocol"),
     "a flood of empty data": (flood("h2(DATA, 0, 1)"), "broke the protocol"),
     "a flood of unknown frames": (flood("h2(99, 0, 0)"), "broke the protocol"),
@@ -158,8 +159,6 @@ async def test_calls_that_follow_the_result_start_nothing():
         pytest.param("", id="from the start"),
         pytest.param("await begin()", id="in the run"),
         pytest.param("await begin(); stopReading(); await sendLong(call(1), 8 * MIB)", id="never reading"),
-        # gRPC stops reading once its acknowledgements pile up.
-        pytest.param(f"await begin(); {flood('h2(SETTINGS, 0, 0)')}", id="a flood of settings"),
     ],
 )
 async def test_silence_ends_the_run(code):

@@ -1,21 +1,8 @@
-"""Starting sandboxes in a program that forks, or that is short of descriptors."""
+"""Starting sandboxes in a program that is short of descriptors."""
 
 import json
 
 from tests.support.processes import run_host
-
-FORKING = """
-import os, subprocess, flowcage
-os.environ.pop("GRPC_ENABLE_FORK_SUPPORT", None)
-
-async def forks(request):
-    # With a preexec_fn, subprocess forks as it always does on macOS.
-    subprocess.run(["true"], check=True, preexec_fn=lambda: None)
-    return flowcage.AgentReply(text=os.environ.get("GRPC_ENABLE_FORK_SUPPORT", "unset"))
-
-sandbox = flowcage.ProcessSandbox(warm=0)
-print(flowcage.run("await agent('a'); return agent('b')", {"p": forks}, sandbox=sandbox, filename="a").value)
-"""
 
 SHORT = """
 import asyncio, json, os, resource, flowcage
@@ -37,10 +24,6 @@ async def main():
 
 asyncio.run(main())
 """
-
-
-def test_a_fork_prints_no_warning_of_grpcs_and_children_inherit_no_setting():
-    assert run_host(FORKING) == "unset\n"
 
 
 def test_running_out_of_descriptors_refuses_starts_until_there_are_some_again():

@@ -1,4 +1,4 @@
-"""With no listener, the next child starts while a reply is still being committed. The script must not see it yet."""
+"""With no listener, the next child starts while a reply is still being committed. The script is not heard yet."""
 
 import asyncio
 
@@ -25,10 +25,13 @@ class FanOut:
         limits = Limits(max_concurrent_agents=1, suspend_after_ms=1)
         self.engine = Engine({"m": self._model}, sandbox=MemorySandbox(), store=self.store, limits=limits)
 
-    async def start(self, beside=lambda js: []):
+    async def start(self, beside=lambda js: [], follows_up=False):
         async def body(js):
             async def one(number):
                 self.seen.append([number, await js.agent(str(number), label="é")])
+                if follows_up:
+                    js.log("heard")
+                    await js.agent(str(CALLS + number))
 
             return await js.all([*beside(js), *map(one, range(CALLS))])
 
@@ -63,22 +66,22 @@ async def standstill(fan):
     return len(fan.asked)
 
 
-async def test_children_go_on_but_the_script_waits_for_the_commit_and_hears_in_order(fan):
-    run = await fan.start()
+async def test_children_go_on_but_no_call_that_follows_from_a_reply_starts_before_its_commit(fan):
+    run = await fan.start(follows_up=True)
     with locked(fan.store.path):
         fan.go.set()
-        await until(lambda: len(fan.asked) == CALLS)
-        # A ping comes back only after all that was sent before it.
-        await run._live._session.ping()
-        assert fan.seen == []
+        await until(lambda: len(fan.asked) == CALLS and fan.seen)
+        await until(run._live._session.receive().done)
+        assert await standstill(fan) == CALLS
     await run.result()
     assert fan.seen == [[number, None if number % 3 == 2 else str(number)] for number in range(CALLS)]
+    assert fan.asked == list(range(2 * CALLS))
 
 
 @pytest.mark.parametrize(
     ("bounds", "clock", "children"),
     [
-        ({"_MOST_HELD_ANSWERS": 5}, Clock(commit_lag=3600), 5),
+        ({"_MOST_UNWRITTEN_REPLIES": 5}, Clock(commit_lag=3600), 5),
         ({}, Clock(commit_lag=-1), 1),
         ({"_MOST_UNWRITTEN_BYTES": 10}, Clock(commit_lag=3600), 2),
     ],
@@ -94,11 +97,14 @@ async def test_children_get_only_so_far_ahead_of_a_stuck_store(fan, monkeypatch,
 
 
 @pytest.mark.parametrize("clock", [Clock(commit_lag=3600, lock_wait=0.05)])
-async def test_a_reply_that_could_not_be_committed_is_never_seen(fan):
-    run = await fan.start()
+@pytest.mark.parametrize("follows_up", [False, True])
+async def test_nothing_follows_from_a_reply_that_could_not_be_committed(fan, follows_up):
+    run = await fan.start(follows_up=follows_up)
     with locked(fan.store.path):
         fan.go.set()
-        assert ((await run.result()).error_code, fan.seen) == ("STORE_FAILED", [])
+        result = await run.result()
+    assert (result.error_code, result.value) == ("STORE_FAILED", None)
+    assert result.agents_started == CALLS
 
 
 async def test_a_cancel_keeps_the_replies_that_were_waiting_for_their_commit(fan):
@@ -112,7 +118,7 @@ async def test_a_cancel_keeps_the_replies_that_were_waiting_for_their_commit(fan
     assert (resumed.agents_reused, len(fan.asked)) == (CALLS, CALLS)
 
 
-async def test_a_run_is_not_suspended_while_answers_are_on_their_way(fan):
+async def test_a_run_is_not_suspended_while_replies_are_being_committed(fan):
     run = await fan.start(lambda js: [js.ask("Well?")])
     await until(lambda: fan.store.get(run.id).questions)
     with locked(fan.store.path):

@@ -5,8 +5,8 @@ from itertools import repeat
 from pathlib import Path
 
 from flowcage import DockerSandbox, ProcessSandbox
-from flowcage.wire.endpoint import METHOD
 from flowcage.wire.generated import runner_pb2 as pb
+from flowcage.wire.stream import METHOD
 
 _TOOLS = Path(__file__).with_suffix(".js").read_text()
 

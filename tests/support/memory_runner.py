@@ -14,8 +14,8 @@ import grpc
 
 from flowcage import WorkflowError
 from flowcage.sandbox.base import Sandbox, SandboxInstance
-from flowcage.wire.endpoint import METHOD
 from flowcage.wire.generated import runner_pb2 as pb
+from flowcage.wire.stream import METHOD
 
 
 class Promise:

@@ -12,7 +12,7 @@ _SPARE = 32
 
 
 def require_descriptors() -> None:
-    """Raise `SANDBOX_UNAVAILABLE` if few descriptors are free, since gRPC aborts the process when it runs out."""
+    """Raise `SANDBOX_UNAVAILABLE` if few descriptors are free, so that the runs which are live keep some."""
     try:
         with ExitStack() as opened:
             for _ in range(_SPARE):

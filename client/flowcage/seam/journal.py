@@ -253,18 +253,15 @@ class Journal:
 
     # Committing.
 
-    def start_commit(self, *, linger: bool) -> asyncio.Event | None:
-        """Begin to commit what was added, for `after_commit`. With `linger`, wait a moment for more to share it."""
-        return None
-
-    def after_commit(self, commit: asyncio.Event | None, send: Callable[[], None]) -> None:
-        """Call `send` once `commit` is done, and after those that were given before. Never, if the store fails."""
-        send()
+    def commit_reply(self, *, linger: bool) -> None:
+        """Begin to commit what was added, which has a reply. With `linger`, wait a moment for more to share it."""
 
     @property
-    def holds_answers(self) -> bool:
-        """Whether some answers are waiting for their commits."""
+    def has_unwritten_replies(self) -> bool:
         return False
+
+    async def wait_for_replies(self) -> None:
+        """Wait until the replies so far are committed, or have failed."""
 
     @property
     def is_congested(self) -> bool:

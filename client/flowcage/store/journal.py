@@ -33,7 +33,7 @@ T = TypeVar("T")
 _MOST_UNWRITTEN_BYTES = 8 * MIB
 _MOST_UNWRITTEN_ROWS = 4096
 # Children may run this far ahead of the store. It bounds what a crash or a stuck store loses beside the running ones.
-_MOST_HELD_ANSWERS = 512
+_MOST_UNWRITTEN_REPLIES = 512
 _LINGER_SECONDS = 0.005
 
 
@@ -52,9 +52,8 @@ class StoredJournal(Journal):
         self._position = 0
         self._unwritten_bytes = 0
         self._last_batch: Batch | None = None
-        self._lingering: Batch | None = None
-        self._held: deque[tuple[asyncio.Event | None, float, Callable[[], None]]] = deque()
-        """The answers that wait: each one's commit, since when it waits, and what sends it."""
+        self._replies: deque[tuple[Batch, float]] = deque()
+        """For each reply that may not be committed yet, its batch and when it was added."""
         self._obeyed: set[str] = set()
         self._commands_for_calls: dict[str, Command] = {}
         self._cancel_reason: str | None = None
@@ -216,43 +215,32 @@ class StoredJournal(Journal):
 
     # Committing.
 
-    def start_commit(self, *, linger: bool) -> asyncio.Event | None:
+    def commit_reply(self, *, linger: bool) -> None:
         batch = self._last_batch
-        if batch is None:
-            return None
+        assert batch is not None
         if not linger:
             self._writer.hurry(batch)
-        elif batch is not self._lingering:
-            self._lingering = batch
+        elif not self._replies or self._replies[-1][0] is not batch:
             asyncio.get_running_loop().call_later(_LINGER_SECONDS, self._writer.hurry, batch)
-        return batch.done
-
-    def after_commit(self, commit: asyncio.Event | None, send: Callable[[], None]) -> None:
-        if self._held or (commit is not None and not commit.is_set()):
-            if not self._held:
-                self._sending = asyncio.create_task(self._send_held())
-            self._held.append((commit, time.monotonic(), send))
-        elif self.failure is None:
-            send()
-
-    async def _send_held(self) -> None:
-        while self._held:
-            commit, _, send = self._held[0]
-            if commit is not None:
-                await commit.wait()
-            self._held.popleft()
-            if self.failure is None:
-                send()
+        self._replies.append((batch, time.monotonic()))
 
     @property
-    def holds_answers(self) -> bool:
-        return bool(self._held)
+    def has_unwritten_replies(self) -> bool:
+        while self._replies and self._replies[0][0].done.is_set():
+            self._replies.popleft()
+        return bool(self._replies)
+
+    async def wait_for_replies(self) -> None:
+        if self.has_unwritten_replies:
+            batch, _ = self._replies[-1]
+            self._writer.hurry(batch)
+            await batch.done.wait()
 
     @property
     def is_congested(self) -> bool:
-        if self._held:
-            _, since, _ = self._held[0]
-            if len(self._held) >= _MOST_HELD_ANSWERS or time.monotonic() - since > self._clock.commit_lag:
+        if self.has_unwritten_replies:
+            _, since = self._replies[0]
+            if len(self._replies) >= _MOST_UNWRITTEN_REPLIES or time.monotonic() - since > self._clock.commit_lag:
                 return True
         return self._unwritten_bytes > _MOST_UNWRITTEN_BYTES
 
@@ -280,6 +268,7 @@ class StoredJournal(Journal):
         answers = [old.answer for old in outcomes if old.answer is not None]
         if len(answers) == len(outcomes):
             return answers
+        await self.wait_for_replies()
         return await self._read(
             lambda connection: [
                 old.answer or log.read_body(connection, self.run_id, old.position).decode() for old in outcomes

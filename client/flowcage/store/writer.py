@@ -22,6 +22,10 @@ OnFailure = Callable[[WorkflowError], None]
 _LINGER_SECONDS = 0.02
 
 
+def _closed_engine() -> WorkflowError:
+    return WorkflowError(ErrorCode.CANCELLED, "the engine was closed")
+
+
 @dataclass
 class Batch:
     """What all of an engine's runs commit together."""
@@ -50,13 +54,14 @@ class Writer:
         self.batch = Batch()
         self._context = contextvars.copy_context()
         self._thread = ThreadPoolExecutor(1, "flowcage-store", store.database.keep_open)
-        self._committing: asyncio.Task[None] | None = None
+        self._loop = asyncio.get_running_loop()
+        self._committing: Batch | None = None
         self._watchers = [asyncio.create_task(watch) for watch in (self._watch_commands(), self._watch_locks())]
         self._closed = False
 
     async def call(self, work: Callable[..., T], *arguments: object) -> T:
         if self._closed:
-            raise WorkflowError(ErrorCode.CANCELLED, "the engine was closed")
+            raise _closed_engine()
         return await asyncio.wrap_future(self._thread.submit(work, *arguments))
 
     def send(self, work: Callable[[], None]) -> asyncio.Future[None]:
@@ -80,7 +85,7 @@ class Writer:
     def add_commit(self, lease: Lease, on_failure: OnFailure) -> None:
         """Give `lease` an empty commit in the present `batch`."""
         if not self.batch.commits:
-            asyncio.get_running_loop().call_later(_LINGER_SECONDS, self.hurry, self.batch)
+            self._loop.call_later(_LINGER_SECONDS, self.hurry, self.batch)
         self.batch.commits[lease] = Commit()
         self.batch.on_failure[lease] = on_failure
 
@@ -88,7 +93,9 @@ class Writer:
         if not batch.due:
             batch.due = True
             if self._committing is None:
-                self._committing = asyncio.create_task(self._commit_batches(), context=self._context)
+                self._committing = batch
+                # After the writes to sandboxes that this step causes, so that scripts run while the store commits.
+                self._loop.call_soon(self._loop.call_soon, self._start_commit, context=self._context)
 
     async def commit_now(self) -> None:
         """Wait until all that any run has added so far is committed, or has failed."""
@@ -100,32 +107,42 @@ class Writer:
     async def close(self) -> None:
         for watcher in self._watchers:
             watcher.cancel()
-        if self.batch.commits:
-            self.hurry(self.batch)
-        await asyncio.wait([task for task in (*self._watchers, self._committing) if task])
+        await self.commit_now()
+        await asyncio.wait(self._watchers)
         closing = self.send(self._release_all)
         self._closed = True
         self._thread.shutdown(wait=False)
         await closing
 
-    async def _commit_batches(self) -> None:
-        while self.batch.due:
-            batch, self.batch = self.batch, Batch()
-            try:
-                failed = await self.call(commit_all, self.store.database, batch.commits)
-            except WorkflowError as error:
-                failed = dict.fromkeys(batch.commits, error)
-            except Exception as error:
-                # Whatever it is, those who wait for this batch must hear of it.
-                failure = WorkflowError(ErrorCode.STORE_FAILED, f"cannot write to the run store: {describe(error)}")
-                failed = dict.fromkeys(batch.commits, failure)
-            for lease, failure in failed.items():
-                batch.on_failure[lease](failure)
-            # The commits may be large, and journals keep their last batch.
-            batch.commits.clear()
-            batch.on_failure.clear()
-            batch.done.set()
+    def _start_commit(self) -> None:
+        self._committing, self.batch = self.batch, Batch()
+        if self._closed:
+            self._end_commit(self._committing, dict.fromkeys(self._committing.commits, _closed_engine()))
+        else:
+            self._thread.submit(self._commit, self._committing)
+
+    def _commit(self, batch: Batch) -> None:
+        """In the thread. It uses callbacks and no task, since a lone call waits for each step of the loop."""
+        try:
+            failed = commit_all(self.store.database, batch.commits)
+        except WorkflowError as error:
+            failed = dict.fromkeys(batch.commits, error)
+        except Exception as error:
+            # Whatever it is, those who wait for this batch must hear of it.
+            failure = WorkflowError(ErrorCode.STORE_FAILED, f"cannot write to the run store: {describe(error)}")
+            failed = dict.fromkeys(batch.commits, failure)
+        self._loop.call_soon_threadsafe(self._end_commit, batch, failed, context=self._context)
+
+    def _end_commit(self, batch: Batch, failed: dict[Lease, WorkflowError]) -> None:
+        for lease, failure in failed.items():
+            batch.on_failure[lease](failure)
+        # The commits may be large, and journals keep their last batch.
+        batch.commits.clear()
+        batch.on_failure.clear()
+        batch.done.set()
         self._committing = None
+        if self.batch.due:
+            self._start_commit()
 
     async def _watch_commands(self) -> None:
         async for _ in self.store.watch():

@@ -354,7 +354,8 @@ class Dispatcher:
         if self._journal.can_suspend:
             entry.grounds, entry.reused = child.grounds(), call.is_reused or None
         child.outcome_position = self._journal.append(entry, call.ticket.key, reply_json)
-        child.commit = self._journal.start_commit(linger=self._replayer.may_linger)
+        child.has_reply = True
+        self._journal.commit_reply(linger=self._replayer.may_linger)
 
     def _record_end(self, child: Child, result: str | BaseException | NoOutcome) -> None:
         if child.is_recorded or child not in self._children:
@@ -449,7 +450,7 @@ class Dispatcher:
             pass
         except BaseException as error:
             self._events.warn(f"disposing of the child for {child.call.label!r} failed: {describe(error)}")
-        if self._unknown_reads.is_watching and child.commit is None and child in self._children:
+        if self._unknown_reads.is_watching and not child.has_reply and child in self._children:
             # A child that failed may have changed files too.
             child.cancel_timeouts()
             await self._unknown_reads.look_for_changes(child)
@@ -491,7 +492,7 @@ class Dispatcher:
         self._replayer.may_linger = self._slots.waiting > 0
 
     def _send(self, child: Child, answer: m.Answer) -> None:
-        """The script sees a reply only once it is committed."""
+        """The script may get a reply while that is being committed, but is not heard again until it is."""
         source: Source = answer
         ticket = child.call.ticket
         if self._files is not None:
@@ -502,7 +503,7 @@ class Dispatcher:
         if self._replayer.replaying and isinstance(answer, str) and len(answer) > _LONG_ANSWER:
             # It has to wait for the replay, so it is read back when its turn comes.
             source = StoredOutcome(self._journal.attempt, child.outcome_position, size=len(answer))
-        self._journal.after_commit(child.commit, partial(self._replayer.answer, ticket, source))
+        self._replayer.answer(ticket, source)
 
     # What one call's outcome means for others.
 
@@ -605,5 +606,5 @@ class Dispatcher:
 
     @property
     def is_idle(self) -> bool:
-        """No child would lose anything if the run were suspended, and no answer is on its way."""
-        return all(child.is_idle for child in self._children) and not self._journal.holds_answers
+        """No child would lose anything if the run were suspended, and every reply is stored."""
+        return all(child.is_idle for child in self._children) and not self._journal.has_unwritten_replies

@@ -221,7 +221,10 @@ class LiveRun:
         dialect, readings = DIALECTS[setup.checked.dialect], history.readings.pop(m.FIRST_TURN, ())
         self._session.send(m.Go(plan.args_json, dialect, setup.max_total_agents, plan.budget, history.seed, readings))
         while True:
-            last = await self._requests.act_on(await self._session.receive())
+            batch = await self._session.receive()
+            # What the script does rests on the replies that it has had, so none of it takes effect before they are safe.
+            await self.journal.wait_for_replies()
+            last = await self._requests.act_on(batch)
             if last is not None:
                 break
             if self.journal.is_flooded:
