@@ -16,7 +16,10 @@ import anyio
 from flowcage.engine.handle import Run
 from flowcage.engine.listeners import Listeners
 from flowcage.engine.measures import Measures
-from flowcage.engine.pool import Pool
+from flowcage.engine.memory.budget import MemoryBudget
+from flowcage.engine.memory.limit import find_limit
+from flowcage.engine.memory.sizes import Sizes
+from flowcage.engine.pool import Pool, closed_too_soon
 from flowcage.engine.provider_choice import choose_provider, providers_for
 from flowcage.engine.run.live import LiveRun
 from flowcage.engine.start import Starter, Tenants
@@ -66,7 +69,7 @@ class Engine:
         self.limits = Limits() if limits is None else limits
         self._project = Path(project).resolve()
         given = dict(providers) if isinstance(providers, Mapping) else providers
-        self._tenants = Tenants(Scope(given, self.limits, workspace, project=self._project), scopes)
+        own = Scope(given, self.limits, workspace, project=self._project)
         if not isinstance(sandbox, Sandbox | None):
             raise invalid(f"sandbox must be an object such as DockerSandbox(), not {sandbox!r}")
         if scopes is not None and (not callable(scopes) or store is None):
@@ -76,6 +79,8 @@ class Engine:
 
             sandbox = DockerSandbox()
         self._sandbox = sandbox
+        self._sizes = Sizes(MemoryBudget(find_limit()), sandbox, self.limits)
+        self._tenants = Tenants(own, scopes)
         self._store = None if store is None else _as_store(store, clock)
         self._clock = clock or (self._store.clock if self._store else Clock())
         self._listeners = Listeners()
@@ -111,6 +116,11 @@ class Engine:
     def workspace(self) -> Workspace | None:
         return self._tenants.own.workspace
 
+    @property
+    def most_runs(self) -> int:
+        """`max_concurrent_runs`, or fewer if its memory could never hold that many."""
+        return self._sizes.most_runs
+
     async def __aenter__(self) -> Self:
         if self._host is not None:
             raise RuntimeError("this engine is already open")
@@ -138,14 +148,16 @@ class Engine:
     async def _serve(self, opened: asyncio.Event) -> None:
         try:
             async with anyio.create_task_group() as tasks:
-                self._pool = self._measures.pool = pool = Pool(self._sandbox, self.limits, tasks, self._clock)
+                sizes = self._sizes
+                pool = Pool(self._sandbox, sizes.fit_limits(self.limits), sizes.warm, tasks, self._clock)
+                self._pool = self._measures.pool = pool
                 launch = self._store.launch if self._store else None
-                starter = Starter(pool, self._tenants, self._listeners, self._measures, self._clock, launch)
+                starter = Starter(pool, sizes, self._tenants, self._listeners, self._measures, self._clock, launch)
                 self._starter = starter
                 if self._store is not None:
                     from flowcage.engine.worker import Worker
 
-                    self._worker = Worker(starter, self._store, self.limits.max_concurrent_runs, self._clock)
+                    self._worker = Worker(starter, self._store, sizes.most_runs, self._clock)
                 tasks.start_soon(self._sweep)
                 opened.set()
                 try:
@@ -157,6 +169,7 @@ class Engine:
                     self._pool, starter.closed = None, True
                     for handle in list(self._handles):
                         handle.cancel(_CLOSED)
+                    sizes.budget.refuse_waiting_runs(closed_too_soon)
                     pool.close()
                 if starter.runs:
                     await asyncio.wait([run.task for run in starter.runs])
@@ -272,6 +285,7 @@ class Engine:
             raise invalid(f"lease_seconds must be from 1 to 86400, not {lease_seconds!r}")
         if worker.working:
             raise invalid("this engine is already working")
+        self._sizes.require_room_for_a_run(self._tenants.own)
         self._require_store().database.lease_seconds = lease_seconds
         worker.drain_seconds, worker.keep_days, worker.takes_from_queue = drain_seconds, keep_days, True
         return worker

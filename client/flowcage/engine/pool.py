@@ -29,7 +29,7 @@ def closed_too_soon() -> WorkflowError:
 class Pool:
     """Each sandbox is taken once. It counts against `max_concurrent_runs` until nothing is left of it."""
 
-    def __init__(self, sandbox: Sandbox, limits: Limits, tasks: TaskGroup, clock: Clock) -> None:
+    def __init__(self, sandbox: Sandbox, limits: Limits, warm: int, tasks: TaskGroup, clock: Clock) -> None:
         self._sandbox = sandbox
         self._limits = limits
         self._tasks = tasks
@@ -43,7 +43,7 @@ class Pool:
         # Those who need a sandbox with other limits than the pool's: while they wait for room, and while it starts.
         self._special_takers: deque[tuple[asyncio.Future[Session], Limits]] = deque()
         self._special: dict[Session, asyncio.Future[Session]] = {}
-        self._warm = sandbox.warm
+        self._warm = warm
         self._refill_pause: asyncio.Task[None] | None = None
         self._balance()
 

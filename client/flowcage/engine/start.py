@@ -3,8 +3,8 @@
 import asyncio
 import dataclasses
 import logging
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +12,8 @@ import anyio
 
 from flowcage.engine.listeners import Listeners
 from flowcage.engine.measures import Measures
+from flowcage.engine.memory.budget import Claim, MemoryBudget
+from flowcage.engine.memory.sizes import Sizes
 from flowcage.engine.parsing import check_script
 from flowcage.engine.pool import Pool, closed_too_soon
 from flowcage.engine.provider_choice import (
@@ -79,6 +81,7 @@ class Starter:
     def __init__(
         self,
         pool: Pool,
+        sizes: Sizes,
         tenants: Tenants,
         listeners: Listeners,
         measures: Measures,
@@ -88,6 +91,7 @@ class Starter:
         self.runs: set[LiveRun] = set()
         self.tenants = tenants
         self.listeners = listeners
+        self.sizes = sizes
         self.closed = False
         self._pool = pool
         self._measures = measures
@@ -96,8 +100,13 @@ class Starter:
         measures.runs_here = lambda run_id: any(run.id == run_id and run.state < RunState.DONE for run in self.runs)
 
     async def check(self, script: str, options: Mapping[str, Any]) -> CheckResult:
-        limits = _limits(self.tenants.own)
-        session, checked = await self._parse_in_sandbox(make_plan(Plan(), script, options, limits), limits)
+        limits, claim = self.sizes.fit_limits(_limits(self.tenants.own)), self.sizes.run(self.tenants.own)
+        plan = make_plan(Plan(), script, options, limits)
+        try:
+            await self.sizes.budget.acquire(claim)
+            session, checked = await self._parse_in_sandbox(plan, limits)
+        finally:
+            self.sizes.budget.release(claim)
         session.close()
         return checked
 
@@ -122,8 +131,11 @@ class Starter:
             spec = self._for_new_attempt(spec, scope)
             return await self._begin(journal, spec, scope, options.get("parent"), last, may_change_provider)
 
-    async def take_up(self, journal: Journal, last: "StoredAttempt", parent: Any) -> LiveRun:
-        """Begin a queued run, or continue one. Raises `NotOurs` if it needs another engine's settings."""
+    async def take_up(self, journal: Journal, last: "StoredAttempt", parent: Any, memory: Claim | None) -> LiveRun:
+        """Begin a queued run, or continue one. Raises `NotOurs` if it needs another engine's settings.
+
+        `memory` is a claim that has been granted for it.
+        """
         scope = await self.tenants.find(last.spec.scope)
         plan = make_plan(last.spec.plan, last.spec.plan.script, {}, _limits(scope))
         spec = dataclasses.replace(last.spec, plan=plan)
@@ -132,7 +144,7 @@ class Starter:
         else:
             self._require_scopes(plan)
             _require_what_it_began_with(journal, plan, scope)
-        return await self._begin(journal, spec, scope, parent, last)
+        return await self._begin(journal, spec, scope, parent, last, memory=memory)
 
     def _for_new_attempt(self, spec: RunSpec, scope: Scope) -> RunSpec:
         """Notes what of this engine the attempt will need whenever it is continued."""
@@ -153,9 +165,10 @@ class Starter:
         parent: Any,
         last: "StoredAttempt | None" = None,
         may_change_provider: bool = False,
+        memory: Claim | None = None,
     ) -> LiveRun:
         """`last` is the latest attempt of a stored run."""
-        limits, plan = _limits(scope), spec.plan
+        limits, plan, budget = self.sizes.fit_limits(_limits(scope)), spec.plan, self.sizes.budget
         if last is not None and not may_change_provider:
             scope = dataclasses.replace(scope, providers=providers_for(plan, scope.providers))
             self._require_the_same_provider(journal, plan, scope, last)
@@ -164,19 +177,25 @@ class Starter:
                 f"run {journal.run_id} worked in a private workspace, so it needs one to go on: "
                 "Engine(workspace=...), or --workspace DIR with --shell or --shell-image"
             )
-        snapshots, traces = await journal.read_snapshots(), await journal.read_traces()
+        claim = memory or self.sizes.run(scope)
 
-        with anyio.CancelScope() as waiting:
-            # A resume may wait long for a sandbox, and whoever cancels the run meanwhile means this attempt.
-            journal.cancel_requested.add_done_callback(lambda _: waiting.cancel())
-            session, checked = await self._parse_in_sandbox(plan, limits)
-        if waiting.cancelled_caught:
-            raise WorkflowError(ErrorCode.CANCELLED, cancelled_message(journal.cancel_requested.result()))
+        async with AsyncExitStack() as stack:
+            stack.enter_context(_released_on_failure(budget, claim))
+            with anyio.CancelScope() as waiting:
+                # A resume may wait long for a sandbox, and whoever cancels the run meanwhile means this attempt.
+                journal.cancel_requested.add_done_callback(lambda _: waiting.cancel())
+                if memory is None:
+                    await budget.acquire(claim)
+                snapshots, traces = await journal.read_snapshots(), await journal.read_traces()
+                session, checked = await self._parse_in_sandbox(plan, limits)
+            if waiting.cancelled_caught:
+                raise WorkflowError(ErrorCode.CANCELLED, cancelled_message(journal.cancel_requested.result()))
+            await stack.enter_async_context(_removed_on_failure(session, limits))
+            claim.pid = session.pid
 
-        async with _removed_on_failure(session, limits):
             name = choose_provider(plan, scope.providers, may_change=may_change_provider)
             provider = routed(name, scope.providers)
-            workspace = provider.workspace_for(scope.workspace)
+            workspace = provider.workspace_for(self.sizes.fit_workspace(scope.workspace))
             check_numbers(plan, limits)
             if plan.max_cost or scope.max_cost:
                 provider.check_prices()
@@ -203,6 +222,8 @@ class Starter:
                 limits=limits,
                 clock=self._clock,
                 measures=self._measures,
+                sizes=self.sizes,
+                lowered_limits=self.sizes.lowered(scope),
                 project=project,
                 workspace=workspace.for_tenants() if workspace and is_a_tenants else workspace,
                 scope_max_cost=scope.max_cost,
@@ -213,6 +234,7 @@ class Starter:
             )
             run = LiveRun.create(setup, session, self.listeners, StoredWork(snapshots, traces, earlier_runs))
         self.runs.add(run)
+        run.task.add_done_callback(lambda _: budget.release(claim))
         run.task.add_done_callback(lambda _: self.runs.discard(run))
         return run
 
@@ -251,6 +273,15 @@ class Starter:
                 if error.code != ErrorCode.SANDBOX_DIED or not spares:
                     raise
                 spares -= 1
+
+
+@contextmanager
+def _released_on_failure(budget: MemoryBudget, claim: Claim) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        budget.release(claim)
+        raise
 
 
 @asynccontextmanager

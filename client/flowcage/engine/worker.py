@@ -15,6 +15,7 @@ import anyio
 from anyio.to_thread import run_sync
 
 from flowcage.engine.handle import Run
+from flowcage.engine.memory.budget import Claim
 from flowcage.engine.provider_choice import NotOurs
 from flowcage.engine.run.live import LiveRun
 from flowcage.engine.start import Starter
@@ -26,6 +27,7 @@ from flowcage.seam.journal import Disconnected
 from flowcage.seam.results import RunResult, cancelled_message
 from flowcage.seam.stored import StoredRun
 from flowcage.seam.text import one_line
+from flowcage.store.crashes import SUSPECT_CRASHES
 from flowcage.store.journal import StoredJournal
 from flowcage.store.lease import Lease
 from flowcage.store.queue import Due, Queue
@@ -40,8 +42,6 @@ _DAY_SECONDS = 86400
 _NOT_OURS_SECONDS = 60.0
 # Reading a long queue may take at most this share of the time.
 _READING_SHARE = 0.1
-# From this many crashes on, a run may be their cause. Such runs go one at a time, so that the others get through.
-_SUSPECT_CRASHES = 2
 # These say nothing about the run itself, so it is tried again.
 _TRANSIENT = (ErrorCode.SANDBOX_UNAVAILABLE, ErrorCode.SANDBOX_DIED, ErrorCode.STORE_FAILED)
 _log = logging.getLogger("flowcage")
@@ -89,6 +89,8 @@ class Worker:
     async def __aenter__(self) -> Self:
         # So that a store that cannot be used is an error now, and not a line in the log.
         await run_sync(self._store.database.prepare)
+        for lowered in self._starter.sizes.lowered(self._starter.tenants.own):
+            _log.warning("%s", lowered)
         self._context, self._takes_runs = copy_context(), True
         self._maintenance = asyncio.create_task(self._maintain_store())
         self._nudge()
@@ -273,8 +275,10 @@ class Worker:
 
     @property
     def _free(self) -> int:
-        is_choosing = self._takes_runs and self.takes_from_queue
-        return self._capacity - len(self._starter.runs) - len(self._starting) if is_choosing else 0
+        """While one run waits for memory no other is chosen, so that the next choice is made as late as can be."""
+        if not (self._takes_runs and self.takes_from_queue) or self._starter.sizes.budget.has_waiting_runs:
+            return 0
+        return self._capacity - len(self._starter.runs) - len(self._starting)
 
     async def _serve_queue(self) -> None:
         if self._free <= 0:
@@ -317,12 +321,13 @@ class Worker:
         self._last_turn = {name: turn for name, turn in self._last_turn.items() if name in self._waiting}
 
     def _pop_startable(self, queue: deque[Due]) -> Due | None:
-        ours = [*self._starting, *self._serving.values()]
-        taken = {due.run_id for due in ours}
-        has_suspect = any(due.crashes >= _SUSPECT_CRASHES for due in ours)
+        """Runs that may have caused a crash go one at a time until they get further, so that the others get through."""
+        taken = {due.run_id for due in (*self._starting, *self._serving.values())}
+        unproven = [*self._starting, *(due for run, due in self._serving.items() if not run.journal.has_got_further)]
+        has_suspect = any(due.crashes >= SUSPECT_CRASHES for due in unproven)
         while queue:
             due = queue.popleft()
-            must_wait = has_suspect and due.crashes >= _SUSPECT_CRASHES
+            must_wait = has_suspect and due.crashes >= SUSPECT_CRASHES
             if not (due.run_id in taken or due.run_id in self.handles or must_wait):
                 return due
         return None
@@ -334,16 +339,24 @@ class Worker:
         return task
 
     async def _serve(self, due: Due, others: int) -> None:
-        share, run = math.inf, None
+        share, run, claim, sizes = math.inf, None, None, self._starter.sizes
         try:
             # A scope that cannot be found is dealt with when the run is taken up.
             with suppress(WorkflowError):
-                share = (await self._starter.tenants.find(due.scope)).max_concurrent_runs or math.inf
+                scope = await self._starter.tenants.find(due.scope)
+                share = scope.max_concurrent_runs or math.inf
+                claim = sizes.run(scope, is_queued=True)
                 if self._shares.get(due.scope) != share:
                     self._shares[due.scope] = share
                     self._nudged.set()
+                if due.crashes >= SUSPECT_CRASHES:
+                    sizes.reserve_more(claim, scope, until=lambda: run is not None and run.journal.has_got_further)
             if others < share:
-                run = await self._take_up(due.run_id, None, for_a_caller=False)
+                if claim is not None and not sizes.budget.try_acquire(claim):
+                    # Before the lease, so that a worker which has room can take the run meanwhile.
+                    await sizes.budget.acquire(claim)
+                    self._nudged.set()
+                run = await self._take_up(due.run_id, None, for_a_caller=False, memory=claim)
         except NotOurs as error:
             if due.run_id not in self._not_ours:
                 _log.warning("run %s is left for another process: %s", due.run_id, error, extra={"run_id": due.run_id})
@@ -351,6 +364,8 @@ class Worker:
             self._nudged.set()
         finally:
             del self._starting[due]
+            if run is None and claim is not None:
+                sizes.budget.release(claim)
         if run is not None:
             self._serving[run] = due
             run.task.add_done_callback(lambda _: self._on_run_done(run))
@@ -396,12 +411,14 @@ class Worker:
 
     # Taking a run up, for either.
 
-    async def _take_up(self, run_id: str, parent: Any, *, for_a_caller: bool) -> LiveRun | None:
+    async def _take_up(
+        self, run_id: str, parent: Any, *, for_a_caller: bool, memory: Claim | None = None
+    ) -> LiveRun | None:
         """`None` if the run is not to be had now, or can never go on. For the queue, it may raise `NotOurs`."""
         journal, last = self.new_journal(), None
         try:
             last = await journal.reopen_if_due(run_id)
-            return await self._starter.take_up(journal, last, parent) if last else None
+            return await self._starter.take_up(journal, last, parent, memory) if last else None
         except WorkflowError as error:
             if isinstance(error, NotOurs) and not for_a_caller:
                 # It stays due, so that the process which has its settings takes it at once.

@@ -136,6 +136,7 @@ def _quote(upstream: Upstream, request: Request[object], account: Account) -> Qu
         output_price=output_price,
         most_output_tokens=most,
         least_output_tokens=least,
+        size=request.size(),
     )
 
 

@@ -21,7 +21,7 @@ from pydantic import PlainValidator
 from flowcage.project.git import REPOSITORY_VARIABLES
 from flowcage.providers import descendants
 from flowcage.providers.descendants import GRACE_SECONDS
-from flowcage.seam.agents import AgentRequest
+from flowcage.seam.agents import AgentRequest, running_request
 from flowcage.seam.cleanup import uninterrupted
 from flowcage.seam.errors import ErrorCode, WorkflowError, misconfigured
 from flowcage.seam.keys import Redactor
@@ -141,6 +141,9 @@ class HostProcess(asyncio.subprocess.SubprocessStreamProtocol):
         loop = asyncio.get_running_loop()
         await loop.subprocess_exec(lambda: self, *command, cwd=cwd, env={**env, self._tag: "1"}, start_new_session=True)
         self._watchdog.stdin.write(b"%d\n" % self.pid)
+        # If memory runs out, the kernel should kill one child and not the host with all of them.
+        with suppress(OSError):
+            Path(f"/proc/{self.pid}/oom_score_adj").write_text("500")
 
     async def wait(self) -> int:
         await self._exited.wait()
@@ -221,6 +224,8 @@ async def host_process(command: Sequence[str], cwd: Path, env: Mapping[str, str]
             await uninterrupted(process.start(command, cwd, env))
         except OSError as error:
             raise WorkflowError(ErrorCode.AGENT_START, f"cannot start {command[0]} in {cwd}: {error}") from error
+        if request := running_request.get(None):
+            request.report.process(process.pid)
         yield process
     finally:
         await uninterrupted(process.stop())

@@ -45,6 +45,7 @@ class ProgramProvider(Provider):
     """With a `model`, its children reach that through the gateway, and hold no key."""
 
     can_go_on = False
+    program_mb = UNKNOWN_AGENT_MB
 
     def __init__(
         self, name: str, cwd: str | os.PathLike[str] | None, agent_types: AgentTypes | None, model: ModelProvider | None

@@ -13,6 +13,8 @@ class SandboxInstance(ABC):
 
     busy_core_share = 0.005
     """The share of one core above which the runner counts as computing rather than idle."""
+    pid: int | None = None
+    """Of its first process, if its sandbox `shares_memory`."""
 
     @abstractmethod
     async def read(self) -> bytes:
@@ -47,6 +49,9 @@ class SandboxInstance(ABC):
 
 class Sandbox(ABC):
     """Settings for starting instances. It holds nothing bound to an event loop, so engines may share one."""
+
+    shares_memory = False
+    """Whether its instances count against the memory limit of this process."""
 
     def __init__(self, *, warm: int = DEFAULT_WARM) -> None:
         if type(warm) is not int or warm < 0:

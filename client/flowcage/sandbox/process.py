@@ -40,6 +40,8 @@ class ProcessSandbox(Sandbox):
     without that, and `False` never uses it.
     """
 
+    shares_memory = True
+
     @takes_settings(ProcessSettings, invalid)
     def __init__(self, settings: ProcessSettings) -> None:
         super().__init__(warm=settings.warm)
@@ -120,6 +122,7 @@ class ProcessInstance(SandboxInstance):
         self._process = Popen(
             command, stdin=PIPE, stdout=PIPE, stderr=PIPE, bufsize=0, env=_ENVIRONMENT, cwd="/", start_new_session=True
         )
+        self.pid = self._process.pid
 
     async def connect(self) -> None:
         loop = asyncio.get_running_loop()
@@ -162,6 +165,9 @@ class ProcessInstance(SandboxInstance):
                 used = re.search(r"VmData:\s*(\d+) kB", Path(f"/proc/{pid}/status").read_text())
                 most = int(used[1] if used else 0) * 1024 + self._limits.memory_mb * MIB
                 resource.prlimit(pid, resource.RLIMIT_DATA, (most, most))
+                # If memory runs out, the kernel kills a sandbox first: a stored run loses nothing by that.
+                with suppress(PermissionError):
+                    Path(f"/proc/{pid}/oom_score_adj").write_text("1000")
         except OSError as error:
             raise unavailable(f"cannot limit Deno's memory: {error}") from error
 

@@ -91,6 +91,9 @@ class Reporter:
     def worktree(self, path: str, branch: str, *, kept: bool = True) -> None:
         """A worktree on the host now exists, or with `kept=False` no longer does."""
 
+    def process(self, pid: int) -> None:
+        """The child has started this process on the host, whose memory the engine then measures."""
+
     async def stored(self) -> None:
         """Returns once a kill could no longer lose what was reported."""
 

@@ -199,6 +199,8 @@ class Journal:
         self.history = History()
         self.disk_owner: str | None = None
         """Names the store and the run, for the name of the run's disk. `None` without a store."""
+        self.has_got_further = False
+        """Whether an outcome or a turn has been added."""
         self.failure: WorkflowError | None = None
         self.on_failure: Callable[[WorkflowError], None] = lambda _: None
         self.on_command: Callable[[Command], bool] = lambda _: False
@@ -250,6 +252,9 @@ class Journal:
 
     def note_cancel(self, reason: str) -> None:
         """The run was cancelled in this process, which must hold even if its ending cannot be stored."""
+
+    def note_crash(self) -> None:
+        """The run's sandbox was killed for want of memory, which its next suspension counts against it."""
 
     # Committing.
 

@@ -32,6 +32,8 @@ class Provider:
     """If its children store turns, an interrupted one goes on from those, on the files as they were then."""
     reports_costs = False
     """It is known to report what each child costs, so under a ceiling many may run at once from the start."""
+    program_mb = 0
+    """If each child starts a program, what that is taken to need until it has been measured: see `Reporter.process`."""
     agent_types: Mapping[str, AgentType] = MappingProxyType({})
     """Those that the host has defined. One that names a `provider` is served by that."""
 

@@ -107,6 +107,8 @@ class Quote(Frozen):
     """The request's own limit, or the model's."""
     least_output_tokens: int = Field(default=256, ge=1)
     """With room for fewer, the request is not worth sending."""
+    size: int = Field(default=0, ge=0)
+    """Of the request, in bytes. It waits until the host has memory for it."""
 
     def cost(self, output_tokens: float) -> float:
         """The most that the request can cost if its reply has this many tokens."""

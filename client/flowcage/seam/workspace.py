@@ -8,7 +8,7 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import AfterValidator, ConfigDict, Field, PrivateAttr, StrictInt, ValidationError
 
@@ -272,6 +272,9 @@ class WorkspaceCopy(Checkout):
 
 class Workspace(Frozen, ABC):
     """Settings for giving each run a copy of `folder`. Engines may share one; docs/workspaces.md explains them."""
+
+    shares_memory: ClassVar[bool] = False
+    """Whether its programs count against the memory limit of this process."""
 
     folder: AbsolutePath
     setup: str | None = None

@@ -11,7 +11,7 @@ from flowcage.seam.errors import ErrorCode, WorkflowError
 from flowcage.seam.events import Event
 from flowcage.seam.journal import Command, Disconnected, EarlierRun, Journal, StoredOutcome
 from flowcage.seam.limits import MIB
-from flowcage.seam.log import BaseCaptured, CallStarted, DiskCreated, Entry, TraceEntry
+from flowcage.seam.log import BaseCaptured, CallEnded, CallStarted, DiskCreated, Entry, TraceEntry
 from flowcage.seam.meta import Meta
 from flowcage.seam.questions import Question
 from flowcage.seam.results import RunSummary
@@ -57,6 +57,7 @@ class StoredJournal(Journal):
         self._obeyed: set[str] = set()
         self._commands_for_calls: dict[str, Command] = {}
         self._cancel_reason: str | None = None
+        self._has_crashed = False
         self._late: Commit | None = None
 
     @property
@@ -163,6 +164,9 @@ class StoredJournal(Journal):
     def note_cancel(self, reason: str) -> None:
         self._cancel_reason = reason
 
+    def note_crash(self) -> None:
+        self._has_crashed = True
+
     # Writing.
 
     def append(self, entry: Entry, key: str = "", body: bytes | str | Spool | None = None) -> int:
@@ -174,9 +178,12 @@ class StoredJournal(Journal):
         commit.entries.append(row)
         if isinstance(body, bytes):
             self._unwritten_bytes += len(body) + (len(entry.options) if type(entry) is CallStarted else 0)
-        if type(entry) is Turn and entry.kind in ("tool_call", "tool_result"):
+        if type(entry) is CallEnded:
+            self.has_got_further = True
+        elif type(entry) is Turn:
+            self.has_got_further = True
             # If a power cut took this back, a resume would repeat what the tool has done.
-            commit.must_flush = True
+            commit.must_flush |= entry.kind in ("tool_call", "tool_result")
         elif type(entry) is BaseCaptured:
             self.history.has_base = True
         elif type(entry) is DiskCreated:
@@ -357,7 +364,7 @@ class StoredJournal(Journal):
 
     async def suspend(self, due_at: float | None, *, queued: bool) -> None:
         if self.lease.lost is None:
-            await self._end_with(SuspensionRecord("queued" if queued else "suspended", due_at))
+            await self._end_with(SuspensionRecord("queued" if queued else "suspended", due_at, self._has_crashed))
             return
         if self.lease.has_gap:
             # So that the lease has all the charges that it is to restore.

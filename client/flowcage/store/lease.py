@@ -19,6 +19,7 @@ from flowcage.seam.spending import Charge
 from flowcage.seam.spool import Spool
 from flowcage.store.base import Connection, Database, Row, RunLock, insert, reads, taken_over, writes
 from flowcage.store.commands import obey_cancel, read_commands
+from flowcage.store.crashes import SUSPECT_CRASHES, count_crash, give_up_if_hopeless
 from flowcage.store.events import end_attempt, write_events
 from flowcage.store.history import read_history
 from flowcage.store.log import write_entries
@@ -31,6 +32,7 @@ _QUESTIONS = "questions (run_id, id, attempt, seq, asked_at, expires_at, data)"
 _OR_ASK_AGAIN = """ON CONFLICT (run_id, id) DO UPDATE SET attempt = excluded.attempt, seq = excluded.seq,
     expires_at = excluded.expires_at, data = excluded.data,
     expired = 0, answered_at = NULL, answered_by = NULL, answer = NULL"""
+_UNCOUNT_START = "UPDATE runs SET crashes = crashes - 1 WHERE id = ? AND crashes > 0"
 _ROW_OVERHEAD_BYTES = 300
 _log = logging.getLogger("flowcage")
 
@@ -43,6 +45,7 @@ class EndRecord(NamedTuple):
 class SuspensionRecord(NamedTuple):
     status: str
     due_at: float | None
+    has_crashed: bool = False
 
 
 @dataclass
@@ -166,6 +169,7 @@ class Lease:
         self._epoch = 0
         self._commits = 0
         self._has_begun = False
+        self._is_start_counted = False
         self._charges: dict[int, Row] = {}
         """All of its charges, if the database may lose them."""
 
@@ -181,6 +185,7 @@ class Lease:
             return None
         self.attempt = found.attempt if only_if_due and found.attempt else found.attempt + 1
         self._found, self._epoch, self.scope = found, found.epoch, found.scope
+        self._is_start_counted = only_if_due
         self.history, last = self._read_run()
         self.last_stored_event = self.history.last_event
         return last
@@ -193,8 +198,13 @@ class Lease:
         if row is None:
             return None
         found = RunRow(*row)
-        if only_if_due and not is_due(found.status, found.due_at, found.paused, self._now()):
-            return None
+        if only_if_due:
+            if not is_due(found.status, found.due_at, found.paused, self._now()):
+                return None
+            if give_up_if_hopeless(connection, self.run_id, self._now()):
+                return None
+            # Counted ahead, since a run that is only starting leaves no other trace of a death. `begin` takes it back.
+            connection.execute("UPDATE runs SET crashes = crashes + 1 WHERE id = ?", (self.run_id,))
         # The lease reads answers from the run's questions, and a pause from its row, and not from these.
         connection.execute("DELETE FROM commands WHERE run_id = ? AND kind IN ('answer', 'pause')", (self.run_id,))
         return found
@@ -218,7 +228,7 @@ class Lease:
         self.scope = spec.scope
         self._store_attempt(spec, meta, origin, share)
         self._epoch += 1
-        self._has_begun = True
+        self._has_begun, self._is_start_counted = True, False
 
     @writes
     def _store_attempt(
@@ -241,16 +251,28 @@ class Lease:
         connection.execute(update, (None if spec.launch.launcher == "dsh" else now, run_id))
         # Requests that were in flight when the last owner went will never be settled.
         connection.execute("UPDATE spend SET in_flight = 0 WHERE run_id = ? AND in_flight = 1", (run_id,))
+        if self._is_start_counted:
+            connection.execute(_UNCOUNT_START, (run_id,))
+        else:
+            connection.execute("UPDATE runs SET crashes = 0 WHERE id = ?", (run_id,))
         if not self.continuing:
-            update = "UPDATE runs SET attempt = ?, started_at = ?, crashes = 0, paused = 0 WHERE id = ?"
+            update = "UPDATE runs SET attempt = ?, started_at = ?, paused = 0 WHERE id = ?"
             connection.execute(update, (self.attempt, now, run_id))
             add_attempt(connection, run_id, self.attempt, spec, meta, notes, now)
 
     def withdraw(self) -> None:
-        """Take back a `begin` after which the script never ran."""
+        """Take back a `load`, and a `begin` after which the script never ran."""
+        if self._is_start_counted:
+            self._uncount_start()
+            self._is_start_counted = False
         if self._has_begun and not self._commits:
             self._restore_row()
             self._has_begun = False
+
+    @writes
+    def _uncount_start(self, connection: Connection) -> None:
+        self.lock.confirm(connection)
+        connection.execute(_UNCOUNT_START, (self.run_id,))
 
     @writes
     def _restore_row(self, connection: Connection) -> None:
@@ -338,8 +360,12 @@ class Lease:
         elif commit.ending is not None:
             # An answer may have come that we have not seen.
             unseen = connection.execute("SELECT 1 FROM commands WHERE run_id = ?", (run_id,)).fetchone()
-            update = "UPDATE runs SET status = ?, due_at = ?, crashes = 0 WHERE id = ?"
+            update = "UPDATE runs SET status = ?, due_at = ? WHERE id = ?"
             connection.execute(update, (commit.ending.status, self._now() if unseen else commit.ending.due_at, run_id))
+            if commit.ending.has_crashed:
+                count_crash(connection, run_id, least=SUSPECT_CRASHES)
+            else:
+                connection.execute("UPDATE runs SET crashes = 0 WHERE id = ?", (run_id,))
 
     def _write_money(self, connection: Connection, commit: Commit) -> None:
         write_charges(connection, commit.charges.values())

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 from flowcage.seam.errors import ErrorCode, WorkflowError
 from flowcage.store.base import Connection, RunLock, reads, writes
+from flowcage.store.crashes import MOST_CRASHES, count_crash, give_up_if_hopeless
 from flowcage.store.events import end_unowned
 from flowcage.store.lease import Lease, is_due
 from flowcage.store.run_store import RunStore
 from flowcage.store.schema import LATEST_ATTEMPT, UNFINISHED
 
-MOST_CRASHES = 4
 _DUE = "due_at <= ? AND paused = 0 AND status != 'running'"
 _IDS_AT_ONCE = 500
 
@@ -105,22 +105,10 @@ class Queue:
     @writes
     def _requeue(self, connection: Connection, run_id: str, lock: RunLock) -> None:
         lock.confirm(connection)
-        query = "SELECT crashes, progress FROM runs WHERE id = ? AND status = 'running'"
-        row = connection.execute(query, (run_id,)).fetchone()
-        if row is None:
-            return
-        query = "SELECT count(*) FROM entries WHERE run_id = ? AND kind IN ('outcome', 'turn')"
-        [progress] = connection.execute(query, (run_id,)).fetchone()
-        crashes = row[0] + 1 if progress == row[1] else 1
-        if crashes >= MOST_CRASHES:
-            message = (
-                f"its worker died {crashes} times in a row while the run got no further, so it was given up: "
-                "look at the workers' logs, then resume it"
-            )
-            end_unowned(connection, run_id, WorkflowError(ErrorCode.RUN_ABANDONED, message), self._now())
-        else:
-            update = "UPDATE runs SET status = 'queued', due_at = ?, crashes = ?, progress = ? WHERE id = ?"
-            connection.execute(update, (self._now(), crashes, progress, run_id))
+        update = "UPDATE runs SET status = 'queued', due_at = ? WHERE id = ? AND status = 'running'"
+        if connection.execute(update, (self._now(), run_id)).rowcount:
+            count_crash(connection, run_id)
+            give_up_if_hopeless(connection, run_id, self._now())
 
     @writes
     def fail(self, connection: Connection, why: WorkflowError, lease: Lease) -> None:

@@ -61,7 +61,7 @@ def as_worker(
     # Runs that have no sandbox yet should wait in Temporal's queue, which orders them and offers them to any worker.
     options.setdefault("disable_eager_activity_execution", True)
     if "tuner" not in options:
-        options.setdefault("max_concurrent_activities", engine.limits.max_concurrent_runs)
+        options.setdefault("max_concurrent_activities", engine.most_runs)
     return Worker(client, task_queue=task_queue, plugins=[plugin, *options.pop("plugins", ())], **options)
 
 

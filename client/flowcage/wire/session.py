@@ -31,6 +31,8 @@ class Session:
         """Why the session ended, or `None` if we closed it."""
         self.removed: asyncio.Future[None] = loop.create_future()
         """Done once nothing is left of the instance."""
+        self.pid: int | None = None
+        """Of the instance, if that shares this process's memory."""
         self.sent = 0
         """How many messages it has sent, apart from pings."""
         self._limits = limits
@@ -107,6 +109,7 @@ class Session:
 
     async def serve(self, instance: SandboxInstance, on_ready: Callable[[], None]) -> None:
         """Run until the session has ended. The caller owns the instance."""
+        self.pid = instance.pid
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(self._guarded, self._read, instance, on_ready)
             tasks.start_soon(self._guarded, self._write, instance)

@@ -12,6 +12,7 @@ from typing import Any
 import anyio
 
 from flowcage.engine.countdown import Countdown
+from flowcage.engine.memory.budget import Claim
 from flowcage.engine.run.calls import Call, CallState
 from flowcage.engine.run.meter import ChildMeter, ChildStatus
 from flowcage.engine.run.parts import RunParts
@@ -76,6 +77,7 @@ class Child(ChildStatus):
         self.began_at = 0.0
         """By the host's own clock, if its folder is watched."""
         self.changed_on_host: str | None = None
+        self._memory: Claim | None = None
         self._on_divergence = on_divergence
         self._run = run
         self._transcript: ChildTranscript | None = None
@@ -90,6 +92,20 @@ class Child(ChildStatus):
         self._progress_due: float | None = 0.0
 
     # For the dispatcher.
+
+    def try_for_memory(self) -> bool:
+        """If it returns false, `wait_for_memory` must follow."""
+        call, setup = self.call, self._run.setup
+        provider = self.provider.serving(call.agent_type) if call.kind == "agent" else None
+        self._memory = setup.sizes.child(provider, setup.workspace, call.weight)
+        self._memory.is_blocked = self.is_blocked
+        return setup.sizes.budget.try_acquire(self._memory)
+
+    async def wait_for_memory(self) -> None:
+        assert self._memory is not None
+        self._run.setup.sizes.require_room_for(self._memory)
+        async with self.between_turns():
+            await self._run.setup.sizes.budget.acquire(self._memory)
 
     async def open(self, on_timeout: OnTimeout) -> providers.StartedChild:
         """Gives the child its place in the workspace, and has the provider start it. `dispose` must follow."""
@@ -198,6 +214,9 @@ class Child(ChildStatus):
         """Whether its run could be suspended now at no cost to it."""
         return self.interruption is None and (self._approvals > 0 or self.meter.waits_for_first_child)
 
+    def is_blocked(self) -> bool:
+        return self.is_idle or self._run.ledger.is_at_ceiling(self.meter)
+
     def _limit_reply(self, on_timeout: OnTimeout) -> None:
         limits, own = self._run.setup.limits, self.call.stall_ms
         if limits.agent_timeout_ms is not None:
@@ -228,8 +247,10 @@ class Child(ChildStatus):
     def close(self) -> None:
         self.cancel_timeouts()
         self.meter.close()
+        if self._memory is not None:
+            self._run.setup.sizes.budget.release(self._memory)
         # These refer back to the child, and only the garbage collector frees a cycle.
-        self.request = self._silence = self._transcript = None
+        self.request = self._silence = self._transcript = self._memory = None
         self.meter.status = ChildStatus()
 
     def _count_down(self, milliseconds: int, reason: str, on_timeout: OnTimeout) -> Countdown:
@@ -278,6 +299,10 @@ class Child(ChildStatus):
         self.has_host_worktree = True
         worktree = Worktree(seq=self.call.seq, label=self.call.label, path=str(path), branch=branch)
         self._on_loop(self._run.events.emit, WorktreeEvent, {"worktree": worktree, "kept": bool(kept)})
+
+    def process(self, pid: int) -> None:
+        if self._memory is not None:
+            self._memory.pid = pid
 
     async def stored(self) -> None:
         # A wait for the store is not the child's fault, so its clocks stand still.

@@ -18,6 +18,7 @@ from flowcage.engine.run.replay import Replayer
 from flowcage.engine.run.replies import check_reply, classify_error
 from flowcage.engine.run.shell import ShellProvider
 from flowcage.engine.run.unknown_reads import UnknownReads
+from flowcage.engine.run.waiting_prompts import WaitingPrompts
 from flowcage.engine.run.warnings import UNTRACED
 from flowcage.seam.agents import AgentFailed, AgentReply, PromptRejected
 from flowcage.seam.errors import ErrorCode, WorkflowError, describe, unwrap
@@ -77,6 +78,7 @@ class Dispatcher:
         """By the calls' content, chains of failed tries at one piece of work. Each new try takes one over."""
         self._last_seq = 0
         self._queued: dict[Call, Callable[[], None]] = {}
+        self._prompts = WaitingPrompts(run.setup.sizes.queued_bytes)
         self._children: dict[Child, None] = {}
         """Those that hold a slot. A child that has left it changes nothing more, whatever its task still does."""
         self._put_aside: set[str] = set()
@@ -130,7 +132,12 @@ class Dispatcher:
         try:
             # Wait until it may start.
             call.state = CallState.STARTING
-            await self._wait_for_replay(child)
+            child.raise_if_interrupted()
+            if not child.try_for_memory():
+                await child.wait_for_memory()
+            self._prompts.restore(call)
+            if call.stored_prompt or not self._replayer.flowing:
+                await self._wait_for_replay(child)
             if call.earlier_run and not call.is_checked and (taken := await self._unknown_reads.earlier_reply(child)):
                 result, call.is_reused = taken, True
                 self._log_start(child)
@@ -267,6 +274,7 @@ class Dispatcher:
     def _enqueue(self, call: Call) -> bool:
         """Returns whether the call has to wait for a slot."""
         self.held_bytes += call.size
+        self._prompts.put_away(call)
         self._queued[call] = start = partial(self._start, call)
         # The replay will stand still at a call that has a place in it, so such a call goes first.
         return self._slots.ask(start, call.weight, urgent=call.ticket.place is not None or call.starts_afresh)
@@ -290,7 +298,6 @@ class Dispatcher:
     async def _wait_for_replay(self, child: Child) -> None:
         """Waits for the replay and the store to catch up."""
         call = child.call
-        child.raise_if_interrupted()
         if not self._replayer.flowing:
             await self._replayer.wait_until_flowing()
         if call.stored_prompt:
@@ -312,6 +319,7 @@ class Dispatcher:
 
     def _log_start(self, child: Child) -> None:
         call = child.call
+        self._prompts.restore(call)
         old = self._journal.history.outcomes.get(call.ticket.key)
         if old is not None and old.failure is None and not (old.is_void or call.is_checked):
             self._forget_turns(call)
@@ -428,6 +436,7 @@ class Dispatcher:
             if child.visit is not None and child.visit.first is not None:
                 entry.grounds = Grounds(child.visit.first.id)
             self._note_failure(call, self._journal.append(entry, key))
+            self._journal.commit_reply(linger=self._replayer.may_linger)
 
         if call.child_id is None:
             self._events.emit(AgentUnstartedEvent, call.event_fields() | {"failure": failed.failure}, key)
@@ -465,6 +474,7 @@ class Dispatcher:
     def _release(self, child: Child) -> None:
         """Answers the script, and frees the slot."""
         call = child.call
+        self._prompts.restore(call)
         prompt = child.request.prompt.encode() if child.interruption is NoOutcome.RESTART and child.request else None
         child.close()
         if self._breaker is not None:
@@ -584,6 +594,7 @@ class Dispatcher:
         """Drop the queue and cancel every child. It emits nothing, so it may be called from any context."""
         self._slots.close()
         self._queued.clear()
+        self._prompts.close()
         for child in self._children:
             child.meter.note_answer()
             child.cancel_timeouts()

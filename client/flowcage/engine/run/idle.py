@@ -3,6 +3,7 @@
 import asyncio
 import time
 from dataclasses import dataclass
+from typing import Any
 
 import anyio
 
@@ -66,9 +67,9 @@ class IdleWatcher:
             self.dispatcher.put_aside_those_between_turns()
             if slots.holds and self.dispatcher.is_idle:
                 # The script may have its result at hand. If it is busy, the replay will bring it back to there.
-                await asyncio.wait([session.ping()], timeout=quiet_seconds)
+                await self._ping(quiet_seconds)
             elif session.sent == sent and self._suspension():
-                await session.ping()
+                await self._ping(None)
             else:
                 continue
             if await self._stays_up_for_jobs(quiet_since):
@@ -76,6 +77,11 @@ class IdleWatcher:
             suspension = self._suspension()
             if suspension and (slots.holds or session.sent == sent):
                 return suspension
+
+    async def _ping(self, seconds: float | None) -> None:
+        """A run whose sandbox was killed for want of memory is drained without it."""
+        either: list[asyncio.Future[Any]] = [self.session.ping(), self.session.ended]
+        await asyncio.wait(either, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
 
     async def _stays_up_for_jobs(self, quiet_since: float) -> bool:
         """A suspension would end the workspace's background jobs. A drain cannot wait for them."""

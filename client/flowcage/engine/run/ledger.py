@@ -143,6 +143,9 @@ class Ledger:
         finally:
             self._stuck -= Counter([meter])
 
+    def is_at_ceiling(self, meter: Meter) -> bool:
+        return meter in self._stuck
+
     def stop_at_ceiling(self, why: str, reached: Ceiling) -> None:
         of_scope = reached == "scope"
         whose, ceiling = (

@@ -50,6 +50,7 @@ from flowcage.wire.protocol import ERROR_LENGTH
 from flowcage.wire.session import Session
 
 _MOMENT_SECONDS = 0.02
+_LONGEST_DRAIN_SECONDS = 600
 _log = logging.getLogger("flowcage")
 
 
@@ -102,6 +103,7 @@ class LiveRun:
         """The summary in its last event."""
         self._working = anyio.CancelScope()
         self._ending: Ending | Suspension = _cancelled("its event loop was shut down")
+        self._memory_kills_before = self._memory_kills()
         self._changes: Changes | None = None
         self._watchers: list[Countdown | asyncio.Task[None]] = []
         self._provider_context = AsyncExitStack()
@@ -222,7 +224,7 @@ class LiveRun:
         self._session.send(m.Go(plan.args_json, dialect, setup.max_total_agents, plan.budget, history.seed, readings))
         while True:
             batch = await self._session.receive()
-            # What the script does rests on the replies that it has had, so none of it takes effect before they are safe.
+            # What the script does rests on its replies, so none of it takes effect before they are safe.
             await self.journal.wait_for_replies()
             last = await self._requests.act_on(batch)
             if last is not None:
@@ -283,10 +285,24 @@ class LiveRun:
         self._stop(WorkflowError(ErrorCode.TIMEOUT, message, limit="run_timeout_ms"))
 
     def _on_session_end(self, ended: asyncio.Future[WorkflowError | None]) -> None:
-        if error := ended.result():
-            self._stop(error)
-        else:
+        error = ended.result()
+        if error is None:
             self.cancel("the engine was closed")
+        elif error.code != ErrorCode.SANDBOX_DIED or self._memory_kills() <= self._memory_kills_before:
+            self._stop(error)
+        elif not self.journal.can_suspend:
+            limit = self._setup.sizes.budget.limit
+            message = f"the sandbox was killed when {limit} ran out: raise that, or lower max_concurrent_runs"
+            self._stop(WorkflowError(ErrorCode.SANDBOX_DIED, f"{message}. A stored run would have gone on by itself"))
+        elif self.state < RunState.SUSPENDING:
+            # The script was within its own limit. Its children finish, and a replay brings it back with more room.
+            _log.warning("the sandbox of run %s was killed for want of memory, so the run is queued again", self.id)
+            self.journal.note_crash()
+            self.drain(_LONGEST_DRAIN_SECONDS)
+
+    def _memory_kills(self) -> int:
+        sizes = self._setup.sizes
+        return sizes.budget.limit.kills() if sizes.budget.limit and sizes.sandbox_shares_memory else 0
 
     def _stop(self, error: WorkflowError) -> None:
         if isinstance(error, Disconnected):
@@ -423,6 +439,9 @@ class LiveRun:
             unused, new_calls, script_ended=ending.by_the_script, had_failures=had_failures
         ):
             self._events.warn(warning)
+        if ending.code == ErrorCode.MEMORY_LIMIT:
+            for warning in self._setup.lowered_limits:
+                self._events.warn(warning)
         for warning in self._ledger.overshoots():
             self._events.warn(warning)
         self._told = self._summary(ending)

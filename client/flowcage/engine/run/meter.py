@@ -9,6 +9,7 @@ from dataclasses import replace
 import anyio
 
 from flowcage.engine.countdown import Countdown
+from flowcage.engine.memory.budget import Claim
 from flowcage.engine.run.ledger import Ledger
 from flowcage.seam.agents import Reporter
 from flowcage.seam.errors import ErrorCode, WorkflowError, invalid
@@ -44,7 +45,7 @@ class ChildMeter(Meter):
         self._before = ledger.spent_before.get(call_key, _NOTHING_YET)
         self._scripts_model = model
         self._answered_by: str | None = None
-        self._position = 0
+        self._position = self._waits_for_memory = 0
         self._requests: list[_Reserved] = []
         self._settled: Usage | None = None
         self._has_sent = self._is_retrying = self._is_behind_first_child = self._has_answered = False
@@ -173,17 +174,23 @@ class ChildMeter(Meter):
         doubtful = [each for each in self._requests if each.charge.in_flight and each.may_be_forgotten]
         grace = self._ledger.setup.grace_seconds
         giving_up = Countdown(grace, lambda: _lose(doubtful)) if doubtful else None
-        reserved = None
+        sizes, reserved = self._ledger.setup.sizes, None
+        memory = sizes.request(quote.size)
+        # A child that asks again may have given up on its earlier request, and must not wait behind that.
+        memory.is_blocked = lambda: self._ledger.is_at_ceiling(self) or self._waits_for_memory > 0
         try:
             async with self.status.between_turns():
                 with self.status.waiting():
+                    await self._wait_for_memory(memory)
                     while reserved is None:
                         reserved = await self._try(quote)
+                    reserved.memory = memory
                     self._ledger.cancel_ceiling_timeout()
                     await self._ledger.setup.journal.flush()
                 if self.status.must_step_aside:
                     reserved.settle(Usage())
         except BaseException:
+            sizes.budget.release(memory)
             if reserved is not None:
                 reserved.settle(Usage())
             raise
@@ -192,6 +199,15 @@ class ChildMeter(Meter):
                 giving_up.cancel()
         self._has_sent = True
         return reserved
+
+    async def _wait_for_memory(self, memory: Claim) -> None:
+        sizes = self._ledger.setup.sizes
+        sizes.require_room_for(memory)
+        self._waits_for_memory += 1
+        try:
+            await sizes.budget.acquire(memory)
+        finally:
+            self._waits_for_memory -= 1
 
     async def _try(self, quote: Quote) -> "_Reserved | None":
         ledger, setup = self._ledger, self._ledger.setup
@@ -254,6 +270,9 @@ class ChildMeter(Meter):
 
     def _end_request(self, request: "_Reserved", charge: Charge, outcome: str) -> None:
         ledger, before, request.charge = self._ledger, request.charge, charge
+        if request.memory is not None:
+            ledger.setup.sizes.budget.release(request.memory)
+            request.memory = None
         if before.in_flight:
             self._is_retrying = outcome != "answered"
             ledger.count("requests", 1, charge.model, outcome=outcome)
@@ -276,6 +295,7 @@ class _Reserved(Reservation):
         self.charge = charge
         self.reserved = charge.cost
         self.has_reply = False
+        self.memory: Claim | None = None
         self._end = end
         self._task = asyncio.current_task()
 

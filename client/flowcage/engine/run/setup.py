@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from flowcage.engine.measures import Measures
+from flowcage.engine.memory.sizes import Sizes
 from flowcage.seam.clock import Clock
 from flowcage.seam.journal import EarlierRun, Journal
 from flowcage.seam.limits import Limits
@@ -25,6 +26,9 @@ class Setup:
     limits: Limits
     clock: Clock
     measures: Measures
+    sizes: Sizes
+    lowered_limits: list[str]
+    """Says which limits were lowered to fit the host's memory."""
     project: Path | None
     """`None` for a tenant whose scope was given none."""
     workspace: Workspace | None

@@ -48,6 +48,7 @@ class CodingAgentProvider(ProgramProvider):
         self._preset = preset = preset_named(settings.agent)
         super().__init__(f"the coding agent {preset.title}", settings.cwd, settings.agent_types, settings.model)
         self._models = settings.model.catalog
+        self.program_mb = preset.memory_mb
         if problem := self._unspoken(AgentRequest(prompt="")):
             raise misconfigured(problem)
         self._program = os.path.expanduser(settings.program or preset.program)

@@ -18,6 +18,8 @@ class BubblewrapWorkspace(Backend, BubblewrapSettings):
     Unless `toolchains` is false, it also gets the project's dependencies, and the toolchains that they lead to.
     """
 
+    shares_memory = True
+
     if TYPE_CHECKING:
         # Otherwise type checkers derive a signature from the fields, in which `folder` cannot be positional.
         def __init__(self, folder: str | os.PathLike[str] = ".", **settings: Any) -> None: ...

@@ -1,0 +1,1 @@
+"""Keeps an engine within the memory that its process may use."""
