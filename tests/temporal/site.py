@@ -46,14 +46,16 @@ class Site:
         self.model.replies = {prompt: gate, **self.model.replies}
         return gate
 
-    @asynccontextmanager
-    async def worker(self, *, slots=8, scopes=None, sandbox=None, client=None, clock=None, **options):
+    def engine(self, slots=8, sandbox=None, **settings):
         limits = Limits(suspend_after_ms=10, max_concurrent_runs=slots)
         sandbox = sandbox or ProcessSandbox(warm=0)
-        settings = {"sandbox": sandbox, "limits": limits, "scopes": scopes, "clock": clock}
+        return Engine({"m": self.model}, store=self.store, sandbox=sandbox, limits=limits, **settings)
+
+    @asynccontextmanager
+    async def worker(self, *, slots=8, scopes=None, sandbox=None, client=None, clock=None, **options):
         async with (
-            Engine({"m": self.model}, store=self.store, **settings) as engine,
-            as_worker(client or self.client, engine, task_queue=self.queue, **options) as worker,
+            self.engine(slots, sandbox, scopes=scopes, clock=clock) as engine,
+            as_worker(client or self.client, engine, **{"task_queue": self.queue, **options}) as worker,
         ):
             yield worker
 

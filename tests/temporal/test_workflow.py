@@ -203,7 +203,7 @@ async def test_a_scope_keeps_to_its_share_over_two_workers(site):
         first = await site.begin("return agent('first')", "acme")
         await gate.reached.wait()
         second = await site.begin("return agent('second')", "acme")
-        assert "all the runs that it may" in (await retried_for(second[1])).message
+        await asleep(second[1])
         assert (await failure((await site.begin("return 1", "nobody"))[1])).type == "INVALID_ARGUMENT"
         assert site.asked == ["first"]
         gate.opened.set()

@@ -9,7 +9,7 @@ from contextlib import suppress
 from contextvars import copy_context
 from functools import partial
 from itertools import count
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import anyio
 from anyio.to_thread import run_sync
@@ -135,17 +135,20 @@ class Worker:
     def new_journal(self) -> StoredJournal:
         return StoredJournal(self._writer)
 
-    async def serve_one(self, run_id: str) -> None:
+    async def serve_one(self, run_id: str) -> Literal["served", "scope_full", "not_started"]:
         """Serve a run until it ends or is suspended, if it is due and may start now. Cancelling the call drains it."""
         running = await run_sync(self._queue.running)
         due = await run_sync(self._queue.find, run_id)
         if due is None or self._pop_startable(deque([due])) is None or not self._takes_runs:
-            return
-        starting = self._start(due, running[due.scope] + sum(one.scope == due.scope for one in self._starting))
+            return "not_started"
+        others = running[due.scope] + sum(one.scope == due.scope for one in self._starting)
+        starting = self._start(due, others)
         try:
             await asyncio.wait([starting])
             if runs := [run.task for run, one in self._serving.items() if one is due]:
                 await asyncio.wait(runs)
+                return "served"
+            return "scope_full" if others >= self._shares.get(due.scope, math.inf) else "not_started"
         except asyncio.CancelledError:
             starting.cancel()
             for run in [run for run, one in self._serving.items() if one is due]:

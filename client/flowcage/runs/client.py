@@ -27,7 +27,7 @@ from flowcage.seam.results import RunResult
 from flowcage.seam.spec import Plan, SubmitOptions, check_numbers, make_plan
 from flowcage.seam.spending import Spend, Usage
 from flowcage.seam.spool import Spool
-from flowcage.seam.stored import Status, StoredCall, StoredEvent, StoredRun
+from flowcage.seam.stored import Backlog, Status, StoredCall, StoredEvent, StoredRun
 from flowcage.seam.turns import Turn
 from flowcage.seam.workspace import Changes, DiskAddress
 from flowcage.store.queue import Queue
@@ -382,6 +382,19 @@ class Runs:
     async def asleep(self) -> dict[str, float | None]:
         """Find the runs that are suspended or paused, each with the time at which it wakes by itself."""
         return await run_sync(Queue(self.store).asleep)
+
+    async def backlogs(self) -> dict[str, Backlog]:
+        """Find the runs of each named scope that are running or due."""
+        return await run_sync(Queue(self.store).backlogs)
+
+    async def being_started(self, run_ids: Sequence[str]) -> set[str]:
+        """Of these runs that are due, find those that a process is taking up."""
+        return await run_sync(Queue(self.store).locked, run_ids)
+
+    async def ended_among(self, run_ids: Sequence[str]) -> set[str]:
+        """Of these runs, find those that have ended or been removed."""
+        _, ended = await run_sync(Queue(self.store).due_or_ended, run_ids)
+        return ended
 
     def queue_depth(self) -> Sequence[tuple[str, str, int, float]]:
         """Count the unfinished runs, as rows of scope, status, count and longest wait for a worker. This blocks."""

@@ -37,6 +37,15 @@ class StoredRun:
 
 
 @dataclass(frozen=True)
+class Backlog:
+    """The ids of one scope's runs that have a place under its `max_concurrent_runs`, and of those that need one."""
+
+    running: list[str] = field(default_factory=list)
+    due: list[str] = field(default_factory=list)
+    """In the order in which they should start."""
+
+
+@dataclass(frozen=True)
 class StoredEvent:
     id: int
     attempt: int

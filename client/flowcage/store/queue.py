@@ -1,10 +1,11 @@
 """The store as a worker sees it: which runs are due, which have lost their owner, and which are old. These block."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from flowcage.seam.errors import ErrorCode, WorkflowError
+from flowcage.seam.stored import Backlog
 from flowcage.store.base import Connection, RunLock, reads, writes
 from flowcage.store.events import end_unowned
 from flowcage.store.lease import Lease, is_due
@@ -13,6 +14,7 @@ from flowcage.store.schema import LATEST_ATTEMPT, UNFINISHED
 
 MOST_CRASHES = 4
 _DUE = "due_at <= ? AND paused = 0 AND status != 'running'"
+_FIRST_TO_LAST = "(status = 'queued' AND attempt > 0) DESC, due_at"
 _IDS_AT_ONCE = 500
 
 
@@ -34,7 +36,7 @@ class Queue:
     @reads
     def due(self, connection: Connection, most: int) -> list[Due]:
         """The first `most` in each scope: those that a drain or a death interrupted, then the longest due."""
-        order = "PARTITION BY scope ORDER BY (status = 'queued' AND attempt > 0) DESC, due_at"
+        order = f"PARTITION BY scope ORDER BY {_FIRST_TO_LAST}"
         query = f"""SELECT id, scope, crashes FROM (
             SELECT id, scope, crashes, due_at, row_number() OVER ({order}) AS place
             FROM runs WHERE {_DUE} {self._in_scope}) AS waiting WHERE place <= ? ORDER BY place, due_at"""
@@ -60,6 +62,20 @@ class Queue:
         """How many runs each scope has, on any worker."""
         query = "SELECT scope, count(*) FROM runs WHERE status = 'running' AND due_at IS NOT NULL GROUP BY scope"
         return Counter(dict(connection.execute(query)))
+
+    @reads
+    def backlogs(self, connection: Connection) -> dict[str, Backlog]:
+        """For each named scope, its runs that are running or due."""
+        query = f"""SELECT id, scope, status FROM runs WHERE scope IS NOT NULL AND due_at IS NOT NULL
+            AND (status = 'running' OR ({_DUE})) {self._in_scope} ORDER BY {_FIRST_TO_LAST}, id"""
+        found: dict[str, Backlog] = defaultdict(Backlog)
+        for run_id, scope, status in connection.execute(query, (self._now(), *self._scope)):
+            (found[scope].running if status == "running" else found[scope].due).append(run_id)
+        return dict(found)
+
+    @reads
+    def locked(self, connection: Connection, run_ids: Sequence[str]) -> set[str]:
+        return self.database.locked(connection, run_ids)
 
     @reads
     def depth(self, connection: Connection) -> list[tuple[str, str, int, float]]:

@@ -14,7 +14,7 @@ from flowcage.temporal.workflow import WAKE, workflow_id
 
 # Each look reads every waiting run.
 _PAUSE_SECONDS = 1.0
-_SIGNAL_TIMEOUT = timedelta(seconds=10)
+RPC_TIMEOUT = timedelta(seconds=10)
 _AWAKE = -math.inf
 
 
@@ -53,10 +53,14 @@ class SignalSender:
 
     async def _signal(self) -> None:
         for run_id in list(self._unsent):
-            try:
-                await self._client.get_workflow_handle(workflow_id(run_id)).signal(WAKE, rpc_timeout=_SIGNAL_TIMEOUT)
-            except RPCError as error:
-                # Its workflow has ended, or it never had one.
-                if error.status != RPCStatusCode.NOT_FOUND:
-                    raise
+            await wake(self._client, run_id)
             self._unsent.remove(run_id)
+
+
+async def wake(client: Client, run_id: str) -> None:
+    try:
+        await client.get_workflow_handle(workflow_id(run_id)).signal(WAKE, rpc_timeout=RPC_TIMEOUT)
+    except RPCError as error:
+        # Its workflow has ended, or it never had one.
+        if error.status != RPCStatusCode.NOT_FOUND:
+            raise

@@ -17,6 +17,7 @@ from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 from flowcage.engine.engine import Engine
 from flowcage.seam.errors import invalid, misconfigured
 from flowcage.temporal.activities import Activities
+from flowcage.temporal.shares import ShareWaker
 from flowcage.temporal.signals import SignalSender
 from flowcage.temporal.starting import TASK_QUEUE
 from flowcage.temporal.workflow import RunWorkflow
@@ -37,19 +38,21 @@ def as_worker(
         raise invalid(f"a task queue's name is a non-empty string, not {task_queue!r}")
     runs = engine.runs()
     signals = SignalSender(client, runs)
-    activities = Activities(runs, signals)
+    shares = ShareWaker(client, runs, task_queue, engine._tenants.find)
+    activities = Activities(runs, signals, shares)
 
     @asynccontextmanager
     async def working() -> AsyncIterator[None]:
         activities.worker = engine.work(drain_seconds=drain_seconds, lease_seconds=lease_seconds, keep_days=keep_days)
         activities.worker.takes_from_queue = False
         async with activities.worker:
-            watching = asyncio.create_task(signals.watch())
+            watching = [asyncio.create_task(each.watch()) for each in (signals, shares)]
             try:
                 yield
             finally:
-                watching.cancel()
-                await asyncio.wait([watching])
+                for task in watching:
+                    task.cancel()
+                await asyncio.wait(watching)
 
     plugin = SimplePlugin(
         "flowcage",

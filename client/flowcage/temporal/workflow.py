@@ -13,7 +13,7 @@ ADVANCE, CANCEL, WAKE = "flowcage.advance", "flowcage.cancel", "wake"
 # Workers send the wake signal, so it is lost if none is up. A waiting run is therefore also checked this often.
 _RECHECK_SECONDS = 3600
 # There is no limit on retries. The store gives up on a run that kills its workers, since it knows whether the run got
-# further.
+# further. An activity that cannot start its run names a longer delay itself.
 _RETRIES = RetryPolicy(maximum_interval=timedelta(seconds=10))
 # Temporal needs some limit. The heartbeat finds dead workers, and `run_timeout_ms` bounds a run.
 _LONGEST_ADVANCE = timedelta(days=365)
