@@ -77,8 +77,17 @@ def test_a_failed_step_shows_what_it_said(unbuilt_image):
 
 @pytest.mark.docker
 @pytest.mark.filterwarnings("ignore:docker-credential-absent")
-def test_a_base_is_pulled_with_progress_despite_a_broken_helper(broken_helper, tag, caplog):
+def test_a_base_is_pulled_with_progress_despite_a_broken_helper(broken_helper, tag, caplog, monkeypatch):
     caplog.set_level(logging.INFO, "flowcage.image")
+    sent, pull = [], docker.APIClient.pull
+
+    def noting_pull(*arguments, **options):
+        sent.clear()
+        for update in pull(*arguments, **options):
+            sent.append(update.get("status", ""))
+            yield update
+
+    monkeypatch.setattr(docker.APIClient, "pull", noting_pull)
     with served_image() as base, real_daemon() as api:
         with pytest.raises(WorkflowError, match=r"pull(ing)? the image .*:2"):
             build_image(tag, base.replace("base:1", "base:2"))
@@ -90,7 +99,9 @@ def test_a_base_is_pulled_with_progress_despite_a_broken_helper(broken_helper, t
             api.remove_image(base, force=True)
     assert caplog.messages[0] == f"pulling the image {base}"
     assert "docker-credential-absent not installed" in caplog.messages[1]
-    assert any(message.endswith("Download complete") for message in caplog.messages)
+    # Which lines a daemon sends depends on how quick the pull is. Each one that it did send is passed on.
+    assert sent
+    assert [status for status in sent if not any(status in message for message in caplog.messages[2:])] == []
 
 
 @pytest.mark.docker
