@@ -42,7 +42,7 @@ class _State(Enum):
     AWAKE = auto()
     """It will try to start its run without being told, so it counts as having a place."""
     ABSENT = auto()
-    """It does not exist, is in another task queue, or waits for a delayed start or a retry. Others may pass it."""
+    """It does not exist, is in another task queue, has a delayed start, or cannot start its run. Others may pass it."""
 
 
 @dataclass
@@ -152,15 +152,15 @@ class ShareWaker:
 
     async def _fill(self, line: _Line, backlog: Backlog) -> None:
         """Give the scope's free places to the runs at the front of its line."""
-        room, due = line.share - len(backlog.running), set(backlog.due)
+        room, without_place = line.share - len(backlog.running), set(backlog.due)
         # While the scope is full, a workflow that was awake may go to sleep.
         line.checks = {
             run_id: check
             for run_id, check in line.checks.items()
-            if run_id in due and (room > 0 or check.state is _State.ABSENT)
+            if run_id in without_place and (room > 0 or check.state is _State.ABSENT)
         }
         checks_left = _MOST_CHECKS
-        for place, run_id in enumerate(backlog.due):
+        for run_id in backlog.due:
             if room <= 0 or not checks_left:
                 return
             check = line.checks.setdefault(run_id, _Check())
@@ -169,7 +169,7 @@ class ShareWaker:
                 state = await self._state_of(run_id)
                 if state is _State.ASLEEP:
                     # A run that has just arrived may be taking the place already.
-                    if room < math.inf and len(await self._runs.being_started(backlog.due[place + 1 :])) >= room:
+                    if room < math.inf and len(await self._runs.being_started(list(without_place))) >= room:
                         return
                     await wake(self._client, run_id)
                     state, check.wakes = _State.AWAKE, check.wakes + 1
@@ -178,7 +178,9 @@ class ShareWaker:
                 if line.share == math.inf:
                     # With no limit, no run begins to wait any more.
                     check.expires = math.inf
-            room -= check.state is _State.AWAKE
+            if check.state is _State.AWAKE:
+                room -= 1
+                without_place.remove(run_id)
 
     async def _wake_ended(self, gone: set[str]) -> None:
         """A run may be cancelled or removed in the store while it waits, and its workflow must then end too."""
@@ -204,10 +206,11 @@ class ShareWaker:
             return _State.ABSENT
         if found.status != WorkflowExecutionStatus.RUNNING or found.task_queue != self._task_queue:
             return _State.ABSENT
-        raw, now = found.raw_description, time.time()
+        raw = found.raw_description
         if raw.HasField("pending_workflow_task"):
             return _State.AWAKE
         for activity in raw.pending_activities:
-            return _State.ABSENT if activity.next_attempt_schedule_time.seconds > now else _State.AWAKE
-        is_delayed = found.execution_time is not None and found.execution_time.timestamp() > now
+            is_backing_off = activity.last_failure.application_failure_info.HasField("next_retry_delay")
+            return _State.ABSENT if is_backing_off else _State.AWAKE
+        is_delayed = found.execution_time is not None and found.execution_time.timestamp() > time.time()
         return _State.ABSENT if is_delayed else _State.ASLEEP
