@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 from weakref import WeakSet
 
 import anyio
+from anyio.to_thread import run_sync
 
 from flowcage.engine.handle import Run
 from flowcage.engine.listeners import Listeners
@@ -31,6 +32,7 @@ from flowcage.seam.providers import ProviderLike
 from flowcage.seam.results import CheckResult, RunResult
 from flowcage.seam.scope import Scope, Scopes
 from flowcage.seam.spec import ResumeOptions, StartOptions
+from flowcage.seam.temporary import sweep_temporary_folders
 from flowcage.seam.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -171,7 +173,12 @@ class Engine:
 
     async def _sweep(self) -> None:
         log = logging.getLogger("flowcage")
-        sweeps = [self._sandbox.prune, *([self.workspace.prune] if self.workspace else [])]
+        sweeps: list[Callable[[], Awaitable[list[str]]]] = [partial(run_sync, sweep_temporary_folders)]
+        sweeps += [self._sandbox.prune, *([self.workspace.prune] if self.workspace else [])]
+        if self._store is not None:
+            from flowcage.store.queue import Queue
+
+            sweeps.append(partial(run_sync, Queue(self._store).remove_stale_locks))
         if self.workspace and self._store is not None:
             from flowcage.runs.disks import sweep_disks
 

@@ -11,7 +11,6 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
 import anyio
@@ -45,6 +44,7 @@ from flowcage.seam.keys import Redactor
 from flowcage.seam.limits import MIB
 from flowcage.seam.providers import StartedChild
 from flowcage.seam.settings import takes_settings
+from flowcage.seam.temporary import temporary_folder
 from flowcage.seam.text import clip, one_line, well_formed
 
 if TYPE_CHECKING:
@@ -127,8 +127,8 @@ class CommandProvider(ProgramProvider):
                 yield _WorkspaceChild(place.request, gateway, self._words, self._folder_in(view), variables)
                 return
             assert cwd is not None
-            with TemporaryDirectory(prefix="flowcage-") as scratch:
-                child = _HostChild(request, gateway, Path(scratch, "usage.json"))
+            with temporary_folder() as scratch:
+                child = _HostChild(request, gateway, scratch / "usage.json")
                 variables["FLOWCAGE_USAGE_FILE"] = str(child.usage_file)
                 # An option that this call lacks must not be inherited from an outer run.
                 merged = self._host_environment(request, cwd, gateway) | variables

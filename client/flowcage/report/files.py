@@ -1,7 +1,6 @@
 """Writing the page to a private file."""
 
 import os
-import tempfile
 from pathlib import Path
 
 from flowcage.project.links import refuse_link_out
@@ -10,6 +9,7 @@ from flowcage.report.page import BEGINNING, render
 from flowcage.runs.client import Runs
 from flowcage.seam.errors import WorkflowError, invalid
 from flowcage.seam.stored import StoredRun
+from flowcage.seam.temporary import sweep_folder, temporary_folder
 
 
 async def write_report(runs: Runs, run: StoredRun, path: Path) -> None:
@@ -27,8 +27,10 @@ def _write(page: str, path: Path, runs: Runs) -> None:
             raise _unwritable(path, "it is the run store")
         if path.exists() and not _is_replaceable(path):
             raise _unwritable(path, "it exists, and is not a flowcage report")
-        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".flowcage-") as folder:
-            draft = Path(folder, "report.html")
+        # Nothing else knows of this folder, in which a report that was killed leaves its draft.
+        sweep_folder(path.parent)
+        with temporary_folder(path.parent, hidden=True) as folder:
+            draft = folder / "report.html"
             draft.touch(0o600)
             draft.write_text(page, encoding="utf-8")
             draft.replace(path)

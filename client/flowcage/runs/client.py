@@ -379,6 +379,10 @@ class Runs:
         """Remove those of `disks` whose runs in this store have ended, were interrupted or are gone."""
         return prune_disks(self.store, disks, interrupted=True)
 
+    async def remove_stale_locks(self) -> Sequence[str]:
+        """Remove the lock files that killed processes have left beside the store, and give their paths."""
+        return await run_sync(Queue(self.store).remove_stale_locks)
+
     async def asleep(self) -> dict[str, float | None]:
         """Find the runs that are suspended or paused, each with the time at which it wakes by itself."""
         return await run_sync(Queue(self.store).asleep)

@@ -7,7 +7,6 @@ import selectors
 import shutil
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 from contextlib import suppress
@@ -19,6 +18,7 @@ import platformdirs
 from flowcage.sandbox.programs import LIBRARIES, program_files
 from flowcage.sandbox.runner import DENO, MAIN, RUNNER_DIR, deno_command, runner_digest
 from flowcage.seam.limits import Limits
+from flowcage.seam.temporary import temporary_folder
 from flowcage.seam.text import one_line
 
 _CACHE = "/deno-cache"
@@ -103,13 +103,13 @@ def _filled_cache(bwrap: str, deno: list[str]) -> Path:
             return cache
         cache.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         _remove_old(cache.parent)
-        with tempfile.TemporaryDirectory(dir=cache.parent) as draft:
+        with temporary_folder(cache.parent) as draft:
             # Deno can use a read-only database only if opening it needs no write, which is so after two starts.
             for _ in range(2):
-                _start_once([*_command(bwrap, "--bind", draft, _CACHE), *deno])
+                _start_once([*_command(bwrap, "--bind", str(draft), _CACHE), *deno])
             # Another process may have filled the same cache first.
             with suppress(OSError):
-                Path(draft).rename(cache)
+                draft.rename(cache)
     return cache.resolve(strict=True)
 
 

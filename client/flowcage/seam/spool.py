@@ -9,13 +9,7 @@ from collections.abc import Iterable, Iterator
 from typing import Self
 
 from flowcage.seam.limits import MIB
-
-
-def scratch_folder() -> str:
-    """Where large temporary files go. The system's own folder may be in memory."""
-    import platformdirs
-
-    return platformdirs.user_cache_dir("flowcage", ensure_exists=True)
+from flowcage.seam.temporary import scratch_folder
 
 
 class _File:

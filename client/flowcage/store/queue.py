@@ -5,12 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from flowcage.seam.errors import ErrorCode, WorkflowError
+from flowcage.seam.journal import ID_LENGTH
 from flowcage.seam.stored import Backlog
 from flowcage.store.base import Connection, RunLock, reads, writes
 from flowcage.store.events import end_unowned
 from flowcage.store.lease import Lease, is_due
 from flowcage.store.run_store import RunStore
 from flowcage.store.schema import LATEST_ATTEMPT, UNFINISHED
+from flowcage.store.sqlite.database import Sqlite
+from flowcage.store.sqlite.locks import is_locked
 
 MOST_CRASHES = 4
 _DUE = "due_at <= ? AND paused = 0 AND status != 'running'"
@@ -111,6 +114,22 @@ class Queue:
                 finally:
                     lock.release()
         return found
+
+    def remove_stale_locks(self) -> list[str]:
+        """A process that is killed just before a run is stored, or just after its end, leaves the file of its lock.
+
+        That of an unfinished run goes when the run is taken up or removed. Returns the paths of those removed.
+        """
+        if not isinstance(self.database, Sqlite):
+            return []
+        folder = self.database.locks
+        unheld = [path.name for path in folder.glob("[0-9a-f]" * ID_LENGTH) if not is_locked(folder, path.name)]
+        removed = []
+        for run_id in self.due_or_ended(unheld)[1] if unheld else ():
+            if lock := self.database.try_lock(run_id):
+                lock.release()
+                removed.append(str(folder / run_id))
+        return removed
 
     @reads
     def _orphans(self, connection: Connection) -> set[str]:

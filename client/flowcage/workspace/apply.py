@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import tempfile
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -11,7 +10,7 @@ from flowcage.project.git import GitFailed
 from flowcage.seam.cleanup import uninterrupted
 from flowcage.seam.errors import ErrorCode, WorkflowError
 from flowcage.seam.limits import MIB
-from flowcage.seam.spool import scratch_folder
+from flowcage.seam.temporary import scratch_folder, temporary_folder
 from flowcage.seam.text import one_line
 from flowcage.workspace.blobs import OVERLOOKING_FLAGS, head_commit
 from flowcage.workspace.changes import Comparison
@@ -72,9 +71,9 @@ async def apply_to_folder(comparison: Comparison, folder: Path) -> bool:
     """Merge the changes into the folder's files, leaving the index alone. Returns False if they were already there."""
     if not folder.is_dir():
         raise NotApplied(f"{folder} is not a folder; if the checkout has moved, name it with --to")
-    with tempfile.TemporaryDirectory(prefix="flowcage-", dir=scratch_folder()) as scratch:
+    with temporary_folder(scratch_folder()) as scratch:
         try:
-            return await uninterrupted(_apply(comparison, folder.resolve(), Path(scratch)))
+            return await uninterrupted(_apply(comparison, folder.resolve(), scratch))
         except (GitFailed, OSError) as error:
             raise NotApplied(str(error)) from None
 
@@ -221,9 +220,9 @@ async def apply_to_branch(comparison: Comparison, folder: Path, branch: str, mes
 
     What was uncommitted when the run began gets a commit of its own first.
     """
-    with tempfile.TemporaryDirectory(prefix="flowcage-", dir=scratch_folder()) as scratch:
+    with temporary_folder(scratch_folder()) as scratch:
         try:
-            return await _commit(comparison, folder, branch, message, Path(scratch))
+            return await _commit(comparison, folder, branch, message, scratch)
         except GitFailed as error:
             raise NotApplied(str(error)) from None
 

@@ -1,7 +1,6 @@
 """Turning what the user sees in a folder into a run's base. The folder and its repository are only read."""
 
 import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -13,7 +12,8 @@ from flowcage.project.git import GitFailed
 from flowcage.project.links import refuse_home
 from flowcage.seam.errors import ErrorCode, WorkflowError, misconfigured, unavailable
 from flowcage.seam.limits import MIB
-from flowcage.seam.spool import Spool, scratch_folder
+from flowcage.seam.spool import Spool
+from flowcage.seam.temporary import scratch_folder, temporary_folder
 from flowcage.seam.workspace import Workspace
 from flowcage.workspace.blobs import Base, State
 from flowcage.workspace.checkout_files import record_files
@@ -32,8 +32,8 @@ async def capture(settings: Workspace) -> Spool:
         raise misconfigured(f"the workspace {folder} is not a folder")
     refuse_home(folder)
     try:
-        with tempfile.TemporaryDirectory(prefix="flowcage-", dir=scratch_folder()) as scratch:
-            return await _capture(settings, folder, Path(scratch))
+        with temporary_folder(scratch_folder()) as scratch:
+            return await _capture(settings, folder, scratch)
     except TooMuchOutput:
         raise WorkflowError(
             ErrorCode.SIZE_LIMIT,

@@ -1,13 +1,12 @@
 """Trying out a workspace for `flowcage doctor`. These checks use an empty folder, and no `setup`."""
 
-import tempfile
 from collections.abc import AsyncIterator
 from contextlib import aclosing
-from pathlib import Path
 
 from flowcage.sandbox.findings import Finding
 from flowcage.seam.errors import WorkflowError
 from flowcage.seam.limits import MIB
+from flowcage.seam.temporary import temporary_folder
 from flowcage.seam.text import one_line
 from flowcage.seam.workspace import Workspace, WorkspaceCopy
 from flowcage.workspace.blobs import Base
@@ -49,8 +48,8 @@ async def workspace_findings(workspace: Workspace, test_command: str | None = No
     if isinstance(workspace, KubernetesWorkspace):
         yield await permissions_finding(workspace)
     try:
-        with tempfile.TemporaryDirectory(prefix="flowcage-") as empty:
-            trial = workspace.model_copy(update={"folder": Path(empty), "setup": None})
+        with temporary_folder() as empty:
+            trial = workspace.model_copy(update={"folder": empty, "setup": None})
             async with _opened(trial) as copy:
                 findings, used_mb = await _trials(trial, copy), await _used_mb(copy)
             for finding in findings:

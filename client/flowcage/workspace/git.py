@@ -20,7 +20,8 @@ from flowcage.project.git import GitFailed
 from flowcage.seam.cleanup import uninterrupted
 from flowcage.seam.errors import unavailable
 from flowcage.seam.limits import MIB
-from flowcage.seam.spool import Spool, scratch_folder
+from flowcage.seam.spool import Spool
+from flowcage.seam.temporary import scratch_folder
 from flowcage.seam.text import one_line
 
 _SETTINGS = (

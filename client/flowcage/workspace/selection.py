@@ -2,7 +2,6 @@
 
 import os
 import re
-import tempfile
 from pathlib import Path, PurePosixPath
 
 import anyio
@@ -10,6 +9,7 @@ import anyio
 from flowcage.project.git import GitFailed, refuse_posing_folder
 from flowcage.project.links import repository_of
 from flowcage.project.secret_files import is_secret
+from flowcage.seam.temporary import temporary_folder
 from flowcage.workspace.git import Git, split_paths
 
 # Matches an ignore rule for a name at any depth, such as `*.log`, but not a rule for a path or for everything.
@@ -87,6 +87,6 @@ async def _list(folder: Path, start: PurePosixPath) -> list[str]:
     command = ("ls-files", "-z", "-t", "--cached", "--others", "--exclude-standard", "--", f":(literal){start}")
     if await repository_prefix(folder) is not None:
         return split_paths(await Git(folder)(*command))
-    with tempfile.TemporaryDirectory(prefix="flowcage-") as scratch:
-        git = await git_for_plain_folder(folder, Path(scratch, "git"))
+    with temporary_folder() as scratch:
+        git = await git_for_plain_folder(folder, scratch / "git")
         return split_paths(await git(*command))

@@ -1,7 +1,6 @@
 """Opening a run's stored base and snapshots on the host. The snapshots are untrusted."""
 
 import os
-import tempfile
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -12,7 +11,8 @@ import anyio
 
 from flowcage.project.git import GitFailed
 from flowcage.seam.errors import ErrorCode, WorkflowError
-from flowcage.seam.spool import Spool, scratch_folder
+from flowcage.seam.spool import Spool
+from flowcage.seam.temporary import scratch_folder, temporary_folder
 from flowcage.workspace.blobs import Base, Snapshot, State, final_state, since_whole
 from flowcage.workspace.git import Git
 
@@ -40,9 +40,9 @@ class StoredFiles:
     @asynccontextmanager
     async def repository(self) -> AsyncIterator[Git]:
         """A temporary repository with all of the objects, and none of the user's configuration."""
-        with tempfile.TemporaryDirectory(prefix="flowcage-", dir=scratch_folder()) as scratch:
+        with temporary_folder(scratch_folder()) as scratch:
             try:
-                git = await Git.scratch(Path(scratch, "git"), self.base.object_format)
+                git = await Git.scratch(scratch / "git", self.base.object_format)
                 git = git.with_env(GIT_CONFIG_GLOBAL=os.devnull, GIT_CONFIG_NOSYSTEM="1")
                 await anyio.to_thread.run_sync(self._write_base, git.folder)
                 # A few bytes of delta can describe an object of any size.

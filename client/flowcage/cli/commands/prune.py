@@ -1,5 +1,9 @@
 """The work of `flowcage prune`."""
 
+from collections.abc import Sequence
+
+from anyio.to_thread import run_sync
+
 from flowcage.cli import output
 from flowcage.cli.setup.engines import is_auto
 from flowcage.cli.setup.flags import Flags
@@ -10,6 +14,7 @@ from flowcage.runs.client import Runs
 from flowcage.runs.text import count
 from flowcage.sandbox.docker.daemon import NoDaemon
 from flowcage.seam.errors import WorkflowError
+from flowcage.seam.temporary import sweep_temporary_folders
 from flowcage.workspace.backend import Backend
 from flowcage.workspace.bubblewrap import BubblewrapWorkspace
 from flowcage.workspace.docker import DockerWorkspace
@@ -19,7 +24,10 @@ from flowcage.workspace.kubernetes.workspace import KubernetesWorkspace
 async def prune_all(flags: Flags) -> bool:
     """Returns false if a disk could not be removed."""
     config = configure(flags, sandbox_only=True)
-    sandbox, workspace, pruner = config.sandbox, config.workspace, _Pruner(open_runs(flags))
+    sandbox, workspace, runs = config.sandbox, config.workspace, open_runs(flags)
+    pruner = _Pruner(runs)
+    pruner.report(await run_sync(sweep_temporary_folders))
+    pruner.report(await runs.remove_stale_locks())
     await pruner.sweep(BubblewrapWorkspace())
     if sandbox.chosen == "kubernetes":
         pruner.report(await sandbox.build().prune())
@@ -45,7 +53,7 @@ class _Pruner:
         self._runs = runs
         self._removed = self._needed = self._foreign = self.failed = 0
 
-    def report(self, removed: list[str]) -> None:
+    def report(self, removed: Sequence[str]) -> None:
         for name in removed:
             output.out(f"removed {name}")
         self._removed += len(removed)

@@ -64,7 +64,7 @@ def build_image(
 
 @takes_flags("sandbox", *STORE)
 def prune(flags: Flags) -> None:
-    """Remove the containers or pods that killed hosts left behind, and the disks that no run needs.
+    """Remove the containers, pods and temporary folders that killed hosts left, and the disks that no run needs.
 
     Those of live hosts, of waiting runs and of other stores' runs are not touched. Exits with 1 if something stays.
     """

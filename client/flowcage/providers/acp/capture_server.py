@@ -5,8 +5,6 @@ import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, cast
 
 import anyio
@@ -21,6 +19,7 @@ from flowcage.providers.capture import CAPTURE_TOOL, Capture, capture_tool
 from flowcage.providers.sockets import serving
 from flowcage.seam.connections import Connection
 from flowcage.seam.limits import MIB, Limits
+from flowcage.seam.temporary import temporary_folder
 from flowcage.seam.text import as_json, well_formed
 from flowcage.seam.workspace import WorkspaceView
 
@@ -54,8 +53,8 @@ class CaptureServer:
                 yield McpServerStdio(name=CAPTURE_SERVER, command="/bin/sh", args=arguments, env=[])
             return
         # The socket's private folder keeps other users out.
-        with TemporaryDirectory(prefix="flowcage-") as folder:
-            path = str(Path(folder, "capture"))
+        with temporary_folder() as folder:
+            path = str(folder / "capture")
             async with serving(partial(asyncio.start_unix_server, path=path), self._serve_connection):
                 arguments = ["-I", "-S", relay.__file__, path]
                 yield McpServerStdio(name=CAPTURE_SERVER, command=sys.executable, args=arguments, env=[])

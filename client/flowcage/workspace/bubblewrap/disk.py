@@ -30,6 +30,7 @@ from flowcage.project.git import GitFailed
 from flowcage.project.links import outermost
 from flowcage.seam.cleanup import uninterrupted
 from flowcage.seam.errors import WorkflowError, unavailable
+from flowcage.seam.temporary import temporary_folder
 from flowcage.seam.text import one_line
 from flowcage.seam.workspace import DiskAddress
 from flowcage.workspace.bubblewrap.contents import (
@@ -93,11 +94,10 @@ class LocalDisk(Disk):
         try:
             self._folder.parent.mkdir(0o700, parents=True, exist_ok=True)
             # It gets its name only once it is locked, so that no sweep takes it.
-            draft = self._folder.with_name(f".{self.name}")
-            draft.mkdir()
-            draft.chmod(0o755)
-            self._lock = _try_lock(draft)
-            draft.rename(self._folder)
+            with temporary_folder(self._folder.parent, hidden=True) as draft:
+                draft.chmod(0o755)
+                self._lock = _try_lock(draft)
+                draft.rename(self._folder)
             has_overlays = await self._try_overlays()
             self._contents, shown = await gather_contents(self._settings, self._folder, has_overlays=has_overlays)
             (self._folder / "contents.json").write_text(json.dumps(asdict(self._contents)))

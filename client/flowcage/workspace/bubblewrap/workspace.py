@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING, Any, Self
 
 from anyio.to_thread import run_sync
 
+from flowcage.seam.temporary import sweep_folder
 from flowcage.seam.workspace import DiskAddress
 from flowcage.workspace.backend import Backend
-from flowcage.workspace.bubblewrap.disk import LocalDisk, unheld_disks
+from flowcage.workspace.bubblewrap.disk import LocalDisk, disks_folder, unheld_disks
 from flowcage.workspace.bubblewrap.settings import BubblewrapSettings
 from flowcage.workspace.disk import Disk
 
@@ -27,6 +28,9 @@ class BubblewrapWorkspace(Backend, BubblewrapSettings):
 
     def disk(self, name: str) -> Disk:
         return LocalDisk(name, self)
+
+    async def prune(self) -> list[str]:
+        return [*await run_sync(sweep_folder, disks_folder()), *await super().prune()]
 
     async def disks(self) -> list[DiskAddress]:
         return await run_sync(unheld_disks)

@@ -2,7 +2,6 @@
 
 import os
 import sys
-import tempfile
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -10,6 +9,7 @@ from pathlib import Path
 import anyio
 
 from flowcage.project.links import outermost, real, repository_of
+from flowcage.seam.temporary import temporary_folder
 from flowcage.workspace.git import Git, split_paths
 from flowcage.workspace.selection import git_for_plain_folder, repository_prefix
 from flowcage.workspace.toolchains import languages
@@ -47,8 +47,8 @@ async def find_toolchains(folder: Path, environ: Mapping[str, str], *, has_setup
     if await repository_prefix(folder) is not None:
         top = repository_of(folder) or folder
         return await _find(Host(folder, top, environ), Git(top), has_setup)
-    with tempfile.TemporaryDirectory(prefix="flowcage-") as scratch:
-        git = await git_for_plain_folder(folder, Path(scratch, "git"))
+    with temporary_folder() as scratch:
+        git = await git_for_plain_folder(folder, scratch / "git")
         return await _find(Host(folder, folder, environ), git, has_setup)
 
 
