@@ -145,18 +145,18 @@ async def test_waiting_runs_follow_a_change_of_their_scope(site, monkeypatch):
         assert (await failure(handle)).type == "INVALID_ARGUMENT"
 
 
-async def retry_delays(handle, count):
-    """The delay before each of the first retries of the workflow's activity, in seconds."""
+async def assert_backs_off(handle):
+    """Waits for three retries of the workflow's activity."""
     delays = {}
 
     async def has_seen_them():
         for one in await activities(handle):
             if one.last_failure.application_failure_info.type == "NOT_NOW":
                 delays[one.attempt] = one.last_failure.application_failure_info.next_retry_delay.seconds
-        return len(delays) == count
+        return len(delays) == 3
 
     await eventually(has_seen_them)
-    return list(delays.values())
+    assert delays == {attempt: 2 ** (attempt - 2) for attempt in delays}
 
 
 @pytest.mark.parametrize("status", ["queued", "suspended"])
@@ -173,7 +173,7 @@ async def test_a_run_whose_sandbox_cannot_start_backs_off(site, monkeypatch, sta
             if status == "suspended":
                 await site.runs.answer(run.id, (await site.runs.get(run.id)).questions[0].id, "yes")
             handle = await site.start(run)
-            assert await retry_delays(handle, 3) == [1, 2, 4]
+            await assert_backs_off(handle)
         if status == "queued":
             [question] = await until(lambda: site.runs.store.get(run.id).questions)
             await site.runs.answer(run.id, question.id, "yes")
@@ -192,7 +192,7 @@ async def test_a_run_that_needs_other_settings_backs_off_and_lets_others_pass(si
         await asleep(foreign)
         [waiting] = await line_up(site, "second")
         gate.opened.set()
-        assert await retry_delays(foreign, 3) == [1, 2, 4]
+        await assert_backs_off(foreign)
         assert await site.value(*waiting) == "second"
     assert site.asked == ["first", "second"]
 
@@ -203,6 +203,6 @@ async def test_a_run_that_another_process_has_backs_off(site):
         run = await engine.start("return agent('busy')", filename="busy.js")
         await gate.reached.wait()
         handle = await site.start(await site.runs.get(run.id))
-        assert await retry_delays(handle, 3) == [1, 2, 4]
+        await assert_backs_off(handle)
         gate.opened.set()
         await handle.result()
