@@ -103,7 +103,10 @@ def test_an_image_built_under_a_tag_serves_runs(cli, api):
 
 
 @pytest.mark.docker
-def test_prune_removes_what_a_dead_host_left(cli, api):
+def test_prune_removes_what_a_dead_host_left(cli, api, tmp_path, monkeypatch):
+    # The hosts that other tests kill leave temporary folders, which would be listed too.
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    cli.env["XDG_CACHE_HOME"] = str(tmp_path)
     with subprocess.Popen(["true"]) as dead:
         pass
     name = f"flowcage-test-{secrets.token_hex(4)}"
