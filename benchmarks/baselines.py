@@ -2,12 +2,17 @@
 
 import asyncio
 import json
+import subprocess
 import sys
+import tempfile
 import time
 from asyncio.subprocess import PIPE
-from contextlib import aclosing
+from collections.abc import AsyncIterator
+from contextlib import aclosing, asynccontextmanager
 from pathlib import Path
 from typing import Any
+
+FIRST_RELEASE = "cfc8e4f"
 
 
 class Peer:
@@ -41,6 +46,19 @@ def worker_engine() -> aclosing[Peer]:
 def rivals(*database_url: str) -> aclosing[Peer]:
     script = Path(__file__).with_name("rivals.py")
     return aclosing(Peer(sys.executable, "-m", "uv", "run", "--quiet", script, *database_url))
+
+
+@asynccontextmanager
+async def first_release() -> AsyncIterator[Peer]:
+    """It needs the repository's history, and grpcio, which the `dev` extra has."""
+    here = Path(__file__).parent
+    with tempfile.TemporaryDirectory() as folder:
+        source = subprocess.check_output(["git", "-C", here.parent, "archive", FIRST_RELEASE])
+        subprocess.run(["tar", "-x", "-C", folder], input=source, check=True)
+        async with aclosing(
+            Peer("env", f"PYTHONPATH={folder}/client", sys.executable, here / "first_release.py")
+        ) as peer:
+            yield peer
 
 
 async def time_command(*command: str) -> float:

@@ -94,29 +94,40 @@ async def starts(bench: Bench) -> None:
 async def fan_out(bench: Bench) -> None:
     script = work.fan_out(CALLS)
     async with engine_on(DockerSandbox(warm=1)) as bare, engine_on(DockerSandbox(warm=1), journal=True) as stored:
-        plain, node, journalled, monty, heard = await take_turns(
+        plain, node, journalled, pydantic, monty, heard = await take_turns(
             bench.rounds,
             partial(work.time_run, bare, script, CALLS, warm=1),
             partial(bench.node.time, script, CALLS),
             partial(work.time_run, stored, script, CALLS, warm=1),
+            partial(bench.rivals.time, ["pydantic", "fan-out", CALLS], CALLS),
             partial(bench.rivals.time, ["monty", "fan-out", CALLS], CALLS),
             partial(work.time_with_listener, stored, script, CALLS),
         )
     print_ratio("A fan-out of 1,000", plain, node, "W", 1.25)
     print_ratio("A fan-out with the journal, against W", journalled, node, "W", 2)
-    print_ratio("A fan-out with the journal, against none", journalled, plain, "times", 1.5)
+    print_ratio("A fan-out with the journal, against none", journalled, plain, "times", 1.4)
     print_ratio("A fan-out with the journal and a listener, against neither", heard, plain, "times")
-    print_ratio("A fan-out with the journal, against Monty", journalled, monty, "Monty", 0.6)
+    print_ratio("A fan-out with the journal, against pydantic's workflow", journalled, pydantic, "P", 0.3)
+    print_ratio("A fan-out with the journal, against Monty", journalled, monty, "Monty", 0.8)
 
 
 async def in_a_row(bench: Bench) -> None:
-    async with engine_on(DockerSandbox(warm=1)) as docker, engine_on(ProcessSandbox(warm=1)) as process:
-        in_docker, node, in_process = await take_turns(
-            bench.few_rounds,
+    async with (
+        engine_on(DockerSandbox(warm=1)) as docker,
+        engine_on(DockerSandbox(warm=1), journal=True) as stored,
+        engine_on(ProcessSandbox(warm=1)) as process,
+        baselines.first_release() as first_release,
+    ):
+        first, in_docker, journalled, node, in_process = await take_turns(
+            bench.rounds,
+            partial(first_release.time, work.IN_A_ROW, CALLS),
             partial(work.time_run, docker, work.IN_A_ROW, CALLS, warm=1),
+            partial(work.time_run, stored, work.IN_A_ROW, CALLS, warm=1),
             partial(bench.node.time, work.IN_A_ROW, CALLS),
             partial(work.time_run, process, work.IN_A_ROW, CALLS, warm=1),
         )
+    print_ratio("In a row with the journal, against none", journalled, in_docker, "times", 1.15)
+    print_ratio("In a row, against the first release", in_docker, first, "times", 1)
     # These targets are only that a lone call does not get slower.
     print_ratio("1,000 calls in a row", in_docker, node, "W", 8.6)
     print_ratio("In a row, in the process sandbox", in_process, node, "W", 6.3)
@@ -124,17 +135,17 @@ async def in_a_row(bench: Bench) -> None:
 
 async def durable(bench: Bench) -> None:
     async with engine_on(DockerSandbox(warm=1), journal=True) as engine:
-        first, replay, monty, dbos, fanned, dbos_fanned = await take_turns(
+        first, replay, pydantic, dbos, fanned, dbos_fanned = await take_turns(
             bench.few_rounds,
             partial(work.time_run, engine, work.IN_A_ROW, CALLS, warm=1),
             partial(work.time_replay, engine, CALLS),
-            partial(bench.rivals.time, ["monty", "in a row", CALLS], CALLS),
+            partial(bench.rivals.time, ["pydantic", "in a row", CALLS], CALLS),
             partial(bench.rivals.time, ["dbos", "in a row", CALLS], CALLS),
             partial(work.time_run, engine, work.fan_out(CALLS), CALLS, warm=1),
             partial(bench.rivals.time, ["dbos", "fan-out", CALLS], CALLS),
         )
     print_ratio("A fan-out with the journal, against DBOS", fanned, dbos_fanned, "DBOS")
-    print_ratio("In a row with the journal, against Monty", first, monty, "Monty")
+    print_ratio("In a row with the journal, against pydantic's workflow", first, pydantic, "P")
     print_ratio("In a row with the journal, against DBOS", first, dbos, "DBOS")
     print_ratio("Replaying 1,000 calls in a row, against the first run", replay, first, "times", 0.1)
 

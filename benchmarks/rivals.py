@@ -2,7 +2,7 @@
 # # An environment of its own, since the harness pins an older pydantic-ai than flowcage takes.
 # dependencies = ["dbos==3.9.0", "pydantic-ai-harness[dynamic-workflow]==0.81.0"]
 # ///
-"""What a Python user would pick instead: pydantic's dynamic workflow, which runs in Monty, and DBOS.
+"""What a Python user would pick instead: pydantic's dynamic workflow, which runs in Monty; Monty alone; and DBOS.
 
 DBOS uses the database whose URL is the argument, or else SQLite. For each line of stdin, `[rival, shape, calls]`,
 this prints the milliseconds from start to result, and the value.
@@ -13,6 +13,7 @@ import json
 import sys
 import tempfile
 import time
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -22,6 +23,7 @@ from pydantic_ai.messages import ModelMessage, ModelResponse, TextPart, ToolCall
 from pydantic_ai.models.function import AgentInfo, FunctionModel
 from pydantic_ai_harness import DynamicWorkflow
 from pydantic_ai_harness.dynamic_workflow import _toolset
+from pydantic_monty import AsyncMonty
 
 SLOTS = 16
 MONTY_SCRIPTS = {
@@ -38,7 +40,7 @@ async def instant_run(task: str, **_: object) -> SimpleNamespace:
     return SimpleNamespace(output=await instant(task))
 
 
-async def time_monty(shape: str, calls: int) -> tuple[float, Any]:
+async def time_pydantic(shape: str, calls: int) -> tuple[float, Any]:
     """From the model's call of `run_workflow` until it has the result."""
     times: list[float] = []
 
@@ -61,6 +63,19 @@ async def time_monty(shape: str, calls: int) -> tuple[float, Any]:
     return (times[1] - times[0]) * 1000, json.loads(result.output)
 
 
+async def time_monty(pool: AsyncMonty, shape: str, calls: int) -> tuple[float, Any]:
+    """The interpreter alone, in a process that is already running."""
+
+    async def echo(task: str) -> str:
+        return await instant(task)
+
+    started = time.perf_counter()
+    async with pool.checkout(limits={"max_suspensions": 4 * calls}) as session:
+        code = MONTY_SCRIPTS[shape].replace("CALLS", str(calls))
+        value = await session.feed_run(code, external_lookup={"echo": echo})
+    return (time.perf_counter() - started) * 1000, value
+
+
 async def steps(shape: str, calls: int) -> int:
     prompts = [f"call {number}" for number in range(calls)]
     if shape == "in a row":
@@ -81,10 +96,12 @@ async def time_dbos(shape: str, calls: int) -> tuple[float, Any]:
 
 
 async def serve() -> None:
-    while line := await asyncio.to_thread(sys.stdin.readline):
-        rival, shape, calls = json.loads(line)
-        milliseconds, value = await {"monty": time_monty, "dbos": time_dbos}[rival](shape, calls)
-        print(json.dumps({"ms": milliseconds, "value": value}), flush=True)
+    async with AsyncMonty() as pool:
+        rivals = {"pydantic": time_pydantic, "monty": partial(time_monty, pool), "dbos": time_dbos}
+        while line := await asyncio.to_thread(sys.stdin.readline):
+            rival, shape, calls = json.loads(line)
+            milliseconds, value = await rivals[rival](shape, calls)
+            print(json.dumps({"ms": milliseconds, "value": value}), flush=True)
 
 
 if __name__ == "__main__":

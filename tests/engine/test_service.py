@@ -22,7 +22,7 @@ from flowcage import (
     WorkflowError,
 )
 from flowcage.seam.clock import Clock
-from flowcage.store import queue
+from flowcage.store import crashes, queue
 from flowcage.testing import EventRecorder, ScriptedProvider
 from tests.support.bench import meddle, refused
 from tests.support.engines import META, echo, never, until
@@ -345,7 +345,7 @@ async def test_pause_and_the_stop_and_restart_of_one_child(tmp_path):
 async def test_a_run_that_keeps_killing_its_worker_is_given_up(tmp_path):
     runs = Runs(tmp_path)
     run_id = await submit(runs, ONE)
-    for _ in range(queue.MOST_CRASHES):
+    for _ in range(crashes.MOST_CRASHES):
         begin(runs.store, run_id, if_due=True).release()
         assert (await runs.get(run_id)).status == "interrupted"
         assert queue.Queue(runs.store).requeue_orphans()

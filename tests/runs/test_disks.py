@@ -7,7 +7,7 @@ from flowcage.runs import disks
 from flowcage.seam.errors import unavailable
 from flowcage.seam.events import LogEvent
 from flowcage.seam.log import DiskCreated
-from flowcage.store import queue
+from flowcage.store.crashes import MOST_CRASHES
 from flowcage.store.events import event_row
 from flowcage.store.lease import Commit, SuspensionRecord, commit_all
 from flowcage.store.log import entry_row
@@ -90,7 +90,7 @@ async def test_a_worker_frees_the_disks_of_old_idle_and_abandoned_runs(machine):
     (idle, _), (old, _), (crashing, _) = machine.run(idle=3 * DAY), machine.run(), machine.run("interrupted")
     needed = {machine.run(idle=DAY)[1], machine.run(idle=3 * DAY, due_at=2e10)[1]}
     machine.store.request_cancel(old.run_id, "")
-    meddle(machine.store, f"UPDATE runs SET created_at = 1, crashes = {queue.MOST_CRASHES}")
+    meddle(machine.store, f"UPDATE runs SET created_at = 1, crashes = {MOST_CRASHES}")
     meddle(machine.store, f"UPDATE attempts SET ended_at = 2 WHERE run_id = '{old.run_id}'")
     async with Engine({"m": echo}, sandbox=MemorySandbox(), store=machine.store) as engine, engine.work(keep_days=2):
         await until(lambda: machine.names == needed and machine.store.get(idle.run_id).status == "suspended")

@@ -81,7 +81,8 @@ async def test_children_go_on_but_no_call_that_follows_from_a_reply_starts_befor
 @pytest.mark.parametrize(
     ("bounds", "clock", "children"),
     [
-        ({"_MOST_UNWRITTEN_REPLIES": 5}, Clock(commit_lag=3600), 5),
+        # Two of these fail, and have no reply.
+        ({"_MOST_UNWRITTEN_REPLIES": 5}, Clock(commit_lag=3600), 7),
         ({}, Clock(commit_lag=-1), 1),
         ({"_MOST_UNWRITTEN_BYTES": 10}, Clock(commit_lag=3600), 2),
     ],

@@ -18,6 +18,13 @@ def commands_of(store, run_id):
     return store.database.read(lambda connection: read_commands(connection, [run_id]))
 
 
+def lease_without_beginning(store, run_id):
+    """The lease of a due run, as a worker has it while the run's sandbox starts."""
+    lease = Lease(store.database, store.database.lock(run_id), run_id, store.clock, RecentCommits())
+    assert lease.load(only_if_due=True)
+    return lease
+
+
 def begin(store, run=None, *, plan=None, if_due=False, recent=None):
     """The lease of an attempt that has begun: a new run's first, or the next or the due one of `run`."""
     run_id = store.get(run).id if run else new_run_id()

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from anyio.to_thread import run_sync
 
-from flowcage.store import queue
+from flowcage.store.crashes import MOST_CRASHES
 from flowcage.testing.model_server import Hang, ModelServer
 from tests.support.cli import Cli, read_until
 from tests.support.engines import until
@@ -103,9 +103,9 @@ async def test_a_frozen_worker_that_thaws_stops_and_the_run_ends_on_the_other(cl
 
 async def test_a_run_that_is_at_every_death_is_given_up(client, tmp_path):
     site = Site(client, tmp_path / "runs.db")
-    with Workers(site, tmp_path, hangs=queue.MOST_CRASHES) as workers:
+    with Workers(site, tmp_path, hangs=MOST_CRASHES) as workers:
         run, handle = await site.begin("return agent('slow')", heartbeat_seconds=3)
-        for death in range(queue.MOST_CRASHES):
+        for death in range(MOST_CRASHES):
             worker = await workers.start()
             await workers.hanging(death)
             worker.kill()

@@ -109,6 +109,10 @@ class Engine:
         """Whether the runs that it starts get a scope's settings, and not its own."""
         return self._tenants.scopes is not None and self._store is not None and self._store.scope is not None
 
+    async def find_scope(self, name: str | None) -> Scope:
+        """The settings that a run of that scope gets."""
+        return await self._tenants.find(name)
+
     async def find_project(self) -> Path | None:
         """The project of the runs that it starts. A tenant may have none."""
         scope = await self._tenants.find(self._store.scope if self._store else None)

@@ -258,15 +258,19 @@ class Journal:
 
     # Committing.
 
-    def commit_reply(self, *, linger: bool) -> None:
+    def commit_reply(self, *, linger: bool) -> asyncio.Event | None:
         """Begin to commit what was added, which has a reply. With `linger`, wait a moment for more to share it."""
+        return None
+
+    def note_answer(self, commit: asyncio.Event | None) -> None:
+        """The script is about to get the reply that is in this commit."""
+
+    async def wait_for_answers(self) -> None:
+        """Wait until all that the script has been given is committed, or has failed."""
 
     @property
     def has_unwritten_replies(self) -> bool:
         return False
-
-    async def wait_for_replies(self) -> None:
-        """Wait until the replies so far are committed, or have failed."""
 
     @property
     def is_congested(self) -> bool:

@@ -117,6 +117,10 @@ class Database(ABC):
     @abstractmethod
     def locked(self, connection: Connection, run_ids: Collection[str]) -> set[str]: ...
 
+    def unheld_locks(self) -> dict[str, str]:
+        """The files of locks that nobody holds, by their runs' ids."""
+        return {}
+
     @abstractmethod
     def erase(self, run_id: str) -> None:
         """Delete all of a run, and give its space back. Raises `RUN_ACTIVE` if it is locked."""

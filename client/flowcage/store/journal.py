@@ -54,6 +54,8 @@ class StoredJournal(Journal):
         self._last_batch: Batch | None = None
         self._replies: deque[tuple[Batch, float]] = deque()
         """For each reply that may not be committed yet, its batch and when it was added."""
+        self._answered: Batch | None = None
+        """Once this is committed, so are all the answers that the script has had."""
         self._obeyed: set[str] = set()
         self._commands_for_calls: dict[str, Command] = {}
         self._cancel_reason: str | None = None
@@ -222,7 +224,7 @@ class StoredJournal(Journal):
 
     # Committing.
 
-    def commit_reply(self, *, linger: bool) -> None:
+    def commit_reply(self, *, linger: bool) -> asyncio.Event:
         batch = self._last_batch
         assert batch is not None
         if not linger:
@@ -230,18 +232,22 @@ class StoredJournal(Journal):
         elif not self._replies or self._replies[-1][0] is not batch:
             asyncio.get_running_loop().call_later(_LINGER_SECONDS, self._writer.hurry, batch)
         self._replies.append((batch, time.monotonic()))
+        return batch.done
+
+    def note_answer(self, commit: asyncio.Event | None) -> None:
+        if commit is not None and not commit.is_set():
+            self._answered, _ = self._replies[-1]
+
+    async def wait_for_answers(self) -> None:
+        if batch := self._answered:
+            self._writer.hurry(batch)
+            await batch.done.wait()
 
     @property
     def has_unwritten_replies(self) -> bool:
         while self._replies and self._replies[0][0].done.is_set():
             self._replies.popleft()
         return bool(self._replies)
-
-    async def wait_for_replies(self) -> None:
-        if self.has_unwritten_replies:
-            batch, _ = self._replies[-1]
-            self._writer.hurry(batch)
-            await batch.done.wait()
 
     @property
     def is_congested(self) -> bool:
@@ -275,7 +281,7 @@ class StoredJournal(Journal):
         answers = [old.answer for old in outcomes if old.answer is not None]
         if len(answers) == len(outcomes):
             return answers
-        await self.wait_for_replies()
+        await self.wait_for_answers()
         return await self._read(
             lambda connection: [
                 old.answer or log.read_body(connection, self.run_id, old.position).decode() for old in outcomes

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from flowcage.seam.errors import ErrorCode, WorkflowError
-from flowcage.seam.journal import ID_LENGTH
 from flowcage.seam.stored import Backlog
 from flowcage.store.base import Connection, RunLock, reads, writes
 from flowcage.store.crashes import MOST_CRASHES, count_crash, give_up_if_hopeless
@@ -13,8 +12,6 @@ from flowcage.store.events import end_unowned
 from flowcage.store.lease import Lease, is_due
 from flowcage.store.run_store import RunStore
 from flowcage.store.schema import LATEST_ATTEMPT, UNFINISHED
-from flowcage.store.sqlite.database import Sqlite
-from flowcage.store.sqlite.locks import is_locked
 
 _DUE = "due_at <= ? AND paused = 0 AND status != 'running'"
 _FIRST_TO_LAST = "(status = 'queued' AND attempt > 0) DESC, due_at"
@@ -120,15 +117,12 @@ class Queue:
 
         That of an unfinished run goes when the run is taken up or removed. Returns the paths of those removed.
         """
-        if not isinstance(self.database, Sqlite):
-            return []
-        folder = self.database.locks
-        unheld = [path.name for path in folder.glob("[0-9a-f]" * ID_LENGTH) if not is_locked(folder, path.name)]
+        unheld = self.database.unheld_locks()
         removed = []
-        for run_id in self.due_or_ended(unheld)[1] if unheld else ():
+        for run_id in self.due_or_ended(list(unheld))[1] if unheld else ():
             if lock := self.database.try_lock(run_id):
                 lock.release()
-                removed.append(str(folder / run_id))
+                removed.append(unheld[run_id])
         return removed
 
     @reads

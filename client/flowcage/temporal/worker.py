@@ -38,7 +38,7 @@ def as_worker(
         raise invalid(f"a task queue's name is a non-empty string, not {task_queue!r}")
     runs = engine.runs()
     signals = SignalSender(client, runs)
-    shares = ShareWaker(client, runs, task_queue, engine._tenants.find)
+    shares = ShareWaker(client, runs, task_queue, engine.find_scope)
     activities = Activities(runs, signals, shares)
 
     @asynccontextmanager

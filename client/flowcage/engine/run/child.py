@@ -69,7 +69,8 @@ class Child(ChildStatus):
         self.start_position = 0
         """Of its `CallStarted` in the log."""
         self.outcome_position = 0
-        self.has_reply = False
+        self.commit: asyncio.Event | None = None
+        """The commit that has its reply."""
         self.answer: m.Answer | None = None
         """What the script gets, once the child is disposed."""
         self.visit = run.workspace.new_visit(call.ticket.key) if run.workspace else None

@@ -362,8 +362,7 @@ class Dispatcher:
         if self._journal.can_suspend:
             entry.grounds, entry.reused = child.grounds(), call.is_reused or None
         child.outcome_position = self._journal.append(entry, call.ticket.key, reply_json)
-        child.has_reply = True
-        self._journal.commit_reply(linger=self._replayer.may_linger)
+        child.commit = self._journal.commit_reply(linger=self._replayer.may_linger)
 
     def _record_end(self, child: Child, result: str | BaseException | NoOutcome) -> None:
         if child.is_recorded or child not in self._children:
@@ -436,7 +435,6 @@ class Dispatcher:
             if child.visit is not None and child.visit.first is not None:
                 entry.grounds = Grounds(child.visit.first.id)
             self._note_failure(call, self._journal.append(entry, key))
-            self._journal.commit_reply(linger=self._replayer.may_linger)
 
         if call.child_id is None:
             self._events.emit(AgentUnstartedEvent, call.event_fields() | {"failure": failed.failure}, key)
@@ -459,7 +457,7 @@ class Dispatcher:
             pass
         except BaseException as error:
             self._events.warn(f"disposing of the child for {child.call.label!r} failed: {describe(error)}")
-        if self._unknown_reads.is_watching and not child.has_reply and child in self._children:
+        if self._unknown_reads.is_watching and child.commit is None and child in self._children:
             # A child that failed may have changed files too.
             child.cancel_timeouts()
             await self._unknown_reads.look_for_changes(child)
@@ -513,6 +511,7 @@ class Dispatcher:
         if self._replayer.replaying and isinstance(answer, str) and len(answer) > _LONG_ANSWER:
             # It has to wait for the replay, so it is read back when its turn comes.
             source = StoredOutcome(self._journal.attempt, child.outcome_position, size=len(answer))
+        self._journal.note_answer(child.commit)
         self._replayer.answer(ticket, source)
 
     # What one call's outcome means for others.

@@ -225,7 +225,7 @@ class LiveRun:
         while True:
             batch = await self._session.receive()
             # What the script does rests on its replies, so none of it takes effect before they are safe.
-            await self.journal.wait_for_replies()
+            await self.journal.wait_for_answers()
             last = await self._requests.act_on(batch)
             if last is not None:
                 break

@@ -34,6 +34,9 @@ class ChildStatus(Reporter):
 class ChildMeter(Meter):
     """If the child reserves its requests, they are the charges. If not, all that it reports is one charge."""
 
+    _unserved: frozenset[Claim] = frozenset()
+    """Its requests that wait for memory."""
+
     def __init__(self, ledger: Ledger, call_key: str, model: str | None, status: ChildStatus) -> None:
         self.has_ceiling = ledger.has_ceiling
         self.status = status
@@ -45,7 +48,7 @@ class ChildMeter(Meter):
         self._before = ledger.spent_before.get(call_key, _NOTHING_YET)
         self._scripts_model = model
         self._answered_by: str | None = None
-        self._position = self._waits_for_memory = 0
+        self._position = 0
         self._requests: list[_Reserved] = []
         self._settled: Usage | None = None
         self._has_sent = self._is_retrying = self._is_behind_first_child = self._has_answered = False
@@ -177,7 +180,7 @@ class ChildMeter(Meter):
         sizes, reserved = self._ledger.setup.sizes, None
         memory = sizes.request(quote.size)
         # A child that asks again may have given up on its earlier request, and must not wait behind that.
-        memory.is_blocked = lambda: self._ledger.is_at_ceiling(self) or self._waits_for_memory > 0
+        memory.is_blocked = lambda: self._ledger.is_at_ceiling(self) or bool(self._unserved - {memory})
         try:
             async with self.status.between_turns():
                 with self.status.waiting():
@@ -203,11 +206,11 @@ class ChildMeter(Meter):
     async def _wait_for_memory(self, memory: Claim) -> None:
         sizes = self._ledger.setup.sizes
         sizes.require_room_for(memory)
-        self._waits_for_memory += 1
+        self._unserved |= {memory}
         try:
             await sizes.budget.acquire(memory)
         finally:
-            self._waits_for_memory -= 1
+            self._unserved -= {memory}
 
     async def _try(self, quote: Quote) -> "_Reserved | None":
         ledger, setup = self._ledger, self._ledger.setup

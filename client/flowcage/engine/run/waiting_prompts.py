@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import BinaryIO
 
 from flowcage.engine.run.calls import Call
-from flowcage.seam.spool import scratch_folder
+from flowcage.seam.temporary import scratch_folder
 
 _WORTH_WRITING = 1024
 

@@ -9,7 +9,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import TypeVar
 
-from flowcage.seam.journal import run_active
+from flowcage.seam.journal import ID_LENGTH, run_active
 from flowcage.store.base import Connection, Database
 from flowcage.store.schema import VERSION
 from flowcage.store.sqlite import erasing, files
@@ -93,6 +93,10 @@ class Sqlite(Database):
 
     def locked(self, connection: Connection, run_ids: Collection[str]) -> set[str]:
         return {run_id for run_id in run_ids if is_locked(self.locks, run_id)}
+
+    def unheld_locks(self) -> dict[str, str]:
+        files = self.locks.glob("[0-9a-f]" * ID_LENGTH)
+        return {path.name: str(path) for path in files if not is_locked(self.locks, path.name)}
 
     def erase(self, run_id: str) -> None:
         with explained(self._path):

@@ -1,0 +1,105 @@
+"""`flowcage worker` in a small cgroup, with default limits. It must finish everything, and never be killed."""
+
+import asyncio
+import shlex
+import subprocess
+import sys
+from collections import Counter
+
+import pytest
+
+from flowcage import Runs
+from flowcage.testing.model_server import ModelServer
+from tests.support.cgroups import memory_cgroup
+from tests.support.engines import META
+
+pytestmark = [pytest.mark.slow, pytest.mark.docker, pytest.mark.timeout(400)]
+
+PROMPTS = """const context = 'word '.repeat(args.bytes / 5)
+const one = (_, n) => () => agent(`${args.run} ${n} ${context}`)
+return parallel(Array.from({ length: args.children }, one))"""
+# It holds its memory over a call, and reads all of it afterwards.
+HOLDS = """const held = new Uint8Array(args.megabytes << 20).fill(1)
+await agent('a'); return held.reduce((sum, each) => sum + each, 0) >> 20"""
+
+
+async def serve(group, script, all_args, *flags):
+    """The result of a run for each of `all_args`, all queued before the one worker starts."""
+    runs = Runs(group.folder / "runs.db")
+    ids = [(await runs.submit(script, meta=META, args=args)).id for args in all_args]
+    worker = group.start_worker(*flags)
+    results = asyncio.gather(*map(runs.wait, ids))
+    while not results.done():
+        assert worker.poll() is None, group.log[-2000:]
+        await asyncio.wait([results], timeout=0.2)
+    return results.result()
+
+
+@pytest.mark.parametrize(
+    ("sandbox", "runs", "children", "size"),
+    [
+        ("process", 64, 16, 200_000),
+        ("docker", 64, 16, 200_000),
+        pytest.param("process", 4, 250, 200_000, id="queued prompts"),
+        pytest.param("docker", 6, 12, 3_000_000, id="long prompts"),
+    ],
+)
+async def test_model_children_in_256_mib(tmp_path, sandbox, runs, children, size):
+    def answer(request):
+        server.requests.clear()
+        return f"{' '.join(request.prompt[:20].split()[:2])} {len(request.prompt.split())}"
+
+    all_args = [{"run": run, "children": children, "bytes": size} for run in range(runs)]
+    with ModelServer(answer) as server, memory_cgroup(256, tmp_path) as group:
+        results = await serve(group, PROMPTS, all_args, "--sandbox", sandbox, "--model", "m", "--base-url", server.url)
+        assert group.kills == 0
+    expected = [[f"{run} {n} {size // 5 + 2}" for n in range(children)] for run in range(runs)]
+    assert [result.value for result in results] == expected, group.log[-2000:]
+
+
+async def test_programs_start_only_as_they_fit(tmp_path):
+    program = (
+        f"{shlex.quote(sys.executable)} -c \"import time; held = b'x' * (60 << 20); time.sleep(0.3); print('ok')\""
+    )
+    all_args = [{"run": run, "children": 8, "bytes": 5} for run in range(4)]
+    with memory_cgroup(400, tmp_path) as group:
+        results = await serve(group, PROMPTS, all_args, "--sandbox", "process", "--agent-command", program)
+        assert group.kills == 0
+    assert [result.value for result in results] == [["ok"] * 8] * 4
+
+
+async def test_scripts_that_grow_together_are_put_back_and_pay_once(tmp_path):
+    with ModelServer(lambda _: "ok") as server, memory_cgroup(400, tmp_path) as group:
+        flags = "--sandbox", "process", "--model", "m", "--base-url", server.url
+        results = await serve(group, f"await agent('first'); {HOLDS}", [{"megabytes": 120}] * 8, *flags)
+    assert [result.value for result in results] == [120] * 8, group.log[-2000:]
+    assert Counter(request.prompt for request in server.requests) == {"first": 8, "a": 8}
+
+
+async def test_a_script_that_could_never_fit_ends_alone_and_says_why(tmp_path):
+    with memory_cgroup(256, tmp_path) as group:
+        flags = "--sandbox", "process", "--agent-command", "echo ok"
+        large, small = await serve(group, HOLDS, [{"megabytes": 230}, {"megabytes": 1}], *flags)
+        assert group.kills == 0
+    assert (large.error_code, small.value) == ("MEMORY_LIMIT", 1)
+    assert "and not 256, to fit in the cgroup's memory limit of 256 MiB" in large.warnings[0]
+
+
+async def test_builds_in_workspaces_do_not_kill_each_other(tmp_path):
+    project = tmp_path / "project"
+    project.mkdir()
+    (project / "build.py").write_text("import time\nheld = b'x' * (150 << 20)\ntime.sleep(0.5)")
+    subprocess.run(["git", "init", "-q", project], check=True)
+    with memory_cgroup(400, tmp_path) as group:
+        flags = "--sandbox", "process", "--agent-command", "echo ok", "--workspace", project, "--shell"
+        results = await serve(group, "return (await sh('/usr/bin/python3 build.py')).exitCode", [None] * 6, *flags)
+        assert group.kills == 0
+    assert [result.value for result in results] == [0] * 6, group.log[-2000:]
+
+
+def test_a_worker_in_which_no_run_fits_refuses_to_start(tmp_path):
+    with memory_cgroup(100, tmp_path) as group:
+        assert group.start_worker("--sandbox", "process", "--agent-command", "true").wait() == 2
+    said = " ".join(group.log.split())
+    assert "not even one run fits in the cgroup's memory limit of 100 MiB" in said
+    assert "raise that limit by at least" in said
