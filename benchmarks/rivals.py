@@ -13,6 +13,7 @@ import json
 import sys
 import tempfile
 import time
+from collections.abc import Awaitable, Callable
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -97,6 +98,7 @@ async def time_dbos(shape: str, calls: int) -> tuple[float, Any]:
 
 async def serve() -> None:
     async with AsyncMonty() as pool:
+        rivals: dict[str, Callable[[str, int], Awaitable[tuple[float, Any]]]]
         rivals = {"pydantic": time_pydantic, "monty": partial(time_monty, pool), "dbos": time_dbos}
         while line := await asyncio.to_thread(sys.stdin.readline):
             rival, shape, calls = json.loads(line)

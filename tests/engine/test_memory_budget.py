@@ -122,6 +122,20 @@ async def test_a_run_stops_at_its_ceiling_although_some_children_wait_for_memory
     assert_all_released(engine)
 
 
+async def test_a_run_that_a_child_starts_does_not_wait_for_that_child(cgroup):
+    cgroup.fill()
+
+    async def model(request):
+        if request.prompt != "outer":
+            return AgentReply(text=request.prompt)
+        return AgentReply(text="".join((await engine.run(FOUR, meta=META)).value))
+
+    async with Engine({"m": model}, sandbox=MemorySandbox()) as engine:
+        outer = script(lambda js: js.all([js.agent("outer"), js.agent("outer")]))
+        assert (await engine.run(outer, meta=META)).value == ["0123"] * 2
+    assert_all_released(engine)
+
+
 async def test_a_drain_does_not_wait_for_those_that_wait_for_memory(cgroup, tmp_path):
     cgroup.fill()
     runs, go = Runs(tmp_path), asyncio.Event()

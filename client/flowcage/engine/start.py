@@ -24,6 +24,7 @@ from flowcage.engine.provider_choice import (
     require_the_same_flags,
 )
 from flowcage.engine.reuse_choices import ResumeChoices, find_earlier_runs
+from flowcage.engine.run.child import claims_of_the_caller
 from flowcage.engine.run.live import LiveRun, RunState
 from flowcage.engine.run.setup import Setup, StoredWork
 from flowcage.project.links import is_home
@@ -101,7 +102,7 @@ class Starter:
 
     async def check(self, script: str, options: Mapping[str, Any]) -> CheckResult:
         limits, claim = self.sizes.fit_limits(_limits(self.tenants.own)), self.sizes.run(self.tenants.own)
-        plan = make_plan(Plan(), script, options, limits)
+        plan, claim.parents = make_plan(Plan(), script, options, limits), claims_of_the_caller()
         try:
             await self.sizes.budget.acquire(claim)
             session, checked = await self._parse_in_sandbox(plan, limits)
@@ -178,6 +179,7 @@ class Starter:
                 "Engine(workspace=...), or --workspace DIR with --shell or --shell-image"
             )
         claim = memory or self.sizes.run(scope)
+        claim.parents = claims_of_the_caller()
 
         async with AsyncExitStack() as stack:
             stack.enter_context(_released_on_failure(budget, claim))
@@ -223,6 +225,7 @@ class Starter:
                 clock=self._clock,
                 measures=self._measures,
                 sizes=self.sizes,
+                memory=claim,
                 lowered_limits=self.sizes.lowered(scope),
                 project=project,
                 workspace=workspace.for_tenants() if workspace and is_a_tenants else workspace,

@@ -51,8 +51,11 @@ class Claim:
     first_child: Program | None = None
     """For a run: what its children start, of which one must still fit."""
     reserved_for_now: Callable[[], int] = int
+    """More of that, which it gives up while it runs."""
     is_blocked: Callable[[], bool] = bool
     """Whether its holder waits for a person, or for those behind it, and so will not make room."""
+    parents: "tuple[Claim, ...]" = ()
+    """For a run that a child has started: the claims of that child and its run, which wait for this one."""
     pid: int | None = None
     """Of its program, where that can be measured."""
     granted_at: float = 0
@@ -124,7 +127,7 @@ class MemoryBudget:
             while waiting:
                 claim, granted = waiting[0]
                 if not granted.done():
-                    if (is_full or not self._fits(claim)) and not all(other.is_blocked() for other in held):
+                    if (is_full or not self._fits(claim)) and not self._are_blocked(held):
                         is_full = True
                         break
                     self._grant(claim)
@@ -135,6 +138,11 @@ class MemoryBudget:
         elif not is_full and self._timer is not None:
             self._timer.cancel()
             self._timer = None
+
+    def _are_blocked(self, claims: set[Claim]) -> bool:
+        runs = [*self._held[Level.RUN], *(run for run, granted in self._waiting[Level.RUN] if not granted.done())]
+        parents = {parent for run in runs for parent in run.parents}
+        return all(claim in parents or claim.is_blocked() for claim in claims)
 
     def _look_again(self) -> None:
         self._timer, now = None, time.monotonic()

@@ -1,4 +1,4 @@
-"""What a run, a child and a request are expected to take. docs/deploy.md lists the figures."""
+"""What a run, a child and a request are expected to take. docs/memory.md lists the figures."""
 
 from collections.abc import Callable
 

@@ -360,3 +360,10 @@ class Child(ChildStatus):
         if self.is_live and self.call.state >= CallState.RUNNING:
             fields = {"seq": self.call.seq, "activity": self._activity, "usage": self.meter.spent.usage}
             self._run.events.emit(AgentProgressEvent, fields, self.call.ticket.key)
+
+
+def claims_of_the_caller() -> tuple[Claim, ...]:
+    """A child, or one of its tools, may start a run of its own and wait for it."""
+    request = running_request.get(None)
+    child = request.report if request else None
+    return (child._memory, child._run.setup.memory) if isinstance(child, Child) and child._memory else ()

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from flowcage.engine.measures import Measures
+from flowcage.engine.memory.budget import Claim
 from flowcage.engine.memory.sizes import Sizes
 from flowcage.seam.clock import Clock
 from flowcage.seam.journal import EarlierRun, Journal
@@ -27,6 +28,7 @@ class Setup:
     clock: Clock
     measures: Measures
     sizes: Sizes
+    memory: Claim
     lowered_limits: list[str]
     """Says which limits were lowered to fit the host's memory."""
     project: Path | None
