@@ -75,10 +75,11 @@ async def read_contents(runs: Runs, run: StoredRun) -> Contents:
         if child := listed.get(key):
             contents.call_texts[child] = call_texts(run, child, call, room)
 
+    def add_turns(key: str, turns: Sequence[Turn]) -> None:
+        contents.turns[listed[key]] = _fitted(turns, _ALL_TURNS // len(listed))
+
     await runs.visit_calls(run.id, add_texts)
-    for child in listed.values():
-        turns = await runs.transcript(run.id, child.seq) if child.began else ()
-        contents.turns[child] = _fitted(turns, _ALL_TURNS // len(listed))
+    await runs.visit_transcripts(run.id, [key for key, child in listed.items() if key and child.began], add_turns)
     contents.texts = run_texts(contents.plan, await runs.value_json(run))
     contents.changes = details.changes
     return contents

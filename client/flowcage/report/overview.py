@@ -9,7 +9,7 @@ from xml.etree.ElementTree import Element
 from flowcage.report.contents import Contents, excerpt
 from flowcage.report.markup import Content, duration, opened, tag
 from flowcage.runs.text import count, dollars, ending_of, is_used, spend_lines, worktree_lines
-from flowcage.runs.view import CallStatus, paid_usage
+from flowcage.runs.view import CallStatus, Line, paid_usage
 from flowcage.runs.waiting import is_over
 from flowcage.seam.results import ChildFailure, DroppedItem
 from flowcage.seam.spending import Usage
@@ -118,13 +118,13 @@ def losses(contents: Contents) -> Element | None:
 
 
 def log(contents: Contents, *, is_open: bool) -> Element | None:
-    def line(entry: tuple[int, float, str]) -> Content:
+    def line(entry: Line) -> Content:
         _, moment, text = entry
         return tag("time.quiet", duration(moment - attempt.began)), tag("span", clip(text, LINE_LENGTH))
 
     attempt = contents.view.latest
-    entries = [(event.number, event.time, event.message) for event in attempt.log]
-    entries += [(event.number, event.time, f"phase: {event.title}") for event in attempt.phase_changes]
+    phases = (Line(number, moment, f"phase: {title}") for number, moment, title in attempt.phase_changes)
+    entries = [*attempt.log, *phases]
     title = "Log" if len(entries) == attempt.line_count else f"Log, the last of {attempt.line_count:,} lines"
     return _lines(title, sorted(entries), line, is_open=is_open)
 

@@ -1,7 +1,7 @@
 """When each child ran. The attempts lie side by side, so a reused child shows where it was paid for."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from heapq import heappop, heappush
@@ -36,7 +36,7 @@ class _Stretch:
 
     def place(self, moment: float) -> float:
         share = (moment - self.attempt.began) / self.length
-        return self.left + (self.width - _THINNEST_BAR) * min(1, max(0, share))
+        return self.left + (self.width - _THINNEST_BAR) * (0 if share < 0 else 1 if share > 1 else share)
 
 
 _Stretches = dict[int, _Stretch]
@@ -127,33 +127,33 @@ def _ending(attempt: AttemptView, run: StoredRun) -> str:
 def _bars(
     children: list[CallView], stretches: _Stretches, looks: dict[CallView, str], links: dict[str | None, str | None]
 ) -> tuple[Content, int]:
-    thread_pools = dict(_pack(children, stretches))
-    count = max(thread_pools.values()) + 1
+    packed = _pack(children, stretches)
+    count = max(lane for _, lane, _, _ in packed) + 1
     pitch = _pitch(count)
 
-    def bar(child: CallView) -> Element:
-        stretch, began, ended = stretches[child.attempt], *_interval(child, stretches)
+    def bar(child: CallView, lane: int, began: float, ended: float) -> Element:
+        stretch = stretches[child.attempt]
         left = stretch.place(began)
         hint = f"{one_line(child.label, 80)} · {looks[child]} · {duration(ended - began)}"
         if child.failure is not None:
             hint += f" · {one_line(child.failure.reason)}"
         span = _span(left, max(stretch.place(ended) - left, _THINNEST_BAR))
-        shape = tag(
-            f"rect.bar.{looks[child]}", tag("title", hint), y=4 + thread_pools[child] * pitch, height=pitch, **span
-        )
+        shape = tag(f"rect.bar.{looks[child]}", tag("title", hint), y=4 + lane * pitch, height=pitch, **span)
         # Bars are not in the tab order, since the list below reaches the same children.
         target = links.get(child.key)
         return tag("a", shape, href=target, tabindex=-1) if target else shape
 
-    return map(bar, children), count * pitch
+    return starmap(bar, packed), count * pitch
 
 
 def _cells(children: list[CallView], stretches: _Stretches, looks: dict[CallView, str]) -> tuple[Content, int]:
     grid: defaultdict[int, list[str | None]] = defaultdict(lambda: [None] * _COLUMNS)
+    packed = _pack(children, stretches)
     # Failures are painted last, so that no success hides one.
-    for child, lane in sorted(_pack(children, stretches), key=lambda each: each[0].status != "completed"):
-        stretch, (began, ended) = stretches[child.attempt], _interval(child, stretches)
-        first, last = int(stretch.place(began) * _COLUMNS / 100), int(stretch.place(ended) * _COLUMNS / 100)
+    successes = [each for each in packed if each[0].status == "completed"]
+    for child, lane, began, ended in successes + [each for each in packed if each[0].status != "completed"]:
+        place = stretches[child.attempt].place
+        first, last = int(place(began) * _COLUMNS / 100), int(place(ended) * _COLUMNS / 100)
         grid[lane % _MOST_DENSE_LANES][first : last + 1] = [looks[child]] * (last + 1 - first)
     bars, pitch = [], _pitch(len(grid))
     for lane, row in grid.items():
@@ -166,26 +166,24 @@ def _cells(children: list[CallView], stretches: _Stretches, looks: dict[CallView
     return bars, len(grid) * pitch
 
 
-def _pitch(thread_pools: int) -> int:
-    return max(3, min(14, 96 // thread_pools))
+def _pitch(lanes: int) -> int:
+    return max(3, min(14, 96 // lanes))
 
 
-def _pack(children: list[CallView], stretches: _Stretches) -> Iterator[tuple[CallView, int]]:
-    """Put each child in the first lane that is free when it starts."""
+def _pack(children: list[CallView], stretches: _Stretches) -> list[tuple[CallView, int, float, float]]:
+    """Put each child in the first lane that is free when it starts. Gives it with its lane, its start and its end."""
+    packed = []
     busy: list[tuple[float, int]] = []
     free = list(range(_MOST_LANES))
     for child in children:
-        began, ended = _interval(child, stretches)
+        stretch = stretches[child.attempt]
+        began, ended = child.began or stretch.attempt.began, child.ended or stretch.attempt.began + stretch.length
         while busy and (busy[0][0] <= began or not free):
             heappush(free, heappop(busy)[1])
         lane = heappop(free)
         heappush(busy, (ended, lane))
-        yield child, lane
-
-
-def _interval(child: CallView, stretches: _Stretches) -> tuple[float, float]:
-    stretch = stretches[child.attempt]
-    return child.began or stretch.attempt.began, child.ended or stretch.attempt.began + stretch.length
+        packed.append((child, lane, began, ended))
+    return packed
 
 
 def _span(left: float, width: float) -> dict[str, str]:

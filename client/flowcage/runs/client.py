@@ -27,7 +27,7 @@ from flowcage.seam.results import RunResult
 from flowcage.seam.spec import Plan, SubmitOptions, check_numbers, make_plan
 from flowcage.seam.spending import Spend, Usage
 from flowcage.seam.spool import Spool
-from flowcage.seam.stored import Status, StoredCall, StoredEvent, StoredRun
+from flowcage.seam.stored import EventFields, Status, StoredCall, StoredEvent, StoredRun
 from flowcage.seam.turns import Turn
 from flowcage.seam.workspace import Changes, DiskAddress
 from flowcage.store.queue import Queue
@@ -184,7 +184,7 @@ class Runs:
     async def transcript(self, run_id: str, seq: int) -> tuple[Turn, ...]:
         """Read a child's turns over all attempts, without the provider's private state."""
         turns = await run_sync(self.store.transcript, run_id, _checked_seq(seq))
-        return tuple(turn.model_copy(update={"state": None}) for turn in turns)
+        return _without_state(turns)
 
     async def view(self, run: str | StoredRun, *, log_lines: int | None = None, continuing: bool = False) -> RunView:
         """Fold a run's events into a `RunView`. Given a record, it stops at that record's attempt.
@@ -193,13 +193,7 @@ class Runs:
         """
         record = run if isinstance(run, StoredRun) else await self.get(run)
         view = RunView(log_lines=log_lines)
-
-        def fold() -> None:
-            for stored in self.store.events(record.id):
-                if stored.attempt <= record.attempt:
-                    view.apply(stored.event, stored.call_key)
-
-        await run_sync(fold)
+        await run_sync(view.fold, self.event_fields(record.id, 0, await self.last_event(record)), record.meta)
         if not continuing:
             view.catch_up(record)
         await self.add_spend(view, record)
@@ -329,16 +323,23 @@ class Runs:
         if not has_ended(run):
             view.spend = await self.usage(run.id)
         for attempt in view.attempts.values():
-            if attempt.may_lack_usage:
-                attempt.correct_usage(await run_sync(self.store.spend_by_call, run.id, attempt.number))
+            if keys := attempt.unsettled.keys():
+                attempt.correct_usage(await run_sync(self.store.spend_by_call, run.id, attempt.number, keys))
+
+    def event_fields(self, run_id: str, after: int, until: int, *, brief: bool = False) -> Iterator[EventFields]:
+        """Read the events above `after` and up to `until` for `RunView.fold`. This blocks.
+
+        `brief` is faster, and gives the same view but for the order of its `calls` and its undeclared `phases`.
+        """
+        return self.store.event_fields(run_id, after, until, brief=brief)
 
     async def stored_events(self, run_id: str, after: int) -> Sequence[StoredEvent]:
         """Read the next `EVENTS_AT_ONCE` events above the number `after`, each with its call's key."""
         return await run_sync(self.store.events, run_id, after, EVENTS_AT_ONCE)
 
-    async def last_event(self, run_id: str) -> int:
-        """Read the number of a run's latest event."""
-        return await run_sync(self.store.last_event, run_id)
+    async def last_event(self, run: StoredRun) -> int:
+        """Read the number of a run's latest event. If it has been resumed since, that of the record's attempt."""
+        return await run_sync(self.store.last_event, run.id, run.attempt)
 
     async def plan(self, run_id: str) -> Plan:
         """Read the script, arguments and options of a run's latest attempt."""
@@ -368,6 +369,17 @@ class Runs:
         def visit_all() -> None:
             for key, call in self.store.calls(run_id):
                 visit(key, call)
+
+        await run_sync(visit_all)
+
+    async def visit_transcripts(
+        self, run_id: str, keys: Iterable[str], visit: Callable[[str, Sequence[Turn]], None]
+    ) -> None:
+        """Call `visit` in a thread with each of these calls' key and `transcript`. Only a few are in memory at once."""
+
+        def visit_all() -> None:
+            for key, turns in self.store.transcripts(run_id, keys):
+                visit(key, _without_state(turns))
 
         await run_sync(visit_all)
 
@@ -416,6 +428,10 @@ async def _checked(question: Question, answer: Any, limits: Limits) -> str:
     if meant is not None and not await violations(question.answer_schema, meant):
         return json.dumps(meant)
     raise invalid(f"the answer breaks the schema of question {question.id}: {'; '.join(faults)}")
+
+
+def _without_state(turns: Iterable[Turn]) -> tuple[Turn, ...]:
+    return tuple(turn.model_copy(update={"state": None}) for turn in turns)
 
 
 def _checked_seq(seq: object) -> int:

@@ -124,7 +124,7 @@ def whole_record(details: RunDetails) -> dict[str, Any]:
     return result_record(details) | {
         "phases": [_phase_record(title, phase) for title, phase in attempt.phases.items()],
         "agents": [Child.of(attempt.calls[seq]) for seq in sorted(attempt.calls)],
-        "log": [event.message for event in attempt.log],
+        "log": [line.message for line in attempt.log],
         "warnings": so_far.warnings,
         "total_usage": so_far.total_usage,
         "usage_by_model": so_far.usage_by_model,

@@ -3,23 +3,30 @@
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from flowcage.runs.waiting import is_over
 from flowcage.seam import events
-from flowcage.seam.events import CallKind
+from flowcage.seam.events import CallKind, Event, SuspensionReason
 from flowcage.seam.meta import Meta
 from flowcage.seam.questions import Question
 from flowcage.seam.results import ChildFailure, RunSummary
 from flowcage.seam.spending import CallSpend, Spend, Usage
-from flowcage.seam.stored import StoredRun
-from flowcage.seam.tally import Tally
+from flowcage.seam.stored import EventFields, StoredRun
+from flowcage.seam.tally import Fields, Tally
 from flowcage.seam.workspace import Changes
 
 CallStatus = Literal["queued", "running", "completed", "reused", "failed", "cancelled", "interrupted", "unstarted"]
 """A replayed failure is `failed`. When an attempt stops, `running` becomes `interrupted`, and `queued` `unstarted`."""
+_LINKED = (events.AgentStartEvent, events.AgentUnstartedEvent)
 
-CallEvent = events.AgentQueuedEvent | events.AgentStartEvent | events.AgentEndEvent | events.AgentUnstartedEvent
+
+class Line(NamedTuple):
+    """A log line, or the title of a phase that was entered, with the number and the time of its event."""
+
+    number: int
+    time: float
+    message: str
 
 
 @dataclass(eq=False, slots=True)
@@ -66,30 +73,11 @@ def paid_usage(calls: Iterable[CallView]) -> Usage:
 
 
 @dataclass
-class CallCounts:
-    """How many calls have each status."""
-
+class PhaseView:
     statuses: Counter[CallStatus] = field(default_factory=Counter)
-    """Of agents and commands together."""
+    """How many calls have each status, of agents and commands together."""
     commands: Counter[CallStatus] = field(default_factory=Counter)
-    """Of commands alone."""
-
-    @property
-    def agents(self) -> Counter[CallStatus]:
-        return self.statuses - self.commands
-
-    @property
-    def succeeded(self) -> int:
-        return self.statuses["completed"] + self.statuses["reused"]
-
-    def count(self, call: CallView, change: int) -> None:
-        self.statuses[call.status] += change
-        if call.kind == "command":
-            self.commands[call.status] += change
-
-
-@dataclass
-class PhaseView(CallCounts):
+    """The same of commands alone."""
     entered: bool = False
     started: int = 0
     models: Counter[str | None] = field(default_factory=Counter)
@@ -97,13 +85,31 @@ class PhaseView(CallCounts):
     running: dict[int, CallView] = field(default_factory=dict)
 
     @property
+    def succeeded(self) -> int:
+        return self.statuses["completed"] + self.statuses["reused"]
+
+    @property
     def unfinished(self) -> int:
         """How many calls have started and have no outcome."""
         return self.statuses["running"] + self.statuses["interrupted"]
 
+    def add(self, call: CallView) -> None:
+        self.statuses[call.status] += 1
+        if call.kind == "command":
+            self.commands[call.status] += 1
+        if call.status == "running":
+            self.running[call.seq] = call
+
+    def remove(self, call: CallView) -> None:
+        self.statuses[call.status] -= 1
+        if call.kind == "command":
+            self.commands[call.status] -= 1
+        if call.status == "running":
+            del self.running[call.seq]
+
 
 @dataclass(kw_only=True)
-class AttemptView(CallCounts):
+class AttemptView:
     number: int = 0
     began: float = 0
     last_event_at: float = 0
@@ -114,14 +120,27 @@ class AttemptView(CallCounts):
     phases: dict[str | None, PhaseView] = field(default_factory=dict)
     """The declared phases, then the others as they appear. `None` holds the calls outside any phase."""
     phase: str | None = None
-    phase_changes: deque[events.PhaseEvent] = field(default_factory=deque)
-    log: deque[events.LogEvent] = field(default_factory=deque)
+    phase_changes: deque[Line] = field(default_factory=deque)
+    log: deque[Line] = field(default_factory=deque)
     line_count: int = 0
     """How many phase changes and log lines there have been. The two queues may keep only the last."""
     questions: dict[str, Question] = field(default_factory=dict)
     """The open questions, by id."""
-    suspension: events.SuspendedEvent | None = None
+    suspension: SuspensionReason | None = None
     """Set while the run is suspended. Its running calls stay `running`, since they go on when it does."""
+
+    @property
+    def statuses(self) -> Counter[CallStatus]:
+        """How many calls have each status, of agents and commands together."""
+        return sum((phase.statuses for phase in self.phases.values()), Counter())
+
+    @property
+    def commands(self) -> Counter[CallStatus]:
+        return sum((phase.commands for phase in self.phases.values() if phase.commands), Counter())
+
+    @property
+    def agents(self) -> Counter[CallStatus]:
+        return self.statuses - self.commands
 
     @property
     def usage(self) -> Usage:
@@ -129,15 +148,16 @@ class AttemptView(CallCounts):
         return paid_usage(self.calls.values())
 
     @property
-    def may_lack_usage(self) -> bool:
-        """Whether any call has not succeeded, so that its events may lack its last usage."""
-        return self.succeeded < len(self.calls)
+    def unsettled(self) -> dict[str, CallView]:
+        """The calls that ran and did not complete, by key. Their events may lack their last usage."""
+        calls = self.calls.values()
+        return {call.key: call for call in calls if call.status != "completed" and call.key and not call.replayed}
 
     def correct_usage(self, charged: Mapping[str, CallSpend]) -> None:
-        """Raise the usage of the calls that did not complete to what the store has charged under their keys."""
-        for call in self.calls.values():
-            spend = charged.get(call.key or "")
-            if call.status == "completed" or call.replayed or spend is None or spend.usage is None:
+        """Raise the usage of the `unsettled` calls to what the store has charged under their keys."""
+        for key, call in self.unsettled.items():
+            spend = charged.get(key)
+            if spend is None or spend.usage is None:
                 continue
             if call.usage is None or not call.usage.exceeds(spend.usage):
                 call.usage = spend.usage
@@ -151,101 +171,93 @@ class AttemptView(CallCounts):
             if call.status in ("queued", "running"):
                 self._set_status(call, "unstarted" if call.status == "queued" else "interrupted")
 
-    def apply(self, event: events.Event) -> None:
-        self.last_event_at = max(self.last_event_at, event.time)
-        match event:
-            case events.AgentQueuedEvent():
-                self._call_of(event)
-            case events.AgentStartEvent():
-                self._start(event)
-            case events.AgentProgressEvent() if event.seq in self.calls:
-                call = self.calls[event.seq]
-                call.activity = event.activity or call.activity
-                call.usage = event.usage or call.usage
-            case events.AgentEndEvent():
-                self._end(event)
-            case events.AgentUnstartedEvent():
-                call = self._call_of(event)
-                call.ended = event.time
-                call.failure = event.failure
+    def apply(self, event_type: type[Event], number: int, time: float, fields: Fields) -> None:
+        if time > self.last_event_at:
+            self.last_event_at = time
+        match event_type:
+            case events.AgentStartEvent:
+                self._start(time, fields)
+            case events.AgentEndEvent:
+                self._end(time, fields)
+            case events.AgentQueuedEvent:
+                if fields["seq"] not in self.calls:
+                    self._add_call(fields, "queued")
+            case events.AgentProgressEvent:
+                if call := self.calls.get(fields["seq"]):
+                    call.activity = fields["activity"] or call.activity
+                    call.usage = fields["usage"] or call.usage
+            case events.LogEvent:
+                self.log.append(Line(number, time, fields["message"]))
+                self.line_count += 1
+            case events.PhaseEvent:
+                self.phase = fields["title"]
+                self.phase_changes.append(Line(number, time, fields["title"]))
+                self.line_count += 1
+                self._enter(self.phase)
+            case events.AgentUnstartedEvent:
+                call = self.calls.get(fields["seq"]) or self._add_call(fields, "queued")
+                call.ended = time
+                call.failure = fields["failure"]
                 self._set_status(call, "failed")
-            case events.PhaseEvent():
-                self.phase = event.title
-                self.phase_changes.append(event)
-                self.line_count += 1
-                self._enter(event.title)
-            case events.LogEvent():
-                self.log.append(event)
-                self.line_count += 1
-            case events.QuestionEvent():
-                self.questions[event.question.id] = event.question
-            case events.AnswerEvent():
-                self.questions.pop(event.question_id, None)
-            case events.SuspendedEvent():
-                self.suspension = event
-            case events.ContinuedEvent():
+            case events.QuestionEvent:
+                self.questions[fields["question"].id] = fields["question"]
+            case events.AnswerEvent:
+                self.questions.pop(fields["question_id"], None)
+            case events.SuspendedEvent:
+                self.suspension = fields["reason"]
+            case events.ContinuedEvent:
                 self.suspension = None
-            case events.EndEvent():
-                self.summary = summary_of(event)
+            case events.EndEvent:
+                self.summary = summary_of(fields)
                 self.close()
-        self.tally.add(event)
+        self.tally.apply(event_type, fields)
 
     def _enter(self, title: str | None) -> PhaseView:
-        if title not in self.phases:
-            self.phases[title] = PhaseView()
-        self.phases[title].entered = True
-        return self.phases[title]
+        phase = self.phases.get(title) or self.phases.setdefault(title, PhaseView())
+        phase.entered = True
+        return phase
 
-    def _call_of(self, event: CallEvent) -> CallView:
-        if event.seq not in self.calls:
-            call = CallView(self.number, event.seq, event.kind, event.label, event.phase)
-            self.calls[event.seq] = call
-            self.count(call, 1)
-            self._enter(event.phase).count(call, 1)
-        return self.calls[event.seq]
+    def _add_call(self, fields: Fields, status: CallStatus) -> CallView:
+        call = CallView(self.number, fields["seq"], fields["kind"], fields["label"], fields["phase"], status)
+        self.calls[call.seq] = call
+        self._enter(call.phase).add(call)
+        return call
 
-    def _start(self, event: events.AgentStartEvent | events.AgentEndEvent) -> None:
-        call = self._call_of(event)
-        if isinstance(event, events.AgentStartEvent):
-            call.reason = event.reason
-            if call.ended is not None:
-                # Its work could not be kept on a new disk, so it runs again within the attempt.
-                call.replayed, call.ended = event.reused, None
-                self._set_status(call, "running")
-        if call.began is not None:
-            return
-        call.began = event.time
-        call.model = event.model
-        call.replayed = event.reused
-        phase = self.phases[call.phase]
-        phase.started += 1
-        if call.kind == "agent":
-            phase.models[event.model] += 1
-        self._set_status(call, "running")
-
-    def _end(self, event: events.AgentEndEvent) -> None:
-        call = self._call_of(event)
+    def _start(self, time: float, fields: Fields) -> CallView:
+        call = self.calls.get(fields["seq"])
+        if call is None:
+            call = self._add_call(fields, "running")
+        elif call.began is None or call.ended is not None:
+            # One that has ended runs again within the attempt if its work could not be kept on a new disk.
+            call.replayed, call.ended = fields["reused"], None
+            self._set_status(call, "running")
+        call.reason = fields.get("reason")
         if call.began is None:
+            call.began, call.model, call.replayed = time, fields["model"], fields["reused"]
+            phase = self.phases[call.phase]
+            phase.started += 1
+            if call.kind == "agent":
+                phase.models[call.model] += 1
+        return call
+
+    def _end(self, time: float, fields: Fields) -> None:
+        call = self.calls.get(fields["seq"])
+        if call is None or call.began is None:
             # The start is missing if a full disk refused it, so the end serves as both.
-            self._start(event)
-        call.ended = event.time
-        call.failure = event.failure
+            call = self._start(time, fields)
+        call.ended = time
+        call.failure = fields["failure"]
         call.activity = ""
-        call.model = event.model or call.model
-        call.usage = event.usage or call.usage
-        self._set_status(call, "reused" if event.reused and event.outcome == "completed" else event.outcome)
+        call.model = fields["model"] or call.model
+        call.usage = fields["usage"] or call.usage
+        outcome = fields["outcome"]
+        self._set_status(call, "reused" if fields["reused"] and outcome == "completed" else outcome)
 
     def _set_status(self, call: CallView, status: CallStatus) -> None:
         phase = self.phases[call.phase]
-        self.count(call, -1)
-        phase.count(call, -1)
+        phase.remove(call)
         call.status = status
-        self.count(call, 1)
-        phase.count(call, 1)
-        if status == "running":
-            phase.running[call.seq] = call
-        else:
-            phase.running.pop(call.seq, None)
+        phase.add(call)
 
 
 class RunView:
@@ -263,13 +275,18 @@ class RunView:
         self._log_lines = log_lines
         self._paid_for: dict[str, CallView] = {}
 
-    def apply(self, event: events.Event, call_key: str | None = None) -> None:
+    def apply(self, event: Event, call_key: str | None = None) -> None:
         """Fold in one event. A stored event has a `call_key`, which joins a replayed call to the one paid for."""
-        if event.attempt != self.latest.number or not self.attempts:
-            self._begin_attempt(event.attempt, event.time, event.run.meta)
-        self.latest.apply(event)
-        if call_key is not None and isinstance(event, events.AgentStartEvent | events.AgentUnstartedEvent):
-            self._link(self.latest.calls[event.seq], call_key)
+        self.fold([(type(event), event.number, event.attempt, event.time, call_key, event.__dict__)], event.run.meta)
+
+    def fold(self, found: Iterable[EventFields], meta: Meta) -> None:
+        """Fold in events that are given as their fields, which a store reads several times as fast as their models."""
+        for event_type, number, attempt, time, key, fields in found:
+            if attempt != self.latest.number or not self.attempts:
+                self._begin_attempt(attempt, time, meta)
+            self.latest.apply(event_type, number, time, fields)
+            if key is not None and event_type in _LINKED:
+                self._link(self.latest.calls[fields["seq"]], key)
 
     def catch_up(self, run: StoredRun) -> None:
         """Add what only the run's record says. A killed run stores no last event, and perhaps no first one."""
@@ -321,6 +338,6 @@ class RunDetails:
     changes: Changes | None
 
 
-def summary_of(ending: RunSummary) -> RunSummary:
-    """Copy only the summary's fields out of an `EndEvent` or a `RunResult`."""
-    return RunSummary(**{name: getattr(ending, name) for name in RunSummary.model_fields})
+def summary_of(ending: Fields) -> RunSummary:
+    """Copy only the summary's fields out of those of an `EndEvent` or a `RunResult`."""
+    return RunSummary(**{name: ending[name] for name in RunSummary.model_fields})

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any, NamedTuple, cast
 
 from pydantic import Field
@@ -33,7 +34,7 @@ class Usage(Frozen):
     def total(parts: Iterable["Usage"]) -> "Usage":
         used = [part for part in parts if part.input_tokens or part.output_tokens or part.cost is not None]
         costs = [part.cost for part in used if part.cost is not None]
-        counts: dict[str, Any] = {name: sum(getattr(part, name) for part in used) for name in _COUNTS}
+        counts: dict[str, Any] = {name: sum(map(attrgetter(name), used)) for name in _COUNTS}
         return Usage(**counts, cost=sum(costs) if used and len(costs) == len(used) else None)
 
 
@@ -52,7 +53,7 @@ class Spend(Frozen):
         for charge in charges:
             if charge.usage is None:
                 lost += charge.cost
-            elif charge.usage != _NOTHING:
+            elif charge.usage.input_tokens or charge.usage != _NOTHING:
                 by_model[charge.model].append(charge.usage)
                 # A reply that broke off may have cost more than the part that was reported.
                 lost += 0 if charge.usage.cost is None else charge.cost - charge.usage.cost

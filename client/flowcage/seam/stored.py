@@ -9,8 +9,11 @@ from flowcage.seam.questions import Question
 from flowcage.seam.results import ChildFailure, EndReason, RunSummary
 from flowcage.seam.spec import Launch
 from flowcage.seam.spending import Usage
+from flowcage.seam.tally import Fields
 
 Status = Literal[EndReason, "running", "interrupted", "queued", "suspended"]
+EventFields = tuple[type[Event], int, int, float, str | None, Fields]
+"""An event as a fold takes it: its type, number, attempt, time, call key and other fields."""
 
 
 @dataclass(frozen=True)

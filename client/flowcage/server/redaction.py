@@ -3,11 +3,15 @@
 Only the listed events and summary fields are shown, so one that is added later stays hidden until it is listed.
 """
 
+from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
+from flowcage.runs.view import summary_of
 from flowcage.seam import events
 from flowcage.seam.errors import ErrorCode
 from flowcage.seam.results import ChildFailure, RunSummary
+from flowcage.seam.stored import EventFields
+from flowcage.seam.tally import Fields
 from flowcage.seam.turns import Turn
 
 Summary = TypeVar("Summary", bound=RunSummary)
@@ -64,14 +68,31 @@ def redact_summary(summary: Summary) -> Summary:
 
 def redact_event(event: events.Event) -> events.Event | None:
     """Give the event as a tenant may see it, or `None` if a tenant may not see it at all."""
-    match event:
-        case events.AgentProgressEvent():
-            return event.model_copy(update={"activity": ""})
-        case events.AgentEndEvent() | events.AgentUnstartedEvent():
-            return event.model_copy(update={"failure": event.failure and _redact_failure(event.failure)})
-        case events.EndEvent():
-            return redact_summary(event)
-    return event if type(event) in _SHOWN_EVENTS else None
+    if isinstance(event, events.EndEvent):
+        return redact_summary(event)
+    shown = _redact_fields(type(event), event.__dict__)
+    if shown is None:
+        return None
+    return event if shown is event.__dict__ else event.model_copy(update=shown)
+
+
+def redact_event_fields(found: Iterable[EventFields]) -> Iterator[EventFields]:
+    """Do as `redact_event` does, for events that are on their way to a fold."""
+    for event_type, number, attempt, time, key, fields in found:
+        shown = _redact_fields(event_type, fields)
+        if shown is not None:
+            yield event_type, number, attempt, time, key, shown
+
+
+def _redact_fields(event_type: type[events.Event], fields: Fields) -> Fields | None:
+    match event_type:
+        case events.AgentProgressEvent:
+            return {**fields, "activity": ""}
+        case events.AgentEndEvent | events.AgentUnstartedEvent:
+            return {**fields, "failure": _redact_failure(fields["failure"])} if fields["failure"] else fields
+        case events.EndEvent:
+            return dict(redact_summary(summary_of(fields)))
+    return fields if event_type in _SHOWN_EVENTS else None
 
 
 def redact_turn(turn: Turn) -> Turn:

@@ -18,7 +18,7 @@ from flowcage.server.guard import Bounds
 
 _RUNS_KEPT = 16
 _LOG_LINES = 200
-_EVENTS_IN_A_STEP = 30_000
+_EVENTS_IN_A_STEP = 100_000
 # Adding up a run's charges may take at most this share of the time.
 _SPEND_SHARE = 0.05
 
@@ -39,10 +39,10 @@ class Views:
         """
         entry = self._entry_for(run.id)
         async with entry.lock:
-            last_event = await runs.last_event(run.id)
+            last_event = await runs.last_event(run)
             entry.reset_if_outdated(run, last_event)
             if in_steps:
-                await entry.read_a_step(runs, run)
+                await entry.read_a_step(runs, run, last_event)
             if in_steps and last_event - entry.last_event > self._bounds.events_before_first_page:
                 contents = await entry.outline(runs, run, RunView())
                 contents.share_read = entry.last_event / last_event
@@ -70,10 +70,10 @@ class _CachedView:
         if self._final and not (_has_same_state(self._final.run, run) and last_event == self.last_event):
             self._reset()
 
-    async def read_a_step(self, runs: Runs, run: StoredRun) -> None:
+    async def read_a_step(self, runs: Runs, run: StoredRun, last_event: int) -> None:
         """Fold a bounded number of events. The first request folds none, so that the page opens at once."""
         if self._was_opened:
-            await self._fold(runs, run, until=self.last_event + _EVENTS_IN_A_STEP)
+            await self._fold(runs, run, until=min(last_event, self.last_event + _EVENTS_IN_A_STEP))
         self._was_opened = True
 
     async def contents(self, runs: Runs, run: StoredRun, last_event: int) -> Contents:
@@ -113,18 +113,16 @@ class _CachedView:
         return contents
 
     async def _fold(self, runs: Runs, run: StoredRun, until: int) -> None:
-        while self.last_event < until:
-            found = await runs.stored_events(run.id, self.last_event)
-            if not found:
-                return
-            for stored in found:
-                if stored.attempt > run.attempt:
-                    # The run has been resumed since its record was read.
-                    return
-                event = redaction.redact_event(stored.event) if self._discreet else stored.event
-                if event is not None:
-                    self._view.apply(event, stored.call_key)
-                self.last_event = stored.id
+        if self.last_event >= until:
+            return
+        found = runs.event_fields(run.id, self.last_event, until, brief=True)
+        try:
+            await run_sync(self._view.fold, redaction.redact_event_fields(found) if self._discreet else found, run.meta)
+        except BaseException:
+            # It is not known how far the fold got.
+            self._reset()
+            raise
+        self.last_event = until
 
 
 def _has_same_state(one: StoredRun, other: StoredRun) -> bool:

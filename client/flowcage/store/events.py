@@ -13,11 +13,14 @@ from flowcage.seam.stored import StoredEvent
 from flowcage.seam.tally import Fields, Tally
 from flowcage.store.base import Connection, Row, insert
 from flowcage.store.log import LONG_BYTES
-from flowcage.store.records import event_name, load, read, read_event, to_json
+from flowcage.store.records import event_name, load, read, read_event, read_event_fields, to_json
 from flowcage.store.schema import LATEST_ATTEMPT
 from flowcage.store.spend import charges_of, read_charges
 
 EVENTS = "events (run_id, number, attempt, time, type, call_key, seq, data)"
+_COLUMNS = "number, attempt, time, call_key, type, data"
+# One number for a call in an attempt, since a seq is below 2**31.
+_CALL = "attempt * 2147483648 + seq"
 
 
 def event_row(
@@ -34,17 +37,31 @@ def write_events(connection: Connection, rows: Sequence[Row]) -> None:
 def read_events(connection: Connection, run_id: str, after: int = 0, limit: int = 2**62) -> list[StoredEvent]:
     [meta] = connection.execute(f"SELECT meta {LATEST_ATTEMPT} WHERE id = ?", (run_id,)).fetchone()
     info = RunInfo(id=run_id, meta=read(Meta, meta))
-    query = """SELECT number, attempt, time, call_key, type, data FROM events
-        WHERE run_id = ? AND number > ? ORDER BY number LIMIT ?"""
+    query = f"SELECT {_COLUMNS} FROM events WHERE run_id = ? AND number > ? ORDER BY number LIMIT ?"
     return [
         StoredEvent(number, attempt, when, key, read_event(info, number, attempt, when, name, data))
         for number, attempt, when, key, name, data in connection.execute(query, (run_id, after, limit))
     ]
 
 
-def last_event(connection: Connection, run_id: str) -> int:
-    query = "SELECT coalesce(max(number), 0) FROM events WHERE run_id = ?"
-    return int(connection.execute(query, (run_id,)).fetchone()[0])
+def read_event_rows(connection: Connection, run_id: str, after: int, until: int, *, brief: bool) -> list[Row]:
+    """For `read_event_fields`: the events above `after` and up to `until`.
+
+    With `brief`, an `agent-queued` is left out if that call's `agent-start` is among them.
+    """
+    among = "run_id = ? AND number > ? AND number <= ?"
+    where, values = among, [run_id, after, until]
+    if brief:
+        started = f"SELECT {_CALL} FROM events WHERE {among} AND type = 'workflow/agent-start'"
+        where += f" AND (type != 'workflow/agent-queued' OR {_CALL} NOT IN ({started}))"
+        values *= 2
+    return list(connection.execute(f"SELECT {_COLUMNS} FROM events WHERE {where} ORDER BY number", values))
+
+
+def last_event(connection: Connection, run_id: str, attempt: int = 2**62) -> int:
+    query = "SELECT number FROM events WHERE run_id = ? AND attempt <= ? ORDER BY number DESC LIMIT 1"
+    row = connection.execute(query, (run_id, attempt)).fetchone()
+    return int(row[0]) if row else 0
 
 
 def read_summaries(connection: Connection, run_id: str) -> dict[int, RunSummary]:
@@ -70,9 +87,9 @@ def read_worktrees(connection: Connection, run_id: str, summaries: dict[int, Run
 
 def read_tally(connection: Connection, run_id: str, attempt: int) -> Tally:
     tally = Tally(read_worktrees(connection, run_id, read_summaries(connection, run_id)))
-    for stored in read_events(connection, run_id):
-        if stored.attempt == attempt:
-            tally.add(stored.event, stored.call_key)
+    query = f"SELECT {_COLUMNS} FROM events WHERE run_id = ? AND attempt = ? ORDER BY number"
+    for event_type, *_, key, fields in read_event_fields(connection.execute(query, (run_id, attempt))):
+        tally.apply(event_type, fields, key)
     return tally
 
 

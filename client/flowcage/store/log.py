@@ -150,9 +150,14 @@ def read_body(connection: Connection, run_id: str, position: int) -> bytes:
 
 
 def read_turns(connection: Connection, run_id: str, key: str, after: int = 0) -> list[Turn]:
+    return [read_turn(*row) for row in turn_rows(connection, run_id, key, after)]
+
+
+def turn_rows(connection: Connection, run_id: str, key: str, after: int = 0) -> list[Row]:
+    """The arguments of `read_turn` for each of a call's turns."""
     query = """SELECT attempt, time, data FROM entries
         WHERE run_id = ? AND key = ? AND kind = 'turn' AND position > ? ORDER BY position"""
-    return [read_turn(*row) for row in connection.execute(query, (run_id, key, after))]
+    return list(connection.execute(query, (run_id, key, after)))
 
 
 def read_traces(connection: Connection, run_id: str) -> list[tuple[int, str, log.TraceEntry, bytes | None]]:

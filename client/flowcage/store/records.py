@@ -2,10 +2,12 @@
 
 import dataclasses
 import json
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
-from typing import Any, TypeVar, get_args
+from typing import Annotated, Any, TypeVar, get_args, get_type_hints
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field, TypeAdapter, ValidationError
+from typing_extensions import TypedDict
 
 from flowcage.seam.agents import FailureKind
 from flowcage.seam.errors import ErrorCode
@@ -13,6 +15,7 @@ from flowcage.seam.events import CallKind, Event, RunInfo, UnknownEvent
 from flowcage.seam.meta import Meta
 from flowcage.seam.questions import Question
 from flowcage.seam.spec import Plan
+from flowcage.seam.stored import EventFields
 from flowcage.seam.turns import Turn
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -55,7 +58,12 @@ def load(text: bytes) -> Any:
 
 
 def read(model: type[Model], text: bytes) -> Model:
-    return model.model_validate(load(text), extra="ignore")
+    try:
+        parsed: Model = model.__pydantic_validator__.validate_json(text, extra="ignore")
+    except ValidationError:
+        # It has a lone surrogate, or a code of a later release, or is damaged. This way is slower, and tells which.
+        return model.model_validate(load(text), extra="ignore")
+    return parsed
 
 
 def read_dataclass(kind: type[T], text: bytes | None) -> T:
@@ -68,6 +76,33 @@ def read_event(run: RunInfo, number: int, attempt: int, time: float, name: str, 
     if name in _event_types():
         return _event_types()[name].model_validate(fields, extra="ignore")
     return UnknownEvent.model_validate(fields)
+
+
+def read_event_fields(rows: Iterable[Sequence[Any]]) -> Iterator[EventFields]:
+    """Parses events for a fold, without building their models. Those of unknown types have no fields."""
+    for number, attempt, time, key, name, data in rows:
+        event_type, validator = _fields_validator(name)
+        try:
+            fields = validator.validate_json(data, extra="ignore")
+        except ValidationError:
+            # As in `read`.
+            fields = read_event(RunInfo.model_construct(), number, attempt, time, name, data).__dict__
+        yield event_type, number, attempt, time, key, fields
+
+
+@cache
+def _fields_validator(name: str) -> tuple[type[Event], Any]:
+    """The event's type, and a validator for the fields that it adds to those of all events."""
+    event_type = _event_types().get(name, UnknownEvent)
+    # These hints lack the check for lone surrogates, which is slow, and which the JSON parser makes anyway.
+    hints = get_type_hints(event_type)
+    fields = {
+        each: Annotated[hints[each], Field(default=field.get_default(call_default_factory=True))]
+        for each, field in event_type.model_fields.items()
+        if each not in UnknownEvent.model_fields
+    }
+    typed_dict: Any = TypedDict
+    return event_type, TypeAdapter(typed_dict(event_type.__name__, fields)).validator
 
 
 @cache

@@ -7,7 +7,8 @@ import json
 import os
 import re
 import secrets
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -22,14 +23,14 @@ from flowcage.seam.results import RunSummary
 from flowcage.seam.spec import Launch, Plan, RunSpec
 from flowcage.seam.spending import CallSpend, Spend, spend_by_call
 from flowcage.seam.spool import Spool
-from flowcage.seam.stored import Status, StoredCall, StoredEvent, StoredRun
+from flowcage.seam.stored import EventFields, Status, StoredCall, StoredEvent, StoredRun
 from flowcage.seam.text import one_line, well_formed
 from flowcage.seam.turns import Turn
 from flowcage.store import events, log
 from flowcage.store.base import Connection, Database, Row, insert, reads, writes
 from flowcage.store.commands import add_command, has_pending_cancel, obey_cancel, pending_cancel
 from flowcage.store.lease import NEW_RUN, add_attempt
-from flowcage.store.records import read, read_dataclass, read_plan, read_question
+from flowcage.store.records import read, read_dataclass, read_event_fields, read_plan, read_question, read_turn
 from flowcage.store.schema import LATEST_ATTEMPT, UNFINISHED
 from flowcage.store.spend import charges_of, read_charges
 from flowcage.store.sqlite.database import Sqlite
@@ -41,6 +42,8 @@ _IS_OPEN = "answer IS NULL AND expired = 0 AND (expires_at IS NULL OR expires_at
 _WAITS_FOR_A_PERSON = f"""status IN (?, ?, ?) AND (paused = 1 OR EXISTS (SELECT 1 FROM questions AS asked
     WHERE asked.run_id = runs.id AND asked.attempt = runs.attempt AND {_IS_OPEN}))"""
 _CALL_BYTES_AT_ONCE = 4 << 20
+_EVENTS_AT_ONCE = 16_000
+_KEYS_AT_ONCE = 2000
 # With quotes or a prefix such as jdbc:, with a slash lost to `Path`, or as libpq's keywords.
 _URL_LIKE = re.compile(
     r"""[\s"']*(([a-z][\w+.-]*:)+//|postgres(ql)?:/|(host|port|user|dbname|password)=\S*\s+\w+=)""", re.IGNORECASE
@@ -250,9 +253,22 @@ class RunStore:
         """The events of all attempts whose number is above `after`."""
         return events.read_events(connection, self._resolve(connection, run), after, limit)
 
+    def event_fields(self, run: str, after: int, until: int, *, brief: bool = False) -> Iterator[EventFields]:
+        """For a fold: the events above `after` and up to `until`.
+
+        With `brief`, most `agent-queued` events of calls that have started by `until` are left out.
+        """
+        for first in range(after, until, _EVENTS_AT_ONCE):
+            yield from read_event_fields(self._event_rows(run, first, min(until, first + _EVENTS_AT_ONCE), brief))
+
     @reads
-    def last_event(self, connection: Connection, run: str) -> int:
-        return events.last_event(connection, self._resolve(connection, run))
+    def _event_rows(self, connection: Connection, run: str, after: int, until: int, brief: bool) -> list[Row]:
+        return events.read_event_rows(connection, self._resolve(connection, run), after, until, brief=brief)
+
+    @reads
+    def last_event(self, connection: Connection, run: str, attempt: int = 2**62) -> int:
+        """The number of the last event of the attempts up to `attempt`, or 0."""
+        return events.last_event(connection, self._resolve(connection, run), attempt)
 
     @reads
     def summary_so_far(self, connection: Connection, run: str) -> RunSummary:
@@ -293,6 +309,25 @@ class RunStore:
         run_id = self._resolve(connection, run)
         return log.read_turns(connection, run_id, self._find_call(connection, run_id, seq)[0])
 
+    def transcripts(self, run: str, keys: Iterable[str]) -> Iterator[tuple[str, list[Turn]]]:
+        """Each of these calls' key and turns. They are read a few at a time, since they may be large."""
+        left = deque(keys)
+        while left:
+            for found in self._some_transcripts(run, left):
+                left.popleft()
+                yield found
+
+    @reads
+    def _some_transcripts(self, connection: Connection, run: str, keys: Iterable[str]) -> list[tuple[str, list[Turn]]]:
+        run_id, found, size = self._resolve(connection, run), [], 0
+        for key in keys:
+            rows = log.turn_rows(connection, run_id, key)
+            found.append((key, [read_turn(*row) for row in rows]))
+            size += sum(len(data) for *_, data in rows)
+            if size > _CALL_BYTES_AT_ONCE:
+                break
+        return found
+
     @reads
     def call_key(self, connection: Connection, run: str, seq: int) -> str:
         return self._find_call(connection, self._resolve(connection, run), seq)[0]
@@ -321,9 +356,15 @@ class RunStore:
         return Spend.of(read_charges(connection, where, values))
 
     @reads
-    def spend_by_call(self, connection: Connection, run: str, attempt: int) -> dict[str, CallSpend]:
-        """By each call's key."""
-        return spend_by_call(charges_of(connection, self._resolve(connection, run), attempt))
+    def spend_by_call(
+        self, connection: Connection, run: str, attempt: int, keys: Collection[str]
+    ) -> dict[str, CallSpend]:
+        """By each call's key: of the calls with these `keys`, and perhaps of others."""
+        run_id = self._resolve(connection, run)
+        if not 0 < len(keys) <= _KEYS_AT_ONCE:
+            return spend_by_call(charges_of(connection, run_id, attempt))
+        where = f"run_id = ? AND attempt = ? AND call_key IN ({', '.join('?' * len(keys))})"
+        return spend_by_call(read_charges(connection, where, (run_id, attempt, *keys)))
 
     @reads
     def workspace(self, connection: Connection, run: str, after: int | None = None) -> tuple[Spool | None, list[bytes]]:

@@ -95,7 +95,7 @@ class Presenter:
 
     def suspended(self, run_id: str, name: str, view: RunView) -> ToolResult:
         """Present a run that was suspended or left. It may have gone on again by now."""
-        state = SUSPENDED_FOR[view.latest.suspension.reason] if view.latest.suspension else "going on"
+        state = SUSPENDED_FOR[view.latest.suspension] if view.latest.suspension else "going on"
         return self.waiting(run_id, name, "suspended", state, list(view.latest.questions.values()))
 
     def waiting(self, run_id: str, name: str, status: str, state: str, questions: Sequence[Question]) -> ToolResult:
@@ -170,7 +170,7 @@ def _subject(run_id: str, name: str) -> str:
 
 
 def _last_log_lines(view: RunView) -> list[str]:
-    lines = [f"> {one_line(event.message, _LOG_LINE_LENGTH)}" for event in view.latest.log]
+    lines = [f"> {one_line(line.message, _LOG_LINE_LENGTH)}" for line in view.latest.log]
     return ["The script's last log lines:", *lines] if lines else []
 
 

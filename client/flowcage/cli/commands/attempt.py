@@ -132,7 +132,7 @@ def _as_stored(run: Run, result: RunResult, view: RunView, runs: Runs | None) ->
         created_at=created_at,
         started_at=attempt.began,
         ended_at=attempt.last_event_at,
-        summary=summary_of(result),
+        summary=summary_of(dict(result)),
         origin={},
     )
 

@@ -1,5 +1,6 @@
 """`flowcage serve`."""
 
+import gc
 import os
 import secrets
 from contextlib import AsyncExitStack
@@ -81,6 +82,8 @@ def serve(
                 engine.subscribe(note_event)
                 await stack.enter_async_context(engine)
                 await stack.enter_async_context(engine.work(drain_seconds=drain, keep_days=keep_days))
+            # What has been loaded stays for good. Each full collection would scan it, and reading a long run causes one.
+            gc.freeze()
             role = f"with the provider {next(iter(engine.providers))!r}" if engine else "only to show and steer them"
             output.note(f"serving the runs of {runs.name}, {role}")
             if not address.ip.is_loopback:

@@ -163,7 +163,7 @@ class LiveTable:
         if cost := cost_of(usage):
             footer += f", {cost}"
         if suspension := self._view.latest.suspension:
-            footer += f", suspended ({suspension.reason})"
+            footer += f", suspended ({suspension})"
         steering = self._steering
         last = [Text(footer, "dim"), *([Text(*steering.prompt())] if steering else [])]
         room = max(1, output.console().height - table.row_count - len(last) - 1)

@@ -132,9 +132,8 @@ def _children(contents: Contents, status: CallStatus | None, page: int) -> Eleme
     path, statuses = f"/runs/{contents.run.id}", contents.view.latest.statuses
     options = [(f"all {len(contents.children):,}", link(path), status is None)]
     options += [
-        (f"{each} {number:,}", link(path, status=each), each == status)
-        for each, number in sorted(statuses.items())
-        if number or each == status
+        (f"{each} {statuses[each]:,}", link(path, status=each), each == status)
+        for each in sorted({*statuses, status} if status else statuses)
     ]
     chosen = [child for child in contents.children if status in (None, child.status)]
     chosen.sort(key=lambda child: _FIRST.get(child.status, len(_FIRST)))
