@@ -82,7 +82,7 @@ def serve(
                 engine.subscribe(note_event)
                 await stack.enter_async_context(engine)
                 await stack.enter_async_context(engine.work(drain_seconds=drain, keep_days=keep_days))
-            # What has been loaded stays for good. Each full collection would scan it, and reading a long run causes one.
+            # What is loaded by now stays for good, so the collections that a long run causes need not scan it.
             gc.freeze()
             role = f"with the provider {next(iter(engine.providers))!r}" if engine else "only to show and steer them"
             output.note(f"serving the runs of {runs.name}, {role}")
