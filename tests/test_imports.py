@@ -67,3 +67,13 @@ print(result.value, *sys.modules)"""
     value, *loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout.split()
     assert (value, "flowcage.engine.run.dispatcher" in loaded) == ("hi", True)
     assert [name for name in loaded if name.startswith(("flowcage.store", "flowcage.runs", "sqlite3"))] == []
+
+
+def test_a_command_that_only_reads_runs_loads_no_provider(tmp_path):
+    cli = Cli(tmp_path)
+    code = "import atexit, sys, flowcage.cli; atexit.register(lambda: print(*sys.modules)); flowcage.cli.main()"
+    done = subprocess.run(
+        [sys.executable, "-c", code, "runs"], cwd=cli.cwd, env=cli.env, capture_output=True, text=True
+    )
+    assert "there are no runs" in done.stderr
+    assert [name for name in done.stdout.split() if name.startswith(("flowcage.config", "flowcage.providers"))] == []

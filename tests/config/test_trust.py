@@ -5,7 +5,8 @@ import pytest
 
 from flowcage import WorkflowError
 from flowcage.config import load_config
-from flowcage.config.loading import load_for_sandbox, user_file
+from flowcage.config.loading import load_for_sandbox
+from flowcage.project.config_file import user_file
 
 MODEL = "[providers.a]\nmodel = 'openai:x'\n"
 OVERREACHING = {

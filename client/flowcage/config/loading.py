@@ -5,7 +5,6 @@ import tomllib
 from collections.abc import Callable
 from pathlib import Path
 
-import platformdirs
 from pydantic import BaseModel, ValidationError
 
 from flowcage.config.config import Config
@@ -14,11 +13,10 @@ from flowcage.config.sandboxes import DockerTable, KubernetesTable, ProcessTable
 from flowcage.config.tables import explain
 from flowcage.config.trust import merge_untrusted, merge_untrusted_for_sandbox
 from flowcage.config.workspaces import PodTable, WorkspaceTable
+from flowcage.project.config_file import FILE_NAME, user_file
 from flowcage.project.links import leads_out
 from flowcage.seam.errors import misconfigured
 from flowcage.seam.limits import Limits
-
-FILE_NAME = "flowcage.toml"
 
 
 def load_config(path: str | os.PathLike[str] | None = None) -> Config:
@@ -56,10 +54,6 @@ def load_trusted(path: str | os.PathLike[str] | None = None) -> Config:
     if path is not None:
         return _read(Path(path).absolute())
     return _read(user_file()) if os.path.lexists(user_file()) else Config()
-
-
-def user_file() -> Path:
-    return platformdirs.user_config_path("flowcage") / FILE_NAME
 
 
 def _read(path: Path) -> Config:

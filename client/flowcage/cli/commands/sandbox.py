@@ -23,7 +23,7 @@ def doctor(
     Says how to fix what fails, and then exits with 1.
     """
     from flowcage.cli.commands.doctor import examine
-    from flowcage.cli.setup.settings import refuse_idle_flags
+    from flowcage.cli.setup.flags import refuse_idle_flags
     from flowcage.cli.setup.signals import run_interruptibly
     from flowcage.seam.errors import invalid
 

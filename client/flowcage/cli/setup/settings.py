@@ -6,7 +6,14 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from flowcage.cli.setup.flags import DRY_RUN_DETAILS, MODEL_DETAILS, REAL_PROVIDERS, Flags, spelt, split_limit
+from flowcage.cli.setup.flags import (
+    MODEL_DETAILS,
+    REAL_PROVIDERS,
+    Flags,
+    refuse_idle_flags,
+    spelt,
+    split_limit,
+)
 from flowcage.config import Config, load_config
 from flowcage.config.loading import load_for_sandbox
 from flowcage.config.providers import AcpTable, AgentTable, AnyProviderTable, CommandTable, ModelTable
@@ -88,31 +95,6 @@ def names_provider(flags: Flags) -> bool:
 def refuse_auto(flags: Flags, who: str) -> None:
     if flags.sandbox == "auto":
         raise invalid(f"{who} never falls back to less isolation: leave out --sandbox auto, and it uses docker")
-
-
-def refuse_idle_flags(flags: Flags) -> None:
-    """Refuse flags that are empty, contradict each other or could have no effect."""
-    given = flags.given()
-    for name, value in given.items():
-        # Most likely a shell variable that is not set.
-        if value == "":
-            raise invalid(f"{spelt(name)} is empty; give it a value, or leave it out")
-    chosen = [name for name in REAL_PROVIDERS if name in given]
-    # --model goes with any of the others, and --provider may name the model of an --agent.
-    others = [name for name in chosen if name != "model"]
-    if len(others) > 1 and others != ["agent", "provider"]:
-        raise invalid(f"{' and '.join(map(spelt, others))} each choose what the children are; give only one")
-    for name in DRY_RUN_DETAILS:
-        if name in given and not flags.dry_run:
-            raise invalid(f"{spelt(name)} has an effect only with --dry-run; add that, or leave it out")
-    if flags.shell and flags.shell_image:
-        raise invalid("--shell and --shell-image each choose a kind of workspace; give only one")
-    if flags.allow_loss and flags.fail_on_loss:
-        raise invalid("--allow-loss and --fail-on-loss contradict each other; give only one")
-    if flags.store and flags.dry_run:
-        raise invalid("--store has no effect on a dry run, which is never stored")
-    if flags.store and flags.no_store:
-        raise invalid("--store and --no-store contradict each other; give only one")
 
 
 def limit_changes(flags: Flags) -> dict[str, int | None]:

@@ -3,19 +3,20 @@
 import asyncio
 import os
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import platformdirs
 
-from flowcage.cli.setup.flags import Flags
-from flowcage.cli.setup.settings import refuse_idle_flags
-from flowcage.config import Config
-from flowcage.config.loading import load_trusted
+from flowcage.cli.setup.flags import Flags, refuse_idle_flags
+from flowcage.project.config_file import user_file
 from flowcage.project.links import refuse_links_at_store
 from flowcage.runs import is_url
 from flowcage.runs.client import Runs
 from flowcage.seam.errors import WorkflowError, invalid
 from flowcage.seam.stored import StoredRun
+
+if TYPE_CHECKING:
+    from flowcage.config import Config
 
 STORE_VARIABLE = "FLOWCAGE_STORE"
 
@@ -40,11 +41,16 @@ def store_address(chosen: str | Path | Literal[False] | None) -> str | Path:
 def chosen_store(flags: Flags) -> str | Path:
     """Choose where to look for runs: the named store, else the trusted config file's, else the default."""
     refuse_idle_flags(flags)
-    configured = load_trusted(flags.config).store if flags.config or not named_store(flags) else None
+    configured = None
+    if flags.config or (not named_store(flags) and os.path.lexists(user_file())):
+        # Imported here, since it loads the settings of every provider, sandbox and workspace.
+        from flowcage.config.loading import load_trusted
+
+        configured = load_trusted(flags.config).store
     return store_address(named_store(flags) or configured)
 
 
-def store_for_new_runs(flags: Flags, config: Config) -> str | Path | None:
+def store_for_new_runs(flags: Flags, config: "Config") -> str | Path | None:
     """Choose where to store new runs, or return `None` if they are not to be stored."""
     # A dry run is never stored, or a resume would take its made-up replies for real ones.
     if flags.dry_run or flags.no_store:
