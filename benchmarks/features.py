@@ -33,7 +33,7 @@ TOKEN = "a-token-for-the-benchmark"
 # What child number `n` of a fan-out does, for each `--input`.
 INPUTS = {
     "plain": "agent('call ' + n)",
-    "long": "agent('long ' + n + ' ' + 'Read this. '.repeat(400))",
+    "long": "agent('long ' + n + ' ' + 'Read this. '.repeat(200)).then(reply => reply.length)",
     "logs": "{ for (let line = 0; line < 10; line++) log(`line ${line} of ${n}`); return agent('call ' + n) }",
     "phases": "agent('call ' + n, { phase: 'Phase ' + (n >> 1) })",
     "failures": "agent((n % 2 ? 'fail ' : 'call ') + n).then(reply => reply.length)",
@@ -52,7 +52,7 @@ Samples = defaultdict[tuple[str, str], list[tuple[int, float, float | None]]]
 
 def model_reply(prompt: str) -> str | Error:
     return (
-        Error(400, f"no: {prompt}") if prompt.startswith("fail") else prompt * (5 if prompt.startswith("long") else 1)
+        Error(400, f"no: {prompt}") if prompt.startswith("fail") else prompt * (10 if prompt.startswith("long") else 1)
     )
 
 

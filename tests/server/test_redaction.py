@@ -4,11 +4,12 @@ from typing import Literal, get_args
 
 import pytest
 
+from flowcage.runs.view import RunView
 from flowcage.seam import events
 from flowcage.seam.errors import ErrorCode
 from flowcage.seam.meta import parse_meta
 from flowcage.seam.results import ChildFailure, Worktree
-from flowcage.server.redaction import WITHHELD, redact_event
+from flowcage.server.redaction import WITHHELD, redact_event, redact_event_fields
 from tests.support.engines import META
 
 RUN = events.RunInfo(id="a", meta=parse_meta(META))
@@ -48,3 +49,19 @@ def test_an_event_or_a_field_that_is_added_later_is_hidden():
     assert redact_event(LaterEvent(run=RUN, message="host-secret")) is None
     shown = redact_event(LaterEnd(run=RUN, number=7, stop_reason="completed", commands_ran=2, address="host-secret"))
     assert (shown.number, shown.commands_ran, shown.address) == (7, 2, "")
+
+
+def test_a_view_is_folded_from_what_a_tenant_may_see():
+    told = [
+        events.AgentStartEvent(run=RUN, seq=2, label="call", child_id="c"),
+        events.AgentProgressEvent(run=RUN, seq=2, activity="host-secret"),
+        events.WarningEvent(run=RUN, message="host-secret"),
+        events.WorktreeEvent(run=RUN, worktree=WORKTREE, kept=True),
+        events.AgentEndEvent(run=RUN, seq=1, label="call", child_id="c", outcome="failed", failure=FAILURE),
+        events.EndEvent(run=RUN, stop_reason="error", error_code=ErrorCode.AGENT_START, **ENDING),
+    ]
+    view = RunView()
+    for event in told:
+        view.fold(redact_event_fields([(type(event), 1, 1, 0, None, dict(event))]), RUN.meta)
+        assert "host-secret" not in repr((view.latest.calls, view.so_far()))
+    assert (view.so_far().error, view.latest.calls[1].failure.reason) == (WITHHELD, WITHHELD)

@@ -5,8 +5,8 @@ import tempfile
 from pathlib import Path
 
 from flowcage.project.links import refuse_link_out
-from flowcage.report.contents import read_contents
-from flowcage.report.page import BEGINNING, render
+from flowcage.report.contents import Contents, read_contents
+from flowcage.report.page import BEGINNING, write_page
 from flowcage.runs.client import Runs
 from flowcage.seam.errors import WorkflowError, invalid
 from flowcage.seam.stored import StoredRun
@@ -15,11 +15,10 @@ from flowcage.seam.stored import StoredRun
 async def write_report(runs: Runs, run: StoredRun, path: Path) -> None:
     """Write a run's report, whole or not at all. It replaces an earlier report or an empty file, and no other."""
     refuse_link_out(path.parent)
-    page = render(await read_contents(runs, run))
-    _write(page, path, runs)
+    _write(await read_contents(runs, run), path, runs)
 
 
-def _write(page: str, path: Path, runs: Runs) -> None:
+def _write(contents: Contents, path: Path, runs: Runs) -> None:
     try:
         if path.is_symlink() or (path.exists() and not path.is_file()):
             raise _unwritable(path, "it is not a regular file")
@@ -30,7 +29,8 @@ def _write(page: str, path: Path, runs: Runs) -> None:
         with tempfile.TemporaryDirectory(dir=path.parent, prefix=".flowcage-") as folder:
             draft = Path(folder, "report.html")
             draft.touch(0o600)
-            draft.write_text(page, encoding="utf-8")
+            with draft.open("w", encoding="utf-8") as file:
+                write_page(contents, file)
             draft.replace(path)
     except OSError as error:
         raise _unwritable(path, error.strerror) from error

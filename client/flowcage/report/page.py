@@ -3,7 +3,8 @@
 import base64
 import hashlib
 from importlib.resources import files
-from xml.etree.ElementTree import tostring
+from typing import TextIO
+from xml.etree.ElementTree import ElementTree
 
 from flowcage.report.changes import changes_section
 from flowcage.report.children import children_section
@@ -16,7 +17,8 @@ from flowcage.seam.text import one_line
 BEGINNING = "<!doctype html>\n<!-- flowcage report -->\n"
 
 
-def render(contents: Contents) -> str:
+def write_page(contents: Contents, file: TextIO) -> None:
+    """Write the page piece by piece. As one string, one emoji would make every character four bytes wide."""
     style = files(__package__).joinpath("style.css").read_text(encoding="utf-8")
     digest = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
     policy = f"default-src 'none'; style-src 'sha256-{digest}'; base-uri 'none'; form-action 'none'"
@@ -39,4 +41,5 @@ def render(contents: Contents) -> str:
         children_section(contents) if contents.children else None,
         tag("section", tag("h2", "The run"), log(contents, is_open=False), texts),
     )
-    return BEGINNING + tostring(tag("html", head, body, lang="en"), encoding="unicode", method="html")
+    file.write(BEGINNING)
+    ElementTree(tag("html", head, body, lang="en")).write(file, encoding="unicode", method="html")

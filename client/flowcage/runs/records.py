@@ -3,6 +3,7 @@
 A run's `origin` and `launch` are never in it, since they name the host's folders and commands.
 """
 
+from functools import cache
 from typing import Any
 
 from pydantic import BaseModel
@@ -107,7 +108,9 @@ class ChangedFiles(BaseModel, defer_build=True):
 
 def event_record(event: Event) -> dict[str, Any]:
     """Give an event's fields, without the run, which is the same in all of them."""
-    return {name: value for name, value in fields_of(event).items() if name != "run"}
+    fields = fields_of(event)
+    del fields["run"]
+    return fields
 
 
 def result_record(details: RunDetails) -> dict[str, Any]:
@@ -137,12 +140,14 @@ def fields_of(model: BaseModel) -> dict[str, Any]:
 
     pydantic's own dump refuses a lone surrogate, which a script's JSON may hold.
     """
-    declared = type(model).model_fields
-    fields = {}
-    for name, value in model:
-        alias = declared[name].alias if name in declared else None
-        fields[alias or name] = value
-    return fields
+    fields = model.__dict__ | (model.__pydantic_extra__ or {})
+    aliases = _aliases(type(model))
+    return {aliases.get(name, name): value for name, value in fields.items()} if aliases else fields
+
+
+@cache
+def _aliases(model: type[BaseModel]) -> dict[str, str]:
+    return {name: field.alias for name, field in model.model_fields.items() if field.alias}
 
 
 def _phase_record(title: str | None, phase: PhaseView) -> dict[str, Any]:

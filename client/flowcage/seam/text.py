@@ -23,7 +23,7 @@ def well_formed(text: str) -> str:
 
 def printable(text: str) -> str:
     """Spell out the characters that a terminal would obey. Inside a JSON string the result is still JSON."""
-    return _CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
+    return text if text.isprintable() else _CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
 def exact_json(value: object, indent: int | None = None) -> str:

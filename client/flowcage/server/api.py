@@ -13,18 +13,17 @@ from fastapi.security import HTTPBearer
 
 from flowcage.report.contents import Contents
 from flowcage.runs import records
-from flowcage.runs.client import EVENTS_AT_ONCE
 from flowcage.runs.view import CallStatus
 from flowcage.runs.waiting import is_over
 from flowcage.seam.errors import ErrorCode, WorkflowError, invalid
-from flowcage.seam.events import Event
 from flowcage.seam.spec import ResumeOptions
 from flowcage.seam.spending import Spend
 from flowcage.seam.stored import Status
 from flowcage.seam.turns import Turn
 from flowcage.seam.workspace import Changes
-from flowcage.server import bodies, redaction
-from flowcage.server.replies import encode, reply
+from flowcage.server import bodies
+from flowcage.server.feeds import Feed, shown_record
+from flowcage.server.replies import reply
 from flowcage.server.service import ANSWER_REQUEST, LONG_REQUEST, SHORT_REQUEST, Context, RequestContext
 
 # Hundreds of clients may be waiting, and a busy run changes the store far more often than this.
@@ -104,7 +103,7 @@ async def events(context: Context, run_id: str, after: After = 0, limit: Limit =
     """List the events whose `number` is above `after`."""
     found = []
     async for event in context.runs.events(run_id, after=after):
-        if record := _event_record(context, event):
+        if record := shown_record(event, redacts=context.service.redacts):
             found.append(record)
         if len(found) == limit:
             break
@@ -133,6 +132,7 @@ async def _follow(context: RequestContext, run_id: str, after: int) -> AsyncIter
     service, runs = context.service, context.runs
     deadline = anyio.current_time() + service.bounds.stream_seconds
     last_sent = -math.inf
+    feed = service.feeds.setdefault(run_id, Feed(run_id, redacts=service.redacts))
     async for _ in runs.watch(run_id, pause=_PAUSE_SECONDS):
         has_more = True
         while has_more:
@@ -142,24 +142,15 @@ async def _follow(context: RequestContext, run_id: str, after: int) -> AsyncIter
                 async with service.request_slots:
                     # The status is read first, because by the time a run has ended all its events are stored.
                     run = await runs.get_settled(run_id)
-                    found = await runs.stored_events(run_id, after)
+                    text, after, has_more = await feed.after(runs, after)
             except WorkflowError:
                 # The run may have been removed. The client is told why when it connects again.
                 return
-            shown = filter(None, (_event_record(context, stored.event) for stored in found))
-            text = "".join(f"id: {record['number']}\ndata: {encode(record)}\n\n" for record in shown)
             if text or anyio.current_time() > last_sent + _SILENT_SECONDS:
                 yield text or ":\n\n"
                 last_sent = anyio.current_time()
-            after = found[-1].id if found else after
-            has_more = len(found) == EVENTS_AT_ONCE
         if run.ended_at is not None:
             return
-
-
-def _event_record(context: RequestContext, event: Event) -> dict[str, Any] | None:
-    shown = redaction.redact_event(event) if context.service.redacts else event
-    return None if shown is None else records.event_record(shown)
 
 
 @answer_routes.post("/runs/{run_id}/questions/{question_id}/answer", status_code=204)

@@ -22,11 +22,12 @@ _STATUSES = {
     ErrorCode.CANCELLED: 409,
     ErrorCode.SIZE_LIMIT: 413,
 }
+_ENCODER = json.JSONEncoder(separators=(",", ":"), default=fields_of)
 
 
 def encode(value: object) -> str:
     """Encode as JSON in ASCII, since a script's JSON may hold a lone surrogate, which UTF-8 cannot."""
-    return json.dumps(value, separators=(",", ":"), default=fields_of)
+    return _ENCODER.encode(value)
 
 
 def reply(value: object, status: int = 200) -> Response:

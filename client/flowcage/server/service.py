@@ -3,7 +3,7 @@
 import asyncio
 from collections import Counter
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Annotated
 from weakref import WeakValueDictionary
@@ -13,10 +13,12 @@ from fastapi import Depends, HTTPException, Request
 from flowcage.engine.engine import Engine
 from flowcage.report.contents import Contents
 from flowcage.runs.client import RunPage, Runs
+from flowcage.seam.errors import WorkflowError
 from flowcage.seam.spending import Usage
 from flowcage.seam.stored import StoredRun
 from flowcage.seam.turns import Turn
 from flowcage.server import redaction
+from flowcage.server.feeds import Feed
 from flowcage.server.guard import SCOPE_KEY, Bounds
 from flowcage.server.views import Views
 
@@ -38,6 +40,8 @@ class Service:
     """Set when the server stops, which ends the streams."""
     request_slots: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_CONCURRENT_REQUESTS))
     streams: Counter[str | None] = field(default_factory=Counter)
+    feeds: WeakValueDictionary[str, Feed] = field(default_factory=WeakValueDictionary)
+    """By run, while it has an open stream."""
     answer_locks: WeakValueDictionary[str | None, asyncio.Lock] = field(default_factory=WeakValueDictionary)
 
     def __post_init__(self) -> None:
@@ -80,6 +84,12 @@ class RequestContext:
         run = await self.get(run_id)
         async with self.service.views.open(self.runs, run, in_steps=in_steps) as contents:
             yield contents
+
+    async def read_ahead(self, run_id: str) -> None:
+        """Read the next step of a long run while the browser draws the last. Its next request reports any error."""
+        with suppress(WorkflowError):
+            async with self.service.request_slots, self.contents(run_id, in_steps=True):
+                pass
 
 
 async def _context(request: Request) -> RequestContext:

@@ -47,15 +47,17 @@ def read_events(connection: Connection, run_id: str, after: int = 0, limit: int 
 def read_event_rows(connection: Connection, run_id: str, after: int, until: int, *, brief: bool) -> list[Row]:
     """For `read_event_fields`: the events above `after` and up to `until`.
 
-    With `brief`, an `agent-queued` is left out if that call's `agent-start` is among them.
+    It leaves out the progress of calls that end in that range, and with `brief` the `agent-queued` of those that start.
     """
-    among = "run_id = ? AND number > ? AND number <= ?"
-    where, values = among, [run_id, after, until]
+    among = "FROM events WHERE run_id = ? AND number > ? AND number <= ?"
+    ended = f"""SELECT {_CALL} {among} AND type IN ('workflow/agent-start', 'workflow/agent-end') GROUP BY 1
+        HAVING max(number) = max(CASE WHEN type = 'workflow/agent-end' THEN number END)"""
+    where = f"(type != 'workflow/agent-progress' OR {_CALL} NOT IN ({ended}))"
     if brief:
-        started = f"SELECT {_CALL} FROM events WHERE {among} AND type = 'workflow/agent-start'"
+        started = f"SELECT {_CALL} {among} AND type = 'workflow/agent-start'"
         where += f" AND (type != 'workflow/agent-queued' OR {_CALL} NOT IN ({started}))"
-        values *= 2
-    return list(connection.execute(f"SELECT {_COLUMNS} FROM events WHERE {where} ORDER BY number", values))
+    query = f"SELECT {_COLUMNS} {among} AND {where} ORDER BY number"
+    return list(connection.execute(query, (run_id, after, until) * query.count(among)))
 
 
 def last_event(connection: Connection, run_id: str, attempt: int = 2**62) -> int:

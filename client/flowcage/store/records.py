@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from typing import Annotated, Any, TypeVar, get_args, get_type_hints
 
+import pydantic_core
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 from typing_extensions import TypedDict
 
@@ -21,7 +22,6 @@ from flowcage.seam.turns import Turn
 Model = TypeVar("Model", bound=BaseModel)
 T = TypeVar("T")
 
-_DECODER = json.JSONDecoder()
 _ERROR_CODES = (None, *ErrorCode)
 _CALL_KINDS = get_args(CallKind)
 _FAILURE_KINDS = get_args(FailureKind)
@@ -43,8 +43,11 @@ def dataclass_json(value: Any) -> bytes:
 
 def load(text: bytes) -> Any:
     """Parses a stored JSON object. A code or a kind that only a later release has is replaced by one of ours."""
-    # `json.loads` would build a decoder for each of a run's thousands of events.
-    fields = _DECODER.decode(str(text, errors="surrogatepass"))
+    try:
+        fields = pydantic_core.from_json(text)
+    except ValueError:
+        # Only this slower parser takes a lone surrogate, or very deep nesting.
+        fields = json.loads(str(text, errors="surrogatepass"))
     # Only our own fields are looked at: a question, for one, holds a tool's arguments, which may have any names.
     for coded in (fields, fields.get("error")):
         if isinstance(coded, dict) and coded.get("error_code") not in _ERROR_CODES:
@@ -73,8 +76,9 @@ def read_dataclass(kind: type[T], text: bytes | None) -> T:
 
 def read_event(run: RunInfo, number: int, attempt: int, time: float, name: str, data: bytes) -> Event:
     fields = load(data) | {"run": run, "number": number, "attempt": attempt, "time": time, "type": name}
-    if name in _event_types():
-        return _event_types()[name].model_validate(fields, extra="ignore")
+    if event_type := _event_types().get(name):
+        event: Event = event_type.__pydantic_validator__.validate_python(fields, extra="ignore")
+        return event
     return UnknownEvent.model_validate(fields)
 
 
@@ -85,8 +89,9 @@ def read_event_fields(rows: Iterable[Sequence[Any]]) -> Iterator[EventFields]:
         try:
             fields = validator.validate_json(data, extra="ignore")
         except ValidationError:
-            # As in `read`.
-            fields = read_event(RunInfo.model_construct(), number, attempt, time, name, data).__dict__
+            # As in `read`. A fold does not look at the event's run.
+            no_run = RunInfo.model_construct()  # type: ignore[call-arg]
+            fields = read_event(no_run, number, attempt, time, name, data).__dict__
         yield event_type, number, attempt, time, key, fields
 
 

@@ -254,10 +254,7 @@ class RunStore:
         return events.read_events(connection, self._resolve(connection, run), after, limit)
 
     def event_fields(self, run: str, after: int, until: int, *, brief: bool = False) -> Iterator[EventFields]:
-        """For a fold: the events above `after` and up to `until`.
-
-        With `brief`, most `agent-queued` events of calls that have started by `until` are left out.
-        """
+        """For a fold: the events above `after` and up to `until`, as `events.read_event_rows` chooses them."""
         for first in range(after, until, _EVENTS_AT_ONCE):
             yield from read_event_fields(self._event_rows(run, first, min(until, first + _EVENTS_AT_ONCE), brief))
 

@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from flowcage.runs.client import Runs
+from flowcage.runs.view import RunView
 from flowcage.runs.waiting import WAITING, is_stranded, needs_a_worker, waits_for
 from flowcage.seam.errors import ErrorCode, WorkflowError
 from flowcage.seam.stored import StoredRun
@@ -65,12 +66,14 @@ class ResultTool(Tool):
         run = await self._runs.follow(run, seconds=arguments.get("waitSeconds", _LONGEST_WAIT_SECONDS))
         if run.status in WAITING and (is_stranded(run) or not needs_a_worker(run)):
             return self._presenter.waiting(run.id, run.meta.name, run.status, waits_for(run), run.questions)
-        view = await self._runs.view(run, log_lines=LOG_LINES)
+        value = await self._runs.value(run)
+        # A run that has a value is presented without its events, so the parts of a long result need not read them.
+        view = await self._runs.view(run, log_lines=LOG_LINES) if value is None else RunView()
         if run.status in ("running", *WAITING):
             return self._presenter.running(run.id, run.meta.name, f"is still running: {progress_line(view)}")
         if run.summary is None:
             return self._presenter.interrupted(run.id, run.meta.name, view)
-        value, offset = await self._runs.value(run), arguments.get("offset", 0)
+        offset = arguments.get("offset", 0)
         return await self._presenter.settled(run.id, run.meta.name, run.summary, value, view, offset)
 
 

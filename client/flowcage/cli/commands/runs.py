@@ -91,7 +91,8 @@ def show(
     if child is not None:
         asyncio.run(print_child(runs, run, child, as_json=as_json))
         return
-    details = asyncio.run(runs.details(run))
+    view = asyncio.run(runs.view(run, log_lines=None if as_json else 0))
+    details = asyncio.run(runs.details(run, view))
     if as_json:
         output.out_json(whole_record(details))
         return

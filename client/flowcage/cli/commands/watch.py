@@ -41,7 +41,8 @@ def watch(
     try:
         if as_json:
             run = asyncio.run(runs.follow(run, lambda event: output.out_json_line(event_record(event))))
-            output.out_json_line({"type": "run"} | result_record(asyncio.run(runs.details(run))))
+            details = asyncio.run(runs.details(run, asyncio.run(runs.view(run, log_lines=0))))
+            output.out_json_line({"type": "run"} | result_record(details))
         else:
             view = RunView(log_lines=0)
             if run.status == "queued":

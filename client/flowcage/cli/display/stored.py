@@ -88,7 +88,7 @@ def local_time(seconds: float) -> str:
 
 async def print_child(runs: Runs, run: StoredRun, seq: int, *, as_json: bool) -> None:
     """Print one child's prompt, turns and cost, for `show --child`."""
-    view = await runs.view(run)
+    view = await runs.view(run, log_lines=0)
     call = view.latest.calls.get(seq)
     if call is None:
         has = f"its children are numbered up to {max(view.latest.calls)}" if view.latest.calls else "it has none"

@@ -6,7 +6,7 @@ from typing import Annotated
 from xml.etree.ElementTree import Element
 
 from anyio.to_thread import run_sync
-from fastapi import APIRouter, Query, Request, Response
+from fastapi import APIRouter, BackgroundTasks, Query, Request, Response
 
 from flowcage.runs.view import CallStatus
 from flowcage.seam.errors import invalid
@@ -38,12 +38,15 @@ async def runs(
 async def run(
     request: Request,
     context: Context,
+    background: BackgroundTasks,
     run_id: str,
     status: CallStatus | None = None,
     page: Annotated[int, Query(ge=0)] = 0,
 ) -> Response:
     async with context.contents(run_id, in_steps=True) as contents:
         drawn = await run_sync(partial(run_page, contents, status=status, page=page, may_resume=context.may_resume))
+        if contents.share_read < 1:
+            background.add_task(context.read_ahead, run_id)
     return await run_sync(_send, request, drawn)
 
 
