@@ -199,6 +199,8 @@ class Journal:
         self.history = History()
         self.disk_owner: str | None = None
         """Names the store and the run, for the name of the run's disk. `None` without a store."""
+        self.has_got_further = False
+        """Whether an outcome or a turn has been added."""
         self.failure: WorkflowError | None = None
         self.on_failure: Callable[[WorkflowError], None] = lambda _: None
         self.on_command: Callable[[Command], bool] = lambda _: False
@@ -251,20 +253,20 @@ class Journal:
     def note_cancel(self, reason: str) -> None:
         """The run was cancelled in this process, which must hold even if its ending cannot be stored."""
 
+    def note_crash(self) -> None:
+        """The run's sandbox was killed for want of memory, which its next suspension counts against it."""
+
     # Committing.
 
-    def start_commit(self, *, linger: bool) -> asyncio.Event | None:
-        """Begin to commit what was added, for `after_commit`. With `linger`, wait a moment for more to share it."""
-        return None
-
-    def after_commit(self, commit: asyncio.Event | None, send: Callable[[], None]) -> None:
-        """Call `send` once `commit` is done, and after those that were given before. Never, if the store fails."""
-        send()
+    def commit_reply(self, *, linger: bool) -> None:
+        """Begin to commit what was added, which has a reply. With `linger`, wait a moment for more to share it."""
 
     @property
-    def holds_answers(self) -> bool:
-        """Whether some answers are waiting for their commits."""
+    def has_unwritten_replies(self) -> bool:
         return False
+
+    async def wait_for_replies(self) -> None:
+        """Wait until the replies so far are committed, or have failed."""
 
     @property
     def is_congested(self) -> bool:
