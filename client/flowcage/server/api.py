@@ -134,14 +134,15 @@ async def _follow(context: RequestContext, run_id: str, after: int) -> AsyncIter
     last_sent = -math.inf
     feed = service.feeds.setdefault(run_id, Feed(run_id, redacts=service.redacts))
     async for _ in runs.watch(run_id, pause=_PAUSE_SECONDS):
-        has_more = True
+        run, has_more = None, True
         while has_more:
             if anyio.current_time() >= deadline or service.closing:
                 return
             try:
                 async with service.request_slots:
                     # The status is read first, because by the time a run has ended all its events are stored.
-                    run = await runs.get_settled(run_id)
+                    # It is not read for each batch, since a summary grows with the run's failures.
+                    run = run or await runs.get_settled(run_id)
                     text, after, has_more = await feed.after(runs, after)
             except WorkflowError:
                 # The run may have been removed. The client is told why when it connects again.
@@ -149,7 +150,7 @@ async def _follow(context: RequestContext, run_id: str, after: int) -> AsyncIter
             if text or anyio.current_time() > last_sent + _SILENT_SECONDS:
                 yield text or ":\n\n"
                 last_sent = anyio.current_time()
-        if run.ended_at is not None:
+        if run and run.ended_at is not None:
             return
 
 
