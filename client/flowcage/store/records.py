@@ -2,10 +2,13 @@
 
 import dataclasses
 import json
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
-from typing import Any, TypeVar, get_args
+from typing import Annotated, Any, TypeVar, get_args, get_type_hints
 
-from pydantic import BaseModel
+import pydantic_core
+from pydantic import BaseModel, Field, TypeAdapter, ValidationError
+from typing_extensions import TypedDict
 
 from flowcage.seam.agents import FailureKind
 from flowcage.seam.errors import ErrorCode
@@ -13,12 +16,12 @@ from flowcage.seam.events import CallKind, Event, RunInfo, UnknownEvent
 from flowcage.seam.meta import Meta
 from flowcage.seam.questions import Question
 from flowcage.seam.spec import Plan
+from flowcage.seam.stored import EventFields
 from flowcage.seam.turns import Turn
 
 Model = TypeVar("Model", bound=BaseModel)
 T = TypeVar("T")
 
-_DECODER = json.JSONDecoder()
 _ERROR_CODES = (None, *ErrorCode)
 _CALL_KINDS = get_args(CallKind)
 _FAILURE_KINDS = get_args(FailureKind)
@@ -40,8 +43,11 @@ def dataclass_json(value: Any) -> bytes:
 
 def load(text: bytes) -> Any:
     """Parses a stored JSON object. A code or a kind that only a later release has is replaced by one of ours."""
-    # `json.loads` would build a decoder for each of a run's thousands of events.
-    fields = _DECODER.decode(str(text, errors="surrogatepass"))
+    try:
+        fields = pydantic_core.from_json(text)
+    except ValueError:
+        # Only this slower parser takes a lone surrogate, or very deep nesting.
+        fields = json.loads(str(text, errors="surrogatepass"))
     # Only our own fields are looked at: a question, for one, holds a tool's arguments, which may have any names.
     for coded in (fields, fields.get("error")):
         if isinstance(coded, dict) and coded.get("error_code") not in _ERROR_CODES:
@@ -55,7 +61,12 @@ def load(text: bytes) -> Any:
 
 
 def read(model: type[Model], text: bytes) -> Model:
-    return model.model_validate(load(text), extra="ignore")
+    try:
+        parsed: Model = model.__pydantic_validator__.validate_json(text, extra="ignore")
+    except ValidationError:
+        # It has a lone surrogate, or a code of a later release, or is damaged. This way is slower, and tells which.
+        return model.model_validate(load(text), extra="ignore")
+    return parsed
 
 
 def read_dataclass(kind: type[T], text: bytes | None) -> T:
@@ -65,9 +76,38 @@ def read_dataclass(kind: type[T], text: bytes | None) -> T:
 
 def read_event(run: RunInfo, number: int, attempt: int, time: float, name: str, data: bytes) -> Event:
     fields = load(data) | {"run": run, "number": number, "attempt": attempt, "time": time, "type": name}
-    if name in _event_types():
-        return _event_types()[name].model_validate(fields, extra="ignore")
+    if event_type := _event_types().get(name):
+        event: Event = event_type.__pydantic_validator__.validate_python(fields, extra="ignore")
+        return event
     return UnknownEvent.model_validate(fields)
+
+
+def read_event_fields(rows: Iterable[Sequence[Any]]) -> Iterator[EventFields]:
+    """Parses events for a fold, without building their models. Those of unknown types have no fields."""
+    for number, attempt, time, key, name, data in rows:
+        event_type, validator = _fields_validator(name)
+        try:
+            fields = validator.validate_json(data, extra="ignore")
+        except ValidationError:
+            # As in `read`. A fold does not look at the event's run.
+            no_run = RunInfo.model_construct()  # type: ignore[call-arg]
+            fields = read_event(no_run, number, attempt, time, name, data).__dict__
+        yield event_type, number, attempt, time, key, fields
+
+
+@cache
+def _fields_validator(name: str) -> tuple[type[Event], Any]:
+    """The event's type, and a validator for the fields that it adds to those of all events."""
+    event_type = _event_types().get(name, UnknownEvent)
+    # These hints lack the check for lone surrogates, which is slow, and which the JSON parser makes anyway.
+    hints = get_type_hints(event_type)
+    fields = {
+        each: Annotated[hints[each], Field(default=field.get_default(call_default_factory=True))]
+        for each, field in event_type.model_fields.items()
+        if each not in UnknownEvent.model_fields
+    }
+    typed_dict: Any = TypedDict
+    return event_type, TypeAdapter(typed_dict(event_type.__name__, fields)).validator
 
 
 @cache
