@@ -42,11 +42,12 @@ class ModelClient:
         self._native_output = native_output
         self._headers = dict(settings.extra_headers or {}) if endpoint.is_home else {}
         self._http: HttpClient | None = None
-        self.over_responses: Model[Any] | None = None
-        """The same model on the Responses API, if the spec leaves the API open."""
+        self._client_retries = True
+        """Whether the vendor's client would repeat a request by itself, unless the request's settings say not to."""
         self.with_renamed_limit: Model[Any] | None = None
         """On a compatible server, the same model with the other of `max_tokens` and `max_completion_tokens`."""
         try:
+            self._provider: Any = None if endpoint.model else self._make_provider()
             self.model = endpoint.model or self._build()
             self.members: list[Model[Any]] = getattr(self.model, "models", [self.model])
             """The models of a `FallbackModel`, which has no profile of its own, or else the one."""
@@ -59,6 +60,7 @@ class ModelClient:
                 _read_replies_of(member)
         else:
             self._http.pools.proxy = proxy_for(self.url)
+            self._http.pools.uses_tls = not self.url.startswith("http://")
             try:
                 self._http.pools.new_transport()
             except ImportError:
@@ -71,6 +73,17 @@ class ModelClient:
         proxy = self._http and self._http.pools.proxy
         through = f" (through the proxy {proxy.url}, which NO_PROXY can turn off)" if proxy else ""
         return f"the model {self.endpoint.name}{f' at {self.url}' if self.url else ''}{through}"
+
+    @cached_property
+    def over_responses(self) -> Model[Any] | None:
+        """The same model on the Responses API, if the spec leaves the API open.
+
+        It is made on first use, since it loads megabytes of OpenAI's library and few servers ask for it.
+        """
+        prefix = self.endpoint.prefix
+        if prefix == "azure" or (prefix == "openai" and self.endpoint.is_elsewhere):
+            return self._model_on(f"{prefix}-responses", self._adjusted)
+        return None
 
     @property
     def keys(self) -> list[str | None]:
@@ -178,7 +191,7 @@ class ModelClient:
         """What the host has set for every request."""
         settings = self._settings
         chosen = {
-            "max_retries": 0,
+            "max_retries": 0 if self._client_retries else None,
             "timeout": settings.max_request_seconds,
             "max_tokens": settings.max_tokens,
             "temperature": settings.temperature if self._takes_temperature(reasons=False) else None,
@@ -213,28 +226,27 @@ class ModelClient:
         return self.endpoint.vendor == "openai" and self.endpoint.is_elsewhere
 
     def _build(self) -> Model[Any]:
-        endpoint, provider = self.endpoint, self._provider()
-
-        def model(prefix: str, adjust: Callable[[ModelProfile], ModelProfile] = self._adjusted) -> Model[Any]:
-            inferred = infer_model(f"{prefix}:{endpoint.name}", lambda _: provider)
-            if endpoint.vendor not in HOME_URLS:
-                return inferred
-            model_class: Any = type(inferred)
-            if endpoint.vendor == "deepseek":
-                from pydantic_ai.models.deepseek import DeepSeekChatModel as model_class
-            return cast("Model[Any]", model_class(endpoint.name, provider=provider, profile=adjust))
-
+        endpoint = self.endpoint
+        if endpoint.vendor in HOME_URLS:
+            # Set here once: for a request's own setting, pydantic-ai makes a copy of the client each time.
+            self._provider.client.max_retries, self._client_retries = 0, False
         if self._is_compatible_server and endpoint.prefix != "openai-responses":
-            self.with_renamed_limit = model("openai-chat", lambda profile: _limit_renamed(self._adjusted(profile)))
+            self.with_renamed_limit = self._model_on("openai-chat", lambda found: _limit_renamed(self._adjusted(found)))
         # Few compatible servers offer Responses, but OpenAI's newest models take tools nowhere else.
-        if endpoint.prefix == "openai" and endpoint.is_elsewhere:
-            self.over_responses = model("openai-responses")
-            return model("openai-chat")
-        if endpoint.prefix == "azure":
-            self.over_responses = model("azure-responses")
-        return model(endpoint.prefix)
+        starts_on_chat = endpoint.prefix == "openai" and endpoint.is_elsewhere
+        return self._model_on("openai-chat" if starts_on_chat else endpoint.prefix, self._adjusted)
 
-    def _provider(self) -> Any:
+    def _model_on(self, prefix: str, adjust: Callable[[ModelProfile], ModelProfile]) -> Model[Any]:
+        endpoint = self.endpoint
+        inferred = infer_model(f"{prefix}:{endpoint.name}", lambda _: self._provider)
+        if endpoint.vendor not in HOME_URLS:
+            return inferred
+        model_class: Any = type(inferred)
+        if endpoint.vendor == "deepseek":
+            from pydantic_ai.models.deepseek import DeepSeekChatModel as model_class
+        return cast("Model[Any]", model_class(endpoint.name, provider=self._provider, profile=adjust))
+
+    def _make_provider(self) -> Any:
         endpoint = self.endpoint
         if endpoint.prefix.startswith("gateway/"):
             from pydantic_ai.providers.gateway import gateway_provider

@@ -8,7 +8,7 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 from datetime import datetime
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import httpx2
 from pydantic_ai import exceptions as errors
@@ -50,6 +50,14 @@ class RequestError(Exception):
         self.is_refusal = is_refusal
         """Whether the server turned the request down. If no output came first, nothing was charged."""
         self.tries = 1
+
+    def without_frames(self) -> Self:
+        """For an error that is kept in a variable, which makes a reference cycle with its traceback.
+
+        The frames hold the request, and would keep its prompt in memory until the garbage collector runs.
+        """
+        self.__context__ = None
+        return self.with_traceback(None)
 
 
 _NO_STATUS = 0

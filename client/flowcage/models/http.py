@@ -21,6 +21,7 @@ from flowcage.seam.cleanup import uninterrupted
 NO_KEY = "flowcage-sends-no-key"
 """The vendors' libraries insist on a key, and would otherwise look for one in the environment."""
 _CONNECT_SECONDS = 10
+_PIECE_BYTES = 32_768
 _KEY_HEADERS = {"authorization": "Bearer {}", "x-api-key": "{}"}
 
 
@@ -141,11 +142,12 @@ class _Pools(httpx2.AsyncBaseTransport):
 
     def __init__(self) -> None:
         self.proxy: httpx2.Proxy | None = None
+        self.uses_tls = True
         self._pool: RunVar[_Pool | None] = RunVar("model_connections", None)
 
     def new_transport(self) -> httpx2.AsyncHTTPTransport:
         limits = httpx2.Limits(max_connections=None, max_keepalive_connections=None)
-        return httpx2.AsyncHTTPTransport(verify=_tls_context(), proxy=self.proxy, limits=limits)
+        return httpx2.AsyncHTTPTransport(verify=_tls_context(self.uses_tls), proxy=self.proxy, limits=limits)
 
     @asynccontextmanager
     async def in_use(self) -> AsyncIterator[None]:
@@ -164,13 +166,29 @@ class _Pools(httpx2.AsyncBaseTransport):
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
         pool = self._pool.get()
         assert pool is not None, "a request is made inside in_use()"
+        if isinstance(request.stream, httpx2.ByteStream) and len(request.content) > _PIECE_BYTES:
+            request.stream = _InPieces(request.content)
         return await pool.transport.handle_async_request(request)
 
 
+class _InPieces(httpx2.AsyncByteStream):
+    """A long body. Written at once, it is copied whole to TLS's buffer, which stays that large for the connection."""
+
+    def __init__(self, body: bytes) -> None:
+        self._body = body
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        for start in range(0, len(self._body), _PIECE_BYTES):
+            yield self._body[start : start + _PIECE_BYTES]
+
+
 @functools.cache
-def _tls_context() -> ssl.SSLContext:
-    """One TLS context for all requests, because loading the certificates costs more than a request."""
-    return httpx2.create_ssl_context()
+def _tls_context(is_used: bool) -> ssl.SSLContext:
+    """One TLS context for all requests, because loading the certificates costs more than a request.
+
+    httpx wants one for plain HTTP too, and gets one that trusts nobody.
+    """
+    return httpx2.create_ssl_context() if is_used else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 
 def _header_names(variable: str) -> list[str]:

@@ -94,12 +94,13 @@ def test_a_key_that_cannot_be_a_header(monkeypatch):
         ModelProvider("openai:x")
 
 
-def test_the_extra_is_needed_only_to_construct():
-    program = """
+@pytest.mark.parametrize("missing", ["pydantic_ai", "re2"])
+def test_the_extra_is_needed_only_to_construct(missing):
+    program = f"""
 import sys
 from flowcage.providers.model import ModelProvider
-assert not {"pydantic_ai", "openai", "anthropic", "mcp", "re2"} & sys.modules.keys()
-sys.modules["pydantic_ai"] = None
+assert not {{"pydantic_ai", "openai", "anthropic", "mcp", "re2"}} & sys.modules.keys()
+sys.modules["{missing}"] = None
 ModelProvider("m", base_url="http://127.0.0.1:9/v1")
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)

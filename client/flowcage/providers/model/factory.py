@@ -1,6 +1,6 @@
 """Assembling one child from the provider's settings and the script's request."""
 
-import importlib
+import importlib.util
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -35,6 +35,9 @@ class ChildFactory:
         self._toolbox = Toolbox(settings)
         self._project = self._toolbox.read_folder or Path.cwd()
         self._redactor = Redactor([*self.catalog.keys, *self._toolbox.keys])
+        # The first search loads it, but if it is missing that should be reported now.
+        if importlib.util.find_spec("re2") is None:
+            raise ModuleNotFoundError(name="re2")
         if settings.mcp_servers:
             # Loading the MCP library takes too long for a run, and a missing one should be reported now.
             importlib.import_module("flowcage.providers.model.mcp")

@@ -3,8 +3,6 @@
 import re
 from fnmatch import fnmatchcase
 
-import re2  # type: ignore[import-untyped]
-
 from flowcage.providers.folders import Keywords
 from flowcage.providers.model.file_text import as_text
 from flowcage.providers.model.tools import ToolError
@@ -34,6 +32,9 @@ class Regex:
     """A pattern in RE2, which matches in linear time and releases the GIL. Python's `re` does neither."""
 
     def __init__(self, pattern: str, *, ignore_case: bool = False) -> None:
+        # Loaded here, since it takes a megabyte and many hosts never search.
+        import re2  # type: ignore[import-untyped]
+
         options = re2.Options()
         options.log_errors = False
         options.never_capture = True

@@ -89,7 +89,7 @@ class Requester:
             try:
                 response = await send(self._upstream, self._query(conversation, is_last), self._account)
             except RequestError as caught:
-                error = caught
+                error = caught.without_frames()
             else:
                 self._streaks[self._client] = 0
                 # A model with no address is the host's own function, which need not say.
@@ -146,13 +146,14 @@ class Requester:
 
         Only trying can tell what a compatible server takes. Each option is changed at most once.
         """
-        template, said, over_responses = self._template, error.message.lower(), self._client.over_responses
-        if error.cause == "not_found" and template.model is over_responses:
+        template, said = self._template, error.message.lower()
+        has_changed_api = template.model is not self._client.model and _uses_responses(template)
+        if error.cause == "not_found" and has_changed_api:
             error.cause, error.message = "needs_responses", f"this server lacks ({error.message})"
         if error.cause != "rejected":
             return False
-        if _WANTS_RESPONSES.search(said) and "Responses" not in type(template.model).__name__:
-            if over_responses is None:
+        if _WANTS_RESPONSES.search(said) and not _uses_responses(template):
+            if (over_responses := self._client.over_responses) is None:
                 error.cause, error.message = "needs_responses", "its spec does not use"
                 return False
             self._template = replace(template, model=over_responses, input_bound=sizes.InputBound())
@@ -195,6 +196,10 @@ class Requester:
             except RequestError as error:
                 if not self._adapt_to(error):
                     raise
+
+
+def _uses_responses(query: Query) -> bool:
+    return "Responses" in type(query.model).__name__
 
 
 def answer_instruction(schema: dict[str, Any], *, native: bool) -> str:
