@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
+from functools import lru_cache
 from itertools import groupby
 from typing import Any
 
@@ -25,6 +26,7 @@ _MILLION = 1_000_000
 _HOURS_AHEAD = 24
 _SUBSTITUTES_REMEMBERED = 256
 _OPTIONS_REMEMBERED = 16
+_SHEETS_REMEMBERED = 128
 _CLOSED_MODELS = ("claude-", "gemini-", "gpt-4", "gpt-5", "gpt-6", "grok-")
 # An account's settings can make one of these the tier of a request that names none.
 _ACCOUNT_TIERS = ("default", "priority")
@@ -49,21 +51,19 @@ class PriceList:
 
     def cost(self, used: RequestUsage, options: Options) -> float | None:
         try:
-            return float(self._at(datetime.now(UTC), options).calc_price(used)["total_price"]) * self._region(options)
+            return float(self.at(datetime.now(UTC), options).calc_price(used)["total_price"]) * self._region(options)
         except ValueError:
             # The server's counts contradict each other.
             return None
 
     def upper_bound(self, input_tokens: int, possible: Iterable[Options]) -> tuple[float, float]:
         """The most that this much input can cost, and then one token of output."""
-        now = datetime.now(UTC)
-        times = [now + timedelta(hours=hours) for hours in range(_HOURS_AHEAD + 1)]
-        return _highest_of([self._upper_bound_under(options, times, input_tokens) for options in possible])
+        # A price changes on the minute.
+        now = datetime.now(UTC).replace(second=0, microsecond=0)
+        return _highest_of([self._upper_bound_under(options, now, input_tokens) for options in possible])
 
-    def _upper_bound_under(self, options: Options, times: list[datetime], input_tokens: int) -> tuple[float, float]:
-        sheets = [vars(self._at(when, options)) for when in times]
-        # Most prices are the same all day.
-        sheets = [sheet for sheet, _ in groupby(sheets)]
+    def _upper_bound_under(self, options: Options, now: datetime, input_tokens: int) -> tuple[float, float]:
+        sheets = _sheets_ahead(self, frozenset(options.items()), now)
 
         def highest(*names: str) -> float:
             rates = (_highest(sheet.get(name), input_tokens) for sheet in sheets for name in names)
@@ -73,12 +73,19 @@ class PriceList:
         reading = highest("input_mtok", "cache_read_mtok", "cache_write_mtok", writes) * input_tokens / _MILLION
         return reading + highest("requests_kcount") / 1000, highest("output_mtok", "output_reasoning_mtok") / _MILLION
 
-    def _at(self, when: datetime, options: Options) -> ModelPrice:
+    def at(self, when: datetime, options: Options) -> ModelPrice:
         return self.model if isinstance(self.model, ModelPrice) else self.model.get_prices(when, options)
 
     def _region(self, options: Options) -> float:
         is_claude = isinstance(self.model, ModelInfo) and "claude" in self.model.id
         return _US_ONLY if is_claude and options.get("inference_geo") == "us" else 1
+
+
+@lru_cache(maxsize=_SHEETS_REMEMBERED)
+def _sheets_ahead(prices: PriceList, options: frozenset[tuple[str, str]], now: datetime) -> list[dict[str, Any]]:
+    """The rates in the hours from `now` on. Most are the same all day, and to look them up is slow."""
+    sheets = (vars(prices.at(now + timedelta(hours=hours), dict(options))) for hours in range(_HOURS_AHEAD + 1))
+    return [sheet for sheet, _ in groupby(sheets)]
 
 
 def _highest_of(bounds: list[tuple[float, float]]) -> tuple[float, float]:

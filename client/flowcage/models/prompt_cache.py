@@ -1,9 +1,11 @@
 """Letting one request go first with a long prefix, so that the others find it in the vendor's cache."""
 
 import hashlib
+import math
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import NamedTuple
+from dataclasses import dataclass
+from itertools import pairwise
 
 import anyio
 
@@ -19,11 +21,12 @@ _SECONDS_TO_BE_SENT = 1.0
 _LONGEST_WAIT = 15.0
 
 
-class _Leader(NamedTuple):
-    """The first request with a prefix. Only its events are kept: its receipt would keep a whole run in memory."""
+@dataclass(slots=True)
+class _Leader:
+    """The first request with a prefix."""
 
-    sent: anyio.Event
-    begun: anyio.Event
+    receipt: Receipt | None
+    """Dropped when the request ends, since it would keep a whole run in memory."""
     cached_until: float
 
 
@@ -40,7 +43,7 @@ class CacheWriters:
                 account.report.activity("waiting for a sibling to fill the prompt cache")
                 await self._follow(prefixes)
         led = [prefix for prefix in prefixes if not self._is_led(prefix)]
-        leader = _Leader(receipt.sent, receipt.begun, anyio.current_time() + CACHED_SECONDS)
+        leader = _Leader(receipt, anyio.current_time() + CACHED_SECONDS)
         for prefix in led:
             self._leaders.pop(prefix, None)
             self._leaders[prefix] = leader
@@ -49,8 +52,10 @@ class CacheWriters:
         try:
             yield
         finally:
+            leader.receipt = None
             if led and not receipt.begun.is_set():
-                self._leaders = {prefix: lead for prefix, lead in self._leaders.items() if lead is not leader}
+                # It has cached nothing.
+                leader.cached_until = -math.inf
                 receipt.sent.set()
                 receipt.begun.set()
 
@@ -66,9 +71,9 @@ class CacheWriters:
     def _is_led(self, prefix: bytes) -> bool:
         return prefix in self._leaders and self._leaders[prefix].cached_until > anyio.current_time()
 
-    def _leader_of(self, prefixes: list[bytes]) -> _Leader | None:
-        leaders = (self._leaders[prefix] for prefix in prefixes if self._is_led(prefix))
-        return next((leader for leader in leaders if not leader.begun.is_set()), None)
+    def _leader_of(self, prefixes: list[bytes]) -> Receipt | None:
+        leaders = (self._leaders[prefix].receipt for prefix in prefixes if self._is_led(prefix))
+        return next((leader for leader in leaders if leader and not leader.begun.is_set()), None)
 
 
 def prefix_digests(text: str, breakpoint: int | None) -> list[bytes]:
@@ -78,5 +83,9 @@ def prefix_digests(text: str, breakpoint: int | None) -> list[bytes]:
     A breakpoint has one of its own, since a request that went first without it wrote nothing.
     """
     lengths = [SHORTEST_CACHED << doublings for doublings in range((len(text) // SHORTEST_CACHED).bit_length())]
-    texts = [text[:length] for length in lengths] + ([] if breakpoint is None else [f"{text[:breakpoint]}\0"])
-    return [hashlib.sha256(each.encode(errors="replace")).digest() for each in texts]
+    digest, digests = hashlib.sha256(), {}
+    for start, end in pairwise(sorted({0, *lengths, breakpoint or 0})):
+        digest.update(text[start:end].encode(errors="replace"))
+        digests[end] = digest.digest()
+    marked = [] if breakpoint is None else [b"marked" + digests.get(breakpoint, b"")]
+    return [digests[length] for length in lengths] + marked

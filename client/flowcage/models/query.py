@@ -46,7 +46,7 @@ class Query:
     can_be_repeated: bool = True
 
     def size(self) -> int:
-        return sizes.size_of(self.messages, self.parameters)
+        return self.input_bound.size(self.messages, self.parameters)
 
     def most_input_tokens(self) -> int:
         return self.input_bound.most_tokens(self.messages, self.parameters)

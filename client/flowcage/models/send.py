@@ -74,7 +74,7 @@ async def send(
             try:
                 reply = await _attempt(upstream, request, account, limit, receipt)
             except RequestError as caught:
-                error = caught
+                error = caught.without_frames()
             finally:
                 _settle(upstream, account, quote, reservation, receipt, error)
             written = receipt.usage.output_tokens if receipt.usage else None

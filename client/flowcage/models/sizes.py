@@ -35,18 +35,12 @@ def texts_of(messages: Iterable[ModelMessage]) -> Iterator[str]:
         yield "".join(str(getattr(part, name, None) or "") for name in ("tool_name", "tool_call_id")) + str(text)
 
 
-def size_of(messages: Sequence[ModelMessage], asked: ModelRequestParameters) -> int:
-    """A request's size in bytes, with room for the server's template."""
-    has_tools = asked.function_tools or asked.output_mode != "text"
-    return _own_size(messages, asked) + _FOR_THE_WHOLE + (_FOR_TOOLS if has_tools else 0)
-
-
-def _own_size(messages: Sequence[ModelMessage], asked: ModelRequestParameters) -> int:
-    return _size(opening_of(messages, asked)) + _size(texts_of(messages))
+def byte_length(text: str) -> int:
+    return len(text) if text.isascii() else len(text.encode(errors="replace"))
 
 
 def _size(texts: Iterable[str]) -> int:
-    return sum(len(text.encode(errors="replace")) + _FOR_A_PART for text in texts)
+    return sum(byte_length(text) + _FOR_A_PART for text in texts)
 
 
 class InputBound:
@@ -54,9 +48,24 @@ class InputBound:
 
     def __init__(self) -> None:
         self._counted: tuple[Sequence[ModelMessage], ModelRequestParameters, int] | None = None
+        self._measured: tuple[Sequence[ModelMessage], int] = (), 0
+
+    def size(self, messages: Sequence[ModelMessage], asked: ModelRequestParameters) -> int:
+        """A request's size in bytes, with room for the server's template."""
+        has_tools = asked.function_tools or asked.output_mode != "text"
+        return self._own_size(messages, asked) + _FOR_THE_WHOLE + (_FOR_TOOLS if has_tools else 0)
+
+    def _own_size(self, messages: Sequence[ModelMessage], asked: ModelRequestParameters) -> int:
+        """A conversation grows at its end, so only what is new there is measured."""
+        earlier, size = self._measured
+        if messages[: len(earlier)] != earlier:
+            earlier, size = (), 0
+        size += _size(texts_of(messages[len(earlier) :]))
+        self._measured = messages, size
+        return _size(opening_of(messages, asked)) + size
 
     def note(self, messages: Sequence[ModelMessage], asked: ModelRequestParameters, input_tokens: int) -> None:
-        if input_tokens * _MOST_BYTES_PER_TOKEN >= _own_size(messages, asked):
+        if input_tokens * _MOST_BYTES_PER_TOKEN >= self._own_size(messages, asked):
             self._counted = messages, asked, input_tokens
 
     def most_tokens(self, messages: Sequence[ModelMessage], asked: ModelRequestParameters) -> int:
@@ -65,7 +74,7 @@ class InputBound:
             if asked == asked_earlier and messages[: len(earlier)] == earlier:
                 added = messages[len(earlier) :]
                 return tokens + _FOR_THE_WHOLE + _size(texts_of(added)) + _unseen_reasoning(added)
-        return size_of(messages, asked) + _unseen_reasoning(messages)
+        return self.size(messages, asked) + _unseen_reasoning(messages)
 
 
 def _unseen_reasoning(messages: Iterable[ModelMessage]) -> int:

@@ -104,7 +104,7 @@ class Forwarder:
         try:
             await send(upstream, reply, self.account)
         except RequestError as caught:
-            error = caught
+            error = caught.without_frames()
         if error and request.api is CHAT and not reply.renames_limit and REFUSES_THE_NAME.search(error.message.lower()):
             state.renames_limit = reply.renames_limit = True
             return await self._send(reply, request, upstream, key)

@@ -75,7 +75,7 @@ class ModelChild:
             notes = [str(part.content) for part in parts if isinstance(part, UserPromptPart)]
             if turn > 1 and notes:
                 await self.log.add("note", 0, "\n\n".join(notes))
-            self.conversation.turns.append(ModelRequest(parts, instructions=instructions))
+            self.conversation.add(ModelRequest(parts, instructions=instructions))
             outcome = await self._take_turn(is_last)
             if isinstance(outcome, AgentReply):
                 if is_last:
@@ -89,7 +89,8 @@ class ModelChild:
     async def _take_turn(self, is_last: bool) -> _Outcome:
         try:
             response = await self.log.reply(lambda: self.requester.ask(self.conversation, is_last=is_last))
-        except RequestError as garbled:
+        except RequestError as caught:
+            garbled = caught.without_frames()
             return await self._remind(garbled.text, f"a tool call that could not be read ({garbled.message})")
         text = responses.text_of(response)
         if not (response.tool_calls or text.strip()):

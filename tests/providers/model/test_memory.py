@@ -1,0 +1,85 @@
+"""What a model provider loads, keeps and works out again."""
+
+import gc
+import subprocess
+import sys
+import weakref
+from contextlib import suppress
+
+import pytest
+
+from flowcage.models import responses
+from flowcage.seam.agents import AgentFailed
+from flowcage.testing.model_server import Call, Error, ModelServer
+from tests.support.model_children import APIS, ask
+from tests.support.model_children import scripted as scripted
+
+
+class Prompt(str):
+    """A plain `str` takes no weak reference."""
+
+    __slots__ = ("__weakref__",)
+
+
+def look_up(word: str) -> str:
+    return word
+
+
+@pytest.mark.parametrize("model", APIS)
+@pytest.mark.parametrize(
+    "replies",
+    [
+        [Call("look_up", {"word": "a"}), "done"],
+        [Error(429, retry_after=0.001), "done"],
+        [Error(400, "prompt is too long")],
+        [Error(400, "no", code="tool_use_failed"), "done"],
+    ],
+    ids=["a tool", "a retry", "a refusal", "a garbled call"],
+)
+async def test_a_prompt_is_freed_without_the_garbage_collector(scripted, model, replies):
+    provider, server = scripted(*replies, model=model, tools=[look_up])
+    prompt = Prompt("Look it up.")
+    kept = weakref.ref(prompt)
+    gc.disable()
+    try:
+        with suppress(AgentFailed):
+            await ask(provider, prompt)
+        del prompt
+        assert (kept(), len(server.requests)) == (None, len(replies))
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("model", APIS)
+async def test_a_long_prompt_arrives_whole(scripted, model):
+    provider, server = scripted("done", model=model)
+    prompt = " ".join(f"é{number}" for number in range(30_000))
+    await ask(provider, prompt)
+    assert server.requests[0].prompt == prompt
+
+
+async def test_old_turns_are_not_measured_again(scripted, monkeypatch):
+    readings, read = [], responses.arguments_text
+    monkeypatch.setattr(responses, "arguments_text", lambda call: readings.append(call) or read(call))
+
+    async def readings_for(calls):
+        readings.clear()
+        provider, _ = scripted(*[Call("look_up", {"word": "a"})] * calls, "done", tools=[look_up])
+        assert (await ask(provider)).text == "done"
+        return len(readings)
+
+    assert 0 < await readings_for(20) <= 10 * await readings_for(2)
+
+
+def test_a_compatible_server_is_served_without_the_parts_that_it_does_not_need():
+    with ModelServer() as server:
+        program = f"""
+import asyncio, sys
+from flowcage import AgentRequest, ModelProvider
+async def ask():
+    async with ModelProvider("m", base_url={server.url!r}).open(AgentRequest(prompt="hi")) as child:
+        return await child.reply()
+print(asyncio.run(ask()).text, *sys.modules)"""
+        text, *loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    assert (text, "openai.resources.chat" in loaded) == ("echo:hi", True)
+    assert not {"anthropic", "mcp", "openai.resources.responses", "re2"}.intersection(loaded)
