@@ -1,9 +1,11 @@
 """What a model with a workspace is told about it."""
 
+import asyncio
 from datetime import date
 
 import pytest
 
+from flowcage.providers import briefing
 from tests.support.model_children import ask, scripted  # noqa: F401
 from tests.support.repositories import git, make_repository
 
@@ -37,6 +39,29 @@ async def test_instructions_folder_date_and_status(told, tmp_path):
     assert str(before) in system or str(date.today()) in system
     assert ("UNSEEN" in system, warnings) == (False, [])
     assert "Use tabs" not in (await told(repository, agent_type="Explore"))[0]
+
+
+async def test_children_share_a_reading_but_none_that_began_before_them(scripted, tmp_path, monkeypatch):  # noqa: F811
+    repository = make_repository(tmp_path, {"AGENTS.md": "See @~/notes.md"})
+    provider, server = scripted(workspace=repository)
+    read_git, readings, has_read, may_end = briefing._git_on_host, [], asyncio.Event(), asyncio.Event()
+
+    async def slow_reading(folder):
+        readings.append(said := await read_git(folder))
+        has_read.set()
+        await may_end.wait()
+        return said
+
+    monkeypatch.setattr(briefing, "_git_on_host", slow_reading)
+    first = asyncio.create_task(ask(provider, "first"))
+    await has_read.wait()
+    (repository / "draft.txt").touch()
+    warnings = []
+    later = asyncio.gather(*(ask(provider, "later", warn=warnings.append) for _ in range(8)))
+    may_end.set()
+    await asyncio.gather(first, later)
+    assert [request.prompt for request in server.requests if "draft.txt" in request.system] == ["later"] * 8
+    assert (len(readings), len(warnings)) == (2, 8)
 
 
 async def test_agents_md_stands_in_and_a_plain_folder_is_no_project(told, tmp_path):

@@ -1,11 +1,14 @@
 """What a model is told about the project in which it works."""
 
+import asyncio
 import functools
 import shlex
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
+from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 import anyio
 
@@ -46,13 +49,48 @@ async def system_prompt(agent_type: AgentType, place: Place) -> SystemPrompt:
     return SystemPrompt(agent_type.prompt, (agent_type.prompt,))
 
 
+class _Project(NamedTuple):
+    instructions: str
+    git: str
+    warnings: list[str]
+
+
+class _ProjectReader:
+    """Reads a folder on the host, which takes several git processes. Children that start together share a reading.
+
+    A child takes only a reading that began after it asked, so it sees all that was changed before it started.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._lock = anyio.Lock()
+        self._readings_begun = 0
+        self._latest: tuple[int, _Project] | None = None
+
+    async def read(self, *, is_worktree: bool) -> _Project:
+        too_early = self._readings_begun
+        async with self._lock:
+            if self._latest is None or self._latest[0] <= too_early:
+                self._readings_begun += 1
+                warnings: list[str] = []
+                read_file = functools.partial(HostFolder(self._folder).read, max_bytes=MOST_BYTES)
+                instructions = await read_instructions(read_file, warnings.append)
+                git = await _git_on_host(self._folder) if is_worktree or repository_of(self._folder) else ""
+                self._latest = self._readings_begun, _Project(instructions, git, warnings)
+            return self._latest[1]
+
+
+# A reader lasts only while some child waits for it.
+_readers: WeakValueDictionary[tuple[asyncio.AbstractEventLoop, Path], _ProjectReader] = WeakValueDictionary()
+
+
 async def _on_host(request: AgentRequest, agent_type: AgentType, folder: Path, branch: str | None) -> SystemPrompt:
     instructions = git = ""
     if _is_told_of_the_project(agent_type):
-        instructions = await read_instructions(
-            functools.partial(HostFolder(folder).read, max_bytes=MOST_BYTES), request.warn
-        )
-        git = await _git_on_host(folder) if branch or repository_of(folder) else ""
+        reader = _readers.setdefault((asyncio.get_running_loop(), folder), _ProjectReader(folder))
+        instructions, git, warnings = await reader.read(is_worktree=bool(branch))
+        for warning in warnings:
+            request.warn(warning)
     lasting = agent_type.prompt, str(folder), branch, instructions
     # A plain folder of files is no project.
     if not (instructions or git or branch):
