@@ -25,8 +25,6 @@ from flowcage.providers.process import (
     Command,
     HostProcess,
     command_identity,
-    command_words,
-    find_command,
     host_process,
 )
 from flowcage.providers.programs import (
@@ -96,8 +94,7 @@ class CommandProvider(ProgramProvider):
         name = command_identity("command", settings.command, existing_folder(settings.cwd))
         super().__init__(name, settings.cwd, settings.agent_types, settings.model)
         self._enforces_restrictions = settings.enforces_restrictions
-        self._words = command_words(settings.command)
-        self._host_command = () if settings.workspace_only else find_command(settings.command, self._cwd)
+        self._set_command(settings.command, workspace_only=settings.workspace_only)
 
     def vet(self, request: AgentRequest) -> None:
         request, agent_type = self._settle(request)
@@ -105,8 +102,7 @@ class CommandProvider(ProgramProvider):
         vet_place(request, self._cwd)
 
     def _settle(self, request: AgentRequest) -> tuple[AgentRequest, AgentType]:
-        if request.workspace is None and not self._host_command:
-            raise misconfigured("the command is workspace_only, and this run has no workspace: give the engine one")
+        self._require_a_place(request, "command")
         request, agent_type = self._apply_agent_type(request)
         if not self._enforces_restrictions:
             fix = (

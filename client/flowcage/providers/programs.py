@@ -12,7 +12,7 @@ from pydantic import PlainValidator
 from flowcage.providers.agent_types import AgentType, AgentTypes, apply_agent_type, check_agent_types
 from flowcage.providers.checks import existing_folder
 from flowcage.providers.model.provider import ModelProvider
-from flowcage.providers.process import inherited_environment
+from flowcage.providers.process import Command, command_words, find_command, inherited_environment
 from flowcage.seam.agents import AgentRequest
 from flowcage.seam.errors import ErrorCode, WorkflowError, misconfigured
 from flowcage.seam.keys import Redactor
@@ -96,6 +96,15 @@ class ProgramProvider(Provider):
     async def for_run(self) -> AsyncIterator[Self]:
         async with self._catalog.keeping_connections() if self._catalog else nullcontext():
             yield self
+
+    def _set_command(self, command: Command, *, workspace_only: bool, search_path: str | None = None) -> None:
+        """Keeps its words for a workspace, and finds it on the host unless it must not run there."""
+        self._words = command_words(command)
+        self._host_command = () if workspace_only else find_command(command, self._cwd, search_path)
+
+    def _require_a_place(self, request: AgentRequest, kind: str) -> None:
+        if request.workspace is None and not self._host_command:
+            raise misconfigured(f"the {kind} is workspace_only, and this run has no workspace: give the engine one")
 
     def _apply_agent_type(self, request: AgentRequest) -> tuple[AgentRequest, AgentType]:
         """With a `model`, the request then names one by what its server calls it."""

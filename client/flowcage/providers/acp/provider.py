@@ -22,8 +22,6 @@ from flowcage.providers.process import (
     Command,
     HostProcess,
     command_identity,
-    command_words,
-    find_command,
     host_process,
 )
 from flowcage.providers.programs import UNKNOWN_AGENT_MB, Model, ProgramProvider, admitted
@@ -82,9 +80,7 @@ class AcpProvider(ProgramProvider):
         name = command_identity("ACP agent", settings.command, existing_folder(settings.cwd), self._env)
         super().__init__(name, settings.cwd, settings.agent_types, settings.model)
         self._processes = Slots(settings.max_processes)
-        self._words = command_words(settings.command)
-        search_path = self._env.get("PATH")
-        self._host_command = () if settings.workspace_only else find_command(settings.command, self._cwd, search_path)
+        self._set_command(settings.command, workspace_only=settings.workspace_only, search_path=self._env.get("PATH"))
         self._permissions = settings.permissions
         self._asks_first = settings.enforces_restrictions
         with needs_extra("acp", "the ACP provider"):
@@ -100,8 +96,7 @@ class AcpProvider(ProgramProvider):
         vet_place(self._settle(request)[0], self._cwd)
 
     def _settle(self, request: AgentRequest) -> tuple[AgentRequest, AgentType]:
-        if request.workspace is None and not self._host_command:
-            raise misconfigured("the ACP agent is workspace_only, and this run has no workspace: give the engine one")
+        self._require_a_place(request, "ACP agent")
         chosen, agent_type = self._apply_agent_type(request)
         fix = "it has tools and a loop of its own; use a model provider"
         refuse_unenforceable(chosen, replace(agent_type, tools=None), "an ACP agent", fix)
