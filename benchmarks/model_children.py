@@ -126,20 +126,26 @@ async def finish(run: Run, children: int = 1) -> None:
     assert result.value == ["done"] * children, result
 
 
+def start_clock() -> float:
+    # A full collection takes longer than a short measurement, and would fall into one by chance.
+    gc.collect()
+    return time.process_time()
+
+
 async def cpu(server: Server, engine: Engine) -> Row:
-    began = time.process_time()
+    began = start_clock()
     await finish(await start(engine, "1", 1000), 1000)
     row = {"CPU for each of 1,000 children": f"{time.process_time() - began:.1f} ms"}
     for turns in (20, 200):
         server.released.clear()
-        began = time.process_time()
+        began = start_clock()
         async with await start(engine, f"{turns} hold") as run:
             await server.wait_until_holding(1)
             row[f"CPU for each turn of a child of {turns}"] = f"{1000 * (time.process_time() - began) / turns:.1f} ms"
             run.cancel()
             assert (await run.result()).stop_reason == "cancelled"
         server.released.set()
-        began = time.process_time()
+        began = start_clock()
         await finish(await engine.resume(run.id))
         row[f"CPU to resume it at turn {turns}"] = f"{1000 * (time.process_time() - began):.0f} ms"
     return row
