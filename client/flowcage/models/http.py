@@ -166,7 +166,7 @@ class _Pools(httpx2.AsyncBaseTransport):
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
         pool = self._pool.get()
         assert pool is not None, "a request is made inside in_use()"
-        if isinstance(request.stream, httpx2.ByteStream) and len(request.content) > _PIECE_BYTES:
+        if self.uses_tls and isinstance(request.stream, httpx2.ByteStream) and len(request.content) > _PIECE_BYTES:
             request.stream = _InPieces(request.content)
         return await pool.transport.handle_async_request(request)
 

@@ -8,6 +8,7 @@ import operator
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from flowcage.models.apis import CHAT, Api
@@ -58,7 +59,7 @@ class Vetted:
         written = self.conversation
         return [{"role": "user", "content": written}] if isinstance(written, str) else written
 
-    @property
+    @cached_property
     def tools(self) -> list[Json]:
         """Codex lists them inside the conversation for some models."""
         inside = (item for item in self.items[:2] if item.get("type") == "additional_tools")

@@ -1,6 +1,7 @@
 """What a model provider loads, keeps and works out again."""
 
 import gc
+import ssl
 import subprocess
 import sys
 import weakref
@@ -8,7 +9,7 @@ from contextlib import suppress
 
 import pytest
 
-from flowcage.models import responses
+from flowcage.models import http, responses
 from flowcage.seam.agents import AgentFailed
 from flowcage.testing.model_server import Call, Error, ModelServer
 from tests.support.model_children import APIS, ask
@@ -50,12 +51,29 @@ async def test_a_prompt_is_freed_without_the_garbage_collector(scripted, model, 
         gc.enable()
 
 
+@pytest.fixture
+def tls_server(tmp_path, monkeypatch):
+    certificate, key = tmp_path / "certificate.pem", tmp_path / "key.pem"
+    request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([*request.split(), "-out", certificate, "-keyout", key], check=True, capture_output=True)
+    context, server = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), ModelServer()
+    context.load_cert_chain(certificate, key)
+    server._http.socket = context.wrap_socket(server._http.socket, server_side=True)
+    monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+    http._tls_context.cache_clear()
+    with server:
+        yield server
+    http._tls_context.cache_clear()
+
+
 @pytest.mark.parametrize("model", APIS)
-async def test_a_long_prompt_arrives_whole(scripted, model):
-    provider, server = scripted("done", model=model)
+async def test_a_long_prompt_goes_over_tls_in_small_pieces(scripted, tls_server, monkeypatch, model):
+    written, write = [], ssl.SSLObject.write
+    monkeypatch.setattr(ssl.SSLObject, "write", lambda self, data: written.append(len(data)) or write(self, data))
+    provider, _ = scripted(model=model, base_url=tls_server.url.replace("http:", "https:"))
     prompt = " ".join(f"é{number}" for number in range(30_000))
-    await ask(provider, prompt)
-    assert server.requests[0].prompt == prompt
+    assert (await ask(provider, prompt)).text == f"echo:{prompt}"
+    assert max(written) < sum(written) / 4
 
 
 async def test_old_turns_are_not_measured_again(scripted, monkeypatch):

@@ -94,9 +94,10 @@ class Conversation:
     def _replace_result(self, place: _Place, text: str) -> None:
         """The turn is replaced too, and not changed, since `InputBound` compares it with what was sent before."""
         index, position = place
-        parts: list[Any] = list(self.turns[index].parts)
+        turn: Any = self.turns[index]
+        parts = list(turn.parts)
         parts[position] = replace(parts[position], content=text)
-        self.turns[index] = replace(self.turns[index], parts=parts)
+        self.turns[index] = replace(turn, parts=parts)
         self._pieces = self._turns_with_pieces_counted = 0
 
     def _is_result(self, place: _Place) -> bool:
