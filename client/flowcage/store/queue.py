@@ -1,18 +1,23 @@
 """The store as a worker sees it: which runs are due, which have lost their owner, and which are old. These block."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from flowcage.seam.errors import ErrorCode, WorkflowError
+from flowcage.seam.journal import ID_LENGTH
+from flowcage.seam.stored import Backlog
 from flowcage.store.base import Connection, RunLock, reads, writes
+from flowcage.store.crashes import MOST_CRASHES, count_crash, give_up_if_hopeless
 from flowcage.store.events import end_unowned
 from flowcage.store.lease import Lease, is_due
 from flowcage.store.run_store import RunStore
 from flowcage.store.schema import LATEST_ATTEMPT, UNFINISHED
+from flowcage.store.sqlite.database import Sqlite
+from flowcage.store.sqlite.locks import is_locked
 
-MOST_CRASHES = 4
 _DUE = "due_at <= ? AND paused = 0 AND status != 'running'"
+_FIRST_TO_LAST = "(status = 'queued' AND attempt > 0) DESC, due_at"
 _IDS_AT_ONCE = 500
 
 
@@ -34,7 +39,7 @@ class Queue:
     @reads
     def due(self, connection: Connection, most: int) -> list[Due]:
         """The first `most` in each scope: those that a drain or a death interrupted, then the longest due."""
-        order = "PARTITION BY scope ORDER BY (status = 'queued' AND attempt > 0) DESC, due_at"
+        order = f"PARTITION BY scope ORDER BY {_FIRST_TO_LAST}"
         query = f"""SELECT id, scope, crashes FROM (
             SELECT id, scope, crashes, due_at, row_number() OVER ({order}) AS place
             FROM runs WHERE {_DUE} {self._in_scope}) AS waiting WHERE place <= ? ORDER BY place, due_at"""
@@ -60,6 +65,20 @@ class Queue:
         """How many runs each scope has, on any worker."""
         query = "SELECT scope, count(*) FROM runs WHERE status = 'running' AND due_at IS NOT NULL GROUP BY scope"
         return Counter(dict(connection.execute(query)))
+
+    @reads
+    def backlogs(self, connection: Connection) -> dict[str, Backlog]:
+        """For each named scope, its runs that are running or due."""
+        query = f"""SELECT id, scope, status FROM runs WHERE scope IS NOT NULL AND due_at IS NOT NULL
+            AND (status = 'running' OR ({_DUE})) {self._in_scope} ORDER BY {_FIRST_TO_LAST}, id"""
+        found: dict[str, Backlog] = defaultdict(Backlog)
+        for run_id, scope, status in connection.execute(query, (self._now(), *self._scope)):
+            (found[scope].running if status == "running" else found[scope].due).append(run_id)
+        return dict(found)
+
+    @reads
+    def locked(self, connection: Connection, run_ids: Sequence[str]) -> set[str]:
+        return self.database.locked(connection, run_ids)
 
     @reads
     def depth(self, connection: Connection) -> list[tuple[str, str, int, float]]:
@@ -96,6 +115,22 @@ class Queue:
                     lock.release()
         return found
 
+    def remove_stale_locks(self) -> list[str]:
+        """A process that is killed just before a run is stored, or just after its end, leaves the file of its lock.
+
+        That of an unfinished run goes when the run is taken up or removed. Returns the paths of those removed.
+        """
+        if not isinstance(self.database, Sqlite):
+            return []
+        folder = self.database.locks
+        unheld = [path.name for path in folder.glob("[0-9a-f]" * ID_LENGTH) if not is_locked(folder, path.name)]
+        removed = []
+        for run_id in self.due_or_ended(unheld)[1] if unheld else ():
+            if lock := self.database.try_lock(run_id):
+                lock.release()
+                removed.append(str(folder / run_id))
+        return removed
+
     @reads
     def _orphans(self, connection: Connection) -> set[str]:
         query = f"SELECT id FROM runs WHERE status = 'running' AND due_at IS NOT NULL {self._in_scope}"
@@ -105,22 +140,10 @@ class Queue:
     @writes
     def _requeue(self, connection: Connection, run_id: str, lock: RunLock) -> None:
         lock.confirm(connection)
-        query = "SELECT crashes, progress FROM runs WHERE id = ? AND status = 'running'"
-        row = connection.execute(query, (run_id,)).fetchone()
-        if row is None:
-            return
-        query = "SELECT count(*) FROM entries WHERE run_id = ? AND kind IN ('outcome', 'turn')"
-        [progress] = connection.execute(query, (run_id,)).fetchone()
-        crashes = row[0] + 1 if progress == row[1] else 1
-        if crashes >= MOST_CRASHES:
-            message = (
-                f"its worker died {crashes} times in a row while the run got no further, so it was given up: "
-                "look at the workers' logs, then resume it"
-            )
-            end_unowned(connection, run_id, WorkflowError(ErrorCode.RUN_ABANDONED, message), self._now())
-        else:
-            update = "UPDATE runs SET status = 'queued', due_at = ?, crashes = ?, progress = ? WHERE id = ?"
-            connection.execute(update, (self._now(), crashes, progress, run_id))
+        update = "UPDATE runs SET status = 'queued', due_at = ? WHERE id = ? AND status = 'running'"
+        if connection.execute(update, (self._now(), run_id)).rowcount:
+            count_crash(connection, run_id)
+            give_up_if_hopeless(connection, run_id, self._now())
 
     @writes
     def fail(self, connection: Connection, why: WorkflowError, lease: Lease) -> None:
