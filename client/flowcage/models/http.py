@@ -6,7 +6,6 @@ import os
 import ssl
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +16,7 @@ from flowcage.models.endpoints import Endpoint
 from flowcage.models.errors import status_of
 from flowcage.models.receipts import read_into_receipt
 from flowcage.seam.cleanup import uninterrupted
+from flowcage.seam.context_variables import ReleasingVar
 
 NO_KEY = "flowcage-sends-no-key"
 """The vendors' libraries insist on a key, and would otherwise look for one in the environment."""
@@ -32,7 +32,7 @@ class Unstreamed:
     response: httpx2.Response | None = None
 
 
-_unstreamed: ContextVar[Unstreamed] = ContextVar("unstreamed")
+_unstreamed: ReleasingVar[Unstreamed] = ReleasingVar("unstreamed")
 
 
 @contextmanager
@@ -67,7 +67,7 @@ class HttpClient(httpx2.AsyncClient):
         self._unwanted = {name for source, names in added.items() if source != endpoint.key_source for name in names}
 
     async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
-        kept = _unstreamed.get(None)
+        kept = _unstreamed.get()
         if kept is not None and kept.response is not None:
             return kept.response
         self._set_headers(request.headers)

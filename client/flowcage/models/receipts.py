@@ -7,13 +7,13 @@ import json
 import re
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import aclosing, contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
 import anyio
 from pydantic_ai.usage import RequestUsage
 
+from flowcage.seam.context_variables import ReleasingVar
 from flowcage.seam.spending import Usage
 
 PRICED_OPTIONS = ("service_tier", "speed", "inference_geo")
@@ -116,7 +116,7 @@ class BodyReader:
             self._receipt.read_json(line.removeprefix(b"data:"))
 
 
-_current: ContextVar[Receipt] = ContextVar("receipt")
+_current: ReleasingVar[Receipt] = ReleasingVar("receipt")
 
 
 @contextmanager
@@ -131,7 +131,7 @@ def filling(receipt: Receipt) -> Iterator[None]:
 
 async def read_into_receipt(response: Any) -> None:
     """A response hook for httpx. It reads along with whoever reads the body, and does nothing outside `filling`."""
-    receipt = _current.get(None)
+    receipt = _current.get()
     if receipt is None:
         return
     # Of a `FallbackModel`'s replies, the last is the one that counts.

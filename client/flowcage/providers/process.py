@@ -224,7 +224,7 @@ async def host_process(command: Sequence[str], cwd: Path, env: Mapping[str, str]
             await uninterrupted(process.start(command, cwd, env))
         except OSError as error:
             raise WorkflowError(ErrorCode.AGENT_START, f"cannot start {command[0]} in {cwd}: {error}") from error
-        if request := running_request.get(None):
+        if request := running_request.get():
             request.report.process(process.pid)
         yield process
     finally:

@@ -4,7 +4,6 @@ import hashlib
 import logging
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext
-from contextvars import ContextVar
 from dataclasses import field
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
@@ -12,6 +11,7 @@ from typing import Annotated, Any, Literal, get_args
 from pydantic import ConfigDict, Field, SkipValidation
 from pydantic.dataclasses import dataclass
 
+from flowcage.seam.context_variables import ReleasingVar
 from flowcage.seam.errors import WorkflowError, invalid
 from flowcage.seam.limits import Limits
 from flowcage.seam.model import Frozen
@@ -144,15 +144,14 @@ class AgentRequest:
     """Adds a line to the run's warnings. The same line is reported once."""
 
 
-running_request: ContextVar[AgentRequest] = ContextVar("flowcage_request")
+running_request: ReleasingVar[AgentRequest] = ReleasingVar("flowcage_request")
 
 
 def current_request() -> AgentRequest:
     """The request of the child for which this code runs. For tools, which are not handed it."""
-    try:
-        return running_request.get()
-    except LookupError:
-        raise invalid("current_request() works only in a provider or a tool, while a child runs") from None
+    if (request := running_request.get()) is None:
+        raise invalid("current_request() works only in a provider or a tool, while a child runs")
+    return request
 
 
 class AgentReply(Frozen):

@@ -1,16 +1,19 @@
 """What a model provider loads, keeps and works out again."""
 
+import asyncio
 import gc
+import queue
 import ssl
 import subprocess
 import sys
+import threading
 import weakref
 from contextlib import suppress
 
 import pytest
 
 from flowcage.models import http, responses
-from flowcage.seam.agents import AgentFailed
+from flowcage.seam.agents import AgentFailed, current_request
 from flowcage.testing.model_server import Call, Error, ModelServer
 from tests.support.model_children import APIS, ask
 from tests.support.model_children import scripted as scripted
@@ -41,6 +44,8 @@ async def test_a_prompt_is_freed_without_the_garbage_collector(scripted, model, 
     provider, server = scripted(*replies, model=model, tools=[look_up])
     prompt = Prompt("Look it up.")
     kept = weakref.ref(prompt)
+    # asyncio keeps cancelled timers, with their contexts, while an earlier one is still to come.
+    earlier_timer = asyncio.get_running_loop().call_later(9, print)
     gc.disable()
     try:
         with suppress(AgentFailed):
@@ -49,6 +54,24 @@ async def test_a_prompt_is_freed_without_the_garbage_collector(scripted, model, 
         assert (kept(), len(server.requests)) == (None, len(replies))
     finally:
         gc.enable()
+        earlier_timer.cancel()
+
+
+async def test_a_tool_whose_thread_outlasts_its_cancelled_child_still_has_its_key(scripted):
+    begun, cancelled, keys = threading.Event(), threading.Event(), queue.Queue()
+
+    def pay() -> None:
+        begun.set()
+        cancelled.wait(60)
+        keys.put(current_request().tool_call_key)
+
+    provider, _ = scripted(Call("pay", {}), tools=[pay])
+    child = asyncio.create_task(ask(provider, key="child"))
+    await asyncio.to_thread(begun.wait, 60)
+    child.cancel()
+    await asyncio.wait([child])
+    cancelled.set()
+    assert (await asyncio.to_thread(keys.get, timeout=10)).startswith("child-")
 
 
 @pytest.fixture

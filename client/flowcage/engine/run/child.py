@@ -82,7 +82,7 @@ class Child(ChildStatus):
         self._run = run
         self._transcript: ChildTranscript | None = None
         self._opened: AsyncExitStack | None = None
-        self._current_request: Token[AgentRequest] | None = None
+        self._current_request: Token[list[AgentRequest]] | None = None
         self._is_disposal_limited = False
         self._approvals = 0
         self._between_turns = 0
@@ -139,7 +139,7 @@ class Child(ChildStatus):
             self._opened = None
             if self._current_request is not None:
                 # A finished task keeps its context, and would keep the prompt with it.
-                running_request.reset(self._current_request)
+                running_request.reset(self._current_request, release=self.interruption is None)
             if self.in_workspace is not None:
                 self.cancel_timeouts()
                 await self.in_workspace.aclose()

@@ -167,10 +167,11 @@ class ToolCaller:
         # An interrupted call is not counted, so the model's second try at it gets the same key.
         key = f"{self.request.key}-{digest}-{self._finished[digest]}"
         outer = running_request.set(replace(self.request, tool_call_key=key))
+        result = None
         try:
             result = await self._run(call)
         finally:
-            running_request.reset(outer)
+            running_request.reset(outer, release=result is not None)
         self._finished[digest] += 1
         return await self.record_result(result, position, tool=self._kind_of(call))
 
