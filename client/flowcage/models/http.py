@@ -6,7 +6,6 @@ import os
 import ssl
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,10 +16,12 @@ from flowcage.models.endpoints import Endpoint
 from flowcage.models.errors import status_of
 from flowcage.models.receipts import read_into_receipt
 from flowcage.seam.cleanup import uninterrupted
+from flowcage.seam.context_variables import ReleasingVar
 
 NO_KEY = "flowcage-sends-no-key"
 """The vendors' libraries insist on a key, and would otherwise look for one in the environment."""
 _CONNECT_SECONDS = 10
+_PIECE_BYTES = 32_768
 _KEY_HEADERS = {"authorization": "Bearer {}", "x-api-key": "{}"}
 
 
@@ -31,7 +32,7 @@ class Unstreamed:
     response: httpx2.Response | None = None
 
 
-_unstreamed: ContextVar[Unstreamed] = ContextVar("unstreamed")
+_unstreamed: ReleasingVar[Unstreamed] = ReleasingVar("unstreamed")
 
 
 @contextmanager
@@ -66,7 +67,7 @@ class HttpClient(httpx2.AsyncClient):
         self._unwanted = {name for source, names in added.items() if source != endpoint.key_source for name in names}
 
     async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
-        kept = _unstreamed.get(None)
+        kept = _unstreamed.get()
         if kept is not None and kept.response is not None:
             return kept.response
         self._set_headers(request.headers)
@@ -141,11 +142,12 @@ class _Pools(httpx2.AsyncBaseTransport):
 
     def __init__(self) -> None:
         self.proxy: httpx2.Proxy | None = None
+        self.uses_tls = True
         self._pool: RunVar[_Pool | None] = RunVar("model_connections", None)
 
     def new_transport(self) -> httpx2.AsyncHTTPTransport:
         limits = httpx2.Limits(max_connections=None, max_keepalive_connections=None)
-        return httpx2.AsyncHTTPTransport(verify=_tls_context(), proxy=self.proxy, limits=limits)
+        return httpx2.AsyncHTTPTransport(verify=_tls_context(self.uses_tls), proxy=self.proxy, limits=limits)
 
     @asynccontextmanager
     async def in_use(self) -> AsyncIterator[None]:
@@ -164,13 +166,29 @@ class _Pools(httpx2.AsyncBaseTransport):
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
         pool = self._pool.get()
         assert pool is not None, "a request is made inside in_use()"
+        if self.uses_tls and isinstance(request.stream, httpx2.ByteStream) and len(request.content) > _PIECE_BYTES:
+            request.stream = _InPieces(request.content)
         return await pool.transport.handle_async_request(request)
 
 
+class _InPieces(httpx2.AsyncByteStream):
+    """A long body. Written at once, it is copied whole to TLS's buffer, which stays that large for the connection."""
+
+    def __init__(self, body: bytes) -> None:
+        self._body = body
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        for start in range(0, len(self._body), _PIECE_BYTES):
+            yield self._body[start : start + _PIECE_BYTES]
+
+
 @functools.cache
-def _tls_context() -> ssl.SSLContext:
-    """One TLS context for all requests, because loading the certificates costs more than a request."""
-    return httpx2.create_ssl_context()
+def _tls_context(is_used: bool) -> ssl.SSLContext:
+    """One TLS context for all requests, because loading the certificates costs more than a request.
+
+    httpx wants one for plain HTTP too, and gets one that trusts nobody.
+    """
+    return httpx2.create_ssl_context() if is_used else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 
 def _header_names(variable: str) -> list[str]:
