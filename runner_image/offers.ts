@@ -31,7 +31,7 @@ export class Offers {
     const isRequest = Boolean(item.call ?? item.shell ?? item.sleep ?? item.ask ?? item.load);
     if (this.#length > MOST_LENGTH || (isRequest && this.#passedOver)) return this.#close();
     this.#asked ||= isRequest;
-    if (item.call ?? item.shell ?? item.sleep) this.#requests.push(item);
+    if (isRequest && !item.load) this.#requests.push(item);
   }
 
   /** The id of the request that `offer` answers, if it is to be taken. */
@@ -39,7 +39,7 @@ export class Offers {
     if (!this.#open) return;
     if (offer.id) return offer.id;
     for (const item of this.#requests.splice(0)) {
-      const [content, id] = [contentOf(item), (item.call ?? item.shell ?? item.sleep)!.id!];
+      const [content, id] = [contentOf(item), (item.call ?? item.shell ?? item.sleep ?? item.ask)!.id!];
       if (!this.#ids.get(content)?.push(id)) this.#ids.set(content, [id]);
     }
     const id = this.#ids.get(offer.turn!.key!.split(":")[0])?.shift();
@@ -58,8 +58,9 @@ export class Offers {
 }
 
 /** How the request's key begins. This is the host's recipe, down to Python's way of writing JSON. */
-function contentOf({ call, shell, sleep, text }: RunnerItem): string {
+function contentOf({ call, shell, sleep, ask, text }: RunnerItem): string {
   if (sleep) return `sleep-${Math.min(sleep.ms!, LONGEST_KEYED_MS)}`;
+  if (ask) return `ask-${digest(text!.toWellFormed() + (ask.schema ?? ""))}`;
   const sh = shell && { branch: shell.branch, cwd: shell.cwd ?? null, timeout_ms: shell.timeoutMs ?? null };
   const options = sh ? { sh } : {
     agent_type: call!.agentType,
@@ -70,9 +71,13 @@ function contentOf({ call, shell, sleep, text }: RunnerItem): string {
     provider: call!.provider,
     schema: call!.schema,
   };
+  return digest((pythonJson(options) + text).toWellFormed());
+}
+
+function digest(text: string): string {
   // Loaded only now, or every start would pay.
   const { hash } = process.getBuiltinModule("node:crypto");
-  return hash("sha256", (pythonJson(options) + text).toWellFormed()).slice(0, 32);
+  return hash("sha256", text).slice(0, 32);
 }
 
 function pythonJson(value: unknown): string {

@@ -104,6 +104,7 @@ DURING_THE_RUN = {
         "const many = join(Array(100_000).fill(h2(99, 0, 0))); for (;;) { write(many); await send({log: {}}) }",
         "broke the protocol",
     ),
+    "a text in tiny parts": ("for (;;) await send({part: {}, text: 'x'})", "too many parts"),
     "a second stream": ("openStream(3)", "second stream"),
     "a reset stream": ("write(h2(RST_STREAM, 0, 1, u32(8)))", "ended without a result"),
     "a closed stream": ("write(h2(DATA, 1, 1))", "ended without a result"),

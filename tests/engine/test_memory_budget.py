@@ -3,12 +3,14 @@
 import asyncio
 import os
 import signal
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
 from flowcage import AgentReply, Engine, Limits, ProcessSandbox, Quote, Runs, Usage
-from flowcage.engine.memory.limit import CgroupLimit
+from flowcage.engine.memory.budget import Claim, Level, MemoryBudget
+from flowcage.engine.memory.limit import CgroupLimit, MemoryLimit
 from flowcage.engine.memory.usage import own_memory
 from flowcage.store import crashes, queue
 from flowcage.testing import EventRecorder, ScriptedProvider
@@ -151,6 +153,51 @@ async def test_a_drain_does_not_wait_for_those_that_wait_for_memory(cgroup, tmp_
     assert_all_released(engine)
 
 
+@pytest.mark.parametrize("is_suspended", [False, True])
+async def test_a_pause_holds_back_the_children_that_wait_for_memory(cgroup, tmp_path, is_suspended):
+    cgroup.fill()
+    go = asyncio.Event()
+    model = ScriptedProvider({"0": lambda _: go.wait(), "": echo})
+    async with Engine({"m": model}, sandbox=MemorySandbox(), store=tmp_path) as engine:
+        run = await engine.start(FOUR, meta=META)
+        await until(lambda: waiting(engine) == 3)
+        await engine.runs().pause(run.id)
+        await until(lambda: run._live._slots.holds)
+        cgroup.empty()
+        await until(lambda: not waiting(engine))
+        if is_suspended:
+            go.set()
+            await until(lambda: engine.store.get(run.id).status == "suspended")
+        assert len(model.requests) == 1
+        await engine.runs().unpause(run.id)
+        go.set()
+        assert ((await run.result()).value[1:], len(model.requests)) == (list("123"), 4)
+    assert_all_released(engine)
+
+
+async def test_a_child_that_is_left_behind_keeps_no_claim(cgroup):
+    cgroup.fill()
+    go = asyncio.Event()
+
+    async def stubborn(request):
+        while not go.is_set():
+            with suppress(asyncio.CancelledError):
+                await go.wait()
+
+    model = ScriptedProvider({"stubborn": stubborn, "": echo})
+    async with Engine({"m": model}, sandbox=MemorySandbox(), limits=Limits(dispose_grace_ms=1)) as engine:
+        async with await engine.start(script(lambda js: js.all([js.agent("stubborn")])), meta=META):
+            await until(lambda: model.requests)
+        assert (await engine.run(FOUR, meta=META)).value == list("0123")
+        go.set()
+
+
+def test_a_large_machine_keeps_no_more_free_than_it_needs(tmp_path):
+    (tmp_path / "meminfo").write_text(f"MemAvailable: {2 << 20} kB")
+    budget = MemoryBudget(MemoryLimit(512 << 30, tmp_path))
+    assert [budget.try_acquire(Claim(Level.CHILD, 1 << 30)) for _ in range(2)] == [True, False]
+
+
 async def test_closing_the_engine_ends_a_start_that_waits(cgroup):
     cgroup.fill()
     async with Engine({"m": never}, sandbox=MemorySandbox()) as engine:
@@ -213,6 +260,22 @@ async def test_a_stored_run_whose_sandbox_is_killed_for_memory_keeps_the_reply_i
         run = await engine.start("return [await agent('a'), await agent('b')]", meta=META)
         assert (await run.result()).value == ["paid", "b"]
     assert ([each.prompt for each in model.requests], len(heard.of("continued"))) == (["a", "b"], 1)
+
+
+async def test_a_kill_for_memory_during_a_replay_does_not_leave_children_waiting_for_it(cgroup, tmp_path):
+    text = """const calls = [agent('old'), ...args ? [agent('new')] : []]; await calls[0]
+        while (args);
+        return [await agent('last'), ...await Promise.all(calls)]"""
+    async with Engine({"m": echo}, sandbox=ProcessSandbox(warm=0), store=tmp_path) as engine:
+        async with await engine.start(text, meta=META, args=0) as first:
+            await first.result()
+        run = await engine.resume(first.id, args=1)
+        live = run._live
+        await until(lambda: live._replayer.busy and live._dispatcher._children)
+        kill_for_memory(cgroup, 1)
+        await asyncio.wait([live.task])
+        assert engine.store.get(run.id).summary is None
+        run.cancel()
 
 
 async def test_a_run_that_is_killed_for_memory_again_and_again_is_given_up(cgroup, tmp_path):

@@ -76,6 +76,30 @@ async def test_scripts_that_grow_together_are_put_back_and_pay_once(tmp_path):
     assert Counter(request.prompt for request in server.requests) == {"first": 8, "a": 8}
 
 
+HOLDS_ITS_RUNS = """
+import asyncio, sys, flowcage
+
+async def slow(request):
+    await asyncio.sleep(0.3)
+    return flowcage.AgentReply(text="ok")
+
+async def main():
+    async with flowcage.Engine({"m": slow}, sandbox=flowcage.ProcessSandbox(), store="runs.db") as engine:
+        runs = (engine.run(sys.argv[1], filename="a.js", args={"megabytes": 120}) for _ in range(8))
+        assert [result.value or result.error for result in await asyncio.gather(*runs)] == [120] * 8
+
+asyncio.run(main())
+"""
+
+
+def test_scripts_that_grow_together_also_finish_for_callers_who_hold_their_runs(tmp_path):
+    with memory_cgroup(400, tmp_path) as group:
+        assert group.start(sys.executable, "-c", HOLDS_ITS_RUNS, f"await agent('first'); {HOLDS}").wait() == 0, (
+            group.log
+        )
+        assert group.kills > 0
+
+
 async def test_a_script_that_could_never_fit_ends_alone_and_says_why(tmp_path):
     with memory_cgroup(256, tmp_path) as group:
         flags = "--sandbox", "process", "--agent-command", "echo ok"

@@ -19,10 +19,10 @@ CALLS = 20
 class FanOut:
     """One slot, and instant children that wait for `go`. Every third fails."""
 
-    def __init__(self, folder, clock):
+    def __init__(self, folder, clock, **limits):
         self.asked, self.seen, self.go = [], [], asyncio.Event()
         self.store = RunStore(folder / "runs.db", clock=clock)
-        limits = Limits(max_concurrent_agents=1, suspend_after_ms=1)
+        limits = Limits(max_concurrent_agents=1, suspend_after_ms=1, **limits)
         self.engine = Engine({"m": self._model}, sandbox=MemorySandbox(), store=self.store, limits=limits)
 
     async def start(self, beside=lambda js: [], follows_up=False):
@@ -106,6 +106,17 @@ async def test_nothing_follows_from_a_reply_that_could_not_be_committed(fan, fol
         result = await run.result()
     assert (result.error_code, result.value) == ("STORE_FAILED", None)
     assert result.agents_started == CALLS
+
+
+async def test_a_runner_that_is_not_heard_while_the_store_is_slow_is_not_taken_for_silent(tmp_path):
+    fan = FanOut(tmp_path, Clock(commit_lag=3600), stall_timeout_ms=1000)
+    async with fan.engine:
+        run = await fan.start(follows_up=True)
+        with locked(fan.store.path):
+            fan.go.set()
+            await until(lambda: run._live._session.waits_for_the_store)
+            await asyncio.wait([run._live.task], timeout=2)
+        assert (await run.result()).stop_reason == "completed"
 
 
 async def test_a_cancel_keeps_the_replies_that_were_waiting_for_their_commit(fan):

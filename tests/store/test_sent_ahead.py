@@ -45,6 +45,20 @@ async def test_requests_in_a_row_are_replayed_in_a_few_round_trips(bench, trips,
     assert len(trips) < 10
 
 
+@pytest.mark.parametrize("step", ["ask('again')", "ask('é😀\\udc00' + n, { schema: { type: 'string', title: '名' } })"])
+async def test_answered_questions_are_replayed_in_a_few_round_trips(bench, trips, step):
+    async def answer(event):
+        if event.type == "workflow/question":
+            await bench.engine.runs().answer(event.run.id, event.question.id, f"answer {event.number}")
+
+    stop_answering = bench.engine.subscribe(answer)
+    first = await bench.run(f"const all = []; for (let n = 0; n < 30; n++) all.push(await {step}); return all")
+    stop_answering()
+    trips.clear()
+    assert ((await bench.resume()).value, len(set(first.value))) == (first.value, 30)
+    assert len(trips) < 10
+
+
 async def test_calls_that_an_edit_removed_from_a_fan_out_cost_no_round_trip_each(bench, trips):
     script = "return parallel([...Array(200).keys()].filter(n => n % args == 0).map(n => () => agent('call ' + n)))"
     first = await bench.run(script, args=1)

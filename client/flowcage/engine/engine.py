@@ -125,7 +125,7 @@ class Engine:
     @property
     def most_runs(self) -> int:
         """`max_concurrent_runs`, or fewer if its memory could never hold that many."""
-        return self._sizes.most_runs
+        return self._sizes.most_runs(self._tenants.own)
 
     async def __aenter__(self) -> Self:
         if self._host is not None:
@@ -163,7 +163,7 @@ class Engine:
                 if self._store is not None:
                     from flowcage.engine.worker import Worker
 
-                    self._worker = Worker(starter, self._store, sizes.most_runs, self._clock)
+                    self._worker = Worker(starter, self._store, sizes.most_runs(), self._clock)
                 tasks.start_soon(self._sweep)
                 opened.set()
                 try:

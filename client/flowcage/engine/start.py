@@ -180,6 +180,8 @@ class Starter:
             )
         claim = memory or self.sizes.run(scope)
         claim.parents = claims_of_the_caller()
+        if last is not None and last.is_suspect:
+            self.sizes.reserve_more(claim, scope, until=lambda: journal.has_got_further)
 
         async with AsyncExitStack() as stack:
             stack.enter_context(_released_on_failure(budget, claim))

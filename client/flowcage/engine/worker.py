@@ -353,7 +353,8 @@ class Worker:
                     self._shares[due.scope] = share
                     self._nudged.set()
                 if due.crashes >= SUSPECT_CRASHES:
-                    sizes.reserve_more(claim, scope, until=lambda: run is not None and run.journal.has_got_further)
+                    # `Starter` says until when, once the run has a journal.
+                    sizes.reserve_more(claim, scope, until=lambda: False)
             if others < share:
                 if claim is not None and not sizes.budget.try_acquire(claim):
                     # Before the lease, so that a worker which has room can take the run meanwhile.

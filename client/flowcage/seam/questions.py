@@ -1,5 +1,6 @@
 """What a run asks a person."""
 
+import hashlib
 import re
 from typing import Any
 
@@ -9,6 +10,11 @@ from flowcage.seam.errors import invalid
 from flowcage.seam.model import Frozen, Text
 
 _YES_OR_NO = re.compile(r"\s*(?:(y|yes)|no?(?:[:,]\s*(.*?))?)\s*", re.IGNORECASE | re.DOTALL)
+
+
+def question_id(key: str) -> str:
+    """`key` names a question in every attempt."""
+    return hashlib.sha256(key.encode()).hexdigest()[:12]
 
 
 class Question(Frozen):

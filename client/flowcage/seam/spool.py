@@ -12,7 +12,9 @@ from flowcage.seam.limits import MIB
 from flowcage.seam.temporary import scratch_folder
 
 
-class _File:
+class UnnamedFile:
+    """It is closed when nobody refers to it any more."""
+
     def __init__(self) -> None:
         # It has no name, so a killed host leaves nothing.
         file = tempfile.TemporaryFile(dir=scratch_folder())  # noqa: SIM115
@@ -24,7 +26,7 @@ class Spool:
     """It is written once, and then read like `bytes`, by slices and from any thread. Its methods block."""
 
     def __init__(self, pieces: Iterable[bytes] = ()) -> None:
-        self._shared = _File()
+        self._shared = UnnamedFile()
         self._shared.file.writelines(pieces)
         self._shared.file.flush()
         self._range = range(self._shared.file.tell())

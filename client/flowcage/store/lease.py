@@ -117,6 +117,7 @@ class RunRow(NamedTuple):
     paused: int
     epoch: int
     scope: str | None
+    crashes: int
 
 
 @dataclass(frozen=True)
@@ -129,6 +130,8 @@ class StoredAttempt:
     was_submitted: bool
     commands: list[Command]
     """Those that came while the run had no owner."""
+    is_suspect: bool
+    """Whether it may be the cause of the deaths that it was at."""
 
 
 def is_due(status: str, due_at: float | None, paused: int, now: float) -> bool:
@@ -217,7 +220,8 @@ class Lease:
         plan, unknown = read_plan(plan_json)
         spec = RunSpec(plan, read_dataclass(Reuse, reuse), read_dataclass(Launch, launch), self.scope)
         [first] = connection.execute("SELECT min(attempt) FROM attempts WHERE run_id = ?", (run_id,)).fetchone()
-        last = StoredAttempt(spec, unknown, first == 0, read_commands(connection, [run_id]))
+        is_suspect = self._found is not None and self._found.crashes >= SUSPECT_CRASHES
+        last = StoredAttempt(spec, unknown, first == 0, read_commands(connection, [run_id]), is_suspect)
         return read_history(connection, run_id, self.attempt), last
 
     def begin(self, spec: RunSpec, meta: Meta, origin: dict[str, Any], share: int | None) -> None:

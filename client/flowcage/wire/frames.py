@@ -23,6 +23,8 @@ _FRAME_VALUES = pb.FRAME_ITEMS * (pb.CLOCK_NUMBERS + 16)
 _FRAME_DEPTH = 6
 _PART_LENGTH = MIB // 4
 _ITEM_OVERHEAD = 256
+# On average. No cap counts parts, and each costs the host far more than it costs a runner.
+_LEAST_PART_BYTES = 1 << 14
 _FIELD_NAMES = {
     field.json_name: field.name
     for message in pb.DESCRIPTOR.message_types_by_name.values()
@@ -38,6 +40,7 @@ class FrameReader:
         self._max_value_bytes = max_value_bytes
         self._longest = max(max_value_bytes, max_log_bytes, 4 * pb.ERROR_LENGTH)
         self._parts = bytearray()
+        self._part_count = 0
 
     def read(self, frame: bytes) -> list[m.RunnerMessage]:
         received: list[m.RunnerMessage] = []
@@ -49,9 +52,12 @@ class FrameReader:
                 raise too_large("a text from the sandbox", "max_value_bytes", self._max_value_bytes)
             if kind == "part":
                 self._parts += text
+                self._part_count += 1
+                if self._part_count > 8 + len(self._parts) // _LEAST_PART_BYTES:
+                    raise violation("it cut a text into too many parts")
                 continue
             if self._parts:
-                text, self._parts = b"".join((self._parts, text)), bytearray()
+                text, self._parts, self._part_count = b"".join((self._parts, text)), bytearray(), 0
             received.append(_READERS[kind](getattr(item, kind), text))
         return received
 

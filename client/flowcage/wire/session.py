@@ -33,6 +33,8 @@ class Session:
         """Done once nothing is left of the instance."""
         self.pid: int | None = None
         """Of the instance, if that shares this process's memory."""
+        self.waits_for_the_store = False
+        """While it is set, frames are left unread, and that is not the runner's silence."""
         self.sent = 0
         """How many messages it has sent, apart from pings."""
         self._limits = limits
@@ -118,7 +120,15 @@ class Session:
             tasks.cancel_scope.cancel()
 
     async def _watch(self, instance: SandboxInstance) -> None:
-        await watch(instance, self._limits, self._clock, self._connected, self.ping, lambda: self.sent)
+        await watch(
+            instance,
+            self._limits,
+            self._clock,
+            self._connected,
+            self.ping,
+            lambda: self.sent,
+            lambda: self.waits_for_the_store,
+        )
 
     async def _guarded(self, work: Callable[..., Awaitable[None]], *arguments: object) -> None:
         try:

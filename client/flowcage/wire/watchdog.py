@@ -25,6 +25,7 @@ async def watch(
     connected: asyncio.Future[Any],
     ping: Callable[[], asyncio.Future[None]],
     sent: Callable[[], int],
+    is_unheard: Callable[[], bool] = lambda: False,
 ) -> None:
     """Raises once the runner stalls. `sent` counts the messages that it has been sent."""
     patience = stall_seconds(limits)
@@ -33,7 +34,7 @@ async def watch(
     quiet = next_check = 0.0
     while True:
         # Counted in beats, not by the clock: time in which the host was away is not the runner's fault.
-        if await _sleep(beat, clock):
+        if await _sleep(beat, clock) and not is_unheard():
             quiet += beat
         if not answer.done():
             if quiet >= patience and not await _still_computing(instance, limits, clock):

@@ -1,6 +1,7 @@
 """Lets runs, children and requests begin only as fast as there is memory for them. The others wait."""
 
 import asyncio
+import logging
 import math
 import time
 from collections import deque
@@ -20,7 +21,8 @@ _START_UP_SECONDS = 10.0
 _LEAST_PROGRAM_BYTES = 16 * MIB
 _PEAKS_KEPT = 32
 # For the code that must stay in memory, the kernel's own tables, and replies that are longer than expected.
-_MARGIN_BYTES, _MARGIN_SHARE = 32 * MIB, 0.05
+_LEAST_MARGIN, _MARGIN_SHARE, _MOST_MARGIN = 32 * MIB, 0.05, 512 * MIB
+_LONG_WAIT_SECONDS = 10.0
 
 
 class Level(IntEnum):
@@ -50,9 +52,9 @@ class Claim:
     """For a run: the most that it should be able to grow to, whatever the other runs do."""
     first_child: Program | None = None
     """For a run: what its children start, of which one must still fit."""
-    reserved_for_now: Callable[[], int] = int
+    reserved_for_now: Callable[[], int] = lambda: 0
     """More of that, which it gives up while it runs."""
-    is_blocked: Callable[[], bool] = bool
+    is_blocked: Callable[[], bool] = lambda: False
     """Whether its holder waits for a person, or for those behind it, and so will not make room."""
     parents: "tuple[Claim, ...]" = ()
     """For a run that a child has started: the claims of that child and its run, which wait for this one."""
@@ -71,13 +73,14 @@ class MemoryBudget:
 
     def __init__(self, limit: MemoryLimit | None) -> None:
         self.limit = limit
-        self._most = limit.size * (1 - _MARGIN_SHARE) - _MARGIN_BYTES if limit else math.inf
+        self._most = limit.size - min(_LEAST_MARGIN + _MARGIN_SHARE * limit.size, _MOST_MARGIN) if limit else math.inf
         self.room = self._most - own_memory()
         """For all claims together, if nothing else shares the limit."""
         self._held: list[set[Claim]] = [set() for _ in Level]
         self._waiting: list[deque[tuple[Claim, asyncio.Future[None]]]] = [deque() for _ in Level]
         self._used = self._claimed = 0
         self._sampled_at = self._trimmed_at = -math.inf
+        self._waited = 0.0
         self._peaks: dict[str, deque[int]] = {}
         self._timer: asyncio.TimerHandle | None = None
 
@@ -153,6 +156,11 @@ class MemoryBudget:
             self._measure(claim, now)
         self._sample(now)
         self._serve()
+        self._waited += _SAMPLE_SECONDS
+        if self._waited > _LONG_WAIT_SECONDS:
+            self._waited = -math.inf
+            message = "work waits for memory, so less of it runs at once: %d MiB of %s are in use"
+            logging.getLogger("flowcage").warning(message, self._used // MIB, self.limit)
 
     def _measure(self, claim: Claim, now: float) -> None:
         """What its program already has is part of the memory in use, and must not count twice."""

@@ -34,9 +34,14 @@ class Sizes:
         self._kills_all = budget.limit is not None and budget.limit.kills_all
         self.warm = int(max(0, min(sandbox.warm, budget.room / (8 * self._usual_run_bytes))))
         """How many sandboxes may be started ahead of need."""
-        self.most_runs = int(max(1, min(limits.max_concurrent_runs, budget.room / self._usual_run_bytes)))
+        self._max_concurrent_runs = limits.max_concurrent_runs
         self.queued_bytes = max(MIB, budget.room / (4 * limits.max_concurrent_runs))
         """A run's waiting prompts go to a file beyond this."""
+
+    def most_runs(self, scope: Scope | None = None) -> int:
+        """How many runs from the queue could fit: of that scope, or of the smallest kind."""
+        each = self.run(scope, is_queued=True).reserved if scope else self._usual_run_bytes
+        return int(max(1, min(self._max_concurrent_runs, self.budget.room / each)))
 
     def require_room_for_a_run(self, scope: Scope) -> None:
         needed = self._usual_run_bytes + _VIEW_BYTES * _shares_memory(scope.workspace)

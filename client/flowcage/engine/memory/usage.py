@@ -13,12 +13,15 @@ def own_memory() -> int:
 
 def memory_of_tree(pid: int) -> tuple[int, int]:
     """What a process and its descendants use now, and the sum of their peaks."""
-    status = read_numbers(Path(f"/proc/{pid}/status"))
-    now, peak = status.get("RssAnon", 0), status.get("VmHWM", 0) - status.get("RssFile", 0)
-    with suppress(OSError):
-        for listing in Path(f"/proc/{pid}/task").glob("*/children"):
-            for child_now, child_peak in (memory_of_tree(int(child)) for child in listing.read_text().split()):
-                now, peak = now + child_now, peak + child_peak
+    now, peak, left = 0, 0, [str(pid)]
+    while left:
+        folder = Path("/proc", left.pop())
+        status = read_numbers(folder / "status")
+        now += status.get("RssAnon", 0)
+        peak += status.get("VmHWM", 0) - status.get("RssFile", 0)
+        with suppress(OSError):
+            for listing in folder.glob("task/*/children"):
+                left += listing.read_text().split()
     return now, peak
 
 

@@ -79,6 +79,7 @@ class Child(ChildStatus):
         """By the host's own clock, if its folder is watched."""
         self.changed_on_host: str | None = None
         self._memory: Claim | None = None
+        self._waits_for_memory = False
         self._on_divergence = on_divergence
         self._run = run
         self._transcript: ChildTranscript | None = None
@@ -103,10 +104,22 @@ class Child(ChildStatus):
         return setup.sizes.budget.try_acquire(self._memory)
 
     async def wait_for_memory(self) -> None:
-        assert self._memory is not None
-        self._run.setup.sizes.require_room_for(self._memory)
-        async with self.between_turns():
-            await self._run.setup.sizes.budget.acquire(self._memory)
+        """It has not begun, so a pause or a drain that comes meanwhile holds it back like a call in the queue."""
+        memory, sizes, slots = self._memory, self._run.setup.sizes, self._run.slots
+        assert memory is not None
+        sizes.require_room_for(memory)
+        self._waits_for_memory = True
+        await sizes.budget.acquire(memory)
+        while slots.holds:
+            sizes.budget.release(memory)
+            await slots.flowing.wait()
+            await sizes.budget.acquire(memory)
+        self._waits_for_memory = False
+
+    def release_memory(self) -> None:
+        if self._memory is not None:
+            self._run.setup.sizes.budget.release(self._memory)
+            self._memory = None
 
     async def open(self, on_timeout: OnTimeout) -> providers.StartedChild:
         """Gives the child its place in the workspace, and has the provider start it. `dispose` must follow."""
@@ -213,7 +226,8 @@ class Child(ChildStatus):
     @property
     def is_idle(self) -> bool:
         """Whether its run could be suspended now at no cost to it."""
-        return self.interruption is None and (self._approvals > 0 or self.meter.waits_for_first_child)
+        is_held = self._waits_for_memory and bool(self._run.slots.holds)
+        return self.interruption is None and (self._approvals > 0 or self.meter.waits_for_first_child or is_held)
 
     def is_blocked(self) -> bool:
         return self.is_idle or self._run.ledger.is_at_ceiling(self.meter)
@@ -248,10 +262,9 @@ class Child(ChildStatus):
     def close(self) -> None:
         self.cancel_timeouts()
         self.meter.close()
-        if self._memory is not None:
-            self._run.setup.sizes.budget.release(self._memory)
+        self.release_memory()
         # These refer back to the child, and only the garbage collector frees a cycle.
-        self.request = self._silence = self._transcript = self._memory = None
+        self.request = self._silence = self._transcript = None
         self.meter.status = ChildStatus()
 
     def _count_down(self, milliseconds: int, reason: str, on_timeout: OnTimeout) -> Countdown:
@@ -364,6 +377,6 @@ class Child(ChildStatus):
 
 def claims_of_the_caller() -> tuple[Claim, ...]:
     """A child, or one of its tools, may start a run of its own and wait for it."""
-    request = running_request.get(None)
+    request = running_request.get()
     child = request.report if request else None
     return (child._memory, child._run.setup.memory) if isinstance(child, Child) and child._memory else ()

@@ -607,6 +607,7 @@ class Dispatcher:
         """After `stop`: writes off the children's open requests, and returns the tasks that may yet be disposing."""
         for child in self._abandoned:
             child.meter.close()
+            child.release_memory()
             self._run.ledger.spent_before[child.call.ticket.key] = child.meter.spent
         return [child.task for child in self._abandoned]
 

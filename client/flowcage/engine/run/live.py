@@ -225,7 +225,9 @@ class LiveRun:
         while True:
             batch = await self._session.receive()
             # What the script does rests on its replies, so none of it takes effect before they are safe.
+            self._session.waits_for_the_store = True
             await self.journal.wait_for_answers()
+            self._session.waits_for_the_store = False
             last = await self._requests.act_on(batch)
             if last is not None:
                 break
@@ -298,6 +300,7 @@ class LiveRun:
             # The script was within its own limit. Its children finish, and a replay brings it back with more room.
             _log.warning("the sandbox of run %s was killed for want of memory, so the run is queued again", self.id)
             self.journal.note_crash()
+            self._replayer.close()
             self.drain(_LONGEST_DRAIN_SECONDS)
 
     def _memory_kills(self) -> int:

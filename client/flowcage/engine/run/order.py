@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from flowcage.seam.journal import History, StoredOutcome
+from flowcage.seam.questions import question_id
 from flowcage.wire import messages as m
 
 Source = m.Answer | StoredOutcome
@@ -68,7 +69,7 @@ class OldOrder:
         return ticket
 
     def will_reuse(self, key: str) -> bool:
-        return key in self._unclaimed and self._replayed_outcome(key) is not None
+        return key in self._unclaimed and (self._replayed_outcome(key) or self._stored_answer(key)) is not None
 
     @property
     def in_doubt(self) -> bool:
@@ -115,8 +116,13 @@ class OldOrder:
         if key not in self._unclaimed or not in_order:
             return None
         ticket = self._ticket(0, key, place)
-        ticket.source = "null" if key.startswith("sleep-") else ticket.outcome
+        ticket.source = "null" if key.startswith("sleep-") else ticket.outcome or self._stored_answer(key)
         return ticket
+
+    def _stored_answer(self, key: str) -> str | None:
+        """To an `ask()`, if a person has given one."""
+        question = self._history.questions.get(question_id(key)) if key.startswith("ask-") else None
+        return question.answer.decode() if question and question.answer else None
 
     def _ticket(self, request_id: int, key: str, place: int) -> Ticket:
         spent = self._history.delivered.get(key)

@@ -1,7 +1,6 @@
 """A run's open questions: those of `ask()`, and tool calls that wait for approval."""
 
 import asyncio
-import hashlib
 import json
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
@@ -13,7 +12,7 @@ from flowcage.engine.run.setup import Setup
 from flowcage.seam.agents import nobody_to_approve
 from flowcage.seam.errors import WorkflowError
 from flowcage.seam.events import AnswerEvent, QuestionEvent
-from flowcage.seam.questions import Approval, Question
+from flowcage.seam.questions import Approval, Question, question_id
 
 OnAnswer = Callable[[str | None], None]
 """Gets the answer as JSON, or `None` once the time is up."""
@@ -56,7 +55,7 @@ class Questions:
 
     def ask(self, key: str, timeout_ms: int | None, on_answer: OnAnswer, **fields: Any) -> str:
         """`key` names the question in every attempt, so that it is answered once. Returns its id."""
-        name = hashlib.sha256(key.encode()).hexdigest()[:12]
+        name = question_id(key)
         old = self._stored.get(name)
         if old is not None and old.expired and old.expires_at is None:
             # It was withdrawn, so nobody has decided it.

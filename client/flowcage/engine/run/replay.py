@@ -76,7 +76,7 @@ class Replayer:
     @property
     def busy(self) -> bool:
         """Whether it is replaying, and not just waiting for a call to run."""
-        return self._task is not None and self._awaited is None
+        return self._task is not None and self._awaited is None and not self._closed
 
     @property
     def flowing(self) -> bool:
@@ -164,6 +164,7 @@ class Replayer:
         self._fresh.clear()
         if self._task is not None:
             self._task.cancel()
+        self._let_children_start()
 
     async def _replay(self) -> None:
         try:

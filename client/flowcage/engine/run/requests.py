@@ -197,11 +197,13 @@ class Requests:
             self._setup.journal.append(ClockRead(clock.readings), clock.turn)
 
     async def _ask(self, ask: m.Ask) -> None:
-        content = self._charge_log(ask.text + (ask.schema or "").encode())
-        if refusal := self._admit(ask):
+        text = self._charge_log(ask.text + (ask.schema or "").encode())
+        # Stored runs depend on this exact recipe, and runner_image/offers.ts repeats it.
+        content = f"ask-{hashlib.sha256(text.encode()).hexdigest()[:32]}"
+        if refusal := self._admit(ask, reused=self._replayer.will_reuse(content)):
             self._replayer.refuse(ask.id, refusal, counted=False)
             return
-        ticket = self._replayer.open(ask.id, f"ask-{hashlib.sha256(content.encode()).hexdigest()[:32]}")
+        ticket = self._replayer.open(ask.id, content)
         try:
             fields: dict[str, Any] = {"text": ask.text.decode(), "schema": ask.schema and json.loads(ask.schema)}
         except ValueError:

@@ -18,7 +18,8 @@ class SlotQueue:
         self.waiting = 0
         self.holds: dict[SuspensionReason, float] = {}
         """Why nothing may start, each with the time from which a worker may go on with the run."""
-        self.holding = asyncio.Event()
+        self.holding, self.flowing = asyncio.Event(), asyncio.Event()
+        self.flowing.set()
         self._slots = slots
         self._room = most_weight
         self._urgent: deque[tuple[Start, int]] = deque()
@@ -51,11 +52,13 @@ class SlotQueue:
     def hold(self, reason: SuspensionReason, until: float = 0) -> None:
         self.holds[reason] = max(until, self.holds.get(reason, 0))
         self.holding.set()
+        self.flowing.clear()
 
     def unhold(self, reason: SuspensionReason) -> None:
         self.holds.pop(reason, None)
         if not self.holds:
             self.holding.clear()
+            self.flowing.set()
         self._fill()
 
     @contextmanager

@@ -1,22 +1,23 @@
 """Keeps the prompts of a run's waiting calls in a file, when there are more than memory should hold."""
 
 import os
-import tempfile
 from contextlib import suppress
-from typing import BinaryIO
 
 from flowcage.engine.run.calls import Call
-from flowcage.seam.temporary import scratch_folder
+from flowcage.seam.limits import MIB
+from flowcage.seam.spool import UnnamedFile
 
 _WORTH_WRITING = 1024
+# A file's space comes back once all of its calls have started, so a long run takes many small files.
+_FILE_BYTES = 8 * MIB
 
 
 class WaitingPrompts:
     def __init__(self, most_in_memory: float) -> None:
         self._room = most_in_memory
         self._in_memory: set[Call] = set()
-        self._places: dict[Call, tuple[int, int]] = {}
-        self._file: BinaryIO | None = None
+        self._places: dict[Call, tuple[UnnamedFile, int, int]] = {}
+        self._file: UnnamedFile | None = None
         self._end = 0
 
     def put_away(self, call: Call) -> None:
@@ -27,10 +28,10 @@ class WaitingPrompts:
         if size > self._room:
             # With no space on the disk, max_queued_bytes still bounds what stays in memory.
             with suppress(OSError):
-                # It has no name, so a killed host leaves nothing.
-                self._file = self._file or tempfile.TemporaryFile(dir=scratch_folder())  # noqa: SIM115
-                if os.pwrite(self._file.fileno(), call.prompt, self._end) == size:
-                    self._places[call], call.prompt = (size, self._end), b""
+                if self._file is None or self._end > _FILE_BYTES:
+                    self._file, self._end = UnnamedFile(), 0
+                if os.pwrite(self._file.file.fileno(), call.prompt, self._end) == size:
+                    self._places[call], call.prompt = (self._file, size, self._end), b""
                     self._end += size
                     return
         self._room -= size
@@ -40,14 +41,11 @@ class WaitingPrompts:
         if call in self._in_memory:
             self._in_memory.remove(call)
             self._room += len(call.prompt)
-        elif self._file is not None and call in self._places:
-            call.prompt = os.pread(self._file.fileno(), *self._places.pop(call))
-            if not self._places:
-                self.close()
+        elif call in self._places:
+            holder, size, start = self._places.pop(call)
+            call.prompt = os.pread(holder.file.fileno(), size, start)
 
     def close(self) -> None:
-        if self._file is not None:
-            self._file.close()
-        self._file, self._end = None, 0
+        self._file = None
         self._in_memory.clear()
         self._places.clear()
