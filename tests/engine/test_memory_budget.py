@@ -52,7 +52,7 @@ def waiting(engine):
 
 def assert_all_released(engine):
     budget = engine._sizes.budget
-    assert (budget._claimed, [len(held) for held in budget._held]) == (0, [0, 0, 0])
+    assert (budget._claimed, [len(held) for held in budget._held]) == (0, [0] * len(Level))
 
 
 async def test_with_no_memory_left_one_run_and_one_child_go_on_and_the_others_follow_when_there_is(cgroup):
@@ -236,7 +236,7 @@ async def test_a_prompt_that_could_never_fit_fails_its_call_alone(cgroup):
     async with Engine({"m": model}, sandbox=ProcessSandbox(warm=0)) as engine:
         code, message = (await engine.run(text, meta=META)).value
     assert code == "SIZE_LIMIT"
-    assert "needs about 800 MiB of memory" in message
+    assert "needs about 600 MiB of memory" in message
     assert_all_released(engine)
 
 

@@ -106,7 +106,7 @@ async def test_a_script_that_could_never_fit_ends_alone_and_says_why(tmp_path):
         large, small = await serve(group, HOLDS, [{"megabytes": 230}, {"megabytes": 1}], *flags)
         assert group.kills == 0
     assert (large.error_code, small.value) == ("MEMORY_LIMIT", 1)
-    assert "and not 256, to fit in the cgroup's memory limit of 256 MiB" in large.warnings[0]
+    assert "and not 256, to fit in the cgroup's memory limit of 256 MiB" in large.error
 
 
 async def test_builds_in_workspaces_do_not_kill_each_other(tmp_path):

@@ -114,7 +114,7 @@ async def test_a_runner_that_is_not_heard_while_the_store_is_slow_is_not_taken_f
         run = await fan.start(follows_up=True)
         with locked(fan.store.path):
             fan.go.set()
-            await until(lambda: run._live._session.waits_for_the_store)
+            await until(lambda: run._live._session.is_held_up)
             await asyncio.wait([run._live.task], timeout=2)
         assert (await run.result()).stop_reason == "completed"
 

@@ -392,6 +392,7 @@ class Worker:
             next_look = anyio.current_time() + min(_ORPHAN_SECONDS, self._store.database.lease_seconds / 20)
             try:
                 if orphans := await run_sync(self._queue.requeue_orphans):
+                    _log.warning("a process died with %d runs, which go back into the queue", len(orphans))
                     self._writer.maybe_ended.extend(orphans)
                     self._nudged.set()
                 if self.keep_days is not None and anyio.current_time() >= next_tidy:

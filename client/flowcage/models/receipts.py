@@ -5,7 +5,7 @@ Vendors' libraries drop the fields that they do not know, and those are often th
 
 import json
 import re
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from contextlib import aclosing, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,6 +19,8 @@ from flowcage.seam.spending import Usage
 PRICED_OPTIONS = ("service_tier", "speed", "inference_geo")
 # Few events of a stream matter here, and only those are parsed a second time.
 _WORTH_PARSING = re.compile(rb'"(usage|error)"\s*:\s*[{"]|"type"\s*:\s*"error"')
+# In a stream, each few characters of a reply come wrapped in about this many bytes.
+_EVENT_OVERHEAD = 250
 _REASONING = re.compile(rb'"type"\s*:\s*"(reasoning|thinking|redacted_thinking)"')
 
 
@@ -30,6 +32,8 @@ class Receipt:
     begun: anyio.Event = field(default_factory=anyio.Event)
     """The model has read the prompt, and started on its output."""
     on_output: Callable[[], None] = lambda: None
+    on_bytes: Callable[[int], Awaitable[None]] | None = None
+    """Called with about how much of the reply is in memory. The reading waits for it."""
     status: int | None = None
     """`None` if no reply came, or if its bytes could not be watched."""
     headers: Mapping[str, str] = field(default_factory=dict)
@@ -97,8 +101,11 @@ class BodyReader:
     def __init__(self, receipt: Receipt) -> None:
         self._receipt = receipt
         self._unread = bytearray()
+        self.kept_bytes = 0
+        """Roughly what a library keeps of the pieces so far."""
 
     def feed(self, piece: bytes) -> None:
+        self.kept_bytes += max(len(piece) // 32, len(piece) - _EVENT_OVERHEAD * piece.count(b"data:"))
         self._unread += piece if self._unread else piece.lstrip()
         if b"\n" in piece and not self._unread.startswith((b"{", b"[")):
             *lines, self._unread = self._unread.split(b"\n")
@@ -146,6 +153,8 @@ async def read_into_receipt(response: Any) -> None:
         async with aclosing(read(*arguments, **options)) as pieces:
             async for piece in pieces:
                 reader.feed(piece)
+                if receipt.on_bytes is not None:
+                    await receipt.on_bytes(reader.kept_bytes)
                 yield piece
         reader.end()
 

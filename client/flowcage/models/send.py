@@ -1,5 +1,6 @@
 """The one way to a model. Whatever is paid for goes through `send`."""
 
+import math
 import random
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -13,6 +14,7 @@ from flowcage.models.errors import REFUSING_STATUSES, RequestError, classify, cl
 from flowcage.models.output_limit import OutputLimit
 from flowcage.models.rate_limits import Permit
 from flowcage.models.receipts import Receipt, filling
+from flowcage.seam.limits import SHORT_REPLY_BYTES
 from flowcage.seam.spending import Quote, Reservation, Usage
 
 Reply = TypeVar("Reply", covariant=True)
@@ -150,8 +152,17 @@ async def _attempt(
         silence.deadline = anyio.current_time() + quietest
         account.report.activity()
 
+    async def on_bytes(size: int) -> None:
+        if size <= SHORT_REPLY_BYTES:
+            return
+        # A wait for the host's memory is not the server's fault.
+        began, deadlines = anyio.current_time(), (whole.deadline, silence.deadline)
+        whole.deadline = silence.deadline = math.inf
+        await account.report.receiving(size)
+        whole.deadline, silence.deadline = (deadline + anyio.current_time() - began for deadline in deadlines)
+
     account.report.activity(f"asking {upstream.client.endpoint.name}")
-    receipt.on_output = on_output
+    receipt.on_output, receipt.on_bytes = on_output, on_bytes
     receipt.sent.set()
     with anyio.move_on_after(longest) as whole, anyio.move_on_after(quietest) as silence, filling(receipt):
         try:

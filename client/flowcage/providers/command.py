@@ -303,6 +303,7 @@ class _HostChild(_CommandChild):
             # The final newline is not part of the reply.
             if len(output) > most + 1:
                 raise self._too_long(output)
+            await self._request.report.receiving(len(output))
         status = await self.process.wait()
         is_usage_readable = await self.report_usage()
         if status != 0:

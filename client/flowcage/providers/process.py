@@ -119,6 +119,7 @@ class HostProcess(asyncio.subprocess.SubprocessStreamProtocol):
         self._watchdog: asyncio.subprocess.Process | None = None
         self.on_output: Callable[[], None] = lambda: None
         """Called whenever the program writes, to stdout or to stderr."""
+        self.on_killed: Callable[[], None] = lambda: None
         self.has_finished = False
         """Set it if the program has done its work and exited. A daemon that it left on purpose then stays."""
         self._tag = f"_FLOWCAGE_{secrets.token_hex(8).upper()}"
@@ -143,7 +144,7 @@ class HostProcess(asyncio.subprocess.SubprocessStreamProtocol):
         self._watchdog.stdin.write(b"%d\n" % self.pid)
         # If memory runs out, the kernel should kill one child and not the host with all of them.
         with suppress(OSError):
-            Path(f"/proc/{self.pid}/oom_score_adj").write_text("500")
+            Path(f"/proc/{self.pid}/oom_score_adj").write_text("1000")
 
     async def wait(self) -> int:
         await self._exited.wait()
@@ -162,6 +163,7 @@ class HostProcess(asyncio.subprocess.SubprocessStreamProtocol):
         return f": {said}" if said else ""
 
     async def stop(self) -> None:
+        self.on_killed = lambda: None
         await self._end()
         if self._watchdog is not None:
             await self._watchdog.communicate(b"\n")
@@ -206,6 +208,9 @@ class HostProcess(asyncio.subprocess.SubprocessStreamProtocol):
     def process_exited(self) -> None:
         super().process_exited()
         assert self._subprocess is not None
+        # The second is what a shell gives, when that has started the real program.
+        if self._subprocess.get_returncode() in (-signal.SIGKILL, 128 + signal.SIGKILL):
+            self.on_killed()
         # macOS answers EPERM when only zombies are left.
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, signal.SIGKILL)
@@ -226,6 +231,7 @@ async def host_process(command: Sequence[str], cwd: Path, env: Mapping[str, str]
             raise WorkflowError(ErrorCode.AGENT_START, f"cannot start {command[0]} in {cwd}: {error}") from error
         if request := running_request.get():
             request.report.process(process.pid)
+            process.on_killed = request.report.process_killed
         yield process
     finally:
         await uninterrupted(process.stop())

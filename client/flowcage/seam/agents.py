@@ -94,6 +94,12 @@ class Reporter:
     def process(self, pid: int) -> None:
         """The child has started this process on the host, whose memory the engine then measures."""
 
+    def process_killed(self) -> None:
+        """That process got a SIGKILL from somebody else. If memory had run out, the engine starts the child again."""
+
+    async def receiving(self, size: int) -> None:
+        """Call it after each piece of a reply, with the bytes so far. It waits while there is no memory for more."""
+
     async def stored(self) -> None:
         """Returns once a kill could no longer lose what was reported."""
 

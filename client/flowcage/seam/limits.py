@@ -7,6 +7,8 @@ from pydantic import ConfigDict, Field
 from flowcage.seam.model import Frozen
 
 MIB = 1024 * 1024
+SHORT_REPLY_BYTES = 32 * 1024
+"""A text up to this length arrives without waiting for memory."""
 
 
 class Limits(Frozen):

@@ -42,6 +42,10 @@ class FrameReader:
         self._parts = bytearray()
         self._part_count = 0
 
+    @property
+    def unfinished_bytes(self) -> int:
+        return len(self._parts)
+
     def read(self, frame: bytes) -> list[m.RunnerMessage]:
         received: list[m.RunnerMessage] = []
         for item in _parse(frame).items:

@@ -13,7 +13,7 @@ from flowcage.seam.errors import ErrorCode, WorkflowError
 from flowcage.seam.limits import MIB, Limits
 from flowcage.wire import messages as m
 from flowcage.wire.frames import FrameReader, FrameWriter
-from flowcage.wire.protocol import Protocol
+from flowcage.wire.protocol import Protocol, State
 from flowcage.wire.stream import GrpcStream
 from flowcage.wire.watchdog import watch
 
@@ -33,8 +33,8 @@ class Session:
         """Done once nothing is left of the instance."""
         self.pid: int | None = None
         """Of the instance, if that shares this process's memory."""
-        self.waits_for_the_store = False
-        """While it is set, frames are left unread, and that is not the runner's silence."""
+        self.is_held_up = False
+        """Set while the run waits for its store or for memory. Frames are left unread, which is not silence."""
         self.sent = 0
         """How many messages it has sent, apart from pings."""
         self._limits = limits
@@ -71,6 +71,11 @@ class Session:
         if self._stream.has_received_more:
             # Not at once, so that other runs get their turn.
             self._loop.call_soon(self._hand_over)
+
+    @property
+    def unfinished_bytes(self) -> int:
+        """Of a long text that is still arriving. Each of its parts gives a running script's run an empty batch."""
+        return self._reader.unfinished_bytes
 
     @property
     def has_open_requests(self) -> bool:
@@ -127,7 +132,7 @@ class Session:
             self._connected,
             self.ping,
             lambda: self.sent,
-            lambda: self.waits_for_the_store,
+            lambda: self.is_held_up,
         )
 
     async def _guarded(self, work: Callable[..., Awaitable[None]], *arguments: object) -> None:
@@ -163,7 +168,7 @@ class Session:
                         self._pongs_behind_batch.append(message)
                     else:
                         batch.append(message)
-                if batch:
+                if batch or (self.unfinished_bytes and self._protocol.state is State.RUNNING):
                     self._batch.set_result(batch)
                 else:
                     self._note_pongs()

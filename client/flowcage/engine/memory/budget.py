@@ -1,6 +1,7 @@
 """Lets runs, children and requests begin only as fast as there is memory for them. The others wait."""
 
 import asyncio
+import bisect
 import logging
 import math
 import time
@@ -10,6 +11,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 
 from flowcage.engine.memory.limit import MemoryLimit
+from flowcage.engine.memory.programs import Program, ProgramSizes
 from flowcage.engine.memory.usage import memory_of_tree, own_memory, return_freed_memory
 from flowcage.seam.errors import WorkflowError
 from flowcage.seam.limits import MIB
@@ -18,8 +20,10 @@ _SAMPLE_SECONDS = 0.05
 _TRIM_SECONDS = 1.0
 # A program that has run this long has shown what it needs.
 _START_UP_SECONDS = 10.0
-_LEAST_PROGRAM_BYTES = 16 * MIB
-_PEAKS_KEPT = 32
+# By then, a child or a request has made its copies, and they are part of the memory in use.
+_COPYING_SECONDS = 0.5
+# New children and runs leave this much for the conversations and replies of those that have begun.
+_GROWTH_SHARE, _MOST_GROWTH = 0.25, 256 * MIB
 # For the code that must stay in memory, the kernel's own tables, and replies that are longer than expected.
 _LEAST_MARGIN, _MARGIN_SHARE, _MOST_MARGIN = 32 * MIB, 0.05, 512 * MIB
 _LONG_WAIT_SECONDS = 10.0
@@ -28,18 +32,11 @@ _LONG_WAIT_SECONDS = 10.0
 class Level(IntEnum):
     """What has begun goes before what has not, so the lowest level is served first."""
 
-    REQUEST = 0
-    CHILD = 1
-    RUN = 2
-
-
-@dataclass(frozen=True)
-class Program:
-    """What a child or a run starts beside the host."""
-
-    size: int
-    name: str | None = None
-    """If it has one, then what its earlier processes took replaces `size`."""
+    TEXT = 0
+    """A long reply, prompt or result that is arriving."""
+    REQUEST = 1
+    CHILD = 2
+    RUN = 3
 
 
 @dataclass(slots=True, eq=False)
@@ -60,7 +57,12 @@ class Claim:
     """For a run that a child has started: the claims of that child and its run, which wait for this one."""
     pid: int | None = None
     """Of its program, where that can be measured."""
+    rank: float = math.inf
+    """Within its level, the lowest is served first, and else the first to come."""
     granted_at: float = 0
+    expected: int = 0
+    """Of its program, when it was granted."""
+    had_company: bool = False
     counted: int = 0
     peak: int = 0
 
@@ -76,17 +78,24 @@ class MemoryBudget:
         self._most = limit.size - min(_LEAST_MARGIN + _MARGIN_SHARE * limit.size, _MOST_MARGIN) if limit else math.inf
         self.room = self._most - own_memory()
         """For all claims together, if nothing else shares the limit."""
+        self._kept_for_growth = max(0, min(_GROWTH_SHARE * self.room, _MOST_GROWTH))
         self._held: list[set[Claim]] = [set() for _ in Level]
         self._waiting: list[deque[tuple[Claim, asyncio.Future[None]]]] = [deque() for _ in Level]
         self._used = self._claimed = 0
         self._sampled_at = self._trimmed_at = -math.inf
         self._waited = 0.0
-        self._peaks: dict[str, deque[int]] = {}
+        self._programs = ProgramSizes()
+        self._unseen: set[Claim] = set()
+        """Those whose programs are in a workspace. They are measured together, by what they add."""
+        self._beside_unseen = 0
         self._timer: asyncio.TimerHandle | None = None
 
     @property
     def has_waiting_runs(self) -> bool:
         return any(not granted.done() for _, granted in self._waiting[Level.RUN])
+
+    def kills(self) -> int:
+        return self.limit.kills() if self.limit else 0
 
     def try_acquire(self, claim: Claim) -> bool:
         """`release` must follow if it returns true."""
@@ -99,19 +108,29 @@ class MemoryBudget:
         """`release` must follow, also if this is cancelled."""
         if not self.try_acquire(claim):
             granted = asyncio.get_running_loop().create_future()
-            self._waiting[claim.level].append((claim, granted))
+            bisect.insort(self._waiting[claim.level], (claim, granted), key=lambda each: each[0].rank)
             self._serve()
             await granted
+
+    def is_granted(self, claim: Claim) -> bool:
+        return claim in self._held[claim.level]
 
     def release(self, claim: Claim) -> None:
         """Safe to repeat, and for a claim that was never granted."""
         if claim in self._held[claim.level]:
             self._held[claim.level].remove(claim)
             self._claimed -= claim.counted
-            if claim.peak:
-                self._learn_from(claim)
+            if claim.program is not None:
+                self._unseen.discard(claim)
+                self._programs.note_peak(claim.program, claim.peak)
             if self._timer is not None:
                 self._serve()
+
+    def note_killed(self, claim: Claim) -> bool:
+        """Its program was killed for want of memory. Returns whether others took some, so that waiting may help."""
+        if claim.program is not None:
+            self._programs.note_peak_so_far(claim.program, 2 * max(claim.peak, claim.expected), has_started=True)
+        return claim.had_company or len(self._held[Level.CHILD]) > 1 or len(self._held[Level.RUN]) > 1
 
     def refuse_waiting_runs(self, error: Callable[[], WorkflowError]) -> None:
         for _, granted in self._waiting[Level.RUN]:
@@ -119,7 +138,13 @@ class MemoryBudget:
                 granted.set_exception(error())
 
     def _grant(self, claim: Claim) -> None:
-        claim.granted_at, claim.counted = time.monotonic(), claim.size + self._size_of(claim.program)
+        claim.granted_at, claim.counted = time.monotonic(), claim.size
+        if claim.program is not None:
+            claim.expected = self._programs.expected(claim.program)
+            claim.counted += claim.expected
+            claim.had_company = bool(self._held[claim.level])
+            if claim.program.is_in_a_workspace:
+                self._unseen.add(claim)
         self._claimed += claim.counted
         self._held[claim.level].add(claim)
 
@@ -152,9 +177,11 @@ class MemoryBudget:
         if now > self._trimmed_at + _TRIM_SECONDS:
             self._trimmed_at = now
             return_freed_memory()
-        for claim in (claim for held in self._held for claim in held if claim.program):
-            self._measure(claim, now)
         self._sample(now)
+        each_unseen = max(0, self._used - own_memory() - self._beside_unseen) // max(1, len(self._unseen))
+        for held in self._held[Level.REQUEST :]:
+            for claim in held:
+                self._count_what_is_to_come(claim, now - claim.granted_at, each_unseen)
         self._serve()
         self._waited += _SAMPLE_SECONDS
         if self._waited > _LONG_WAIT_SECONDS:
@@ -162,33 +189,23 @@ class MemoryBudget:
             message = "work waits for memory, so less of it runs at once: %d MiB of %s are in use"
             logging.getLogger("flowcage").warning(message, self._used // MIB, self.limit)
 
-    def _measure(self, claim: Claim, now: float) -> None:
-        """What its program already has is part of the memory in use, and must not count twice."""
-        has_started = now > claim.granted_at + _START_UP_SECONDS
-        if claim.pid is None:
-            to_come = 0 if has_started else self._size_of(claim.program)
-        else:
-            in_use, peak = memory_of_tree(claim.pid)
-            if has_started and peak:
-                self._learn_from(claim, only_more=True)
-            claim.peak, to_come = max(claim.peak, peak), max(0, self._size_of(claim.program) - in_use)
-        self._claimed += claim.size + to_come - claim.counted
-        claim.counted = claim.size + to_come
-
-    def _learn_from(self, claim: Claim, *, only_more: bool = False) -> None:
-        if claim.program and claim.program.name and claim.peak:
-            peaks = self._peaks.setdefault(claim.program.name, deque(maxlen=_PEAKS_KEPT))
-            if not (only_more and claim.peak <= max(peaks, default=0)):
-                peaks.append(claim.peak)
-
-    def _size_of(self, program: Program | None) -> int:
-        if program is None:
-            return 0
-        peaks = self._peaks.get(program.name or "")
-        return max(_LEAST_PROGRAM_BYTES, max(peaks) * 5 // 4) if peaks else program.size
+    def _count_what_is_to_come(self, claim: Claim, age: float, each_unseen: int) -> None:
+        """What a claim has taken already is part of the memory in use, and must not count twice."""
+        to_come = claim.size if age < _COPYING_SECONDS else 0
+        if claim.program is not None:
+            in_use = peak = max(1, each_unseen) if claim in self._unseen else 0
+            if claim.pid is not None:
+                in_use, peak = memory_of_tree(claim.pid)
+            claim.peak = max(claim.peak, peak)
+            self._programs.note_peak_so_far(claim.program, claim.peak, has_started=age > _START_UP_SECONDS)
+            to_come += max(0, self._programs.expected(claim.program) - in_use)
+        self._claimed += to_come - claim.counted
+        claim.counted = to_come
 
     def _sample(self, now: float) -> None:
         self._used, self._sampled_at = self.limit.used() if self.limit else 0, now
+        if not self._unseen:
+            self._beside_unseen = self._used - own_memory()
 
     def _fits(self, claim: Claim) -> bool:
         # While claims wait, `_look_again` samples together with their programs.
@@ -196,6 +213,9 @@ class MemoryBudget:
             self._sample(now)
         if claim.level is Level.RUN:
             reserved = sum(run.reserved + run.reserved_for_now() for run in (*self._held[Level.RUN], claim))
-            if reserved + self._size_of(claim.first_child) > self.room:
+            if reserved + self._programs.expected(claim.first_child) > self.room:
                 return False
-        return self._used + self._claimed + claim.size + self._size_of(claim.program) <= self._most
+        wanted = claim.size + self._programs.expected(claim.program)
+        if claim.level >= Level.CHILD:
+            return self._used + self._claimed + wanted + self._kept_for_growth <= self._most
+        return self._used + self._claimed + wanted <= self._most

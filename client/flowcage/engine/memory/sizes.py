@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 
-from flowcage.engine.memory.budget import Claim, Level, MemoryBudget, Program
+from flowcage.engine.memory.budget import Claim, Level, MemoryBudget
+from flowcage.engine.memory.programs import Program
 from flowcage.sandbox.base import Sandbox
 from flowcage.seam.errors import ErrorCode, WorkflowError, misconfigured
 from flowcage.seam.limits import MIB, Limits
@@ -17,10 +18,10 @@ _CHILDREN_BYTES = 8 * MIB
 _DENO_BYTES, _SANDBOX_BYTES = 24 * MIB, 36 * MIB
 _LEAST_MEMORY_MB = 48
 _VIEW_BYTES = 16 * MIB
-_COMMAND = Program(32 * MIB)
+_COMMAND = Program(32 * MIB, "what runs in a workspace", is_in_a_workspace=True)
 _CHILD_BYTES = 256 << 10
 # How many copies of a text exist at once.
-_PROMPT_COPIES, _REQUEST_COPIES = 3, 4
+_PROMPT_COPIES, _REQUEST_COPIES = 2, 3
 
 
 class Sizes:
@@ -112,20 +113,21 @@ class Sizes:
             return Claim(Level.CHILD, size)
         return Claim(Level.CHILD, size, self._program(provider, workspace))
 
-    def request(self, size: int) -> Claim:
-        return Claim(Level.REQUEST, _REQUEST_COPIES * size)
+    def request(self, size: int, child_began_at: float) -> Claim:
+        """The oldest child goes first, so that it ends and frees its conversation before all have grown."""
+        return Claim(Level.REQUEST, _REQUEST_COPIES * size, rank=child_began_at)
 
-    def require_room_for(self, claim: Claim) -> None:
-        if claim.size > max(self.budget.room, _CHILDREN_BYTES):
+    def require_room_for(self, size: int, what: str = "this prompt") -> None:
+        if size > max(self.budget.room, _CHILDREN_BYTES):
             message = (
-                f"this prompt needs about {claim.size // MIB} MiB of memory, which {self.budget.limit} does not leave: "
+                f"{what} needs about {size // MIB} MiB of memory, which {self.budget.limit} does not leave: "
                 "send less, or give the host more memory"
             )
             raise WorkflowError(ErrorCode.SIZE_LIMIT, message)
 
     def _program(self, provider: Provider | None, workspace: Workspace | None) -> Program | None:
         if provider is not None and provider.program_mb:
-            return Program(provider.program_mb * MIB, provider.identity if workspace is None else None)
+            return Program(provider.program_mb * MIB, provider.identity, is_in_a_workspace=workspace is not None)
         return None if workspace is None else _COMMAND
 
 

@@ -61,6 +61,8 @@ class Call:
     """Only `Dispatcher.run_call` sets it."""
     starts_afresh: bool = False
     """Its child must not go on from the turns of an earlier try."""
+    memory_kills: int = 0
+    """How often its child's program was killed for want of memory."""
     is_stopped: bool = False
     """A person stopped it before it had a slot."""
     earlier_failures: tuple[Failure, ...] = ()

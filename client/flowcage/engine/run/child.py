@@ -13,6 +13,7 @@ import anyio
 
 from flowcage.engine.countdown import Countdown
 from flowcage.engine.memory.budget import Claim
+from flowcage.engine.memory.incoming import Incoming
 from flowcage.engine.run.calls import Call, CallState
 from flowcage.engine.run.meter import ChildMeter, ChildStatus
 from flowcage.engine.run.parts import RunParts
@@ -29,6 +30,7 @@ from flowcage.wire import messages as m
 
 _PROGRESS_SECONDS = 0.25
 _ACTIVITY_LENGTH = 200
+_MOST_MEMORY_KILLS = 4
 
 
 class NoOutcome(Enum):
@@ -42,7 +44,7 @@ class NoOutcome(Enum):
 
 Interruption = AgentFailed | NoOutcome
 """A timeout, or a person's stop, is the failure that the call then has."""
-OnTimeout = Callable[["Child", AgentFailed], None]
+OnInterruption = Callable[["Child", Interruption], None]
 OnDivergence = Callable[["Child"], Awaitable[None]]
 """For a child that was checking an old reply, and is about to pay."""
 
@@ -80,6 +82,9 @@ class Child(ChildStatus):
         self.changed_on_host: str | None = None
         self._memory: Claim | None = None
         self._waits_for_memory = False
+        self._incoming: Incoming | None = None
+        self._memory_kills = 0
+        self._interrupt: OnInterruption | None = None
         self._on_divergence = on_divergence
         self._run = run
         self._transcript: ChildTranscript | None = None
@@ -107,7 +112,7 @@ class Child(ChildStatus):
         """It has not begun, so a pause or a drain that comes meanwhile holds it back like a call in the queue."""
         memory, sizes, slots = self._memory, self._run.setup.sizes, self._run.slots
         assert memory is not None
-        sizes.require_room_for(memory)
+        sizes.require_room_for(memory.size)
         self._waits_for_memory = True
         await sizes.budget.acquire(memory)
         while slots.holds:
@@ -120,10 +125,12 @@ class Child(ChildStatus):
         if self._memory is not None:
             self._run.setup.sizes.budget.release(self._memory)
             self._memory = None
+        if self._incoming is not None:
+            self._incoming.release()
 
-    async def open(self, on_timeout: OnTimeout) -> providers.StartedChild:
+    async def open(self, interrupt: OnInterruption) -> providers.StartedChild:
         """Gives the child its place in the workspace, and has the provider start it. `dispose` must follow."""
-        call = self.call
+        call, self._interrupt = self.call, interrupt
         options = call.options() if call.kind == "agent" else {}
         name = f"{self._run.setup.journal.run_id}-{call.ticket.key.replace(':', '-')}"
         if self._run.workspace is not None:
@@ -136,7 +143,7 @@ class Child(ChildStatus):
         call.prompt = b""
         self._current_request = running_request.set(self.request)
         if call.kind == "agent":
-            self._limit_reply(on_timeout)
+            self._limit_reply(interrupt)
         opening = self.provider.open(self.request)
         if type(opening) is providers.SingleReply:
             return opening
@@ -232,7 +239,7 @@ class Child(ChildStatus):
     def is_blocked(self) -> bool:
         return self.is_idle or self._run.ledger.is_at_ceiling(self.meter)
 
-    def _limit_reply(self, on_timeout: OnTimeout) -> None:
+    def _limit_reply(self, on_timeout: OnInterruption) -> None:
         limits, own = self._run.setup.limits, self.call.stall_ms
         if limits.agent_timeout_ms is not None:
             self._count_down(limits.agent_timeout_ms, "it gave no reply within agent_timeout_ms", on_timeout)
@@ -267,7 +274,7 @@ class Child(ChildStatus):
         self.request = self._silence = self._transcript = None
         self.meter.status = ChildStatus()
 
-    def _count_down(self, milliseconds: int, reason: str, on_timeout: OnTimeout) -> Countdown:
+    def _count_down(self, milliseconds: int, reason: str, on_timeout: OnInterruption) -> Countdown:
         failure = AgentFailed(f"{reason} ({milliseconds})", kind="timeout")
         self._countdowns.append(Countdown(milliseconds / 1000, partial(on_timeout, self, failure)))
         return self._countdowns[-1]
@@ -316,7 +323,26 @@ class Child(ChildStatus):
 
     def process(self, pid: int) -> None:
         if self._memory is not None:
-            self._memory.pid = pid
+            self._memory.pid, self._memory_kills = pid, self._run.setup.sizes.budget.kills()
+
+    def process_killed(self) -> None:
+        call, budget = self.call, self._run.setup.sizes.budget
+        if self._memory is None or self._interrupt is None or budget.kills() <= self._memory_kills:
+            return
+        call.memory_kills += 1
+        if budget.note_killed(self._memory) and call.memory_kills <= _MOST_MEMORY_KILLS:
+            self._warn(f"{budget.limit} ran out, so a child's program was killed, and starts again when there is room")
+            self._interrupt(self, NoOutcome.RESTART)
+        else:
+            self._interrupt(self, AgentFailed(f"its program was killed when {budget.limit} ran out: raise that limit"))
+
+    async def receiving(self, size: int) -> None:
+        if self._memory is None:
+            return
+        self._incoming = self._incoming or Incoming(self._run.setup.sizes.budget)
+        if self._incoming.needs_more(size):
+            with self.waiting():
+                await self._incoming.wait_for_more()
 
     async def stored(self) -> None:
         # A wait for the store is not the child's fault, so its clocks stand still.

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack, suppress
 from contextvars import copy_context
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum, auto
 from typing import Any, Self
 
@@ -13,6 +13,7 @@ import anyio
 
 from flowcage.engine.countdown import Countdown
 from flowcage.engine.listeners import Listeners
+from flowcage.engine.memory.incoming import COPIES, Incoming
 from flowcage.engine.run import warnings
 from flowcage.engine.run.dispatcher import Dispatcher
 from flowcage.engine.run.events import Events
@@ -104,6 +105,7 @@ class LiveRun:
         self._working = anyio.CancelScope()
         self._ending: Ending | Suspension = _cancelled("its event loop was shut down")
         self._memory_kills_before = self._memory_kills()
+        self._incoming = Incoming(setup.sizes.budget)
         self._changes: Changes | None = None
         self._watchers: list[Countdown | asyncio.Task[None]] = []
         self._provider_context = AsyncExitStack()
@@ -225,12 +227,17 @@ class LiveRun:
         while True:
             batch = await self._session.receive()
             # What the script does rests on its replies, so none of it takes effect before they are safe.
-            self._session.waits_for_the_store = True
+            self._session.is_held_up = True
             await self.journal.wait_for_answers()
-            self._session.waits_for_the_store = False
+            if not batch and self._incoming.needs_more(self._session.unfinished_bytes):
+                setup.sizes.require_room_for(COPIES * self._session.unfinished_bytes, "a text from the script")
+                await self._incoming.wait_for_more()
+            self._session.is_held_up = False
             last = await self._requests.act_on(batch)
             if last is not None:
                 break
+            if batch:
+                self._incoming.release()
             if self.journal.is_flooded:
                 await self.journal.wait_until_written()
             self._session.handled()
@@ -304,8 +311,7 @@ class LiveRun:
             self.drain(_LONGEST_DRAIN_SECONDS)
 
     def _memory_kills(self) -> int:
-        sizes = self._setup.sizes
-        return sizes.budget.limit.kills() if sizes.budget.limit and sizes.sandbox_shares_memory else 0
+        return self._setup.sizes.budget.kills() if self._setup.sizes.sandbox_shares_memory else 0
 
     def _stop(self, error: WorkflowError) -> None:
         if isinstance(error, Disconnected):
@@ -321,6 +327,9 @@ class LiveRun:
         if self.state >= RunState.SUSPENDING:
             return
         self.state = RunState.SETTLING if isinstance(ending, Ending) else RunState.SUSPENDING
+        if isinstance(ending, Ending) and ending.code == ErrorCode.MEMORY_LIMIT and self._setup.lowered_limits:
+            lowered = "; ".join(self._setup.lowered_limits)
+            ending = replace(ending, error=f"{ending.error}. Here {lowered}: give the host more memory first")
         self._ending = ending
         if self._workspace is not None:
             self._workspace.will_go_on = isinstance(ending, Suspension)
@@ -413,6 +422,7 @@ class LiveRun:
             await self.journal.amend(self._summary(ending), self._setup.grace_seconds)
 
     async def _release_resources(self) -> None:
+        self._incoming.release()
         try:
             async with asyncio.timeout(self._setup.grace_seconds):
                 await self._provider_context.aclose()
@@ -442,9 +452,6 @@ class LiveRun:
             unused, new_calls, script_ended=ending.by_the_script, had_failures=had_failures
         ):
             self._events.warn(warning)
-        if ending.code == ErrorCode.MEMORY_LIMIT:
-            for warning in self._setup.lowered_limits:
-                self._events.warn(warning)
         for warning in self._ledger.overshoots():
             self._events.warn(warning)
         self._told = self._summary(ending)

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -36,6 +37,7 @@ class ChildMeter(Meter):
 
     _unserved: frozenset[Claim] = frozenset()
     """Its requests that wait for memory."""
+    _began_at = 0.0
 
     def __init__(self, ledger: Ledger, call_key: str, model: str | None, status: ChildStatus) -> None:
         self.has_ceiling = ledger.has_ceiling
@@ -173,12 +175,13 @@ class ChildMeter(Meter):
     async def reserve(self, quote: Quote) -> Reservation:
         self.requested_model = _name(quote.model)
         self._note_known_costs()
+        self._began_at = self._began_at or time.monotonic()
         # A task that asks again may have given up on its earlier request, and must not wait for that for ever.
         doubtful = [each for each in self._requests if each.charge.in_flight and each.may_be_forgotten]
         grace = self._ledger.setup.grace_seconds
         giving_up = Countdown(grace, lambda: _lose(doubtful)) if doubtful else None
         sizes, reserved = self._ledger.setup.sizes, None
-        memory = sizes.request(quote.size)
+        memory = sizes.request(quote.size, self._began_at)
         # A child that asks again may have given up on its earlier request, and must not wait behind that.
         memory.is_blocked = lambda: self._ledger.is_at_ceiling(self) or bool(self._unserved - {memory})
         try:
@@ -205,7 +208,7 @@ class ChildMeter(Meter):
 
     async def _wait_for_memory(self, memory: Claim) -> None:
         sizes = self._ledger.setup.sizes
-        sizes.require_room_for(memory)
+        sizes.require_room_for(memory.size)
         self._unserved |= {memory}
         try:
             await sizes.budget.acquire(memory)
