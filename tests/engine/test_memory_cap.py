@@ -4,6 +4,7 @@ import asyncio
 import shlex
 import subprocess
 import sys
+import threading
 from collections import Counter
 
 import pytest
@@ -55,6 +56,61 @@ async def test_model_children_in_256_mib(tmp_path, sandbox, runs, children, size
         assert group.kills == 0
     expected = [[f"{run} {n} {size // 5 + 2}" for n in range(children)] for run in range(runs)]
     assert [result.value for result in results] == expected, group.log[-2000:]
+
+
+async def test_long_replies_in_256_mib(tmp_path):
+    script = "return (await parallel(Array(16).fill(() => agent('long')))).map((reply) => reply.length)"
+    all_asked = threading.Barrier(4 * 16)
+
+    def answer(_):
+        all_asked.wait(60)
+        return "word " * 200_000
+
+    with ModelServer(answer) as server, memory_cgroup(256, tmp_path) as group:
+        results = await serve(group, script, [None] * 4, "--model", "m", "--base-url", server.url)
+        assert group.kills == 0
+    assert ([result.value for result in results], len(server.requests)) == ([[10**6] * 16] * 4, 64)
+
+
+async def test_long_results_in_256_mib(tmp_path):
+    script = (
+        "await agent('a'); return Array.from({ length: 50_000 }, (_, n) => ({ n, note: '✅ ' + 'word '.repeat(36) }))"
+    )
+    with ModelServer(lambda _: "ok") as server, memory_cgroup(256, tmp_path) as group:
+        results = await serve(group, script, [None] * 4, "--model", "m", "--base-url", server.url)
+        assert group.kills == 0
+    assert [len(result.value) for result in results] == [50_000] * 4
+
+
+async def test_programs_that_outgrow_the_earlier_ones_start_again(tmp_path):
+    source = "import time; held = b'x' * (int(input()) << 20); time.sleep(0.5); print(len(held) >> 20)"
+    script = "const all = (size) => parallel(Array(6).fill(() => agent(size))); await all('1'); return all('120')"
+    with memory_cgroup(400, tmp_path) as group:
+        [result] = await serve(group, script, [None], "--agent-command", shlex.join([sys.executable, "-c", source]))
+        assert group.kills > 0
+    assert (result.value, result.failures) == (["120"] * 6, ())
+    assert "starts again when there is room" in result.warnings[0]
+
+
+async def test_a_program_that_could_never_fit_fails_and_says_why(tmp_path):
+    program = shlex.join([sys.executable, "-c", "b'x' * (400 << 20)"])
+    with memory_cgroup(256, tmp_path) as group:
+        [result] = await serve(group, "return agent('a')", [None], "--agent-command", program)
+        assert group.kills == 1
+    assert "killed when the cgroup's memory limit of 256 MiB ran out" in result.failures[0].reason
+
+
+async def test_small_programs_in_a_workspace_run_together_once_one_has_been_measured(tmp_path):
+    project = tmp_path / "project"
+    subprocess.run(["git", "init", "-q", project], check=True)
+    (project / "file").touch()
+    script = """await parallel(Array(2).fill(() => agent('sleep 0.3')))
+        const meets = (_, n) => () => agent(`touch ${n}.here; until [ $(ls *.here | wc -l) = 6 ]; do sleep 0.05; done`)
+        return (await parallel(Array.from({ length: 6 }, meets))).length"""
+    flags = "--sandbox", "process", "--agent-command", "sh", "--workspace", project, "--shell"
+    with memory_cgroup(512, tmp_path) as group:
+        [result] = await serve(group, script, [None], *flags)
+    assert (result.value, result.failures) == (6, ())
 
 
 async def test_programs_start_only_as_they_fit(tmp_path):

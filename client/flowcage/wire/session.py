@@ -107,6 +107,9 @@ class Session:
         if not self.ended.done():
             self.ended.set_result(error)
             self._has_room.set()
+            if self._batch.done():
+                # It may hold a long result.
+                self._batch = self._loop.create_future()
 
     def cancel(self) -> None:
         """Close, but tell the runner first: if it is idle, that stops it even when the kill cannot get through."""

@@ -129,7 +129,7 @@ class MemoryBudget:
     def note_killed(self, claim: Claim) -> bool:
         """Its program was killed for want of memory. Returns whether others took some, so that waiting may help."""
         if claim.program is not None:
-            self._programs.note_peak_so_far(claim.program, 2 * max(claim.peak, claim.expected), has_started=True)
+            self._programs.note_peak_so_far(claim.program, max(claim.peak, 2 * claim.expected), has_started=True)
         return claim.had_company or len(self._held[Level.CHILD]) > 1 or len(self._held[Level.RUN]) > 1
 
     def refuse_waiting_runs(self, error: Callable[[], WorkflowError]) -> None:
@@ -216,6 +216,7 @@ class MemoryBudget:
             if reserved + self._programs.expected(claim.first_child) > self.room:
                 return False
         wanted = claim.size + self._programs.expected(claim.program)
-        if claim.level >= Level.CHILD:
+        # What is expected of a child's program has a margin of its own.
+        if claim.level is Level.RUN or (claim.level is Level.CHILD and claim.program is None):
             return self._used + self._claimed + wanted + self._kept_for_growth <= self._most
         return self._used + self._claimed + wanted <= self._most

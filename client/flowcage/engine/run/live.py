@@ -226,13 +226,7 @@ class LiveRun:
         self._session.send(m.Go(plan.args_json, dialect, setup.max_total_agents, plan.budget, history.seed, readings))
         while True:
             batch = await self._session.receive()
-            # What the script does rests on its replies, so none of it takes effect before they are safe.
-            self._session.is_held_up = True
-            await self.journal.wait_for_answers()
-            if not batch and self._incoming.needs_more(self._session.unfinished_bytes):
-                setup.sizes.require_room_for(COPIES * self._session.unfinished_bytes, "a text from the script")
-                await self._incoming.wait_for_more()
-            self._session.is_held_up = False
+            await self._wait_to_hear(is_a_part=not batch)
             last = await self._requests.act_on(batch)
             if last is not None:
                 break
@@ -245,6 +239,15 @@ class LiveRun:
         if self._workspace is not None:
             await self._workspace.files.settle()
         self._end(await self._completed(last) if isinstance(last, m.Completed) else self._failed(last))
+
+    async def _wait_to_hear(self, *, is_a_part: bool) -> None:
+        self._session.is_held_up = True
+        # What the script does rests on its replies, so none of it takes effect before they are safe.
+        await self.journal.wait_for_answers()
+        if is_a_part and self._incoming.needs_more(size := self._session.unfinished_bytes):
+            self._setup.sizes.require_room_for(COPIES * size, "a text from the script")
+            await self._incoming.wait_for_more()
+        self._session.is_held_up = False
 
     async def _suspend_when_idle(self) -> None:
         self._end(await self._idle.wait_until_suspendable())
@@ -476,6 +479,8 @@ class LiveRun:
             ending = self._ending if isinstance(self._ending, Ending) else _cancelled("it could not be suspended")
             self.result, self.state = RunResult(value=ending.value, **ending.why()), RunState.DONE
             self.on_settled(self)
+        # Its parts refer back to it, and a long result should not wait for the garbage collector.
+        self.result, self._ending = None, _cancelled("it has ended")
 
 
 def _cancelled(reason: str | None) -> Ending:
