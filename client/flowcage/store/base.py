@@ -176,7 +176,7 @@ def insert(connection: Connection, into: str, rows: Sequence[Row], on_conflict: 
     for start in range(0, len(rows), _ROWS_AT_ONCE):
         some = rows[start : start + _ROWS_AT_ONCE]
         values = list(chain.from_iterable(some))
-        if len(some) > 1 and sum(len(value) for value in values if type(value) is bytes) > _BYTES_AT_ONCE:
+        if len(some) > 1 and sum(map(len, filter(bytes.__instancecheck__, values))) > _BYTES_AT_ONCE:
             for row in some:
                 insert(connection, into, [row], on_conflict)
             continue

@@ -123,11 +123,17 @@ class Sqlite(Database):
     def _kept_connection(self) -> SqliteConnection | None:
         kept, path = self._kept, self._path
         # SQLite would go on writing to a file that nobody can find any more.
-        if kept.connection is not None and not (path.exists() and os.path.samestat(kept.file, path.stat())):
+        if kept.connection is not None and not self._is_still(kept.file):
             if any(lock.held for lock in kept.locks):
                 raise store_failed(path, "it was moved or deleted during a run", "put it back, or start again")
             self._disconnect()
         return kept.connection
+
+    def _is_still(self, file: os.stat_result) -> bool:
+        try:
+            return os.path.samestat(file, self._path.stat())
+        except (FileNotFoundError, NotADirectoryError):
+            return False
 
     def _open_to_read(self) -> tuple[SqliteConnection, int]:
         if self._path.exists():
