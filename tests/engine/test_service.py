@@ -270,7 +270,7 @@ async def test_a_restarted_child_may_ask_for_the_same_approval(tmp_path, is_cont
         return "done"
 
     async with service(tmp_path, {**replies, "busy": busy}):
-        await until(lambda: len(asking) == 1 + is_continued)
+        await until(lambda: len(asking) == 1 + is_continued and runs.store.get(run_id).questions)
         await runs.restart_child(run_id, 1)
         await until(lambda: len(asking) == 2 + is_continued)
         finish.set()
