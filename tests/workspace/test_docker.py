@@ -281,7 +281,11 @@ async def test_a_flood_is_the_runs_error_though_it_hides_and_stops_every_process
     script = f"await sh('echo work >>a.txt'); return await sh('python3 /opt/flood.py {mode}')"
     with image_with(files, remove=() if has_du else ["/usr/bin/du"]) as image:
         async with engine_with(DockerWorkspace(project, image=image, disk_mb=32)) as host:
-            result = await host.run(HEADER + script)
+            # Without du, a run is also charged with what other tests write, which may end it before the flood.
+            for _ in range(1 if has_du else 10):
+                result = await host.run(HEADER + script)
+                if result.commands_started == 2:
+                    break
     assert "raise its disk_mb (32)" in result.error
     assert result.changes.files == ("a.txt",)
 
