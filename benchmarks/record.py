@@ -21,7 +21,9 @@ def main() -> None:
         lines = PAGE.read_text().splitlines()
         for number, line in enumerate(lines):
             if (old := cells(line))[:1] == measured[:1]:
-                # The page has no columns for the target.
+                # The page has the verdict in the target's column, where it has one.
+                if measured[5:] == ["**no**"]:
+                    measured[4] += ", **missed**"
                 lines[number] = f"| {' | '.join(measured[: len(old)])} |"
                 PAGE.write_text("\n".join(lines) + "\n")
                 break
