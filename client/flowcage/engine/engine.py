@@ -115,7 +115,7 @@ class Engine:
 
     async def find_project(self) -> Path | None:
         """The project of the runs that it starts. A tenant may have none."""
-        scope = await self._tenants.find(self._store.scope if self._store else None)
+        scope = await self.find_scope(self._store.scope if self._store else None)
         return self._tenants.project_of(scope, is_a_tenants=self.serves_a_tenant)
 
     @property
@@ -251,7 +251,7 @@ class Engine:
         plan = await anyio.to_thread.run_sync(store.plan, record.id)
         if record.summary is None and plan.provider is not None:
             # Raised now, since otherwise the run would end in this error when it is due.
-            choose_provider(plan, providers_for(plan, (await self._tenants.find(record.scope)).providers))
+            choose_provider(plan, providers_for(plan, (await self.find_scope(record.scope)).providers))
         if any(handle.id == record.id and not handle.done for handle in self._handles):
             raise run_active(record.id)
         handle = self._new_handle(record.id, record.meta, parent)
@@ -271,7 +271,7 @@ class Engine:
         runs = Runs(self._require_store(), scope=scope)
 
         async def find_limits() -> Limits:
-            return (await self._tenants.find(runs.store.scope)).limits or self.limits
+            return (await self.find_scope(runs.store.scope)).limits or self.limits
 
         async def commit_events() -> None:
             if self._worker is not None:

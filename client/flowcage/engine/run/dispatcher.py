@@ -136,8 +136,7 @@ class Dispatcher:
             if not child.try_for_memory():
                 await child.wait_for_memory()
             self._prompts.restore(call)
-            if call.stored_prompt or not self._replayer.flowing:
-                await self._wait_for_replay(child)
+            await self._wait_for_replay(child)
             if call.earlier_run and not call.is_checked and (taken := await self._unknown_reads.earlier_reply(child)):
                 result, call.is_reused = taken, True
                 self._log_start(child)
