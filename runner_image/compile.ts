@@ -12,7 +12,8 @@ type Wrapper = (body: string) => string;
 
 // Each wrapper puts the body on its second line.
 export const wrap: Wrapper = (body) => `(async function () {\n${body}\n})`;
-export const wrapNested: Wrapper = (body) => `((args, workflow, agent, sh, phase) => async function () {\n${body}\n})`;
+export const wrapNested: Wrapper = (body) =>
+  `((args, workflow, agent, sh, phase, tools) => async function () {\n${body}\n})`;
 // Only `,` or `}` can follow the end of a method, and neither can follow the end of a declaration.
 // So a text that parses inside both does not close its own function.
 const asMethod: Wrapper = (body) => `({ async f() {\n${body}\n} })`;

@@ -120,7 +120,9 @@ export class Execution {
 
   #settle(reply: Reply, text: string): void {
     if (this.#ended) return;
-    this.#bridge.settle(reply.id!, reply.code ?? "", this.#state!.noteReply(reply, text), reply.limit ?? "");
+    const value = this.#state!.noteReply(reply, text);
+    const handle = this.#state!.threads.noteAnswer(reply.id!);
+    this.#bridge.settle(handle, reply.id!, reply.code ?? "", value, reply.limit ?? "");
   }
 
   unhandled(promise: unknown, reason: unknown): void {

@@ -28,7 +28,7 @@ export class Offers {
   note(item: RunnerItem): void {
     if (!this.#open) return;
     this.#length += lengthOf(item);
-    const isRequest = Boolean(item.call ?? item.shell ?? item.sleep ?? item.ask ?? item.load);
+    const isRequest = Boolean(requestIn(item) ?? item.load);
     if (this.#length > MOST_LENGTH || (isRequest && this.#passedOver)) return this.#close();
     this.#asked ||= isRequest;
     if (isRequest && !item.load) this.#requests.push(item);
@@ -39,7 +39,7 @@ export class Offers {
     if (!this.#open) return;
     if (offer.id) return offer.id;
     for (const item of this.#requests.splice(0)) {
-      const [content, id] = [contentOf(item), (item.call ?? item.shell ?? item.sleep ?? item.ask)!.id!];
+      const [content, id] = [contentOf(item), requestIn(item)!.id!];
       if (!this.#ids.get(content)?.push(id)) this.#ids.set(content, [id]);
     }
     const id = this.#ids.get(offer.turn!.key!.split(":")[0])?.shift();
@@ -57,13 +57,19 @@ export class Offers {
   }
 }
 
+const requestIn = (item: RunnerItem) => item.call ?? item.shell ?? item.tool ?? item.sleep ?? item.ask;
+
 /** How the request's key begins. This is the host's recipe, down to Python's way of writing JSON. */
-function contentOf({ call, shell, sleep, ask, text }: RunnerItem): string {
+function contentOf({ call, shell, tool, sleep, ask, text }: RunnerItem): string {
+  // Only the host has a thread's history.
+  if (call?.thread) return "";
+  if (tool) return `tool-${digest(pythonJson({ tool: tool.name }) + text)}`;
   if (sleep) return `sleep-${Math.min(sleep.ms!, LONGEST_KEYED_MS)}`;
   if (ask) return `ask-${digest(text!.toWellFormed() + (ask.schema ?? ""))}`;
   const sh = shell && { branch: shell.branch, cwd: shell.cwd ?? null, timeout_ms: shell.timeoutMs ?? null };
   const options = sh ? { sh } : {
     agent_type: call!.agentType,
+    cwd: call!.cwd,
     disallowed_tools: call!.disallowedTools,
     effort: call!.effort,
     isolation: call!.isolation,

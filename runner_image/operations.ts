@@ -4,6 +4,7 @@ import { decodeBase64, digest, encodeBase64, encodeText, TextDecoders } from "./
 import { clip, Fault, tooLarge } from "./fault.ts";
 import { checkAskOptions, checkName, checkOptions, checkShellOptions, LONGEST_MS } from "./options.ts";
 import { type Go, LOG_OVERHEAD, type Reply, type RunnerItem, type RunnerLimits, WAITS } from "./protocol.ts";
+import { Threads } from "./threads.ts";
 import { Turns } from "./turns.ts";
 import { resolveUrl, runQuery } from "./urls.ts";
 
@@ -29,6 +30,10 @@ export function makeOperations(go: Go, limits: Required<RunnerLimits>, execution
   const loads = new Map<number, string>();
   // The latest title of each script, by the `caller` of the hooks. A nested one starts in its parent's.
   const phases = new Map<number, string | undefined>();
+  // Each use of a nested workflow has threads of its own. These are their prefixes, by the `caller` of the hooks.
+  const threadPrefixes = new Map<number, string>();
+  const timesLoaded = new Map<string, number>();
+  const threads = new Threads(request);
   const decoders = new TextDecoders();
   const overfed = new Set<string>();
   let [lastId, agents, waits, logged, spent] = [0, 0, 0, 0, 0];
@@ -67,10 +72,20 @@ export function makeOperations(go: Go, limits: Required<RunnerLimits>, execution
 
   const operations = {
     agent(caller: number, text: string, optionsJson?: string): number {
-      const options = optionsJson === undefined ? {} : checkOptions(optionsJson, go.dialect!);
+      const call = { ...phaseOf(caller), ...(optionsJson === undefined ? {} : checkOptions(optionsJson, go.dialect!)) };
+      if (call.thread && caller) {
+        call.thread = checkName("agent(): the thread", threadPrefixes.get(caller) + call.thread);
+      }
       checkSize("agent(): the prompt", text);
       chargeCall("agent");
-      return request((id) => ({ call: { id, ...phaseOf(caller), ...options }, text }));
+      const item = (id: number) => ({ call: { id, ...call }, text });
+      return call.thread ? threads.call(call.thread, item) : request(item);
+    },
+    tool(caller: number, name: string, text: string): number {
+      name = checkName("the name of a tool", name);
+      checkSize(`tools.${name}(): the arguments`, text);
+      chargeCall(`tools.${name}`);
+      return request((id) => ({ tool: { id, name, ...phaseOf(caller) }, text }));
     },
     sh(caller: number, text: string, optionsJson = "{}"): number {
       const options = checkShellOptions(optionsJson);
@@ -112,6 +127,8 @@ export function makeOperations(go: Go, limits: Required<RunnerLimits>, execution
       const id = request((id) => ({ load: { id, byPath }, text: checkName("workflow(): the name", target) }));
       loads.set(id, "");
       phases.set(id, phases.get(0));
+      timesLoaded.set(target, (timesLoaded.get(target) ?? 0) + 1);
+      threadPrefixes.set(id, `${target}#${timesLoaded.get(target)}/`);
       return id;
     },
     compile(id: number): void {
@@ -151,5 +168,5 @@ export function makeOperations(go: Go, limits: Required<RunnerLimits>, execution
     loads.set(reply.id!, text);
     return "null";
   }
-  return { operations, noteReply };
+  return { operations, noteReply, threads };
 }

@@ -12,7 +12,16 @@ import {
 } from "./protocol.ts";
 import { KEYWORDS, subsetFaults } from "./schema_subset.ts";
 
-const CLAUDE_CODE_ONLY = ["effort", "isolation", "agentType", "stallMs", "disallowedTools"];
+const CLAUDE_CODE_ONLY = [
+  "effort",
+  "isolation",
+  "agentType",
+  "stallMs",
+  "disallowedTools",
+  "thread",
+  "timeoutMs",
+  "cwd",
+];
 const SHELL_OPTIONS = ["cwd", "timeoutMs", "branch"];
 const ASK_OPTIONS = ["schema", "timeoutMs"];
 export const LONGEST_MS = LONGEST_WAIT_DAYS * 86_400_000;

@@ -1,7 +1,7 @@
 // Generated from protos/runner.proto by protos/generate.py. Do not edit.
 
 export const METHOD = "/flowcage.Dispatcher/Run";
-export const VERSION = 5;
+export const VERSION = 6;
 export const FRAME_ITEMS = 512;
 export const CLOCK_NUMBERS = 32;
 export const LOG_OVERHEAD = 64;
@@ -102,6 +102,7 @@ export interface RunnerItem {
   shell?: Shell;
   ask?: Ask;
   taken?: Taken;
+  tool?: Tool;
 }
 
 export interface Call {
@@ -116,6 +117,15 @@ export interface Call {
   isolation?: string;
   stallMs?: number;
   disallowedTools?: string;
+  thread?: string;
+  timeoutMs?: number;
+  cwd?: string;
+}
+
+export interface Tool {
+  id?: number;
+  name?: string;
+  phase?: string;
 }
 
 export interface Shell {

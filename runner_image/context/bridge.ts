@@ -5,6 +5,7 @@ export type Outside = (operation: keyof Operations, ...values: Primitive[]) => P
 export type Bridge = ReturnType<typeof makeBridge>;
 
 interface Pending {
+  id: number;
   code: string;
   text: string;
   limit: string;
@@ -60,17 +61,17 @@ export function makeBridge(outside: Outside) {
     return answer;
   }
 
-  /** The value that the host answers the request `id` with. */
-  async function answerTo(id: number): Promise<unknown> {
+  /** The value that the host answers a request with. Its `handle` is its id, unless it had to wait for its thread. */
+  async function answerTo(handle: number): Promise<unknown> {
     // The promise carries nothing, since a patched `then` could change what it carries.
     const slot: Pending = create(null);
     await new NativePromise<void>((resolve) => {
       slot.wake = resolve;
-      pending[id] = slot;
+      pending[handle] = slot;
     });
     if (!slot.code) return parse(slot.text);
     const error = fatal(slot.code, slot.text, slot.limit);
-    apply(set, requests, [error, id]);
+    apply(set, requests, [error, slot.id]);
     throw error;
   }
 
@@ -81,10 +82,11 @@ export function makeBridge(outside: Outside) {
     raise(code: string, message: string, limit: string): void {
       raised = fatal(code, message, limit);
     },
-    settle(id: number, code: string, text: string, limit: string): void {
-      const slot = pending[id];
+    settle(handle: number, id: number, code: string, text: string, limit: string): void {
+      const slot = pending[handle];
       if (!slot) return;
-      delete pending[id];
+      delete pending[handle];
+      slot.id = id;
       slot.code = code;
       slot.text = text;
       slot.limit = limit;

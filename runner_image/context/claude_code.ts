@@ -8,6 +8,7 @@ export type NestedBody = (
   agent: unknown,
   sh: unknown,
   phase: unknown,
+  tools: unknown,
 ) => () => Promise<unknown>;
 
 /** Returns the function through which a compiled nested workflow is handed in. */
@@ -20,6 +21,7 @@ export function installClaudeCode(
   const globals = globalThis;
   const { apply, get } = Reflect;
   const { parse, stringify } = JSON;
+  const tools = get(globals, "tools");
   const misuse = (message: string) => fatal("INVALID_ARGUMENT", message);
   let compiled: NestedBody;
 
@@ -30,8 +32,8 @@ export function installClaudeCode(
     return parse(json);
   }
   /** The global as it is now, since the calling script may have replaced it. */
-  function hookFor(id: number, name: string): unknown {
-    const hook = get(globals, name);
+  function hookFor(id: number, name: PropertyKey, holder: object = globals): unknown {
+    const hook = get(holder, name);
     return typeof hook === "function" ? calledBy(id, hook) : hook;
   }
   // deno-lint-ignore require-await
@@ -48,7 +50,8 @@ export function installClaudeCode(
     const id = ask("load", target, byPath) as number;
     await answerTo(id);
     ask("compile", id);
-    const body = compiled(ownArgs, tooDeep, hookFor(id, "agent"), hookFor(id, "sh"), hookFor(id, "phase"));
+    const ownTools = new Proxy(tools, { get: (_, name) => hookFor(id, name, tools) });
+    const body = compiled(ownArgs, tooDeep, hookFor(id, "agent"), hookFor(id, "sh"), hookFor(id, "phase"), ownTools);
     return copy(await body(), "RESULT_UNSERIALIZABLE", "workflow() result");
   }
 

@@ -32,6 +32,26 @@ export function installHooks(bridge: Bridge, serialize: Serialize, maxItems: num
       return await answerTo(id);
     };
 
+  const tool = (name: string) =>
+    async function (given: unknown = {}, surplus: unknown): Promise<unknown> {
+      const hook = `tools.${name}()`;
+      if (typeof given !== "object" || given === null || isArray(given) || surplus !== undefined) {
+        throw misuse(`${hook} takes one object of arguments, such as { title: 'Hello' }`);
+      }
+      const refuse = (problem: string, limit: string) =>
+        limit ? fatal("SIZE_LIMIT", `${hook}: the arguments object ${problem}`, limit) : misuse(`${hook}: ${problem}`);
+      const id = ask("tool", caller(), name, serialize(given, refuse)) as number;
+      given = undefined;
+      return await answerTo(id);
+    };
+  // The host alone knows its tools, so that a finished call is replayed even if its tool is no longer listed.
+  // The language looks up these names by itself, as when the object is awaited or printed.
+  const isImplicit = (name: string) => name === "then" || name === "toJSON" || name in Object.prototype;
+  const tools = new Proxy(Object.freeze({}), {
+    get: (plain, name) =>
+      typeof name !== "string" || !name || isImplicit(name) ? Reflect.get(plain, name) : droppable(tool(name)),
+  });
+
   /** A private copy, so that what was checked is what runs. */
   function itemsOf(hook: string, input: unknown): unknown[] {
     if (!isArray(input)) throw misuse(`${hook}() needs an array, got ${kindOf(input)}`);
@@ -113,6 +133,7 @@ export function installHooks(bridge: Bridge, serialize: Serialize, maxItems: num
     agent: droppable(requester("agent", "prompt", "{ label, schema }")),
     sh: droppable(requester("sh", "command", "{ cwd, timeoutMs, branch }")),
     ask: droppable(requester("ask", "question", "{ schema, timeoutMs }")),
+    tools,
     parallel: droppable(parallel),
     pipeline: droppable(pipeline),
     phase(title: unknown, surplus: unknown): void {

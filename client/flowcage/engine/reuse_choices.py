@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 from flowcage.engine.provider_choice import changed_model, choose_provider, preferred_provider
 from flowcage.seam.errors import ErrorCode, WorkflowError, invalid
-from flowcage.seam.journal import EarlierRun, History, Journal
+from flowcage.seam.journal import EarlierRun, History, Journal, without_tools
 from flowcage.seam.providers import Provider
 from flowcage.seam.routing import routed
 from flowcage.seam.scope import Scope
@@ -41,13 +41,14 @@ class ResumeChoices:
         """Gives up the outcomes that `redo` names, and returns the form that is stored."""
         history = journal.history
         keys = self.redo if self.redo == "all" else [await journal.key_of(seq) for seq in self.redo]
-        history.redo({*history.started, *history.outcomes} if keys == "all" else keys)
+        history.redo(without_tools({*history.started, *history.outcomes}) if keys == "all" else keys)
         return Reuse(self.keep_failures, self.keep_replies, keys)
 
     def provider_for(self, plan: Plan, scope: Scope, history: History) -> tuple[Plan, bool]:
         """Gives the plan with the provider's name, and whether that may be another provider than before."""
         # With nothing to mistake for the new provider's work, there is nothing to choose.
-        has_replies = any(old.failure is None and not old.is_void for old in history.outcomes.values())
+        outcomes = map(history.outcomes.__getitem__, without_tools(history.outcomes))
+        has_replies = any(old.failure is None and not old.is_void for old in outcomes)
         may_change = self.keep_replies or self.redo == "all" or (self.names_a_provider and not has_replies)
         if may_change and not self.names_a_provider:
             plan = dataclasses.replace(plan, subagent_provider=preferred_provider(plan, scope.providers))

@@ -122,6 +122,12 @@ class AgentRequest:
     """The engine enforces it, from the child's calls to `report.activity`."""
     disallowed_tools: tuple[str, ...] = ()
     """A provider must withhold these, or refuse the call."""
+    cwd: str | None = None
+    """Where the child starts, relative to the project. It has no `..`, but may be a link or be missing."""
+    thread: str | None = None
+    """Only a provider that `has_threads` gets one. It goes on from `transcript.thread_so_far`."""
+    tool: str | None = None
+    """For `tools.NAME()`, the name. `prompt` then has the arguments, as JSON."""
     parent: Any = None
     definition: SkipValidation[AgentType | None] = None
     """What `agent_type` stands for, if the host has given that type to this provider."""
@@ -134,7 +140,7 @@ class AgentRequest:
     key: str = ""
     """Names this call of this run, and is the same in every attempt: deduplicate side effects by it."""
     tool_call_key: str = ""
-    """In a model's tool, names this one call. A model's second try at an interrupted call has the same key."""
+    """In a tool, names this one call. A second try at an interrupted call has the same key."""
     limits: SkipValidation[Limits] = field(default_factory=Limits, repr=False)
     workspace: SkipValidation[WorkspaceView | None] = field(default=None, repr=False, compare=False)
     report: SkipValidation[Reporter] = field(default_factory=Reporter, repr=False, compare=False)

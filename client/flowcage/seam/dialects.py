@@ -24,7 +24,7 @@ _OPTIONS = ("label", "phase", "provider", "model", "schema")
 HARNESS = Dialect("harness", _OPTIONS, full_schemas=False, lenient_values=False, extra_globals=False)
 CLAUDE_CODE = Dialect(
     "claude-code",
-    (*_OPTIONS, "effort", "agentType", "isolation", "stallMs", "disallowedTools"),
+    (*_OPTIONS, "effort", "agentType", "isolation", "stallMs", "disallowedTools", "thread", "timeoutMs", "cwd"),
     full_schemas=True,
     lenient_values=True,
     extra_globals=True,

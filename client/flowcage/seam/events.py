@@ -11,8 +11,8 @@ from flowcage.seam.model import Frozen, Text
 from flowcage.seam.questions import Question
 from flowcage.seam.results import ChildFailure, DroppedItem, RunSummary, Worktree
 
-CallKind = Literal["agent", "command"]
-"""Whether the script called `agent()` or `sh()`."""
+CallKind = Literal["agent", "command", "tool"]
+"""Whether the script called `agent()`, `sh()` or `tools.NAME()`."""
 Outcome = Literal["completed", "failed", "cancelled"]
 SuspensionReason = Literal["question", "timer", "pause", "quota", "drain", "rebuild"]
 

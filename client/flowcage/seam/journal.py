@@ -9,7 +9,7 @@ from typing import Any
 
 from flowcage.seam.errors import ErrorCode, WorkflowError, invalid
 from flowcage.seam.events import Event
-from flowcage.seam.log import Entry, Grounds, TraceEntry
+from flowcage.seam.log import Entry, Grounds, ThreadPart, TraceEntry
 from flowcage.seam.meta import Meta
 from flowcage.seam.questions import Question
 from flowcage.seam.results import ChildFailure, RunSummary, Worktree
@@ -21,6 +21,13 @@ from flowcage.seam.turns import Turn
 from flowcage.seam.workspace import DiskAddress
 
 ID_LENGTH = 16
+TOOL_KEY = "tool-"
+"""Begins the key of a `tools.NAME()` call."""
+
+
+def without_tools(keys: Iterable[str]) -> list[str]:
+    """A tool may have effects outside the run, so a finished one is repeated only if `redo` names it by number."""
+    return [key for key in keys if not key.startswith(TOOL_KEY)]
 
 
 def new_run_id() -> str:
@@ -65,6 +72,7 @@ class StoredOutcome:
     call: int = 0
     """The position of its `CallStarted`."""
     grounds: Grounds | None = None
+    thread: ThreadPart | None = None
     was_reused: bool = False
     is_void: bool = False
     """The call has begun again since, or was named in `redo`."""

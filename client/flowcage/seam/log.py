@@ -37,6 +37,20 @@ class ThrownError:
 
 
 @dataclass
+class ThreadSaved:
+    """The body is what a call has added to its thread's conversation, as JSON of its provider's own."""
+
+
+@dataclass(frozen=True)
+class ThreadPart:
+    digest: str
+    """Of the conversation. The keys of the thread's later calls depend on it."""
+    position: int
+    """Of its `ThreadSaved`."""
+    size: int
+
+
+@dataclass
 class Grounds:
     """What a call's outcome rested on, besides its prompt and options."""
 
@@ -72,6 +86,7 @@ class CallEnded:
     grounds: Grounds | None = None
     reused: bool | None = None
     """It is an earlier reply, which was checked and still stands."""
+    thread: ThreadPart | None = None
 
 
 @dataclass
@@ -256,6 +271,7 @@ Entry = (
     | TraceEntry
     | UnrecordedSaved
     | TurnsCommitted
+    | ThreadSaved
     | ReuseChanged
     | Delivered
     | ClockRead

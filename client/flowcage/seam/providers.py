@@ -8,7 +8,7 @@ from types import MappingProxyType
 from typing import Any, Protocol
 
 from flowcage.seam.agents import AgentReply, AgentRequest, AgentType
-from flowcage.seam.errors import invalid
+from flowcage.seam.errors import ErrorCode, WorkflowError, invalid
 from flowcage.seam.workspace import Workspace
 
 
@@ -30,6 +30,8 @@ class Provider:
     """Its children check an old reply by repeating its reads, through `request.transcript.to_check`."""
     can_go_on = True
     """If its children store turns, an interrupted one goes on from those, on the files as they were then."""
+    has_threads = False
+    """Its children can go on with the conversation of an earlier call, through `request.transcript.thread_so_far`."""
     reports_costs = False
     """It is known to report what each child costs, so under a ceiling many may run at once from the start."""
     program_mb = 0
@@ -96,6 +98,15 @@ class Provider:
 
     def vet(self, request: AgentRequest) -> None:
         """Raise and warn as `open` would, with nothing started or contacted. A dry run calls it."""
+        self.vet_thread(request.thread)
+
+    def vet_thread(self, thread: str | None) -> None:
+        if thread is not None and not (self.has_threads or self.is_dry_run):
+            raise WorkflowError(
+                ErrorCode.UNSUPPORTED_OPTION,
+                "agent() option 'thread' needs a model or a coding agent, and this call's provider cannot go on with "
+                "a conversation: use one of those, or leave the option out and put what the child needs in its prompt",
+            )
 
     async def make_up_answer(self, text: str, schema: dict[str, Any] | None) -> Any:
         """The answer to an `ask()`. Only a dry run is asked for one."""

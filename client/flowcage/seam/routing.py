@@ -36,6 +36,7 @@ class Router(Provider):
         self._by_agent_type = by_agent_type
         self._all = list({id(each): each for each in (default, *by_agent_type.values())}.values())
         self.can_check = all(each.can_check for each in self._all)
+        self.has_threads = default.has_threads
         self.reports_costs = all(each.reports_costs for each in self._all)
 
     def serving(self, agent_type: str | None) -> Provider:

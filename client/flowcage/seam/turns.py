@@ -37,6 +37,13 @@ class Recorded(NamedTuple):
     is_another_runs: bool = False
 
 
+class ThreadSoFar(NamedTuple):
+    states: list[Any]
+    """What each earlier call that had a reply gave to `add_to_thread`, in order."""
+    note: str = ""
+    """To tell the child before its prompt."""
+
+
 class Transcript:
     """`request.transcript`. This base keeps nothing, like a run with no store."""
 
@@ -65,3 +72,14 @@ class Transcript:
     def is_later_work_undone(self) -> bool:
         """After `earlier`: whether nothing is left of what the child did after those turns."""
         return False
+
+    async def thread_so_far(self) -> ThreadSoFar:
+        """For a call with a `thread`."""
+        return ThreadSoFar([])
+
+    def add_to_thread(self, state: Any, conversation: Any) -> None:
+        """Before a reply in a thread: what this call has added to the conversation, as JSON with no keys in it.
+
+        The keys of the thread's later calls depend on `conversation`. It is `state` without what may differ in a
+        check that confirms the reply, such as the date.
+        """

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from flowcage.seam import log
-from flowcage.seam.journal import History, StoredOutcome, StoredQuestion
+from flowcage.seam.journal import History, StoredOutcome, StoredQuestion, without_tools
 from flowcage.seam.results import RunSummary
 from flowcage.seam.spec import Reuse
 from flowcage.store.base import Connection, Row
@@ -17,7 +17,8 @@ _INLINE_BYTES = 1024
 _NOT_THE_CONVERSATIONS_FAULT = ("rate_limit", "timeout")
 _ENTRIES = f"""SELECT position, attempt, kind, key, CASE WHEN kind != 'turn' THEN data END, length(body),
     CASE WHEN kind = 'load' OR length(body) <= {_INLINE_BYTES} THEN body END
-    FROM entries WHERE run_id = ? AND kind NOT IN ('call', 'tree', 'archive', {TRACE_KINDS}) ORDER BY position"""
+    FROM entries WHERE run_id = ? AND kind NOT IN ('call', 'tree', 'archive', 'thread', {TRACE_KINDS})
+    ORDER BY position"""
 
 
 def read_history(connection: Connection, run_id: str, attempt: int) -> History:
@@ -86,6 +87,7 @@ class _Fold:
                 is_reply = entry.failure is None
                 outcome = StoredOutcome(attempt, position, entry.seq, is_reply, body, entry.failure, error, usage, size)
                 outcome.call, outcome.grounds, outcome.was_reused = entry.call, entry.grounds, bool(entry.reused)
+                outcome.thread = entry.thread
                 self._outcomes[position] = key, outcome
                 self._history.doubts.pop(key, None)
                 self._history.redone.discard(key)
@@ -128,7 +130,8 @@ class _Fold:
 
     def _redo(self, position: int) -> None:
         _, keys = self._redos.pop(0)
-        for key in {*self._last_turn, *(key for key, _ in self._outcomes.values())} if keys == "all" else keys:
+        every = {*self._last_turn, *(key for key, _ in self._outcomes.values())}
+        for key in without_tools(every) if keys == "all" else keys:
             self._reopen(key, position, afresh=True)
             self._history.redone.add(key)
 

@@ -44,6 +44,7 @@ KINDS: dict[type[Entry], str] = {
     log.UnrecordedSaved: "archive",
     log.StepsKept: "kept",
     log.TurnsCommitted: "progress",
+    log.ThreadSaved: "thread",
 }
 TRACE_KINDS = ", ".join(f"'{KINDS[kind]}'" for kind in get_args(log.TraceEntry))
 """As a list in SQL."""

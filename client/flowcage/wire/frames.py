@@ -69,7 +69,8 @@ class FrameReader:
 def _read_call(call: pb.Call, prompt: bytes) -> m.Call:
     fields = _given(call)
     request_id, label, phase = fields.pop("id", 0), fields.pop("label", None), fields.pop("phase", None)
-    return m.Call(request_id, prompt, fields, label, phase, fields.pop("stall_ms", None))
+    stall_ms, timeout_ms = fields.pop("stall_ms", None), fields.pop("timeout_ms", None)
+    return m.Call(request_id, prompt, fields, label, phase, stall_ms, timeout_ms)
 
 
 def _given(message: Message) -> dict[str, Any]:
@@ -80,6 +81,7 @@ _READERS: dict[str, Callable[[Any, bytes], m.RunnerMessage]] = {
     "prepared": lambda _, text: m.Prepared(text),
     "call": _read_call,
     "shell": lambda shell, text: m.Shell(**{"id": 0, **_given(shell)}, command=text),
+    "tool": lambda tool, text: m.Tool(**{"id": 0, **_given(tool)}, arguments=text),
     "ask": lambda ask, text: m.Ask(**{"id": 0, **_given(ask)}, text=text),
     "sleep": lambda sleep, _: m.Sleep(sleep.id, sleep.ms),
     "unsleep": lambda sleep, _: m.Unsleep(sleep.id),

@@ -85,6 +85,15 @@ class Call:
     label: str | None = None
     phase: str | None = None
     stall_ms: int | None = None
+    timeout_ms: int | None = None
+
+
+@dataclass(slots=True)
+class Tool:
+    id: int
+    arguments: bytes
+    name: str = ""
+    phase: str | None = None
 
 
 @dataclass(slots=True)
@@ -177,7 +186,8 @@ class Failed:
     """The id of the request that was answered with this error, if any."""
 
 
+AnyCall = Call | Shell | Tool
 ScriptMessage = (
-    Call | Shell | Ask | Sleep | Unsleep | Load | Phase | Log | Surplus | Dropped | Clock | Taken | Completed | Failed
+    AnyCall | Ask | Sleep | Unsleep | Load | Phase | Log | Surplus | Dropped | Clock | Taken | Completed | Failed
 )
 RunnerMessage = Prepared | Pong | ScriptMessage

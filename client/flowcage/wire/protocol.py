@@ -109,6 +109,10 @@ class Protocol:
                 _check_lengths({"cwd": message.cwd, "phase": message.phase, "branch": message.branch})
                 if not message.command or message.timeout_ms == 0:
                     raise violation("it sent an empty command, or a timeout of 0")
+            case m.Tool():
+                self._take_id(message.id)
+                _check_name(message.name.encode())
+                _check_lengths({"phase": message.phase})
             case m.Ask():
                 self._take_id(message.id)
                 _check_lengths({"schema": message.schema})
@@ -147,14 +151,16 @@ class Protocol:
 
 
 def _check_call(call: m.Call, go: m.Go) -> None:
-    for name in call.options if call.stall_ms is None else (*call.options, "stall_ms"):
+    waits = {name: wait for name in ("stall_ms", "timeout_ms") if (wait := getattr(call, name)) is not None}
+    for name in (*call.options, *waits):
         if _OPTION_NAMES[name] not in go.dialect.options:
             raise violation(f"it used the option '{_OPTION_NAMES[name]}' outside its dialect")
     if call.options or call.label or call.phase:
         _check_lengths({"label": call.label, "phase": call.phase, **call.options})
-    if not call.prompt or call.stall_ms == 0:
-        raise violation("it sent an empty prompt, or a stallMs of 0")
-    _check_wait(call.stall_ms)
+    if not call.prompt or 0 in waits.values():
+        raise violation("it sent an empty prompt, or a stallMs or timeoutMs of 0")
+    for wait in waits.values():
+        _check_wait(wait)
 
 
 def _check_wait(milliseconds: int | None) -> None:

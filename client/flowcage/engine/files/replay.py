@@ -147,7 +147,7 @@ class FileReplay:
     def note_request(self, call: Call) -> None:
         key = call.ticket.key
         self._seqs[key], self._asked_at[key] = call.seq, self._journal.position
-        names_a_branch = call.kind == "command" or b"flowcage/" in call.prompt
+        names_a_branch = call.kind == "command" or call.thread is not None or b"flowcage/" in call.prompt
         self.grounds.note_request(key, call.ticket.follows, names_a_branch=names_a_branch, is_paid=call.kind == "agent")
         if call.ticket.outcome is None and not call.starts_afresh and key in self._history.interrupted:
             self._interrupted.append(key)

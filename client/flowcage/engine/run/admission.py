@@ -7,6 +7,7 @@ from typing import get_args
 
 from flowcage.engine.run import warnings
 from flowcage.engine.run.setup import Setup
+from flowcage.engine.run.threads import Thread
 from flowcage.schemas.vetting import unknown_keywords, vet_schema
 from flowcage.seam import values
 from flowcage.seam.agents import Effort
@@ -19,19 +20,33 @@ from flowcage.wire import messages as m
 _CHOICES = {"effort": get_args(Effort), "isolation": ("worktree",)}
 # What `git check-ref-format --branch` refuses, and its shorthands.
 _NOT_A_BRANCH = re.compile(r"[\0-\x20\x7f~^:?*\[\\]|\.\.|@\{|//|(\A|/)\.|\.lock(/|\Z)|\A[-/]|[./]\Z|\A@?\Z")
+_NOT_A_SUBFOLDER = re.compile(r"\A(/|~|\Z)|\0|(\A|/)(\.\.|\.git)(/|\Z)", re.IGNORECASE)
 
 
-def check_request(message: m.Call | m.Shell | m.Ask, setup: Setup, vetted: set[bytes], warn: Warn) -> None:
+def check_request(
+    message: m.AnyCall | m.Ask, thread: Thread | None, setup: Setup, vetted: set[bytes], warn: Warn
+) -> None:
     """Raises the refusal. `vetted` has the digests of the run's schemas that have passed, and is added to."""
     match message:
         case m.Call():
             _check_options(message.options)
+            if thread is not None:
+                thread.check(message.options)
+                setup.default_provider.serving(message.options.get("agent_type")).vet_thread(thread.name)
+            most = setup.limits.agent_timeout_ms
+            if message.timeout_ms and most and message.timeout_ms > most:
+                warn(f"timeoutMs can only lower the host's agent_timeout_ms ({most}), which holds in its place")
             if "schema" in message.options:
                 _vet(message.options["schema"].encode(), setup.limits, vetted, warn)
             for warning in warnings.in_prompt(message.prompt):
                 warn(warning)
         case m.Shell():
             _check_command(message, setup)
+        case m.Tool() if setup.tools is None:
+            raise invalid(
+                f"tools.{clip(message.name, 80)}(): the host has listed no tools for scripts; Engine(tools=[...]) or "
+                "flowcage.toml lists them"
+            )
         case m.Ask():
             _check_question(message, setup)
             if message.schema is not None:
@@ -47,6 +62,13 @@ def _check_options(options: dict[str, str]) -> None:
             raise invalid(f"agent() option '{name}' must be {' or '.join(choices)}, not {clip(given, 50)!r}")
     if "disallowed_tools" in options and not _is_list_of_names(options["disallowed_tools"]):
         raise invalid("agent() option 'disallowedTools' must be a list of tools' names")
+    if options.get("thread") == "":
+        raise invalid("agent() option 'thread' must be a name, and not empty")
+    if "cwd" in options and _NOT_A_SUBFOLDER.search(options["cwd"]):
+        raise invalid(
+            f"agent() option 'cwd' must be a folder inside the project, such as 'packages/api', not "
+            f"{clip(options['cwd'], 80)!r}: give a relative path, with no '..', '~' or '.git' in it"
+        )
 
 
 def _check_command(shell: m.Shell, setup: Setup) -> None:

@@ -1,4 +1,4 @@
-"""One call of `agent()` or `sh()`: what it asks, and how far it has got."""
+"""One call of `agent()`, `sh()` or a tool: what it asks, and how far it has got."""
 
 import hashlib
 import json
@@ -7,8 +7,9 @@ from enum import IntEnum, auto
 from typing import Any, NamedTuple, Self
 
 from flowcage.engine.run.order import Ticket
+from flowcage.engine.run.threads import Thread
 from flowcage.seam.events import CallKind
-from flowcage.seam.journal import EarlierRun
+from flowcage.seam.journal import TOOL_KEY, EarlierRun
 from flowcage.seam.text import LABEL_UNITS, decoded_size, default_label
 from flowcage.wire import messages as m
 
@@ -48,7 +49,9 @@ class Call:
     phase_utf8: bytes | None
     model: str | None = None
     stall_ms: int | None = None
+    timeout_ms: int | None = None
     agent_type: str | None = None
+    thread: Thread | None = None
     size: int = 0
     """What it counts against `max_queued_bytes`."""
     weight: int = 0
@@ -81,7 +84,7 @@ class Call:
     """Where the log has its prompt, if that was let go because the call was to be replayed."""
 
     @classmethod
-    def read(cls, message: m.Call | m.Shell) -> Self:
+    def read(cls, message: m.AnyCall, thread: Thread | None = None) -> Self:
         phase = None if message.phase is None else message.phase.encode()
         if isinstance(message, m.Shell):
             options = {"cwd": message.cwd, "timeout_ms": message.timeout_ms}
@@ -91,13 +94,22 @@ class Call:
                 options["branch"] = message.branch
                 label = b"%s %s" % (message.branch.encode(), label)
             call = cls("command", message.command, _json({"sh": options}), _label(label), phase)
+        elif isinstance(message, m.Tool):
+            label = _label(f"tools.{message.name}".encode())
+            call = cls("tool", message.arguments, _json({"tool": message.name}), label, phase)
         else:
             label = _label(message.prompt) if message.label is None else message.label.encode()
             model = message.options.get("model")
             call = cls("agent", message.prompt, _json(message.options), label, phase, model, message.stall_ms)
-            call.agent_type = message.options.get("agent_type")
+            call.timeout_ms, call.agent_type, call.thread = (
+                message.timeout_ms,
+                message.options.get("agent_type"),
+                thread,
+            )
         beside_prompt = len(call.options_json) + len(call.label_utf8) + len(phase or b"") + _OVERHEAD_BYTES
         call.size, call.weight = len(call.prompt) + beside_prompt, decoded_size(call.prompt) + beside_prompt
+        if thread is not None:
+            call.weight += thread.size
         call.content = call.digest()
         return call
 
@@ -113,7 +125,10 @@ class Call:
         """Stored runs depend on this exact recipe, and runner_image/offers.ts repeats it."""
         digest = hashlib.sha256(self.options_json)
         digest.update(self.prompt)
-        return digest.hexdigest()[:32]
+        if self.thread is not None:
+            digest.update(self.thread.history.encode())
+            return f"{self.thread.id}-{digest.hexdigest()[:32]}"
+        return TOOL_KEY + digest.hexdigest()[:32] if self.kind == "tool" else digest.hexdigest()[:32]
 
     def options(self) -> dict[str, Any]:
         """Parsed anew for each use, since a provider may change the copy that it is given."""

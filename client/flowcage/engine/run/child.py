@@ -17,11 +17,12 @@ from flowcage.engine.memory.incoming import Incoming
 from flowcage.engine.run.calls import Call, CallState
 from flowcage.engine.run.meter import ChildMeter, ChildStatus
 from flowcage.engine.run.parts import RunParts
+from flowcage.engine.run.threads import Threads
 from flowcage.engine.run.transcript import ChildTranscript
 from flowcage.seam import providers
 from flowcage.seam.agents import AgentFailed, AgentRequest, Usage, running_request
 from flowcage.seam.events import AgentProgressEvent, WorktreeEvent
-from flowcage.seam.log import Grounds
+from flowcage.seam.log import Grounds, ThreadPart
 from flowcage.seam.providers import Provider
 from flowcage.seam.questions import Approval
 from flowcage.seam.results import Worktree
@@ -57,7 +58,9 @@ class Child(ChildStatus):
 
     task: asyncio.Task[None]
 
-    def __init__(self, call: Call, provider: Provider, run: RunParts, on_divergence: OnDivergence) -> None:
+    def __init__(
+        self, call: Call, provider: Provider, run: RunParts, threads: Threads, on_divergence: OnDivergence
+    ) -> None:
         self.call = call
         self.provider = provider
         self.meter = ChildMeter(run.ledger, call.ticket.key, call.model, self)
@@ -75,7 +78,13 @@ class Child(ChildStatus):
         """The commit that has its reply."""
         self.answer: m.Answer | None = None
         """What the script gets, once the child is disposed."""
-        self.visit = run.workspace.new_visit(call.ticket.key) if run.workspace else None
+        self.workspace = None if call.kind == "tool" else run.workspace
+        """A tool has none, so that no change to the files can make it run again."""
+        self.visit = self.workspace.new_visit(call.ticket.key) if self.workspace else None
+        self.threads = threads
+        self.added_to_thread: tuple[str, bytes] | None = None
+        """The digest and the state that its provider has given, until they are stored."""
+        self.thread_part: ThreadPart | None = None
         self.has_host_worktree = False
         self.began_at = 0.0
         """By the host's own clock, if its folder is watched."""
@@ -131,12 +140,14 @@ class Child(ChildStatus):
     async def open(self, interrupt: OnInterruption) -> providers.StartedChild:
         """Gives the child its place in the workspace, and has the provider start it. `dispose` must follow."""
         call, self._interrupt = self.call, interrupt
-        options = call.options() if call.kind == "agent" else {}
+        options = {} if call.kind == "command" else call.options()
         name = f"{self._run.setup.journal.run_id}-{call.ticket.key.replace(':', '-')}"
-        if self._run.workspace is not None:
+        if call.kind == "tool":
+            options["tool_call_key"] = name
+        if self.workspace is not None:
             self.in_workspace = AsyncExitStack()
             isolated = options.get("isolation") == "worktree"
-            options["workspace"] = await self._run.workspace.enter(
+            options["workspace"] = await self.workspace.enter(
                 call.ticket.key, self.visit, self.in_workspace, isolated=isolated
             )
         self.request = self._make_request(name, options)
@@ -240,15 +251,11 @@ class Child(ChildStatus):
         return self.is_idle or self._run.ledger.is_at_ceiling(self.meter)
 
     def _limit_reply(self, on_timeout: OnInterruption) -> None:
-        limits, own = self._run.setup.limits, self.call.stall_ms
-        if limits.agent_timeout_ms is not None:
-            self._count_down(limits.agent_timeout_ms, "it gave no reply within agent_timeout_ms", on_timeout)
-        # A script may be stricter than the host, but not more patient.
-        if own is not None and own <= (limits.agent_stall_ms or own):
-            self._silence = self._count_down(own, "it gave no sign of life for stallMs", on_timeout)
-        elif limits.agent_stall_ms is not None:
-            reason = "it gave no sign of life for agent_stall_ms"
-            self._silence = self._count_down(limits.agent_stall_ms, reason, on_timeout)
+        limits, call = self._run.setup.limits, self.call
+        if limit := _lowest(timeoutMs=call.timeout_ms, agent_timeout_ms=limits.agent_timeout_ms):
+            self._count_down(limit[1], f"it gave no reply within {limit[0]}", on_timeout)
+        if limit := _lowest(stallMs=call.stall_ms, agent_stall_ms=limits.agent_stall_ms):
+            self._silence = self._count_down(limit[1], f"it gave no sign of life for {limit[0]}", on_timeout)
 
     def limit_disposal(self, on_timeout: Callable[["Child"], None]) -> None:
         """The grace counts from the first call."""
@@ -399,6 +406,12 @@ class Child(ChildStatus):
         if self.is_live and self.call.state >= CallState.RUNNING:
             fields = {"seq": self.call.seq, "activity": self._activity, "usage": self.meter.spent.usage}
             self._run.events.emit(AgentProgressEvent, fields, self.call.ticket.key)
+
+
+def _lowest(**limits: int | None) -> tuple[str, int] | None:
+    """With its name. A script may be stricter than the host, but not more patient."""
+    given = [(name, limit) for name, limit in limits.items() if limit is not None]
+    return min(given, key=lambda each: each[1]) if given else None
 
 
 def claims_of_the_caller() -> tuple[Claim, ...]:

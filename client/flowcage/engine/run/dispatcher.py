@@ -17,6 +17,7 @@ from flowcage.engine.run.parts import RunParts
 from flowcage.engine.run.replay import Replayer
 from flowcage.engine.run.replies import check_reply, classify_error
 from flowcage.engine.run.shell import ShellProvider
+from flowcage.engine.run.threads import Threads
 from flowcage.engine.run.unknown_reads import UnknownReads
 from flowcage.engine.run.waiting_prompts import WaitingPrompts
 from flowcage.engine.run.warnings import UNTRACED
@@ -56,6 +57,9 @@ class Dispatcher:
     def __init__(self, run: RunParts, replayer: Replayer) -> None:
         self.provider = run.setup.default_provider
         """What answers `agent()`. The run replaces it with what its `for_run` gives."""
+        self.tools = run.setup.tools
+        """Likewise for `tools.NAME()`."""
+        self.threads = Threads(run.setup.journal)
         self.held_bytes = 0
         """Of the calls that are waiting or running."""
         self.accepted: Counter[CallKind] = Counter()
@@ -101,6 +105,8 @@ class Dispatcher:
         call.seq = self._last_seq = self._last_seq + 1
         self.accepted[call.kind] += 1
         call.ticket = ticket = self._replayer.open(request_id, call.content)
+        if call.thread is not None:
+            call.thread.is_busy = True
         if chains := self._failed.get(call.content):
             call.earlier_failures = chains.pop()
         if self._journal.attempt > 1 and ticket.place is None:
@@ -127,7 +133,7 @@ class Dispatcher:
 
         A timeout, a stop, a restart, a drain and the end of the run all cancel it. `child.interruption` says which.
         """
-        call, workspace = child.call, self._run.workspace
+        call, workspace = child.call, child.workspace
         result: str | BaseException
         try:
             # Wait until it may start.
@@ -242,6 +248,8 @@ class Dispatcher:
     def _announce_reuse(self, call: Call, old: StoredOutcome) -> None:
         """Called when the script gets the old answer."""
         key, workspace = call.ticket.key, self._run.workspace
+        if call.thread is not None:
+            call.thread.note_answer(call.content, old.thread)
         if self._files is not None:
             self._files.keep(key, old)
         if old.grounds and old.grounds.changed and old.attempt == self._journal.attempt:
@@ -281,12 +289,15 @@ class Dispatcher:
     def _provider_for(self, call: Call) -> Provider:
         if call.kind == "agent":
             return self.provider
+        if call.kind == "tool":
+            assert self.tools is not None, "admission refuses a tool where the host has listed none"
+            return self.tools
         assert self._run.workspace is not None, "admission refuses a command that has nowhere to run"
         return ShellProvider(self._run.workspace.settings, call.options()["sh"])
 
     def _start(self, call: Call) -> None:
         del self._queued[call]
-        child = Child(call, self._provider_for(call), self._run, self._on_divergence)
+        child = Child(call, self._provider_for(call), self._run, self.threads, self._on_divergence)
         if call.is_stopped:
             child.interruption = _Stopped()
         child.task = self._run.loop.create_task(self.run_call(child), context=self._context.copy())
@@ -358,6 +369,11 @@ class Dispatcher:
         if call.earlier_failures:
             self._recover(call)
         entry = CallEnded(child.start_position, call.seq, spent.usage, spent.model)
+        if call.thread is not None:
+            # A dry run's children have no conversations.
+            digest, state = child.added_to_thread or ("", b"null")
+            entry.thread = child.thread_part = self.threads.save(call.ticket.key, digest, state)
+            child.added_to_thread = None
         if self._journal.can_suspend:
             entry.grounds, entry.reused = child.grounds(), call.is_reused or None
         child.outcome_position = self._journal.append(entry, call.ticket.key, reply_json)
@@ -424,7 +440,7 @@ class Dispatcher:
             self.thrown[call.ticket.id] = call.seq
 
         # These cost nothing, so there is nothing for the breaker to save.
-        is_free = call.kind == "command" or isinstance(raised, PromptRejected) or child.provider.is_dry_run
+        is_free = call.kind != "agent" or isinstance(raised, PromptRejected) or child.provider.is_dry_run
         if self._breaker is not None and not (is_free or was_stopped):
             self._breaker.note_failure(failed.failure, child.request.prompt if child.request else "")
         # What stops the run says nothing about this call, so a resume finds it merely unfinished.
@@ -460,11 +476,11 @@ class Dispatcher:
             # A child that failed may have changed files too.
             child.cancel_timeouts()
             await self._unknown_reads.look_for_changes(child)
-        if self._run.workspace is not None and child in self._children:
+        if child.workspace is not None and child in self._children:
             child.cancel_timeouts()
             try:
                 # What a failed child left is there for the calls that follow, so a resume must find it too.
-                await self._run.workspace.commit(child.call.ticket.key)
+                await child.workspace.commit(child.call.ticket.key)
             except WorkflowError as error:
                 self._run.stop_run(error)
 
@@ -491,7 +507,9 @@ class Dispatcher:
         if child.interruption is NoOutcome.RESTART:
             next_try = replace(call, prompt=prompt or call.prompt, state=CallState.QUEUED, starts_afresh=True)
             next_try.ticket = call.ticket
-            if self._files is not None and self._files.has_work_of(child.visit, in_its_worktree=False):
+            if self._files is not None and self._files.has_work_of(
+                child.visit, in_its_worktree=call.thread is not None
+            ):
                 # Its next try must not find that work, and only a new disk is without it.
                 self._slots.hold("rebuild")
             self._enqueue(next_try)
@@ -501,7 +519,9 @@ class Dispatcher:
     def _send(self, child: Child, answer: m.Answer) -> None:
         """The script may get a reply while that is being committed, but is not heard again until it is."""
         source: Source = answer
-        ticket = child.call.ticket
+        ticket, thread = child.call.ticket, child.call.thread
+        if thread is not None:
+            thread.note_answer(child.call.content, child.thread_part)
         if self._files is not None:
             ticket.on_delivery = partial(self._files.note_answer, ticket.key, child.visit)
         elif child.changed_on_host:
@@ -538,7 +558,8 @@ class Dispatcher:
         child.interruption = reason
         if reason is NoOutcome.RESTART:
             self._forget_turns(child.call)
-            if self._run.workspace is not None:
+            # A thread's worktree also has the work of its earlier calls.
+            if self._run.workspace is not None and child.call.thread is None:
                 self._run.workspace.restart(child.call.ticket.key)
         # Now, since the provider may take long to unwind, and the run may end or die meanwhile.
         self._record_end(child, reason)

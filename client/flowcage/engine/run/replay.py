@@ -14,7 +14,7 @@ from flowcage.engine.run.order import OldOrder, Source, Ticket
 from flowcage.engine.run.reuse import ReuseRules
 from flowcage.engine.run.setup import Setup
 from flowcage.seam.errors import WorkflowError
-from flowcage.seam.journal import StoredOutcome
+from flowcage.seam.journal import StoredOutcome, without_tools
 from flowcage.seam.log import CallReopened, Delivered
 from flowcage.wire import messages as m
 from flowcage.wire.session import Session
@@ -149,6 +149,7 @@ class Replayer:
         """No reply of an earlier attempt serves for a call that the script makes from now on."""
         unclaimed = self._order.unclaimed_outcomes()
         keys = [key for key, old in unclaimed.items() if old.attempt < self._journal.attempt and old.failure is None]
+        keys = without_tools(keys)
         self._order.retire(keys)
         for key in keys:
             self._rules.retire(key, reason)

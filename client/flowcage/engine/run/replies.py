@@ -30,6 +30,8 @@ class FailedCall:
 
 async def check_reply(call: Call, reply: AgentReply, limits: Limits) -> str:
     """The reply as JSON text. Raises if the script may not have it."""
+    if call.kind == "tool":
+        return values.encode(reply.structured, limits, "the tool's result")
     schema = call.options().get("schema")
     if schema is None and call.kind == "agent":
         if reply.structured is not None and not reply.text:
@@ -59,8 +61,8 @@ def classify_error(
         )
     code = ErrorCode.AGENT_RESULT if started else ErrorCode.AGENT_START
     limit = None
-    # What is wrong with a command's arguments is the script's own doing.
-    kept = (*_KEEPS_ITS_CODE, ErrorCode.INVALID_ARGUMENT) if call.kind == "command" else _KEEPS_ITS_CODE
+    # What is wrong with the arguments of a command or a tool is the script's own doing.
+    kept = _KEEPS_ITS_CODE if call.kind == "agent" else (*_KEEPS_ITS_CODE, ErrorCode.INVALID_ARGUMENT)
     if isinstance(raised, WorkflowError) and raised.code in kept:
         code, limit = raised.code, raised.limit
     # A provider's words may name the host's addresses, variables and files.

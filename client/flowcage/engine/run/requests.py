@@ -15,6 +15,7 @@ from flowcage.engine.run.calls import Call
 from flowcage.engine.run.dispatcher import Dispatcher
 from flowcage.engine.run.parts import RunParts
 from flowcage.engine.run.replay import Replayer
+from flowcage.engine.run.threads import Thread
 from flowcage.engine.run.timers import Timers
 from flowcage.project import workflows
 from flowcage.seam import values
@@ -66,7 +67,7 @@ class Requests:
                 if self._closed:
                     break
                 if isinstance(message, m.Call):
-                    self._submit(message, message.prompt)
+                    self._submit(message, message.prompt, self._dispatcher.threads.join(message))
                 elif isinstance(message, m.Completed | m.Failed):
                     self._stop_children(message)
                     return message
@@ -109,18 +110,20 @@ class Requests:
         self.close()
         self._dispatcher.stop()
 
-    def _submit(self, message: m.Call | m.Shell, text: bytes) -> None:
+    def _submit(self, message: m.AnyCall, text: bytes, thread: Thread | None = None) -> None:
         self._check_size(text, "a prompt or command")
-        call = Call.read(message)
-        if refusal := self._admit(message, call.size, reused=self._replayer.will_reuse(call.content)):
+        call = Call.read(message, thread)
+        if refusal := self._admit(message, call.size, thread, reused=self._replayer.will_reuse(call.content)):
             self._replayer.refuse(message.id, refusal)
         else:
             self._dispatcher.submit(call, message.id)
 
-    def _admit(self, message: m.Call | m.Shell | m.Ask, size: int = 0, *, reused: bool = False) -> WorkflowError | None:
+    def _admit(
+        self, message: m.AnyCall | m.Ask, size: int = 0, thread: Thread | None = None, *, reused: bool = False
+    ) -> WorkflowError | None:
         """Gives the refusal, if there is one. The script may catch that, and go on."""
         try:
-            check_request(message, self._setup, self._vetted, self._events.warn)
+            check_request(message, thread, self._setup, self._vetted, self._events.warn)
             if not reused or message.id in self._refused_before:
                 self._check_room(message.id, size)
         except WorkflowError as refusal:
@@ -148,6 +151,8 @@ class Requests:
         match message:
             case m.Shell():
                 self._submit(message, message.command)
+            case m.Tool():
+                self._submit(message, message.arguments)
             case m.Taken():
                 self._replayer.note_taken(message.id)
             case m.Phase():

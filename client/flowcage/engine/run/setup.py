@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from flowcage.engine.measures import Measures
 from flowcage.engine.memory.budget import Claim
 from flowcage.engine.memory.sizes import Sizes
+from flowcage.engine.run.threads import thread_of
 from flowcage.seam.clock import Clock
 from flowcage.seam.journal import EarlierRun, Journal
 from flowcage.seam.limits import Limits
@@ -42,10 +43,13 @@ class Setup:
     max_total_agents: int
     grace_seconds: float
     """`dispose_grace_ms`."""
+    tools: Provider | None = None
+    """What answers `tools.NAME()`."""
 
     def worktree_key(self, key: str) -> str:
-        """What the worktree of the call with this `key` is named from."""
-        return f"{self.spec.plan.named_after or self.journal.run_id}-{key.replace(':', '-')}"
+        """What the worktree of the call with this `key` is named from. The calls of a thread share one."""
+        owner = thread_of(key) or key.replace(":", "-")
+        return f"{self.spec.plan.named_after or self.journal.run_id}-{owner}"
 
 
 class StoredWork(NamedTuple):

@@ -1,23 +1,34 @@
 """`request.transcript`: stores a child's turns with its files, and gives it those that it can go on from or check."""
 
+import hashlib
+import json
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from flowcage.engine.run.calls import Call
 from flowcage.engine.run.parts import RunParts
+from flowcage.engine.run.threads import Threads
 from flowcage.seam.errors import WorkflowError
 from flowcage.seam.log import CallReopened, TurnsCommitted
 from flowcage.seam.providers import Provider
-from flowcage.seam.turns import Recorded, Transcript, Turn
+from flowcage.seam.text import one_line
+from flowcage.seam.turns import Recorded, ThreadSoFar, Transcript, Turn
 
 if TYPE_CHECKING:
     from flowcage.engine.files.view import Visit
+
+_LEFT_OUT = "failed, so the thread goes on without that call's prompt and turns"
+_AFTER_A_FAILURE = (
+    "A task that came before this one failed, and is not in this conversation. It may have changed files."
+)
 
 
 class _Child(Protocol):
     call: Call
     visit: "Visit | None"
     provider: Provider
+    threads: Threads
+    added_to_thread: tuple[str, bytes] | None
 
     @property
     def may_add_turns(self) -> bool: ...
@@ -104,6 +115,20 @@ class ChildTranscript(Transcript):
 
     def is_later_work_undone(self) -> bool:
         return self._files is not None and self._files.is_undone(self._key)
+
+    async def thread_so_far(self) -> ThreadSoFar:
+        thread = self._call.thread
+        if thread is None:
+            return ThreadSoFar([])
+        if thread.has_failed:
+            self._run.events.warn(f"a call of the thread {one_line(thread.name, 80)!r} {_LEFT_OUT}")
+        with self._child.waiting():
+            states = await self._child.threads.read(thread)
+        return ThreadSoFar(states, _AFTER_A_FAILURE if thread.has_failed and self._run.workspace else "")
+
+    def add_to_thread(self, state: Any, conversation: Any) -> None:
+        digest = hashlib.sha256(json.dumps(conversation, sort_keys=True).encode()).hexdigest()[:32]
+        self._child.added_to_thread = digest, json.dumps(state).encode()
 
     async def _store(self, turns: list[Turn], *, needs_files: bool, reopens: bool = False) -> None:
         key, journal, workspace, visit = self._key, self._journal, self._run.workspace, self._visit

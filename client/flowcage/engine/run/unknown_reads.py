@@ -49,6 +49,9 @@ class UnknownReads:
         if call.reason is not None:
             call.earlier_run = None
             return None
+        if old.thread is not None:
+            # It is stored again, since that run may be removed.
+            child.added_to_thread = old.thread.digest, await self._setup.journal.read_body(old.thread.position, run.id)
         return (await self._setup.journal.read_body(old.position, run.id)).decode()
 
     async def _difference_in_workspace(self, child: Child, grounds: Grounds) -> str | None:

@@ -155,7 +155,7 @@ class RunnerFrame(_message.Message):
     def __init__(self, items: _Optional[_Iterable[_Union[RunnerItem, _Mapping]]] = ...) -> None: ...
 
 class RunnerItem(_message.Message):
-    __slots__ = ("text", "part", "prepared", "call", "sleep", "unsleep", "load", "phase", "log", "dropped", "clock", "pong", "completed", "failed", "surplus", "shell", "ask", "taken")
+    __slots__ = ("text", "part", "prepared", "call", "sleep", "unsleep", "load", "phase", "log", "dropped", "clock", "pong", "completed", "failed", "surplus", "shell", "ask", "taken", "tool")
     TEXT_FIELD_NUMBER: _ClassVar[int]
     PART_FIELD_NUMBER: _ClassVar[int]
     PREPARED_FIELD_NUMBER: _ClassVar[int]
@@ -174,6 +174,7 @@ class RunnerItem(_message.Message):
     SHELL_FIELD_NUMBER: _ClassVar[int]
     ASK_FIELD_NUMBER: _ClassVar[int]
     TAKEN_FIELD_NUMBER: _ClassVar[int]
+    TOOL_FIELD_NUMBER: _ClassVar[int]
     text: str
     part: Empty
     prepared: Empty
@@ -192,10 +193,11 @@ class RunnerItem(_message.Message):
     shell: Shell
     ask: Ask
     taken: Taken
-    def __init__(self, text: _Optional[str] = ..., part: _Optional[_Union[Empty, _Mapping]] = ..., prepared: _Optional[_Union[Empty, _Mapping]] = ..., call: _Optional[_Union[Call, _Mapping]] = ..., sleep: _Optional[_Union[Sleep, _Mapping]] = ..., unsleep: _Optional[_Union[Sleep, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., phase: _Optional[_Union[Empty, _Mapping]] = ..., log: _Optional[_Union[Empty, _Mapping]] = ..., dropped: _Optional[_Union[Dropped, _Mapping]] = ..., clock: _Optional[_Union[Turn, _Mapping]] = ..., pong: _Optional[_Union[Ping, _Mapping]] = ..., completed: _Optional[_Union[Completed, _Mapping]] = ..., failed: _Optional[_Union[Failed, _Mapping]] = ..., surplus: _Optional[_Union[Empty, _Mapping]] = ..., shell: _Optional[_Union[Shell, _Mapping]] = ..., ask: _Optional[_Union[Ask, _Mapping]] = ..., taken: _Optional[_Union[Taken, _Mapping]] = ...) -> None: ...
+    tool: Tool
+    def __init__(self, text: _Optional[str] = ..., part: _Optional[_Union[Empty, _Mapping]] = ..., prepared: _Optional[_Union[Empty, _Mapping]] = ..., call: _Optional[_Union[Call, _Mapping]] = ..., sleep: _Optional[_Union[Sleep, _Mapping]] = ..., unsleep: _Optional[_Union[Sleep, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., phase: _Optional[_Union[Empty, _Mapping]] = ..., log: _Optional[_Union[Empty, _Mapping]] = ..., dropped: _Optional[_Union[Dropped, _Mapping]] = ..., clock: _Optional[_Union[Turn, _Mapping]] = ..., pong: _Optional[_Union[Ping, _Mapping]] = ..., completed: _Optional[_Union[Completed, _Mapping]] = ..., failed: _Optional[_Union[Failed, _Mapping]] = ..., surplus: _Optional[_Union[Empty, _Mapping]] = ..., shell: _Optional[_Union[Shell, _Mapping]] = ..., ask: _Optional[_Union[Ask, _Mapping]] = ..., taken: _Optional[_Union[Taken, _Mapping]] = ..., tool: _Optional[_Union[Tool, _Mapping]] = ...) -> None: ...
 
 class Call(_message.Message):
-    __slots__ = ("id", "label", "phase", "provider", "model", "schema", "effort", "agent_type", "isolation", "stall_ms", "disallowed_tools")
+    __slots__ = ("id", "label", "phase", "provider", "model", "schema", "effort", "agent_type", "isolation", "stall_ms", "disallowed_tools", "thread", "timeout_ms", "cwd")
     ID_FIELD_NUMBER: _ClassVar[int]
     LABEL_FIELD_NUMBER: _ClassVar[int]
     PHASE_FIELD_NUMBER: _ClassVar[int]
@@ -207,6 +209,9 @@ class Call(_message.Message):
     ISOLATION_FIELD_NUMBER: _ClassVar[int]
     STALL_MS_FIELD_NUMBER: _ClassVar[int]
     DISALLOWED_TOOLS_FIELD_NUMBER: _ClassVar[int]
+    THREAD_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_MS_FIELD_NUMBER: _ClassVar[int]
+    CWD_FIELD_NUMBER: _ClassVar[int]
     id: int
     label: str
     phase: str
@@ -218,7 +223,20 @@ class Call(_message.Message):
     isolation: str
     stall_ms: int
     disallowed_tools: str
-    def __init__(self, id: _Optional[int] = ..., label: _Optional[str] = ..., phase: _Optional[str] = ..., provider: _Optional[str] = ..., model: _Optional[str] = ..., schema: _Optional[str] = ..., effort: _Optional[str] = ..., agent_type: _Optional[str] = ..., isolation: _Optional[str] = ..., stall_ms: _Optional[int] = ..., disallowed_tools: _Optional[str] = ...) -> None: ...
+    thread: str
+    timeout_ms: int
+    cwd: str
+    def __init__(self, id: _Optional[int] = ..., label: _Optional[str] = ..., phase: _Optional[str] = ..., provider: _Optional[str] = ..., model: _Optional[str] = ..., schema: _Optional[str] = ..., effort: _Optional[str] = ..., agent_type: _Optional[str] = ..., isolation: _Optional[str] = ..., stall_ms: _Optional[int] = ..., disallowed_tools: _Optional[str] = ..., thread: _Optional[str] = ..., timeout_ms: _Optional[int] = ..., cwd: _Optional[str] = ...) -> None: ...
+
+class Tool(_message.Message):
+    __slots__ = ("id", "name", "phase")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    PHASE_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    name: str
+    phase: str
+    def __init__(self, id: _Optional[int] = ..., name: _Optional[str] = ..., phase: _Optional[str] = ...) -> None: ...
 
 class Shell(_message.Message):
     __slots__ = ("id", "cwd", "timeout_ms", "phase", "branch")
