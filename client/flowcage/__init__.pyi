@@ -63,6 +63,7 @@ from flowcage.seam.spending import Quote as Quote
 from flowcage.seam.spending import Reservation as Reservation
 from flowcage.seam.spending import Spend as Spend
 from flowcage.seam.stored import StoredRun as StoredRun
+from flowcage.seam.tools import ScriptTool as ScriptTool
 from flowcage.seam.turns import Transcript as Transcript
 from flowcage.seam.turns import Turn as Turn
 from flowcage.seam.workspace import Changes as Changes

@@ -9,14 +9,17 @@ from pydantic import BeforeValidator, Field, PlainValidator, ValidationInfo, mod
 from flowcage.config.providers import ProviderTable
 from flowcage.config.sandboxes import SandboxTable
 from flowcage.config.tables import Table, path_from_file, refuse_unknown_keys, table_of
+from flowcage.config.tools import ToolTable
 from flowcage.config.workspaces import WorkspaceTable
 from flowcage.project.links import refuse_links_at_store
 from flowcage.providers.agent_types import BUILT_IN, AgentType, check_agent_types
+from flowcage.providers.model.settings import McpServer
 from flowcage.runs import is_url, refuse_a_switch
 from flowcage.seam.errors import WorkflowError, misconfigured
 from flowcage.seam.limits import Limits
 from flowcage.seam.providers import ProviderLike
 from flowcage.seam.text import one_line
+from flowcage.seam.tools import ScriptTool
 
 if TYPE_CHECKING:
     from flowcage.engine.engine import Engine
@@ -51,6 +54,8 @@ class Config(Table):
 
     providers: dict[str, ProviderTable] = Field(default_factory=dict)
     agent_types: dict[str, AgentTypeTable] = Field(default_factory=dict)
+    tools: dict[str, ToolTable] = Field(default_factory=dict)
+    tool_servers: dict[str, McpServer] = Field(default_factory=dict)
     limits: Annotated[Limits, BeforeValidator(_has_known_limits)] = Field(default_factory=Limits)
     sandbox: SandboxTable = Field(default_factory=SandboxTable)
     workspace: WorkspaceTable = Field(default_factory=WorkspaceTable)
@@ -62,6 +67,18 @@ class Config(Table):
         for name, table in self.agent_types.items():
             if table.prompt is None and name not in BUILT_IN:
                 raise ValueError(f"agent_types.{one_line(name, 80)}.prompt: is required")
+        return self
+
+    @model_validator(mode="after")
+    def _has_the_servers_of_its_tools(self) -> Self:
+        for name, table in self.tools.items():
+            if table.server is not None and table.server not in self.tool_servers:
+                raise ValueError(f"tools.{one_line(name, 80)}.server: add [tool_servers.{one_line(table.server, 80)}]")
+        for name in self.tool_servers.keys() - {table.server for table in self.tools.values()}:
+            raise ValueError(
+                f"tool_servers.{one_line(name, 80)}: scripts get only the tools that are listed, so add a "
+                "[tools.NAME] table with this server for each"
+            )
         return self
 
     def engine(self, providers: Mapping[str, ProviderLike] | None = None) -> "Engine":
@@ -80,7 +97,12 @@ class Config(Table):
             sandbox=self.sandbox.build(),
             store=self.store or None,
             workspace=self.workspace.build(),
+            tools=self.build_tools(),
         )
+
+    def build_tools(self) -> list[ScriptTool]:
+        """Import the functions that scripts may call. No MCP server is started."""
+        return [table.build(name, self.tool_servers) for name, table in self.tools.items()]
 
     def build_provider(self, name: str) -> ProviderLike:
         return self.providers[name].build(self.agent_types_for(name, is_default=name == next(iter(self.providers))))

@@ -11,6 +11,7 @@ from flowcage.config.config import Config
 from flowcage.config.providers import KINDS
 from flowcage.config.sandboxes import DockerTable, KubernetesTable, ProcessTable, SandboxTable
 from flowcage.config.tables import explain
+from flowcage.config.tools import ToolTable
 from flowcage.config.trust import merge_untrusted, merge_untrusted_for_sandbox
 from flowcage.config.workspaces import PodTable, WorkspaceTable
 from flowcage.project.config_file import FILE_NAME, user_file
@@ -72,6 +73,7 @@ def _read(path: Path) -> Config:
 def _places_of_keys() -> dict[str, str]:
     """The table in which each key belongs, for the error about a valid key in the wrong table."""
     tables: list[tuple[type[BaseModel], str]] = [
+        (ToolTable, "under [tools.NAME]"),
         (PodTable, "under [workspace.kubernetes]"),
         (WorkspaceTable, "under [workspace]"),
         (KubernetesTable, "under [sandbox.kubernetes]"),

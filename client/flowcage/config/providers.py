@@ -1,12 +1,11 @@
 """The `[providers.NAME]` tables."""
 
-import pkgutil
-from collections.abc import Callable
 from typing import Annotated, Any
 
 from pydantic import PlainValidator, ValidationInfo
 
 from flowcage.config.tables import FilePath, refuse_unknown_keys, table_of
+from flowcage.config.tools import import_tool
 from flowcage.models.settings import CatalogSettings
 from flowcage.providers.acp.provider import AcpProvider, AcpSettings
 from flowcage.providers.agent_types import AgentTypes
@@ -16,7 +15,7 @@ from flowcage.providers.model.provider import ModelProvider
 from flowcage.providers.model.settings import McpServer, ProviderSettings
 from flowcage.providers.process import Command
 from flowcage.providers.programs import NEEDS_A_KEY
-from flowcage.seam.errors import WorkflowError, describe, misconfigured
+from flowcage.seam.errors import WorkflowError, misconfigured
 from flowcage.seam.providers import ProviderLike
 
 
@@ -53,21 +52,8 @@ class ModelTable(CatalogTable, table_of(ProviderSettings, without=("api_key", "a
     workspace: FilePath | None = None
 
     def build(self, agent_types: AgentTypes) -> ProviderLike:
-        tools = [_import_tool(name) for name in self.tools or ()]
+        tools = [import_tool(name) for name in self.tools or ()]
         return ModelProvider(**self.given() | {"tools": tools}, agent_types=agent_types)
-
-
-def _import_tool(name: str) -> Callable[..., Any]:
-    try:
-        tool: object = pkgutil.resolve_name(name)
-    except Exception as error:
-        raise misconfigured(
-            f"cannot import the tool {name!r} ({describe(error)}): "
-            "write MODULE:FUNCTION, and install the module or add its folder to PYTHONPATH"
-        ) from error
-    if not callable(tool):
-        raise misconfigured(f"the tool {name!r} is not a function: write MODULE:FUNCTION")
-    return tool
 
 
 class CommandTable(CatalogTable, table_of(CommandSettings, without=("model", "agent_types"))):  # type: ignore[misc]

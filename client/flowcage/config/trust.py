@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from flowcage.config.config import Config
-from flowcage.config.workspaces import WorkspaceTable
 from flowcage.seam.errors import misconfigured
 from flowcage.seam.limits import Limits, slot_count, stall_seconds
 from flowcage.seam.text import one_line
@@ -65,11 +64,10 @@ def merge_untrusted(own: Config, found: Config, path: Path) -> Config:
 
 
 def merge_untrusted_for_sandbox(own: Config, found: Config, path: Path) -> Config:
-    """As `merge_untrusted`, but drop the file's providers, workspace and store, and only warn of violations there."""
+    """As `merge_untrusted`, but drop the file's providers, tools, workspace and store, and only warn of those."""
     types = {name: table.model_copy(update={"provider": None}) for name, table in found.agent_types.items()}
-    used = found.model_copy(
-        update={"providers": {}, "agent_types": types, "store": None, "workspace": WorkspaceTable()}
-    )
+    dropped = {name: getattr(Config(), name) for name in ("providers", "tools", "tool_servers", "store", "workspace")}
+    used = found.model_copy(update=dropped | {"agent_types": types})
     merged = merge_untrusted(own, used, path)
     if refused := list(_provider_and_store_violations(found)):
         logging.getLogger("flowcage").warning("not used here, but a run would refuse this: %s", _refusal(path, refused))
@@ -103,6 +101,10 @@ def _provider_and_store_violations(found: Config) -> Iterator[str]:
     for name, agent_type in found.agent_types.items():
         if agent_type.provider is not None:
             yield f"choose a provider (agent_types.{one_line(name, 80)}.provider)"
+    for name in found.tools:
+        yield f"give scripts a tool (tools.{one_line(name, 80)})"
+    for name in found.tool_servers:
+        yield f"{_DANGERS['mcp_servers']} (tool_servers.{one_line(name, 80)})"
     if found.workspace.given():
         yield "give children a shell or set one up (workspace)"
     if found.store is not None:

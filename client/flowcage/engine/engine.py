@@ -23,7 +23,7 @@ from flowcage.engine.memory.sizes import Sizes
 from flowcage.engine.pool import Pool, closed_too_soon
 from flowcage.engine.provider_choice import choose_provider, providers_for
 from flowcage.engine.run.live import LiveRun
-from flowcage.engine.start import Starter, Tenants
+from flowcage.engine.start import Starter, Tenants, require_its_tools
 from flowcage.sandbox.base import Sandbox
 from flowcage.seam.clock import Clock
 from flowcage.seam.errors import describe, invalid
@@ -36,6 +36,7 @@ from flowcage.seam.results import CheckResult, RunResult
 from flowcage.seam.scope import Scope, Scopes
 from flowcage.seam.spec import ResumeOptions, StartOptions
 from flowcage.seam.temporary import sweep_temporary_folders
+from flowcage.seam.tools import ScriptTool, Tools, checked_tools
 from flowcage.seam.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -52,8 +53,8 @@ class Engine:
 
     `providers` names what answers `agent()` calls; the first is the default. `sandbox` defaults to Docker.
     `store` is a file or a `postgresql://` URL in which to journal runs. `workflow()` finds scripts in `project`.
-    With a `workspace`, each run's children work in a private copy of its folder. `scopes` gives each tenant's runs
-    settings of their own. `clock` is for tests.
+    With a `workspace`, each run's children work in a private copy of its folder. Scripts call `tools` as
+    `tools.NAME({...})`. `scopes` gives each tenant's runs settings of their own. `clock` is for tests.
     """
 
     def __init__(
@@ -65,13 +66,14 @@ class Engine:
         store: "str | PathLike[str] | RunStore | None" = None,
         project: str | PathLike[str] = ".",
         workspace: Workspace | None = None,
+        tools: Tools = (),
         scopes: Scopes | None = None,
         clock: Clock | None = None,
     ) -> None:
         self.limits = Limits() if limits is None else limits
         self._project = Path(project).resolve()
         given = dict(providers) if isinstance(providers, Mapping) else providers
-        own = Scope(given, self.limits, workspace, project=self._project)
+        own = Scope(given, self.limits, workspace, project=self._project, tools=tools)
         if not isinstance(sandbox, Sandbox | None):
             raise invalid(f"sandbox must be an object such as DockerSandbox(), not {sandbox!r}")
         if scopes is not None and (not callable(scopes) or store is None):
@@ -95,6 +97,11 @@ class Engine:
     @property
     def providers(self) -> Mapping[str, ProviderLike]:
         return MappingProxyType(self._tenants.own.providers)
+
+    @property
+    def tools(self) -> tuple[ScriptTool, ...]:
+        """Its own. A tenant's scripts have those of their scope."""
+        return checked_tools(self._tenants.own.tools)
 
     @property
     def store(self) -> "RunStore | None":
@@ -251,7 +258,9 @@ class Engine:
         plan = await anyio.to_thread.run_sync(store.plan, record.id)
         if record.summary is None and plan.provider is not None:
             # Raised now, since otherwise the run would end in this error when it is due.
-            choose_provider(plan, providers_for(plan, (await self.find_scope(record.scope)).providers))
+            scope = await self.find_scope(record.scope)
+            choose_provider(plan, providers_for(plan, scope.providers))
+            require_its_tools(plan, scope)
         if any(handle.id == record.id and not handle.done for handle in self._handles):
             raise run_active(record.id)
         handle = self._new_handle(record.id, record.meta, parent)

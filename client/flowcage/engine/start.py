@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import logging
+import re
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from pathlib import Path
@@ -26,7 +27,7 @@ from flowcage.engine.provider_choice import (
 from flowcage.engine.reuse_choices import ResumeChoices, find_earlier_runs
 from flowcage.engine.run.child import claims_of_the_caller
 from flowcage.engine.run.live import LiveRun, RunState
-from flowcage.engine.run.setup import Setup, StoredWork
+from flowcage.engine.run.setup import Setup, StoredWork, ToolCalls
 from flowcage.project.links import is_home
 from flowcage.seam.clock import Clock
 from flowcage.seam.errors import ErrorCode, WorkflowError, describe, invalid, misconfigured, unavailable
@@ -37,6 +38,7 @@ from flowcage.seam.routing import routed
 from flowcage.seam.scope import Scope, Scopes
 from flowcage.seam.spec import Launch, Plan, RunSpec, check_numbers, make_plan
 from flowcage.seam.text import one_line
+from flowcage.seam.tools import checked_tools
 from flowcage.wire.session import Session
 
 if TYPE_CHECKING:
@@ -44,6 +46,7 @@ if TYPE_CHECKING:
     from flowcage.store.lease import StoredAttempt
 
 _LOOKUP_SECONDS = 30
+_MAY_CALL_ANY_TOOL = re.compile(r"\btools\s*\[|\bworkflow\s*\(")
 
 
 class Tenants:
@@ -152,6 +155,7 @@ class Starter:
         self._require_scopes(spec.plan)
         needs_scope = spec.scope is not None and self.tenants.scopes is not None
         plan = dataclasses.replace(spec.plan, folder=_folder(scope), needs_scope=needs_scope)
+        plan = dataclasses.replace(plan, tools=_tools_in_reach(plan, scope) or None)
         return dataclasses.replace(spec, plan=plan)
 
     def _require_scopes(self, plan: Plan) -> None:
@@ -236,6 +240,7 @@ class Starter:
                 confined_to=tuple(filter(None, folders)) if is_a_tenants else None,
                 max_total_agents=plan.max_total_agents or limits.max_total_agents,
                 grace_seconds=limits.dispose_grace_ms / 1000,
+                tools=_tool_provider(scope),
             )
             run = LiveRun.create(setup, session, self.listeners, StoredWork(snapshots, traces, earlier_runs))
         self.runs.add(run)
@@ -307,6 +312,32 @@ def _require_what_it_began_with(journal: Journal, plan: Plan, scope: Scope) -> N
         raise NotOurs(f"the run began with {began}, and can go on only with the same")
     if plan.provider is None and plan.subagent_provider not in (None, *scope.providers):
         raise NotOurs(f"the run began with the provider {plan.subagent_provider!r}, and needs it")
+    require_its_tools(plan, scope)
+
+
+def require_its_tools(plan: Plan, scope: Scope) -> None:
+    listed = {tool.name for tool in checked_tools(scope.tools)}
+    if missing := [name for name in plan.tools or () if name not in listed]:
+        raise NotOurs(
+            f"the run began with the tools {', '.join(missing)}, and goes on only where they are listed too: in "
+            "Engine(tools=...), the run's Scope or flowcage.toml. `flowcage resume` begins an attempt without them"
+        )
+
+
+def _tools_in_reach(plan: Plan, scope: Scope) -> list[str]:
+    """A guess from the script's text, so that a tool which the host drops holds up only the runs that may call it."""
+    names = [tool.name for tool in checked_tools(scope.tools)]
+    if names and _MAY_CALL_ANY_TOOL.search(plan.script):
+        return names
+    return [name for name in names if name in plan.script]
+
+
+def _tool_provider(scope: Scope) -> ToolCalls | None:
+    if not scope.tools:
+        return None
+    from flowcage.engine.tools.provider import ToolProvider
+
+    return ToolProvider(checked_tools(scope.tools))
 
 
 def _refuse_another_folder(journal: Journal, plan: Plan, scope: Scope) -> None:

@@ -25,6 +25,7 @@ _RUN_FIELDS = {
     "stop_reason",
     *("agents_started", "agents_ran", "agents_reused"),
     *("commands_started", "commands_ran", "commands_reused"),
+    *("tools_started", "tools_ran", "tools_reused"),
 }
 
 
@@ -100,6 +101,12 @@ class Spans:
         if event.kind == "agent":
             operation = {"gen_ai.operation.name": "invoke_agent"}
             span = self._tracer.start_span("invoke_agent", parent, attributes=operation, start_time=start_ns)
+        elif event.kind == "tool":
+            # A script can make up any name, so that is its text, and is not in the span's name.
+            operation = {"gen_ai.operation.name": "execute_tool"}
+            if self._include_text:
+                operation["gen_ai.tool.name"] = event.label.removeprefix("tools.")
+            span = self._tracer.start_span("execute_tool", parent, attributes=operation, start_time=start_ns)
         else:
             span = self._tracer.start_span("run_command", parent, start_time=start_ns)
         run.calls[event.seq] = span, event.kind

@@ -40,6 +40,16 @@ interface AgentOptions {
   stallMs?: number;
   /** claude-code dialect: tools that the child may not use, such as "Write". */
   disallowedTools?: readonly string[];
+  /**
+   * claude-code dialect: calls with the same name go on in one conversation, one after another, in the same worktree.
+   * Later calls inherit the first one's `agentType`, `model`, `provider`, `isolation`, `cwd` and `disallowedTools`,
+   * and may not change them. Only models and some coding agents can do this.
+   */
+  thread?: string;
+  /** claude-code dialect: the call gives `null` after this many milliseconds. It cannot raise the host's limit. */
+  timeoutMs?: number;
+  /** claude-code dialect: the folder inside the project where the child starts, such as "packages/api". */
+  cwd?: string;
 }
 
 /** What a hook throws. Unlike other errors, it passes through `parallel()` and `pipeline()`. */
@@ -73,6 +83,12 @@ declare function sh(
     branch?: string;
   },
 ): Promise<{ exitCode: number; stdout: string; stderr: string }>;
+
+/** The tools that the host has listed for scripts. `flowcage types` declares them at the end of this file. */
+interface Tools {}
+
+/** Calls a tool of the host's, with no model. It throws if the arguments do not fit, or the tool fails or is refused. */
+declare const tools: Tools;
 
 /** Calls every function at once, and gives their results in order. One that throws gives `null`. */
 declare function parallel<Thunks extends readonly (() => unknown)[] | []>(
@@ -119,7 +135,7 @@ declare function ask<Answer = any>(
   options?: { schema?: object; timeoutMs?: number },
 ): Promise<Answer | null>;
 
-/** Begins a phase. This script's later `agent()` and `sh()` calls are listed under it. */
+/** Begins a phase. This script's later `agent()`, `sh()` and `tools` calls are listed under it. */
 declare function phase(title: string): void;
 
 /** Reports one line of progress. */

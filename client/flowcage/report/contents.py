@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 
 from flowcage.runs.client import Runs
-from flowcage.runs.text import with_headings
+from flowcage.runs.text import prompt_heading, with_headings
 from flowcage.runs.view import AttemptView, CallView, RunView
 from flowcage.seam.results import RunSummary
 from flowcage.seam.spec import Plan
@@ -91,7 +91,7 @@ def call_texts(run: StoredRun, child: CallView, call: StoredCall, room: int) -> 
     # The stored call of a child that is still running may be an earlier attempt's, whose reply is not this child's.
     answered = call.reply_json and (child.status == "reused" or call.attempt == run.attempt)
     texts = {
-        "Prompt": call.prompt,
+        prompt_heading(child): call.prompt,
         "Reply": _readable(call.reply_json) if answered else None,
         "Rejected reply": child.failure and child.failure.raw_text,
         "Options": "\n".join(f"{name}: {value}" for name, value in options.items()),

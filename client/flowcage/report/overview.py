@@ -8,7 +8,7 @@ from xml.etree.ElementTree import Element
 
 from flowcage.report.contents import Contents, excerpt
 from flowcage.report.markup import Content, duration, opened, tag
-from flowcage.runs.text import count, dollars, ending_of, is_used, spend_lines, worktree_lines
+from flowcage.runs.text import call_noun, count, dollars, ending_of, is_used, spend_lines, worktree_lines
 from flowcage.runs.view import CallStatus, Line, paid_usage
 from flowcage.runs.waiting import is_over
 from flowcage.seam.results import ChildFailure, DroppedItem
@@ -61,6 +61,7 @@ def figures(contents: Contents) -> Content:
     commands = _progress(
         contents, summary.commands_started, summary.commands_ran, summary.commands_reused, attempt.commands
     )
+    tools = _progress(contents, summary.tools_started, summary.tools_ran, summary.tools_reused, attempt.tools)
     reused = attempt.statuses["reused"]
     budget = contents.plan.budget
     output = f"{used.output_tokens:,}" + (f" of {budget:,}" if budget else "")
@@ -68,6 +69,7 @@ def figures(contents: Contents) -> Content:
         "dl.figures",
         figure("Children", f"{summary.agents_started:,}", agents),
         figure("Commands", f"{summary.commands_started:,}", commands) if summary.commands_started else None,
+        figure("Tool calls", f"{summary.tools_started:,}", tools) if summary.tools_started else None,
         figure("Reused", f"{reused:,}", f"{count(tokens(saved), 'token')} saved") if resumed else None,
         figure("Failed", f"{len(summary.failures):,}", f"and {dropped:,} dropped" if dropped else ""),
         figure("Tokens", f"{tokens(used):,}", f"{used.input_tokens:,} in, {output} out"),
@@ -79,7 +81,7 @@ def figures(contents: Contents) -> Content:
 
 
 def _progress(contents: Contents, accepted: int, started: int, reused: int, statuses: Counter[CallStatus]) -> str:
-    """Say how many of the agents, or of the commands, have run, are running and have not started."""
+    """Say how many calls of one kind have run, are running and have not started."""
     counts = {
         "ran": started - statuses["running"],
         "running": statuses["running"],
@@ -109,7 +111,7 @@ def losses(contents: Contents) -> Element | None:
 
     summary = contents.summary
     lists = [
-        _lines("Failed calls" if summary.commands_started else "Failed children", summary.failures, failure_line),
+        _lines("Failed calls" if call_noun(summary) == "call" else "Failed children", summary.failures, failure_line),
         _lines("Dropped items", summary.dropped, dropped_line),
         _lines("Warnings", summary.warnings, lambda text: tag("span", clip(text, LINE_LENGTH))),
         _lines("Kept worktrees", list(worktree_lines(summary)), lambda text: tag("span", text)),

@@ -58,7 +58,7 @@ class Run(BaseModel, defer_build=True):
 
 
 class Child(BaseModel, defer_build=True):
-    """One `agent()` or `sh()` call of a run's latest attempt."""
+    """One `agent()`, `sh()` or `tools.NAME()` call of a run's latest attempt."""
 
     seq: int
     kind: CallKind
@@ -160,4 +160,5 @@ def _phase_record(title: str | None, phase: PhaseView) -> dict[str, Any]:
         "cancelled": phase.statuses["cancelled"],
         "unfinished": phase.unfinished,
         "commands": phase.commands.total(),
+        "tools": phase.tools.total(),
     }

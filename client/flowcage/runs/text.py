@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from flowcage.runs.view import CallView
+from flowcage.runs.view import CallView, PhaseView
 from flowcage.seam.results import RunSummary
 from flowcage.seam.spending import Usage
 from flowcage.seam.text import one_line
@@ -67,14 +67,27 @@ def phase_name(title: str | None) -> str:
 
 
 def call_noun(summary: RunSummary) -> str:
-    """Give the word for a run's failed calls. A failure does not say whether it was an agent or a command."""
-    return "call" if summary.commands_started else "agent"
+    """Give the word for a run's failed calls. A failure does not say of which kind its call was."""
+    return "call" if summary.calls_started > summary.agents_started else "agent"
 
 
-def agents_and_commands(summary: RunSummary) -> str:
+def calls_by_kind(summary: RunSummary) -> str:
     """Count a run's calls in words, as in "3 agents and 1 command"."""
-    agents = count(summary.agents_started, "agent")
-    return f"{agents} and {count(summary.commands_started, 'command')}" if summary.commands_started else agents
+    *first, last = count(summary.agents_started, "agent"), *_others(summary.commands_started, summary.tools_started)
+    return f"{', '.join(first)} and {last}" if first else last
+
+
+def other_calls(phase: PhaseView) -> str:
+    """Count a phase's calls that are no agents, as in "1 command and 2 tool calls". It is empty if there are none."""
+    return " and ".join(_others(phase.commands.total(), phase.tools.total()))
+
+
+def _others(commands: int, tools: int) -> list[str]:
+    return [count(number, noun) for number, noun in ((commands, "command"), (tools, "tool call")) if number]
+
+
+def prompt_heading(call: CallView) -> str:
+    return "Arguments" if call.kind == "tool" else "Prompt"
 
 
 def call_line(call: CallView) -> str:
@@ -104,8 +117,9 @@ def _failures(summary: RunSummary) -> Iterator[str]:
         yield f"{count(len(summary.recovered), 'failed call')} then succeeded in a retry."
     if lost := summary.lost_calls:
         # If the run did not complete, the failure may have stopped it, and then the script got no `null`.
-        gave = " and gave null" if summary.stop_reason == "completed" else ""
-        calls = count(summary.agents_started + summary.commands_started, call_noun(summary))
+        # A tool's failure is thrown.
+        gave = " and gave null" if summary.stop_reason == "completed" and not summary.tools_started else ""
+        calls = count(summary.calls_started, call_noun(summary))
         yield f"{len(lost):,} of {calls} failed{gave}:"
         yield from _by_cause(
             (f"{failure.kind}: {failure.reason}", f"#{failure.seq} {one_line(failure.label, 60)}") for failure in lost
@@ -151,6 +165,8 @@ def _usage(summary: RunSummary) -> Iterator[str]:
     if summary.commands_reused:
         reused, ran = summary.commands_reused, summary.commands_ran
         yield f"Commands reused from the earlier attempt: {reused:,}. Run now: {ran:,}."
+    if summary.tools_reused:
+        yield f"Tool calls reused from the earlier attempt: {summary.tools_reused:,}. Run now: {summary.tools_ran:,}."
     if summary.usage.input_tokens or summary.usage.output_tokens:
         yield f"Tokens: {summary.usage.input_tokens:,} in, {summary.usage.output_tokens:,} out."
     if is_used(summary.usage):

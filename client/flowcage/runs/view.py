@@ -31,7 +31,7 @@ class Line(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class CallView:
-    """One `agent()` or `sh()` call, in one attempt."""
+    """One `agent()`, `sh()` or `tools.NAME()` call, in one attempt."""
 
     attempt: int
     seq: int
@@ -75,9 +75,10 @@ def paid_usage(calls: Iterable[CallView]) -> Usage:
 @dataclass
 class PhaseView:
     statuses: Counter[CallStatus] = field(default_factory=Counter)
-    """How many calls have each status, of agents and commands together."""
+    """How many calls have each status, of all kinds together."""
     commands: Counter[CallStatus] = field(default_factory=Counter)
     """The same of commands alone."""
+    tools: Counter[CallStatus] = field(default_factory=Counter)
     entered: bool = False
     started: int = 0
     models: Counter[str | None] = field(default_factory=Counter)
@@ -97,6 +98,8 @@ class PhaseView:
         self.statuses[call.status] += 1
         if call.kind == "command":
             self.commands[call.status] += 1
+        elif call.kind == "tool":
+            self.tools[call.status] += 1
         if call.status == "running":
             self.running[call.seq] = call
 
@@ -104,6 +107,8 @@ class PhaseView:
         self.statuses[call.status] -= 1
         if call.kind == "command":
             self.commands[call.status] -= 1
+        elif call.kind == "tool":
+            self.tools[call.status] -= 1
         if call.status == "running":
             del self.running[call.seq]
 
@@ -131,7 +136,7 @@ class AttemptView:
 
     @property
     def statuses(self) -> Counter[CallStatus]:
-        """How many calls have each status, of agents and commands together."""
+        """How many calls have each status, of all kinds together."""
         return sum((phase.statuses for phase in self.phases.values()), Counter())
 
     @property
@@ -139,8 +144,12 @@ class AttemptView:
         return sum((phase.commands for phase in self.phases.values() if phase.commands), Counter())
 
     @property
+    def tools(self) -> Counter[CallStatus]:
+        return sum((phase.tools for phase in self.phases.values() if phase.tools), Counter())
+
+    @property
     def agents(self) -> Counter[CallStatus]:
-        return self.statuses - self.commands
+        return self.statuses - self.commands - self.tools
 
     @property
     def usage(self) -> Usage:

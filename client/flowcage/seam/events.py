@@ -122,6 +122,7 @@ class CountsEvent(_Event):
     type: Literal["workflow/counts"] = "workflow/counts"
     agents_started: int
     commands_started: int
+    tools_started: int = 0
     dropped_count: int
 
 

@@ -31,7 +31,9 @@ class Question(Frozen):
     arguments: Any = None
     """Exactly what the tool will be given."""
     seq: int | None = None
-    """The child that wants the tool."""
+    """The child that wants the tool, or the script's own call of it."""
+    by_script: bool = False
+    """The script calls the tool itself, as `tools.NAME()`."""
 
     @property
     def is_yes_or_no(self) -> bool:

@@ -66,6 +66,10 @@ class RunSummary(Frozen):
     """These three count `sh()` calls in the same way."""
     commands_ran: int = 0
     commands_reused: int = 0
+    tools_started: int = 0
+    """And these three `tools.NAME()` calls."""
+    tools_ran: int = 0
+    tools_reused: int = 0
     usage: Usage = Field(default_factory=Usage)
     """Of this attempt."""
     total_usage: Usage = Field(default_factory=Usage)
@@ -83,6 +87,11 @@ class RunSummary(Frozen):
     warnings: tuple[Text, ...] = ()
     worktrees: tuple[Worktree, ...] = ()
     """Those that were kept, in this attempt or an earlier one."""
+
+    @property
+    def calls_started(self) -> int:
+        """Of all kinds together."""
+        return self.agents_started + self.commands_started + self.tools_started
 
     @property
     def lost_calls(self) -> tuple[ChildFailure, ...]:

@@ -8,12 +8,13 @@ from flowcage.seam.errors import invalid
 from flowcage.seam.limits import Limits
 from flowcage.seam.providers import ProviderLike, as_provider
 from flowcage.seam.spending import check_dollars
+from flowcage.seam.tools import Tools, checked_tools
 from flowcage.seam.workspace import Workspace
 
 
 @dataclass(frozen=True)
 class Scope:
-    """`limits` defaults to the engine's. `workspace` and `project` do not, so no tenant gets files by omission."""
+    """`limits` defaults to the engine's. `workspace`, `project` and `tools` do not: no tenant gets them by omission."""
 
     providers: Mapping[str, ProviderLike]
     limits: Limits | None = None
@@ -25,6 +26,8 @@ class Scope:
     _: KW_ONLY
     project: str | PathLike[str] | None = None
     """Where its scripts find saved workflows and agent types. No folder above it counts, nor the home folder."""
+    tools: Tools = ()
+    """What its scripts may call as `tools.NAME()`. They are kept as a tuple of `ScriptTool`s."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.providers, Mapping) or not all(isinstance(name, str) for name in self.providers):
@@ -39,6 +42,7 @@ class Scope:
         if share is not None and not (type(share) is int and share >= 1):
             raise invalid(f"max_concurrent_runs must be a whole number, 1 or more, not {share!r}")
         check_dollars(self.max_cost)
+        object.__setattr__(self, "tools", checked_tools(self.tools))
 
 
 Scopes = Callable[[str], Awaitable[Scope | None]]

@@ -68,6 +68,8 @@ class Plan:
     """Of the workspace that the attempt began with, so that it cannot go on without one, or in another."""
     provider: str | None = field(default=None, compare=False)
     """The identity of the provider that the run began with. `None` until then, and for a run of an earlier release."""
+    tools: Sequence[str] | None = field(default=None, compare=False)
+    """The listed tools that the script may call, so that only an engine which has them goes on with the attempt."""
     needs_scope: bool = field(default=False, compare=False)
     """An engine with `scopes` took it in, so no engine may run it on settings of its own."""
 

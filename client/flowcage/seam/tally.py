@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, get_args
 
 from flowcage.seam import events
 from flowcage.seam.events import CallKind, Event, Outcome
@@ -65,7 +65,7 @@ class Tally:
                     self._dropped.append(fields["item"])
                 self.dropped_count = max(self.dropped_count, count)
             case events.CountsEvent:
-                self._counted |= Counter({"agent": fields["agents_started"], "command": fields["commands_started"]})
+                self._counted |= Counter({kind: fields[f"{kind}s_started"] for kind in get_args(CallKind)})
                 self.dropped_count = max(self.dropped_count, fields["dropped_count"])
             case events.WarningEvent:
                 self.warnings[fields["message"]] = None
@@ -99,6 +99,9 @@ class Tally:
             commands_started=accepted["command"],
             commands_ran=started["command", False],
             commands_reused=started["command", True],
+            tools_started=accepted["tool"],
+            tools_ran=started["tool", False],
+            tools_reused=started["tool", True],
             usage=usage,
             total_usage=spend.total,
             usage_by_model=spend.by_model,

@@ -54,6 +54,7 @@ _SHOWN_SUMMARY_FIELDS = {
     *("type", "run", "number", "time", "attempt"),
     *("stop_reason", "error_code", "error_limit", "error_seq"),
     *("agents_started", "agents_ran", "agents_reused", "commands_started", "commands_ran", "commands_reused"),
+    *("tools_started", "tools_ran", "tools_reused"),
     *("usage", "total_usage", "usage_by_model", "lost_cost"),
     *("recovered", "dropped", "dropped_count"),
 }

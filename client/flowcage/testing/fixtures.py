@@ -1,6 +1,7 @@
 """Fixtures for pytest. Ask for them with `pytest_plugins = ["flowcage.testing.fixtures"]`.
 
-Override `flowcage_sandbox` or `flowcage_limits` to change the engine. Async tests need anyio's plugin, on asyncio.
+Override `flowcage_sandbox`, `flowcage_limits` or `flowcage_tools` to change the engine.
+Async tests need anyio's plugin, on asyncio.
 """
 
 from collections.abc import AsyncIterator, Iterator
@@ -12,6 +13,7 @@ from flowcage.engine.engine import Engine
 from flowcage.sandbox.base import Sandbox
 from flowcage.sandbox.docker import DockerSandbox
 from flowcage.seam.limits import Limits
+from flowcage.seam.tools import Tools
 from flowcage.store.run_store import RunStore
 from flowcage.testing import EventRecorder, ModelServer, ScriptedProvider
 
@@ -36,6 +38,12 @@ def flowcage_limits() -> Limits:
 
 
 @pytest.fixture
+def flowcage_tools() -> Tools:
+    """What scripts may call as `tools.NAME()`."""
+    return ()
+
+
+@pytest.fixture
 def flowcage_sandbox() -> Sandbox:
     """A Docker sandbox with one warm container, as an engine has by default."""
     return DockerSandbox(warm=1)
@@ -47,12 +55,14 @@ async def flowcage_engine(
     flowcage_provider: ScriptedProvider,
     flowcage_events: EventRecorder,
     flowcage_limits: Limits,
+    flowcage_tools: Tools,
     flowcage_sandbox: Sandbox,
 ) -> AsyncIterator[Engine]:
-    """An open engine, made of the four fixtures above. It has `flowcage_store` if the test asks for that too."""
+    """An open engine, made of the five fixtures above. It has `flowcage_store` if the test asks for that too."""
     store = request.getfixturevalue("flowcage_store") if "flowcage_store" in request.fixturenames else None
     providers = {"scripted": flowcage_provider}
-    async with Engine(providers, limits=flowcage_limits, sandbox=flowcage_sandbox, store=store) as engine:
+    engine = Engine(providers, limits=flowcage_limits, sandbox=flowcage_sandbox, store=store, tools=flowcage_tools)
+    async with engine:
         engine.subscribe(flowcage_events)
         yield engine
 

@@ -41,6 +41,18 @@ _ASK = (
     "The run waits for them, so ask only what you cannot ask before it starts."
 )
 
+_TOOLS = (
+    "await tools.NAME({...}) calls one of the host's tools directly, with no agent. It counts as an agent() call. It "
+    "throws if the arguments do not fit, or the tool fails or is refused. A resume never repeats one that finished. "
+    "The comments below only describe the tools:"
+)
+
+_THREAD = (
+    "thread: 'NAME' makes calls with that name go on in one conversation, one after another, in the same worktree. "
+    "Later ones inherit the first one's agentType, model, provider, isolation, cwd and disallowedTools, and may not "
+    "change them."
+)
+
 _SUBSET = (
     "Schemas have an object root and only: type (one name), properties, required (declared names), "
     "additionalProperties (boolean), items, enum and const (beside a scalar type), oneOf (alone), title, "
@@ -60,7 +72,9 @@ _CLAUDE_CODE_FINE_PRINT = (
     "The header is a literal: export const meta = { name, description, whenToUse?, phases?: [{ title }] }. "
     "effort is low, medium, high, xhigh or max. agentType is general-purpose, Explore, Plan, or one that the project "
     "defines. isolation: 'worktree' gives an agent its own git worktree. stallMs fails an agent that is silent for so "
-    "long, and disallowedTools lists tools to withhold from it. workflow() runs a saved workflow, by name or "
+    "long, and disallowedTools lists tools to withhold from it. timeoutMs makes a call give null after that long, "
+    "within the host's own limit. cwd is a folder inside the project where the agent starts. "
+    "workflow() runs a saved workflow, by name or "
     "{ scriptPath }, one level deep. budget.total is null if unset. Also there: console.log, setTimeout, clearTimeout, "
     "URL, structuredClone, TextEncoder, TextDecoder, atob, btoa and crypto.randomUUID."
 )
@@ -99,6 +113,9 @@ class Guide:
     has_workspace: bool
     saved: Sequence[str]
     """The names of the project's saved workflows."""
+    has_threads: bool = False
+    tool_types: str = ""
+    """The tools that scripts may call, in TypeScript."""
 
     @property
     def has_header(self) -> bool:
@@ -119,7 +136,9 @@ class Guide:
         script = "JavaScript that begins with its meta header." if self.has_header else "The JavaScript body."
         script += " Give this or name." if self._takes_name else unless_resuming
         fine_print = [_FINE_PRINT, _CLAUDE_CODE_FINE_PRINT if self.has_header else _HARNESS_FINE_PRINT]
+        fine_print += [_THREAD] if self.has_header and self.has_threads else []
         fine_print += [_ASK] if self.result_tool else []
+        fine_print += [_TOOLS, self.tool_types] if self.tool_types else []
         about_script = "\n".join([script, *self._laid_out()[1], *fine_print])
         properties: dict[str, dict[str, Any]] = {
             "script": {"type": "string", "minLength": 1, "description": about_script}
@@ -158,12 +177,14 @@ class Guide:
 
     def _laid_out(self) -> tuple[str, list[str]]:
         """Give the description, and the facts that do not fit in it. What a valid script needs always fits."""
-        options = ", ".join(sorted(self.dialect.options))
+        options = ", ".join(sorted(name for name in self.dialect.options if name != "thread" or self.has_threads))
         schemas = _FULL_SCHEMAS if self.dialect.full_schemas else _SUBSET
         lines = [self._opening(), _HOOKS.format(options=options) + (_SH if self.has_workspace else ""), schemas]
         example = f"Example:\n{_HEADER}\n{_EXAMPLE}" if self.has_header else f"Example:\n{_EXAMPLE}"
         left_over = []
-        for fact in filter(None, [self.about_agents, self._limits(), self._models(), self._extras(), self._results()]):
+        tools = "tools.NAME({...}) calls the host's tools, which the script parameter lists." if self.tool_types else ""
+        facts = [self.about_agents, tools, self._limits(), self._models(), self._extras(), self._results()]
+        for fact in filter(None, facts):
             if len("\n".join([*lines, fact, example]).encode(errors="replace")) <= _DESCRIPTION_BYTES:
                 lines.append(fact)
             else:

@@ -9,7 +9,7 @@ from typing import Any
 
 import anyio.to_thread
 
-from flowcage.runs.text import account, agents_and_commands, call_noun, count, worktree_lines
+from flowcage.runs.text import account, call_noun, calls_by_kind, count, worktree_lines
 from flowcage.runs.view import RunView
 from flowcage.runs.waiting import SUSPENDED_FOR
 from flowcage.seam.errors import ErrorCode, invalid
@@ -43,7 +43,7 @@ class Presenter:
         if offset >= len(whole):
             raise invalid(f"offset {offset} is past the end of the result, which has {len(whole)} characters")
 
-        heading = f"{_subject(run_id, name)} completed with {agents_and_commands(summary)}"
+        heading = f"{_subject(run_id, name)} completed with {calls_by_kind(summary)}"
         heading += f", and {summary.losses:,} lost." if summary.losses else "."
         notes = [f"From character {offset} of {len(whole)}:"] if offset else self._notes(run_id, summary)
         if isinstance(summary, RunResult) and summary.changes:
@@ -138,14 +138,13 @@ class Presenter:
 
     def _stopped(self, run_id: str, name: str, summary: RunSummary, view: RunView) -> ToolResult:
         code = summary.error_code
-        has_calls = summary.agents_started or summary.commands_started
         ending = "did not finish" if summary.stop_reason == "cancelled" else "failed"
         reason = (f"{code}: " if code else "") + well_formed(clip(summary.error or "", ERROR_LENGTH))
-        lines = [f"{_subject(run_id, name)} {ending} after {agents_and_commands(summary)}.", reason]
+        lines = [f"{_subject(run_id, name)} {ending} after {calls_by_kind(summary)}.", reason]
         lines += [*self._fitted([*account(summary), *worktree_lines(summary)]), advice(code)]
         if self.result_tool and code in (ErrorCode.BUDGET_EXCEEDED, ErrorCode.COST_LIMIT):
             lines.append(f'It covers resumes too. Once the user has raised it, pass "resumeFromRunId": "{run_id}".')
-        elif self.result_tool and has_calls and code != ErrorCode.STORE_FAILED:
+        elif self.result_tool and summary.calls_started and code != ErrorCode.STORE_FAILED:
             lines.append(_how_to_resume(run_id))
         result = brief(
             run_id, summary.stop_reason, *filter(None, lines), *self._fitted(_last_log_lines(view)), is_error=True

@@ -30,6 +30,8 @@ def progress_line(view: RunView) -> str:
     parts.append(f"agents: {_counts(attempt.agents)}")
     if attempt.commands.total():
         parts.append(f"commands: {_counts(attempt.commands)}")
+    if attempt.tools.total():
+        parts.append(f"tool calls: {_counts(attempt.tools)}")
     if cost := cost_of(attempt.usage):
         parts.append(cost)
     if attempt.log:

@@ -9,6 +9,7 @@ from anyio.to_thread import run_sync
 
 from flowcage.engine.engine import Engine
 from flowcage.engine.handle import Run
+from flowcage.engine.tools.declarations import declare_tools
 from flowcage.project.workflows import find_by_name, read_script, saved_workflows
 from flowcage.providers.checks import checked_count
 from flowcage.seam.dialects import DialectName, select_dialect
@@ -17,6 +18,7 @@ from flowcage.seam.providers import Provider
 from flowcage.seam.routing import routed
 from flowcage.seam.spending import check_dollars
 from flowcage.seam.text import one_line
+from flowcage.seam.tools import Tools, checked_tools
 from flowcage.tool.arguments import decoded
 from flowcage.tool.base import OnProgress, Tool, ToolResult, checked_name
 from flowcage.tool.companions import CancelTool, ResultTool, find_own_run
@@ -44,9 +46,10 @@ class WorkflowTool(Tool):
         budget: The most output tokens for each run, with all its resumes.
         max_cost: The same in US dollars.
         max_result_chars: How much of a value the model is shown at a time.
+        script_tools: For the description, if the engine serves a tenant: the `tools` of that tenant's `Scope`.
 
     Raises:
-        WorkflowError: For a bad setting.
+        WorkflowError: For a bad setting, or an MCP server of the scripts' tools that does not start.
     """
 
     def __init__(
@@ -60,6 +63,7 @@ class WorkflowTool(Tool):
         budget: int | None = None,
         max_cost: float | None = None,
         max_result_chars: int = 50_000,
+        script_tools: Tools | None = None,
     ) -> None:
         check_dollars(max_cost)
         self.name = checked_name(name)
@@ -87,6 +91,8 @@ class WorkflowTool(Tool):
             saved=sorted(saved_workflows(engine.project))
             if dialect == "claude-code" and not engine.serves_a_tenant
             else (),
+            has_threads=_provider(engine, subagent_provider).has_threads,
+            tool_types=_tool_types(engine, script_tools),
         )
         self.description = self._guide.description()
         self.input_schema = self._guide.input_schema()
@@ -205,6 +211,13 @@ def _require_header(script: str) -> None:
         raise WorkflowError(
             ErrorCode.META_INVALID, "begin the script with export const meta = { name: '...', description: '...' }"
         )
+
+
+def _tool_types(engine: Engine, of_a_tenant: Tools | None) -> str:
+    if of_a_tenant is not None and not engine.serves_a_tenant:
+        raise misconfigured("script_tools only describes a tenant's tools; list this engine's in Engine(tools=...)")
+    tools = checked_tools(of_a_tenant or ()) if engine.serves_a_tenant else engine.tools
+    return declare_tools(tools) if tools else ""
 
 
 def _provider(engine: Engine, name: str | None) -> Provider:

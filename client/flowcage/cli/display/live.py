@@ -17,7 +17,7 @@ from rich.text import Text
 from flowcage.cli import output
 from flowcage.cli.display.keyboard import Keyboard
 from flowcage.cli.display.steering import Steering, unfinished
-from flowcage.runs.text import call_line, cost_of, count, phase_name
+from flowcage.runs.text import call_line, cost_of, count, other_calls, phase_name
 from flowcage.runs.view import CallStatus, CallView, PhaseView, RunView
 from flowcage.seam.events import (
     AgentEndEvent,
@@ -218,6 +218,6 @@ def _line(text: str, style: str) -> Text:
 def _counts(phase: PhaseView) -> Text:
     statuses = phase.statuses
     parts = [Text(f"{statuses[status]:,} {word}", style) for status, word, style in _COUNTED if statuses[status]]
-    if phase.commands.total():
-        parts.append(Text(f"including {count(phase.commands.total(), 'command')}", "dim"))
+    if others := other_calls(phase):
+        parts.append(Text(f"including {others}", "dim"))
     return Text(", ").join(parts)

@@ -15,7 +15,8 @@ def question_text(question: Question) -> str:
     """Spell out a question. Nothing is cut, since a person must see all that they agree to."""
     if question.tool is not None:
         tool = exact_json(question.tool)
-        lines = [f"question {question.id}: may child #{question.seq} call the tool {tool} with these arguments?"]
+        caller = "the script" if question.by_script else f"child #{question.seq}"
+        lines = [f"question {question.id}: may {caller} call the tool {tool} with these arguments?"]
         lines.append(_quoted(exact_json(question.arguments, indent=2)))
     else:
         lines = [f"question {question.id}:", _quoted(question.text)]

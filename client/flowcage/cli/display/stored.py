@@ -10,7 +10,7 @@ from flowcage.cli.display.questions import print_questions, print_waiting
 from flowcage.cli.display.summary import costs, print_losses, print_spend, print_summary
 from flowcage.runs.client import Runs
 from flowcage.runs.records import Child, fields_of
-from flowcage.runs.text import call_line, count, phase_name, tokens_and_cost, with_headings
+from flowcage.runs.text import call_line, other_calls, phase_name, prompt_heading, tokens_and_cost, with_headings
 from flowcage.runs.view import CallView, PhaseView, RunDetails, RunView
 from flowcage.runs.waiting import WAITING
 from flowcage.seam.errors import invalid
@@ -32,8 +32,8 @@ def phase_line(title: str | None, phase: PhaseView) -> str:
     }
     counts = [f"{number:,} {word}" for word, number in numbers.items() if number]
     reused = f" ({statuses['reused']:,} reused)" if statuses["reused"] else ""
-    commands = f", including {count(phase.commands.total(), 'command')}" if phase.commands.total() else ""
-    return f"  {phase_name(title)}: {', '.join(counts) or 'no agents'}{reused}{commands}"
+    others = other_calls(phase) and f", including {other_calls(phase)}"
+    return f"  {phase_name(title)}: {', '.join(counts) or 'no agents'}{reused}{others}"
 
 
 def print_reasons(view: RunView) -> None:
@@ -107,7 +107,7 @@ async def print_child(runs: Runs, run: StoredRun, seq: int, *, as_json: bool) ->
     if call.reason is not None:
         _section("Not reused", call.reason)
     if prompt is not None:
-        _section("Prompt", prompt)
+        _section(prompt_heading(call), prompt)
     for heading, turn in with_headings(turns):
         _section(heading, turn.text)
     if call.failure:

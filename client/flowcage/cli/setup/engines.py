@@ -34,8 +34,9 @@ def build_engine(
     if server:
         flags = dataclasses.replace(flags, sandbox=config.sandbox.chosen or "docker")
     sandbox = config.sandbox.build() if server else cold_sandbox(flags, config)
+    tools = config.build_tools()
     workspace, store = config.workspace.build(), _store(flags, config, scope)
-    return Engine(providers, limits=config.limits, sandbox=sandbox, store=store, workspace=workspace)
+    return Engine(providers, limits=config.limits, sandbox=sandbox, store=store, workspace=workspace, tools=tools)
 
 
 def _providers(flags: Flags, config: Config, *, server: bool) -> dict[str, ProviderLike]:

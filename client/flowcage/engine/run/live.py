@@ -189,6 +189,8 @@ class LiveRun:
             self._end(self._ending)
             deadline = self._loop.time() + self._setup.grace_seconds
             children = self._dispatcher.abandoned_tasks()
+            if await self._let_tools_finish():
+                deadline = self._loop.time() + self._setup.grace_seconds
             if isinstance(self._ending, Suspension):
                 await self._suspend(self._ending, children, deadline)
             else:
@@ -207,6 +209,9 @@ class LiveRun:
             async with asyncio.timeout(None) as self._opening:
                 for_run = self._setup.default_provider.for_run()
                 self._dispatcher.provider = await self._provider_context.enter_async_context(for_run)
+                if (tools := self._setup.tools) is not None:
+                    tools.agents = self._dispatcher.provider
+                    self._provider_context.push_async_callback(tools.close)
         except Exception as error:
             self._opening = None
             self._end(Ending("error", f"the provider could not start: {describe(error)}", ErrorCode.AGENT_START))
@@ -354,6 +359,17 @@ class LiveRun:
         self._ledger.cancel_ceiling_timeout()
 
     # After the end.
+
+    async def _let_tools_finish(self) -> bool:
+        """A tool that is cut off has an unknown outcome. Returns whether any was running."""
+        if self._setup.tools is None:
+            return False
+        # Nobody waits for a run that only moves to a new disk, so there each tool has all of its own time.
+        is_rebuild = isinstance(self._ending, Suspension) and self._ending.reason == "rebuild"
+        notes = await self._setup.tools.finish(None if is_rebuild else self._setup.grace_seconds)
+        for note in notes if isinstance(self._ending, Ending) else ():
+            self._events.warn(note)
+        return bool(notes)
 
     async def _suspend(self, suspension: Suspension, children: list[asyncio.Task[None]], deadline: float) -> None:
         await self._wait_for(children, deadline)

@@ -12,6 +12,7 @@ from flowcage.engine.run.setup import Setup
 from flowcage.seam.agents import nobody_to_approve
 from flowcage.seam.errors import WorkflowError
 from flowcage.seam.events import AnswerEvent, QuestionEvent
+from flowcage.seam.journal import TOOL_KEY
 from flowcage.seam.questions import Approval, Question, question_id
 
 OnAnswer = Callable[[str | None], None]
@@ -88,9 +89,10 @@ class Questions:
                 answered.set_result(given)
 
         # The arguments are part of the name, so that an approval can never serve for other ones.
-        key = json.dumps([key, tool, arguments], sort_keys=True)
-        text = f"May child {seq} call the tool {tool}?"
-        name = self.ask(key, None, on_answer, text=text, tool=tool, arguments=arguments, seq=seq)
+        name = json.dumps([key, tool, arguments], sort_keys=True)
+        by_script = key.startswith(TOOL_KEY)
+        text = f"May {'the script' if by_script else f'child {seq}'} call the tool {tool}?"
+        name = self.ask(name, None, on_answer, text=text, tool=tool, arguments=arguments, seq=seq, by_script=by_script)
         try:
             return Approval.read(json.loads(await answered or "false"))
         finally:

@@ -17,6 +17,13 @@ _KEEPS_ITS_CODE = (*_STOPS_THE_RUN, ErrorCode.SIZE_LIMIT, ErrorCode.BUDGET_EXCEE
 _TEXT_KEPT = 4000
 
 
+class ToolFailed(WorkflowError):
+    """Why a tool's call has no result, in words that hold nothing of the host. A tenant's script is told them too."""
+
+    def __init__(self, reason: str, *, limit: str | None = None) -> None:
+        super().__init__(ErrorCode.SIZE_LIMIT if limit else ErrorCode.AGENT_RESULT, reason, limit=limit)
+
+
 @dataclass(frozen=True)
 class FailedCall:
     failure: ChildFailure
@@ -66,8 +73,9 @@ def classify_error(
     if isinstance(raised, WorkflowError) and raised.code in kept:
         code, limit = raised.code, raised.limit
     # A provider's words may name the host's addresses, variables and files.
-    is_secret = is_a_tenants and code not in kept
+    is_secret = is_a_tenants and code not in kept and not isinstance(raised, ToolFailed)
     cause = "the run's record of failures has the cause" if is_secret else describe(raised)
-    message = f"agent {call.label!r} {'failed' if started else 'could not start'}: {cause}"
+    subject = f"{call.label}()" if call.kind == "tool" else f"agent {call.label!r}"
+    message = f"{subject} {'failed' if started else 'could not start'}: {cause}"
     failure = ChildFailure(seq=call.seq, label=call.label, kind="error", reason=clip(describe(raised), _TEXT_KEPT))
     return FailedCall(failure, WorkflowError(code, clip(message, _TEXT_KEPT), limit=limit, seq=call.seq))

@@ -91,6 +91,7 @@ class Requests:
         return {
             "agents_started": accepted["agent"],
             "commands_started": accepted["command"],
+            "tools_started": accepted["tool"],
             "dropped_count": self._dropped,
         }
 
@@ -111,7 +112,7 @@ class Requests:
         self._dispatcher.stop()
 
     def _submit(self, message: m.AnyCall, text: bytes, thread: Thread | None = None) -> None:
-        self._check_size(text, "a prompt or command")
+        self._check_size(text, "a tool's arguments object" if isinstance(message, m.Tool) else "a prompt or command")
         call = Call.read(message, thread)
         if refusal := self._admit(message, call.size, thread, reused=self._replayer.will_reuse(call.content)):
             self._replayer.refuse(message.id, refusal)

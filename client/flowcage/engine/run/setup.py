@@ -18,6 +18,21 @@ from flowcage.seam.spec import RunSpec
 from flowcage.seam.workspace import Workspace
 
 
+class ToolCalls(Provider):
+    """What answers one run's `tools.NAME()`. engine/tools/ has it, and loads only if the host has listed tools."""
+
+    agents: Provider
+    """What answers the run's `agent()`. In a dry run, that also makes up the tools' results."""
+
+    async def finish(self, seconds: float | None) -> list[str]:
+        """The run is stopping. Gives the running tools this long to store their results, and returns warnings."""
+        raise NotImplementedError
+
+    async def close(self) -> None:
+        """Ends the MCP servers that were started."""
+        raise NotImplementedError
+
+
 @dataclass(frozen=True, kw_only=True)
 class Setup:
     spec: RunSpec
@@ -43,8 +58,7 @@ class Setup:
     max_total_agents: int
     grace_seconds: float
     """`dispose_grace_ms`."""
-    tools: Provider | None = None
-    """What answers `tools.NAME()`."""
+    tools: ToolCalls | None = None
 
     def worktree_key(self, key: str) -> str:
         """What the worktree of the call with this `key` is named from. The calls of a thread share one."""

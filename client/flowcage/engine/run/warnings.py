@@ -17,7 +17,7 @@ _SIGNATURES = {
     "ask": "ask(question, options)",
     "workflow": "workflow(name, args)",
 }
-_USES_A_HOOK = re.compile(r"\b(agent|sh|workflow)\s*[(),]")
+_USES_A_HOOK = re.compile(r"\b(agent|sh|workflow|tools\.\w+)\s*[(),]")
 _STRINGIFIED = {"[object Promise]": "is an await missing?", "[object Object]": "use JSON.stringify() on the value"}
 
 MIXED_WORK = (

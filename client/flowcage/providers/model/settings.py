@@ -1,6 +1,8 @@
 """The provider's settings. Its constructor and its table in flowcage.toml are both made from `ProviderSettings`."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -18,18 +20,19 @@ from pydantic import (
 from flowcage.models.settings import AS_TUPLE, CatalogSettings, Count, settings_error
 from flowcage.project.links import refuse_home
 from flowcage.providers.agent_types import AgentTypes
-from flowcage.seam.errors import misconfigured, nearest
-from flowcage.seam.model import Frozen
+from flowcage.seam.errors import misconfigured, nearest, needs_extra
+from flowcage.seam.keys import Redactor, keys_among, read_key
 from flowcage.seam.text import one_line
+from flowcage.seam.tool_definitions import ToolDefinition, ToolServer
 
 
-class McpServer(Frozen):
-    """An MCP server whose tools children get: a `command` that speaks stdio, or the `url` of streamable HTTP.
+class McpServer(ToolServer):
+    """An MCP server, for children or for scripts: a `command` that speaks stdio, or the `url` of streamable HTTP.
 
     `api_key_env` names one of the host's environment variables. A command inherits it; a URL is sent its value as a
     bearer token. `name` replaces the name that the server gives itself.
 
-    Its fields are also the keys of `[[providers.NAME.mcp_servers]]` in flowcage.toml.
+    Its fields are also the keys of `[[providers.NAME.mcp_servers]]` and `[tool_servers.NAME]` in flowcage.toml.
     """
 
     model_config = ConfigDict(hide_input_in_errors=True)
@@ -57,6 +60,16 @@ class McpServer(Frozen):
         if self.url and (self.args or self.env):
             raise ValueError("args and env go with command, not with url")
         return self
+
+    def secrets(self) -> list[str]:
+        return [os.environ.get(self.api_key_env or "", "").strip(), *keys_among(self.env)]
+
+    def connect(self, on_lost: Callable[[], object]) -> AbstractAsyncContextManager[Mapping[str, ToolDefinition]]:
+        with needs_extra("mcp", "a tool of an MCP server"):
+            from flowcage.providers.mcp_script_tools import script_tools
+
+        key = read_key(self.api_key_env, "an MCP server") if self.api_key_env else None
+        return script_tools(self, key, Redactor(self.secrets()), on_lost)
 
 
 @with_config(ConfigDict(extra="forbid", hide_input_in_errors=True))

@@ -71,7 +71,8 @@ def _question(question: Question, path: str) -> Content:
 
 def _approval(run: StoredRun, question: Question, path: str) -> Content:
     arguments = exact_json(question.arguments, 2)
-    child = tag("a", f"Child #{question.seq}", href=link(f"/runs/{run.id}/children/{question.seq}"))
+    caller = "The script" if question.by_script else f"Child #{question.seq}"
+    child = tag("a", caller, href=link(f"/runs/{run.id}/children/{question.seq}"))
     # A letter of another alphabet can look exactly like an ASCII one.
     escaped = tag(
         "details",

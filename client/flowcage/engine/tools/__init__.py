@@ -1,0 +1,1 @@
+"""What answers `tools.NAME()`. It loads only for a host that has listed tools."""
