@@ -33,7 +33,8 @@ ls -d empty-* 2>&1; git log --format=%s | grep ^w | sort"""
 class Writer:
     """Makes scripts as trees, whose steps are dicts, and edits them."""
 
-    def __init__(self, chance, kind, signals):
+    def __init__(self, chance, kind, signals, *, has_threads):
+        self.has_threads = has_threads
         self.chance, self.kind, self.signals, self.numbers = chance, kind, signals, itertools.count()
 
     def action(self, own, is_alone):
@@ -102,7 +103,13 @@ class Writer:
 
     def script(self, steps):
         def called(step, **options):
-            return call(step["call"], step["actions"], self.signals, **options)
+            if not (self.has_threads and step["call"] == "model"):
+                return call(step["call"], step["actions"], self.signals, **options)
+            if options:
+                # What is ignored goes with a worktree, so the second call builds anew.
+                first = call("model", step["actions"][:2], thread=step["own"], **options)
+                return f"{first}.then(() => {call('model', step['actions'], thread=step['own'])})"
+            return call("model", [["recall"], *step["actions"]], thread=step["own"])
 
         def text(step):
             if "call" in step:
@@ -147,14 +154,17 @@ async def attempt(folder, *arguments):
     return (folder / "id").read_text(), None
 
 
-@pytest.mark.parametrize("seed", range(SEEDS))
-async def test_a_disturbed_run_ends_as_a_fresh_one(bubblewrap, tmp_path, monkeypatch, seed):
+@pytest.mark.parametrize(
+    ("seed", "has_threads"), [*((seed, False) for seed in range(SEEDS)), *((seed, True) for seed in range(SEEDS // 2))]
+)
+async def test_a_disturbed_run_ends_as_a_fresh_one(bubblewrap, tmp_path, monkeypatch, seed, has_threads):
     clear_model_environment(monkeypatch)
     if seed % 4 == 3:
         # As in a project with many dependencies, where most scans of them are put off.
         monkeypatch.setattr("flowcage.engine.files.recording._QUICK_SCAN_SECONDS", 0)
-    chance, kind, signals = random.Random(seed), KINDS[seed % 3], tmp_path / "signals"
-    writer = Writer(chance, kind, signals)
+    chance, signals = random.Random(seed), tmp_path / "signals"
+    kind = "model" if has_threads else KINDS[seed % 3]
+    writer = Writer(chance, kind, signals, has_threads=has_threads)
     versions = [[writer.step() for _ in range(chance.randint(3, 5))] + [{"check": True}] * (chance.random() < 0.7)]
     for _ in range(chance.randint(0, 2)):
         versions.append(chance.choice([writer.edited(versions[-1]), writer.edited(versions[-1]), *versions]))

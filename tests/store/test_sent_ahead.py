@@ -23,7 +23,8 @@ def trips(monkeypatch):
 
 
 EVERY_OPTION = """{ model: 'é😀\\x7f\\n"\\ud800', provider: 'p', effort: 'low', agentType: '', isolation: 'worktree',
-    disallowedTools: ['名'], stallMs: 1e6, label: 'l', phase: 'p', schema: { type: 'object', title: '\\0é' } }"""
+    disallowedTools: ['名'], stallMs: 1e6, timeoutMs: 1e6, cwd: 'é', label: 'l', phase: 'p',
+    schema: { type: 'object', title: '\\0é' } }"""
 STEPS = {
     "short replies": "await agent('call ' + n)",
     "long replies": "(await agent(`${n}`.padEnd(3000))).slice(-9)",

@@ -70,11 +70,20 @@ def changed_lines(result):
 
 
 def model_child(signals):
-    """A handler for a `ModelServer`. Like a model, it knows only the conversation."""
+    """A handler for a `ModelServer`. Like a model, it knows only the conversation.
+
+    In a thread, the action ["recall"] gives its earlier answers.
+    """
 
     def answer(request):
-        results, said = list(request.tool_results), []
-        for kind, *rest in json.loads(request.prompt):
+        start = max(place for place, message in enumerate(request.messages) if message["role"] == "user")
+        earlier, (asked, *later) = request.messages[:start], request.messages[start:]
+        results, said = [message["content"] for message in later if message["role"] == "tool"], []
+        for kind, *rest in json.loads(asked["content"].rpartition("\n")[2]):
+            if kind == "recall":
+                answers = [each["content"] for each in earlier if each["role"] == "assistant" and each["content"]]
+                said.append(f"<{'|'.join(answers)}>")
+                continue
             if kind == "fail" or (kind == "flaky" and not results and Path(signals, "outage").exists()):
                 return Error(400, "no")
             if kind == "flaky":

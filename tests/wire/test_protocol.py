@@ -47,6 +47,8 @@ def test_a_script_speaks_only_between_go_and_its_result(message):
         (m.Call(2, b"x", {}), "id 2 where 1"),
         (m.Call(1, b"", {}), "empty prompt"),
         (m.Call(1, b"x", {}, stall_ms=0), "timeoutMs of 0"),
+        (m.Call(1, b"x", {}, timeout_ms=0), "timeoutMs of 0"),
+        (m.Tool(1, b"{}"), "name that is empty"),
         (m.Shell(1, b"ls", cwd="d" * 5000), "too long"),
         (m.Unsleep(1), "timer 1"),
         (m.Clock("start", [float("nan"), 1]), "clock"),

@@ -93,9 +93,11 @@ async def _on_host(request: AgentRequest, agent_type: AgentType, folder: Path, b
             request.warn(warning)
     lasting = agent_type.prompt, str(folder), branch, instructions
     # A plain folder of files is no project.
-    if not (instructions or git or branch):
+    if not (instructions or git or branch or request.cwd):
         return SystemPrompt(agent_type.prompt, lasting)
-    return SystemPrompt(_briefing(agent_type, str(folder), branch, instructions, git), lasting, instructions)
+    return SystemPrompt(
+        _briefing(agent_type, str(folder), request.cwd, branch, instructions, git), lasting, instructions
+    )
 
 
 async def _in_workspace(request: AgentRequest, agent_type: AgentType, view: WorkspaceView) -> SystemPrompt:
@@ -108,7 +110,9 @@ async def _in_workspace(request: AgentRequest, agent_type: AgentType, view: Work
         git = _about_git(status, log)
     # The instructions are left out: only the run itself can have changed them, and that should restart no child.
     lasting = agent_type.prompt, view.folder, view.branch
-    return SystemPrompt(_briefing(agent_type, view.folder, view.branch, instructions, git), lasting, instructions)
+    return SystemPrompt(
+        _briefing(agent_type, view.folder, request.cwd, view.branch, instructions, git), lasting, instructions
+    )
 
 
 def _is_told_of_the_project(agent_type: AgentType) -> bool:
@@ -131,13 +135,16 @@ def _about_git(status: str, log: str) -> str:
     return "\n\n".join(f"{title}:\n{clip(text, _MOST_CHARACTERS)}" for title, text in parts.items() if text)
 
 
-def _briefing(agent_type: AgentType, folder: str, branch: str | None, instructions: str, git: str) -> str:
+def _briefing(
+    agent_type: AgentType, folder: str, cwd: str | None, branch: str | None, instructions: str, git: str
+) -> str:
     place = about_worktree(folder, branch) if branch else f"You work in {folder}."
+    start = "Relative paths start there." if cwd is None else f"Commands and relative paths start in its folder {cwd}."
     # What changes least comes first, where a prompt cache can reuse it.
     parts = [
         agent_type.prompt,
         instructions and f"The project gives its agents these instructions.\n\n{instructions}",
-        f"Today is {date.today().isoformat()}. {place} Relative paths start there.",
+        f"Today is {date.today().isoformat()}. {place} {start}",
         git,
     ]
     return well_formed("\n\n".join(filter(None, parts)))

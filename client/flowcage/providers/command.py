@@ -118,11 +118,13 @@ class CommandProvider(ProgramProvider):
         variables = _variables(request, agent_type)
         async with enter_place(request, self._cwd) as place, self._gateway(place.request, agent_type) as gateway:
             variables["FLOWCAGE_BRANCH"] = place.branch
-            cwd, view = place.folder, place.request.workspace
+            view = place.request.workspace
             if view is not None:
-                yield _WorkspaceChild(place.request, gateway, self._words, self._folder_in(view), variables)
+                yield _WorkspaceChild(
+                    place.request, gateway, self._words, self._folder_in(view, place.request), variables
+                )
                 return
-            assert cwd is not None
+            cwd = place.cwd
             with temporary_folder() as scratch:
                 child = _HostChild(request, gateway, scratch / "usage.json")
                 variables["FLOWCAGE_USAGE_FILE"] = str(child.usage_file)

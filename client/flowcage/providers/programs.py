@@ -109,6 +109,7 @@ class ProgramProvider(Provider):
 
     def _apply_agent_type(self, request: AgentRequest) -> tuple[AgentRequest, AgentType]:
         """With a `model`, the request then names one by what its server calls it."""
+        self.vet_thread(request.thread)
         request, agent_type = apply_agent_type(request, self.agent_types, self._cwd)
         if self._catalog is not None:
             upstream = self._catalog.choose(request)
@@ -118,7 +119,9 @@ class ProgramProvider(Provider):
             request = replace(request, model=name, provider=None)
         return request, agent_type
 
-    def _folder_in(self, view: WorkspaceView) -> str | None:
+    def _folder_in(self, view: WorkspaceView, request: AgentRequest) -> str | None:
+        if request.cwd is not None:
+            return request.cwd
         original, cwd = view.original.resolve(), self._cwd.resolve()
         return str(cwd.relative_to(original)) if cwd.is_relative_to(original) else None
 

@@ -139,6 +139,8 @@ class AgentRequest:
     seq: int = 0
     key: str = ""
     """Names this call of this run, and is the same in every attempt: deduplicate side effects by it."""
+    thread_key: str = ""
+    """Likewise for its thread."""
     tool_call_key: str = ""
     """In a tool, names this one call. A second try at an interrupted call has the same key."""
     limits: SkipValidation[Limits] = field(default_factory=Limits, repr=False)

@@ -40,8 +40,8 @@ class Recorded(NamedTuple):
 class ThreadSoFar(NamedTuple):
     states: list[Any]
     """What each earlier call that had a reply gave to `add_to_thread`, in order."""
-    note: str = ""
-    """To tell the child before its prompt."""
+    has_failed: bool = False
+    """Whether the last call did. It has added nothing, but may have changed files."""
 
 
 class Transcript:

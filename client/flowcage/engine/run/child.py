@@ -144,6 +144,8 @@ class Child(ChildStatus):
         name = f"{self._run.setup.journal.run_id}-{call.ticket.key.replace(':', '-')}"
         if call.kind == "tool":
             options["tool_call_key"] = name
+        elif call.thread is not None:
+            options["thread_key"] = self._run.setup.worktree_key(call.ticket.key)
         if self.workspace is not None:
             self.in_workspace = AsyncExitStack()
             isolated = options.get("isolation") == "worktree"

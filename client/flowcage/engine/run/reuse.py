@@ -88,6 +88,8 @@ class ReuseRules:
             self._draw_on_an_earlier_run(call)
         elif key in history.started:
             call.reason = "it had not finished"
+        elif self._attempt > 1 and call.thread is not None and call.thread.parts:
+            call.reason = "no earlier attempt made this call after the same conversation"
         elif self._attempt > 1:
             call.reason = "no earlier attempt made this call"
 

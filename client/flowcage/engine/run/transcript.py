@@ -18,9 +18,6 @@ if TYPE_CHECKING:
     from flowcage.engine.files.view import Visit
 
 _LEFT_OUT = "failed, so the thread goes on without that call's prompt and turns"
-_AFTER_A_FAILURE = (
-    "A task that came before this one failed, and is not in this conversation. It may have changed files."
-)
 
 
 class _Child(Protocol):
@@ -124,7 +121,7 @@ class ChildTranscript(Transcript):
             self._run.events.warn(f"a call of the thread {one_line(thread.name, 80)!r} {_LEFT_OUT}")
         with self._child.waiting():
             states = await self._child.threads.read(thread)
-        return ThreadSoFar(states, _AFTER_A_FAILURE if thread.has_failed and self._run.workspace else "")
+        return ThreadSoFar(states, thread.has_failed)
 
     def add_to_thread(self, state: Any, conversation: Any) -> None:
         digest = hashlib.sha256(json.dumps(conversation, sort_keys=True).encode()).hexdigest()[:32]

@@ -136,11 +136,10 @@ class AcpProvider(ProgramProvider):
         if gateway is not None:
             env = gateway.variables | {"FLOWCAGE_MODEL": str(request.model)} | env
         if view is None:
-            assert place.folder is not None
-            env = self._host_environment(request, place.folder, gateway) | env
-            on_host = await stack.enter_async_context(host_process(self._host_command, place.folder, env))
-            return on_host, str(place.folder)
-        command, cwd = f"exec {shlex.join(self._words)}", self._folder_in(view)
+            env = self._host_environment(request, place.cwd, gateway) | env
+            on_host = await stack.enter_async_context(host_process(self._host_command, place.cwd, env))
+            return on_host, str(place.cwd)
+        command, cwd = f"exec {shlex.join(self._words)}", self._folder_in(view, request)
         process = workspace_process(view, command, cwd, env, _MOST_OUTPUT * request.limits.max_value_bytes)
         return await stack.enter_async_context(process), posixpath.normpath(posixpath.join(view.folder, cwd or "."))
 

@@ -13,6 +13,7 @@ from flowcage.providers.configured_models import ConfiguredModels
 from flowcage.providers.gateway.gateway import Gateway, Rules
 from flowcage.providers.gateway.log import GO_ON, Earlier, GatewayLog
 from flowcage.providers.programs import CANNOT_RUN, admitted, not_in_the_workspace
+from flowcage.providers.threads import prompt_with_notes, unreadable_thread
 from flowcage.seam.agents import AgentFailed, AgentReply, AgentRequest
 from flowcage.seam.keys import Redactor
 from flowcage.seam.text import as_json, one_line, well_formed
@@ -39,6 +40,9 @@ class Assignment:
 class CodingChild:
     _earlier: Earlier
     _program: str
+    _sessions: list[object]
+    """What the earlier calls of its thread have saved."""
+    _prompt: str
 
     def __init__(self, request: AgentRequest, assignment: Assignment, catalog: ConfiguredModels) -> None:
         assert request.workspace is not None
@@ -56,6 +60,7 @@ class CodingChild:
     @asynccontextmanager
     async def prepared(self) -> AsyncIterator[None]:
         assignment = self._assignment
+        await self._read_thread()
         self._earlier = await self._log.begin(assignment.system_prompt, assignment.identity)
         with self._request.report.waiting():
             finding = " || ".join(f"command -v {shlex.quote(program)}" for program in assignment.programs)
@@ -63,12 +68,25 @@ class CodingChild:
             if found.exit_code != 0:
                 raise not_in_the_workspace(assignment.programs[-1], f"not found; {assignment.preset.how_to_install}")
             self._program = found.stdout.removesuffix("\n")
-            await self._home.create(self._earlier.states)
+            await self._home.create(self._sessions, self._earlier.states)
         async with self._gateway.serving():
             yield
 
+    async def _read_thread(self) -> None:
+        so_far = await self._request.transcript.thread_so_far()
+        states, self._prompt = so_far.states, prompt_with_notes(self._request, so_far)
+        if not all(isinstance(state, dict) and state.get("agent") == self._assignment.preset.title for state in states):
+            raise unreadable_thread(self._request)
+        self._sessions = [state["session"] for state in states]
+        if None in self._sessions:
+            raise unreadable_thread(self._request, "the agent's session was missing or too large to save")
+
     async def reply(self) -> AgentReply:
         reply = await self._answer(await self._begin())
+        if self._request.thread is not None:
+            with self._request.report.waiting():
+                state = {"agent": self._assignment.preset.title, "session": await self._home.save_for_the_thread()}
+            self._request.transcript.add_to_thread(state, state)
         # Otherwise it goes with the disk, or is replaced when the child goes on.
         await self._home.remove()
         return reply
@@ -106,10 +124,12 @@ class CodingChild:
                     raise
                 request.warn(f"{named(request)} starts again, since it cannot read its saved state: {failure.reason}")
             await self._log.begin_afresh(assignment.system_prompt, assignment.identity)
-            await self._home.create([])
-            self._has_session, earlier.message = False, None
+            await self._home.create(self._sessions)
+            earlier.message = None
+        self._has_session = bool(self._sessions)
+        system_prompt = "" if self._sessions else assignment.system_prompt
         schema = "" if request.schema is None else self._about_the_schema()
-        prompt = "\n\n".join(filter(None, (assignment.system_prompt, request.prompt, schema, earlier.message)))
+        prompt = "\n\n".join(filter(None, (system_prompt, self._prompt, schema, earlier.message)))
         # An agent would take these for a command of its own, or for no task at all.
         return await self._run(f"Your task:\n{prompt}" if prompt.lstrip()[:1] in "/!" else prompt)
 

@@ -29,32 +29,33 @@ _MOST_FILES = 1000
 _PAUSES = (0, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2)
 _MOST_STORED_BYTES = 4 * _MOST_BYTES
 
+_Summaries = dict[str, tuple[int, bytes]]
+"""The length and the digest of each file."""
+
 
 class Home:
     """A saved state lists the files that have changed: for each, how many bytes stay, and those that follow them."""
 
     def __init__(self, request: AgentRequest, view: WorkspaceView, preset: Preset, redactor: Redactor) -> None:
-        # The same in every attempt, since an agent's state names paths in it.
-        self.path = f"{AGENT_HOMES}/{hashlib.sha256(request.key.encode()).hexdigest()[:12]}"
+        # The same in every attempt, and for every call of a thread, since an agent's state names paths in it.
+        owner = request.thread_key or request.key
+        self.path = f"{AGENT_HOMES}/{hashlib.sha256(owner.encode()).hexdigest()[:12]}"
         self._request = request
         self._view = view
         self._preset = preset
         self._redactor = redactor
-        self._saved: dict[str, tuple[int, bytes]] = {}
-        """The length and the digest of each file, as of the last save."""
+        self._saved: _Summaries = {}
+        """As of the last save."""
+        self._inherited: _Summaries = {}
+        """As the earlier calls of its thread left them."""
         self._room = _MOST_STORED_BYTES
         self._keeps_up = True
 
-    async def create(self, states: Sequence[Any]) -> None:
-        """An empty home, or one with the files of those saved states."""
+    async def create(self, of_the_thread: Sequence[Any], of_its_own: Sequence[Any] = ()) -> None:
+        """With the files of those saved states."""
         files: dict[str, bytes] = {}
-        for state in states:
-            for name, change in state["files"].items():
-                if change:
-                    files[name] = files.get(name, b"")[: change[0]] + unpacked(change[1])
-                else:
-                    files.pop(name, None)
-        self._saved = {name: _summary(content) for name, content in files.items()}
+        self._inherited = await run_sync(_apply, of_the_thread, files)
+        self._saved = await run_sync(_apply, of_its_own, files)
         await self._run(f"rm -rf {self.path} && mkdir -p {self.path}/tmp {SHARED}")
         for name, content in files.items():
             path = PurePosixPath(self.path, name)
@@ -78,13 +79,18 @@ class Home:
                 "would pay again for some of its work"
             )
             return None
-        return await run_sync(self._changes, files)
+        return await run_sync(self._changes, self._saved, files)
 
-    def _changes(self, files: dict[str, bytes]) -> object:
-        changes: dict[str, tuple[int, str] | None] = dict.fromkeys(self._saved.keys() - files.keys())
+    async def save_for_the_thread(self) -> object | None:
+        """Once the agent has exited: all that this call has changed, or `None` if that cannot be saved."""
+        files = await self._read()
+        return await run_sync(self._changes, self._inherited, files) if files else None
+
+    def _changes(self, before: _Summaries, files: dict[str, bytes]) -> object:
+        changes: dict[str, tuple[int, str] | None] = dict.fromkeys(before.keys() - files.keys())
         summaries = {name: _summary(content) for name, content in files.items()}
         for name, content in files.items():
-            length, digest = self._saved.get(name, (0, b""))
+            length, digest = before.get(name, (0, b""))
             if summaries[name] != (length, digest):
                 kept = length if _summary(content[:length]) == (length, digest) else 0
                 changes[name] = kept, packed(content[kept:])
@@ -126,6 +132,16 @@ class Home:
             return None
         contents = (self._redactor.text(content.decode("latin-1")).encode("latin-1") for content in parts[1::2])
         return dict(zip(names, contents, strict=True))
+
+
+def _apply(states: Sequence[Any], files: dict[str, bytes]) -> _Summaries:
+    for state in states:
+        for name, change in state["files"].items():
+            if change:
+                files[name] = files.get(name, b"")[: change[0]] + unpacked(change[1])
+            else:
+                files.pop(name, None)
+    return {name: _summary(content) for name, content in files.items()}
 
 
 def _summary(content: bytes) -> tuple[int, bytes]:

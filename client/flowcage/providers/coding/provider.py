@@ -42,6 +42,7 @@ class CodingAgentProvider(ProgramProvider):
     """
 
     can_go_on = True
+    has_threads = True
 
     @takes_settings(CodingAgentSettings, misconfigured)
     def __init__(self, settings: CodingAgentSettings) -> None:
@@ -117,7 +118,7 @@ class CodingAgentProvider(ProgramProvider):
             assignment = Assignment(
                 preset=self._preset,
                 programs=[*map(str, filter(None, [self._on_host])), self._program],
-                cwd=self._folder_in(place.request.workspace),
+                cwd=self._folder_in(place.request.workspace, place.request),
                 system_prompt=agent_type.prompt,
                 identity=self._conversation_identity(request, agent_type),
                 rules=Rules(agent_type.max_turns, tools),

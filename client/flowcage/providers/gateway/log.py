@@ -71,6 +71,8 @@ class GatewayLog:
         """Earlier replies, by the keys of the requests that they answer."""
         self._tools: dict[str, str] = {}
         """The tool of each call that has no result yet, by the call's id."""
+        self._own_calls: set[str] = set()
+        """The ids of all its calls. In a thread, its conversation also has those of earlier children."""
         self._last_checkpoint = ""
         """The id of its last result."""
         self._checkpointing = asyncio.Lock()
@@ -101,6 +103,7 @@ class GatewayLog:
             self.turns_taken += turn.kind == "reply" and bool(turn.state and turn.state["has_tools"])
             if turn.kind == "tool_call":
                 self._tools[str(turn.call_id)] = str(turn.tool)
+                self._own_calls.add(str(turn.call_id))
             elif turn.kind == "tool_result":
                 self._tools.pop(str(turn.call_id), None)
                 if turn.state is not None:
@@ -124,7 +127,7 @@ class GatewayLog:
         elif results:
             with self._request.report.waiting():
                 await self._checkpoint(self._save_state, results)
-        if self._save_state and last in ("", self._last_checkpoint):
+        if self._save_state and (last == self._last_checkpoint or last not in self._own_calls):
             # A request that an agent builds from its saved state is worded differently, so its place must do.
             body = ascii((last, "" if told == GO_ON else told, bool(request.tools))).encode()
         return hashlib.sha256(body).hexdigest()[:32]
@@ -173,6 +176,7 @@ class GatewayLog:
         self._add(self._turn("reply", said.text, failed=body is None, model=model, usage=usage, state=state))
         for call in said.calls.values():
             self._tools[call.id] = call.name
+            self._own_calls.add(call.id)
             self._add(self._turn("tool_call", call.arguments, tool=call.name, call_id=call.id))
 
     def note(self, text: str) -> None:

@@ -50,6 +50,13 @@ class Conversation:
         self.turns.append(turn)
         self._size += sum(byte_length(text) for _, text in self._texts(len(self.turns) - 1))
 
+    def add_earlier(self, turn: ModelMessage, instructions: str | None) -> None:
+        """For a turn of an earlier call in the thread."""
+        if isinstance(turn, ModelResponse):
+            self.add_reply(turn)
+        else:
+            self.add(replace(turn, instructions=instructions))
+
     def add_reply(self, response: ModelResponse) -> None:
         if response.usage.input_tokens:
             self._bytes_per_token = min(4.0, max(2.0, self._size / response.usage.input_tokens))

@@ -16,6 +16,7 @@ from flowcage.providers.model.failures import Streaks
 from flowcage.providers.model.loop import ModelChild
 from flowcage.providers.model.requester import Requester, request_parameters
 from flowcage.providers.model.settings import ProviderSettings
+from flowcage.providers.model.thread import ModelThread
 from flowcage.providers.model.toolbox import Toolbox
 from flowcage.providers.model.tools import ChildTool, ToolCaller
 from flowcage.providers.model.transcript import ChildIdentity, TurnLog, fingerprint
@@ -64,9 +65,15 @@ class ChildFactory:
             self._toolbox.open(place, agent_type, redactor) as tools,
             upstream.client.in_use(),
         ):
-            with request.report.waiting():
-                system_prompt = await briefing.system_prompt(agent_type, place)
-            yield self._child(place.request, upstream, breakpoints, tools, system_prompt, agent_type, redactor, streaks)
+            thread = ModelThread(place.request, await request.transcript.thread_so_far(), redactor)
+            if thread.system_prompt is None:
+                with request.report.waiting():
+                    prompt = await briefing.system_prompt(agent_type, place)
+            else:
+                prompt = briefing.SystemPrompt(thread.system_prompt, ())
+            yield self._child(
+                place.request, upstream, breakpoints, tools, prompt, thread, agent_type, redactor, streaks
+            )
 
     def vet(self, request: AgentRequest) -> None:
         request, agent_type = self._apply_agent_type(request)
@@ -84,6 +91,7 @@ class ChildFactory:
         breakpoints: Candidates | None,
         tools: Mapping[str, ChildTool],
         system_prompt: briefing.SystemPrompt,
+        thread: ModelThread,
         agent_type: AgentType,
         redactor: Redactor,
         streaks: Streaks,
@@ -109,6 +117,7 @@ class ChildFactory:
             request=request,
             system_prompt=system_prompt.text,
             log=log,
+            thread=thread,
             conversation=Conversation(client.context_window),
             requester=Requester(request, upstream, account, parameters, breakpoints, log, self._redactor, streaks),
             account=account,
@@ -121,7 +130,8 @@ class ChildFactory:
 
 
 def _cache_breakpoints(request: AgentRequest, upstream: Upstream) -> Candidates | None:
-    if not upstream.client.needs_cache_breakpoints:
+    # A thread caches its own conversation.
+    if not upstream.client.needs_cache_breakpoints or request.thread is not None:
         return None
     # These decide the tools and the system prompt, which a vendor caches first. The system prompt names a worktree.
     worktree = request.isolation and request.key

@@ -56,7 +56,7 @@ def _built_in(*functions: Callable[..., Any]) -> list[ChildTool]:
     return [replace(built_in_tool(each), aliases=_ALIASES[each.__name__]) for each in functions]
 
 
-def shell_tool(view: WorkspaceView, redactor: Redactor) -> ChildTool:
+def shell_tool(view: WorkspaceView, redactor: Redactor, cwd: str | None = None) -> ChildTool:
     async def shell(command: str, timeout_ms: _Count | None = None) -> str:
         """Run a shell command (the Bash tool), and get its output and exit code.
 
@@ -69,7 +69,7 @@ def shell_tool(view: WorkspaceView, redactor: Redactor) -> ChildTool:
         """
         refuse_redacted(command, redactor)
         try:
-            done = await view.run(command, timeout_ms=timeout_ms, max_output_bytes=MAX_OUTPUT // 2)
+            done = await view.run(command, cwd=cwd, timeout_ms=timeout_ms, max_output_bytes=MAX_OUTPUT // 2)
         except WorkflowError as error:
             if error.code == ErrorCode.INVALID_ARGUMENT:
                 raise ToolError(error.message) from None

@@ -18,6 +18,7 @@ from flowcage.models.errors import RequestError
 from flowcage.providers.capture import CAPTURE_TOOL, Capture, named
 from flowcage.providers.model.context import Conversation
 from flowcage.providers.model.requester import Requester, answer_instruction, answer_reminder
+from flowcage.providers.model.thread import ModelThread
 from flowcage.providers.model.tools import ToolCaller
 from flowcage.providers.model.transcript import TurnLog
 from flowcage.seam.agents import AgentFailed, AgentReply, AgentRequest
@@ -26,6 +27,8 @@ from flowcage.seam.text import clip, one_line, well_formed
 
 _MOST_REMINDERS_IN_A_ROW = 2
 _LAST_TURN = "You have no turns left for tools. Give your final answer now, from what you have found so far."
+_ACCEPTED = "Your answer was accepted."
+_NOT_RUN = "This call was not made, since the task was over."
 
 _Outcome = AgentReply | list[ModelRequestPart]
 """The answer, or what to tell the model next."""
@@ -38,6 +41,7 @@ class ModelChild:
     request: AgentRequest
     system_prompt: str
     log: TurnLog
+    thread: ModelThread
     conversation: Conversation
     requester: Requester
     account: Account
@@ -50,6 +54,8 @@ class ModelChild:
     id: str = field(default_factory=lambda: f"model-{uuid.uuid4().hex[:12]}")
     _last_text: str = ""
     _reminders: int = 0
+    _unsent: list[ModelRequestPart] = field(default_factory=list)
+    """The results of the calls in the reply that had the answer. A thread's next request must bring them."""
 
     async def reply(self) -> AgentReply:
         try:
@@ -67,7 +73,10 @@ class ModelChild:
     async def _converse(self) -> AgentReply:
         about_answer = answer_instruction(self.capture.schema, native=self.native) if self.capture else ""
         instructions = await self.log.begin(well_formed(f"{self.system_prompt}\n\n{about_answer}".strip())) or None
-        parts = _user_message(self.request.prompt)
+        has_tools = bool(self.caller.tools) or (self.capture is not None and not self.native)
+        earlier, parts = self.thread.opening(has_tools=has_tools)
+        for message in earlier:
+            self.conversation.add_earlier(message, instructions)
         for turn in range(1, self.max_turns + 1):
             is_last = turn == self.max_turns > 1 and bool(self.caller.tools)
             if is_last:
@@ -82,6 +91,8 @@ class ModelChild:
                     self.request.warn(
                         f"{named(self.request)} reached max_turns ({self.max_turns}), and answered with what it had"
                     )
+                system_prompt = (instructions or "").removesuffix(about_answer).strip()
+                self.thread.save(system_prompt, self.conversation.turns, self._unsent)
                 return outcome
             parts = outcome
         raise AgentFailed(f"the model had not answered after max_turns ({self.max_turns})", kind="turn_limit")
@@ -131,11 +142,15 @@ class ModelChild:
                 await self.caller.record_call(call, position)
                 correction = await self._offer(self.capture, responses.arguments_text(call))
                 if correction is None:
+                    later = (self.caller.result(each, _NOT_RUN, failed=True) for each in calls[position + 1 :])
+                    self._unsent = [*results, self.caller.result(call, _ACCEPTED, failed=False), *later]
                     return self._captured(self.capture)
                 told = self.caller.result(call, correction, failed=True)
                 results.append(await self.caller.record_result(told, position))
             elif not is_last:
                 results.append(await self.caller.call(call, position, refusals[position]))
+            else:
+                results.append(self.caller.result(call, _NOT_RUN, failed=True))
         return results
 
     async def _offer(self, capture: Capture, text: str, reminder: str | None = None, was: str = "") -> str | None:

@@ -29,6 +29,7 @@ class ModelProvider(Provider):
 
     reports_costs = True
     can_check = True
+    has_threads = True
 
     @with_parameters_of(ProviderSettings)
     def __init__(self, model: Any, **given: Any) -> None:

@@ -71,7 +71,7 @@ class Requester:
             on_cut_off=log.note_cut_off,
         )
         # Writing to a cache costs more than plain input, so it pays only where more turns will follow.
-        if parameters.function_tools:
+        if parameters.function_tools or request.thread is not None:
             self._template.settings["cache"] = True
 
     async def ask(self, conversation: Conversation, *, is_last: bool) -> ModelResponse:

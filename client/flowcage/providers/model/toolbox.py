@@ -9,6 +9,7 @@ from flowcage.providers.agent_types import AgentType
 from flowcage.providers.folders import HostFolder, WorkspaceFolder
 from flowcage.providers.model.file_tools import FileTools, shell_tool
 from flowcage.providers.model.settings import ProviderSettings
+from flowcage.providers.model.subfolder import starting_in
 from flowcage.providers.model.tools import ChildTool, by_name, function_tool
 from flowcage.providers.placement import Place
 from flowcage.providers.tool_rules import NO_TOOLS, ToolName, choose_tools, tools_to_approve
@@ -72,16 +73,19 @@ class Toolbox:
     def _own_tools(self, request: AgentRequest, folder: Path | None, redactor: Redactor) -> list[ChildTool]:
         """The functions and the file tools."""
         if request.workspace is not None:
-            files = FileTools(WorkspaceFolder(request.workspace), redactor)
-            return [*self._functions, shell_tool(request.workspace, redactor), *files.tools(editable=True)]
-        if request.isolation is None or folder is None:
+            files = FileTools(starting_in(WorkspaceFolder(request.workspace), request.cwd), redactor)
+            shell = shell_tool(request.workspace, redactor, request.cwd)
+            return [*self._functions, shell, *files.tools(editable=True)]
+        if folder is None or (request.isolation is None and request.cwd is None):
             return [*self._functions, *self._readers]
+        if request.isolation is None:
+            return [*self._functions, *_host_tools(folder, redactor, editable=False, cwd=request.cwd)]
         if not self._edit_worktrees:
             request.warn("a child can read its worktree but not change it: set edit_worktrees to allow that")
         if self._functions or self._servers:
             request.warn("isolation: 'worktree' moves only the file tools, not the host's functions or MCP servers")
-        return [*self._functions, *_host_tools(folder, redactor, editable=self._edit_worktrees)]
+        return [*self._functions, *_host_tools(folder, redactor, editable=self._edit_worktrees, cwd=request.cwd)]
 
 
-def _host_tools(folder: Path, redactor: Redactor, *, editable: bool) -> list[ChildTool]:
-    return FileTools(HostFolder(folder), redactor).tools(editable=editable)
+def _host_tools(folder: Path, redactor: Redactor, *, editable: bool, cwd: str | None = None) -> list[ChildTool]:
+    return FileTools(starting_in(HostFolder(folder), cwd), redactor).tools(editable=editable)
