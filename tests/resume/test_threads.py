@@ -68,6 +68,21 @@ async def test_a_restart_undoes_only_its_own_call(job):
         assert changed_lines(await run.result()) == ["+one", "+two"]
 
 
+async def test_an_interrupted_call_finds_what_an_undisturbed_one_would(job):
+    build = job.agent(["sh", "mkdir built; touch built/x"], ["sh", "echo one >notes"], thread="t", isolation="worktree")
+    wait = ["noisy", f"until [ -e {job.signals}/go ]; do sleep 0.02; done"]
+    look = job.agent(["sh", "echo two >>notes"], wait, ["sh", "cat notes; ls built 2>/dev/null; true"], thread="t")
+    is_waiting = asyncio.Event()
+    async with job.engine() as engine:
+        engine.subscribe(lambda event: "until" in getattr(event, "activity", "") and is_waiting.set())
+        async with await engine.start(HEADER + f"await {build}; return await {look}") as run:
+            job.id = run.id
+            await is_waiting.wait()
+    (job.signals / "go").touch()
+    assert ((await job.resume()).value, len(job.requests)) == ("one\ntwo\n", 2)
+    assert "files that you left in ignored folders" in str(job.requests[-1].messages)
+
+
 async def test_after_a_failure_the_child_is_told_that_files_may_have_changed(job):
     failing = job.agent(["sh", "echo half >>notes"], ["fail"], thread="t")
     result = await job.start(f"await {failing}; return await {job.agent(['sh', 'cat notes'], thread='t')}")

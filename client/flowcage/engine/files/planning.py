@@ -5,7 +5,7 @@ Otherwise that path is *unclear* from there on, and the kept steps that may have
 steps that built something. A call with a step that must be repeated and cannot be is *doubted*.
 """
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from itertools import groupby
 
@@ -116,12 +116,14 @@ def _dropped(trace: Trace, kept: set[Step], present: Trace | None) -> dict[str, 
     return found
 
 
-def _add_builds(plan: Plan, steps: Iterable[Step], failed: Collection[str]) -> None:
+def _add_builds(plan: Plan, steps: list[Step], failed: Collection[str]) -> None:
+    last_visit = {step.about.view: step.visit for step in steps}
     for step in steps:
         view = step.about.view
         own_files = plan.changes_to.get(f"files:{view}")
-        # What a worktree has built goes with it.
-        is_open = view == CHECKOUT or (own_files and own_files[-1].paths[f"files:{view}"][1] is not None)
+        # What a worktree has built goes with it, also if a later call of its thread has opened it again.
+        is_in_use = own_files and own_files[-1].paths[f"files:{view}"][1] is not None
+        is_open = view == CHECKOUT or (is_in_use and last_visit[view] == step.visit)
         if step.built is None or step.exit_code is None or not is_open:
             continue
         if step.about.can_repeat:
