@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from flowcage.seam.errors import invalid
-from flowcage.seam.journal import Journal
+from flowcage.seam.journal import Journal, StoredOutcome
 from flowcage.seam.log import ThreadPart, ThreadSaved
 from flowcage.seam.spool import UnnamedFile
 from flowcage.seam.text import one_line
@@ -103,13 +103,13 @@ class Threads:
         file = self._file.file
         position = file.seek(0, os.SEEK_END)
         file.write(state)
+        file.flush()
         return ThreadPart(digest, position, len(state))
 
     async def read(self, thread: Thread) -> list[Any]:
-        return [json.loads(await self._read(part)) for part in thread.parts]
-
-    async def _read(self, part: ThreadPart) -> bytes:
-        if self._file is None:
-            return await self._journal.read_body(part.position)
-        self._file.file.seek(part.position)
-        return self._file.file.read(part.size)
+        if self._file is not None:
+            descriptor = self._file.file.fileno()
+            return [json.loads(os.pread(descriptor, part.size, part.position)) for part in thread.parts]
+        # They are read as long replies are, all in one trip to the store.
+        stored = [StoredOutcome(self._journal.attempt, part.position) for part in thread.parts]
+        return [json.loads(str(text)) for text in await self._journal.read_answers(stored)]

@@ -56,13 +56,18 @@ class Home:
         files: dict[str, bytes] = {}
         self._inherited = await run_sync(_apply, of_the_thread, files)
         self._saved = await run_sync(_apply, of_its_own, files)
-        await self._run(f"rm -rf {self.path} && mkdir -p {self.path}/tmp {SHARED}")
+        await self._run(f"{self._removal} && mkdir -p {self.path}/tmp {SHARED}")
         for name, content in files.items():
             path = PurePosixPath(self.path, name)
             await self._run(f"mkdir -p {shlex.quote(str(path.parent))} && cat >{shlex.quote(str(path))}", content)
 
     async def remove(self) -> None:
-        await self._view.run(f"rm -rf {self.path}", role="read")
+        await self._view.run(self._removal, role="read")
+
+    @property
+    def _removal(self) -> str:
+        # Vibe makes folders that are read-only.
+        return f"{{ chmod -R u+rwx {self.path} 2>/dev/null; rm -rf {self.path}; }}"
 
     async def _run(self, command: str, stdin: bytes = b"") -> None:
         # The role says that the project's files stay as they are.
