@@ -27,6 +27,7 @@ from workloads import LIMITS, META
 
 from flowcage import AgentFailed, AgentReply, AgentRequest, Engine, ModelProvider, ProcessSandbox, Runs, RunStore, Usage
 from flowcage.runs.records import event_record
+from flowcage.seam.tools import Tools
 from flowcage.testing.model_server import Error, ModelServer
 
 TOKEN = "a-token-for-the-benchmark"
@@ -83,10 +84,10 @@ class Bench:
         self.samples[feature, interface].append((size, 1000 * (time.perf_counter() - began), self._peak))
         self.model.requests.clear()
 
-    def engine(self, *, model: bool = False, suspend_after_ms: int = 60_000) -> Engine:
+    def engine(self, *, model: bool = False, suspend_after_ms: int = 60_000, tools: Tools = ()) -> Engine:
         provider = ModelProvider("m", base_url=self.model.url) if model else function_reply
         limits = LIMITS.model_copy(update={"suspend_after_ms": suspend_after_ms, "max_identical_failures": 10**6})
-        return Engine({"m": provider}, sandbox=ProcessSandbox(warm=0), limits=limits, store=self.store)
+        return Engine({"m": provider}, sandbox=ProcessSandbox(warm=0), limits=limits, store=self.store, tools=tools)
 
     def flags(self, suspend_after_ms: int = 60_000) -> list[str]:
         limits = "--limit", f"suspend_after_ms={suspend_after_ms}", "--limit", "max_identical_failures=1000000"
@@ -311,6 +312,31 @@ async def open_questions(bench: Bench) -> None:
         assert int(await bench.cli("answer", run.id, "yes")) == size
 
 
+async def tools(bench: Bench) -> None:
+    """A tool and a child that are each a function, which answers at once."""
+
+    async def double(n: int) -> int:
+        return 2 * n
+
+    def double_in_a_thread(n: int) -> int:
+        return 2 * n
+
+    size = 100 * bench.scale
+    calls = {
+        "SDK, async tool": "tools.double({ n })",
+        "SDK, plain tool": "tools.double_in_a_thread({ n })",
+        "SDK, `agent()`": "agent('call ' + n)",
+    }
+    async with bench.engine(tools=[double, double_in_a_thread]) as engine:
+        for interface, call in calls.items():
+            in_a_row = f"let n = 0; for (; n < args.size; n++) await {call}; return n"
+            together = f"return (await Promise.all(Array.from({{ length: args.size }}, (_, n) => {call}))).length"
+            await engine.run(in_a_row, meta=META, args={"size": 1})
+            for feature, script in {"Calls in a row": in_a_row, "Calls in parallel": together}.items():
+                with bench.timed(feature, interface, size):
+                    assert (await engine.run(script, meta=META, args={"size": size})).value == size
+
+
 GROUPS: dict[str, Callable[[Bench], Awaitable[None]]] = {
     "running": running,
     "reading": reading,
@@ -318,6 +344,7 @@ GROUPS: dict[str, Callable[[Bench], Awaitable[None]]] = {
     "at-once": lambda bench: questions(bench, "at once", 60_000, "workflow/question"),
     "suspended": lambda bench: questions(bench, "after a suspension", 1, "workflow/suspended"),
     "open": open_questions,
+    "tools": tools,
 }
 
 

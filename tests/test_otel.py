@@ -133,3 +133,15 @@ def test_a_missing_extra_says_what_to_install():
         "pip install 'flowcage[otel]'"
         in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
     )
+
+
+async def test_a_scripts_tool_is_a_span_under_which_its_own_spans_nest(tracing, exporter):
+    def query():
+        tracing.get_tracer("database").start_span("select").end()
+
+    async with Engine({"model": ScriptedProvider()}, sandbox=ProcessSandbox(warm=0), tools=[query]) as engine:
+        instrument(engine, tracer_provider=tracing, include_text=True)
+        await engine.run("return tools.query()", meta=META)
+    select, tool, run = exporter.get_finished_spans()
+    assert (tool.name, tool.attributes["gen_ai.tool.name"]) == ("execute_tool", "query")
+    assert (select.parent.span_id, run.attributes["flowcage.run.tools_ran"]) == (tool.context.span_id, 1)

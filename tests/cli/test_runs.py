@@ -70,7 +70,7 @@ def test_show_gives_the_whole_value_and_what_was_lost(cli):
     record = cli("show", run_id, "--json").value
     assert (record["value"], record["summary"]["failures"][0]["seq"]) == (shown.value, 2)
     counts = {"started": 2, "reused": 0, "completed": 1, "failed": 1, "cancelled": 0, "unfinished": 0}
-    assert record["phases"] == [{"title": "Scan", "commands": 0, **counts}]
+    assert record["phases"] == [{"title": "Scan", "commands": 0, "tools": 0, **counts}]
 
 
 def test_script_text_stays_text(cli):

@@ -65,7 +65,7 @@ class ToolProvider(ToolCalls):
     async def _answer(self, request: AgentRequest) -> Any:
         earlier = await request.transcript.earlier()
         if earlier and earlier[-1].kind == "tool_result" and earlier[-1].state is not None:
-            return _stored_result(earlier[-1])
+            return _stored_result(request, earlier[-1])
         tool = self._catalog.find(request.tool or "")
         definition = await self._catalog.define(tool)
         arguments = _read_arguments(request)
@@ -130,7 +130,7 @@ class ToolProvider(ToolCalls):
             text = clip(self._redactor.error(describe(error)), _ERROR_LENGTH // 2)
             turn = Turn(kind="tool_result", tool=tool.name, text=text, failed=True, state={"limit": limit})
         await request.transcript.add(turn)
-        return _stored_result(turn) if turn.failed else result
+        return _stored_result(request, turn) if turn.failed else result
 
     def _for_the_script(self, request: AgentRequest, result: Any) -> tuple[Any, str]:
         """The result as plain JSON with no keys in it, and as text."""
@@ -186,11 +186,14 @@ async def _wait_for_approval(request: AgentRequest, tool: ScriptTool, arguments:
     request.report.activity("approved")
 
 
-def _stored_result(turn: Turn) -> Any:
+def _stored_result(request: AgentRequest, turn: Turn) -> Any:
     if not turn.failed:
         return json.loads(turn.text)
+    limit = turn.state["limit"]
+    # A serializer's words may name the host's classes, which a tenant is not told.
+    why = turn.text if limit or request.confined_to is None else "it is not plain JSON"
     raise ToolFailed(
-        f"it has run, but the script cannot have its result ({turn.text}). A resume does not call it again, unless "
+        f"it has run, but the script cannot have its result ({why}). A resume does not call it again, unless "
         "--redo names this call",
-        limit=turn.state["limit"],
+        limit=limit,
     )
