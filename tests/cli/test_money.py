@@ -68,7 +68,7 @@ def test_a_ceiling_is_a_positive_number(cli, dollars):
     assert (refused.returncode, "positive number" in refused.stderr) == (2, True)
 
 
-def test_a_command_reports_its_cost_and_a_dry_run_has_none(cli):
+def test_a_command_reports_its_cost_and_a_dry_run_makes_none_up(cli):
     cli.write("loop.js", "for (let n = 0; n < 5; n++) await agent('Step ' + n)")
     run = ("run", "loop.js", "--sandbox", "process", "--max-cost", "1")
     cli.write("pay.sh", """echo '{"output_tokens": 1, "cost": 0.6}' > "$FLOWCAGE_USAGE_FILE"; echo ok""")
@@ -76,4 +76,4 @@ def test_a_command_reports_its_cost_and_a_dry_run_has_none(cli):
     assert ("COST_LIMIT" in stopped.stderr, "2 out, $1.20" in stopped.stderr) == (True, True)
     assert cli(*run, "--agent-command", "cat").stderr.endswith("--max-cost none\n")
     dry = cli(*run, "--dry-run")
-    assert (dry.returncode, dry.stderr.endswith("$0.00\n")) == (0, True)
+    assert (dry.returncode, dry.stderr.endswith("cost unknown\n"), "$0.00" in dry.stderr) == (0, True, False)

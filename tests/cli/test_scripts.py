@@ -12,6 +12,21 @@ def test_check_reports_every_file_and_runs_no_body(cli):
     assert cli("check", "good.js", "ralph", *PROCESS).returncode == 0
 
 
+def test_check_finds_a_wrong_option_with_no_provider_and_in_the_scripts_dialect(cli):
+    cli.write("a.js", "if (args) await agent('a', {lable: 'l'})\nawait agent('b', {effort: 'low'})")
+    done = cli("check", "a.js", *PROCESS)
+    misspelt, foreign = done.stdout.splitlines()
+    assert (done.returncode, misspelt) == (1, "a.js:1: agent() has no option 'lable'; did you mean 'label'?")
+    assert foreign.startswith("a.js:2: agent() has no option 'effort': it belongs to the claude-code dialect")
+    assert cli("check", "a.js", "--dialect", "claude-code", *PROCESS).stdout == misspelt + "\n"
+
+
+def test_check_says_when_it_could_not_read_the_options(cli):
+    cli.write("a.js", "if (args) /'/.test(args)\nawait agent('a', {lable: 'l'})")
+    done = cli("check", "a.js", *PROCESS)
+    assert (done.returncode, "warning: its options were not checked" in done.stdout) == (0, True)
+
+
 def test_a_script_cannot_write_a_verdict_of_its_own(cli):
     cli.write("a.js", r"export const meta = {name: (() => { throw new Error('\nb.js: ok') })()}")
     cli.write("c.js", r"export const meta = {name: 'n', description: 'd', '\nb.js: ok': 1}")

@@ -13,6 +13,7 @@ import typer
 from flowcage.cli import output
 from flowcage.cli.commands import (
     changes,
+    check,
     dsh,
     mcp,
     run,
@@ -23,6 +24,7 @@ from flowcage.cli.commands import (
     steering,
     watch,
     worker,
+    write,
 )
 
 app = typer.Typer(
@@ -53,7 +55,8 @@ app.command()(changes.fetch)
 app.command()(worker.worker)
 app.command()(serve.serve)
 app.command()(mcp.mcp)
-app.command()(scripts.check)
+app.command()(write.write)
+app.command()(check.check)
 app.command("list")(scripts.list_saved)
 app.command()(scripts.types)
 app.command()(sandbox.doctor)

@@ -73,6 +73,17 @@ class PriceList:
         reading = highest("input_mtok", "cache_read_mtok", "cache_write_mtok", writes) * input_tokens / _MILLION
         return reading + highest("requests_kcount") / 1000, highest("output_mtok", "output_reasoning_mtok") / _MILLION
 
+    def lower_bound(self, input_tokens: int, possible: Iterable[Options]) -> float:
+        """The least that a request with this much input can cost: all of it cached, and one token of output."""
+        now = datetime.now(UTC).replace(second=0, microsecond=0)
+        sheets = (sheet for options in possible for sheet in _sheets_ahead(self, frozenset(options.items()), now))
+        return min(
+            _lowest(sheet, "input_mtok", "cache_read_mtok", "cache_write_mtok") * input_tokens / _MILLION
+            + _lowest(sheet, "output_mtok", "output_reasoning_mtok") / _MILLION
+            + _lowest(sheet, "requests_kcount") / 1000
+            for sheet in sheets
+        )
+
     def at(self, when: datetime, options: Options) -> ModelPrice:
         return self.model if isinstance(self.model, ModelPrice) else self.model.get_prices(when, options)
 
@@ -96,6 +107,14 @@ def _highest(price: Decimal | TieredPrices | None, input_tokens: int) -> float:
     if isinstance(price, TieredPrices):
         return float(max([price.base, *(tier.price for tier in price.tiers if input_tokens > tier.start)]))
     return float(price or 0)
+
+
+def _lowest(sheet: Mapping[str, Any], *names: str) -> float:
+    """The lowest of those rates that the sheet has, in any of their tiers."""
+    rates: list[Decimal] = []
+    for price in (sheet[name] for name in names if sheet.get(name) is not None):
+        rates += [price.base, *(tier.price for tier in price.tiers)] if isinstance(price, TieredPrices) else [price]
+    return float(min(rates, default=0))
 
 
 def _own(price: Price) -> PriceList:
@@ -200,6 +219,13 @@ class Pricing:
         # Input needs no such margin at first: a token for each byte is already several times too many.
         output_markup = max(self._markup, _GATEWAY_MARKUP if self._may_be_gateway else 1)
         return input_cost * self._markup + self._recent_overrun, output_price * output_markup
+
+    def lower_bound(self, input_tokens: int) -> float | None:
+        """As `PriceList.lower_bound`, for the cheapest model that may answer. `None` if one of them has no price."""
+        if self.unpriced:
+            return None
+        price_lists = filter(None, [*self._asked.values(), *self._substitutes.values()])
+        return min(price_list.lower_bound(input_tokens, self._possible) for price_list in price_lists)
 
     def allow_for(self, options: Options) -> None:
         """A request is about to ask for these, so bounds must cover them."""

@@ -38,6 +38,7 @@ EVENTS_AT_ONCE = 1000
 _BACKOFF_FACTOR = 4
 _LONGEST_BACKOFF_SECONDS = 0.1
 _LONGEST_PAGE = 1000
+_MOST_OF_A_NAME = 500
 _CURSOR = re.compile(r"(\d{1,12}(?:\.\d{1,20})?)-([0-9a-f]{16})")
 _STATUSES = get_args(Status)
 _YES_OR_NO = {"yes": True, "y": True, "true": True, "no": False, "n": False, "false": False}
@@ -241,6 +242,22 @@ class Runs:
     def within(self, scope: str | None) -> "Runs":
         """Open the same store as one scope sees it."""
         return Runs(self.store, scope=scope)
+
+    async def of_workflow(self, name: str, folder: Path | None) -> AsyncIterator[tuple[StoredRun, Plan]]:
+        """Yield the runs of the workflow with this name, newest first. They never belong to another scope.
+
+        With a `folder`, only those that worked on a copy of it, or had no workspace and were started in it.
+        """
+        for run_id in (await run_sync(self.store.ids_named, name))[:_MOST_OF_A_NAME]:
+            try:
+                run, plan = await self.get(run_id), await self.plan(run_id)
+            except WorkflowError as error:
+                if error.code != ErrorCode.RUN_NOT_FOUND:
+                    raise
+                continue
+            place = plan.folder or run.launch.directory
+            if folder is None or (place is not None and Path(place) == folder.resolve()):
+                yield run, plan
 
     async def watch(self, run_id: str | None = None, *, pause: float = 0) -> AsyncIterator[None]:
         """Yield at once, and then whenever the store, or that run, may have changed, at least `pause` seconds apart."""

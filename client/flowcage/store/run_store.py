@@ -141,6 +141,13 @@ class RunStore:
             before = runs[-1].created_at, runs[-1].id
         return found[:limit]
 
+    @reads
+    def ids_named(self, connection: Connection, name: str) -> list[str]:
+        """The runs whose `meta` has this name, newest first. With no scope, only those that belong to none."""
+        in_scope, values = ("scope IS NULL", ()) if self.scope is None else ("scope = ?", (self.scope,))
+        query = f"SELECT id, meta {LATEST_ATTEMPT} WHERE {in_scope} ORDER BY created_at DESC, id DESC"
+        return [run_id for run_id, meta in connection.execute(query, values) if read(Meta, meta).name == name]
+
     def get(self, run: str) -> StoredRun:
         return self._confirmed(self.database.read(lambda connection: self._get(connection, run)))
 

@@ -1,6 +1,7 @@
 import pytest
 
 from flowcage.providers.dry_run.missing_features import written_calls
+from flowcage.providers.dry_run.outline import Outline
 
 
 @pytest.mark.parametrize(
@@ -18,4 +19,4 @@ from flowcage.providers.dry_run.missing_features import written_calls
     ],
 )
 def test_only_what_is_written_out_for_a_call_is_found(script, options):
-    assert [found for _, found in written_calls(script)] == options
+    assert [found for _, found in written_calls(Outline(script))] == options

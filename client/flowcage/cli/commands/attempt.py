@@ -8,6 +8,7 @@ from contextlib import ExitStack, nullcontext, suppress
 from flowcage.cli import output
 from flowcage.cli.display.advice import how_to_fetch, how_to_resume, how_to_take
 from flowcage.cli.display.answers import AnswerPrompt
+from flowcage.cli.display.forecast import print_forecast
 from flowcage.cli.display.progress import progress
 from flowcage.cli.display.questions import print_waiting
 from flowcage.cli.display.summary import exit_code, print_dry_run, print_summary
@@ -15,6 +16,7 @@ from flowcage.cli.setup.flags import Flags
 from flowcage.cli.setup.signals import run_interruptibly
 from flowcage.engine.engine import Engine
 from flowcage.engine.handle import Run
+from flowcage.forecast import Forecast
 from flowcage.runs.client import Runs
 from flowcage.runs.records import whole_record
 from flowcage.runs.view import RunDetails, RunView, summary_of
@@ -31,11 +33,12 @@ def attempt(
     *,
     as_json: bool,
     adopted: StoredRun | None = None,
+    forecast_of: Callable[[str], Forecast] | None = None,
 ) -> int:
     """Start a run with `begin`, show it until it ends or is left, and return the exit code.
 
     A background run has `on_started`, which is called with its id. `adopted` is the run's record if its attempt began
-    in another process.
+    in another process. A dry run has `forecast_of`, which is called at its end with the workflow's name.
     """
     runs = None if engine.store is None else engine.runs()
     log_lines = None if as_json else 0
@@ -63,14 +66,18 @@ def attempt(
             return _report_waiting(runs, record, as_json=as_json)
         # Somebody has answered or cancelled it since, and it has ended elsewhere.
         result = asyncio.run(runs.wait(run.id))
+    forecast = forecast_of(run.meta.name) if forecast_of else None
     if as_json:
         record = _as_stored(run, result, view, runs)
         view.catch_up(record)
-        output.out_json(whole_record(RunDetails(record, view, result.value, result.changes)))
+        whole = whole_record(RunDetails(record, view, result.value, result.changes))
+        output.out_json(whole | ({"forecast": forecast} if forecast else {}))
     elif result.stop_reason == "completed":
         output.out_json(result.value)
     if flags.dry_run:
         print_dry_run(view)
+    if forecast:
+        print_forecast(forecast, is_whole=result.stop_reason == "completed")
     print_summary(result, seconds)
     if result.changes:
         output.note(how_to_take(result.changes, runs, run.id))

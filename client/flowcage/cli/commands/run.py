@@ -1,6 +1,7 @@
 """`flowcage run` and `flowcage resume`."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Annotated, Any, Literal
 
 from typer import Argument, BadParameter, Exit, Option
@@ -76,7 +77,13 @@ def run(
         raise invalid(
             "--detach needs the store, or the result would be lost; leave out --no-store, --dry-run and store = false"
         )
-    raise Exit(attempt(engine, flags, lambda: engine.start(text, **options), on_started, as_json=as_json))
+    forecast_of = None
+    if flags.dry_run:
+        from flowcage.cli.setup.forecasts import forecaster
+
+        forecast_of = forecaster(engine, flags, config, max_cost)
+    begin = partial(engine.start, text, **options)
+    raise Exit(attempt(engine, flags, begin, on_started, as_json=as_json, forecast_of=forecast_of))
 
 
 @takes_flags(*all_but("dry_run", "no_store", *DRY_RUN_DETAILS))

@@ -74,6 +74,10 @@ def _calls(noun: str, accepted: int, reused: int, ran: int) -> str:
 
 def print_dry_run(view: RunView) -> None:
     output.note("dry run: no model was called, so the replies and the token counts are made up", "bold")
+    print_phases(view)
+
+
+def print_phases(view: RunView) -> None:
     phases = view.latest.phases
     for title, phase in list(phases.items())[:_MOST_PHASES]:
         models = ", ".join(

@@ -1,4 +1,4 @@
-"""`--max-cost`, and the ceiling that a server's runs get without it."""
+"""`--max-cost`, and the ceiling that a server's runs, and `write`, get without it."""
 
 from typing import TYPE_CHECKING
 
@@ -22,6 +22,11 @@ def dollars_or_none(written: str) -> float | None:
 
 def server_ceiling(written: str | None, engine: "Engine") -> float | None:
     """Choose the ceiling of a server's runs. Nobody watches them, so on a priced model they get one by default."""
+    return ceiling_or_default(written, engine, "each run")
+
+
+def ceiling_or_default(written: str | None, engine: "Engine", subject: str) -> float | None:
+    """`subject` is what the ceiling holds for, in the note about a default one."""
     from flowcage.seam.routing import routed
 
     if written is not None:
@@ -36,5 +41,7 @@ def server_ceiling(written: str | None, engine: "Engine") -> float | None:
             raise misconfigured(f"runs get a ceiling by default, and {error}. Or give --max-cost none") from None
         output.note(f"warning: runs have no ceiling on their cost, since {error}", "yellow")
         return None
-    output.note(f"each run may cost at most ${DEFAULT_DOLLARS:g}; --max-cost DOLLARS changes that, and `none` lifts it")
+    output.note(
+        f"{subject} may cost at most ${DEFAULT_DOLLARS:g}; --max-cost DOLLARS changes that, and `none` lifts it"
+    )
     return DEFAULT_DOLLARS

@@ -11,10 +11,12 @@ from typing import Any
 
 from flowcage.providers.agent_types import AgentTypes, apply_agent_type, check_agent_types
 from flowcage.providers.checks import existing_folder
+from flowcage.providers.dry_run.least_cost import LeastCost, least_cost_of
 from flowcage.providers.dry_run.sampling import Unsatisfied, sample
 from flowcage.seam.agents import AgentFailed, AgentReply, AgentRequest, Usage
 from flowcage.seam.errors import ErrorCode, WorkflowError, misconfigured
 from flowcage.seam.providers import Provider
+from flowcage.seam.spending import Quote
 from flowcage.seam.text import default_label, well_formed
 
 # About what a short real child writes, so that a loop on the budget ends after a likely number of calls.
@@ -28,6 +30,8 @@ class DryRunProvider(Provider):
 
     A reply depends on `seed`, on the call, and on how often its run has already made the very same call. With `like`,
     a call is refused or warned of as it would be by that provider, which is not started or contacted.
+
+    Its replies report no cost. `flowcage.forecast.make_forecast` says what a real run would cost.
     """
 
     is_dry_run = reports_costs = True
@@ -46,6 +50,10 @@ class DryRunProvider(Provider):
         if like is not None and (cwd is not None or agent_types is not None):
             raise misconfigured("like has its own folder and agent types: leave out cwd and agent_types")
         self._like = like
+        self.priced_like = like
+        """The provider whose prices `least_cost` uses."""
+        self.least_cost = LeastCost()
+        """Of the run that began last."""
         if type(seed) is not int:
             raise misconfigured(f"seed must be an integer, not {seed!r}")
         if type(fail_rate) not in (int, float) or not 0 <= fail_rate <= 1:
@@ -59,6 +67,7 @@ class DryRunProvider(Provider):
 
     def for_run(self) -> AbstractAsyncContextManager[Provider]:
         """Give a copy that counts repeated calls afresh, and forgets them with the run."""
+        self.least_cost = LeastCost()
         provider = copy.copy(self)
         provider._repeats = Counter()
         return nullcontext(provider)
@@ -77,9 +86,13 @@ class DryRunProvider(Provider):
             self._like.vet(request)
         if isolation and request.workspace is None:
             request.warn("a dry run creates no worktrees")
+        self.least_cost.add(least_cost_of(request, self.priced_like))
         random = self._random_for(request)
         read = 1 + len(request.prompt) // _CHARACTERS_PER_TOKEN
-        usage = Usage(input_tokens=read, output_tokens=random.randint(*_OUTPUT_TOKENS), cost=0)
+        usage = Usage(input_tokens=read, output_tokens=random.randint(*_OUTPUT_TOKENS))
+        if request.meter.has_ceiling:
+            # A child that neither reserves nor reports a cost would end a run that has a ceiling.
+            (await request.meter.reserve(Quote(model=request.model or "", input_cost=0, output_price=0))).settle(usage)
         if random.random() < self._fail_rate:
             raise AgentFailed(f"failed on purpose, at the dry run's fail rate of {self._fail_rate}", usage=usage)
         if request.schema is None:
