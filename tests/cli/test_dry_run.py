@@ -82,6 +82,14 @@ def test_a_dry_run_ends_where_its_provider_would(cli, model):
     assert not cli.store.exists()
 
 
+def test_check_says_that_a_thread_or_a_folder_cannot_be_had(cli, model):
+    cli.write("a.js", "export const meta = {name: 'n', description: 'd'}\nawait agent('a', {thread: 't', cwd: 'src'})")
+    check = ("check", "a.js", "--sandbox", "process")
+    assert "a.js:2: agent() option 'thread' needs a model" in cli(*check, "--agent-command", "cat").stdout
+    assert "a.js:2: agent() option 'cwd' needs a project" in cli(*check, *model).stdout
+    assert cli(*check, *model, "--workspace", ".").returncode == 0
+
+
 def test_a_command_is_checked_and_never_started(cli):
     cli.write(".claude/agents/fixer.md", "---\ndisallowedTools: Bash\n---\n")
     cli.write("a.js", LACKING)

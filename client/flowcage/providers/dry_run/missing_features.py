@@ -17,6 +17,8 @@ _FIELDS = {
     "provider": "provider",
     "isolation": "isolation",
     "disallowedTools": "disallowed_tools",
+    "thread": "thread",
+    "cwd": "cwd",
 }
 
 
