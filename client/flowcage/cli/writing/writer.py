@@ -128,7 +128,9 @@ class Writer:
             print_losses(result)
             output.error(f"the model gave no draft, so {name} was not written")
         else:
-            output.error(f"{name} was not written: {result.error}", result.error_code)
+            # The stack is that of drafting.js, which the user has never seen.
+            cause = (result.error or "").partition("\n    at ")[0].removeprefix("WorkflowError: ")
+            output.error(f"{name} was not written: {cause}", result.error_code)
         if self._is_stored:
             change = " with a higher --max-cost" if result.error_code == ErrorCode.COST_LIMIT else ""
             output.note(f"to go on, reusing the drafts so far, give the same command again{change}")
