@@ -200,6 +200,35 @@ def test_no_command_or_question_of_a_draft_is_real_and_the_model_gets_no_tools(c
     assert "sh(command" in server.requests[0].prompt
 
 
+TOOLS = """
+from pathlib import Path
+
+def file_ticket(title: str):
+    'Files a ticket.'
+    Path("filed").touch()
+"""
+
+
+def test_the_hosts_tools_are_shown_checked_and_never_called(cli):
+    cli.write(cli.home / "tools.py", TOOLS)
+    calls = ["file_tickets({title: 't'})", "file_ticket({name: 't'})", "file_ticket({title: 't'})"]
+    drafts = [f"{HEADER}return (await tools.{call}).url\n" for call in calls]
+    with model(cli, *drafts) as server:
+        tools = f"\n[tools.file_ticket]\nfunction = '{cli.home}/tools.py:file_ticket'\napprove = true"
+        cli.write(cli.user_config, cli.user_config.read_text() + tools)
+        done = cli(*WRITE)
+    assert (done.returncode, files(cli)) == (0, {"greet.js": drafts[2]}), done.stderr
+    first, second, third = (request.prompt for request in server.requests)
+    assert "Files a ticket." in first
+    assert "did you mean tools.file_ticket()?" in second
+    assert "invalid arguments" in third
+    assert "only a part of the script was tried" in done.stderr
+    assert "1 tool call, which did not run:\n  tools.file_ticket\n" in done.stderr
+    cli.write("greet.js", drafts[0])
+    checked = cli("check", "greet.js", "--sandbox", "process")
+    assert (checked.returncode, "greet.js:2: tools.file_tickets() is not listed" in checked.stdout) == (1, True)
+
+
 def test_a_command_can_write_it_and_is_not_asked_twice_though_the_folder_has_changed(cli):
     make_repository(cli.cwd, {"a.txt": "a"})
     cli.write(cli.home / "1", MISSPELT)

@@ -46,6 +46,7 @@ def test_a_misspelt_option_is_found(script):
         ("agent(p, 'label')", "agent() takes its options as an object, not as a string"),
         ("parallel([agent('a')])", "parallel() needs functions, not calls that have begun; write () => agent(...)"),
         ("await paralell([])", "paralell() is not defined; did you mean parallel()?"),
+        ("await tools.file({})", "tools.file() is not listed by the host; flowcage.toml has no [tools.NAME] table"),
         ("await Agent('a')", "Agent() is not defined; did you mean agent()?"),
     ],
 )
@@ -89,6 +90,8 @@ def test_what_belongs_to_the_other_dialect_is_named():
         "function f(a, p = null) { agent(p) }; const n = 3\n  .toString(); log(n)",
         "const text = [a, b]\n.join(); agent(text); agent([a, b].join('\\n'))",
         "const agents = () => 1; agents(); function phases() {} phases(); const f = (logs) => logs()",
+        "const tools = ['a']; tools.map(f)",
+        "all.map(({tools}) => tools.join()); args.tools.map(f); tools.toString(); tools[name]({})",
         "if (typeof agents === 'function') agents()",
         "if (a) /agent(p, {efort: 1})'/.test(b)",
         "parallel([() => agent('a'), async () => agent('b')]); pipeline(args, f)",

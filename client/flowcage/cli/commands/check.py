@@ -53,5 +53,5 @@ def check(
     if provider is None and idle:
         raise invalid(f"{spelt(min(idle))} has no effect on a check with no model; add --model or --provider")
     engine = Engine({}, limits=config.limits, sandbox=cold_sandbox(flags, config))
-    checker = Checker(engine, provider, config.workspace.build())
+    checker = Checker(engine, provider, config)
     raise Exit(output.COMPLETED if all(run_interruptibly(check_all())) else output.FAILED)

@@ -6,6 +6,7 @@ from flowcage.runs.text import (
     ending_of,
     is_used,
     loss_lines,
+    other_calls,
     phase_name,
     spend_lines,
     tokens_and_cost,
@@ -59,6 +60,8 @@ def costs(summary: RunSummary) -> str:
     parts = [_calls("agent", summary.agents_started, summary.agents_reused, summary.agents_ran)]
     if summary.commands_started:
         parts.append(_calls("command", summary.commands_started, summary.commands_reused, summary.commands_ran))
+    if summary.tools_started:
+        parts.append(_calls("tool call", summary.tools_started, summary.tools_reused, summary.tools_ran))
     if is_used(summary.usage):
         parts.append(tokens_and_cost(summary.usage))
     return ", ".join(parts)
@@ -85,8 +88,8 @@ def print_phases(view: RunView) -> None:
             for model, number in phase.models.most_common(10)
         )
         used = count(phase.models.total(), "agent") + (f" ({models})" if models else "")
-        if phase.commands.total():
-            used += f", {count(phase.commands.total(), 'command')}"
+        if others := other_calls(phase):
+            used += f", {others}"
         output.note(f"  {phase_name(title)}: {used if phase.entered else 'never reached'}")
     if len(phases) > _MOST_PHASES:
         output.note(f"  and {count(len(phases) - _MOST_PHASES, 'more phase')}")

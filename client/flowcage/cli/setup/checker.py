@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from flowcage.cli import output
+from flowcage.config import Config
 from flowcage.engine.engine import Engine
 from flowcage.providers.dry_run.missing_features import find_missing_features
 from flowcage.providers.dry_run.mistakes import find_mistakes
@@ -12,7 +13,6 @@ from flowcage.seam.dialects import DIALECTS, DialectName
 from flowcage.seam.errors import ErrorCode, WorkflowError
 from flowcage.seam.providers import Provider
 from flowcage.seam.results import CheckResult
-from flowcage.seam.workspace import Workspace
 
 _UNREAD = "its options were not checked, since a / could not be told from a regular expression; try a dry run"
 
@@ -28,9 +28,11 @@ class CheckReport:
 
 
 class Checker:
-    """`engine` parses the scripts. `provider` and `workspace` are those of a real run, and are never started."""
+    """`engine` parses the scripts. The rest is what a real run would have, of which nothing is started."""
 
-    def __init__(self, engine: Engine, provider: Provider | None, workspace: Workspace | None) -> None:
+    def __init__(self, engine: Engine, provider: Provider | None, config: Config) -> None:
+        workspace = config.workspace.build()
+        self._tools = list(config.tools)
         self._engine = engine
         self._provider = provider
         self.view = None if workspace is None else workspace.open(workspace.capture, [], output.note)
@@ -44,7 +46,8 @@ class Checker:
                 raise
             return CheckReport([error.message if error.filename else f"{filename}: {error.message}"])
         outline = Outline(script)
-        faults = [f"{filename}:{line}: {fault}" for line, fault in find_mistakes(outline, DIALECTS[parsed.dialect])]
+        mistakes = find_mistakes(outline, DIALECTS[parsed.dialect], self._tools)
+        faults = [f"{filename}:{line}: {fault}" for line, fault in mistakes]
         warnings = [f"{filename}: warning: {warning}" for warning in parsed.warnings]
         if not outline.is_sound:
             warnings.append(f"{filename}: warning: {_UNREAD}")

@@ -15,7 +15,7 @@ from flowcage.seam.text import clip
 _MOST_FAULTS = 10
 _FAULT_LENGTH = 1500
 _NO_HEADER = "the script must begin with export const meta = { name: '...', description: '...' }"
-_NO_CALL = "in its dry runs the script called no agent and no command; it must do its work at its top level"
+_NO_CALL = "in its dry runs the script called no agent, command or tool; it must do its work at its top level"
 _NO_SH = "there is no sh() here, since the run has no workspace"
 _NO_ASK = "there is no ask() here, since the run is not stored"
 _STRINGIFIED = in_prompt(b"[object Promise] [object Object]")
@@ -71,7 +71,7 @@ class Judge:
             if warning != MADE_UP and not any(said.endswith(warning) for said in report.warnings)
         ]
         if errors and _may_be_the_dry_runs_doing(trial, report.outline):
-            why = "a dry run neither runs commands nor waits long"
+            why = "a dry run runs no command or tool, and does not wait long"
             warnings.append(f"warning: only a part of the script was tried, since {why}: {errors[0]}")
         elif errors:
             return _rejected(script, [f"in a dry run, with made-up replies: {error}" for error in errors])
@@ -109,7 +109,7 @@ def _rejected(script: str, faults: list[str]) -> Verdict:
 
 
 def _calls_of(trial: Trial) -> int:
-    return trial.result.agents_started + len(trial.commands)
+    return trial.result.calls_started + len(trial.commands)
 
 
 def _errors_of(trial: Trial) -> list[str]:
@@ -126,7 +126,11 @@ def _has_a_certain_fault(trial: Trial) -> bool:
 
 
 def _may_be_the_dry_runs_doing(trial: Trial, outline: Outline) -> bool:
-    """A schema can make an agent's made-up reply fit the script, but nothing can do that for a command's output."""
+    """A schema can make an agent's made-up reply fit the script, but a script has no say in what else is made up."""
     if trial.result.error_limit == "run_timeout_ms":
         return any(outline.calls("setTimeout"))
-    return bool(trial.commands) and trial.result.error_code is None and not _has_a_certain_fault(trial)
+    return (
+        bool(trial.commands or trial.result.tools_started)
+        and trial.result.error_code is None
+        and not _has_a_certain_fault(trial)
+    )

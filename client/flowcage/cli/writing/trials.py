@@ -16,6 +16,7 @@ from flowcage.seam.agents import AgentReply, AgentRequest
 from flowcage.seam.limits import Limits
 from flowcage.seam.providers import Provider
 from flowcage.seam.results import RunResult
+from flowcage.seam.tools import Tools
 from flowcage.seam.workspace import WorkspaceView
 
 SEEDS = range(4)
@@ -58,13 +59,13 @@ class _InAWorkspace(DryRunProvider):
 class Trials:
     """Open its `engine` first. `options` are those with which the script will be started."""
 
-    def __init__(self, like: Provider, limits: Limits, sandbox: Sandbox, options: dict[str, Any]) -> None:
+    def __init__(self, like: Provider, limits: Limits, sandbox: Sandbox, tools: Tools, options: dict[str, Any]) -> None:
         self._providers = {str(seed): _InAWorkspace(seed=seed, like=like) for seed in SEEDS}
         lowered = {
             "cpu_seconds": min(limits.cpu_seconds, _MOST_CPU_SECONDS),
             "run_timeout_ms": min(limits.run_timeout_ms or _MOST_MS, _MOST_MS),
         }
-        self.engine = Engine(self._providers, limits=limits.model_copy(update=lowered), sandbox=sandbox)
+        self.engine = Engine(self._providers, limits=limits.model_copy(update=lowered), sandbox=sandbox, tools=tools)
         self._options = options
 
     async def run(self, script: str, outline: Outline, seed: int, workspace: WorkspaceView | None) -> Trial:

@@ -38,7 +38,7 @@ from flowcage.seam.text import one_line
 
 # The drafting run keeps its sandbox while a draft is tried.
 _AWAKE_MS = 600_000
-_COMMANDS_SHOWN = 10
+_CALLS_SHOWN = 10
 
 
 class Writer:
@@ -82,8 +82,8 @@ class Writer:
     async def _draft(self, engine: Engine, task: str, tries: int, ceiling: float | None) -> Drafted:
         flags, config = self._flags, self._config
         provider = routed(next(iter(engine.providers)), engine.providers)
-        trials = Trials(provider, config.limits, cold_sandbox(flags, config), self._options)
-        checker = Checker(trials.engine, provider, engine.workspace)
+        trials = Trials(provider, config.limits, cold_sandbox(flags, config), engine.tools, self._options)
+        checker = Checker(trials.engine, provider, config)
         judge = Judge(checker, trials, self._options["filename"], can_ask=self._is_stored)
         args = {
             "prompt": first_prompt(task, engine, _about_agents(flags, config), self._options),
@@ -149,12 +149,10 @@ class Writer:
             output.note(output.indented(warning), "yellow")
         output.note(f"in a dry run, with made-up replies, it started {count(trial.result.agents_started, 'agent')}:")
         print_phases(trial.view)
-        if trial.commands:
-            output.note(f"and it asked for {count(len(trial.commands), 'command')}, which did not run:")
-        for command in trial.commands[:_COMMANDS_SHOWN]:
-            output.note(f"  $ {one_line(command)}")
-        if len(trial.commands) > _COMMANDS_SHOWN:
-            output.note(f"  and {len(trial.commands) - _COMMANDS_SHOWN:,} more")
+        _list_what_did_not_run("command", [f"$ {command}" for command in trial.commands])
+        _list_what_did_not_run(
+            "tool call", [call.label for call in trial.view.latest.calls.values() if call.kind == "tool"]
+        )
         forecast = forecast_for(trial.provider, meta.name, self._flags, self._config, ceiling)
         print_forecast(forecast, is_whole=trial.result.stop_reason == "completed")
 
@@ -169,3 +167,12 @@ class Writer:
         path = shlex.quote(self._options["filename"])
         output.note(f"read it, and then run it with the same flags: flowcage run {one_line(path, 4096)}")
         return output.COMPLETED
+
+
+def _list_what_did_not_run(noun: str, calls: list[str]) -> None:
+    if calls:
+        output.note(f"and it asked for {count(len(calls), noun)}, which did not run:")
+    for call in calls[:_CALLS_SHOWN]:
+        output.note(f"  {one_line(call)}")
+    if len(calls) > _CALLS_SHOWN:
+        output.note(f"  and {len(calls) - _CALLS_SHOWN:,} more")

@@ -12,6 +12,7 @@ from flowcage.providers.dry_run.tokens import Token
 from flowcage.seam.agents import Effort
 from flowcage.seam.dialects import CLAUDE_CODE, Dialect
 from flowcage.seam.text import one_line
+from flowcage.seam.tools import _RESERVED
 
 OPTIONS_OF = {"sh": ("cwd", "timeoutMs", "branch"), "ask": ("schema", "timeoutMs")}
 _CHOICES = {"effort": get_args(Effort), "isolation": ("worktree",)}
@@ -29,10 +30,11 @@ Mistake = tuple[int, str]
 """A line, and what is wrong there."""
 
 
-def find_mistakes(outline: Outline, dialect: Dialect) -> list[Mistake]:
+def find_mistakes(outline: Outline, dialect: Dialect, tools: Sequence[str] = ()) -> list[Mistake]:
+    """`tools` are the names of those that the host lists for scripts."""
     if not outline.is_sound:
         return []
-    found = list(_unknown_hooks(outline, dialect))
+    found = [*_unknown_hooks(outline, dialect), *_unknown_tools(outline, tools)]
     for hook in _FIRST_ARGUMENTS:
         calls = list(outline.calls(hook))
         for call in calls:
@@ -55,6 +57,16 @@ def _unknown_hooks(outline: Outline, dialect: Dialect) -> Iterator[Mistake]:
             yield mentions[0].line, f"{name}() is not defined: {_OTHER_DIALECT}"
         elif name not in (*hooks, "clearTimeout") and (meant := _closest(name, hooks, _LEAST_LIKENESS)):
             yield mentions[0].line, f"{one_line(name, 80)}() is not defined; did you mean {meant}()?"
+
+
+def _unknown_tools(outline: Outline, listed: Sequence[str]) -> Iterator[Mistake]:
+    for name in outline.methods_called("tools"):
+        if name.text in listed or name.text in _RESERVED:
+            continue
+        fix = f"the tools are {', '.join(listed)}" if listed else "flowcage.toml has no [tools.NAME] table"
+        if meant := _closest(name.text, listed, 0.6):
+            fix = f"did you mean tools.{meant}()?"
+        yield name.line, f"tools.{one_line(name.text, 80)}() is not listed by the host; {fix}"
 
 
 def _in_first_argument(outline: Outline, hook: str, call: Token) -> Iterator[Mistake]:

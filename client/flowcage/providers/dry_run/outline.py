@@ -33,9 +33,16 @@ class Outline:
 
     def calls(self, name: str) -> Iterator[Token]:
         """The parentheses of each call of the global `name`, where the script has nothing of its own by that name."""
-        for token in self.mentions.get(name, ()):
-            if token.beside(1).code == "(" and self._own_scopes(name).isdisjoint(token.outwards()):
-                yield token.beside(1)
+        return (token.beside(1) for token in self._uses_of_global(name) if token.beside(1).code == "(")
+
+    def methods_called(self, name: str) -> Iterator[Token]:
+        """Likewise the name of each method that is called on the global `name`."""
+        for token in self._uses_of_global(name):
+            if token.beside(1).code == "." and token.beside(3).code == "(":
+                yield token.beside(2)
+
+    def _uses_of_global(self, name: str) -> Iterator[Token]:
+        return (token for token in self.mentions.get(name, ()) if self._own_scopes(name).isdisjoint(token.outwards()))
 
     def defines(self, name: str) -> bool:
         """Whether the script has something of its own by this name at its top level."""
