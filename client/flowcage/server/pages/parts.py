@@ -59,6 +59,8 @@ def child_actions(run: StoredRun, child: CallView) -> Content:
         return None
     path, name = f"{run.id}/children/{child.seq}", f"#{child.seq} {one_line(child.label, 80)}"
     again = f"Restart {name}?\nIt begins again from its prompt, and is paid for again."
+    if child.kind == "tool":
+        again = f"Restart {name}?\nThe tool is called again with the same key, though it may have taken effect."
     return [
         action("", "Restart", f"{path}/restart", confirm=again, aria_label=f"Restart #{child.seq}", data_key="restart")
         if child.status == "running"
