@@ -22,6 +22,7 @@ from flowcage.cli.commands import (
     scripts,
     serve,
     steering,
+    types,
     watch,
     worker,
     write,
@@ -58,7 +59,7 @@ app.command()(mcp.mcp)
 app.command()(write.write)
 app.command()(check.check)
 app.command("list")(scripts.list_saved)
-app.command()(scripts.types)
+app.command()(types.types)
 app.command()(sandbox.doctor)
 app.command()(sandbox.prune)
 

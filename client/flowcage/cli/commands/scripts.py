@@ -1,4 +1,4 @@
-"""`flowcage list` and `types`: commands that help to write scripts, and run none."""
+"""`flowcage list`."""
 
 from flowcage.cli import output
 
@@ -12,10 +12,3 @@ def list_saved() -> None:
     width = max(map(len, named))
     for name, path in sorted(named.items()):
         output.out(one_line(f"{name:{width}}  {path}", 8192))
-
-
-def types() -> None:
-    """Print TypeScript declarations of the hooks, for an editor."""
-    from importlib.resources import files
-
-    output.out(files("flowcage.project").joinpath("hooks.d.ts").read_text(encoding="utf-8").rstrip("\n"))
