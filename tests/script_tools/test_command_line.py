@@ -134,9 +134,10 @@ def test_the_server_shows_the_question_and_goes_on_after_its_answer(cli):
             page = http.get(f"view/{path}").text
             http.post(f"api/{path}/questions/{question['id']}/answer", json={"answer": True}).raise_for_status()
             result = http.get(f"api/{path}/result", params={"wait": 60}).json()
+            summary = http.get(f"api/{path}").json()["summary"]
     assert '["The script"]]," wants to call "' in page
     assert '["Tool calls"]],["dd",{},["1"]]' in page
-    assert (question["by_script"], result["value"], result["summary"]["tools_started"]) == (True, "filed <b>", 1)
+    assert (question["by_script"], result["value"], summary["tools_started"]) == (True, "filed <b>", 1)
 
 
 @pytest.mark.slow
