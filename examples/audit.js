@@ -1,10 +1,11 @@
-// Audits this repository's own files. From its root, with no key:
+// Holds this repository's own files to fixed rules. For a question of your own, there is `flowcage run audit`.
+// From the repository's root, with no key:
 //   flowcage run examples/audit.js --agent-command "python3 examples/audit_agent.py"
 // Or on a model:
 //   flowcage run examples/audit.js --model SPEC --workspace .
 // Add --args '{"paths": ["docs"]}' to audit less.
 export const meta = {
-  name: 'audit',
+  name: 'lint',
   description: 'Check the Python and Markdown files of a repository, and confirm each finding',
   phases: [{ title: 'List' }, { title: 'Check' }, { title: 'Confirm' }],
 }

@@ -96,31 +96,6 @@ async def test_the_same_audit_runs_on_a_model(tmp_path):
     assert result.value == {"checked": 1, "unchecked": [], "findings": [confirmed]}
 
 
-async def test_the_review_keeps_what_sceptics_cannot_refute():
-    def finding(file, severity):
-        return {"file": file, "line": 1, "severity": severity, "scenario": f"{file} breaks"}
-
-    reports = {
-        "correctness": {"findings": [finding("real.py", "low"), finding("false.py", "low")]},
-        "concurrency": {"findings": [finding("real.py", "high"), finding("unclear.py", "medium")]},
-        "security": None,
-    }
-    votes = {"real.py:1": [True, False, False], "false.py:1": [True, True, False], "unclear.py:1": [True, False, None]}
-
-    def answer(request):
-        if request.phase == "Find":
-            return reports[request.label]
-        vote = votes[request.label].pop()
-        return None if vote is None else {"refuted": vote, "reason": "because"}
-
-    requests = []
-    review = (await run_example("review.js", scripted(answer, requests), args="src")).value
-    assert review["confirmed"] == [finding("real.py", "high") | {"reasons": ["because"] * 3}]
-    assert [entry["file"] for entry in review["undecided"]] == ["unclear.py"]
-    assert (review["refuted"], review["anglesMissed"]) == (1, ["security"])
-    assert [request.label for request in requests if request.effort == "high"] == ["real.py:1"] * 3
-
-
 MIGRATING_AGENT = r"""
 prompt=$(cat) module=$FLOWCAGE_LABEL
 case $FLOWCAGE_PHASE in

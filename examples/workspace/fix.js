@@ -2,8 +2,9 @@
 //   flowcage run examples/workspace/fix.js --model SPEC --workspace DIR --shell \
 //     --args '{"test": "python3 -m unittest", "modules": ["test_cart", "test_tax"]}'
 //   flowcage apply RUN
+// It shows how to merge branches. To fix a project's tests, `flowcage run fix` also keeps a child from changing them.
 export const meta = {
-  name: 'fix',
+  name: 'fix-modules',
   description: 'Fix each failing module in a worktree of its own, and merge the fixes whose tests pass',
   phases: [{ title: 'Find' }, { title: 'Fix' }, { title: 'Merge' }],
 }

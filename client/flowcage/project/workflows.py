@@ -1,4 +1,4 @@
-"""Finding and reading saved workflows.
+"""Finding and reading saved workflows, and the built-in ones.
 
 In these functions, `script` is the file of the script that asks, which may be part of a plugin.
 A `confined` search is a tenant's, and finds only what `project` itself holds.
@@ -14,6 +14,7 @@ from flowcage.seam.text import clip
 from flowcage.seam.values import too_large
 
 FOLDERS = (".flowcage/workflows", ".claude/workflows", ".deepseek/workflows")
+BUILT_IN_FOLDER = Path(__file__).with_name("builtin")
 _SUFFIXES = (".js", ".mjs")
 
 
@@ -27,12 +28,21 @@ def saved_workflows(project: Path, script: str | None = None, *, confined: bool 
     return found
 
 
+def built_in_workflows() -> dict[str, Path]:
+    """The workflows that come with flowcage. Each needs a workspace, and a saved one of the same name hides it."""
+    return {path.stem: path for path in sorted(BUILT_IN_FOLDER.glob("*.js"))}
+
+
 def find_by_name(project: Path, name: str, script: str | None = None, *, confined: bool = False) -> Path:
     saved = saved_workflows(project, script, confined=confined)
-    if name not in saved:
+    # A tenant gets only what its host has listed. The path of a built-in one would also show where flowcage is.
+    built_in = {} if confined else built_in_workflows()
+    if name not in saved and name not in built_in:
         known = f"the saved ones are {', '.join(sorted(saved))}" if saved else f"save one in {FOLDERS[0]}/"
+        if built_in:
+            known += f". The built-in ones are {', '.join(built_in)}"
         raise invalid(f"no saved workflow is named {clip(name, 200)!r}; {known}")
-    return saved[name]
+    return (built_in | saved)[name]
 
 
 def find_by_path(project: Path, written: str, script: str | None = None, *, confined: bool = False) -> Path:

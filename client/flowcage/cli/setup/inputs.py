@@ -1,5 +1,6 @@
 """Reading the scripts and the JSON that a command line names."""
 
+import dataclasses
 import json
 import os
 import re
@@ -7,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from flowcage.cli import output
-from flowcage.project.links import refuse_link_out
-from flowcage.project.workflows import read_script, saved_workflows
+from flowcage.cli.setup.flags import Flags
+from flowcage.project.links import refuse_link_out, repository_of
+from flowcage.project.workflows import BUILT_IN_FOLDER, built_in_workflows, read_script, saved_workflows
 from flowcage.seam.errors import invalid
 from flowcage.seam.limits import Limits
 from flowcage.seam.text import one_line, well_formed
@@ -32,7 +34,27 @@ def load_script(written: str, limits: Limits) -> tuple[str, str]:
 
 def named_workflows() -> dict[str, Path]:
     """Find the workflows that can be run by name. A saved one hides a bundled one of the same name."""
-    return {"ralph": RALPH} | {name: shortened(path, Path.cwd()) for name, path in saved_workflows(Path.cwd()).items()}
+    saved = {name: shortened(path, Path.cwd()) for name, path in saved_workflows(Path.cwd()).items()}
+    return {"ralph": RALPH} | built_in_workflows() | saved
+
+
+def with_implied_workspace(flags: Flags, script: str) -> Flags:
+    """Give a built-in workflow a private copy of this repository, as far as the user has not chosen another.
+
+    Any other script gets only what its flags grant, even if it has the name of a built-in one.
+    """
+    if script not in built_in_workflows() or _find_script(script).parent != BUILT_IN_FOLDER:
+        return flags
+    from flowcage.config.loading import load_trusted
+
+    table = load_trusted(flags.config).workspace
+    if table.folder is not None:
+        return flags
+    if flags.workspace is None:
+        flags = dataclasses.replace(flags, workspace=str(repository_of(Path.cwd()) or Path.cwd()))
+    if flags.shell or flags.shell_image is not None:
+        return flags
+    return dataclasses.replace(flags, shell=table.image is None, shell_image=table.image)
 
 
 def _find_script(written: str) -> Path:
