@@ -166,7 +166,8 @@ const schema = {
 const rounds = []
 let last = first
 while (rounds.length < maxRounds && !rounds.at(-1)?.blocked) {
-  const prompt = `The tests fail. Find the cause in the code, and fix it. Run them with: ${command}
+  const prompt = `The tests fail. Find the cause in the code, and fix it. Run them at the top of the repository, with:
+${command}
 
 Do not add, change, skip or delete a test, nor a file that sets up the tests or the build: such a file is refused, with
 all your changes to it.${mayEdit.length ? ` The exceptions are ${JSON.stringify(mayEdit)}.` : ''} Do not make the code \
