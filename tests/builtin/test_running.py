@@ -44,7 +44,7 @@ def test_they_are_listed_and_checked_and_a_saved_one_wins(cli):
 
 @pytest.mark.parametrize("name", ["audit", "review"])
 def test_a_dry_run_survives_failing_children(cli, name):
-    done = cli("run", name, *ARGS[name], *IN_A_COPY, "--dry-run", "--fail-rate", 1)
+    done = cli("run", name, *ARGS[name], "--sandbox", "process", "--dry-run", "--fail-rate", 1, cwd=cli.cwd / "tests")
     assert "calc.py" in [entry["file"] for entry in done.value_with_losses["unchecked"]]
 
 
@@ -69,7 +69,9 @@ async def test_a_script_and_the_tool_run_one_by_name(cli, bubblewrap, tmp_path):
     settings = {"workspace": bubblewrap(cli.cwd), "project": cli.cwd, "store": tmp_path / "runs.db"}
     async with Engine({"dry": DryRunProvider()}, sandbox=ProcessSandbox(warm=0), **settings) as engine:
         nested = await engine.run("export const meta = {name: 'n', description: 'd'}; return workflow('review')")
-        called = await WorkflowTool(engine, dialect="claude-code").call({"name": "review"})
+        tool = WorkflowTool(engine, dialect="claude-code")
+        called = await tool.call({"name": "review"})
+    assert json.dumps(NAMES) in tool.input_schema["properties"]["name"]["description"]
     assert nested.value["reviewed"] == called.value["reviewed"] == ["calc.py"]
 
 
@@ -122,7 +124,7 @@ def test_a_kill_and_a_resume_pay_for_nothing_twice(cli, name, agent):
     model = TwoSteps()
     children = ("--agent", agent, "--agent-program", install(agent)) if agent else ()
     with ModelServer(model) as server:
-        flags = (*IN_A_COPY, *children, "--model", "m", "--base-url", server.url, "--allow-loss")
+        flags = (*IN_A_COPY, *children, "--model", "m", "--base-url", server.url)
         with cli.start("run", name, *ARGS[name], *flags) as process:
             run_id = re.search(r"run (\w+):", read_until(process.stderr, f": {name}"))[1]
             assert model.hang.started.wait(60)

@@ -46,8 +46,8 @@ def test_each_provider_that_it_writes_works_under_a_ceiling_and_no_key_is_shown(
     assert providers(cli)["codex"]["program"] == str(programs / "codex")
     assert list(programs.glob("*.ran")) == []
     cli.write("a.js", "return await agent('hi')")
-    for name in ("openrouter", "codex"):
-        flags = ("--provider", name, "--workspace", ".", "--max-cost", 5, "--dry-run", "--sandbox", "process")
+    for choice in (("--provider", "openrouter"), ("--agent", "codex")):
+        flags = (*choice, "--workspace", ".", "--max-cost", 5, "--dry-run", "--sandbox", "process")
         assert cli("run", "a.js", *flags, env=KEYS).value.startswith("Dry-run reply")
 
 

@@ -15,6 +15,7 @@ from flowcage.cli.commands import (
     changes,
     check,
     dsh,
+    init,
     mcp,
     run,
     runs,
@@ -59,6 +60,7 @@ app.command()(write.write)
 app.command()(check.check)
 app.command("list")(scripts.list_saved)
 app.command()(scripts.types)
+app.command()(init.init)
 app.command()(sandbox.doctor)
 app.command()(sandbox.prune)
 

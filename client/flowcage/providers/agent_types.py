@@ -41,6 +41,8 @@ BUILT_IN = {
         "Report what you found, with the file and line of each finding.",
         tools=READING_TOOLS,
     ),
+    # In a private workspace, a program that cannot be held to these tools gets a worktree instead.
+    "Reader": AgentType("You read code to do your task, and change nothing.", tools=READING_TOOLS),
     "Plan": AgentType(
         "You plan a change to a code base. Read what the change touches, and change nothing. "
         "Answer with ordered steps, the files that each one affects, and the risks.",

@@ -93,7 +93,7 @@ class CommandProvider(ProgramProvider):
     def __init__(self, settings: CommandSettings) -> None:
         name = command_identity("command", settings.command, existing_folder(settings.cwd))
         super().__init__(name, settings.cwd, settings.agent_types, settings.model)
-        self._enforces_restrictions = settings.enforces_restrictions
+        self.can_restrict_tools = settings.enforces_restrictions
         self._set_command(settings.command, workspace_only=settings.workspace_only)
 
     def vet(self, request: AgentRequest) -> None:
@@ -104,7 +104,7 @@ class CommandProvider(ProgramProvider):
     def _settle(self, request: AgentRequest) -> tuple[AgentRequest, AgentType]:
         self._require_a_place(request, "command")
         request, agent_type = self._apply_agent_type(request)
-        if not self._enforces_restrictions:
+        if not self.can_restrict_tools:
             fix = (
                 "if yours obeys FLOWCAGE_TOOLS, FLOWCAGE_DISALLOWED_TOOLS and FLOWCAGE_MAX_TURNS, set its "
                 "enforces_restrictions"

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Self
 
 from pydantic import PlainValidator
 
-from flowcage.providers.agent_types import AgentType, AgentTypes, apply_agent_type, check_agent_types
+from flowcage.providers.agent_types import BUILT_IN, AgentType, AgentTypes, apply_agent_type, check_agent_types
 from flowcage.providers.checks import existing_folder
 from flowcage.providers.model.provider import ModelProvider
 from flowcage.providers.process import Command, command_words, find_command, inherited_environment
@@ -45,6 +45,7 @@ class ProgramProvider(Provider):
     """With a `model`, its children reach that through the gateway, and hold no key."""
 
     can_go_on = False
+    can_restrict_tools = False
     program_mb = UNKNOWN_AGENT_MB
 
     def __init__(
@@ -111,6 +112,9 @@ class ProgramProvider(Provider):
         """With a `model`, the request then names one by what its server calls it."""
         self.vet_thread(request.thread)
         request, agent_type = apply_agent_type(request, self.agent_types, self._cwd)
+        # A worktree on the host confines nothing, so there the restriction is refused like any other.
+        if agent_type == BUILT_IN["Reader"] and not self.can_restrict_tools and request.workspace is not None:
+            request, agent_type = replace(request, isolation="worktree"), replace(agent_type, tools=None)
         if self._catalog is not None:
             upstream = self._catalog.choose(request)
             name = upstream.client.endpoint.name

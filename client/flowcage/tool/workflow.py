@@ -10,7 +10,7 @@ from anyio.to_thread import run_sync
 from flowcage.engine.engine import Engine
 from flowcage.engine.handle import Run
 from flowcage.engine.tools.declarations import declare_tools
-from flowcage.project.workflows import find_by_name, read_script, saved_workflows
+from flowcage.project.workflows import built_in_workflows, find_by_name, read_script, saved_workflows
 from flowcage.providers.checks import checked_count
 from flowcage.seam.dialects import DialectName, select_dialect
 from flowcage.seam.errors import ErrorCode, WorkflowError, invalid, misconfigured
@@ -88,7 +88,7 @@ class WorkflowTool(Tool):
             max_result_chars=max_result_chars,
             result_tool=result_tool,
             has_workspace=engine.workspace is not None,
-            saved=sorted(saved_workflows(engine.project))
+            saved=sorted({*saved_workflows(engine.project), *(built_in_workflows() if engine.workspace else ())})
             if dialect == "claude-code" and not engine.serves_a_tenant
             else (),
             has_threads=_provider(engine, subagent_provider).has_threads,

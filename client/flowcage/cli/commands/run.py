@@ -52,10 +52,11 @@ def run(
     on_started = detached(as_json) if detach else None
     from flowcage.cli.commands.attempt import attempt
     from flowcage.cli.setup.engines import build_engine
-    from flowcage.cli.setup.inputs import RALPH, load_args, load_json, load_script
+    from flowcage.cli.setup.inputs import RALPH, load_args, load_json, load_script, with_implied_workspace
     from flowcage.cli.setup.settings import configure
     from flowcage.seam.meta import parse_meta, with_named_phases
 
+    flags = with_implied_workspace(flags, script)
     config = configure(flags)
     text, filename = load_script(script, config.limits)
     if flags.dry_run and filename == str(RALPH):

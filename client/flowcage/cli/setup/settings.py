@@ -191,7 +191,10 @@ def _base_provider(flags: Flags, config: Config) -> tuple[str, AnyProviderTable]
 
 def _named_or_first(flags: Flags, config: Config) -> tuple[str, AnyProviderTable | None]:
     if flags.provider is None:
-        return next(iter(config.providers.items()), ("", None))
+        # An agent that the file has set up keeps its own model, since it may not speak the default's API.
+        tables = config.providers.items()
+        own = [(name, table) for name, table in tables if isinstance(table, AgentTable) and table.agent == flags.agent]
+        return next(iter(own or tables), ("", None))
     if flags.provider not in config.providers:
         known = f"there are: {', '.join(config.providers)}" if config.providers else "flowcage.toml has none"
         raise WorkflowError(ErrorCode.AGENT_START, f"no provider is named {flags.provider!r}; {known}")

@@ -109,18 +109,8 @@ function pack(items, sizeOf) {
   return groups
 }
 
-// A child that only reads. A provider that cannot take tools away, such as Codex, refuses Explore at no cost.
-// Its children get a worktree each, so that what one writes reaches neither the others nor the run's patch.
-let agentType = 'Explore'
-async function reader(prompt, options) {
-  try {
-    if (agentType) return await agent(prompt, { ...options, agentType })
-  } catch (error) {
-    if (error.code !== 'AGENT_START') throw error
-    agentType = undefined
-  }
-  return await agent(prompt, { ...options, isolation: 'worktree' })
-}
+// Such a child has only tools that read. Where those cannot be enforced, as on Codex, it gets a worktree of its own.
+const reader = (prompt, options) => agent(prompt, { ...options, agentType: 'Reader' })
 
 const object = (properties) => ({ type: 'object', properties, required: Object.keys(properties) })
 const shown = (parts) => parts.map(({ file, text }) => `File ${JSON.stringify(file)}:\n${text}`).join('\n\n')

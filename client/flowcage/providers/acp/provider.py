@@ -82,7 +82,7 @@ class AcpProvider(ProgramProvider):
         self._processes = Slots(settings.max_processes)
         self._set_command(settings.command, workspace_only=settings.workspace_only, search_path=self._env.get("PATH"))
         self._permissions = settings.permissions
-        self._asks_first = settings.enforces_restrictions
+        self.can_restrict_tools = self._asks_first = settings.enforces_restrictions
         with needs_extra("acp", "the ACP provider"):
             from flowcage.providers.acp.session import open_session
         self._open_session = open_session

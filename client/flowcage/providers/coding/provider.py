@@ -50,6 +50,7 @@ class CodingAgentProvider(ProgramProvider):
         super().__init__(f"the coding agent {preset.title}", settings.cwd, settings.agent_types, settings.model)
         self._models = settings.model.catalog
         self.program_mb = preset.memory_mb
+        self.can_restrict_tools = preset.tools is not None
         if problem := self._unspoken(AgentRequest(prompt="")):
             raise misconfigured(problem)
         self._program = os.path.expanduser(settings.program or preset.program)
