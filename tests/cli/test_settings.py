@@ -36,7 +36,6 @@ def file(cli):
         ({"seed": 0}, "--seed has an effect only with --dry-run"),
         ({"fail_rate": 0.0}, "--fail-rate has an effect only with --dry-run"),
         ({"dry_run": True, "workspace": "."}, "--workspace has no effect on a dry run"),
-        ({"dry_run": True, "store": "x.db"}, "--store has no effect on a dry run"),
         ({"dry_run": True, "fail_rate": 2.0}, "from 0 to 1"),
         ({"agent_command": "cat", "base_url": "http://127.0.0.1:1"}, "--base-url applies to a model"),
         ({"agent_command": "cat", "workspace": "."}, "add --shell to run them in a private copy"),

@@ -20,7 +20,7 @@ from flowcage.cli.commands import (
     run,
     runs,
     sandbox,
-    scripts,
+    saved,
     serve,
     steering,
     types,
@@ -59,7 +59,7 @@ app.command()(serve.serve)
 app.command()(mcp.mcp)
 app.command()(write.write)
 app.command()(check.check)
-app.command("list")(scripts.list_saved)
+app.command("list")(saved.list_saved)
 app.command()(types.types)
 app.command()(init.init)
 app.command()(sandbox.doctor)

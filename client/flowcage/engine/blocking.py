@@ -15,6 +15,7 @@ from flowcage.seam.limits import Limits
 from flowcage.seam.providers import ProviderLike
 from flowcage.seam.results import RunResult
 from flowcage.seam.spec import StartOptions
+from flowcage.seam.tools import Tools
 from flowcage.seam.workspace import Workspace
 
 _LOOP_CLOSE_SECONDS = 1
@@ -31,6 +32,7 @@ def run(
     limits: Limits | None = None,
     sandbox: Sandbox | None = None,
     store: str | PathLike[str] | None = None,
+    tools: Tools = (),
     on_event: Listener | None = None,
     **options: Unpack[RunOptions],
 ) -> RunResult:
@@ -39,7 +41,8 @@ def run(
         from flowcage.sandbox.docker import DockerSandbox
 
         sandbox = DockerSandbox(warm=0)
-    engine = Engine(providers, limits=limits, sandbox=sandbox, store=store, workspace=options.pop("workspace", None))
+    workspace = options.pop("workspace", None)
+    engine = Engine(providers, limits=limits, sandbox=sandbox, store=store, workspace=workspace, tools=tools)
     if on_event is not None:
         engine.subscribe(on_event)
     started: Future[asyncio.Task[RunResult]] = Future()

@@ -11,7 +11,7 @@ from flowcage.seam.tool_definitions import ToolDefinition, ToolServer
 
 _NAME = re.compile(r"(?!__)[A-Za-z_][A-Za-z0-9_]{0,63}")
 # JavaScript looks these up by itself, so the runner never sends them to the host.
-_RESERVED = {
+RESERVED_NAMES = {
     *("then", "toJSON", "constructor", "toString", "toLocaleString", "valueOf"),
     *("hasOwnProperty", "isPrototypeOf", "propertyIsEnumerable"),
 }
@@ -92,7 +92,7 @@ def _own_name(tool: Any) -> str:
 
 
 def _checked_name(name: object) -> str:
-    if not (isinstance(name, str) and _NAME.fullmatch(name)) or name in _RESERVED:
+    if not (isinstance(name, str) and _NAME.fullmatch(name)) or name in RESERVED_NAMES:
         raise misconfigured(
             f"a script cannot call a tool named {one_line(repr(name), 100)}: give it a name of up to 64 ASCII letters, "
             "digits and underscores that JavaScript's objects do not have, with ScriptTool(name=...)"

@@ -14,7 +14,6 @@ from flowcage.cli.setup.ceilings import server_ceiling
 from flowcage.cli.setup.flags import LOSS, Flags, all_but, takes_flags
 
 if TYPE_CHECKING:
-    from flowcage.config import Config
     from flowcage.engine.engine import Engine
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -46,19 +45,23 @@ def mcp(
     """
     import asyncio
 
+    from flowcage.cli.setup.abilities import describe_agents
     from flowcage.cli.setup.engines import build_engine
     from flowcage.cli.setup.settings import configure, refuse_auto
+    from flowcage.seam.errors import invalid
     from flowcage.tool import RalphTool, Tool, WorkflowTool
     from flowcage.tool.mcp import as_server
     from flowcage.tool.mcp_transports import TOKEN_VARIABLE, HttpListener, serve_stdio
 
     refuse_auto(flags, "a server")
+    if flags.store and flags.dry_run:
+        raise invalid("--store has no effect on a dry run, which is never stored")
     # The token is removed from the environment, or a child that is a command could start runs of its own.
     token = os.environ.pop(TOKEN_VARIABLE, None)
     config = configure(flags)
     engine = build_engine(flags, config=config, server=True, scope=f"mcp:{Path.cwd()}")
     ceiling = server_ceiling(max_cost, engine)
-    about_agents = _about_agents(flags, config)
+    about_agents = describe_agents(flags, config)
     tools: list[Tool] = [
         WorkflowTool(
             engine,
@@ -80,31 +83,6 @@ def mcp(
         if token is None:
             output.note(f"{TOKEN_VARIABLE} is not set, so clients must send: Authorization: Bearer {new_token}")
         asyncio.run(_serve_until_stopped(engine, lambda: listener.serve(server), listener.url))
-
-
-def _about_agents(flags: Flags, config: "Config") -> str:
-    """Describe what this server's agents can do, for the tool's description."""
-    from flowcage.cli.setup.settings import choose_provider
-    from flowcage.config.providers import ModelTable
-
-    if flags.dry_run:
-        return "This is a dry run: no model is called, and agents make up their replies."
-    _, table = choose_provider(flags, config)
-    if config.workspace.folder:
-        return (
-            f"Agents share a private copy of {config.workspace.folder}, in which they, and the script with sh(), can "
-            "run commands and change files. The user takes the changes over with `flowcage apply RUN`."
-        )
-    if not isinstance(table, ModelTable):
-        return f"Each agent is a program that the user chose, started in {table.cwd or Path.cwd()}."
-    abilities = []
-    if table.workspace:
-        abilities.append(f"list, read and search the files under {table.workspace}, by paths relative to it")
-    if table.tools or table.mcp_servers:
-        abilities.append("call the tools that the user configured")
-    if not abilities:
-        return "Agents have no tools and cannot read files: put all that they need in the prompt."
-    return f"Agents can {'; and '.join(abilities)}."
 
 
 async def _serve_until_stopped(engine: "Engine", serve: Callable[[], Coroutine[Any, Any, None]], place: str) -> None:

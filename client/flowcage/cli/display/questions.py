@@ -17,9 +17,9 @@ def question_text(question: Question) -> str:
         tool = exact_json(question.tool)
         caller = "the script" if question.by_script else f"child #{question.seq}"
         lines = [f"question {question.id}: may {caller} call the tool {tool} with these arguments?"]
-        lines.append(_quoted(exact_json(question.arguments, indent=2)))
+        lines.append(quoted(exact_json(question.arguments, indent=2)))
     else:
-        lines = [f"question {question.id}:", _quoted(question.text)]
+        lines = [f"question {question.id}:", quoted(question.text)]
     if question.answer_schema is not None and question.tool is None:
         lines.append(f"  its schema: {exact_json(question.answer_schema)}")
     if question.expires_at is not None:
@@ -51,6 +51,6 @@ def print_waiting(runs: Runs, run: StoredRun) -> None:
         output.note(f"to go on with it here: {command('unpause', runs, run.id)}")
 
 
-def _quoted(text: str) -> str:
+def quoted(text: str) -> str:
     """Put a bar before each line, so that it cannot pass for one of ours."""
     return "\n".join(f"  | {line}" for line in text.split("\n"))

@@ -172,7 +172,5 @@ def refuse_idle_flags(flags: Flags) -> None:
         raise invalid("--shell and --shell-image each choose a kind of workspace; give only one")
     if flags.allow_loss and flags.fail_on_loss:
         raise invalid("--allow-loss and --fail-on-loss contradict each other; give only one")
-    if flags.store and flags.dry_run:
-        raise invalid("--store has no effect on a dry run, which is never stored")
     if flags.store and flags.no_store:
         raise invalid("--store and --no-store contradict each other; give only one")

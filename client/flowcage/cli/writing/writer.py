@@ -8,11 +8,11 @@ from typing import Any
 
 from flowcage.cli import output
 from flowcage.cli.commands.attempt import attempt
-from flowcage.cli.commands.mcp import _about_agents
 from flowcage.cli.display.answers import has_a_terminal
 from flowcage.cli.display.forecast import print_forecast
-from flowcage.cli.display.questions import _quoted
+from flowcage.cli.display.questions import quoted
 from flowcage.cli.display.summary import print_losses, print_phases, print_spend
+from flowcage.cli.setup.abilities import describe_agents
 from flowcage.cli.setup.ceilings import ceiling_or_default
 from flowcage.cli.setup.checker import Checker
 from flowcage.cli.setup.engines import build_engine, cold_sandbox
@@ -86,7 +86,7 @@ class Writer:
         checker = Checker(trials.engine, provider, config)
         judge = Judge(checker, trials, self._options["filename"], can_ask=self._is_stored)
         args = {
-            "prompt": first_prompt(task, engine, _about_agents(flags, config), self._options),
+            "prompt": first_prompt(task, engine, describe_agents(flags, config), self._options),
             "tries": tries,
             # With the host's tools, a model might carry out the task. A program's tools cannot be withheld.
             "options": {"disallowedTools": ["*"]} if isinstance(provider.serving(None), ModelProvider) else {},
@@ -110,7 +110,7 @@ class Writer:
             output.note(f"{what} is kept in {one_line(str(self._destination.keep_beside(script, suffix)), 4096)}")
         except OSError as error:
             output.note(
-                f"{what} cannot be kept in a file ({error.strerror}), so here it is:\n{_quoted(script.rstrip())}"
+                f"{what} cannot be kept in a file ({error.strerror}), so here it is:\n{quoted(script.rstrip())}"
             )
 
     def _report_failure(self, drafted: Drafted, tries: int) -> int:
@@ -141,7 +141,7 @@ class Writer:
         assert trial is not None
         assert meta is not None
         if has_a_terminal():
-            output.note(_quoted(verdict.script.rstrip()))
+            output.note(quoted(verdict.script.rstrip()))
         output.note(
             f"saved {self._destination.name}: {one_line(meta.name, 80)} ({one_line(meta.description)})", "green"
         )

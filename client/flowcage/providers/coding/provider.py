@@ -48,7 +48,7 @@ class CodingAgentProvider(ProgramProvider):
     def __init__(self, settings: CodingAgentSettings) -> None:
         self._preset = preset = preset_named(settings.agent)
         super().__init__(f"the coding agent {preset.title}", settings.cwd, settings.agent_types, settings.model)
-        self._models = settings.model.catalog
+        self.catalog = settings.model.catalog
         self.program_mb = preset.memory_mb
         self.can_restrict_tools = preset.tools is not None
         if problem := self._unspoken(AgentRequest(prompt="")):
@@ -69,7 +69,7 @@ class CodingAgentProvider(ProgramProvider):
         )
 
     def _unspoken(self, request: AgentRequest) -> str | None:
-        client, api = self._models.choose(request).client, APIS[self._preset.api]
+        client, api = self.catalog.choose(request).client, APIS[self._preset.api]
         if api in client.spoken_apis:
             return None
         spoken = " and ".join(each.title for each in client.spoken_apis) or "no API that can be forwarded"
@@ -125,6 +125,6 @@ class CodingAgentProvider(ProgramProvider):
                 rules=Rules(agent_type.max_turns, tools),
                 redactor=self._redactor(request),
             )
-            child = CodingChild(place.request, assignment, self._models)
+            child = CodingChild(place.request, assignment, self.catalog)
             async with child.prepared():
                 yield child

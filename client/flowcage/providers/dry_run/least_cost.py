@@ -60,6 +60,4 @@ def least_cost_of(request: AgentRequest, provider: Provider | None) -> float | N
 
 def _models_of(provider: Provider) -> "ConfiguredModels | None":
     """A command or an ACP agent may have a model too, but nothing says that it sends its prompt there."""
-    if isinstance(provider, ModelProvider):
-        return provider.catalog
-    return provider._catalog if isinstance(provider, CodingAgentProvider) else None
+    return provider.catalog if isinstance(provider, ModelProvider | CodingAgentProvider) else None

@@ -12,7 +12,7 @@ from flowcage.providers.dry_run.tokens import Token
 from flowcage.seam.agents import Effort
 from flowcage.seam.dialects import CLAUDE_CODE, Dialect
 from flowcage.seam.text import one_line
-from flowcage.seam.tools import _RESERVED
+from flowcage.seam.tools import RESERVED_NAMES
 
 OPTIONS_OF = {"sh": ("cwd", "timeoutMs", "branch"), "ask": ("schema", "timeoutMs")}
 _CHOICES = {"effort": get_args(Effort), "isolation": ("worktree",)}
@@ -61,7 +61,7 @@ def _unknown_hooks(outline: Outline, dialect: Dialect) -> Iterator[Mistake]:
 
 def _unknown_tools(outline: Outline, listed: Sequence[str]) -> Iterator[Mistake]:
     for name in outline.methods_called("tools"):
-        if name.text in listed or name.text in _RESERVED:
+        if name.text in listed or name.text in RESERVED_NAMES:
             continue
         fix = f"the tools are {', '.join(listed)}" if listed else "flowcage.toml has no [tools.NAME] table"
         if meant := _closest(name.text, listed, 0.6):
