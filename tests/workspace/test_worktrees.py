@@ -55,6 +55,19 @@ async def test_a_test_tests_the_code_of_its_own_view(kind, tmp_path):
     assert stored.warnings == []
 
 
+async def test_a_sibling_may_take_a_snapshot_while_a_worktree_closes(bubblewrap, project, monkeypatch):
+    found = []
+    async with Stored(bubblewrap(project)).attempt() as copy, copy.worktree("key") as view:
+        destroy = view.instance.destroy
+
+        async def scan_first():
+            found.append(await copy.scan_unrecorded(view.name))
+            await destroy()
+
+        monkeypatch.setattr(view.instance, "destroy", scan_first)
+    assert [each.written for each in found] == [[]]
+
+
 async def test_a_fix_to_an_uncommitted_bug_is_on_its_branch(bubblewrap, project):
     (project / "a.txt").write_text("a bug\n")
     stored = Stored(bubblewrap(project))

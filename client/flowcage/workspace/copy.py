@@ -268,8 +268,12 @@ class LiveCopy(View, WorkspaceCopy):
             self._taken = dict(self._recorder.state)
 
     async def scan_unrecorded(self, view: str) -> Unrecorded:
-        found = next((each for each in self._views() if each.name == view and self._closing is None), None)
-        return Unrecorded([], [], False, True) if found is None else await unrecorded.scan(found)
+        # A worktree that has been left is still up for a moment, while its shells close.
+        is_open = view == CHECKOUT or (self._worktrees is not None and view in self._worktrees.scanners)
+        found = next((each for each in self._views() if each.name == view), None)
+        if found is None or not is_open or self._closing is not None:
+            return Unrecorded([], [], False, True)
+        return await unrecorded.scan(found)
 
     async def save_unrecorded(self, changed: Unrecorded, most_bytes: int) -> bytes | None:
         return await unrecorded.save(self, changed, most_bytes)

@@ -60,7 +60,8 @@ def make_plan(
     sources = {step: traces.trace_of[step.visit] for step in batch}
     dropped = {trace: _dropped(trace, kept, present) for trace in set(sources.values())}
     changes = [item for item in plan.items if isinstance(item, Change)]
-    source_of = {change: next(sources[owner] for owner in change.owners if owner in batch) for change in changes}
+    # One of its owners may have moved on to a later trace, which lacks it.
+    source_of = {change: trace for step, trace in sources.items() for change in trace.changes_of.get(step, ())}
     for change in changes:
         for path in change.paths:
             plan.changes_to.setdefault(path, []).append(change)
