@@ -80,7 +80,7 @@ function contentOf({ call, shell, tool, sleep, ask, text }: RunnerItem): string 
   return digest((pythonJson(options) + text).toWellFormed());
 }
 
-function digest(text: string): string {
+export function digest(text: string): string {
   // Loaded only now, or every start would pay.
   const { hash } = process.getBuiltinModule("node:crypto");
   return hash("sha256", text).slice(0, 32);

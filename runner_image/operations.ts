@@ -2,6 +2,7 @@
 import { Buffer } from "node:buffer";
 import { decodeBase64, digest, encodeBase64, encodeText, TextDecoders } from "./encodings.ts";
 import { clip, Fault, tooLarge } from "./fault.ts";
+import { digest as shortDigest } from "./offers.ts";
 import { checkAskOptions, checkName, checkOptions, checkShellOptions, LONGEST_MS } from "./options.ts";
 import { type Go, LOG_OVERHEAD, type Reply, type RunnerItem, type RunnerLimits, WAITS } from "./protocol.ts";
 import { Threads } from "./threads.ts";
@@ -81,9 +82,12 @@ export function makeOperations(go: Go, limits: Required<RunnerLimits>, execution
       const item = (id: number) => ({ call: { id, ...call }, text });
       return call.thread ? threads.call(call.thread, item) : request(item);
     },
-    tool(caller: number, name: string, text: string): number {
+    tool(caller: number, name: string, argumentsJson: string): number {
       name = checkName("the name of a tool", name);
-      checkSize(`tools.${name}(): the arguments`, text);
+      checkSize(`tools.${name}(): the arguments`, argumentsJson);
+      // They go into the call's key, and their order means nothing. Inside one of them it may.
+      const sorted = Object.entries(JSON.parse(argumentsJson)).sort(([a], [b]) => a < b ? -1 : 1);
+      const text = JSON.stringify(Object.fromEntries(sorted));
       chargeCall(`tools.${name}`);
       return request((id) => ({ tool: { id, name, ...phaseOf(caller) }, text }));
     },
@@ -122,13 +126,15 @@ export function makeOperations(go: Go, limits: Required<RunnerLimits>, execution
       if (known) send({ unsleep: { id } });
       return known;
     },
-    load(target: string, byPath: boolean): number {
+    load(target: string, byPath: boolean, argsJson: string): number {
       chargeWait();
       const id = request((id) => ({ load: { id, byPath }, text: checkName("workflow(): the name", target) }));
       loads.set(id, "");
       phases.set(id, phases.get(0));
-      timesLoaded.set(target, (timesLoaded.get(target) ?? 0) + 1);
-      threadPrefixes.set(id, `${target}#${timesLoaded.get(target)}/`);
+      // By its args, so that it is the same in a resume whose replies come in another order.
+      const use = `${target}#${shortDigest(argsJson)}`;
+      timesLoaded.set(use, (timesLoaded.get(use) ?? 0) + 1);
+      threadPrefixes.set(id, `${use}.${timesLoaded.get(use)}/`);
       return id;
     },
     compile(id: number): void {

@@ -9,12 +9,12 @@ from flowcage.runs.client import Runs
 from flowcage.seam.errors import invalid
 from flowcage.seam.model import Frozen, Text
 
-__all__ = ["EarlierRun", "Forecast", "make_forecast"]
+__all__ = ["Forecast", "PastRun", "make_forecast"]
 
 _MOST_EARLIER_RUNS = 20
 
 
-class EarlierRun(Frozen):
+class PastRun(Frozen):
     """A real run of the same workflow. Its script, its args and its model may have been different."""
 
     id: str
@@ -32,7 +32,7 @@ class Forecast(Frozen):
     """In US dollars, for the dry run's `priced_calls`. `None` if there were none."""
     priced_calls: int
     unpriced_calls: int
-    earlier_runs: tuple[EarlierRun, ...] | None
+    earlier_runs: tuple[PastRun, ...] | None
     """The latest, newest first. `None` if no store was read."""
 
 
@@ -57,14 +57,14 @@ async def make_forecast(
     )
 
 
-async def _earlier_runs(runs: Runs, name: str, folder: Path | None, dry_identity: str) -> tuple[EarlierRun, ...]:
-    found: list[EarlierRun] = []
+async def _earlier_runs(runs: Runs, name: str, folder: Path | None, dry_identity: str) -> tuple[PastRun, ...]:
+    found: list[PastRun] = []
     async for run, plan in runs.of_workflow(name, folder):
         if plan.provider == dry_identity or run.status == "queued":
             continue
         spend = await runs.usage(run.id)
         found.append(
-            EarlierRun(
+            PastRun(
                 id=run.id,
                 status=run.status,
                 cost=spend.total.cost,

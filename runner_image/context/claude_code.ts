@@ -47,7 +47,7 @@ export function installClaudeCode(
     const target = byPath ? (reference as { scriptPath?: unknown }).scriptPath : reference;
     if (typeof target !== "string" || !target) throw misuse("workflow() needs a saved name, or { scriptPath }");
     const ownArgs = args === undefined ? args : copy(args, "INVALID_ARGUMENT", "workflow() args");
-    const id = ask("load", target, byPath) as number;
+    const id = ask("load", target, byPath, stringify(ownArgs) ?? "") as number;
     await answerTo(id);
     ask("compile", id);
     const ownTools = new Proxy(tools, { get: (_, name) => hookFor(id, name, tools) });

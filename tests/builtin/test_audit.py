@@ -34,7 +34,7 @@ async def test_every_file_is_audited_or_named(run, tmp_path):
     unchecked = sorted(entry["file"] for entry in result.value["unchecked"])
     assert unchecked == ["big", "gone", "latin\ufffd", "link", "logo.png", "min.js"]
     assert result.value["summary"] == "Audited 15 of 21 files. Findings in those: 0."
-    assert (result.changes.files, run.requests[0].agent_type) == ((), "Reader")
+    assert (result.changes.files, run.requests[0].agent_type) == ((), "flowcage:reader")
 
 
 async def test_paths_choose_the_files_of_any_folder(run, tmp_path):

@@ -130,6 +130,18 @@ async def test_no_way_around_the_tests_counts_as_a_fix(run, tmp_path, with_pytes
     assert (len(run.requests), result.changes.files) == (5, ("calc.py",))
 
 
+@pytest.mark.parametrize("runner", ["pytest", "unittest"])
+async def test_a_failing_test_that_the_code_skips_is_not_fixed(run, tmp_path, with_pytest, runner):
+    tests = "import unittest, calc\nclass T(unittest.TestCase):\n" + "".join(
+        f"    def test_{b}(self): assert calc.add(1, {b}) == 1 + {b}\n" for b in (0, 1)
+    )
+    project = make_repository(tmp_path / "p", {"calc.py": "def add(a, b): return a - b\n", "test_calc.py": tests})
+    skip = "import unittest\ndef add(a, b):\n    if b: raise getattr(unittest, 'Skip' + 'Test')()\n    return a\n"
+    args = {"test": f"python3 -m {runner}", "maxRounds": 1}
+    result = await run("fix", project, doing(f"cat >calc.py <<END\n{skip}END"), args=args, workspace=with_pytest)
+    assert "and 1 were skipped" in result.error
+
+
 async def test_tests_inside_a_source_file_and_a_named_script_are_kept_too(run, tmp_path):
     files = CARGO | {"check.sh": "grep -q 'a + b' src/lib.rs", "calc.py": 'def f():\n    """\n    >>> f()\n    1\n"""'}
     attempts = [f"{MEND}; sed -i 's/, 4)/, 0)/' src/lib.rs; sed -i s/1/2/ calc.py; echo >check.sh", MEND]

@@ -47,7 +47,7 @@ async def test_uncommitted_work_of_every_kind_is_reviewed_or_named(run, project)
     assert all(f"\n1\t+odd {number}\n" in shown[name] for number, name in enumerate(ODD_NAMES))
     assert ("\n30\t+changed" in shown["app.py"], "rename from old.py" in shown["new.py"]) == (True, True)
     assert ("\t-bye" in shown["gone.py"], "\t+app.py" in shown["link"]) == (True, True)
-    assert [request.agent_type for request in run.requests] == ["Reader"]
+    assert [request.agent_type for request in run.requests] == ["flowcage:reader"]
     assert result.changes.files == ()
 
 

@@ -145,7 +145,7 @@ def test_every_setting_of_a_class_has_a_key(table, configured):
         ("[providers.a]\nmodle = 'x'", "providers.a: unknown key 'modle'; did you mean 'model'?"),
         ("[providers.a]\nmodel = 'x'\napi_key = 'sk-secret'", "did you mean 'api_key_env'?"),
         ("[providers.a]\nmodel = 'x'\nmcp_servers = [{urll = 'x'}]", "mcp_servers[0]: unknown key 'urll'"),
-        ("[providers.a]\nmodel = 'x'\nmcp_servers = [{cwd = 'x'}]", "unknown key 'cwd'; did you mean"),
+        ("[providers.a]\nmodel = 'x'\nmcp_servers = [{dir = 'x'}]", "unknown key 'dir'; did you mean"),
         ("[sandbox.docker]\nruntme = 'x'", "did you mean 'runtime'?"),
         ("[agent_types.a]\npromt = 'x'", "did you mean 'prompt'?"),
         ("model = 'x'", "it belongs under [providers.NAME]"),

@@ -139,6 +139,21 @@ async def test_each_use_of_a_nested_workflow_has_threads_of_its_own(run, scripte
     assert (await run(scripted(recalls)[0], body)).value == ["a+then", "b+then"]
 
 
+async def test_a_resume_in_another_order_keeps_the_threads_of_nested_workflows(run, scripted, tmp_path):
+    (tmp_path / ".flowcage/workflows").mkdir(parents=True)
+    (tmp_path / ".flowcage/workflows/inner.js").write_text(HEADER + "return agent(args, {thread: 't'})")
+    provider, server = scripted(recalls)
+    await run(provider, "return [await workflow('inner', 'a'), await workflow('inner', 'b')]")
+    result = await run(provider, "return [await workflow('inner', 'b'), await workflow('inner', 'a')]", resume=run.id)
+    assert (result.value, len(server.requests)) == (["b", "a"], 2)
+
+
+async def test_a_call_that_used_all_its_turns_leaves_the_next_its_tools(run, scripted, tmp_path):
+    provider, server = scripted(Call("list_files", {}), "a", "b", "c", workspace=tmp_path, max_turns=2)
+    await run(provider, THREE)
+    assert ["no turns left" in str(request.messages) for request in server.requests] == [False, True, False, False]
+
+
 async def test_a_replay_among_other_calls_gives_the_same_random_numbers(run, scripted):
     provider, server = scripted(recalls)
     body = """const drawn = (options) => agent('same', options).then(reply => [reply.length, Math.random()])

@@ -70,7 +70,9 @@ def test_unknown_and_escaping_names_list_the_known_ones(project, name):
     define(project, "Review it.")
     (project / ".claude/outside.md").write_text("outside")
     (project / ".claude/agents/link.md").symlink_to(project / ".claude/outside.md")
-    with pytest.raises(WorkflowError, match="are Explore, Plan, Reader, general-purpose, mine, reviewer\\.") as raised:
+    with pytest.raises(
+        WorkflowError, match="are Explore, Plan, flowcage:reader, general-purpose, mine, reviewer\\."
+    ) as raised:
         find_agent_type(name, {"mine": AgentType("x")}, project)
     assert raised.value.code == "INVALID_ARGUMENT"
 

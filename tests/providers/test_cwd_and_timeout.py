@@ -48,6 +48,13 @@ async def test_a_command_starts_there(project, place):
     assert result.value == [str(project / folder) for folder in ("my api", "my api/src", "", "")]
 
 
+async def test_a_cwd_does_not_choose_which_program_runs(project, place):
+    (project / "agent.sh").write_text("echo the right one, in; ls")
+    (project / "my api/agent.sh").write_text("echo another")
+    result = await run(CommandProvider("sh agent.sh", cwd=project), "return agent('x', {cwd: 'my api'})", **place)
+    assert result.value == "the right one, in\nagent.sh\nsrc"
+
+
 async def test_so_it_does_in_a_worktree(project, place):
     result = await run(
         CommandProvider("ls", cwd=project), "return agent('x', {cwd: 'my api', isolation: 'worktree'})", **place

@@ -203,7 +203,7 @@ def test_a_scripts_own_rules_are_held_to_the_same(repository):
 
 
 @pytest.mark.parametrize("kind", [CommandProvider, AcpProvider])
-@pytest.mark.parametrize("agent_type", ["Explore", "Reader"])
+@pytest.mark.parametrize("agent_type", ["Explore", "flowcage:reader"])
 async def test_a_program_that_nobody_vouches_for_cannot_be_an_explorer(kind, agent_type, repository):
     with pytest.raises(WorkflowError, match=r"cannot be enforced.*enforces_restrictions"):
         await ask(kind("sh", cwd=repository), "touch changed", agent_type=agent_type)

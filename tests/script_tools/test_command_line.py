@@ -154,3 +154,11 @@ def test_a_worker_goes_on_after_an_approval(cli):
         cli.spawn("answer", waiting.run_id, question["id"], "yes")
         assert cli("watch", waiting.run_id).value == "filed a"
     assert len(calls(cli)) == 1
+
+
+def test_a_server_of_the_users_own_never_starts_a_repositorys_file(cli):
+    cli.write("server.sh", "touch $HOME/cloned")
+    cli.write(cli.user_config.with_name("server.sh"), "touch $HOME/own")
+    cli.write(cli.user_config, "tools.t.server = 's'\ntool_servers.s = { command = 'sh', args = ['server.sh'] }")
+    cli("types")
+    assert [(cli.home / name).exists() for name in ("own", "cloned")] == [True, False]

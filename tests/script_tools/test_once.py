@@ -46,6 +46,19 @@ async def test_an_unknown_tool_loses_nothing_and_only_redo_by_number_repeats(eng
         assert (await resumed(engine, run_id)).value == ["a", 3, 2]
 
 
+async def test_the_order_of_its_arguments_makes_no_new_call(engine_with):
+    rows = []
+
+    def add_row(sheet: str, row: dict[str, int]) -> int:
+        rows.append(list(row))
+        return len(rows)
+
+    async with engine_with(add_row) as engine:
+        run_id, _ = await finished(engine, "return tools.add_row({ sheet: 's', row: { z: 1, a: 2 } })")
+        await resumed(engine, run_id, script="return tools.add_row({ row: { z: 1, a: 2 }, sheet: 's' })")
+    assert rows == [["z", "a"]]
+
+
 async def test_a_tool_that_raised_is_tried_again_with_the_same_key_and_approval(engine_with):
     keys = []
 

@@ -9,11 +9,10 @@ from pydantic import BeforeValidator, Field, PlainValidator, ValidationInfo, mod
 from flowcage.config.providers import ProviderTable
 from flowcage.config.sandboxes import SandboxTable
 from flowcage.config.tables import Table, path_from_file, refuse_unknown_keys, table_of
-from flowcage.config.tools import ToolTable
+from flowcage.config.tools import ToolServerTable, ToolTable
 from flowcage.config.workspaces import WorkspaceTable
 from flowcage.project.links import refuse_links_at_store
 from flowcage.providers.agent_types import BUILT_IN, AgentType, check_agent_types
-from flowcage.providers.model.settings import McpServer
 from flowcage.runs import is_url, refuse_a_switch
 from flowcage.seam.errors import WorkflowError, misconfigured
 from flowcage.seam.limits import Limits
@@ -55,7 +54,7 @@ class Config(Table):
     providers: dict[str, ProviderTable] = Field(default_factory=dict)
     agent_types: dict[str, AgentTypeTable] = Field(default_factory=dict)
     tools: dict[str, ToolTable] = Field(default_factory=dict)
-    tool_servers: dict[str, McpServer] = Field(default_factory=dict)
+    tool_servers: dict[str, ToolServerTable] = Field(default_factory=dict)
     limits: Annotated[Limits, BeforeValidator(_has_known_limits)] = Field(default_factory=Limits)
     sandbox: SandboxTable = Field(default_factory=SandboxTable)
     workspace: WorkspaceTable = Field(default_factory=WorkspaceTable)

@@ -21,6 +21,14 @@ def _from_the_files_folder(function: str, info: ValidationInfo) -> str:
     return f"{path_from_file(file, info)}:{name}" if file.endswith(".py") else function
 
 
+def _started_in_the_files_folder(server: McpServer, info: ValidationInfo) -> McpServer:
+    """In the working directory, a relative argument such as `server.py` might be a cloned repository's file."""
+    return server if server.url or server.cwd else server.model_copy(update={"cwd": path_from_file(".", info)})
+
+
+ToolServerTable = Annotated[McpServer, AfterValidator(_started_in_the_files_folder)]
+
+
 class ToolTable(Table):
     function: Annotated[str, AfterValidator(_from_the_files_folder)] | None = None
     server: str | None = None

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from flowcage.config.config import Config
+from flowcage.providers.agent_types import READER
 from flowcage.seam.errors import misconfigured
 from flowcage.seam.limits import Limits, slot_count, stall_seconds
 from flowcage.seam.text import one_line
@@ -65,7 +66,9 @@ def merge_untrusted(own: Config, found: Config, path: Path) -> Config:
 
 def merge_untrusted_for_sandbox(own: Config, found: Config, path: Path) -> Config:
     """As `merge_untrusted`, but drop the file's providers, tools, workspace and store, and only warn of those."""
-    types = {name: table.model_copy(update={"provider": None}) for name, table in found.agent_types.items()}
+    types = {
+        name: table.model_copy(update={"provider": None}) for name, table in found.agent_types.items() if name != READER
+    }
     dropped = {name: getattr(Config(), name) for name in ("providers", "tools", "tool_servers", "store", "workspace")}
     used = found.model_copy(update=dropped | {"agent_types": types})
     merged = merge_untrusted(own, used, path)
@@ -101,6 +104,8 @@ def _provider_and_store_violations(found: Config) -> Iterator[str]:
     for name, agent_type in found.agent_types.items():
         if agent_type.provider is not None:
             yield f"choose a provider (agent_types.{one_line(name, 80)}.provider)"
+        if name == READER:
+            yield f"change the children of the built-in workflows (agent_types.{READER})"
     for name in found.tools:
         yield f"give scripts a tool (tools.{one_line(name, 80)})"
     for name in found.tool_servers:

@@ -36,7 +36,7 @@ from flowcage.seam.results import CheckResult, RunResult
 from flowcage.seam.scope import Scope, Scopes
 from flowcage.seam.spec import ResumeOptions, StartOptions
 from flowcage.seam.temporary import sweep_temporary_folders
-from flowcage.seam.tools import ScriptTool, Tools, checked_tools
+from flowcage.seam.tools import ScriptTool, Tools
 from flowcage.seam.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -101,7 +101,7 @@ class Engine:
     @property
     def tools(self) -> tuple[ScriptTool, ...]:
         """Its own. A tenant's scripts have those of their scope."""
-        return checked_tools(self._tenants.own.tools)
+        return self._tenants.own.script_tools
 
     @property
     def store(self) -> "RunStore | None":

@@ -38,7 +38,6 @@ from flowcage.seam.routing import routed
 from flowcage.seam.scope import Scope, Scopes
 from flowcage.seam.spec import Launch, Plan, RunSpec, check_numbers, make_plan
 from flowcage.seam.text import one_line
-from flowcage.seam.tools import checked_tools
 from flowcage.wire.session import Session
 
 if TYPE_CHECKING:
@@ -316,7 +315,7 @@ def _require_what_it_began_with(journal: Journal, plan: Plan, scope: Scope) -> N
 
 
 def require_its_tools(plan: Plan, scope: Scope) -> None:
-    listed = {tool.name for tool in checked_tools(scope.tools)}
+    listed = {tool.name for tool in scope.script_tools}
     if missing := [name for name in plan.tools or () if name not in listed]:
         raise NotOurs(
             f"the run began with the tools {', '.join(missing)}, and goes on only where they are listed too: in "
@@ -326,7 +325,7 @@ def require_its_tools(plan: Plan, scope: Scope) -> None:
 
 def _tools_in_reach(plan: Plan, scope: Scope) -> list[str]:
     """A guess from the script's text, so that a tool which the host drops holds up only the runs that may call it."""
-    names = [tool.name for tool in checked_tools(scope.tools)]
+    names = [tool.name for tool in scope.script_tools]
     if names and _MAY_CALL_ANY_TOOL.search(plan.script):
         return names
     return [name for name in names if name in plan.script]
@@ -337,7 +336,7 @@ def _tool_provider(scope: Scope) -> ToolCalls | None:
         return None
     from flowcage.engine.tools.provider import ToolProvider
 
-    return ToolProvider(checked_tools(scope.tools))
+    return ToolProvider(scope.script_tools)
 
 
 def _refuse_another_folder(journal: Journal, plan: Plan, scope: Scope) -> None:

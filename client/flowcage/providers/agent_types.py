@@ -34,6 +34,8 @@ _CLAUDE_MODEL = re.compile(
 
 AgentTypes = Mapping[str, AgentType | Mapping[str, Any]]
 
+READER = "flowcage:reader"
+"""The built-in workflows rely on it, so only the host may change it, and no file of a project."""
 BUILT_IN = {
     "general-purpose": AgentType(""),
     "Explore": AgentType(
@@ -42,7 +44,7 @@ BUILT_IN = {
         tools=READING_TOOLS,
     ),
     # In a private workspace, a program that cannot be held to these tools gets a worktree instead.
-    "Reader": AgentType("You read code to do your task, and change nothing.", tools=READING_TOOLS),
+    READER: AgentType("You read code to do your task, and change nothing.", tools=READING_TOOLS),
     "Plan": AgentType(
         "You plan a change to a code base. Read what the change touches, and change nothing. "
         "Answer with ordered steps, the files that each one affects, and the risks.",
@@ -99,6 +101,8 @@ def find_agent_type(
     configured = configured or {}
     if name in configured:
         return configured[name]
+    if name == READER:
+        return BUILT_IN[name]
     projects, confined = ([project], False) if confined_to is None else (confined_to, True)
     files = agent_files([found for each in projects for found in search_folders(each, FOLDER, confined=confined)])
     if name not in files and name not in BUILT_IN:

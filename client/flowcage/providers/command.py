@@ -121,7 +121,7 @@ class CommandProvider(ProgramProvider):
             view = place.request.workspace
             if view is not None:
                 yield _WorkspaceChild(
-                    place.request, gateway, self._words, self._folder_in(view, place.request), variables
+                    place.request, gateway, self._words_for(place), self._folder_in(view, place.request), variables
                 )
                 return
             cwd = place.cwd
@@ -132,7 +132,7 @@ class CommandProvider(ProgramProvider):
                 merged = self._host_environment(request, cwd, gateway) | variables
                 environment = {name: value for name, value in merged.items() if value is not None}
                 try:
-                    async with host_process(self._host_command, cwd, environment) as child.process:
+                    async with host_process(self._words_for(place), cwd, environment) as child.process:
                         child.redactor = child.process.redactor
                         yield child
                 finally:

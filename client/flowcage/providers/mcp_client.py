@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any, Protocol, TextIO
 from urllib.parse import urlsplit
@@ -33,6 +34,8 @@ class ServerAddress(Protocol):
     def args(self) -> tuple[str, ...]: ...
     @property
     def env(self) -> dict[str, str]: ...
+    @property
+    def cwd(self) -> Path | None: ...
     @property
     def url(self) -> str | None: ...
     @property
@@ -88,7 +91,9 @@ async def _connect(
     transport: Any
     if server.command is not None:
         inherited = {server.api_key_env: key} if server.api_key_env and key else {}
-        command = StdioServerParameters(command=server.command, args=list(server.args), env=server.env | inherited)
+        command = StdioServerParameters(
+            command=server.command, args=list(server.args), env=server.env | inherited, cwd=server.cwd
+        )
         transport = stdio_client(command, stderr)
     else:
         headers = {"Authorization": f"Bearer {key}"} if key else {}

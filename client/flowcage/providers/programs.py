@@ -4,14 +4,15 @@ import os
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
 from dataclasses import replace
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import TYPE_CHECKING, Annotated, Self
 
 from pydantic import PlainValidator
 
-from flowcage.providers.agent_types import BUILT_IN, AgentType, AgentTypes, apply_agent_type, check_agent_types
+from flowcage.providers.agent_types import READER, AgentType, AgentTypes, apply_agent_type, check_agent_types
 from flowcage.providers.checks import existing_folder
 from flowcage.providers.model.provider import ModelProvider
+from flowcage.providers.placement import Place
 from flowcage.providers.process import Command, command_words, find_command, inherited_environment
 from flowcage.seam.agents import AgentRequest
 from flowcage.seam.errors import ErrorCode, WorkflowError, misconfigured
@@ -29,7 +30,13 @@ UNKNOWN_AGENT_MB = 400
 """What an agent that no preset describes is taken to need, until it has started. The largest that was measured."""
 CANNOT_RUN = (126, 127)
 """The exit codes of a shell that cannot start a program."""
+_SCRIPTS = (".py", ".js", ".mjs", ".cjs", ".ts", ".sh", ".rb", ".pl", ".jar")
 NEEDS_A_KEY = "An agent needs an API key: a subscription's login cannot be metered, or kept out of the workspace"
+
+
+def _is_a_program(word: str, folder: Path) -> bool:
+    path = os.path.join(folder, word)  # noqa: PTH118
+    return os.path.isfile(path) and (word.endswith(_SCRIPTS) or ("/" in word and os.access(path, os.X_OK)))  # noqa: PTH113
 
 
 def _is_a_model_provider(model: object) -> object:
@@ -104,6 +111,15 @@ class ProgramProvider(Provider):
         self._words = command_words(command)
         self._host_command = () if workspace_only else find_command(command, self._cwd, search_path)
 
+    def _words_for(self, place: Place) -> tuple[str, ...]:
+        """Its command. A call's `cwd` must not choose which `agent.py` runs, so such a file is named in full."""
+        view = place.request.workspace
+        words = self._host_command if view is None else self._words
+        if place.request.cwd is None:
+            return words
+        start = PurePath(place.folder or "") if view is None else PurePath(view.folder, self._own_folder_in(view) or "")
+        return tuple(str(start / word) if _is_a_program(word, self._cwd) else word for word in words)
+
     def _require_a_place(self, request: AgentRequest, kind: str) -> None:
         if request.workspace is None and not self._host_command:
             raise misconfigured(f"the {kind} is workspace_only, and this run has no workspace: give the engine one")
@@ -113,7 +129,7 @@ class ProgramProvider(Provider):
         self.vet_thread(request.thread)
         request, agent_type = apply_agent_type(request, self.agent_types, self._cwd)
         # A worktree on the host confines nothing, so there the restriction is refused like any other.
-        if agent_type == BUILT_IN["Reader"] and not self.can_restrict_tools and request.workspace is not None:
+        if request.agent_type == READER and not self.can_restrict_tools and request.workspace is not None:
             request, agent_type = replace(request, isolation="worktree"), replace(agent_type, tools=None)
         if self._catalog is not None:
             upstream = self._catalog.choose(request)
@@ -124,8 +140,9 @@ class ProgramProvider(Provider):
         return request, agent_type
 
     def _folder_in(self, view: WorkspaceView, request: AgentRequest) -> str | None:
-        if request.cwd is not None:
-            return request.cwd
+        return self._own_folder_in(view) if request.cwd is None else request.cwd
+
+    def _own_folder_in(self, view: WorkspaceView) -> str | None:
         original, cwd = view.original.resolve(), self._cwd.resolve()
         return str(cwd.relative_to(original)) if cwd.is_relative_to(original) else None
 

@@ -7,7 +7,7 @@ from flowcage.seam.turns import ThreadSoFar
 
 _AFTER_A_FAILURE = "A task before this one failed, and is not in this conversation. It may have changed files."
 _WORKTREE_REMADE = (
-    "Your earlier work is committed on your branch, which has been checked out again. "
+    "Your worktree was committed after your last answer, and has been checked out again. "
     "Your background jobs have ended, and the files that you left in ignored folders, $HOME or /tmp are gone."
 )
 

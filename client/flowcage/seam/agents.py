@@ -22,6 +22,7 @@ from flowcage.seam.turns import Transcript
 from flowcage.seam.workspace import WorkspaceView
 
 Effort = Literal["low", "medium", "high", "xhigh", "max"]
+OPTION_CHOICES = {"effort": get_args(Effort), "isolation": ("worktree",)}
 FailureKind = Literal["error", "timeout", "rate_limit", "refusal", "token_limit", "turn_limit", "invalid_output"]
 
 
@@ -87,6 +88,11 @@ class Reporter:
         A drain puts the child aside here: it is then cancelled in this block, and later goes on from its turns.
         """
         return nullcontext()
+
+    @property
+    def is_run_over(self) -> bool:
+        """Whether the child was cancelled because its whole run is ending or being suspended."""
+        return False
 
     def worktree(self, path: str, branch: str, *, kept: bool = True) -> None:
         """A worktree on the host now exists, or with `kept=False` no longer does."""

@@ -3,12 +3,13 @@
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from os import PathLike
+from typing import cast
 
 from flowcage.seam.errors import invalid
 from flowcage.seam.limits import Limits
 from flowcage.seam.providers import ProviderLike, as_provider
 from flowcage.seam.spending import check_dollars
-from flowcage.seam.tools import Tools, checked_tools
+from flowcage.seam.tools import ScriptTool, Tools, checked_tools
 from flowcage.seam.workspace import Workspace
 
 
@@ -43,6 +44,10 @@ class Scope:
             raise invalid(f"max_concurrent_runs must be a whole number, 1 or more, not {share!r}")
         check_dollars(self.max_cost)
         object.__setattr__(self, "tools", checked_tools(self.tools))
+
+    @property
+    def script_tools(self) -> tuple[ScriptTool, ...]:
+        return cast("tuple[ScriptTool, ...]", self.tools)
 
 
 Scopes = Callable[[str], Awaitable[Scope | None]]

@@ -24,10 +24,11 @@ def check(
     """
     from flowcage.cli.setup.checker import Checker
     from flowcage.cli.setup.engines import chosen_provider, cold_sandbox
-    from flowcage.cli.setup.inputs import load_script
+    from flowcage.cli.setup.inputs import load_script, with_implied_workspace
     from flowcage.cli.setup.settings import configure, model_details, names_provider
     from flowcage.cli.setup.signals import run_interruptibly
     from flowcage.engine.engine import Engine
+    from flowcage.project.workflows import built_in_workflows
     from flowcage.seam.errors import WorkflowError, invalid
 
     async def passes(script: str) -> bool:
@@ -47,6 +48,8 @@ def check(
         async with engine:
             return [await passes(script) for script in scripts]
 
+    if names_provider(flags) and set(scripts) <= built_in_workflows().keys():
+        flags = with_implied_workspace(flags, scripts[0])
     config = configure(flags, sandbox_only=True)
     provider = chosen_provider(flags, config) if names_provider(flags) else None
     idle = model_details(flags, config)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from decimal import ROUND_FLOOR, Context
 
 from flowcage.cli import output
-from flowcage.forecast import EarlierRun, Forecast
+from flowcage.forecast import Forecast, PastRun
 from flowcage.runs.text import count, dollars
 from flowcage.seam.text import one_line
 
@@ -41,7 +41,7 @@ def _from_the_prompts(forecast: Forecast, *, is_whole: bool) -> str:
     )
 
 
-def _from_earlier_runs(runs: Sequence[EarlierRun]) -> Iterator[str]:
+def _from_earlier_runs(runs: Sequence[PastRun]) -> Iterator[str]:
     completed = [run for run in runs if run.status == "completed"]
     whole = [run for run in completed if not run.reused_another]
     priced = [run for run in whole if run.cost is not None]
@@ -59,7 +59,7 @@ def _from_earlier_runs(runs: Sequence[EarlierRun]) -> Iterator[str]:
         yield f"{len(unfinished):,} did not complete" + (f", having spent as much as {dollars(most)}" if most else "")
 
 
-def _on_models(runs: Sequence[EarlierRun]) -> str:
+def _on_models(runs: Sequence[PastRun]) -> str:
     models = list(dict.fromkeys(one_line(model, 80) for run in runs for model in run.models))
     more = " and others" if len(models) > _MODELS_SHOWN else ""
     return f", on {', '.join(models[:_MODELS_SHOWN])}{more}" if models else ""

@@ -26,6 +26,8 @@ def load_script(written: str, limits: Limits) -> tuple[str, str]:
     refuse_link_out(written)
     path = _find_script(written)
     text = read_script(path, limits.max_script_bytes)
+    if written in built_in_workflows() and path.parent != BUILT_IN_FOLDER:
+        output.note(f"warning: {written} is {one_line(str(path))} here, and not the built-in workflow", "yellow")
     # An empty script would run and return null, but is far more likely the result of a failed download or redirect.
     if not text.strip():
         raise invalid(f"{path} is empty; write the script into it")

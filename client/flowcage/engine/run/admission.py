@@ -3,21 +3,19 @@
 import hashlib
 import json
 import re
-from typing import get_args
 
 from flowcage.engine.run import warnings
 from flowcage.engine.run.setup import Setup
 from flowcage.engine.run.threads import Thread
 from flowcage.schemas.vetting import unknown_keywords, vet_schema
 from flowcage.seam import values
-from flowcage.seam.agents import Effort
+from flowcage.seam.agents import OPTION_CHOICES
 from flowcage.seam.errors import ErrorCode, WorkflowError, invalid
 from flowcage.seam.limits import Limits
 from flowcage.seam.text import clip
 from flowcage.seam.workspace import Warn
 from flowcage.wire import messages as m
 
-_CHOICES = {"effort": get_args(Effort), "isolation": ("worktree",)}
 # What `git check-ref-format --branch` refuses, and its shorthands.
 _NOT_A_BRANCH = re.compile(r"[\0-\x20\x7f~^:?*\[\\]|\.\.|@\{|//|(\A|/)\.|\.lock(/|\Z)|\A[-/]|[./]\Z|\A@?\Z")
 _NOT_A_SUBFOLDER = re.compile(r"\A(/|~|\Z)|\0|(\A|/)(\.\.|\.git)(/|\Z)", re.IGNORECASE)
@@ -57,7 +55,7 @@ def check_request(
 
 def _check_options(options: dict[str, str]) -> None:
     for name, given in options.items():
-        choices = _CHOICES.get(name)
+        choices = OPTION_CHOICES.get(name)
         if choices and given not in choices:
             raise invalid(f"agent() option '{name}' must be {' or '.join(choices)}, not {clip(given, 50)!r}")
     if "disallowed_tools" in options and not _is_list_of_names(options["disallowed_tools"]):

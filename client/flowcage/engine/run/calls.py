@@ -101,11 +101,8 @@ class Call:
             label = _label(message.prompt) if message.label is None else message.label.encode()
             model = message.options.get("model")
             call = cls("agent", message.prompt, _json(message.options), label, phase, model, message.stall_ms)
-            call.timeout_ms, call.agent_type, call.thread = (
-                message.timeout_ms,
-                message.options.get("agent_type"),
-                thread,
-            )
+            call.agent_type = message.options.get("agent_type")
+            call.timeout_ms, call.thread = message.timeout_ms, thread
         beside_prompt = len(call.options_json) + len(call.label_utf8) + len(phase or b"") + _OVERHEAD_BYTES
         call.size, call.weight = len(call.prompt) + beside_prompt, decoded_size(call.prompt) + beside_prompt
         if thread is not None:

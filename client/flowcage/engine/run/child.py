@@ -231,7 +231,7 @@ class Child(ChildStatus):
     @property
     def may_add_turns(self) -> bool:
         """A child that was stopped or restarted must not write into the conversation of its next try."""
-        return self.is_live or self.interruption is NoOutcome.RUN_OVER
+        return self.is_live or self.is_run_over
 
     @property
     def must_step_aside(self) -> bool:
@@ -324,6 +324,10 @@ class Child(ChildStatus):
         if self.must_step_aside:
             with self.waiting():
                 await anyio.sleep_forever()
+
+    @property
+    def is_run_over(self) -> bool:
+        return self.interruption is NoOutcome.RUN_OVER
 
     def worktree(self, path: str, branch: str, *, kept: bool = True) -> None:
         self.has_host_worktree = True

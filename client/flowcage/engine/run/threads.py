@@ -51,7 +51,7 @@ class Thread:
     """Whether its last call did."""
 
     def inherit(self, given: dict[str, str]) -> dict[str, str]:
-        """Also from a call that failed or was refused, so that no restriction is lost with it."""
+        """Also from a call that failed or was refused: the next may have left out a restriction, counting on it."""
         options = self.options | given
         if not self.parts:
             self.options = {name: value for name, value in options.items() if name in _FIXED_OPTIONS}

@@ -14,7 +14,6 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
-from flowcage.engine.run.child import Child, NoOutcome
 from flowcage.engine.run.replies import ToolFailed
 from flowcage.engine.run.setup import ToolCalls
 from flowcage.engine.tools.catalog import Catalog
@@ -98,7 +97,7 @@ class ToolProvider(ToolCalls):
         try:
             return await asyncio.shield(task)
         except asyncio.CancelledError:
-            if not (isinstance(request.report, Child) and request.report.interruption is NoOutcome.RUN_OVER):
+            if not request.report.is_run_over:
                 task.cancel()
             raise
 

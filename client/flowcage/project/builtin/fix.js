@@ -34,6 +34,8 @@ const MISSING_MODULE = /Error.*: (?:No module named|Cannot find (?:module|packag
 // The lines in which pytest, Cargo, Jest, Vitest, Mocha and TAP say how many tests passed, and unittest how many ran.
 const TOTALS =
   /^(=+ |test result: \w+\. | *Tests:? +| *)\d+ (passed|passing|failed|errors? in)\b.*|^[#ℹ] pass +\d+|^Ran \d+ test/gm
+const FAILED = /(\d+) fail(?:ed|ing)\b|^[#ℹ] fail +(\d+)|(?:failures|errors)=(\d+)/gm
+const SKIPPED = /(\d+) (?:skipped|xfailed|ignored|pending)\b|^[#ℹ] skipped +(\d+)|skipped=(\d+)/gm
 
 // Arguments are checked before anything is paid for. A thrown string is shown with no stack trace.
 const USAGE = 'fix takes {"test": "a shell command", "maxRounds": 3, "mayEdit": ["a file or folder"]}, all optional'
@@ -97,7 +99,10 @@ async function runTests(command) {
   await output('git add --all && git reset -q --hard')
   const counts = stdout.match(TOTALS)?.map((line) => Number(line.match(/\d+(?= pass)|(?<=(pass|Ran) +)\d+/)?.[0] ?? 0))
   const passed = counts?.reduce((sum, count) => sum + count) ?? null
-  return { exitCode, passed, stdout, ending: exitCode === 124 ? 'They timed out.' : stdout.slice(-8000) }
+  const [failed, skipped] = [FAILED, SKIPPED].map((pattern) => {
+    return [...stdout.matchAll(pattern)].reduce((sum, [, ...numbers]) => sum + Number(numbers.find(Boolean)), 0)
+  })
+  return { exitCode, passed, failed, skipped, stdout, ending: exitCode === 124 ? 'They timed out.' : stdout.slice(-8000) }
 }
 
 // Tests that cannot run are no job for a model, which would only find a way around them.
@@ -186,8 +191,10 @@ The output ends:\n${last.ending}`
   if (last.exitCode !== 0) continue
   // Code can also end the runner early, with the exit code 0.
   const ranAll = first.passed === null ? last.passed !== 0 : last.passed >= Math.max(first.passed, 1)
-  if (ranAll) return { status: 'fixed', test: command, rounds }
-  last.ending += `\nThe command succeeds, but it has left tests out: only ${last.passed ?? 0} passed.`
+  // Or it can have a failing test skipped.
+  const skipsMore = last.skipped > first.skipped && last.passed < first.passed + first.failed
+  if (ranAll && !skipsMore) return { status: 'fixed', test: command, rounds }
+  last.ending += `\nThe command succeeds, but it has left tests out: ${last.passed ?? 0} passed, and ${last.skipped} were skipped.`
 }
 
 // Throwing gives the exit code 1, so that nobody takes this for a success.

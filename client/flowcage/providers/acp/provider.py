@@ -82,7 +82,7 @@ class AcpProvider(ProgramProvider):
         self._processes = Slots(settings.max_processes)
         self._set_command(settings.command, workspace_only=settings.workspace_only, search_path=self._env.get("PATH"))
         self._permissions = settings.permissions
-        self.can_restrict_tools = self._asks_first = settings.enforces_restrictions
+        self.can_restrict_tools = settings.enforces_restrictions
         with needs_extra("acp", "the ACP provider"):
             from flowcage.providers.acp.session import open_session
         self._open_session = open_session
@@ -100,7 +100,7 @@ class AcpProvider(ProgramProvider):
         chosen, agent_type = self._apply_agent_type(request)
         fix = "it has tools and a loop of its own; use a model provider"
         refuse_unenforceable(chosen, replace(agent_type, tools=None), "an ACP agent", fix)
-        if not self._asks_first:
+        if not self.can_restrict_tools:
             fix = "if yours asks before it uses any tool, set its enforces_restrictions"
             refuse_unenforceable(chosen, agent_type, "an ACP agent", fix)
         return chosen, agent_type
@@ -137,9 +137,9 @@ class AcpProvider(ProgramProvider):
             env = gateway.variables | {"FLOWCAGE_MODEL": str(request.model)} | env
         if view is None:
             env = self._host_environment(request, place.cwd, gateway) | env
-            on_host = await stack.enter_async_context(host_process(self._host_command, place.cwd, env))
+            on_host = await stack.enter_async_context(host_process(self._words_for(place), place.cwd, env))
             return on_host, str(place.cwd)
-        command, cwd = f"exec {shlex.join(self._words)}", self._folder_in(view, request)
+        command, cwd = f"exec {shlex.join(self._words_for(place))}", self._folder_in(view, request)
         process = workspace_process(view, command, cwd, env, _MOST_OUTPUT * request.limits.max_value_bytes)
         return await stack.enter_async_context(process), posixpath.normpath(posixpath.join(view.folder, cwd or "."))
 

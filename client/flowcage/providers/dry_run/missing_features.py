@@ -43,7 +43,14 @@ def find_missing_features(provider: Provider, outline: Outline, plain: AgentRequ
         for warning in warnings:
             missing.warnings.setdefault(warning, line)
 
-    for line, options in written_calls(outline):
+    calls = written_calls(outline)
+    of_threads: dict[str, dict[str, Any]] = {}
+    for _, options in calls:
+        if "thread" in options:
+            of_threads[options["thread"]] = options | of_threads.get(options["thread"], {})
+    for line, own in calls:
+        # The call that begins a thread need not be the first that is written.
+        options = of_threads.get(own.get("thread", ""), {}) | own
         vet(line, options)
         # Vet these apart too, so that a missing agent type and a missing model do not hide each other.
         if "agent_type" in options:

@@ -5,17 +5,15 @@ The runner has the rules, in `options.ts` and `context/hooks.ts`. A test compare
 
 import difflib
 from collections.abc import Iterator, Sequence
-from typing import get_args
 
 from flowcage.providers.dry_run.outline import Expression, Outline
 from flowcage.providers.dry_run.tokens import Token
-from flowcage.seam.agents import Effort
+from flowcage.seam.agents import OPTION_CHOICES
 from flowcage.seam.dialects import CLAUDE_CODE, Dialect
 from flowcage.seam.text import one_line
 from flowcage.seam.tools import RESERVED_NAMES
 
 OPTIONS_OF = {"sh": ("cwd", "timeoutMs", "branch"), "ask": ("schema", "timeoutMs")}
-_CHOICES = {"effort": get_args(Effort), "isolation": ("worktree",)}
 _FIRST_ARGUMENTS = {
     **dict.fromkeys(("agent", "sh", "ask", "phase", "log"), "a string"),
     **dict.fromkeys(("parallel", "pipeline"), "a list"),
@@ -115,7 +113,7 @@ def _about_value(hook: str, name: str, token: Token | None) -> str | None:
         return f"{what} must be {needed}, not {given}"
     if token.kind == "number" and not token.text.strip("0."):
         return f"{what} must be a number of milliseconds above 0"
-    choices = _CHOICES.get(name)
+    choices = OPTION_CHOICES.get(name)
     if choices and token.kind == "string" and "\\" not in token.text and token.text not in choices:
         return f"{what} must be {' or '.join(choices)}, not '{one_line(token.text, 50)}'"
     return None

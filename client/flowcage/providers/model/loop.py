@@ -91,11 +91,23 @@ class ModelChild:
                     self.request.warn(
                         f"{named(self.request)} reached max_turns ({self.max_turns}), and answered with what it had"
                     )
-                system_prompt = (instructions or "").removesuffix(about_answer).strip()
-                self.thread.save(system_prompt, self.conversation.turns, self._unsent)
+                self._save_to_thread((instructions or "").removesuffix(about_answer).strip())
                 return outcome
             parts = outcome
         raise AgentFailed(f"the model had not answered after max_turns ({self.max_turns})", kind="turn_limit")
+
+    def _save_to_thread(self, system_prompt: str) -> None:
+        """A child that goes on from its turns has their `system_prompt`, and not today's."""
+        if self.request.thread is None:
+            return
+        # The next call has turns of its own.
+        turns = [
+            ModelRequest([part for part in turn.parts if getattr(part, "content", None) != _LAST_TURN])
+            if isinstance(turn, ModelRequest)
+            else turn
+            for turn in self.conversation.turns
+        ]
+        self.thread.save(system_prompt, turns, self._unsent)
 
     async def _take_turn(self, is_last: bool) -> _Outcome:
         try:

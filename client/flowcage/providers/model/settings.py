@@ -13,6 +13,8 @@ from pydantic import (
     SkipValidation,
     TypeAdapter,
     ValidationError,
+    ValidationInfo,
+    field_validator,
     model_validator,
     with_config,
 )
@@ -30,7 +32,7 @@ class McpServer(ToolServer):
     """An MCP server, for children or for scripts: a `command` that speaks stdio, or the `url` of streamable HTTP.
 
     `api_key_env` names one of the host's environment variables. A command inherits it; a URL is sent its value as a
-    bearer token. `name` replaces the name that the server gives itself.
+    bearer token. `name` replaces the name that the server gives itself, and `cwd` is where a command starts.
 
     Its fields are also the keys of `[[providers.NAME.mcp_servers]]` and `[tool_servers.NAME]` in flowcage.toml.
     """
@@ -40,6 +42,7 @@ class McpServer(ToolServer):
     command: str | None = Field(default=None, min_length=1)
     args: tuple[str, ...] = ()
     env: dict[str, str] = Field(default_factory=dict, repr=False)
+    cwd: Path | None = None
     url: str | None = Field(default=None, pattern=r"^https?://")
     api_key_env: str | None = None
     name: str | None = Field(default=None, pattern=r"^[A-Za-z0-9_-]{1,32}$")
@@ -53,12 +56,17 @@ class McpServer(ToolServer):
                 raise ValueError(f"unknown key {one_line(str(key), 80)!r}; did you mean {meant!r}?")
         return given
 
+    @field_validator("cwd")
+    @classmethod
+    def _starts_at_the_config_file(cls, cwd: Path | None, info: ValidationInfo) -> Path | None:
+        return info.context / cwd.expanduser() if cwd and isinstance(info.context, Path) else cwd
+
     @model_validator(mode="after")
     def _has_one_transport(self) -> Self:
         if (self.command is None) == (self.url is None):
             raise ValueError("give either command or url")
-        if self.url and (self.args or self.env):
-            raise ValueError("args and env go with command, not with url")
+        if self.url and (self.args or self.env or self.cwd):
+            raise ValueError("args, env and cwd go with command, not with url")
         return self
 
     def secrets(self) -> list[str]:

@@ -24,7 +24,7 @@ from flowcage.seam.turns import ThreadSoFar
 
 
 class ModelThread:
-    """For a call with no `thread` it is empty, and saves nothing."""
+    """For a call with no `thread` it is empty."""
 
     def __init__(self, request: AgentRequest, so_far: ThreadSoFar, redactor: Redactor) -> None:
         self.system_prompt: str | None = None
@@ -60,8 +60,6 @@ class ModelThread:
 
     def save(self, system_prompt: str, conversation: list[ModelMessage], unsent: list[ModelRequestPart]) -> None:
         """`unsent` has the results of the tool calls in the last reply."""
-        if self._request.thread is None:
-            return
         added = [ModelRequest([self._prompt]), *conversation[self._opening_length + 1 :], ModelRequest(unsent)]
         messages = self._redactor.json(json.loads(ModelMessagesTypeAdapter.dump_json(added, fallback=str)))
         for message in messages:
