@@ -61,9 +61,8 @@ const requestIn = (item: RunnerItem) => item.call ?? item.shell ?? item.tool ?? 
 
 /** How the request's key begins. This is the host's recipe, down to Python's way of writing JSON. */
 function contentOf({ call, shell, tool, sleep, ask, text }: RunnerItem): string {
-  // Only the host has a thread's history.
-  if (call?.thread) return "";
-  if (tool) return `tool-${digest(pythonJson({ tool: tool.name }) + text)}`;
+  // These keys also depend on what only the host has.
+  if (tool ?? call?.thread) return "";
   if (sleep) return `sleep-${Math.min(sleep.ms!, LONGEST_KEYED_MS)}`;
   if (ask) return `ask-${digest(text!.toWellFormed() + (ask.schema ?? ""))}`;
   const sh = shell && { branch: shell.branch, cwd: shell.cwd ?? null, timeout_ms: shell.timeoutMs ?? null };

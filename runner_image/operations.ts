@@ -89,7 +89,7 @@ export function makeOperations(go: Go, limits: Required<RunnerLimits>, execution
       const sorted = Object.entries(JSON.parse(argumentsJson)).sort(([a], [b]) => a < b ? -1 : 1);
       const text = JSON.stringify(Object.fromEntries(sorted));
       chargeCall(`tools.${name}`);
-      return request((id) => ({ tool: { id, name, ...phaseOf(caller) }, text }));
+      return request((id) => ({ tool: { id, name, turn: turns.key, ...phaseOf(caller) }, text }));
     },
     sh(caller: number, text: string, optionsJson = "{}"): number {
       const options = checkShellOptions(optionsJson);

@@ -126,6 +126,7 @@ export interface Tool {
   id?: number;
   name?: string;
   phase?: string;
+  turn?: string;
 }
 
 export interface Shell {

@@ -19,6 +19,10 @@ export class Turns {
     this.#state = this.#bytesState = this.#fresh = undefined;
   }
 
+  get key(): string {
+    return this.#key;
+  }
+
   now(): number {
     if (this.#position < this.#recorded.length) {
       const time = this.#recorded[this.#position];

@@ -60,7 +60,9 @@ async def make_forecast(
 async def _earlier_runs(runs: Runs, name: str, folder: Path | None, dry_identity: str) -> tuple[PastRun, ...]:
     found: list[PastRun] = []
     async for run, plan in runs.of_workflow(name, folder):
-        if plan.provider == dry_identity or run.status == "queued":
+        # One that called no agent, as a review of no changes does, says nothing about the cost.
+        is_empty = run.status == "completed" and run.summary is not None and not run.summary.agents_started
+        if plan.provider == dry_identity or run.status == "queued" or is_empty:
             continue
         spend = await runs.usage(run.id)
         found.append(

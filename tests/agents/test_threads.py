@@ -44,10 +44,13 @@ async def test_a_new_run_goes_on_with_the_session_of_a_reused_call(bench, server
 
 
 @pytest.mark.parametrize("name", EVERY_AGENT)
-async def test_an_agent_starts_in_its_cwd(name, bench, server):
+async def test_an_agent_starts_in_its_cwd_or_else_at_the_top(name, bench, server, project, monkeypatch):
     def handler(request):
         return request.tool_results[-1] if request.tool_results else shell_call(request, "pwd")
 
     server.handler = Biller(handler)
-    result = await bench.run(agent_at(name, server), "await sh('mkdir inner'); return agent('Look', {cwd: 'inner'})")
-    assert "/project/inner" in result.value
+    (project / "here").mkdir()
+    monkeypatch.chdir(project / "here")
+    body = "await sh('mkdir -p inner here'); return [await agent('Look', {cwd: 'inner'}), await agent('Look')]"
+    inner, top = (await bench.run(agent_at(name, server), body)).value
+    assert ("/project/inner" in inner, "/project" in top, "/project/here" in top) == (True, True, False)

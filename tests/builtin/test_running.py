@@ -44,6 +44,12 @@ def test_they_are_listed_and_checked_and_a_saved_one_wins(cli):
     assert find_by_name(cli.cwd, "review") == cli.cwd / listed["review"]
 
 
+def test_from_a_subfolder_their_children_start_at_the_top(cli):
+    cli.write("tests/child.sh", "test -f calc.py && echo '{\"findings\": []}'")
+    done = cli("run", "review", "--agent-command", "sh child.sh", "--sandbox", "process", cwd=cli.cwd / "tests")
+    assert "calc.py" in done.value["reviewed"]
+
+
 def test_check_gives_them_the_workspace_that_run_would(cli):
     assert cli("check", *NAMES, "--agent-command", "cat", "--sandbox", "process").returncode == 0
 

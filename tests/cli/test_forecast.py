@@ -4,6 +4,7 @@ import pytest
 
 from flowcage.cli.display.forecast import at_least
 from flowcage.testing.model_server import Error, ModelServer, Reply
+from tests.support.workspaces import bubblewrap  # noqa: F401
 
 HEADER = "export const meta = {name: 'tour', description: 'd'}\n"
 TWO_CALLS = HEADER + "return [await agent('one two three'), await agent('four five', {model: args})]"
@@ -67,6 +68,8 @@ def test_earlier_runs_are_those_of_this_workflow_and_project(cli, server, tmp_pa
     assert cli(*RUN).returncode == 3
     cli.write("a.js", TWO_CALLS.replace("tour", "other"))
     run(9000)
+    cli.write("a.js", TWO_CALLS.partition("\n")[0] + "\nreturn 'no agent'")
+    assert run(0).value == "no agent"
     cli.write("a.js", TWO_CALLS)
     assert (
         "from earlier runs: 3 completed runs (1 with losses) cost $0.0300 to $0.1500, on m; "
@@ -74,6 +77,12 @@ def test_earlier_runs_are_those_of_this_workflow_and_project(cli, server, tmp_pa
     ) in cli(*DRY).stderr
     assert len(json.loads(cli(*DRY, "--json").stdout)["forecast"]["earlier_runs"]) == 5
     assert "earlier runs" not in cli(*DRY, "--no-store").stderr
+
+
+def test_a_workspace_is_the_same_project_however_its_path_is_written(cli, server, bubblewrap):
+    in_a_copy = ("--workspace", "../project", "--shell")
+    assert cli(*RUN, *in_a_copy).returncode == 0
+    assert "1 completed run cost" in cli(*DRY, *in_a_copy).stderr
 
 
 def test_a_broken_store_does_not_fail_a_dry_run(cli, server):

@@ -162,3 +162,13 @@ def test_a_server_of_the_users_own_never_starts_a_repositorys_file(cli):
     cli.write(cli.user_config, "tools.t.server = 's'\ntool_servers.s = { command = 'sh', args = ['server.sh'] }")
     cli("types")
     assert [(cli.home / name).exists() for name in ("own", "cloned")] == [True, False]
+
+
+def test_a_tool_may_print_and_import_a_module_beside_it(cli):
+    cli.write(cli.user_config.with_name("wording.py"), "GREETING = 'hello'")
+    cli.write(
+        cli.user_config.with_name("t.py"), "import wording\ndef say():\n    print('noise')\n    return wording.GREETING"
+    )
+    cli.write(cli.user_config, "tools.say.function = 't.py:say'")
+    done = cli.spawn("run", cli.write("a.js", "return tools.say()"), *FLAGS)
+    assert (done.value, "noise" in done.stderr) == ("hello", True)

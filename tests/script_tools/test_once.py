@@ -1,12 +1,24 @@
 """A tool that has finished is not called again, whatever happens to its run."""
 
 import asyncio
+import itertools
 import logging
 import os
+import queue
+import threading
 
 import pytest
 
-from flowcage import BubblewrapWorkspace, ScriptTool, WorkflowError, current_request
+from flowcage import (
+    AgentFailed,
+    AgentReply,
+    BubblewrapWorkspace,
+    Engine,
+    ProcessSandbox,
+    ScriptTool,
+    WorkflowError,
+    current_request,
+)
 from tests.support.engines import until
 from tests.support.repositories import make_repository
 from tests.support.script_tools import CAUGHT, OPTIONS, finished, open_question, resumed
@@ -57,6 +69,65 @@ async def test_the_order_of_its_arguments_makes_no_new_call(engine_with):
         run_id, _ = await finished(engine, "return tools.add_row({ sheet: 's', row: { z: 1, a: 2 } })")
         await resumed(engine, run_id, script="return tools.add_row({ row: { z: 1, a: 2 }, sheet: 's' })")
     assert rows == [["z", "a"]]
+
+
+EACH_ITEM = (
+    "const item = async (name) => (await agent(name)) && (name == 'a' || await agent(name + 2)) && tools.ticket()\n"
+)
+
+
+@pytest.mark.parametrize(
+    "loop",
+    ["parallel([...'abc'].map(name => () => item(name)))", "[await item('a'), await item('b'), await item('c')]"],
+)
+async def test_an_item_that_had_failed_takes_no_other_items_result(tmp_path, loop):
+    numbers, failing = itertools.count(1), {"a"}
+
+    def ticket() -> int:
+        return next(numbers)
+
+    async def child(request):
+        if request.prompt in failing:
+            raise AgentFailed("down")
+        return AgentReply(text="fine")
+
+    async with Engine(
+        {"p": child}, sandbox=ProcessSandbox(warm=0), store=tmp_path / "runs.db", tools=[ticket]
+    ) as engine:
+        run_id, first = await finished(engine, f"{EACH_ITEM}return {loop}")
+        assert (await resumed(engine, run_id)).value == first.value
+        failing.clear()
+        for _ in range(2):
+            assert (await resumed(engine, run_id)).value == [3, *first.value[1:]]
+
+
+async def test_an_item_that_an_edit_adds_takes_no_other_items_result(engine_with, desk):
+    script = "return parallel(args.map(name => async () => (name == 'new' || await agent(name)) && tools.file()))"
+    async with engine_with(desk.file) as engine:
+        run_id, _ = await finished(engine, script.replace("args", "['old']"))
+        assert (await resumed(engine, run_id, script=script.replace("args", "['old', 'new']"))).value == [1, 2]
+
+
+async def test_a_call_that_follows_another_answer_after_an_edit_is_not_repeated(engine_with, desk):
+    script = "return [await agent(args), await tools.file({ title: args }), await tools.file(), await tools.file()]"
+    async with engine_with(desk.file) as engine:
+        run_id, _ = await finished(engine, script.replace("args", "'a'"))
+        edited = await resumed(engine, run_id, script=script.replace("args", "'b'"))
+    assert edited.value == ["b", 4, 2, 3]
+    assert any("no longer makes a tool's call, call 2 of attempt 1" in warning for warning in edited.warnings)
+
+
+async def test_a_plain_tool_that_goes_on_after_its_timeout_still_has_its_key(engine_with):
+    may_go_on, keys = threading.Event(), queue.Queue()
+
+    def slow() -> None:
+        may_go_on.wait()
+        keys.put(current_request().tool_call_key)
+
+    async with engine_with(ScriptTool(slow, timeout_seconds=0.01)) as engine:
+        assert "timeout_seconds" in (await engine.run("await tools.slow()", **OPTIONS)).error
+    may_go_on.set()
+    assert "tool-" in keys.get(timeout=30)
 
 
 async def test_a_tool_that_raised_is_tried_again_with_the_same_key_and_approval(engine_with):
@@ -139,7 +210,7 @@ async def test_an_approval_outlasts_the_engine_and_only_a_worker_with_the_tool_g
 
 
 async def test_a_refusal_throws_and_stands_until_the_call_is_redone(engine_with, desk):
-    refused = "AGENT_RESULT: tools.file() failed: a person refused the call: not today"
+    refused = "AGENT_RESULT: tools.file() failed: a person refused the call (only --redo 1 asks again): not today"
     async with engine_with(ScriptTool(desk.file, approve=True)) as engine:
         async with await engine.start(f"{CAUGHT}return caught(tools.file())", **OPTIONS) as run:
             await engine.runs().answer(run.id, (await open_question(engine, run.id)).id, "no: not today")

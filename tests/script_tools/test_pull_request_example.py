@@ -94,6 +94,6 @@ def test_one_pull_request_is_opened_though_the_host_is_killed_and_it_is_closed_m
 
 def test_a_refusal_and_a_dry_run_open_nothing(cli, github, waiting):
     refused = cli("answer", *waiting, "no: wrong branch")
-    assert (refused.returncode, "a person refused the call: wrong branch" in refused.stderr) == (1, True)
+    assert (refused.returncode, "asks again): wrong branch" in refused.stderr) == (1, True)
     assert cli(*RUN, "--dry-run").value.keys() == {"number", "url"}
     assert github.pulls == []

@@ -74,6 +74,8 @@ def _import_file(path: str) -> object:
         spec = importlib.util.spec_from_file_location(name, path)
         assert spec is not None
         assert spec.loader is not None
+        # For the modules beside it. It goes last, so that none of those hides an installed one.
+        sys.path.append(str(Path(path).parent))
         # Dataclasses and type hints look their module up while it is still being run.
         sys.modules[name] = importlib.util.module_from_spec(spec)
         try:

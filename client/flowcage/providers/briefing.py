@@ -139,7 +139,11 @@ def _briefing(
     agent_type: AgentType, folder: str, cwd: str | None, branch: str | None, instructions: str, git: str
 ) -> str:
     place = about_worktree(folder, branch) if branch else f"You work in {folder}."
-    start = "Relative paths start there." if cwd is None else f"Commands and relative paths start in its folder {cwd}."
+    start = (
+        "Relative paths start there."
+        if cwd in (None, ".")
+        else f"Commands and relative paths start in its folder {cwd}."
+    )
     # What changes least comes first, where a prompt cache can reuse it.
     parts = [
         agent_type.prompt,

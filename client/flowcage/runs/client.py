@@ -256,7 +256,7 @@ class Runs:
                     raise
                 continue
             place = plan.folder or run.launch.directory
-            if folder is None or (place is not None and Path(place) == folder.resolve()):
+            if folder is None or (place is not None and Path(place).resolve() == folder.resolve()):
                 yield run, plan
 
     async def watch(self, run_id: str | None = None, *, pause: float = 0) -> AsyncIterator[None]:

@@ -22,7 +22,6 @@ from flowcage.seam.turns import Transcript
 from flowcage.seam.workspace import WorkspaceView
 
 Effort = Literal["low", "medium", "high", "xhigh", "max"]
-OPTION_CHOICES = {"effort": get_args(Effort), "isolation": ("worktree",)}
 FailureKind = Literal["error", "timeout", "rate_limit", "refusal", "token_limit", "turn_limit", "invalid_output"]
 
 

@@ -133,6 +133,8 @@ class History:
     delivered: dict[str, float] = field(default_factory=dict)
     """The keys in the order in which the script got their answers, each with the spend that it was told."""
     readings: dict[str, list[float]] = field(default_factory=dict)
+    tools_asked: dict[str, str] = field(default_factory=dict)
+    """For each call of a tool, the key of the answer that it followed."""
     interrupted: set[str] = field(default_factory=set)
     """The calls whose children can go on from their turns."""
     started: set[str] = field(default_factory=set)

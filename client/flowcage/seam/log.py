@@ -37,6 +37,13 @@ class ThrownError:
 
 
 @dataclass
+class ToolAsked:
+    """The script made this call of a tool when it had got the answer with the key `after`."""
+
+    after: str
+
+
+@dataclass
 class ThreadSaved:
     """The body is what a call has added to its thread's conversation, as JSON of its provider's own."""
 
@@ -272,6 +279,7 @@ Entry = (
     | UnrecordedSaved
     | TurnsCommitted
     | ThreadSaved
+    | ToolAsked
     | ReuseChanged
     | Delivered
     | ClockRead

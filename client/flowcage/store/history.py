@@ -106,6 +106,8 @@ class _Fold:
             case log.ReuseChanged() if entry.outcome in self._outcomes:
                 _, outcome = self._outcomes[entry.outcome]
                 outcome.reusable = entry.reusable
+            case log.ToolAsked():
+                self._history.tools_asked[key] = entry.after
             case log.ClockRead():
                 self._history.readings.setdefault(key, []).extend(entry.readings)
             case log.BaseCaptured():

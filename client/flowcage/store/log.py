@@ -45,6 +45,7 @@ KINDS: dict[type[Entry], str] = {
     log.StepsKept: "kept",
     log.TurnsCommitted: "progress",
     log.ThreadSaved: "thread",
+    log.ToolAsked: "tool",
 }
 TRACE_KINDS = ", ".join(f"'{KINDS[kind]}'" for kind in get_args(log.TraceEntry))
 """As a list in SQL."""

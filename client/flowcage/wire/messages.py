@@ -94,6 +94,7 @@ class Tool:
     arguments: bytes
     name: str = ""
     phase: str | None = None
+    turn: str = ""
 
 
 @dataclass(slots=True)

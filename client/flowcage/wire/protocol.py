@@ -113,6 +113,8 @@ class Protocol:
                 self._take_id(message.id)
                 _check_name(message.name.encode())
                 _check_lengths({"phase": message.phase})
+                if not _is_a_turn(message.turn):
+                    raise violation("it named a turn that cannot be")
             case m.Ask():
                 self._take_id(message.id)
                 _check_lengths({"schema": message.schema})
@@ -179,9 +181,13 @@ def _check_name(name: bytes) -> None:
         raise violation("it sent a name that is empty or too long")
 
 
+def _is_a_turn(key: str) -> bool:
+    return len(key) <= _TURN_LENGTH and "\0" not in key
+
+
 def _check_clock(clock: m.Clock, go: m.Go) -> None:
     if go.seed is None:
         raise violation("it sent clock readings in a run that has no journal")
     sound = len(clock.readings) % 2 == 0 and all(map(math.isfinite, clock.readings))
-    if not sound or len(clock.readings) > pb.CLOCK_NUMBERS or len(clock.turn) > _TURN_LENGTH or "\0" in clock.turn:
+    if not sound or len(clock.readings) > pb.CLOCK_NUMBERS or not _is_a_turn(clock.turn):
         raise violation("it sent malformed clock readings")

@@ -45,6 +45,7 @@ def test_a_misspelt_option_is_found(script):
         ("agent({prompt: 'p'})", "agent() needs a string as its first argument, not an object"),
         ("agent(p, 'label')", "agent() takes its options as an object, not as a string"),
         ("parallel([agent('a')])", "parallel() needs functions, not calls that have begun; write () => agent(...)"),
+        ("agent(p, {thread: ''})", "agent() option 'thread' must be a name, and not empty"),
         ("await paralell([])", "paralell() is not defined; did you mean parallel()?"),
         ("await tools.file({})", "tools.file() is not listed by the host; flowcage.toml has no [tools.NAME] table"),
         ("await Agent('a')", "Agent() is not defined; did you mean agent()?"),

@@ -1,9 +1,10 @@
 """Running one attempt of a run in this process, from its start to the command's exit code."""
 
 import asyncio
+import sys
 import time
 from collections.abc import Awaitable, Callable, Coroutine
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import ExitStack, nullcontext, redirect_stdout, suppress
 
 from flowcage.cli import output
 from flowcage.cli.display.advice import how_to_fetch, how_to_resume, how_to_take
@@ -58,6 +59,9 @@ def attempt(
             await run.leave()
 
         beside = prompt_then_leave if runs else None
+        if on_started is None:
+            # A tool may print, and stdout is for the result alone.
+            display.enter_context(redirect_stdout(sys.stderr))
         run, result, seconds = run_interruptibly(_run_to_the_end(engine, begin, on_started, beside))
     if result.stop_reason == "left":
         assert runs is not None

@@ -69,7 +69,8 @@ def how_to_resume(runs: Runs, run_id: str, summary: RunSummary | None) -> str | 
         return f"to go on, reusing the finished calls: {resume}"
     failed = f"the failed {call_noun(summary)}s"
     if summary.stop_reason == "completed":
-        return f"to run {failed} again, with what depends on them: {resume}" if summary.lost_calls else None
+        also = " (a tool whose arguments then change is called anew)" if summary.tools_started else ""
+        return f"to run {failed} again, with what depends on them{also}: {resume}" if summary.lost_calls else None
     if summary.error_code is None and summary.lost_calls:
         # The script may have thrown only because a failed agent gave `null`.
         return f"to run {failed} again (add {_EDIT} if the script is at fault): {resume}"

@@ -16,7 +16,7 @@ _MOST_FAULTS = 10
 _FAULT_LENGTH = 1500
 _NO_HEADER = "the script must begin with export const meta = { name: '...', description: '...' }"
 _NO_CALL = "in its dry runs the script called no agent, command or tool; it must do its work at its top level"
-_NO_SH = "there is no sh() here, since the run has no workspace"
+_NO_SH = "there is no sh() here, since the run has no workspace (its user would have to add --workspace DIR --shell)"
 _NO_ASK = "there is no ask() here, since the run is not stored"
 _STRINGIFIED = in_prompt(b"[object Promise] [object Object]")
 # No other made-up reply would have avoided these, on the branch that has them.

@@ -9,16 +9,15 @@ from flowcage.engine.run.setup import Setup
 from flowcage.engine.run.threads import Thread
 from flowcage.schemas.vetting import unknown_keywords, vet_schema
 from flowcage.seam import values
-from flowcage.seam.agents import OPTION_CHOICES
 from flowcage.seam.errors import ErrorCode, WorkflowError, invalid
 from flowcage.seam.limits import Limits
+from flowcage.seam.options import option_problem
 from flowcage.seam.text import clip
 from flowcage.seam.workspace import Warn
 from flowcage.wire import messages as m
 
 # What `git check-ref-format --branch` refuses, and its shorthands.
 _NOT_A_BRANCH = re.compile(r"[\0-\x20\x7f~^:?*\[\\]|\.\.|@\{|//|(\A|/)\.|\.lock(/|\Z)|\A[-/]|[./]\Z|\A@?\Z")
-_NOT_A_SUBFOLDER = re.compile(r"\A(/|~|\Z)|\0|(\A|/)(\.\.|\.git)(/|\Z)", re.IGNORECASE)
 
 
 def check_request(
@@ -55,18 +54,10 @@ def check_request(
 
 def _check_options(options: dict[str, str]) -> None:
     for name, given in options.items():
-        choices = OPTION_CHOICES.get(name)
-        if choices and given not in choices:
-            raise invalid(f"agent() option '{name}' must be {' or '.join(choices)}, not {clip(given, 50)!r}")
+        if problem := option_problem(name, given):
+            raise invalid(problem)
     if "disallowed_tools" in options and not _is_list_of_names(options["disallowed_tools"]):
         raise invalid("agent() option 'disallowedTools' must be a list of tools' names")
-    if options.get("thread") == "":
-        raise invalid("agent() option 'thread' must be a name, and not empty")
-    if "cwd" in options and _NOT_A_SUBFOLDER.search(options["cwd"]):
-        raise invalid(
-            f"agent() option 'cwd' must be a folder inside the project, such as 'packages/api', not "
-            f"{clip(options['cwd'], 80)!r}: give a relative path, with no '..', '~' or '.git' in it"
-        )
 
 
 def _check_command(shell: m.Shell, setup: Setup) -> None:

@@ -52,12 +52,16 @@ class Call:
     timeout_ms: int | None = None
     agent_type: str | None = None
     thread: Thread | None = None
+    after: str = ""
+    """For a tool, the key of the answer that it follows."""
     size: int = 0
     """What it counts against `max_queued_bytes`."""
     weight: int = 0
     """The memory that it takes as text."""
     content: str = ""
     """Its `digest`, which identical calls share."""
+    name: str = ""
+    """How its key begins. That is its `content`, and for a tool also its number among the identical calls."""
     seq: int = 0
     ticket: Ticket = field(init=False)
     state: CallState = CallState.QUEUED
@@ -96,7 +100,7 @@ class Call:
             call = cls("command", message.command, _json({"sh": options}), _label(label), phase)
         elif isinstance(message, m.Tool):
             label = _label(f"tools.{message.name}".encode())
-            call = cls("tool", message.arguments, _json({"tool": message.name}), label, phase)
+            call = cls("tool", message.arguments, _json({"tool": message.name}), label, phase, after=message.turn)
         else:
             label = _label(message.prompt) if message.label is None else message.label.encode()
             model = message.options.get("model")
@@ -107,7 +111,7 @@ class Call:
         call.size, call.weight = len(call.prompt) + beside_prompt, decoded_size(call.prompt) + beside_prompt
         if thread is not None:
             call.weight += thread.size
-        call.content = call.digest()
+        call.content = call.name = call.digest()
         return call
 
     @property

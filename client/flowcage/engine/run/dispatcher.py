@@ -12,6 +12,7 @@ from functools import partial
 from flowcage.engine.run.breaker import Breaker
 from flowcage.engine.run.calls import STOPPED, Call, CallState, Failure
 from flowcage.engine.run.child import Child, Interruption, NoOutcome
+from flowcage.engine.run.identical_tools import IdenticalTools
 from flowcage.engine.run.order import Source
 from flowcage.engine.run.parts import RunParts
 from flowcage.engine.run.replay import Replayer
@@ -60,6 +61,7 @@ class Dispatcher:
         self.tools = run.setup.tools
         """Likewise for `tools.NAME()`."""
         self.threads = Threads(run.setup.journal)
+        self.identical_tools = IdenticalTools(run.setup.journal, replayer.is_awaited)
         self.held_bytes = 0
         """Of the calls that are waiting or running."""
         self.accepted: Counter[CallKind] = Counter()
@@ -104,7 +106,9 @@ class Dispatcher:
             raise WorkflowError(ErrorCode.AGENT_CAP, problem, limit="max_total_agents")
         call.seq = self._last_seq = self._last_seq + 1
         self.accepted[call.kind] += 1
-        call.ticket = ticket = self._replayer.open(request_id, call.content)
+        call.ticket = ticket = self._replayer.open(request_id, call.name)
+        if call.kind == "tool":
+            self.identical_tools.note_call(ticket.key, call.after)
         if call.thread is not None:
             call.thread.is_busy = True
         if chains := self._failed.get(call.content):
@@ -119,10 +123,12 @@ class Dispatcher:
         if start := self._journal.history.progress.running.get(ticket.key):
             # Listeners heard of its start before the run was suspended, so they must hear of its end.
             call.child_id = start["child_id"]
+        # So that the other items come to their stored calls of tools before one that runs again does.
+        ticket.gives_way = self._journal.attempt > 1 and bool(self._journal.history.tools_asked)
         if self._files is not None:
             self._files.note_request(call)
             # A run of store format 2 has no steps to judge by, and keeps the order on which its random numbers depend.
-            ticket.gives_way = self._journal.history.has_base and self._journal.history.is_traced
+            ticket.gives_way |= self._journal.history.has_base and self._journal.history.is_traced
         if ticket.outcome is not None:
             self._reuse(call, ticket.outcome)
         else:

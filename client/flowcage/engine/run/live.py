@@ -471,6 +471,8 @@ class LiveRun:
             unused, new_calls, script_ended=ending.by_the_script, had_failures=had_failures
         ):
             self._events.warn(warning)
+        if ending.by_the_script and (unused_tools := self._replayer.unused_replies(of_tools=True)):
+            self._events.warn(warnings.unused_tool_calls(unused_tools))
         for warning in self._ledger.overshoots():
             self._events.warn(warning)
         self._told = self._summary(ending)

@@ -14,7 +14,7 @@ from flowcage.engine.run.order import OldOrder, Source, Ticket
 from flowcage.engine.run.reuse import ReuseRules
 from flowcage.engine.run.setup import Setup
 from flowcage.seam.errors import WorkflowError
-from flowcage.seam.journal import StoredOutcome, without_tools
+from flowcage.seam.journal import TOOL_KEY, StoredOutcome, without_tools
 from flowcage.seam.log import CallReopened, Delivered
 from flowcage.wire import messages as m
 from flowcage.wire.session import Session
@@ -59,6 +59,8 @@ class Replayer:
         self._spent = spent
         self._stop_run = stop_run
         self._fresh: deque[Ticket] = deque()
+        self._awaited_keys: set[str] = set()
+        """Of the unanswered requests that have places in the old order."""
         self._task: asyncio.Task[None] | None = None
         self._awaited: Ticket | None = None
         self._answered = asyncio.Event()
@@ -98,6 +100,9 @@ class Replayer:
             return False
         return self._order.will_reuse(f"{content}:{self._occurrences.get(content, 0) + 1}")
 
+    def is_awaited(self, key: str) -> bool:
+        return key in self._awaited_keys
+
     def has_seen(self, key: str) -> bool:
         content, _, occurrence = key.rpartition(":")
         return self._occurrences.get(content, 0) >= int(occurrence)
@@ -110,6 +115,8 @@ class Replayer:
             return Ticket(request_id, key)
         ticket = self._order.claim(request_id, key)
         ticket.answers_before, ticket.follows = self._answers, self._newest
+        if ticket.place is not None:
+            self._awaited_keys.add(key)
         if ticket.place is not None and self._task is None and not self._closed:
             self._task = asyncio.create_task(self._replay())
         return ticket
@@ -156,9 +163,10 @@ class Replayer:
             # Stored too, so that the next resume does not bring it back.
             self._journal.append(CallReopened(), key)
 
-    def unused_replies(self) -> list[StoredOutcome]:
+    def unused_replies(self, *, of_tools: bool = False) -> list[StoredOutcome]:
         """Those that were paid for, and that the script has not asked for. In their old order."""
-        return [outcome for outcome in self._order.unclaimed_outcomes().values() if outcome.failure is None]
+        unclaimed = self._order.unclaimed_outcomes().items()
+        return [old for key, old in unclaimed if old.failure is None and key.startswith(TOOL_KEY) == of_tools]
 
     def close(self) -> None:
         self._closed = True
@@ -278,6 +286,7 @@ class Replayer:
     def _note_delivery(self, ticket: Ticket, spent: int) -> None:
         on_delivery, ticket.on_delivery, ticket.source = ticket.on_delivery, None, None
         self._answers += 1
+        self._awaited_keys.discard(ticket.key)
         if ticket.outcome is not None:
             self._newest = max(self._newest, ticket.outcome.position)
         elif ticket.spent is None or ticket.key in self._journal.history.outcomes:

@@ -114,7 +114,9 @@ class Requests:
     def _submit(self, message: m.AnyCall, text: bytes, thread: Thread | None = None) -> None:
         self._check_size(text, "a tool's arguments object" if isinstance(message, m.Tool) else "a prompt or command")
         call = Call.read(message, thread)
-        if refusal := self._admit(message, call.size, thread, reused=self._replayer.will_reuse(call.content)):
+        if call.kind == "tool":
+            call.name = f"{call.content}-{self._dispatcher.identical_tools.number(call.content, call.after)}"
+        if refusal := self._admit(message, call.size, thread, reused=self._replayer.will_reuse(call.name)):
             self._replayer.refuse(message.id, refusal)
         else:
             self._dispatcher.submit(call, message.id)

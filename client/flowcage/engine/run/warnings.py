@@ -87,3 +87,12 @@ def unused_replies(
     advice = ". If that is only because a failed call has now succeeded, keep_failures (--keep-failures) avoids it"
     first = f"call {seq} ({one_line(new_calls[seq], 80)!r})"
     return f"{count} not used: the first call that differed is {first}{advice if had_failures else ''}"
+
+
+def unused_tool_calls(unused: list[StoredOutcome]) -> str:
+    first = f"call {unused[0].seq} of attempt {unused[0].attempt}"
+    which = f"a tool's call, {first}" if len(unused) == 1 else f"{len(unused)} calls of tools, such as {first}"
+    return (
+        f"the script no longer makes {which}. Nothing undoes that, and a call with other arguments is a new one, "
+        "so look for an effect that is there twice"
+    )

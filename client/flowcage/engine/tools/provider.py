@@ -18,7 +18,7 @@ from flowcage.engine.run.replies import ToolFailed
 from flowcage.engine.run.setup import ToolCalls
 from flowcage.engine.tools.catalog import Catalog
 from flowcage.seam import values
-from flowcage.seam.agents import AgentFailed, AgentReply, AgentRequest
+from flowcage.seam.agents import AgentFailed, AgentReply, AgentRequest, running_request
 from flowcage.seam.errors import ErrorCode, WorkflowError, describe, invalid
 from flowcage.seam.keys import REDACTED, Redactor
 from flowcage.seam.text import clip, encodable
@@ -110,7 +110,7 @@ class ToolProvider(ToolCalls):
     async def _run(self, request: AgentRequest, tool: ScriptTool, invocation: Invocation) -> Any:
         try:
             async with asyncio.timeout(tool.timeout_seconds) as timeout:
-                result = await invocation()
+                result = await _with_its_request(request, invocation)
         except (Exception, SystemExit) as error:
             if timeout.expired():
                 raise ToolFailed(
@@ -165,6 +165,17 @@ class ToolProvider(ToolCalls):
         return WorkflowError(ErrorCode.AGENT_RESULT, text)
 
 
+async def _with_its_request(request: AgentRequest, invocation: Invocation) -> Any:
+    """A plain function cannot be cancelled, and may need its key after its call has ended."""
+    outer, has_returned = running_request.set(request), False
+    try:
+        result = await invocation()
+        has_returned = True
+        return result
+    finally:
+        running_request.reset(outer, release=has_returned)
+
+
 def _read_arguments(request: AgentRequest) -> dict[str, Any]:
     try:
         arguments = values.decode(request.prompt.encode(), request.limits, "the arguments")
@@ -181,7 +192,8 @@ async def _wait_for_approval(request: AgentRequest, tool: ScriptTool, arguments:
     request.report.activity("waiting for approval")
     approval = await request.approve(tool.name, arguments, question_key)
     if not approval.granted:
-        raise ToolFailed("a person refused the call" + (approval.reason and f": {approval.reason}"))
+        refused = f"a person refused the call (only --redo {request.seq} asks again)"
+        raise ToolFailed(refused + (approval.reason and f": {approval.reason}"))
     request.report.activity("approved")
 
 

@@ -181,7 +181,7 @@ If a test is wrong, or the tests lack a program, a package or the network, say t
 ${rounds.length ? `\nThe earlier rounds, whose changed files you have:\n${JSON.stringify(rounds)}\n` : ''}
 The output ends:\n${last.ending}`
   // In a worktree, a child cannot make the tests pass by changing what no patch holds, such as an installed package.
-  const reply = await agent(prompt, { label: `round ${rounds.length + 1}`, isolation: 'worktree', schema })
+  const reply = await agent(prompt, { label: `round ${rounds.length + 1}`, isolation: 'worktree', cwd: '.', schema })
   const { taken, refused } = await takeWork(command)
   const { summary, blocked } = reply ?? { summary: 'The child failed.', blocked: false }
   rounds.push({ summary, blocked, changed: taken, refused })

@@ -110,7 +110,7 @@ function pack(items, sizeOf) {
 }
 
 // Such a child has only tools that read. Where those cannot be enforced, as on Codex, it gets a worktree of its own.
-const reader = (prompt, options) => agent(prompt, { ...options, agentType: 'flowcage:reader' })
+const reader = (prompt, options) => agent(prompt, { ...options, agentType: 'flowcage:reader', cwd: '.' })
 
 const object = (properties) => ({ type: 'object', properties, required: Object.keys(properties) })
 const shown = (parts) => parts.map(({ file, text }) => `File ${JSON.stringify(file)}:\n${text}`).join('\n\n')

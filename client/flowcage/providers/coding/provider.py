@@ -50,6 +50,7 @@ class CodingAgentProvider(ProgramProvider):
         super().__init__(f"the coding agent {preset.title}", settings.cwd, settings.agent_types, settings.model)
         self.catalog = settings.model.catalog
         self.program_mb = preset.memory_mb
+        self._has_cwd = settings.cwd is not None
         self.can_restrict_tools = preset.tools is not None
         if problem := self._unspoken(AgentRequest(prompt="")):
             raise misconfigured(problem)
@@ -119,7 +120,7 @@ class CodingAgentProvider(ProgramProvider):
             assignment = Assignment(
                 preset=self._preset,
                 programs=[*map(str, filter(None, [self._on_host])), self._program],
-                cwd=self._folder_in(place.request.workspace, place.request),
+                cwd=self._folder_in(place.request.workspace, place.request) if self._has_cwd else place.request.cwd,
                 system_prompt=agent_type.prompt,
                 identity=self._conversation_identity(request, agent_type),
                 rules=Rules(agent_type.max_turns, tools),

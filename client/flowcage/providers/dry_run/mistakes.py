@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 
 from flowcage.providers.dry_run.outline import Expression, Outline
 from flowcage.providers.dry_run.tokens import Token
-from flowcage.seam.agents import OPTION_CHOICES
 from flowcage.seam.dialects import CLAUDE_CODE, Dialect
+from flowcage.seam.options import option_problem
 from flowcage.seam.text import one_line
 from flowcage.seam.tools import RESERVED_NAMES
 
@@ -113,10 +113,8 @@ def _about_value(hook: str, name: str, token: Token | None) -> str | None:
         return f"{what} must be {needed}, not {given}"
     if token.kind == "number" and not token.text.strip("0."):
         return f"{what} must be a number of milliseconds above 0"
-    choices = OPTION_CHOICES.get(name)
-    if choices and token.kind == "string" and "\\" not in token.text and token.text not in choices:
-        return f"{what} must be {' or '.join(choices)}, not '{one_line(token.text, 50)}'"
-    return None
+    is_plain_text = token.kind == "string" and "\\" not in token.text
+    return option_problem(name, token.text) if hook == "agent" and is_plain_text else None
 
 
 def _type_of(token: Token | None) -> str | None:

@@ -229,14 +229,16 @@ class Call(_message.Message):
     def __init__(self, id: _Optional[int] = ..., label: _Optional[str] = ..., phase: _Optional[str] = ..., provider: _Optional[str] = ..., model: _Optional[str] = ..., schema: _Optional[str] = ..., effort: _Optional[str] = ..., agent_type: _Optional[str] = ..., isolation: _Optional[str] = ..., stall_ms: _Optional[int] = ..., disallowed_tools: _Optional[str] = ..., thread: _Optional[str] = ..., timeout_ms: _Optional[int] = ..., cwd: _Optional[str] = ...) -> None: ...
 
 class Tool(_message.Message):
-    __slots__ = ("id", "name", "phase")
+    __slots__ = ("id", "name", "phase", "turn")
     ID_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     PHASE_FIELD_NUMBER: _ClassVar[int]
+    TURN_FIELD_NUMBER: _ClassVar[int]
     id: int
     name: str
     phase: str
-    def __init__(self, id: _Optional[int] = ..., name: _Optional[str] = ..., phase: _Optional[str] = ...) -> None: ...
+    turn: str
+    def __init__(self, id: _Optional[int] = ..., name: _Optional[str] = ..., phase: _Optional[str] = ..., turn: _Optional[str] = ...) -> None: ...
 
 class Shell(_message.Message):
     __slots__ = ("id", "cwd", "timeout_ms", "phase", "branch")
