@@ -4,7 +4,7 @@ import pytest
 
 from flowcage.cli.display.forecast import at_least
 from flowcage.testing.model_server import Error, ModelServer, Reply
-from tests.support.workspaces import bubblewrap  # noqa: F401
+from tests.support.workspaces import bubblewrap as bubblewrap
 
 HEADER = "export const meta = {name: 'tour', description: 'd'}\n"
 TWO_CALLS = HEADER + "return [await agent('one two three'), await agent('four five', {model: args})]"

@@ -55,6 +55,12 @@ def test_faults_go_back_until_a_draft_passes_and_it_is_only_saved(cli):
     assert (run["id"], run["status"], run["usage"]["output_tokens"]) == (done.run_id, "completed", 15)
 
 
+def test_a_draft_that_works_with_no_header_costs_no_second_try(cli):
+    with model(cli, "return await agent('Greet')"):
+        done = cli(*WRITE)
+    assert (done.returncode, files(cli)) == (0, {"greet.js": "return await agent('Greet')\n"}), done.stderr
+
+
 def test_a_draft_that_never_passes_is_kept_apart_and_replaces_nothing(cli):
     cli.write("greet.js", "mine")
     cli.write("greet.js.rejected", "older")
@@ -158,7 +164,7 @@ def test_a_kill_while_a_draft_is_tried_costs_nothing(cli):
 @pytest.mark.parametrize(
     ("draft", "fault"),
     [
-        ("return await agent('Greet')", "must begin with export const meta"),
+        ("return await agent('Greet', {effort: 'low'})", "must begin with export const meta"),
         (HEADER + "async function main() { return agent('Greet') }", "called no agent"),
         (HEADER + "return await pipeline(args.files, file => agent(file))", "TypeError"),
         (HEADER + "return await agent(`Sum up ${agent('Greet')}`)", "is an await missing?"),

@@ -65,7 +65,7 @@ class Tally:
                     self._dropped.append(fields["item"])
                 self.dropped_count = max(self.dropped_count, count)
             case events.CountsEvent:
-                self._counted |= Counter({kind: fields[f"{kind}s_started"] for kind in get_args(CallKind)})
+                self._counted |= Counter({kind: fields.get(f"{kind}s_started", 0) for kind in get_args(CallKind)})
                 self.dropped_count = max(self.dropped_count, fields["dropped_count"])
             case events.WarningEvent:
                 self.warnings[fields["message"]] = None

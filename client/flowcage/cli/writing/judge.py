@@ -51,10 +51,15 @@ class Judge:
 
     async def _judge(self, reply: str) -> Verdict:
         script, report = await self._read(reply)
+        verdict = await self._try(script, report)
+        # Without a header a script has fewer hooks and options, which is the likeliest cause of its faults.
+        if verdict.faults and report.parsed is not None and report.parsed.dialect != "claude-code":
+            return _rejected(script, [f"{self._filename}:1: {_NO_HEADER}", *verdict.faults])
+        return verdict
+
+    async def _try(self, script: str, report: CheckReport) -> Verdict:
         if report.parsed is None or report.outline is None:
             return _rejected(script, report.faults)
-        if report.parsed.dialect != "claude-code":
-            return _rejected(script, [f"{self._filename}:1: {_NO_HEADER}"])
         faults = report.faults + [
             f"{self._filename}:{call.line}: {why}"
             for hook, why in self._refused.items()
