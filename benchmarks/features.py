@@ -20,6 +20,7 @@ from pathlib import Path
 from subprocess import DEVNULL, PIPE
 from typing import Any
 
+import anyio
 import httpx2
 from mcp import Client, StdioServerParameters, stdio_client
 from service import copy_run
@@ -28,7 +29,7 @@ from workloads import LIMITS, META
 from flowcage import AgentFailed, AgentReply, AgentRequest, Engine, ModelProvider, ProcessSandbox, Runs, RunStore, Usage
 from flowcage.runs.records import event_record
 from flowcage.seam.tools import Tools
-from flowcage.testing.model_server import Error, ModelServer
+from flowcage.testing.model_server import Call, Error, ModelServer
 
 TOKEN = "a-token-for-the-benchmark"
 # What child number `n` of a fan-out does, for each `--input`.
@@ -337,6 +338,40 @@ async def tools(bench: Bench) -> None:
                     assert (await engine.run(script, meta=META, args={"size": size})).value == size
 
 
+async def threads(bench: Bench) -> None:
+    size = 20 * bench.scale
+    script = "let n = 0; for (; n < args.size; n++) await agent('call ' + n, args.options); return n"
+    async with bench.engine(model=True) as engine:
+        settings: dict[str, Any] = {"meta": META, "dialect": "claude-code"}
+        await engine.run(script, args={"size": 1, "options": {"thread": "t"}}, **settings)
+        for interface, options in {"SDK, in one thread": {"thread": "t"}, "SDK, with no thread": {}}.items():
+            with bench.timed("A model's calls in a row", interface, size):
+                assert (await engine.run(script, args={"size": size, "options": options}, **settings)).value == size
+
+
+async def authoring(bench: Bench) -> None:
+    """A script with a line for each call, and a repository with a changed file of 100 lines for each."""
+    size = 50 * bench.scale
+    calls = "".join(f"await agent('Look at part {n}', {{ label: 'part {n}', effort: 'low' }})\n" for n in range(size))
+    script = f"export const meta = {json.dumps(META)}\n{calls}return 1"
+    bench.model.handler = lambda request: Call("structured_output", {"findings": []}) if request.tools else script
+    with bench.timed("`write` a script", "CLI", size):
+        await bench.cli("write", "Look at each part", "-o", "parts.js", *bench.flags())
+    with bench.timed("`check` it", "CLI", size):
+        await bench.cli("check", "parts.js", "--sandbox", "process")
+    with bench.timed("Dry-run it, with a forecast", "CLI", size):
+        await bench.cli("run", "parts.js", "--dry-run", *bench.flags())
+
+    project = bench.folder / "project"
+    commit = "git -c user.name=benchmark -c user.email=benchmark@example.com commit -q --allow-empty -m start"
+    await anyio.run_process(f"git init -q project && cd project && {commit}", cwd=bench.folder)
+    for n in range(size):
+        (project / f"part{n}.py").write_text(f"value = {n}  # a line of the usual length\n" * 100)
+    for name, given in {"review": (), "audit": ("--args", "Any faults?")}.items():
+        with bench.timed(f"`run {name}`, by files", "CLI", size):
+            await bench.cli("run", name, *given, "--workspace", str(project), *bench.flags(), codes=(0,))
+
+
 GROUPS: dict[str, Callable[[Bench], Awaitable[None]]] = {
     "running": running,
     "reading": reading,
@@ -345,6 +380,8 @@ GROUPS: dict[str, Callable[[Bench], Awaitable[None]]] = {
     "suspended": lambda bench: questions(bench, "after a suspension", 1, "workflow/suspended"),
     "open": open_questions,
     "tools": tools,
+    "threads": threads,
+    "authoring": authoring,
 }
 
 
