@@ -79,6 +79,16 @@ def test_earlier_runs_are_those_of_this_workflow_and_project(cli, server, tmp_pa
     assert "earlier runs" not in cli(*DRY, "--no-store").stderr
 
 
+@pytest.mark.postgres
+@pytest.mark.slow
+def test_earlier_runs_are_found_on_postgresql(cli, server, postgres_url, tmp_path):
+    stored = ("--sandbox", "process", "--store", postgres_url)
+    server.handler = lambda request: Reply("ok", usage=(0, 1000))
+    for cwd in (cli.cwd, tmp_path):
+        assert cli("run", cli.cwd / "a.js", *stored, cwd=cwd).returncode == 0
+    assert "from earlier runs: 1 completed run cost $0.0300, on m\n" in cli("run", "a.js", "--dry-run", *stored).stderr
+
+
 def test_a_workspace_is_the_same_project_however_its_path_is_written(cli, server, bubblewrap):
     in_a_copy = ("--workspace", "../project", "--shell")
     assert cli(*RUN, *in_a_copy).returncode == 0

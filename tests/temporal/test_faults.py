@@ -75,6 +75,36 @@ async def test_a_run_survives_a_killed_worker(client, tmp_path, backend, request
     assert (started.attempt > 1, started.identity.partition("@")[0]) == (True, str(second.pid))
 
 
+async def test_a_finished_tool_and_a_thread_outlast_a_killed_worker(client, tmp_path):
+    site, filed = Site(client, tmp_path / "runs.db"), tmp_path / "filed"
+    script = """
+      await agent('first', {thread: 't'})
+      const ticket = await tools.file_ticket({title: 'one'})
+      return [ticket, await agent('slow', {thread: 't'}), await tools.file_ticket({title: 'two'})]
+    """
+    (tmp_path / "tickets.py").write_text(
+        "def file_ticket(title: str) -> str:\n"
+        f"    with open({str(filed)!r}, 'a') as file:\n"
+        "        print(title, file=file)\n"
+        "    return title.upper()\n"
+    )
+    config = tmp_path / "tools.toml"
+    config.write_text("[tools.file_ticket]\nfunction = 'tickets.py:file_ticket'")
+    with Workers(site, tmp_path) as workers:
+        workers.model.handler = lambda request: (
+            workers.hangs[0] if "slow" in str(request.body) and not workers.hangs[0].started.is_set() else "noted"
+        )
+        first = await workers.start("--config", config, "--lease-seconds", "10")
+        run, handle = await site.begin(script, heartbeat_seconds=5)
+        await workers.hanging()
+        await workers.start("--config", config)
+        first.kill()
+        assert await site.value(run, handle) == ["ONE", "noted", "TWO"]
+    assert filed.read_text().split() == ["one", "two"]
+    sent = [[each["content"] for each in request.body["messages"]] for request in workers.model.requests]
+    assert sent == [["first"], ["first", "noted", "slow"], ["first", "noted", "slow"]]
+
+
 async def test_a_frozen_worker_that_thaws_stops_and_the_run_ends_on_the_other(client, tmp_path, postgres_url):
     site = Site(client, postgres_url)
     script = "return [await agent('a'), await agent('slow'), await ask('Go on?'), await agent('last')]"
