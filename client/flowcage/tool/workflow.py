@@ -9,7 +9,6 @@ from anyio.to_thread import run_sync
 
 from flowcage.engine.engine import Engine
 from flowcage.engine.handle import Run
-from flowcage.engine.tools.declarations import declare_tools
 from flowcage.project.workflows import built_in_workflows, find_by_name, read_script, saved_workflows
 from flowcage.providers.checks import checked_count
 from flowcage.seam.dialects import DialectName, select_dialect
@@ -217,7 +216,11 @@ def _tool_types(engine: Engine, of_a_tenant: Tools | None) -> str:
     if of_a_tenant is not None and not engine.serves_a_tenant:
         raise misconfigured("script_tools only describes a tenant's tools; list this engine's in Engine(tools=...)")
     tools = checked_tools(of_a_tenant or ()) if engine.serves_a_tenant else engine.tools
-    return declare_tools(tools) if tools else ""
+    if not tools:
+        return ""
+    from flowcage.engine.tools.declarations import declare_tools
+
+    return declare_tools(tools)
 
 
 def _provider(engine: Engine, name: str | None) -> Provider:

@@ -86,9 +86,7 @@ class AnswerPrompt:
 
     async def _prompt(self, runs: Runs, run_id: str, question: Question) -> None:
         with self._quiet():
-            # Input typed before the question was shown must not count as its answer.
-            with suppress(termios.error):
-                termios.tcflush(sys.stdin, termios.TCIFLUSH)
+            discard_typeahead()
             output.note(question_text(question), "bold")
             while True:
                 output.note(f"your answer ({kind_of_answer(question)}), or Ctrl-D to give it later:", "cyan")
@@ -120,6 +118,12 @@ class AnswerPrompt:
                 return line
         self._hung_up = True
         return None
+
+
+def discard_typeahead() -> None:
+    """Input typed before a question was shown must not count as its answer."""
+    with suppress(termios.error):
+        termios.tcflush(sys.stdin, termios.TCIFLUSH)
 
 
 def has_a_terminal() -> bool:

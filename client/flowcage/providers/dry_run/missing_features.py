@@ -86,12 +86,8 @@ def written_calls(outline: Outline) -> list[tuple[int, dict[str, Any]]]:
 def _plain(outline: Outline, value: Expression) -> str | tuple[str, ...] | None:
     token = outline.literal(value)
     if token is not None and token.code == "[":
-        return tuple(item[0].text for item in token.items() if len(item) == 1 and _is_plain_text(item[0]))
-    return token.text if token is not None and _is_plain_text(token) else None
-
-
-def _is_plain_text(token: Token) -> bool:
-    return token.kind == "string" and "\\" not in token.text
+        return tuple(item[0].text for item in token.items() if len(item) == 1 and item[0].is_plain_text)
+    return token.text if token is not None and token.is_plain_text else None
 
 
 def _is_usable(name: str, value: object) -> bool:

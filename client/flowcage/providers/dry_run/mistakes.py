@@ -113,8 +113,7 @@ def _about_value(hook: str, name: str, token: Token | None) -> str | None:
         return f"{what} must be {needed}, not {given}"
     if token.kind == "number" and not token.text.strip("0."):
         return f"{what} must be a number of milliseconds above 0"
-    is_plain_text = token.kind == "string" and "\\" not in token.text
-    return option_problem(name, token.text) if hook == "agent" and is_plain_text else None
+    return option_problem(name, token.text) if hook == "agent" and token.is_plain_text else None
 
 
 def _type_of(token: Token | None) -> str | None:

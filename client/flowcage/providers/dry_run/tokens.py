@@ -29,6 +29,11 @@ class Token:
         """Its text, unless it is a string, whose text must not be taken for code."""
         return "" if self.kind == "string" else self.text
 
+    @property
+    def is_plain_text(self) -> bool:
+        """Whether it is a string with no escapes, so that its `text` is its value."""
+        return self.kind == "string" and "\\" not in self.text
+
     def beside(self, steps: int) -> "Token":
         """The token that many places further on in the same brackets, or an empty one."""
         siblings, place = self.parent.children if self.parent else [], self.place + steps

@@ -69,6 +69,9 @@ class McpServer(ToolServer):
             raise ValueError("args, env and cwd go with command, not with url")
         return self
 
+    def read_key(self) -> str | None:
+        return read_key(self.api_key_env, "an MCP server") if self.api_key_env else None
+
     def secrets(self) -> list[str]:
         return [os.environ.get(self.api_key_env or "", "").strip(), *keys_among(self.env)]
 
@@ -76,8 +79,7 @@ class McpServer(ToolServer):
         with needs_extra("mcp", "a tool of an MCP server"):
             from flowcage.providers.mcp_script_tools import script_tools
 
-        key = read_key(self.api_key_env, "an MCP server") if self.api_key_env else None
-        return script_tools(self, key, Redactor(self.secrets()), on_lost)
+        return script_tools(self, self.read_key(), Redactor(self.secrets()), on_lost)
 
 
 @with_config(ConfigDict(extra="forbid", hide_input_in_errors=True))

@@ -14,7 +14,7 @@ from flowcage.providers.model.tools import ChildTool, by_name, function_tool
 from flowcage.providers.placement import Place
 from flowcage.providers.tool_rules import NO_TOOLS, ToolName, choose_tools, tools_to_approve
 from flowcage.seam.agents import AgentRequest
-from flowcage.seam.keys import Redactor, keys_among, read_key
+from flowcage.seam.keys import Redactor
 
 _NO_KEYS = Redactor([])
 """For tools that write nothing, or are made only for their names."""
@@ -28,11 +28,8 @@ class Toolbox:
         self._edit_worktrees = settings.edit_worktrees
         self._functions = [function_tool(function) for function in settings.tools]
         self._readers = _host_tools(self.read_folder, _NO_KEYS, editable=False) if self.read_folder else []
-        self._servers = [
-            (server, read_key(server.api_key_env, "an MCP server") if server.api_key_env else None)
-            for server in settings.servers()
-        ]
-        self.keys = [each for server, key in self._servers for each in (key, *keys_among(server.env))]
+        self._servers = [(server, server.read_key()) for server in settings.servers()]
+        self.keys = [key for server, _ in self._servers for key in server.secrets()]
         # A clash of names should fail now, not in the first child that gets a worktree.
         most_file_tools = (
             _host_tools(self.read_folder, _NO_KEYS, editable=self._edit_worktrees) if self.read_folder else []
